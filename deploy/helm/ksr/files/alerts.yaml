@@ -1,0 +1,64 @@
+# A Prometheus rule file for deploy/ksr.yaml. The chart puts its own namespace, job and runbook URL in.
+groups:
+  - name: ksr
+    rules:
+      - alert: KsrNotSynced
+        expr: >-
+          max by (namespace, job, reflector)
+          (ksr_reflector_state{namespace="ksr-system", job="ksr", state=~"listing|syncing|failed"}) == 1
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.reflector }} is not in step with the cluster."
+          runbook_url: docs/runbook.md#ksrnotsynced
+
+      # Both halves give the same labels, so an instance that comes and goes does not restart the wait.
+      - alert: KsrNoLeader
+        expr: >-
+          max by (namespace, job) (ksr_leader{namespace="ksr-system", job="ksr"}) == 0
+          or absent(ksr_leader{namespace="ksr-system", job="ksr"})
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: No instance of ksr writes to etcd, or none is scraped.
+          runbook_url: docs/runbook.md#ksrnoleader
+
+      - alert: KsrEtcdUnreachable
+        expr: ksr_etcd_up{namespace="ksr-system", job="ksr"} == 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} cannot use etcd: it is unreachable, is full, or refuses the login."
+          runbook_url: docs/runbook.md#ksretcdunreachable
+
+      # By age, not by size: a large burst that drains is fine, and one stuck key is not.
+      - alert: KsrBacklogGrowing
+        expr: max by (namespace, job, reflector) (ksr_lag_seconds{namespace="ksr-system", job="ksr"}) > 30
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Changes of {{ $labels.reflector }} wait more than 30 s to be written."
+          runbook_url: docs/runbook.md#ksrbackloggrowing
+
+      # The wait is longer than the window, so one repair does not fire it.
+      - alert: KsrPersistentDrift
+        expr: sum by (namespace, job, reflector) (increase(ksr_drift_total{namespace="ksr-system", job="ksr"}[10m])) > 0
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Another writer keeps changing the keys of {{ $labels.reflector }}."
+          runbook_url: docs/runbook.md#ksrpersistentdrift
+
+      - alert: KsrObjectsNotStored
+        expr: max by (namespace, job, reflector) (ksr_objects_not_stored{namespace="ksr-system", job="ksr"}) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.reflector }} cannot store {{ $value }} of its objects."
+          runbook_url: docs/runbook.md#ksrobjectsnotstored

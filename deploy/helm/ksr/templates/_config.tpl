@@ -1,0 +1,26 @@
+{{/* ksr's file: .Values.config, and what the chart knows about etcd and the port. */}}
+{{- define "ksr.config" -}}
+{{- $etcd := dict "endpoints" .Values.etcd.endpoints -}}
+{{- if not .Values.etcd.endpoints -}}
+  {{- if or .Values.etcd.tls.secretName .Values.etcd.auth.secretName -}}
+    {{- fail "etcd.tls and etcd.auth are for an existing etcd; set etcd.endpoints too" -}}
+  {{- end -}}
+  {{- $_ := set $etcd "endpoints" (list (printf "%s-etcd.%s.svc:2379" (include "ksr.name" .) .Release.Namespace)) -}}
+{{- end -}}
+{{- $tls := .Values.etcd.tls -}}
+{{- if $tls.secretName -}}
+  {{- if ne (empty $tls.certKey) (empty $tls.keyKey) -}}
+    {{- fail "etcd.tls.certKey and etcd.tls.keyKey: give both or neither" -}}
+  {{- end -}}
+  {{- range $field, $key := dict "ca-file" $tls.caKey "cert-file" $tls.certKey "key-file" $tls.keyKey -}}
+    {{- if $key -}}
+      {{- $_ := set $etcd $field (printf "/etc/ksr/etcd-tls/%s" $key) -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+{{- if .Values.etcd.auth.secretName -}}
+  {{- $_ := set $etcd "password-file" (printf "/etc/ksr/etcd-auth/%s" .Values.etcd.auth.passwordKey) -}}
+{{- end -}}
+{{- $http := dict "listen" (printf "0.0.0.0:%d" (int .Values.port)) -}}
+{{- mergeOverwrite (deepCopy .Values.config) (dict "etcd" $etcd "http" $http) | toYaml -}}
+{{- end -}}

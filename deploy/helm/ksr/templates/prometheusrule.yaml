@@ -1,0 +1,15 @@
+{{- $rule := .Values.monitoring.prometheusRule -}}
+{{- if $rule.enabled -}}
+{{- /* The operator labels a target with its Service's namespace and, as job, its name. */ -}}
+{{- $release := printf "namespace=%q, job=%q" .Release.Namespace (include "ksr.name" .) -}}
+{{- $alerts := .Files.Get "files/alerts.yaml" | replace `namespace="ksr-system", job="ksr"` $release -}}
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "ksr.metadata" . | nindent 2 }}
+    {{- with $rule.labels }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+spec:
+  {{- $alerts | replace "docs/runbook.md" $rule.runbookUrl | fromYaml | toYaml | nindent 2 }}
+{{- end }}
