@@ -1,0 +1,36 @@
+//! Generates the message types, and their proto3 JSON form, from `proto/`.
+
+use prost::Message;
+
+const FILES: &[&str] = &[
+    "contiv/contiv.proto",
+    "ksr/v1/cluster.proto",
+    "ksr/v1/common.proto",
+    "ksr/v1/endpoints.proto",
+    "ksr/v1/pod.proto",
+    "ksr/v1/policy.proto",
+    "ksr/v1/service.proto",
+    "ksr/v1/status.proto",
+    "slim/slim.proto",
+];
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo:rerun-if-changed=proto");
+    let descriptors = protox::compile(FILES, ["proto"])?;
+    let encoded = descriptors.encode_to_vec();
+
+    // Sorted maps, so that the same object always gives the same bytes.
+    prost_build::Config::new().btree_map(["."]).bytes([".slim"]).compile_fds(descriptors)?;
+
+    let json = || -> std::io::Result<pbjson_build::Builder> {
+        let mut builder = pbjson_build::Builder::new();
+        builder.register_descriptors(&encoded)?.btree_map(["."]);
+        Ok(builder)
+    };
+    json()?.preserve_proto_field_names().build(&[".contiv"])?;
+    // An agent must be able to read what a later ksr writes.
+    json()?.ignore_unknown_fields().ignore_unknown_enum_variants().build(&[".ksr.v1"])?;
+    // Used only by the test that compares the slim types with k8s-openapi's.
+    json()?.ignore_unknown_fields().exclude([".slim.Time", ".slim.IntOrString"]).build(&[".slim"])?;
+    Ok(())
+}

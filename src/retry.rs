@@ -1,0 +1,27 @@
+//! Waits between attempts that grow, with jitter, and never run out.
+
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+
+pub struct Retry {
+    policy: ExponentialBuilder,
+    waits: ExponentialBackoff,
+}
+
+impl Retry {
+    pub fn new(shortest: Duration, longest: Duration) -> Self {
+        // The jitter adds up to as much again.
+        let policy = ExponentialBuilder::new().with_min_delay(shortest).with_max_delay(longest / 2);
+        let policy = policy.with_jitter().without_max_times();
+        Self { policy, waits: policy.build() }
+    }
+
+    pub fn next(&mut self) -> Duration {
+        self.waits.next().unwrap_or_default()
+    }
+
+    pub fn reset(&mut self) {
+        self.waits = self.policy.build();
+    }
+}
