@@ -1,0 +1,173 @@
+//! Decodes objects and watch events from protobuf or JSON. An object that can be named but not
+//! decoded becomes an [`Item`] that says why, so that it holds up no other.
+
+use std::any::Any;
+use std::time::Duration;
+
+use bytes::Bytes;
+use prost::Message;
+use serde::Deserialize;
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::resource::Served;
+use super::wire::{MAGIC, WatchFrames, WireError};
+use super::{Failure, Item, Target, api, slim};
+
+pub enum Change {
+    Applied(Item),
+    Deleted(Item),
+    Bookmark(u64),
+}
+
+#[derive(Default)]
+pub struct Status {
+    pub code: u16,
+    pub message: Option<String>,
+    pub retry_after: Option<Duration>,
+}
+
+#[derive(Deserialize)]
+pub struct JsonList<'a> {
+    pub metadata: JsonMetadata,
+    #[serde(borrow)]
+    pub items: Option<Vec<&'a RawValue>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct JsonMetadata {
+    name: String,
+    namespace: String,
+    creation_timestamp: Option<String>,
+    pub resource_version: String,
+    pub r#continue: String,
+}
+
+pub fn malformed(error: impl ToString) -> Failure {
+    Failure::Malformed(error.to_string())
+}
+
+impl From<WireError> for Failure {
+    fn from(error: WireError) -> Self {
+        malformed(error)
+    }
+}
+
+pub fn version(text: &str) -> Result<u64, Failure> {
+    text.parse().map_err(|_| malformed(format!("the resource version {text:?} is not a number")))
+}
+
+impl Served {
+    pub fn is_protobuf(&self) -> bool {
+        matches!(self.target, Target::BuiltIn(_))
+    }
+
+    pub fn media_type(&self) -> &'static str {
+        if self.is_protobuf() { "application/vnd.kubernetes.protobuf" } else { api::JSON }
+    }
+
+    pub fn watch_frames(&self) -> WatchFrames {
+        if self.is_protobuf() { WatchFrames::length_prefixed() } else { WatchFrames::lines() }
+    }
+
+    pub fn item(&self, bytes: Bytes) -> Result<Item, Failure> {
+        if let Target::BuiltIn(kind) = self.target {
+            let header = slim::Header::decode(&*bytes).map_err(malformed)?.metadata.unwrap_or_default();
+            return Ok(Item {
+                version: version(&header.resource_version)?,
+                created: header.creation_timestamp.map_or(0, |time| time.seconds),
+                namespace: header.namespace,
+                name: header.name,
+                object: (kind.decode)(bytes).map_err(|error| error.to_string()),
+            });
+        }
+        #[derive(Deserialize)]
+        struct Header {
+            metadata: JsonMetadata,
+        }
+        let header = serde_json::from_slice::<Header>(&bytes).map_err(malformed)?.metadata;
+        let created = header.creation_timestamp.and_then(|time| humantime::parse_rfc3339(&time).ok());
+        Ok(Item {
+            version: version(&header.resource_version)?,
+            created: created.map_or(0, |time| crate::text::unix_millis(time) / 1000),
+            namespace: header.namespace,
+            name: header.name,
+            object: self.json_object(&bytes).map_err(|error| error.to_string()),
+        })
+    }
+
+    fn json_object(&self, bytes: &[u8]) -> serde_json::Result<Box<dyn Any>> {
+        let mut object: serde_json::Map<String, Value> = serde_json::from_slice(bytes)?;
+        // A list of a built-in kind leaves these out and a watch does not; both must give the same value.
+        object.insert("apiVersion".into(), self.api_version.as_str().into());
+        object.insert("kind".into(), self.kind.as_str().into());
+        if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
+            metadata.remove("managedFields");
+            metadata.remove("resourceVersion");
+        }
+        Ok(Box::new(Value::Object(object)))
+    }
+
+    pub fn change(&self, frame: Bytes) -> Result<Change, Failure> {
+        let (kind, object) = if self.is_protobuf() { protobuf_event(&frame) } else { json_event(&frame) }
+            // A bare Status in place of an event.
+            .unwrap_or_else(|| ("ERROR".to_owned(), frame.clone()));
+        let item = || self.item(if self.is_protobuf() { unwrap_envelope(&object)? } else { object.clone() });
+        match kind.as_str() {
+            "ADDED" | "MODIFIED" => Ok(Change::Applied(item()?)),
+            "DELETED" => Ok(Change::Deleted(item()?)),
+            "BOOKMARK" => Ok(Change::Bookmark(item()?.version)),
+            _ => match status(object) {
+                Status { code: 0, .. } => Err(malformed("a watch event is neither a change nor a Status")),
+                Status { code, message, retry_after } => {
+                    Err(Failure::Status { code, message: message.unwrap_or_default(), retry_after })
+                }
+            },
+        }
+    }
+}
+
+fn protobuf_event(frame: &Bytes) -> Option<(String, Bytes)> {
+    let event = slim::WatchEvent::decode(frame.clone()).ok()?;
+    Some((event.r#type, event.object?.raw))
+}
+
+fn json_event(frame: &Bytes) -> Option<(String, Bytes)> {
+    #[derive(Deserialize)]
+    struct Event<'a> {
+        r#type: String,
+        #[serde(borrow)]
+        object: &'a RawValue,
+    }
+    let event: Event = serde_json::from_slice(frame).ok()?;
+    Some((event.r#type, frame.slice_ref(event.object.get().as_bytes())))
+}
+
+fn unwrap_envelope(bytes: &Bytes) -> Result<Bytes, Failure> {
+    if !bytes.starts_with(MAGIC) {
+        return Err(WireError::Garbled.into());
+    }
+    Ok(slim::Envelope::decode(bytes.slice(MAGIC.len()..)).map_err(malformed)?.raw)
+}
+
+/// Reads a Status in either encoding. What it cannot read is left empty.
+pub fn status(bytes: Bytes) -> Status {
+    let (code, message, seconds) = match unwrap_envelope(&bytes) {
+        Ok(raw) => {
+            let status = slim::Status::decode(raw).unwrap_or_default();
+            (status.code.into(), status.message, status.details.map_or(0, |details| details.retry_after_seconds.into()))
+        }
+        Err(_) => {
+            let status: Value = serde_json::from_slice(&bytes).unwrap_or_default();
+            let number = |value: &Value| value.as_i64().unwrap_or(0);
+            let message = status["message"].as_str().unwrap_or_default().to_owned();
+            (number(&status["code"]), message, number(&status["details"]["retryAfterSeconds"]))
+        }
+    };
+    Status {
+        code: code.try_into().unwrap_or(0),
+        message: Some(message).filter(|message| !message.is_empty()),
+        retry_after: u64::try_from(seconds).ok().filter(|seconds| *seconds > 0).map(Duration::from_secs),
+    }
+}

@@ -1,0 +1,154 @@
+//! What can be watched, and how it is addressed.
+
+use std::any::Any;
+use std::fmt;
+
+use bytes::Bytes;
+use prost::{DecodeError, Message};
+
+use super::slim;
+
+/// A kind that ksr has a slim type for.
+#[derive(Debug)]
+pub struct BuiltIn {
+    pub group: &'static str,
+    pub plural: &'static str,
+    /// The other names that kubectl takes.
+    pub aliases: &'static [&'static str],
+    pub namespaced: bool,
+    /// Older clusters do not serve it.
+    pub optional: bool,
+    pub(super) decode: fn(Bytes) -> Result<Box<dyn Any>, DecodeError>,
+}
+
+impl PartialEq for BuiltIn {
+    fn eq(&self, other: &Self) -> bool {
+        self.plural == other.plural
+    }
+}
+
+pub trait Slim: Any {
+    const RESOURCE: &'static BuiltIn;
+
+    fn metadata(&self) -> Option<&slim::Metadata>;
+}
+
+macro_rules! built_in {
+    ($($kind:ident: $group:literal $plural:literal $aliases:tt, namespaced $namespaced:literal, optional $optional:literal;)*) => {
+        $(impl Slim for slim::$kind {
+            const RESOURCE: &'static BuiltIn = &BuiltIn {
+                group: $group,
+                plural: $plural,
+                aliases: &$aliases,
+                namespaced: $namespaced,
+                optional: $optional,
+                decode: |bytes| Ok(Box::new(slim::$kind::decode(bytes)?)),
+            };
+
+            fn metadata(&self) -> Option<&slim::Metadata> {
+                self.metadata.as_ref()
+            }
+        })*
+        pub const BUILT_IN: &[&BuiltIn] = &[$(slim::$kind::RESOURCE),*];
+    };
+}
+
+built_in! {
+    Namespace: "" "namespaces" ["namespace", "ns"], namespaced false, optional false;
+    Node: "" "nodes" ["node", "no"], namespaced false, optional false;
+    Pod: "" "pods" ["pod", "po"], namespaced true, optional false;
+    Service: "" "services" ["service", "svc"], namespaced true, optional false;
+    Endpoints: "" "endpoints" ["ep"], namespaced true, optional false;
+    EndpointSlice: "discovery.k8s.io" "endpointslices" ["endpointslice"], namespaced true, optional false;
+    NetworkPolicy: "networking.k8s.io" "networkpolicies" ["networkpolicy", "netpol"], namespaced true, optional false;
+    ServiceCidr: "networking.k8s.io" "servicecidrs" ["servicecidr"], namespaced false, optional true;
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Target {
+    BuiltIn(&'static BuiltIn),
+    /// Found through discovery, at `version` or else the preferred one.
+    Named {
+        group: String,
+        plural: String,
+        version: Option<String>,
+    },
+}
+
+impl Target {
+    pub fn group(&self) -> &str {
+        match self {
+            Self::BuiltIn(kind) => kind.group,
+            Self::Named { group, .. } => group,
+        }
+    }
+
+    pub fn plural(&self) -> &str {
+        match self {
+            Self::BuiltIn(kind) => kind.plural,
+            Self::Named { plural, .. } => plural,
+        }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self.group() {
+            "" => write!(out, "{}", self.plural()),
+            group => write!(out, "{}.{group}", self.plural()),
+        }
+    }
+}
+
+/// The objects that one watch asks for.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Scope {
+    /// `None` for all.
+    pub namespace: Option<String>,
+    pub excluded_namespaces: Vec<String>,
+    pub label_selector: String,
+    pub field_selector: String,
+}
+
+/// A resource as the cluster serves it.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Served {
+    pub target: Target,
+    /// `v1`, or `group/version`.
+    pub api_version: String,
+    pub kind: String,
+    pub namespaced: bool,
+}
+
+impl Served {
+    pub fn path(&self, scope: &Scope) -> String {
+        let base = version_path(&self.api_version);
+        match &scope.namespace {
+            Some(namespace) if self.namespaced => format!("{base}/namespaces/{namespace}/{}", self.target.plural()),
+            _ => format!("{base}/{}", self.target.plural()),
+        }
+    }
+
+    /// Whether the choice of namespaces applies. It picks Namespace objects by their names.
+    pub fn follows_namespaces(&self) -> bool {
+        self.namespaced || (self.target.group(), self.target.plural()) == ("", "namespaces")
+    }
+
+    pub fn url(&self, scope: &Scope, parameters: &[(&str, &str)]) -> String {
+        let mut fields = vec![scope.field_selector.clone()];
+        if self.follows_namespaces() {
+            let field = if self.namespaced { "metadata.namespace" } else { "metadata.name" };
+            fields.extend(scope.excluded_namespaces.iter().map(|name| format!("{field}!={name}")));
+            fields.extend(scope.namespace.iter().filter(|_| !self.namespaced).map(|name| format!("{field}={name}")));
+        }
+        fields.retain(|field| !field.is_empty());
+        let fields = fields.join(",");
+        let selectors = [("labelSelector", scope.label_selector.as_str()), ("fieldSelector", &fields)];
+        let given = parameters.iter().chain(&selectors).filter(|(_, value)| !value.is_empty());
+        format!("{}?{}", self.path(scope), form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish())
+    }
+}
+
+pub(super) fn version_path(api_version: &str) -> String {
+    format!("/{}/{api_version}", if api_version.contains('/') { "apis" } else { "api" })
+}

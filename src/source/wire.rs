@@ -1,0 +1,154 @@
+//! Cuts a reply into objects as its bytes arrive, so that a list is never held whole. A length is
+//! never trusted: the buffer grows only by bytes that were received, up to [`MAX_FRAME`].
+
+use bytes::{Buf, Bytes, BytesMut};
+use prost::encoding::decode_varint;
+
+/// Well above the largest object that etcd lets an API server store.
+pub const MAX_FRAME: usize = 32 << 20;
+pub const MAGIC: &[u8] = b"k8s\0";
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum WireError {
+    #[error("it ends in the middle")]
+    Truncated,
+    #[error("one object in it is larger than {MAX_FRAME} bytes")]
+    Oversized,
+    #[error("it is not Kubernetes' protobuf encoding")]
+    Garbled,
+}
+
+/// The events of a watch.
+pub struct WatchFrames {
+    buffer: BytesMut,
+    /// For JSON, one event a line: how much of the buffer is known to hold no line end.
+    scanned: Option<usize>,
+}
+
+impl WatchFrames {
+    pub fn length_prefixed() -> Self {
+        Self { buffer: BytesMut::new(), scanned: None }
+    }
+
+    pub fn lines() -> Self {
+        Self { buffer: BytesMut::new(), scanned: Some(0) }
+    }
+
+    pub fn push(&mut self, bytes: &[u8]) {
+        self.buffer.extend_from_slice(bytes);
+    }
+
+    pub fn next(&mut self) -> Result<Option<Bytes>, WireError> {
+        let Some(scanned) = self.scanned else {
+            let Some(length) = self.buffer.first_chunk().map(|bytes| u32::from_be_bytes(*bytes)) else {
+                return Ok(None);
+            };
+            return cut(&mut self.buffer, 4, length.into());
+        };
+        match self.buffer[scanned..].iter().position(|byte| *byte == b'\n') {
+            Some(end) => {
+                self.scanned = Some(0);
+                cut(&mut self.buffer, 0, (scanned + end + 1) as u64)
+            }
+            None if self.buffer.len() > MAX_FRAME => Err(WireError::Oversized),
+            None => {
+                self.scanned = Some(self.buffer.len());
+                Ok(None)
+            }
+        }
+    }
+
+    pub fn finish(&self) -> Result<(), WireError> {
+        if self.buffer.is_empty() { Ok(()) } else { Err(WireError::Truncated) }
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub enum ListPiece {
+    Metadata(Bytes),
+    Item(Bytes),
+}
+
+/// A protobuf list: the magic, then an envelope whose field 2 holds the metadata (1) and items (2).
+#[derive(Default)]
+pub struct ListFrames {
+    buffer: BytesMut,
+    place: Place,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Place {
+    #[default]
+    Start,
+    Envelope,
+    /// With this many bytes of the list to go.
+    List(u64),
+}
+
+impl ListFrames {
+    pub fn push(&mut self, bytes: &[u8]) {
+        // What follows the list in the envelope is of no use.
+        if self.place != Place::List(0) {
+            self.buffer.extend_from_slice(bytes);
+        }
+    }
+
+    pub fn next(&mut self) -> Result<Option<ListPiece>, WireError> {
+        loop {
+            match self.place {
+                Place::List(0) => return Ok(None),
+                Place::Start if self.buffer.len() < MAGIC.len() => return Ok(None),
+                Place::Start if !self.buffer.starts_with(MAGIC) => return Err(WireError::Garbled),
+                Place::Start => {
+                    self.buffer.advance(MAGIC.len());
+                    self.place = Place::Envelope;
+                }
+                Place::Envelope => {
+                    let Some((field, head, length)) = field_head(&self.buffer)? else { return Ok(None) };
+                    if field == 2 {
+                        self.buffer.advance(head);
+                        self.place = Place::List(length);
+                    } else if cut(&mut self.buffer, head, length)?.is_none() {
+                        return Ok(None);
+                    }
+                }
+                Place::List(left) => {
+                    let Some((field, head, length)) = field_head(&self.buffer)? else { return Ok(None) };
+                    let Some(bytes) = cut(&mut self.buffer, head, length)? else { return Ok(None) };
+                    self.place = Place::List(left.checked_sub(head as u64 + length).ok_or(WireError::Garbled)?);
+                    match field {
+                        1 => return Ok(Some(ListPiece::Metadata(bytes))),
+                        2 => return Ok(Some(ListPiece::Item(bytes))),
+                        _ => {}
+                    }
+                }
+            }
+        }
+    }
+
+    pub fn finish(&self) -> Result<(), WireError> {
+        if self.place == Place::List(0) { Ok(()) } else { Err(WireError::Truncated) }
+    }
+}
+
+/// The number, header size and length of the length-delimited field that `bytes` starts with.
+fn field_head(bytes: &[u8]) -> Result<Option<(u64, usize, u64)>, WireError> {
+    const TWO_VARINTS: usize = 20;
+    let mut rest = bytes;
+    match decode_varint(&mut rest).and_then(|tag| Ok((tag, decode_varint(&mut rest)?))) {
+        Ok((tag, length)) if tag & 7 == 2 => Ok(Some((tag >> 3, bytes.len() - rest.len(), length))),
+        Err(_) if bytes.len() < TWO_VARINTS => Ok(None),
+        _ => Err(WireError::Garbled),
+    }
+}
+
+fn cut(buffer: &mut BytesMut, head: usize, length: u64) -> Result<Option<Bytes>, WireError> {
+    if length > MAX_FRAME as u64 {
+        return Err(WireError::Oversized);
+    }
+    if buffer.len() < head + length as usize {
+        return Ok(None);
+    }
+    buffer.advance(head);
+    Ok(Some(buffer.split_to(length as usize).freeze()))
+}
