@@ -1,0 +1,146 @@
+//! The shape of ksr's own file. `config/ksr.yaml` explains each field.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::ValueEnum;
+use serde::Deserialize;
+
+use super::yaml::{self, Period};
+use super::{Namespaces, ResourceChoice};
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct File {
+    pub schemas: Option<Vec<Schema>>,
+    pub cluster: Option<String>,
+    pub root: Option<String>,
+    pub encoding: Option<Encoding>,
+    pub annotations: Vec<String>,
+    pub resync_period: Option<Period>,
+    pub namespaces: Namespaces,
+    pub resources: BTreeMap<String, ResourceChoice>,
+    pub custom: Vec<CustomEntry>,
+    pub kubernetes: Kubernetes,
+    pub etcd: Etcd,
+    pub http: Http,
+    pub log: Log,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Schema {
+    Contiv,
+    V1,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Encoding {
+    Protobuf,
+    Json,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum LogLevel {
+    Error,
+    Warn,
+    Info,
+    Debug,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct CustomEntry {
+    pub name: String,
+    pub resource: String,
+    pub prefix: String,
+    pub version: Option<String>,
+    pub filter: Option<String>,
+    pub entries: Option<String>,
+    pub namespaces: Option<Namespaces>,
+    #[serde(default)]
+    pub label_selector: String,
+    #[serde(default)]
+    pub field_selector: String,
+    #[serde(default)]
+    pub adopt: bool,
+    #[serde(default)]
+    pub allow_secrets: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Kubernetes {
+    pub kubeconfig: Option<PathBuf>,
+    pub context: Option<String>,
+    pub qps: Option<f64>,
+    pub burst: Option<u32>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Etcd {
+    pub endpoints: Option<Vec<String>>,
+    pub ca_file: Option<PathBuf>,
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+    pub insecure_skip_tls_verify: Option<bool>,
+    pub user: Option<String>,
+    pub password: Option<String>,
+    pub password_file: Option<PathBuf>,
+    pub dial_timeout: Option<Period>,
+    pub operation_timeout: Option<Period>,
+    pub lease: Option<Period>,
+    pub auto_compact: Option<Period>,
+    pub writes_per_second: Option<u32>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Http {
+    pub listen: Option<String>,
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+    pub client_ca_files: Option<Vec<PathBuf>>,
+    pub basic_auth: Option<Vec<String>>,
+    pub debug_routes: Option<bool>,
+    pub stall_timeout: Option<Period>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Log {
+    pub level: Option<LogLevel>,
+    pub format: Option<LogFormat>,
+}
+
+impl File {
+    /// Relative paths in it start at its own folder.
+    pub fn load(path: &Path) -> Result<Self> {
+        let mut file: Self = yaml::read(path)?;
+        let (etcd, http) = (&mut file.etcd, &mut file.http);
+        let single = [
+            &mut file.kubernetes.kubeconfig,
+            &mut etcd.ca_file,
+            &mut etcd.cert_file,
+            &mut etcd.key_file,
+            &mut etcd.password_file,
+            &mut http.cert_file,
+            &mut http.key_file,
+        ];
+        for named in single.into_iter().flatten().chain(http.client_ca_files.iter_mut().flatten()) {
+            *named = path.parent().unwrap_or(Path::new("")).join(&named);
+        }
+        Ok(file)
+    }
+}

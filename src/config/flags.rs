@@ -1,0 +1,167 @@
+//! The flags and variables that every command takes.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::Args;
+use clap::builder::BoolishValueParser;
+
+use super::file::File;
+use super::yaml::Period;
+use super::{Encoding, LogFormat, LogLevel, Schema};
+
+#[derive(Args, Clone, Default)]
+#[command(next_help_heading = "Settings")]
+pub struct Flags {
+    /// ksr's YAML file; flags and KSR_* variables override it
+    #[arg(long, global = true, env = "KSR_CONFIG", value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// The layout to write; give it twice for both [default: contiv]
+    #[arg(long, global = true, env = "KSR_SCHEMA", value_delimiter = ',')]
+    schema: Option<Vec<Schema>>,
+    /// This cluster's name in v1 keys [default: default]
+    #[arg(long, global = true, env = "KSR_CLUSTER", value_name = "NAME")]
+    cluster: Option<String>,
+    /// Where v1 keys start [default: /ksr]
+    #[arg(long, global = true, env = "KSR_ROOT", value_name = "PATH")]
+    root: Option<String>,
+    /// The encoding of v1 values [default: protobuf]
+    #[arg(long, global = true, env = "KSR_ENCODING")]
+    encoding: Option<Encoding>,
+    /// Turn on exactly these built-in reflectors, such as pods,services
+    #[arg(long, global = true, env = "KSR_RESOURCES", value_delimiter = ',', value_name = "LIST")]
+    pub resources: Option<Vec<String>>,
+    /// How often to compare with a fresh read of etcd [default: 5m]
+    #[arg(long, global = true, env = "KSR_RESYNC_PERIOD", value_name = "DURATION")]
+    resync_period: Option<Period>,
+
+    /// The cluster's kubeconfig [default: KUBECONFIG, the pod's service account, ~/.kube/config]
+    #[arg(long, global = true, env = "KSR_KUBECONFIG", value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context to use
+    #[arg(long, global = true, env = "KSR_CONTEXT", value_name = "NAME")]
+    context: Option<String>,
+    /// Requests per second toward the API server [default: 50]
+    #[arg(long, global = true, env = "KSR_KUBE_QPS", value_name = "RATE")]
+    kube_qps: Option<f64>,
+    /// Requests that may go at once toward the API server [default: 100]
+    #[arg(long, global = true, env = "KSR_KUBE_BURST", value_name = "COUNT")]
+    kube_burst: Option<u32>,
+
+    /// etcd's members, separated by commas [default: 127.0.0.1:2379]
+    #[arg(
+        long,
+        global = true,
+        env = "KSR_ETCD_ENDPOINTS",
+        hide_env_values = true,
+        value_delimiter = ',',
+        value_name = "LIST"
+    )]
+    etcd_endpoints: Option<Vec<String>>,
+    /// The authority that signed etcd's certificate; turns on TLS
+    #[arg(long, global = true, env = "KSR_ETCD_CA_FILE", value_name = "FILE")]
+    etcd_ca_file: Option<PathBuf>,
+    /// A client certificate for etcd
+    #[arg(long, global = true, env = "KSR_ETCD_CERT_FILE", value_name = "FILE")]
+    etcd_cert_file: Option<PathBuf>,
+    /// That certificate's key
+    #[arg(long, global = true, env = "KSR_ETCD_KEY_FILE", value_name = "FILE")]
+    etcd_key_file: Option<PathBuf>,
+    /// The etcd user; the password comes from KSR_ETCD_PASSWORD or --etcd-password-file
+    #[arg(long, global = true, env = "KSR_ETCD_USER", hide_env_values = true, value_name = "NAME")]
+    etcd_user: Option<String>,
+    /// A file that holds that user's password
+    #[arg(long, global = true, env = "KSR_ETCD_PASSWORD_FILE", value_name = "FILE")]
+    etcd_password_file: Option<PathBuf>,
+    /// Keys written per second; 0 for no limit [default: 0]
+    #[arg(long, global = true, env = "KSR_ETCD_WRITES_PER_SECOND", value_name = "RATE")]
+    etcd_writes_per_second: Option<u32>,
+
+    /// The address of the admin port [default: 0.0.0.0:9191]
+    #[arg(long, global = true, env = "KSR_LISTEN", value_name = "HOST:PORT")]
+    listen: Option<String>,
+    /// Serve /debug/: CPU profile, forced resync, change of log level
+    #[arg(long, global = true, env = "KSR_DEBUG_ROUTES", value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    debug_routes: Option<bool>,
+    /// The least severe messages to log [default: info]
+    #[arg(long, global = true, env = "KSR_LOG_LEVEL", value_name = "LEVEL")]
+    log_level: Option<LogLevel>,
+    /// The form of log lines [default: text]
+    #[arg(long, global = true, env = "KSR_LOG_FORMAT", value_name = "FORMAT")]
+    log_format: Option<LogFormat>,
+
+    #[command(flatten)]
+    pub contiv: ContivFlags,
+}
+
+/// Strings, because contiv-ksr takes an empty value for none.
+#[derive(Args, Clone, Default)]
+#[command(next_help_heading = "contiv-ksr's flags (one dash or two)", about = None, long_about = None)]
+pub struct ContivFlags {
+    /// contiv-ksr's etcd file [default: etcd.conf]
+    #[arg(long, global = true, env = "ETCD_CONFIG", value_name = "FILE")]
+    pub etcd_config: Option<String>,
+    /// contiv-ksr's HTTP file [default: http.conf]
+    #[arg(long, global = true, env = "HTTP_CONFIG", value_name = "FILE")]
+    pub http_config: Option<String>,
+    /// Like --kubeconfig
+    #[arg(long, global = true, env = "KUBE_CONFIG", value_name = "FILE")]
+    pub kube_config: Option<String>,
+    /// Where those three paths start [default: .]
+    #[arg(long, global = true, env = "CONFIG_DIR", value_name = "FOLDER")]
+    pub config_dir: Option<String>,
+    /// The admin port, on all addresses, unless a file names an address
+    #[arg(long, global = true, value_name = "PORT")]
+    pub http_port: Option<u16>,
+    /// Accepted and ignored
+    #[arg(long, global = true, env = "MICROSERVICE_LABEL", value_name = "LABEL")]
+    microservice_label: Option<String>,
+}
+
+const CONTIV_FLAGS: [&str; 6] =
+    ["etcd-config", "http-config", "kube-config", "config-dir", "http-port", "microservice-label"];
+
+/// Go programs take a long flag with one dash too.
+pub fn with_double_dashes(args: impl Iterator<Item = OsString>) -> impl Iterator<Item = OsString> {
+    args.map(|arg| {
+        let flag = arg.to_str().and_then(|arg| arg.strip_prefix('-')?.split('=').next());
+        if flag.is_some_and(|flag| CONTIV_FLAGS.contains(&flag)) {
+            [OsString::from("-"), arg].into_iter().collect()
+        } else {
+            arg
+        }
+    })
+}
+
+impl Flags {
+    pub(super) fn override_file(self, file: &mut File) {
+        fn set<T>(field: &mut Option<T>, flag: Option<T>) {
+            *field = flag.or(field.take());
+        }
+        set(&mut file.schemas, self.schema);
+        set(&mut file.cluster, self.cluster);
+        set(&mut file.root, self.root);
+        set(&mut file.encoding, self.encoding);
+        set(&mut file.resync_period, self.resync_period);
+        set(&mut file.kubernetes.kubeconfig, self.kubeconfig);
+        set(&mut file.kubernetes.context, self.context);
+        set(&mut file.kubernetes.qps, self.kube_qps);
+        set(&mut file.kubernetes.burst, self.kube_burst);
+        set(&mut file.etcd.endpoints, self.etcd_endpoints);
+        set(&mut file.etcd.ca_file, self.etcd_ca_file);
+        set(&mut file.etcd.cert_file, self.etcd_cert_file);
+        set(&mut file.etcd.key_file, self.etcd_key_file);
+        set(&mut file.etcd.user, self.etcd_user);
+        set(&mut file.etcd.writes_per_second, self.etcd_writes_per_second);
+        set(&mut file.http.listen, self.listen);
+        set(&mut file.http.debug_routes, self.debug_routes);
+        set(&mut file.log.level, self.log_level);
+        set(&mut file.log.format, self.log_format);
+        // There is no flag for it: anyone on the machine can read a command line.
+        let password = std::env::var("KSR_ETCD_PASSWORD").ok().filter(|_| self.etcd_password_file.is_none());
+        if password.is_some() || self.etcd_password_file.is_some() {
+            (file.etcd.password, file.etcd.password_file) = (password, self.etcd_password_file);
+        }
+    }
+}

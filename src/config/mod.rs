@@ -1,0 +1,114 @@
+//! Gathers the settings. From the strongest: flags, `KSR_*` variables, ksr's own file, contiv-ksr's
+//! files and variables, the defaults.
+
+mod contiv;
+mod etcd;
+mod file;
+mod flags;
+mod http;
+mod selection;
+mod yaml;
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+pub use file::{CustomEntry, Encoding, LogFormat, LogLevel, Schema};
+pub use flags::{Flags, with_double_dashes};
+pub use http::Http;
+pub use selection::{Namespaces, ResourceChoice};
+
+use crate::keyspace::{DEFAULT_CLUSTER, DEFAULT_ROOT, cluster_prefix};
+use crate::source::Cluster;
+use crate::store::Etcd;
+
+pub struct Settings {
+    file: Option<PathBuf>,
+    /// To be logged once logging is set up.
+    pub warnings: Vec<String>,
+
+    pub schemas: Vec<Schema>,
+    pub root: String,
+    /// `<root>/v1/<cluster>/`
+    pub cluster_prefix: String,
+    pub encoding: Encoding,
+    pub annotations: Vec<String>,
+    pub namespaces: Namespaces,
+    pub resources: BTreeMap<String, ResourceChoice>,
+    /// From `--resources`: exactly these built-in reflectors are on.
+    pub only_resources: Option<Vec<String>>,
+    pub custom: Vec<CustomEntry>,
+
+    pub kubernetes: Cluster,
+    pub etcd: Etcd,
+    pub lease: Duration,
+    pub auto_compact: Option<Duration>,
+    pub writes_per_second: Option<NonZeroU32>,
+    pub resync_period: Duration,
+
+    pub http: Http,
+    pub log_level: LogLevel,
+    pub log_format: LogFormat,
+}
+
+impl Settings {
+    pub fn load(flags: Flags) -> Result<Self> {
+        let mut warnings = Vec::new();
+        let contiv = contiv::Files::load(&flags.contiv, &mut warnings)?;
+        let mut file = flags.config.as_deref().map(file::File::load).transpose()?.unwrap_or_default();
+        let path = flags.config.clone();
+        // Where a value that does not hold up may have come from.
+        let origins = |contiv: &Option<PathBuf>| {
+            let files: Vec<_> = path.iter().chain(contiv).map(|file| file.display().to_string()).collect();
+            if files.is_empty() { "settings".to_owned() } else { files.join(" or ") }
+        };
+        let only_resources = flags.resources.clone();
+        flags.override_file(&mut file);
+        let (etcd_origin, http_origin) = (origins(&contiv.etcd_path), origins(&contiv.http_path));
+        contiv.fill_gaps(&mut file);
+
+        let root = file.root.unwrap_or_else(|| DEFAULT_ROOT.to_owned());
+        let cluster = file.cluster.as_deref().unwrap_or(DEFAULT_CLUSTER);
+        let mut schemas = file.schemas.unwrap_or_else(|| vec![Schema::Contiv]);
+        schemas.sort_unstable();
+        schemas.dedup();
+        Ok(Self {
+            warnings,
+            schemas,
+            cluster_prefix: cluster_prefix(&root, cluster).map_err(|why| anyhow!("{}: {why}", origins(&None)))?,
+            root,
+            encoding: file.encoding.unwrap_or(Encoding::Protobuf),
+            annotations: file.annotations,
+            namespaces: file.namespaces,
+            resources: file.resources,
+            only_resources,
+            custom: file.custom,
+            kubernetes: kubernetes(file.kubernetes).with_context(|| origins(&None))?,
+            lease: etcd::lease(&file.etcd).with_context(|| etcd_origin.clone())?,
+            auto_compact: file.etcd.auto_compact.map(|period| period.0),
+            writes_per_second: file.etcd.writes_per_second.and_then(NonZeroU32::new),
+            etcd: etcd::connection(file.etcd).context(etcd_origin)?,
+            resync_period: file.resync_period.map_or(Duration::from_secs(300), |period| period.0),
+            http: Http::new(file.http).context(http_origin)?,
+            log_level: file.log.level.unwrap_or(LogLevel::Info),
+            log_format: file.log.format.unwrap_or(LogFormat::Text),
+            file: path,
+        })
+    }
+
+    /// The file to name in an error.
+    pub fn origin(&self) -> String {
+        self.file.as_ref().map_or_else(|| "settings".to_owned(), |file| file.display().to_string())
+    }
+}
+
+fn kubernetes(section: file::Kubernetes) -> Result<Cluster> {
+    let requests_per_second = section.qps.unwrap_or(50.0);
+    ensure!((0.1..=1e6).contains(&requests_per_second), "kubernetes.qps: give a rate from 0.1 to 1000000");
+    let burst = section.burst.unwrap_or(100);
+    ensure!(burst > 0, "kubernetes.burst: give 1 or more");
+    let last_resort = contiv::DEFAULT_KUBECONFIG.into();
+    Ok(Cluster { kubeconfig: section.kubeconfig, last_resort, context: section.context, requests_per_second, burst })
+}

@@ -1,0 +1,121 @@
+//! Reads a YAML file, with errors that name the field and never quote a secret.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use serde::de::{DeserializeOwned, Error};
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+
+use crate::text::suggestion;
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let text = text(path).with_context(|| path.display().to_string())?;
+    parse(&text).with_context(|| path.display().to_string())
+}
+
+fn text(path: &Path) -> Result<String> {
+    use std::io::Read;
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|error| anyhow!("cannot read it: {error}; check the path and its permissions"))?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        bail!("it is larger than 1 MiB, the limit; check that it is the right file");
+    }
+    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+    let text = text.context("it is not UTF-8 text; save it as UTF-8")?;
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}
+
+fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
+    let options = serde_saphyr::options! { with_snippet: false, strict_booleans: true };
+    let mut value: Value =
+        serde_saphyr::from_str_with_options(text, options).map_err(|error| anyhow!("it is not valid YAML: {error}"))?;
+    if value.is_null() {
+        value = Value::Object(Default::default());
+    }
+    if !value.is_object() {
+        bail!("it must be lines of `field: value`");
+    }
+    drop_empty_fields(&mut value);
+    serde_path_to_error::deserialize(value).map_err(|error| match error.path().to_string().as_str() {
+        "." => anyhow!("{}", explain(&error.inner().to_string())),
+        field => anyhow!("{field}: {}", explain(&error.inner().to_string())),
+    })
+}
+
+/// A section whose lines are all commented out is the same as none.
+fn drop_empty_fields(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, value| !value.is_null());
+            fields.values_mut().for_each(drop_empty_fields);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_empty_fields),
+        _ => {}
+    }
+}
+
+fn explain(message: &str) -> String {
+    let quoted: Vec<_> = message.split('`').skip(1).step_by(2).collect();
+    match quoted.as_slice() {
+        [name, known @ ..] if message.starts_with("unknown field") => {
+            format!("unknown field; {}", suggestion(name, known))
+        }
+        [name, known @ ..] if message.starts_with("unknown variant") => {
+            format!("unknown value {name:?}; {}", suggestion(name, known))
+        }
+        // What was found may be a password in the wrong place.
+        _ => match message.rsplit_once(", expected ") {
+            Some((_, expected)) => format!("write {}", in_plain_words(expected)),
+            None => message.to_owned(),
+        },
+    }
+}
+
+fn in_plain_words(expected: &str) -> &str {
+    match expected {
+        "a sequence" => "a list, such as [a, b]",
+        "a boolean" => "true or false",
+        "a string" | "path string" => "text, in quotes if it looks like a number",
+        "u16" | "u32" | "u64" => "a whole number that is not negative",
+        "f64" => "a number",
+        _ if expected == "a map" || expected.starts_with("struct ") => "indented lines of `field: value`",
+        _ => expected,
+    }
+}
+
+/// A duration with its unit, such as `30s`.
+#[derive(Clone, Copy, Debug)]
+pub struct Period(pub Duration);
+
+impl Period {
+    const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
+}
+
+impl std::str::FromStr for Period {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match humantime::parse_duration(text.trim()) {
+            Ok(period) if (Duration::from_millis(1)..=Self::LONGEST).contains(&period) => Ok(Self(period)),
+            _ => Err(format!(
+                "{text:?} is not a duration from 1ms to a year; write a number and a unit, such as 30s or 5m"
+            )),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Period {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        match Value::deserialize(input)? {
+            Value::String(text) => text.parse(),
+            other => other.to_string().parse(),
+        }
+        .map_err(D::Error::custom)
+    }
+}
