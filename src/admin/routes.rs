@@ -1,0 +1,89 @@
+//! The routes, and the login that guards them all.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use axum::extract::{Request, State};
+use axum::http::{StatusCode, header};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::{Html, IntoResponse, Response};
+use axum::routing::get;
+use axum::{Json, Router};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::json;
+use subtle::ConstantTimeEq;
+
+use super::{Admin, debug, metrics, page};
+use crate::text::{printable, unix_millis};
+
+pub type Shared = State<Arc<Admin>>;
+
+pub fn router(admin: Arc<Admin>) -> Router {
+    let router = Router::new()
+        .route("/", get(status_page))
+        .route("/status", get(async |admin: Shared| Json(admin.status())))
+        .route("/livez", get(livez))
+        .route("/readyz", get(readyz))
+        .route("/metrics", get(async |admin: Shared| exposition(metrics::all(&admin))))
+        .route("/liveness", get(contiv_probe))
+        .route("/readiness", get(contiv_probe))
+        .route("/stats", get(async |admin: Shared| exposition(metrics::contiv_stats(&admin.status()))));
+    let router = if admin.settings.debug_routes { router.merge(debug::router()) } else { router };
+    router.layer(from_fn_with_state(admin.clone(), log_in)).with_state(admin)
+}
+
+async fn log_in(admin: Shared, request: Request, next: Next) -> Response {
+    let logins = &admin.settings.basic_auth;
+    let given = request.headers().get(header::AUTHORIZATION).and_then(|value| {
+        let (scheme, encoded) = value.to_str().ok()?.split_once(' ')?;
+        BASE64_STANDARD.decode(encoded).ok().filter(|_| scheme.eq_ignore_ascii_case("basic"))
+    });
+    if logins.is_empty() || given.is_some_and(|given| logins.iter().any(|login| login.as_bytes().ct_eq(&given).into()))
+    {
+        return next.run(request).await;
+    }
+    (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Basic realm=\"ksr\"")], "log in\n").into_response()
+}
+
+async fn status_page(admin: Shared) -> impl IntoResponse {
+    let policy = [(header::CONTENT_SECURITY_POLICY, "default-src 'none'; style-src 'unsafe-inline'")];
+    let mut status = admin.status();
+    status.not_ready.extend(stall(&admin));
+    (policy, Html(page::render(&status)))
+}
+
+fn stall(admin: &Admin) -> Option<String> {
+    admin.stalled_for().map(|quiet| format!("stalled: no progress for {} s", quiet.as_secs()))
+}
+
+async fn livez(admin: Shared) -> (StatusCode, String) {
+    verdict(stall(&admin))
+}
+
+async fn readyz(admin: Shared) -> (StatusCode, String) {
+    verdict(stall(&admin).into_iter().chain(admin.status().not_ready))
+}
+
+fn verdict(complaints: impl IntoIterator<Item = String>) -> (StatusCode, String) {
+    let text: String = complaints.into_iter().map(|line| printable(line) + "\n").collect();
+    if text.is_empty() { (StatusCode::OK, "ok\n".to_owned()) } else { (StatusCode::SERVICE_UNAVAILABLE, text) }
+}
+
+/// Stock manifests expect both of these to pass through an outage of etcd.
+async fn contiv_probe(admin: Shared) -> impl IntoResponse {
+    let (started, now) = (admin.status().started_unix_ms / 1000, unix_millis(SystemTime::now()) / 1000);
+    let (code, state, changed, updated) = match admin.stalled_for().map(|quiet| now - quiet.as_secs() as i64) {
+        None => (StatusCode::OK, 1, started, now),
+        Some(since) => (StatusCode::INTERNAL_SERVER_ERROR, 2, since, since),
+    };
+    let version = env!("CARGO_PKG_VERSION");
+    let body = json!({"build_version": version, "state": state, "start_time": started, "last_change": changed, "last_update": updated});
+    (code, Json(body))
+}
+
+fn exposition(text: prometheus::Result<String>) -> Response {
+    match text {
+        Ok(text) => ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response(),
+        Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
+    }
+}

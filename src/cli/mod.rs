@@ -1,0 +1,122 @@
+//! The command line. Every command loads the same settings, and so sees the same reflectors.
+
+mod check;
+mod diff;
+mod get;
+mod output;
+mod purge;
+mod run;
+mod status;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+use output::Output;
+
+use crate::config::{Flags, Settings, with_double_dashes};
+use crate::schema::{self, Reflector};
+use crate::store::Connection;
+use crate::text::printable;
+
+const EXIT_CODES: &str = "\
+Exit codes:
+  0  done, and all is well
+  1  the answer is no: a check failed, keys differ, nothing matched, not synced, or not purged
+  2  an error: bad usage or settings, or a server that is needed cannot be reached";
+
+/// Keeps an etcd key space equal to a Kubernetes cluster, for data-plane agents.
+#[derive(Parser)]
+#[command(name = "ksr", version, after_help = EXIT_CODES, args_override_self = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Reflect the cluster until stopped (the default)
+    Run,
+    /// Validate the settings, reach both servers, and try every permission
+    Check(Output),
+    /// List the keys that differ from the cluster, and write nothing
+    Diff(Output),
+    /// Show decoded values from etcd
+    Get(get::Query),
+    /// Show decoded values from etcd, and then each change
+    Watch(get::Query),
+    /// Show the leader, and each reflector's state, count and lag
+    Status(Output),
+    /// Remove what ksr owns in etcd
+    Purge(purge::Request),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+/// What a command found, when it could find out.
+#[derive(Clone, Copy)]
+enum Answer {
+    Yes,
+    No,
+}
+
+impl From<bool> for Answer {
+    fn from(yes: bool) -> Self {
+        if yes { Self::Yes } else { Self::No }
+    }
+}
+
+pub fn main() -> ExitCode {
+    match execute(Cli::parse_from(with_double_dashes(std::env::args_os()))) {
+        Ok(Answer::Yes) => ExitCode::SUCCESS,
+        Ok(Answer::No) => ExitCode::from(1),
+        // As in `ksr get pods | head`.
+        Err(error)
+            if error
+                .downcast_ref::<std::io::Error>()
+                .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            output::note(&format!("ksr: {error:#}"));
+            ExitCode::from(2)
+        }
+    }
+}
+
+fn execute(cli: Cli) -> Result<Answer> {
+    let command = cli.command.unwrap_or(Command::Run);
+    if let Command::Completions { shell } = command {
+        let mut script = Vec::new();
+        clap_complete::generate(shell, &mut Cli::command(), "ksr", &mut script);
+        output::print(&String::from_utf8_lossy(&script))?;
+        return Ok(Answer::Yes);
+    }
+    let settings = Settings::load(cli.flags)?;
+    let reflectors = schema::reflectors(&settings)?;
+    if !matches!(command, Command::Run) {
+        settings.warnings.iter().for_each(|warning| output::note(&format!("warning: {}", printable(warning))));
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let answer = tokio::task::LocalSet::new().block_on(&runtime, async {
+        match command {
+            Command::Check(output) => check::check(&settings, &reflectors, output).await,
+            Command::Diff(output) => diff::diff(&settings, reflectors, output).await,
+            Command::Get(query) => get::get(&settings, reflectors, query).await,
+            Command::Watch(query) => get::watch(&settings, reflectors, query).await,
+            Command::Status(output) => status::status(&settings, &reflectors, output).await,
+            Command::Purge(request) => purge::purge(&settings, &reflectors, request).await,
+            Command::Run | Command::Completions { .. } => run::run(&settings, reflectors).await,
+        }
+    });
+    // A name lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    answer
+}
+
+async fn connect(settings: &Settings, reflector: &Reflector) -> Result<Connection> {
+    Ok(settings.etcd.connect(&reflector.prefix).await?)
+}

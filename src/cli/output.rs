@@ -1,0 +1,101 @@
+//! Tables for people, JSON for scripts, and progress for a terminal. All text from outside is escaped.
+
+use std::io::{self, IsTerminal, Write};
+use std::time::{Duration, Instant};
+
+use clap::{Args, ValueEnum};
+use serde::Serialize;
+
+use crate::text::printable;
+
+#[derive(Args, Clone, Copy)]
+pub struct Output {
+    /// The form of the output
+    #[arg(short, long, default_value = "table", value_name = "FORMAT")]
+    output: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Format {
+    Table,
+    Json,
+}
+
+impl Output {
+    pub fn is_json(self) -> bool {
+        self.output == Format::Json
+    }
+}
+
+pub fn print(text: &str) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    out.write_all(text.as_bytes())?;
+    out.flush()
+}
+
+pub fn line(text: &str) -> io::Result<()> {
+    print(&(printable(text) + "\n"))
+}
+
+pub fn json(value: &impl Serialize) -> io::Result<()> {
+    print(&(serde_json::to_string_pretty(value)? + "\n"))
+}
+
+/// To standard error, so that it stays out of pipes.
+pub fn note(text: &str) {
+    let _ = writeln!(io::stderr(), "{}", printable(text));
+}
+
+/// Columns grow to fit, so rows that are printed later still line up if they can.
+#[derive(Default)]
+pub struct Table {
+    widths: Vec<usize>,
+}
+
+impl Table {
+    pub fn print(&mut self, headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> io::Result<()> {
+        let headings = (!headings.is_empty()).then(|| headings.iter().map(|heading| (*heading).to_owned()).collect());
+        let rows: Vec<Vec<_>> =
+            headings.into_iter().chain(rows).map(|row| row.iter().map(printable).collect()).collect();
+        for row in &rows {
+            self.widths.resize(self.widths.len().max(row.len()), 0);
+            self.widths
+                .iter_mut()
+                .zip(row)
+                .for_each(|(width, cell)| *width = cell.chars().count().min(120).max(*width));
+        }
+        let mut text = String::new();
+        for row in &rows {
+            let cells: Vec<_> = row.iter().zip(&self.widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+            text += cells.join("   ").trim_end();
+            text.push('\n');
+        }
+        print(&text)
+    }
+}
+
+/// One line that is rewritten while long work runs, and only on a terminal.
+pub struct Progress(Option<Instant>);
+
+impl Progress {
+    const EVERY: Duration = Duration::from_millis(200);
+
+    pub fn new() -> Self {
+        Self(io::stderr().is_terminal().then(Instant::now))
+    }
+
+    pub fn show(&mut self, text: impl FnOnce() -> String) {
+        if let Some(shown) = self.0.as_mut().filter(|shown| shown.elapsed() >= Self::EVERY) {
+            let _ = write!(io::stderr(), "\r\x1b[K{}", printable(text()));
+            *shown = Instant::now();
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        if self.0.is_some() {
+            let _ = write!(io::stderr(), "\r\x1b[K");
+        }
+    }
+}

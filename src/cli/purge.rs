@@ -1,0 +1,132 @@
+//! `ksr purge`: removes what ksr owns, for an uninstall or a reflector that was turned off.
+
+use anyhow::{Result, bail};
+use clap::Args;
+use serde::Serialize;
+use serde_json::json;
+
+use super::Answer;
+use super::output::{self, Output, Progress, Table};
+use crate::config::{Schema, Settings};
+use crate::engine::OWNED_PREFIX_MARKER;
+use crate::keyspace::status_prefix;
+use crate::schema::{CONTIV_HOME, GAUGES_KEY, Reflector, check_custom_prefix, every_built_in};
+use crate::store::{Connection, Home, Span, Vote, candidates};
+use crate::text::suggestion;
+
+#[derive(Args)]
+pub struct Request {
+    /// Only these, such as v1/endpoints or custom/widgets [default: all of the chosen schemas, and custom ones]
+    #[arg(value_name = "REFLECTOR")]
+    only: Vec<String>,
+    /// Delete, rather than show what would go
+    #[arg(long)]
+    yes: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+struct Holding {
+    reflector: String,
+    prefix: String,
+    keys: i64,
+    #[serde(skip)]
+    home: Home,
+    /// The objects and what describes them. They go together, so that no marker outlives what it vouches for.
+    #[serde(skip)]
+    spans: Vec<Span>,
+}
+
+pub async fn purge(settings: &Settings, reflectors: &[Reflector], request: Request) -> Result<Answer> {
+    let connection = super::connect(settings, &reflectors[0]).await?;
+    let mut holdings = choose(holdings(settings, &connection).await?, &request.only)?;
+    for holding in &mut holdings {
+        holding.keys = connection.count(&holding.prefix).await?;
+    }
+    let mut homes: Vec<_> = holdings.iter().map(|holding| holding.home.clone()).collect();
+    homes.dedup();
+    let mut alive = candidates(&connection, &homes).await?.0.first().map(Vote::name);
+    if request.yes && alive.is_none() {
+        let mut progress = Progress::new();
+        for holding in &holdings {
+            progress.show(|| format!("deleting {}", holding.prefix));
+            if !connection.delete_unless_contested(&holding.spans, &holding.home).await? {
+                alive = Some("an instance that has just started".to_owned());
+                break;
+            }
+        }
+    }
+
+    let purged = request.yes && alive.is_none();
+    holdings.retain(|holding| holding.keys > 0);
+    let total: i64 = holdings.iter().map(|holding| holding.keys).sum();
+    if request.output.is_json() {
+        output::json(&json!({"purged": purged, "keys": total, "leader": alive, "reflectors": holdings}))?;
+        return Ok(purged.into());
+    }
+    let row = |holding: &Holding| vec![holding.reflector.clone(), holding.prefix.clone(), holding.keys.to_string()];
+    Table::default().print(&["REFLECTOR", "PREFIX", "KEYS"], holdings.iter().map(row))?;
+    output::line("")?;
+    output::line(&match alive {
+        Some(leader) => {
+            format!("Refused: {leader} is alive. Stop every instance, wait for its lease to end, and try again.")
+        }
+        None if purged => format!("Deleted {total} keys."),
+        None => format!("Nothing was deleted. Add --yes to delete these {total} keys."),
+    })?;
+    Ok(purged.into())
+}
+
+/// Built-in reflectors count whether they are on or not. A custom one counts if etcd records that ksr owns its prefix.
+async fn holdings(settings: &Settings, connection: &Connection) -> Result<Vec<Holding>> {
+    let holding = |reflector: String, prefix: String, home: Home, markers: Option<String>| {
+        let progress = format!("{}{reflector}/", home.progress());
+        let spans = markers.into_iter().chain([prefix.clone(), progress]).map(Span::Prefix).collect();
+        Holding { reflector, prefix, keys: 0, home, spans }
+    };
+    let mut holdings = Vec::new();
+    for schema in &settings.schemas {
+        for reflector in every_built_in(*schema, settings) {
+            let markers = reflector.status_prefix();
+            holdings.push(holding(reflector.name, reflector.prefix, reflector.home, markers));
+        }
+        if *schema == Schema::Contiv {
+            let (reflector, home) = ("contiv/gauges".to_owned(), Home(CONTIV_HOME.to_owned()));
+            holdings.push(Holding {
+                reflector,
+                prefix: GAUGES_KEY.into(),
+                keys: 0,
+                home,
+                spans: vec![Span::Key(GAUGES_KEY.into())],
+            });
+        }
+    }
+    // With the contiv schema alone, the cluster's v1 keys may be another installation's.
+    if settings.schemas == [Schema::Contiv] && settings.custom.is_empty() {
+        return Ok(holdings);
+    }
+    let records = status_prefix(&settings.cluster_prefix, "custom");
+    for kv in connection.read_all(&records).await?.0 {
+        let name = kv
+            .key_str()
+            .ok()
+            .and_then(|key| key.strip_prefix(&records)?.strip_suffix(OWNED_PREFIX_MARKER)?.strip_suffix('/'));
+        if let (Some(name), Ok(prefix)) = (name, kv.value_str())
+            && check_custom_prefix(prefix, settings, &[]).is_ok()
+        {
+            let (markers, home) = (format!("{records}{name}/"), Home(settings.cluster_prefix.clone()));
+            holdings.push(holding(format!("custom/{name}"), prefix.to_owned(), home, Some(markers)));
+        }
+    }
+    Ok(holdings)
+}
+
+fn choose(mut holdings: Vec<Holding>, only: &[String]) -> Result<Vec<Holding>> {
+    let known: Vec<_> = holdings.iter().map(|holding| holding.reflector.as_str()).collect();
+    if let Some(unknown) = only.iter().find(|name| !known.contains(&name.as_str())) {
+        bail!("ksr owns nothing called {unknown:?} in the chosen schemas; {}", suggestion(unknown, &known));
+    }
+    holdings.retain(|holding| only.is_empty() || only.contains(&holding.reflector));
+    Ok(holdings)
+}

@@ -1,0 +1,32 @@
+//! `ksr run`.
+
+use anyhow::{Result, ensure};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::Answer;
+use crate::config::Settings;
+use crate::logging::Logging;
+use crate::schema::Reflector;
+use crate::source::Api;
+use crate::{admin, engine};
+
+pub async fn run(settings: &Settings, reflectors: Vec<Reflector>) -> Result<Answer> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let api = Api::new(settings.kubernetes.clone()).await?;
+    let logging = Logging::start(settings.log_level, settings.log_format);
+    for warning in &settings.warnings {
+        tracing::warn!(warning, "check the settings");
+    }
+    let (controls, admin_ended) = admin::start(&settings.http, logging)?;
+    let mut admin_is_well = true;
+    let stop = async {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+            _ = admin_ended => admin_is_well = false,
+        }
+    };
+    engine::run(settings, reflectors, api, controls, stop).await;
+    ensure!(admin_is_well, "the admin port has stopped");
+    Ok(Answer::Yes)
+}

@@ -1,0 +1,57 @@
+//! Logs what goes wrong, once, and remembers the latest for the status page.
+
+use std::collections::VecDeque;
+use std::time::SystemTime;
+
+use crate::status::Incident;
+use crate::text::unix_millis;
+
+const REMEMBERED: usize = 30;
+
+/// Text from outside goes into log fields, which are quoted and escaped, and never into the message.
+#[derive(Default)]
+pub struct Journal {
+    pub errors: VecDeque<Incident>,
+    pub drift: VecDeque<Incident>,
+    etcd_error: Option<String>,
+}
+
+impl Journal {
+    pub fn failed(&mut self, reflector: &str, reason: &str) {
+        tracing::warn!(reflector, reason, "a reflector is held up");
+        remember(&mut self.errors, reflector, reason.to_owned());
+    }
+
+    pub fn not_stored(&mut self, reflector: &str, object: &str, reason: &str) {
+        tracing::warn!(reflector, object, reason, "an object cannot be stored, and keeps its last good value");
+        remember(&mut self.errors, reflector, format!("{object}: {reason}"));
+    }
+
+    pub fn conflict(&mut self, reflector: &str, reason: &str) {
+        tracing::warn!(reflector, reason, "objects give the same key");
+        remember(&mut self.errors, reflector, reason.to_owned());
+    }
+
+    pub fn drifted(&mut self, reflector: &str, keys: u64, latest: &str) {
+        tracing::warn!(reflector, keys, latest, "repairing keys that something else changed");
+        let more = if keys > 1 { format!(" and {} more", keys - 1) } else { String::new() };
+        remember(&mut self.drift, reflector, format!("{latest}{more}"));
+    }
+
+    pub fn etcd_failed(&mut self, reason: &str) {
+        if self.etcd_error.as_deref() != Some(reason) {
+            tracing::warn!(reason, "not writing to etcd; retrying");
+            remember(&mut self.errors, "etcd", reason.to_owned());
+            self.etcd_error = Some(reason.to_owned());
+        }
+    }
+
+    pub fn etcd_recovered(&mut self) {
+        self.etcd_error = None;
+    }
+}
+
+fn remember(incidents: &mut VecDeque<Incident>, source: &str, message: String) {
+    incidents.truncate(REMEMBERED - 1);
+    incidents.push_front(Incident { unix_ms: unix_millis(SystemTime::now()), source: source.to_owned(), message });
+}

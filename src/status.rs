@@ -1,0 +1,144 @@
+//! A snapshot of how things stand, which the engine publishes and everything else reads.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Default, Serialize)]
+pub struct Status {
+    pub version: &'static str,
+    pub identity: String,
+    pub started_unix_ms: i64,
+    pub is_leader: bool,
+    pub leader: Option<String>,
+    pub etcd: Link,
+    pub api_server: Link,
+    pub ready: bool,
+    /// What keeps it from being ready, a line each.
+    pub not_ready: Vec<String>,
+    pub reflectors: Vec<ReflectorStatus>,
+    pub recent_errors: Vec<Incident>,
+    pub recent_drift: Vec<Incident>,
+}
+
+#[derive(Clone, Default, Serialize)]
+pub struct Link {
+    pub connected: bool,
+    pub address: String,
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    /// Its resource is not installed.
+    Waiting,
+    Listing,
+    /// In step with the cluster, and not the one that writes.
+    Listed,
+    Syncing,
+    Synced,
+    Failed,
+}
+
+impl State {
+    pub const ALL: [Self; 6] = [Self::Waiting, Self::Listing, Self::Listed, Self::Syncing, Self::Synced, Self::Failed];
+
+    pub fn name(self) -> &'static str {
+        ["waiting", "listing", "listed", "syncing", "synced", "failed"][self as usize]
+    }
+
+    pub fn is_ready(self) -> bool {
+        matches!(self, Self::Waiting | Self::Listed | Self::Synced)
+    }
+}
+
+/// The part of a reflector's status that the leader also keeps in etcd.
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Summary {
+    pub name: String,
+    pub state: State,
+    pub reason: Option<String>,
+    pub objects: usize,
+    pub not_stored: usize,
+    pub pending_keys: usize,
+    pub lag_seconds: f64,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Report {
+    pub identity: String,
+    pub version: String,
+    pub reflectors: Vec<Summary>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct ReflectorStatus {
+    #[serde(flatten)]
+    pub summary: Summary,
+    pub prefix: String,
+    #[serde(skip)]
+    pub contiv_stats_name: Option<&'static str>,
+    pub counters: Counters,
+    pub lossy_objects: usize,
+    pub key_conflicts: usize,
+    pub disputed_keys: usize,
+    /// The first few of each sort.
+    pub problems: Vec<Problem>,
+}
+
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Counters {
+    pub writes: ByChange,
+    pub write_errors: ByChange,
+    pub resyncs: u64,
+    pub drift: u64,
+    pub source_errors: u64,
+    pub convert_errors: u64,
+    pub read_errors: u64,
+}
+
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct ByChange {
+    pub add: u64,
+    pub update: u64,
+    pub delete: u64,
+}
+
+impl Counters {
+    /// contiv-ksr's counters: the name in `/stats`, the field in `status/gauges`, and the value.
+    pub fn as_contiv(&self) -> [(&'static str, &'static str, u64); 9] {
+        [
+            ("adds", "Adds", self.writes.add),
+            ("updates", "Updates", self.writes.update),
+            ("deletes", "Deletes", self.writes.delete),
+            ("resyncs", "Resyncs", self.resyncs),
+            ("addErrors", "AddErrors", self.write_errors.add),
+            ("updateErrors", "UpdErrors", self.write_errors.update),
+            ("deleteErrors", "DelErrors", self.write_errors.delete),
+            ("argErrors", "ArgErrors", self.convert_errors),
+            ("resyncErrors", "ResErrors", self.read_errors + self.source_errors),
+        ]
+    }
+}
+
+#[derive(Clone, Serialize)]
+pub struct Problem {
+    pub kind: ProblemKind,
+    pub object: String,
+    pub reason: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ProblemKind {
+    NotStored,
+    Lossy,
+    Conflict,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Incident {
+    pub unix_ms: i64,
+    /// A reflector, or `etcd`.
+    pub source: String,
+    pub message: String,
+}
