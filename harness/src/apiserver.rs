@@ -1,0 +1,200 @@
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use reqwest::Method;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::objects::{collection_path, object_path};
+use crate::{Authority, Etcd, Process, eventually_within, free_port, tool};
+
+/// A dual-stack kube-apiserver with RBAC, and the etcd that it stores into. No controller runs.
+pub struct ApiServer {
+    pub port: u16,
+    /// Further flags, for the next start.
+    pub flags: Vec<String>,
+    /// With every permission.
+    pub admin: Kube,
+    process: Option<Process>,
+    pub storage: Etcd,
+    folder: TempDir,
+}
+
+impl ApiServer {
+    /// Its storage runs and it does not, so objects can be written there first.
+    pub async fn new() -> Self {
+        let (folder, port, token) = (TempDir::new().unwrap(), free_port(), format!("{:x}", fastrand::u128(..)));
+        let authority = Authority::new(&folder.path().join("ca.crt"));
+        authority.issue(folder.path(), "server");
+        authority.issue(folder.path(), "accounts");
+        std::fs::write(folder.path().join("tokens.csv"), format!("{token},admin,admin,system:masters\n")).unwrap();
+        let admin = Kube::new(folder.path(), format!("https://127.0.0.1:{port}"), token);
+        let storage =
+            Etcd::started(&["--quota-backend-bytes=8000000000", "--heartbeat-interval=20", "--election-timeout=100"]);
+        Self { port, flags: Vec::new(), admin, process: None, storage: storage.await, folder }
+    }
+
+    pub async fn started() -> Self {
+        let mut server = Self::new().await;
+        server.start().await;
+        server
+    }
+
+    pub async fn start(&mut self) {
+        let mut command = Command::new(tool("kube-apiserver"));
+        command.current_dir(self.folder.path()).args([
+            &format!("--etcd-servers=http://{}", self.storage.endpoint()),
+            &format!("--secure-port={}", self.port),
+            "--bind-address=127.0.0.1",
+            "--advertise-address=127.0.0.1",
+            "--endpoint-reconciler-type=none",
+            "--tls-cert-file=server.crt",
+            "--tls-private-key-file=server.key",
+            "--token-auth-file=tokens.csv",
+            "--authorization-mode=RBAC",
+            "--service-account-key-file=accounts.crt",
+            "--service-account-signing-key-file=accounts.key",
+            "--service-account-issuer=ksr-harness",
+            "--service-cluster-ip-range=10.96.0.0/16,fd00:96::/112",
+            "--disable-admission-plugins=ServiceAccount",
+        ]);
+        self.process = Some(Process::spawn(command.args(&self.flags)));
+        let ready = async || {
+            assert!(!self.process().has_exited(), "kube-apiserver has exited");
+            // These come a moment after it says that it is ready.
+            for path in
+                ["/readyz", "/api/v1/namespaces/kube-node-lease", "/api/v1/namespaces/default/services/kubernetes"]
+            {
+                self.admin.send(Method::GET, path, None).await?;
+            }
+            Ok(())
+        };
+        eventually_within(Duration::from_secs(900), "kube-apiserver is ready", ready).await;
+    }
+
+    /// Like `admin`, with connections of its own. Connections die with the runtime that made them.
+    pub fn new_client(&self) -> Kube {
+        Kube::new(self.folder(), self.admin.url.clone(), self.admin.token.clone())
+    }
+
+    /// Kills it.
+    pub fn stop(&mut self) {
+        self.process = None;
+    }
+
+    pub fn process(&self) -> &Process {
+        self.process.as_ref().expect("kube-apiserver is stopped")
+    }
+
+    /// A folder that lasts as long as it does. `ca.crt` is there.
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// Writes a kubeconfig for a `user` such as `{"token": …}`. `port` is the server's or a relay's.
+    pub fn kubeconfig_for(&self, user: Value, port: u16) -> PathBuf {
+        let cluster = json!({"server": format!("https://127.0.0.1:{port}"), "certificate-authority": self.folder().join("ca.crt")});
+        let config = json!({
+            "apiVersion": "v1", "kind": "Config", "current-context": "local",
+            "clusters": [{"name": "local", "cluster": cluster}],
+            "users": [{"name": "local", "user": user}],
+            "contexts": [{"name": "local", "context": {"cluster": "local", "user": "local"}}],
+        });
+        let file = self.folder().join(format!("kubeconfig-{:x}", fastrand::u32(..)));
+        std::fs::write(&file, config.to_string()).unwrap();
+        file
+    }
+
+    /// With every permission.
+    pub fn kubeconfig(&self) -> PathBuf {
+        self.kubeconfig_for(json!({"token": self.admin.token}), self.port)
+    }
+
+    /// A token of a service account that exists.
+    pub async fn token(&self, namespace: &str, account: &str) -> String {
+        let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token");
+        let reply = self.admin.send(Method::POST, &path, Some(&json!({"spec": {}}))).await.unwrap();
+        reply["status"]["token"].as_str().unwrap().to_owned()
+    }
+
+    /// Runs kubectl as the administrator, with `input`. Gives its output, or else its errors.
+    pub fn kubectl(&self, args: &[&str], input: &str) -> Result<String, String> {
+        let file = self.folder().join(format!("input-{:x}", fastrand::u32(..)));
+        std::fs::write(&file, input).unwrap();
+        let mut command = Command::new(tool("kubectl"));
+        command.env("KUBECONFIG", self.kubeconfig()).arg("--cache-dir").arg(self.folder().join("cache"));
+        let output = command.args(args).stdin(std::fs::File::open(file).unwrap()).output().unwrap();
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
+    }
+
+    /// Writes an object straight into the storage, past validation. `folder` is as in `/registry/<folder>/`.
+    pub async fn smuggle(&self, folder: &str, object: &Value) {
+        let key = format!("/registry/{folder}/{}", crate::objects::id(object));
+        self.storage.store().await.put(&key, object.to_string()).await;
+    }
+}
+
+/// A JSON client of the API server. An object's `apiVersion`, `kind` and `metadata` say where it goes.
+#[derive(Clone)]
+pub struct Kube {
+    pub http: reqwest::Client,
+    pub url: String,
+    pub token: String,
+}
+
+impl Kube {
+    fn new(folder: &Path, url: String, token: String) -> Self {
+        let trusted = reqwest::Certificate::from_pem(&std::fs::read(folder.join("ca.crt")).unwrap()).unwrap();
+        Self { http: reqwest::Client::builder().no_proxy().add_root_certificate(trusted).build().unwrap(), url, token }
+    }
+
+    /// A PATCH is a merge patch. An error starts with the status code, if there was an answer.
+    pub async fn send(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Value, String> {
+        let media = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
+        let mut request = self.http.request(method, format!("{}{path}", self.url)).bearer_auth(&self.token);
+        if let Some(body) = body {
+            request = request.header("content-type", media).body(body.to_string());
+        }
+        let reply = request.send().await.map_err(|error| error.to_string())?;
+        let (status, text) = (reply.status(), reply.text().await.map_err(|error| error.to_string())?);
+        if status.is_success() {
+            Ok(serde_json::from_str(&text).unwrap_or_default())
+        } else {
+            Err(format!("{status} {path}: {text}"))
+        }
+    }
+
+    pub async fn get(&self, path: &str) -> Value {
+        self.send(Method::GET, path, None).await.unwrap()
+    }
+
+    /// Sets its `status` too, if it has one. Gives the object as the server has it.
+    pub async fn create(&self, object: &Value) -> Value {
+        let created = self.send(Method::POST, &collection_path(object), Some(object)).await.unwrap();
+        if object["status"].is_null() { created } else { self.set_status(object, object["status"].clone()).await }
+    }
+
+    pub async fn patch(&self, object: &Value, patch: Value) -> Value {
+        self.send(Method::PATCH, &object_path(object), Some(&patch)).await.unwrap()
+    }
+
+    pub async fn set_status(&self, object: &Value, status: Value) -> Value {
+        self.send(Method::PATCH, &(object_path(object) + "/status"), Some(&json!({"status": status}))).await.unwrap()
+    }
+
+    pub async fn label(&self, object: &Value, key: &str, value: &str) -> Value {
+        self.patch(object, json!({"metadata": {"labels": {key: value}}})).await
+    }
+
+    /// At once, doing the work that a kubelet or the namespace controller would.
+    pub async fn delete(&self, object: &Value) {
+        let path = object_path(object);
+        let mut deleted = self.send(Method::DELETE, &format!("{path}?gracePeriodSeconds=0"), None).await.unwrap();
+        if object["kind"] == "Namespace" {
+            deleted["spec"]["finalizers"] = json!([]);
+            self.send(Method::PUT, &format!("{path}/finalize"), Some(&deleted)).await.unwrap();
+        }
+    }
+}

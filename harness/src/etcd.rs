@@ -1,0 +1,198 @@
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use etcd_client::{Client, ConnectOptions, DeleteOptions, GetOptions, KeyValue};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{Process, eventually, eventually_eq, eventually_within, free_port, tool};
+
+/// One member. It keeps its ports and its data when it is stopped.
+pub struct Etcd {
+    pub port: u16,
+    /// Further flags, for the next start.
+    pub flags: Vec<String>,
+    /// How the harness logs in, if it must.
+    pub options: ConnectOptions,
+    pub scheme: &'static str,
+    peer_port: u16,
+    folder: TempDir,
+    process: Option<Process>,
+}
+
+impl Etcd {
+    /// Not started yet.
+    pub fn new(flags: &[&str]) -> Self {
+        let (flags, folder) = (flags.iter().map(|flag| (*flag).to_owned()).collect(), TempDir::new().unwrap());
+        let options = ConnectOptions::new();
+        Self { port: free_port(), flags, options, scheme: "http", peer_port: free_port(), folder, process: None }
+    }
+
+    pub async fn started(flags: &[&str]) -> Self {
+        let mut etcd = Self::new(flags);
+        etcd.start().await;
+        etcd
+    }
+
+    pub async fn cluster(size: usize) -> Vec<Self> {
+        let mut members: Vec<_> = (0..size).map(|_| Self::new(&[])).collect();
+        let peers: Vec<_> = members.iter().map(|member| format!("m{}={}", member.port, member.peer_url())).collect();
+        for member in &mut members {
+            member.flags.push(format!("--initial-cluster={}", peers.join(",")));
+            member.spawn();
+        }
+        for member in &members {
+            member.ready().await;
+        }
+        members
+    }
+
+    pub fn endpoint(&self) -> String {
+        format!("127.0.0.1:{}", self.port)
+    }
+
+    pub fn process(&self) -> &Process {
+        self.process.as_ref().expect("etcd is stopped")
+    }
+
+    pub async fn start(&mut self) {
+        self.spawn();
+        self.ready().await;
+    }
+
+    /// Kills it.
+    pub fn stop(&mut self) {
+        self.process = None;
+    }
+
+    /// Stops it and deletes its data.
+    pub fn wipe(&mut self) {
+        self.stop();
+        std::fs::remove_dir_all(self.data()).unwrap();
+    }
+
+    /// A copy of its data as of now. It stays up.
+    pub fn back_up(&self) -> TempDir {
+        let backup = TempDir::new().unwrap();
+        self.process().pause();
+        copy(&self.data(), &backup.path().join("data"));
+        self.process().resume();
+        backup
+    }
+
+    /// Stops it and puts the backup in place.
+    pub fn restore(&mut self, backup: &TempDir) {
+        self.wipe();
+        copy(&backup.path().join("data"), &self.data());
+    }
+
+    /// A new connection.
+    pub async fn store(&self) -> Store {
+        self.connect().await.unwrap()
+    }
+
+    async fn connect(&self) -> Result<Store, etcd_client::Error> {
+        let url = format!("{}://{}", self.scheme, self.endpoint());
+        Client::connect([url], Some(self.options.clone().with_timeout(Duration::from_secs(30)))).await.map(Store)
+    }
+
+    fn data(&self) -> PathBuf {
+        self.folder.path().join("data")
+    }
+
+    fn peer_url(&self) -> String {
+        format!("http://127.0.0.1:{}", self.peer_port)
+    }
+
+    fn spawn(&mut self) {
+        let (client, peer) = (format!("{}://{}", self.scheme, self.endpoint()), self.peer_url());
+        let mut command = Command::new(tool("etcd"));
+        command.args(["--name", &format!("m{}", self.port), "--data-dir"]).arg(self.data());
+        command.args(["--listen-client-urls", &client, "--advertise-client-urls", &client]);
+        command.args(["--listen-peer-urls", &peer, "--initial-advertise-peer-urls", &peer]);
+        command.arg(format!("--initial-cluster=m{}={peer}", self.port)).args(&self.flags);
+        self.process = Some(Process::spawn(&mut command));
+    }
+
+    async fn ready(&self) {
+        let read = async || self.connect().await?.0.get("health", None).await;
+        let answers = async || read().await.map_err(|error| error.to_string());
+        eventually_within(Duration::from_secs(120), "etcd answers", answers).await;
+    }
+}
+
+fn copy(from: &Path, to: &Path) {
+    assert!(Command::new("cp").arg("-a").args([from, to]).status().unwrap().success());
+}
+
+/// A stock client, with shorthands.
+#[derive(Clone)]
+pub struct Store(pub Client);
+
+impl Store {
+    pub async fn put(&self, key: &str, value: impl Into<Vec<u8>>) {
+        self.0.kv_client().put(key, value, None).await.unwrap();
+    }
+
+    pub async fn delete(&self, key: &str) {
+        self.0.kv_client().delete(key, None).await.unwrap();
+    }
+
+    pub async fn delete_prefix(&self, prefix: &str) {
+        self.0.kv_client().delete(prefix, Some(DeleteOptions::new().with_prefix())).await.unwrap();
+    }
+
+    pub async fn get(&self, key: &str) -> Option<KeyValue> {
+        self.0.kv_client().get(key, None).await.unwrap().take_kvs().pop()
+    }
+
+    /// Null if the key is missing or its value is not JSON.
+    pub async fn json(&self, key: &str) -> Value {
+        self.get(key).await.and_then(|kv| serde_json::from_slice(kv.value()).ok()).unwrap_or_default()
+    }
+
+    pub async fn all(&self, prefix: &str) -> BTreeMap<String, KeyValue> {
+        let mut client = self.0.kv_client().max_decoding_message_size(usize::MAX);
+        let keys = client.get(prefix, Some(GetOptions::new().with_prefix())).await.unwrap().take_kvs();
+        keys.into_iter().map(|kv| (String::from_utf8_lossy(kv.key()).into_owned(), kv)).collect()
+    }
+
+    /// The keys under a prefix, without it.
+    pub async fn keys(&self, prefix: &str) -> Vec<String> {
+        self.all(prefix).await.into_keys().map(|key| key[prefix.len()..].to_owned()).collect()
+    }
+
+    /// When each key under a prefix was last written.
+    pub async fn revisions(&self, prefix: &str) -> BTreeMap<String, i64> {
+        self.all(prefix).await.into_iter().map(|(key, kv)| (key, kv.mod_revision())).collect()
+    }
+
+    pub async fn count(&self, prefix: &str) -> usize {
+        let options = GetOptions::new().with_prefix().with_count_only();
+        self.0.kv_client().get(prefix, Some(options)).await.unwrap().count() as usize
+    }
+
+    pub async fn revision(&self) -> i64 {
+        self.0.kv_client().get("health", None).await.unwrap().header().unwrap().revision()
+    }
+
+    pub async fn wait_for(&self, key: &str) {
+        eventually(&format!("{key} is there"), async || self.get(key).await.is_some()).await;
+    }
+
+    pub async fn wait_until_gone(&self, key: &str) {
+        eventually(&format!("{key} is gone"), async || self.get(key).await.is_none()).await;
+    }
+
+    /// Until the JSON value has `expected` at a JSON pointer such as `/labels/app`.
+    pub async fn wait_for_field<T: Debug>(&self, key: &str, pointer: &str, expected: T)
+    where
+        Value: PartialEq<T>,
+    {
+        let field = async || self.json(key).await.pointer(pointer).cloned().unwrap_or_default();
+        eventually_eq(&format!("{key} has the right {pointer}"), field, expected).await;
+    }
+}

@@ -1,0 +1,23 @@
+//! Real servers on loopback for ksr's tests, benchmark, soak and demo. Whatever goes wrong here
+//! panics, so a test whose server is missing fails. Dropping a server kills it.
+
+mod apiserver;
+mod etcd;
+mod ksr;
+pub mod objects;
+mod pki;
+mod process;
+mod relay;
+mod wait;
+mod world;
+
+pub use apiserver::{ApiServer, Kube};
+pub use etcd::{Etcd, Store};
+pub use etcd_client;
+pub use ksr::{Ksr, Launch, Ran};
+pub use pki::Authority;
+pub use process::{Process, free_port, repository, tool};
+pub use relay::Relay;
+pub use reqwest;
+pub use wait::{eventually, eventually_eq, eventually_within};
+pub use world::{CONTIV, Tenant, V1, World};

@@ -1,0 +1,70 @@
+//! The least that the API server takes for each kind, and where an object lives.
+
+use serde_json::{Value, json};
+
+pub fn namespace(name: &str) -> Value {
+    json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}})
+}
+
+pub fn node(name: &str) -> Value {
+    json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}})
+}
+
+pub fn pod(namespace: &str, name: &str) -> Value {
+    namespaced("v1", "Pod", namespace, name, json!({"spec": {"containers": [{"name": "app", "image": "app"}]}}))
+}
+
+pub fn service(namespace: &str, name: &str) -> Value {
+    namespaced("v1", "Service", namespace, name, json!({"spec": {"ports": [{"port": 80}]}}))
+}
+
+pub fn endpoints(namespace: &str, name: &str) -> Value {
+    namespaced("v1", "Endpoints", namespace, name, json!({}))
+}
+
+pub fn endpoint_slice(namespace: &str, name: &str) -> Value {
+    namespaced("discovery.k8s.io/v1", "EndpointSlice", namespace, name, json!({"addressType": "IPv4", "endpoints": []}))
+}
+
+pub fn policy(namespace: &str, name: &str) -> Value {
+    namespaced("networking.k8s.io/v1", "NetworkPolicy", namespace, name, json!({"spec": {"podSelector": {}}}))
+}
+
+pub fn namespaced(api_version: &str, kind: &str, namespace: &str, name: &str, rest: Value) -> Value {
+    with(json!({"apiVersion": api_version, "kind": kind, "metadata": {"namespace": namespace, "name": name}}), rest)
+}
+
+/// `object` with `more` merged into it.
+pub fn with(object: Value, more: Value) -> Value {
+    match (object, more) {
+        (Value::Object(mut object), Value::Object(more)) => {
+            for (name, value) in more {
+                let merged = with(object.remove(&name).unwrap_or_default(), value);
+                object.insert(name, merged);
+            }
+            object.into()
+        }
+        (_, more) => more,
+    }
+}
+
+/// `namespace/name`, or `name`.
+pub fn id(object: &Value) -> String {
+    let parts: Vec<_> = ["namespace", "name"].iter().filter_map(|part| object["metadata"][part].as_str()).collect();
+    parts.join("/")
+}
+
+pub fn collection_path(object: &Value) -> String {
+    let (version, kind) = (object["apiVersion"].as_str().unwrap(), object["kind"].as_str().unwrap().to_lowercase());
+    let plural = match kind.strip_suffix("cy") {
+        Some(stem) => format!("{stem}cies"),
+        None => format!("{}s", kind.trim_end_matches('s')),
+    };
+    let namespace =
+        object["metadata"]["namespace"].as_str().map(|name| format!("/namespaces/{name}")).unwrap_or_default();
+    format!("/{}/{version}{namespace}/{plural}", if version.contains('/') { "apis" } else { "api" })
+}
+
+pub fn object_path(object: &Value) -> String {
+    format!("{}/{}", collection_path(object), object["metadata"]["name"].as_str().unwrap())
+}

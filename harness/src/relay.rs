@@ -1,0 +1,161 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::task::{JoinHandle, JoinSet};
+
+use crate::free_port;
+
+/// A TCP relay on loopback that can cut connections, or hold their bytes back without a reset.
+pub struct Relay {
+    pub port: u16,
+    rules: watch::Sender<Rules>,
+    counts: Arc<Counts>,
+    task: JoinHandle<()>,
+}
+
+/// Connections are numbered as they come, and a rule covers those below its number.
+#[derive(Clone, Copy, Default)]
+struct Rules {
+    cut: usize,
+    requests_held: usize,
+    replies_held: usize,
+    /// Each connection is cut after this many bytes from the server.
+    reply_limit: Option<usize>,
+}
+
+#[derive(Default)]
+struct Counts {
+    accepted: AtomicUsize,
+    held_request_bytes: AtomicUsize,
+}
+
+impl Relay {
+    pub async fn to(target: u16) -> Self {
+        let port = free_port();
+        let listener = TcpListener::bind(("127.0.0.1", port)).await.unwrap();
+        let (rules, counts) = (watch::Sender::new(Rules::default()), Arc::new(Counts::default()));
+        let (receiver, shared) = (rules.subscribe(), counts.clone());
+        let task = tokio::spawn(async move {
+            let mut connections = JoinSet::new();
+            while let Ok((client, _)) = listener.accept().await {
+                while connections.try_join_next().is_some() {}
+                let number = shared.accepted.fetch_add(1, SeqCst);
+                connections.spawn(carry(
+                    client,
+                    target,
+                    Link { number, rules: receiver.clone(), counts: shared.clone() },
+                ));
+            }
+        });
+        Self { port, rules, counts, task }
+    }
+
+    pub fn endpoint(&self) -> String {
+        format!("127.0.0.1:{}", self.port)
+    }
+
+    pub fn connections(&self) -> usize {
+        self.counts.accepted.load(SeqCst)
+    }
+
+    /// What clients have sent that is being held back.
+    pub fn held_request_bytes(&self) -> usize {
+        self.counts.held_request_bytes.load(SeqCst)
+    }
+
+    /// Closes the open connections, and new ones until [`Self::mend`].
+    pub fn cut(&self) {
+        self.rules.send_modify(|rules| rules.cut = usize::MAX);
+    }
+
+    /// Closes the open connections. New ones work.
+    pub fn reset(&self) {
+        self.rules.send_modify(|rules| rules.cut = self.connections());
+    }
+
+    /// The open connections pass nothing until [`Self::mend`]. New ones work.
+    pub fn silence(&self) {
+        self.rules
+            .send_modify(|rules| (rules.requests_held, rules.replies_held) = (self.connections(), self.connections()));
+    }
+
+    /// As [`Self::silence`], but requests still reach the server.
+    pub fn silence_replies(&self) {
+        self.rules.send_modify(|rules| rules.replies_held = self.connections());
+    }
+
+    pub fn cut_each_after(&self, reply_bytes: usize) {
+        self.rules.send_modify(|rules| rules.reply_limit = Some(reply_bytes));
+    }
+
+    /// What was held back is delivered now, however late.
+    pub fn mend(&self) {
+        self.rules.send_modify(|rules| *rules = Rules { cut: rules.cut.min(self.connections()), ..Rules::default() });
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+#[derive(Clone)]
+struct Link {
+    number: usize,
+    rules: watch::Receiver<Rules>,
+    counts: Arc<Counts>,
+}
+
+async fn carry(client: TcpStream, target: u16, mut link: Link) -> Option<()> {
+    let number = link.number;
+    (number >= link.rules.borrow().cut).then_some(())?;
+    let server = TcpStream::connect(("127.0.0.1", target)).await.ok()?;
+    client.set_nodelay(true).and(server.set_nodelay(true)).ok()?;
+    let ((from_client, to_client), (from_server, to_server)) = (client.into_split(), server.into_split());
+    let (requests, replies) =
+        (link.clone().pump(from_client, to_server, true), link.clone().pump(from_server, to_client, false));
+    tokio::select! {
+        _ = async { tokio::join!(requests, replies) } => None,
+        _ = link.rules.wait_for(|rules| number < rules.cut) => None,
+    }
+}
+
+impl Link {
+    async fn pump(mut self, mut from: OwnedReadHalf, mut to: OwnedWriteHalf, is_request: bool) -> Option<()> {
+        let number = self.number;
+        let is_held = move |rules: &Rules| number < if is_request { rules.requests_held } else { rules.replies_held };
+        let (mut buffer, mut passed, mut ended) = (Vec::with_capacity(16 * 1024), 0, false);
+        while !ended {
+            ended = from.read_buf(&mut buffer).await.unwrap_or(0) == 0;
+            let mut counted = 0;
+            while is_held(&self.rules.borrow_and_update()) {
+                if is_request {
+                    self.counts.held_request_bytes.fetch_add(buffer.len() - counted, SeqCst);
+                    counted = buffer.len();
+                }
+                tokio::select! {
+                    read = from.read_buf(&mut buffer), if !ended => ended = read.unwrap_or(0) == 0,
+                    changed = self.rules.changed() => changed.ok()?,
+                }
+            }
+            passed += buffer.len();
+            if !is_request && self.rules.borrow().reply_limit.is_some_and(|limit| passed > limit) {
+                return None;
+            }
+            // The other side may have hung up, and the rest of its bytes must still be drained.
+            let _ = to.write_all(&buffer).await;
+            if counted > 0 {
+                // Give the server time to act on late bytes before it learns that the client has gone.
+                tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+                self.counts.held_request_bytes.fetch_sub(counted, SeqCst);
+            }
+            buffer.clear();
+        }
+        None
+    }
+}
