@@ -1,0 +1,137 @@
+# For `promtool test rules`.
+rule_files: [../../deploy/helm/ksr/files/alerts.yaml]
+tests:
+  - name: a reflector that goes from listing to failed fires; a standby and a missing resource do not
+    interval: 1m
+    input_series:
+      - series: ksr_reflector_state{namespace="ksr-system", job="ksr", instance="a", reflector="v1/pods", state="listing"}
+        values: 1 1 1 0+0x7
+      - series: ksr_reflector_state{namespace="ksr-system", job="ksr", instance="a", reflector="v1/pods", state="failed"}
+        values: 0 0 0 1+0x4 0 0 0
+      - series: ksr_reflector_state{namespace="ksr-system", job="ksr", instance="a", reflector="v1/nodes", state="waiting"}
+        values: 1+0x10
+      - series: ksr_reflector_state{namespace="ksr-system", job="ksr", instance="b", reflector="v1/nodes", state="listed"}
+        values: 1+0x10
+    alert_rule_test:
+      - {eval_time: 4m, alertname: KsrNotSynced, exp_alerts: []}
+      - eval_time: 6m
+        alertname: KsrNotSynced
+        exp_alerts:
+          - exp_labels: {namespace: ksr-system, job: ksr, reflector: v1/pods, severity: critical}
+            exp_annotations:
+              summary: "v1/pods is not in step with the cluster."
+              runbook_url: docs/runbook.md#ksrnotsynced
+      - {eval_time: 9m, alertname: KsrNotSynced, exp_alerts: []}
+
+  - name: a handover does not fire; two standbys do
+    interval: 1m
+    input_series:
+      - series: ksr_leader{namespace="ksr-system", job="ksr", instance="a"}
+        values: 1 0+0x10
+      - series: ksr_leader{namespace="ksr-system", job="ksr", instance="b"}
+        values: 0 0 1 1 1 1 0+0x5
+    alert_rule_test:
+      - {eval_time: 1m, alertname: KsrNoLeader, exp_alerts: []}
+      - {eval_time: 5m, alertname: KsrNoLeader, exp_alerts: []}
+      - eval_time: 9m
+        alertname: KsrNoLeader
+        exp_alerts:
+          - exp_labels: {namespace: ksr-system, job: ksr, severity: critical}
+            exp_annotations:
+              summary: "No instance of ksr writes to etcd, or none is scraped."
+              runbook_url: docs/runbook.md#ksrnoleader
+
+  - name: a standby that vanishes does not restart the wait
+    interval: 1m
+    input_series:
+      - series: ksr_leader{namespace="ksr-system", job="ksr", instance="a"}
+        values: 0 stale
+    alert_rule_test:
+      - {eval_time: 1m, alertname: KsrNoLeader, exp_alerts: []}
+      - eval_time: 2m
+        alertname: KsrNoLeader
+        exp_alerts:
+          - exp_labels: {namespace: ksr-system, job: ksr, severity: critical}
+            exp_annotations:
+              summary: "No instance of ksr writes to etcd, or none is scraped."
+              runbook_url: docs/runbook.md#ksrnoleader
+
+  - name: nothing is scraped
+    interval: 1m
+    input_series: []
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: KsrNoLeader
+        exp_alerts:
+          - exp_labels: {namespace: ksr-system, job: ksr, severity: critical}
+            exp_annotations:
+              summary: "No instance of ksr writes to etcd, or none is scraped."
+              runbook_url: docs/runbook.md#ksrnoleader
+
+  - name: a short outage of etcd does not fire; a long one does
+    interval: 1m
+    input_series:
+      - series: ksr_etcd_up{namespace="ksr-system", job="ksr", instance="a"}
+        values: 1 0 0 1 0+0x5
+    alert_rule_test:
+      - {eval_time: 2m, alertname: KsrEtcdUnreachable, exp_alerts: []}
+      - eval_time: 7m
+        alertname: KsrEtcdUnreachable
+        exp_alerts:
+          - exp_labels: {namespace: ksr-system, job: ksr, instance: a, severity: warning}
+            exp_annotations:
+              summary: "a cannot use etcd: it is unreachable, is full, or refuses the login."
+              runbook_url: docs/runbook.md#ksretcdunreachable
+
+  - name: a backlog that ages fires; a burst and a short steady lag do not
+    interval: 1m
+    input_series:
+      - series: ksr_lag_seconds{namespace="ksr-system", job="ksr", instance="a", reflector="v1/pods"}
+        values: 0+40x10
+      - series: ksr_lag_seconds{namespace="ksr-system", job="ksr", instance="a", reflector="v1/nodes"}
+        values: 0 60 90 5+0x8
+    alert_rule_test:
+      - {eval_time: 3m, alertname: KsrBacklogGrowing, exp_alerts: []}
+      - eval_time: 8m
+        alertname: KsrBacklogGrowing
+        exp_alerts:
+          - exp_labels: {namespace: ksr-system, job: ksr, reflector: v1/pods, severity: warning}
+            exp_annotations:
+              summary: "Changes of v1/pods wait more than 30 s to be written."
+              runbook_url: docs/runbook.md#ksrbackloggrowing
+
+  - name: steady drift fires; one large repair does not
+    interval: 1m
+    input_series:
+      - series: ksr_drift_total{namespace="ksr-system", job="ksr", instance="a", reflector="v1/pods"}
+        values: 0+1x45
+      - series: ksr_drift_total{namespace="ksr-system", job="ksr", instance="a", reflector="v1/nodes"}
+        values: 0 0 5000+0x43
+    alert_rule_test:
+      - {eval_time: 20m, alertname: KsrPersistentDrift, exp_alerts: []}
+      - eval_time: 35m
+        alertname: KsrPersistentDrift
+        exp_alerts:
+          - exp_labels: {namespace: ksr-system, job: ksr, reflector: v1/pods, severity: warning}
+            exp_annotations:
+              summary: "Another writer keeps changing the keys of v1/pods."
+              runbook_url: docs/runbook.md#ksrpersistentdrift
+
+  - name: both replicas count the same objects once
+    interval: 1m
+    input_series:
+      - series: ksr_objects_not_stored{namespace="ksr-system", job="ksr", instance="a", reflector="v1/pods"}
+        values: 2+0x15
+      - series: ksr_objects_not_stored{namespace="ksr-system", job="ksr", instance="b", reflector="v1/pods"}
+        values: 2+0x15
+      - series: ksr_objects_not_stored{namespace="ksr-system", job="ksr", instance="a", reflector="v1/nodes"}
+        values: 0+0x15
+    alert_rule_test:
+      - {eval_time: 9m, alertname: KsrObjectsNotStored, exp_alerts: []}
+      - eval_time: 11m
+        alertname: KsrObjectsNotStored
+        exp_alerts:
+          - exp_labels: {namespace: ksr-system, job: ksr, reflector: v1/pods, severity: warning}
+            exp_annotations:
+              summary: "v1/pods cannot store 2 of its objects."
+              runbook_url: docs/runbook.md#ksrobjectsnotstored

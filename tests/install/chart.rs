@@ -1,0 +1,49 @@
+//! Runs Helm on the chart.
+
+use std::process::Command;
+
+use harness::{ApiServer, repository, tool};
+use serde_json::Value;
+use tempfile::TempDir;
+
+/// Unlike the plain manifests' names, so that one written into a template shows.
+pub const RELEASE: &str = "blue";
+pub const NAME: &str = "blue-ksr";
+
+/// The output, or else everything that it printed.
+pub fn output(command: &mut Command) -> Result<String, String> {
+    let output = command.output().unwrap();
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+    if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stdout) + &text(&output.stderr)) }
+}
+
+fn helm(verb: &str, namespace: &str, values: &Value, api: Option<&ApiServer>) -> Result<String, String> {
+    let home = TempDir::new().unwrap();
+    std::fs::write(home.path().join("values.json"), values.to_string()).unwrap();
+    let mut command = Command::new(tool("helm"));
+    command.env_clear().env("HOME", home.path()).envs(api.map(|api| ("KUBECONFIG", api.kubeconfig())));
+    command.current_dir(home.path()).args([verb, RELEASE]).arg(repository().join("deploy/helm/ksr"));
+    output(command.args(["--namespace", namespace, "--values", "values.json"]))
+}
+
+pub fn render(namespace: &str, values: &Value) -> Result<Vec<Value>, String> {
+    helm("template", namespace, values, None).map(|yaml| serde_saphyr::from_multiple(&yaml).unwrap())
+}
+
+/// Gives the notes.
+pub fn install(api: &ApiServer, namespace: &str, values: &Value) -> String {
+    helm("install", namespace, values, Some(api)).unwrap()
+}
+
+pub fn find<'a>(objects: &'a [Value], kind: &str, name: &str) -> &'a Value {
+    let found = objects.iter().find(|object| object["kind"] == kind && object["metadata"]["name"] == name);
+    found.unwrap_or_else(|| panic!("there is no {kind} called {name}"))
+}
+
+pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_else(|| panic!("{value} is not a string"))
+}

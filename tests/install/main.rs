@@ -1,0 +1,10 @@
+//! What is under `deploy/`, against the real Helm, API server, etcd and Prometheus.
+
+mod access;
+mod chart;
+mod monitoring;
+mod pod;
+mod releases;
+mod values;
+
+const KSR: &str = env!("CARGO_BIN_EXE_ksr");

@@ -1,0 +1,153 @@
+//! Installs into a namespace that enforces the restricted level, and runs ksr as installed.
+
+use harness::etcd_client::{Certificate, Client, ConnectOptions, Identity, TlsOptions};
+use harness::objects::{self, namespace, namespaced, with};
+use harness::{ApiServer, Authority, CONTIV, Etcd, Store, V1, World, free_port, repository};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::KSR;
+use crate::chart::{NAME, install, items, text};
+use crate::pod::Pod;
+
+const HOME: &str = "reflector";
+
+async fn restrict(api: &ApiServer) {
+    let labels = json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}});
+    api.admin.create(&with(namespace(HOME), labels)).await;
+}
+
+async fn installed(api: &ApiServer, values: Value) -> Pod<'_> {
+    restrict(api).await;
+    install(api, HOME, &with(json!({"etcd": {"endpoints": ["etcd.example:2379"]}}), values));
+    let pod = Pod::of(api, HOME, NAME).await;
+    pod.admit().await.unwrap();
+    pod
+}
+
+#[tokio::test]
+async fn the_plain_manifests_sync_and_a_laxer_pod_is_refused() {
+    let world = World::start(KSR).await;
+    let manifests = std::fs::read_to_string(repository().join("deploy/ksr.yaml")).unwrap();
+    world.api.kubectl(&["apply", "-f", "-"], &manifests).unwrap();
+    let mut pod = Pod::of(&world.api, "ksr-system", "ksr").await;
+    pod.admit().await.unwrap();
+
+    let _ksr = pod.run_ksr(&world.etcd.endpoint()).await;
+    world.kube.create(&objects::pod("default", "web")).await;
+    world.store.wait_for(&format!("{CONTIV}k8s/pod/web/namespace/default")).await;
+
+    pod.object["spec"]["containers"][0]["securityContext"]["allowPrivilegeEscalation"] = json!(true);
+    assert!(pod.admit().await.unwrap_err().contains("violates PodSecurity"));
+}
+
+#[tokio::test]
+async fn with_no_values_it_syncs_into_the_bundled_etcd() {
+    let api = ApiServer::started().await;
+    restrict(&api).await;
+    assert!(install(&api, HOME, &json!({})).contains("for trials only"));
+    let bundled = format!("{NAME}-etcd");
+    let (ksr, etcd) = (Pod::of(&api, HOME, NAME).await, Pod::of(&api, HOME, &bundled).await);
+    for (name, pod) in [(NAME, &ksr), (&bundled, &etcd)] {
+        let admitted = pod.admit().await.unwrap();
+        let service = api.admin.get(&format!("/api/v1/namespaces/{HOME}/services/{name}")).await;
+        assert_eq!(service["spec"]["selector"], admitted["metadata"]["labels"]);
+        assert_eq!(service["spec"]["ports"][0]["targetPort"], admitted["spec"]["containers"][0]["ports"][0]["name"]);
+    }
+    let config = api.admin.get(&format!("/api/v1/namespaces/{HOME}/configmaps/{NAME}")).await;
+    assert!(text(&config["data"]["ksr.yaml"]).contains(&format!("{bundled}.{HOME}.svc:2379")));
+
+    let (port, volume) = (free_port(), TempDir::new().unwrap());
+    let (_etcd, endpoint) = (etcd.run_etcd(port, &volume), format!("127.0.0.1:{port}"));
+    let _ksr = ksr.run_ksr(&endpoint).await;
+    let store = Store(Client::connect([endpoint], None).await.unwrap());
+    store.wait_for(&format!("{CONTIV}k8s/namespace/{HOME}")).await;
+}
+
+#[tokio::test]
+async fn two_replicas_sync_v1_and_a_custom_reflector() {
+    let world = World::start(KSR).await;
+    let custom = json!({
+        "name": "flags", "resource": "configmaps", "prefix": "/flags/", "label-selector": "flag",
+        "entries": "{object.metadata.name: object.data}\n",
+    });
+    let values = json!({
+        "replicas": 2,
+        "config": {"schemas": ["v1"], "encoding": "json", "custom": [custom], "http": {"debug-routes": true}},
+        "monitoring": {"dashboard": {"enabled": true}},
+        "tolerations": [{"operator": "Exists"}], "podLabels": {"team": "net"}, "podAnnotations": {"a": "b"},
+    });
+    let pod = installed(&world.api, values).await;
+    let _ksr = pod.run_ksr(&world.etcd.endpoint()).await;
+
+    let flag = json!({"metadata": {"labels": {"flag": "1"}}, "data": {"fast": "yes"}});
+    world.kube.create(&namespaced("v1", "ConfigMap", "default", "path", flag)).await;
+    world.kube.create(&objects::endpoint_slice("default", "web")).await;
+    world.store.wait_for_field("/flags/path", "/fast", "yes").await;
+    world.store.wait_for_field(&format!("{V1}endpointslices/default/web"), "/metadata/name", "web").await;
+    assert_eq!(world.store.count(CONTIV).await, 0);
+
+    let budget = world.kube.get(&format!("/apis/policy/v1/namespaces/{HOME}/poddisruptionbudgets/{NAME}")).await;
+    let spreads = items(&pod.object["spec"]["topologySpreadConstraints"]).map(|spread| &spread["labelSelector"]);
+    let selectors: Vec<_> = spreads.chain([&budget["spec"]["selector"]]).collect();
+    assert_eq!(selectors.len(), 3);
+    let labels = &pod.object["metadata"]["labels"];
+    for selector in selectors {
+        assert_eq!(with(labels.clone(), selector["matchLabels"].clone()), *labels);
+    }
+}
+
+#[tokio::test]
+async fn a_namespace_list_syncs_with_roles_alone() {
+    let world = World::start(KSR).await;
+    for name in ["shop", "bank", "other"] {
+        world.kube.create(&namespace(name)).await;
+        world.kube.create(&objects::pod(name, "web")).await;
+    }
+    let config = json!({"schemas": ["v1"], "namespaces": {"include": ["shop", "bank"]}});
+    let _ksr = installed(&world.api, json!({"config": config})).await.run_ksr(&world.etcd.endpoint()).await;
+    assert_eq!(world.store.keys(&format!("{V1}pods/")).await, ["bank/web", "shop/web"]);
+
+    let account = format!("--as=system:serviceaccount:{HOME}:{NAME}");
+    for forbidden in [["pods", "--namespace=other"], ["nodes", "-A"], ["secrets", "--namespace=shop"]] {
+        let error = world.api.kubectl(&["get", forbidden[0], forbidden[1], &account], "").unwrap_err();
+        assert!(error.contains("Forbidden"), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn certificates_and_a_login_come_from_secrets() {
+    let folder = TempDir::new().unwrap();
+    let path = |name: &str| folder.path().join(name).display().to_string();
+    let read = |name: &str| std::fs::read_to_string(path(name)).unwrap();
+    let authority = Authority::new(&folder.path().join("ca.crt"));
+    // etcd takes a certificate's name for a user, and "nobody" is none, so ksr needs the password too.
+    for name in ["server", "root", "nobody"] {
+        authority.issue(folder.path(), name);
+    }
+    let mut etcd = Etcd::new(&[
+        "--client-cert-auth",
+        &format!("--trusted-ca-file={}", path("ca.crt")),
+        &format!("--cert-file={}", path("server.crt")),
+        &format!("--key-file={}", path("server.key")),
+    ]);
+    let tls = TlsOptions::new().ca_certificate(Certificate::from_pem(read("ca.crt")));
+    etcd.options = ConnectOptions::new().with_tls(tls.identity(Identity::from_pem(read("root.crt"), read("root.key"))));
+    etcd.scheme = "https";
+    let (api, ()) = tokio::join!(ApiServer::started(), etcd.start());
+    let mut store = etcd.store().await;
+    store.0.role_add("root").await.unwrap();
+    store.0.user_add("root", "open sesame", None).await.unwrap();
+    store.0.user_grant_role("root", "root").await.unwrap();
+    store.0.auth_enable().await.unwrap();
+
+    let pod = installed(&api, json!({"etcd": {"tls": {"secretName": "tls"}, "auth": {"secretName": "login"}}})).await;
+    for (name, data) in [
+        ("tls", json!({"ca.crt": read("ca.crt"), "tls.crt": read("nobody.crt"), "tls.key": read("nobody.key")})),
+        ("login", json!({"username": "root", "password": "open sesame"})),
+    ] {
+        api.admin.create(&namespaced("v1", "Secret", HOME, name, json!({"stringData": data}))).await;
+    }
+    let _ksr = pod.run_ksr(&etcd.endpoint()).await;
+    store.wait_for(&format!("{CONTIV}k8s/namespace/{HOME}")).await;
+}
