@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::file::File;
 use super::flags::ContivFlags;
-use super::yaml::{self, Period};
+use super::yaml::{self, Booleans, Period};
 use crate::text::suggestion;
 
 pub const DEFAULT_KUBECONFIG: &str = "/etc/kubernetes/admin.conf";
@@ -169,7 +169,7 @@ impl Files {
 }
 
 fn read<T: DeserializeOwned + Default>(path: &Option<PathBuf>) -> Result<T> {
-    Ok(path.as_deref().map(yaml::read).transpose()?.unwrap_or_default())
+    Ok(path.as_deref().map(|path| yaml::read(path, Booleans::Yaml11)).transpose()?.unwrap_or_default())
 }
 
 fn check_rest(

@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 use serde::Deserialize;
 
-use super::yaml::{self, Period};
+use super::yaml::{self, Booleans, Period};
 use super::{Namespaces, ResourceChoice};
 
 #[derive(Default, Deserialize)]
@@ -127,7 +127,7 @@ pub struct Log {
 impl File {
     /// Relative paths in it start at its own folder.
     pub fn load(path: &Path) -> Result<Self> {
-        let mut file: Self = yaml::read(path)?;
+        let mut file: Self = yaml::read(path, Booleans::TrueAndFalse)?;
         let (etcd, http) = (&mut file.etcd, &mut file.http);
         let single = [
             &mut file.kubernetes.kubeconfig,

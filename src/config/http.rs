@@ -11,6 +11,13 @@ use rustls::server::WebPkiClientVerifier;
 use super::file;
 use crate::store::tls;
 
+// Either of two files may have given a value, and they name the fields differently.
+const LISTEN: &str = "listen (endpoint in http.conf)";
+const CERT_FILE: &str = "cert-file (server-cert-file in http.conf)";
+const KEY_FILE: &str = "key-file (server-key-file in http.conf)";
+const CLIENT_CA_FILES: &str = "client-ca-files (client-cert-files in http.conf)";
+const BASIC_AUTH: &str = "basic-auth (client-basic-auth in http.conf)";
+
 #[derive(Clone)]
 pub struct Http {
     pub listen: String,
@@ -26,13 +33,10 @@ impl Http {
     pub(super) fn new(section: file::Http) -> Result<Self> {
         let listen = section.listen.unwrap_or_else(|| ":9191".to_owned());
         let port = listen.rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok());
-        ensure!(
-            port.is_some() && !listen.contains('/'),
-            "http address: {listen:?} is not host:port; write one such as 0.0.0.0:9191"
-        );
+        ensure!(port.is_some() && !listen.contains(['/', '@']), "http {LISTEN}: write host:port, such as 0.0.0.0:9191");
         ensure!(
             section.cert_file.is_some() == section.key_file.is_some(),
-            "http certificate and key: give both or neither"
+            "http {CERT_FILE} and {KEY_FILE}: give both or neither"
         );
         let http = Self {
             listen: if listen.starts_with(':') { format!("0.0.0.0{listen}") } else { listen },
@@ -45,11 +49,11 @@ impl Http {
         ensure!(http.stall_timeout >= Duration::from_secs(1), "http.stall-timeout: give 1s or more");
         ensure!(
             http.basic_auth.iter().all(|login| login.contains(':')),
-            "http basic auth: write each entry as user:password"
+            "http {BASIC_AUTH}: write each entry as user:password"
         );
         ensure!(
             http.client_cas.is_empty() || http.identity.is_some(),
-            "http client certificates: they need TLS, so give the server's certificate and key too"
+            "http {CLIENT_CA_FILES}: they need TLS, so give the server's certificate and key too"
         );
         http.tls().map_err(|why| anyhow!("http {why}"))?;
         Ok(http)
@@ -63,12 +67,11 @@ impl Http {
         let builder = if self.client_cas.is_empty() {
             builder.with_no_client_auth()
         } else {
-            let roots = Arc::new(tls::roots("client certificates", &self.client_cas)?);
+            let roots = Arc::new(tls::roots(CLIENT_CA_FILES, &self.client_cas)?);
             let verifier = WebPkiClientVerifier::builder_with_provider(roots, tls::provider()).build();
             builder.with_client_cert_verifier(verifier.map_err(|error| error.to_string())?)
         };
-        let config =
-            builder.with_single_cert(tls::certificates("cert-file", cert)?, tls::private_key("key-file", key)?);
+        let config = builder.with_single_cert(tls::certificates(CERT_FILE, cert)?, tls::private_key(KEY_FILE, key)?);
         config.map(Some).map_err(|error| tls::mismatch(cert, key, &error))
     }
 }

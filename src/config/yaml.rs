@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
@@ -12,9 +12,16 @@ use crate::text::suggestion;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
-pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Booleans {
+    TrueAndFalse,
+    /// Also `yes`, `no`, `on` and `off`, as Go reads them.
+    Yaml11,
+}
+
+pub fn read<T: DeserializeOwned>(path: &Path, booleans: Booleans) -> Result<T> {
     let text = text(path).with_context(|| path.display().to_string())?;
-    parse(&text).with_context(|| path.display().to_string())
+    parse(&text, booleans).with_context(|| path.display().to_string())
 }
 
 fn text(path: &Path) -> Result<String> {
@@ -31,21 +38,38 @@ fn text(path: &Path) -> Result<String> {
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }
 
-fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
-    let options = serde_saphyr::options! { with_snippet: false, strict_booleans: true };
-    let mut value: Value =
-        serde_saphyr::from_str_with_options(text, options).map_err(|error| anyhow!("it is not valid YAML: {error}"))?;
+fn parse<T: DeserializeOwned>(text: &str, booleans: Booleans) -> Result<T> {
+    let options = serde_saphyr::options! { with_snippet: false, strict_booleans: booleans == Booleans::TrueAndFalse };
+    let mut value: Value = serde_saphyr::from_str_with_options(text, options)
+        .map_err(|error| anyhow!("it is not valid YAML: {error}; mend that line or the one before it"))?;
     if value.is_null() {
         value = Value::Object(Default::default());
     }
     if !value.is_object() {
         bail!("it must be lines of `field: value`");
     }
+    check_slips("", &value)?;
     drop_empty_fields(&mut value);
     serde_path_to_error::deserialize(value).map_err(|error| match error.path().to_string().as_str() {
         "." => anyhow!("{}", explain(&error.inner().to_string())),
         field => anyhow!("{field}: {}", explain(&error.inner().to_string())),
     })
+}
+
+/// Finds valid YAML that would be ignored without a word, or would get a secret quoted later.
+fn check_slips(path: &str, value: &Value) -> Result<()> {
+    let place = if path.is_empty() { String::new() } else { format!("{}: ", &path[1..]) };
+    match value {
+        Value::Object(fields) => fields.iter().try_for_each(|(name, value)| {
+            ensure!(!name.contains(':'), "{place}a field runs into its value; put a space after the colon");
+            check_slips(&format!("{path}.{name}"), value)
+        }),
+        Value::Array(items) => items.iter().try_for_each(|item| check_slips(path, item)),
+        Value::String(text) if path.ends_with("-file") && text.contains("-----BEGIN") => {
+            bail!("{place}it holds PEM text; save that in a file, and give the file's path")
+        }
+        _ => Ok(()),
+    }
 }
 
 /// A section whose lines are all commented out is the same as none.

@@ -1,0 +1,10 @@
+//! Flags, variables and files. No API server is needed: `/status` shows what took effect.
+
+mod bad_input;
+mod examples;
+mod file_forms;
+mod kubeconfig;
+mod logs;
+mod precedence;
+mod secrets;
+mod support;

@@ -1,0 +1,30 @@
+//! ksr as a drop-in for contiv-ksr, against real servers.
+
+mod admin_security;
+mod counters;
+mod election;
+mod lifecycle;
+mod limits;
+mod node_cleanup;
+mod probes;
+mod stock_pod;
+mod whole_cluster;
+
+use harness::{CONTIV, Launch, Tenant};
+
+const KSR: &str = env!("CARGO_BIN_EXE_ksr");
+const SFC: &str = "sfc-controller/v2/status/network-pod-to-node-map/";
+
+fn key(rest: &str) -> String {
+    format!("{CONTIV}{rest}")
+}
+
+/// The key of an object in the tenant's namespace. `folder` is as in `k8s/<folder>/`.
+fn key_in(tenant: &Tenant, folder: &str, name: &str) -> String {
+    key(&format!("k8s/{folder}/{name}/namespace/{}", tenant.namespace))
+}
+
+/// With none of ksr's own settings, so the test must name etcd and the admin port in contiv-ksr's way.
+fn without_own_settings(tenant: &Tenant) -> Launch {
+    Launch::new(KSR).env("KUBECONFIG", tenant.api.kubeconfig())
+}
