@@ -1,0 +1,46 @@
+//! What `scripts/demo` runs: two local servers, a sample application, and ksr between them.
+
+mod changes;
+mod hints;
+
+use std::convert::Infallible;
+
+use changes::Changes;
+use harness::World;
+use serde_json::Value;
+use tokio::signal::unix::{SignalKind, signal};
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    let [mut interrupt, mut terminate, mut hang_up] =
+        [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()].map(|kind| signal(kind).unwrap());
+    // Dropping `demo`, wherever it has got to, kills its servers and removes their folders.
+    tokio::select! {
+        biased;
+        _ = interrupt.recv() => {}
+        _ = terminate.recv() => {}
+        _ = hang_up.recv() => return,
+        never = demo() => match never {},
+    }
+    println!("\nStopped the servers and removed their data.");
+}
+
+async fn demo() -> Infallible {
+    let program = std::env::current_exe().unwrap().with_file_name("ksr").display().to_string();
+    println!("Starting a Kubernetes API server and an etcd on loopback...");
+    let world = World::start(&program).await;
+
+    let application: Vec<Value> = serde_json::from_str(include_str!("shop.json")).unwrap();
+    println!("Loading a sample application of {} objects...", application.len());
+    for object in &application {
+        world.kube.create(object).await;
+    }
+
+    println!("Starting ksr --schema v1 --encoding json. Its keys arrive:\n");
+    let mut changes = Changes::watch(&world.store).await;
+    let ksr = world.ksr().args(&["--schema", "v1", "--encoding", "json"]).ready().await;
+    ksr.wait_until_leading().await;
+    changes.show_keys_so_far(&world.store).await;
+    hints::print(&world, &program, &ksr.url);
+    changes.show_for_ever().await
+}
