@@ -1,0 +1,106 @@
+//! Changes to pods, one per revision, written straight to the API server's storage so that its write
+//! path is not the limit. A change gives a label the next serial number, which shows in the pod's key.
+
+use std::cell::Cell;
+use std::time::Instant;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use harness::{ApiServer, Store};
+
+use crate::cluster::wait_for_cache;
+use crate::objects::{Place, Shape};
+use crate::wait::bounded;
+use crate::{Outcome, lists};
+
+pub const SERIAL_LABEL: &str = "change";
+const SERIAL_PREFIX: &str = "serial-";
+const SERIAL_DIGITS: usize = 8;
+const MOST_PODS: usize = 5_000;
+const WRITERS: usize = 8;
+
+pub fn serial_text(serial: u64) -> String {
+    format!("{SERIAL_PREFIX}{serial:0SERIAL_DIGITS$}")
+}
+
+pub fn serial_in(value: &[u8]) -> Option<u64> {
+    let digits = value.get(serial_offset(value)? + SERIAL_PREFIX.len()..)?.get(..SERIAL_DIGITS)?;
+    str::from_utf8(digits).ok()?.parse().ok()
+}
+
+fn serial_offset(value: &[u8]) -> Option<usize> {
+    value.windows(SERIAL_PREFIX.len()).position(|window| window == SERIAL_PREFIX.as_bytes())
+}
+
+pub struct Change {
+    pub serial: u64,
+    pub sent: Instant,
+    pub written: Instant,
+    revision: i64,
+}
+
+/// A pod in protobuf, as an API server stores it. JSON would make its decoding the limit.
+struct Template {
+    place: Place,
+    bytes: Vec<u8>,
+    serial_offset: usize,
+}
+
+pub struct Changes {
+    storage: Store,
+    /// From the last pod of a list backwards.
+    pods: Vec<Template>,
+    last_serial: Cell<u64>,
+}
+
+impl Changes {
+    pub async fn prepare(api: &ApiServer, shape: Shape) -> Self {
+        let fetch = async |index| {
+            let place = shape.place(index);
+            let path = format!("/api/v1/namespaces/{}/pods/{}", place.namespace, place.name);
+            let bytes = lists::get(&api.admin, &path).await?.bytes().await.map_err(|error| error.to_string())?.to_vec();
+            Ok(Template { place, serial_offset: serial_offset(&bytes).ok_or("a pod has no serial number")?, bytes })
+        };
+        let pods = stream::iter((0..shape.pods).rev().take(MOST_PODS)).map(fetch).buffered(WRITERS).try_collect();
+        let pods = bounded(pods).await.expect("the API server gives the pods");
+        let changes = Self { storage: api.storage.store().await, pods, last_serial: Cell::new(0) };
+        // The server also decodes the value that a change replaces, and the first program must not pay more for that.
+        let written = bounded(changes.burst(changes.available())).await.expect("the storage takes the changes");
+        wait_for_cache(api, "/api/v1/pods", written.iter().map(|change| change.revision).max().unwrap()).await;
+        changes
+    }
+
+    /// How many different pods can change. A measurement changes each only once, so nothing coalesces.
+    pub fn available(&self) -> usize {
+        self.pods.len()
+    }
+
+    /// In protobuf.
+    pub fn pod_bytes(&self) -> usize {
+        self.pods[0].bytes.len()
+    }
+
+    pub fn place(&self, pod: usize) -> &Place {
+        &self.pods[pod].place
+    }
+
+    pub async fn make(&self, pod: usize) -> Outcome<Change> {
+        let (template, serial) = (&self.pods[pod], self.last_serial.get() + 1);
+        self.last_serial.set(serial);
+        let (mut bytes, text) = (template.bytes.clone(), serial_text(serial));
+        bytes[template.serial_offset..][..text.len()].copy_from_slice(text.as_bytes());
+        let key = format!("/registry/pods/{}/{}", template.place.namespace, template.place.name);
+        let sent = Instant::now();
+        let reply = self.storage.0.kv_client().put(key, bytes, None).await.map_err(|error| error.to_string())?;
+        Ok(Change {
+            serial,
+            sent,
+            written: Instant::now(),
+            revision: reply.header().map_or(0, |header| header.revision()),
+        })
+    }
+
+    /// Changes the first `count` pods, and gives the changes in that order.
+    pub async fn burst(&self, count: usize) -> Outcome<Vec<Change>> {
+        stream::iter(0..count).map(|pod| self.make(pod)).buffered(WRITERS).try_collect().await
+    }
+}

@@ -1,0 +1,90 @@
+//! An API server that starts with its storage already full.
+
+use std::time::{Duration, Instant};
+
+use futures_util::{StreamExt, stream};
+use harness::etcd_client::{Txn, TxnOp};
+use harness::reqwest::Method;
+use harness::{ApiServer, Store, eventually_within};
+use serde_json::Value;
+
+use crate::changes::Changes;
+use crate::objects::{self, Shape};
+use crate::target::{FULL_TRANSACTION, IN_FLIGHT};
+use crate::{Outcome, custom, lists, pod};
+
+pub struct Cluster {
+    pub api: ApiServer,
+    pub shape: Shape,
+    pub changes: Changes,
+    pub description: String,
+}
+
+impl Cluster {
+    pub async fn start(shape: Shape, with_custom_resources: bool) -> Self {
+        let (mut api, started) = (ApiServer::new().await, Instant::now());
+        let progress = |what| eprintln!("{what} (at {:.0?})", started.elapsed());
+        let description = describe(shape);
+        eprintln!("seeding {description}");
+        let storage = api.storage.store().await;
+        for kind in shape.kinds() {
+            seed(&storage, kind.storage_folder, shape, kind.seeded, kind.make).await;
+        }
+        seed(&storage, "ipaddresses", shape, shape.services(), objects::ip_address).await;
+        if with_custom_resources {
+            seed(&storage, custom::STORAGE_FOLDER, shape, custom::count(shape), custom::widget).await;
+        }
+        progress("starting the API server");
+        api.start().await;
+        for kind in shape.kinds() {
+            wait_for_cache(&api, kind.path, 0).await;
+        }
+        progress("preparing the pods that will change");
+        let changes = Changes::prepare(&api, shape).await;
+        progress("the cluster is ready");
+        Self { api, shape, changes, description }
+    }
+
+    /// Since the API server started, by its own metrics.
+    pub async fn bytes_of_pods_listed(&self) -> Outcome<f64> {
+        let metrics = lists::get(&self.api.admin, "/metrics").await?.text().await.map_err(|error| error.to_string())?;
+        let parts = ["apiserver_response_sizes_sum{", r#"resource="pods""#, r#"verb="LIST""#];
+        let lines = metrics.lines().filter(|line| parts.iter().all(|part| line.contains(part)));
+        Ok(lines.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum())
+    }
+}
+
+/// Until the API server has a resource in memory, as of a revision of its storage.
+pub async fn wait_for_cache(api: &ApiServer, path: &str, revision: i64) {
+    let url = format!(
+        "{path}?resourceVersion={revision}&resourceVersionMatch=NotOlderThan&fieldSelector=metadata.name%3Dnone"
+    );
+    let list = async || {
+        assert!(!api.process().has_exited(), "kube-apiserver has exited");
+        api.admin.send(Method::GET, &url, None).await
+    };
+    eventually_within(Duration::from_secs(900), "the API server's cache is filled", list).await;
+}
+
+fn describe(shape: Shape) -> String {
+    let counts = shape.kinds().map(|kind| format!("{} {}", kind.count(), kind.path.rsplit('/').next().unwrap()));
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    format!("{}; a pod is {} bytes of JSON; {cores} cores", counts.join(", "), pod::pod(shape, 0).to_string().len())
+}
+
+async fn seed(storage: &Store, folder: &'static str, shape: Shape, count: usize, make: fn(Shape, usize) -> Value) {
+    let write_from = |first: usize| {
+        let mut kv = storage.0.kv_client();
+        tokio::spawn(async move {
+            let put = |index| {
+                let object = make(shape, index);
+                let key = format!("/registry/{folder}/{}", harness::objects::id(&object));
+                TxnOp::put(key, serde_json::to_vec(&object).unwrap(), None)
+            };
+            let puts: Vec<_> = (first..count.min(first + FULL_TRANSACTION)).map(put).collect();
+            kv.txn(Txn::new().and_then(puts)).await.expect("the API server's storage takes the objects");
+        })
+    };
+    let writes = stream::iter((0..count).step_by(FULL_TRANSACTION)).map(write_from);
+    writes.buffer_unordered(IN_FLIGHT).for_each(async |written| written.unwrap()).await;
+}

@@ -1,0 +1,84 @@
+//! The cold sync of a custom reflector, with a CEL filter and CEL entries.
+
+use harness::objects::namespaced;
+use serde_json::{Value, json};
+
+use crate::Outcome;
+use crate::cluster::{Cluster, wait_for_cache};
+use crate::objects::{Shape, stored};
+use crate::report::{Figure, medians, show_run};
+use crate::target::{Expected, spread};
+use crate::trial::{Program, Trial};
+
+pub const STORAGE_FOLDER: &str = "example.com/widgets";
+const MOST_WIDGETS: usize = 15_000;
+const CONFIG: &str = r#"
+schemas: []
+custom:
+  - name: widgets
+    resource: widgets.example.com
+    prefix: /widgets/
+    filter: object.spec.enabled
+    entries: >-
+      {object.metadata.namespace + "/" + object.metadata.name:
+        {"address": object.spec.address, "ports": object.spec.ports.map(each, each.port)}}
+"#;
+
+pub fn count(shape: Shape) -> usize {
+    shape.pods.min(MOST_WIDGETS)
+}
+
+fn is_enabled(index: usize) -> bool {
+    index % 10 != 9
+}
+
+pub fn widget(shape: Shape, index: usize) -> Value {
+    let place = shape.place(index);
+    let rest = json!({
+        "metadata": {"generation": 1, "labels": {"app": place.service}},
+        "spec": {
+            "enabled": is_enabled(index), "address": place.ip, "node": place.node,
+            "ports": [{"name": "http", "port": 8080}, {"name": "metrics", "port": 9090}],
+        },
+    });
+    stored(namespaced("example.com/v1", "Widget", &place.namespace, &place.name, json!({})), index, rest)
+}
+
+fn definition() -> Value {
+    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+    json!({
+        "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
+        "metadata": {"name": "widgets.example.com"},
+        "spec": {
+            "group": "example.com", "scope": "Namespaced", "names": {"plural": "widgets", "kind": "Widget"},
+            "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}],
+        },
+    })
+}
+
+fn expected(shape: Shape) -> Expected {
+    let key = |index| {
+        let place = shape.place(index);
+        format!("/widgets/{}/{}", place.namespace, place.name)
+    };
+    let enabled: Vec<_> = (0..count(shape)).filter(|&index| is_enabled(index)).collect();
+    Expected {
+        samples: spread(enabled.len()).map(|position| key(enabled[position])).collect(),
+        counts: vec![("/widgets/".to_owned(), enabled.len())],
+    }
+}
+
+pub async fn cold_sync(cluster: &Cluster, ksr: &Program, runs: u32) -> Outcome<Vec<Figure>> {
+    cluster.api.admin.create(&definition()).await;
+    wait_for_cache(&cluster.api, "/apis/example.com/v1/widgets", 0).await;
+    let mut all = Vec::new();
+    for run in 1..=runs {
+        let (trial, cost) = Trial::sync(cluster, ksr, Some(CONFIG), expected(cluster.shape)).await?;
+        let label = format!("{} custom resources", count(cluster.shape));
+        let mut figures = cost.figures(&label);
+        figures.push(Figure::mib(format!("{label}, peak memory"), trial.process.peak_mib()));
+        show_run(run, runs, &figures);
+        all.push(figures);
+    }
+    Ok(medians(&all))
+}

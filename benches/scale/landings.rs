@@ -1,0 +1,73 @@
+//! Watches the target etcd, and notes when each write of an object lands.
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use harness::etcd_client::WatchOptions;
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+
+use crate::Outcome;
+use crate::changes::{Change, serial_in};
+use crate::target::{Target, objects_prefix};
+
+#[derive(Default)]
+struct Seen {
+    serials: HashMap<u64, Instant>,
+    writes: usize,
+    last_write: Option<Instant>,
+}
+
+pub struct Landings {
+    seen: watch::Receiver<Seen>,
+    task: JoinHandle<()>,
+}
+
+impl Landings {
+    pub async fn watch(target: &Target) -> Outcome<Self> {
+        let mut client = target.store.0.watch_client().max_decoding_message_size(usize::MAX);
+        let options = WatchOptions::new().with_prefix();
+        let mut stream = client.watch(objects_prefix(), Some(options)).await.map_err(|error| error.to_string())?;
+        // The first reply says that the watch is in place.
+        stream.message().await.map_err(|error| error.to_string())?;
+        let (sender, seen) = watch::channel(Seen::default());
+        let task = tokio::spawn(async move {
+            while let Ok(Some(reply)) = stream.message().await {
+                let now = Instant::now();
+                if reply.canceled() {
+                    return;
+                }
+                sender.send_modify(|seen| {
+                    for event in reply.events() {
+                        seen.writes += 1;
+                        seen.last_write = Some(now);
+                        if let Some(serial) = event.kv().and_then(|kv| serial_in(kv.value())) {
+                            seen.serials.entry(serial).or_insert(now);
+                        }
+                    }
+                });
+            }
+        });
+        Ok(Self { seen, task })
+    }
+
+    pub async fn of(&self, change: &Change) -> Outcome<Instant> {
+        let mut seen = self.seen.clone();
+        let seen = seen.wait_for(|seen| seen.serials.contains_key(&change.serial)).await;
+        seen.map(|seen| seen.serials[&change.serial]).map_err(|_| "the watch of etcd ended".to_owned())
+    }
+
+    pub fn writes(&self) -> Outcome<usize> {
+        if self.task.is_finished() { Err("the watch of etcd ended".to_owned()) } else { Ok(self.seen.borrow().writes) }
+    }
+
+    pub fn last_write(&self) -> Option<Instant> {
+        self.seen.borrow().last_write
+    }
+}
+
+impl Drop for Landings {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}

@@ -1,0 +1,89 @@
+//! The etcd that is reflected into, and the keys that it should come to hold.
+
+use std::time::{Duration, Instant};
+
+use harness::etcd_client::GetOptions;
+use harness::{CONTIV, Etcd, Store};
+use tokio::time::sleep;
+
+use crate::Outcome;
+use crate::objects::Shape;
+
+/// etcd's default limit on the operations in a transaction.
+pub const FULL_TRANSACTION: usize = 128;
+pub const IN_FLIGHT: usize = 8;
+const POLL: Duration = Duration::from_millis(10);
+const SAMPLES: usize = 16;
+
+pub fn objects_prefix() -> String {
+    format!("{CONTIV}k8s/")
+}
+
+pub struct Expected {
+    /// Keys from all over the largest prefix.
+    pub samples: Vec<String>,
+    /// The number of keys under each prefix.
+    pub counts: Vec<(String, usize)>,
+}
+
+impl Expected {
+    pub fn contiv(shape: Shape) -> Self {
+        let prefix = objects_prefix();
+        let key = |pod| {
+            let place = shape.place(pod);
+            format!("{prefix}pod/{}/namespace/{}", place.name, place.namespace)
+        };
+        let counts = shape.kinds().map(|kind| (format!("{prefix}{}/", kind.contiv_folder), kind.count()));
+        Self { samples: spread(shape.pods).map(key).collect(), counts: counts.into() }
+    }
+}
+
+/// A few indexes below `count`, from the last backwards.
+pub fn spread(count: usize) -> impl Iterator<Item = usize> {
+    (0..count).rev().step_by(count.div_ceil(SAMPLES))
+}
+
+pub struct Target {
+    pub etcd: Etcd,
+    pub store: Store,
+}
+
+impl Target {
+    pub async fn empty() -> Self {
+        let etcd = Etcd::started(&[]).await;
+        Self { store: etcd.store().await, etcd }
+    }
+
+    /// Counting walks etcd's index, so it waits for the samples first, which cost next to nothing.
+    pub async fn filled(&self, expected: &Expected) -> Outcome<()> {
+        let started = Instant::now();
+        for key in &expected.samples {
+            while self.count(key, GetOptions::new()).await? == 0 {
+                sleep(POLL.max(started.elapsed() / 200)).await;
+            }
+        }
+        for (prefix, count) in &expected.counts {
+            let mut asked = Instant::now();
+            while self.count(prefix, GetOptions::new().with_prefix()).await? < *count {
+                sleep(POLL.max(asked.elapsed())).await;
+                asked = Instant::now();
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn verify(&self, expected: &Expected) -> Outcome<()> {
+        for (prefix, count) in &expected.counts {
+            let found = self.count(prefix, GetOptions::new().with_prefix()).await?;
+            if found != *count {
+                return Err(format!("{prefix} has {found} keys, not {count}"));
+            }
+        }
+        Ok(())
+    }
+
+    async fn count(&self, key: &str, options: GetOptions) -> Outcome<usize> {
+        let reply = self.store.0.kv_client().get(key, Some(options.with_count_only().with_serializable())).await;
+        reply.map(|reply| reply.count() as usize).map_err(|error| error.to_string())
+    }
+}

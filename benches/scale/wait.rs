@@ -1,0 +1,32 @@
+//! Bounds on waiting.
+
+use std::time::Duration;
+
+use harness::Process;
+use tokio::time::{sleep, timeout};
+
+use crate::Outcome;
+
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub async fn bounded<T>(work: impl Future<Output = Outcome<T>>) -> Outcome<T> {
+    timeout(PATIENCE, work).await.map_err(|_| format!("not finished in {} s", PATIENCE.as_secs()))?
+}
+
+/// Also gives up as soon as the process that should do the work has gone.
+pub async fn while_running<T>(process: &Process, work: impl Future<Output = Outcome<T>>) -> Outcome<T> {
+    let exit = async {
+        while !process.has_exited() {
+            sleep(Duration::from_millis(200)).await;
+        }
+    };
+    tokio::select! {
+        outcome = bounded(work) => if !process.has_exited() {
+            return outcome;
+        },
+        () = exit => {}
+    }
+    let log = process.log();
+    let last = log.lines().last().unwrap_or_default();
+    Err(format!("it exited: {}", &last[..last.floor_char_boundary(300)]))
+}
