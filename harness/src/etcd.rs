@@ -8,7 +8,7 @@ use etcd_client::{Client, ConnectOptions, DeleteOptions, GetOptions, KeyValue};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Process, eventually, eventually_eq, eventually_within, free_port, tool};
+use crate::{Process, Relay, eventually, eventually_eq, eventually_within, free_port, tool};
 
 /// One member. It keeps its ports and its data when it is stopped.
 pub struct Etcd {
@@ -18,6 +18,8 @@ pub struct Etcd {
     /// How the harness logs in, if it must.
     pub options: ConnectOptions,
     pub scheme: &'static str,
+    /// In a cluster, what the other members reach it through.
+    peer_relay: Option<Relay>,
     peer_port: u16,
     folder: TempDir,
     process: Option<Process>,
@@ -28,7 +30,16 @@ impl Etcd {
     pub fn new(flags: &[&str]) -> Self {
         let (flags, folder) = (flags.iter().map(|flag| (*flag).to_owned()).collect(), TempDir::new().unwrap());
         let options = ConnectOptions::new();
-        Self { port: free_port(), flags, options, scheme: "http", peer_port: free_port(), folder, process: None }
+        Self {
+            port: free_port(),
+            flags,
+            options,
+            scheme: "http",
+            peer_relay: None,
+            peer_port: free_port(),
+            folder,
+            process: None,
+        }
     }
 
     pub async fn started(flags: &[&str]) -> Self {
@@ -39,6 +50,9 @@ impl Etcd {
 
     pub async fn cluster(size: usize) -> Vec<Self> {
         let mut members: Vec<_> = (0..size).map(|_| Self::new(&[])).collect();
+        for member in &mut members {
+            member.peer_relay = Some(Relay::to(member.peer_port).await);
+        }
         let peers: Vec<_> = members.iter().map(|member| format!("m{}={}", member.port, member.peer_url())).collect();
         for member in &mut members {
             member.flags.push(format!("--initial-cluster={}", peers.join(",")));
@@ -48,6 +62,13 @@ impl Etcd {
             member.ready().await;
         }
         members
+    }
+
+    /// Parts a member from the others, both ways. Clients still reach it.
+    pub async fn cut_off(&self, others: &[&Self]) {
+        let id = self.store().await.0.status().await.unwrap().header().unwrap().member_id();
+        self.peer_relay.as_ref().unwrap().cut();
+        others.iter().for_each(|other| other.peer_relay.as_ref().unwrap().ban(&format!("X-Server-From: {id:x}")));
     }
 
     pub fn endpoint(&self) -> String {
@@ -104,7 +125,7 @@ impl Etcd {
     }
 
     fn peer_url(&self) -> String {
-        format!("http://127.0.0.1:{}", self.peer_port)
+        format!("http://127.0.0.1:{}", self.peer_relay.as_ref().map_or(self.peer_port, |relay| relay.port))
     }
 
     fn spawn(&mut self) {
@@ -112,7 +133,12 @@ impl Etcd {
         let mut command = Command::new(tool("etcd"));
         command.args(["--name", &format!("m{}", self.port), "--data-dir"]).arg(self.data());
         command.args(["--listen-client-urls", &client, "--advertise-client-urls", &client]);
-        command.args(["--listen-peer-urls", &peer, "--initial-advertise-peer-urls", &peer]);
+        command.args([
+            "--listen-peer-urls",
+            &format!("http://127.0.0.1:{}", self.peer_port),
+            "--initial-advertise-peer-urls",
+            &peer,
+        ]);
         command.arg(format!("--initial-cluster=m{}={peer}", self.port)).args(&self.flags);
         self.process = Some(Process::spawn(&mut command));
     }
@@ -168,6 +194,25 @@ impl Store {
     /// When each key under a prefix was last written.
     pub async fn revisions(&self, prefix: &str) -> BTreeMap<String, i64> {
         self.all(prefix).await.into_iter().map(|(key, kv)| (key, kv.mod_revision())).collect()
+    }
+
+    /// Every value that a key has had, with `None` for a delete.
+    pub async fn history(&self, key: &str) -> Vec<Option<Value>> {
+        let end = format!("/end-of-history/{}", fastrand::u64(..));
+        self.put(&end, "").await;
+        let options = etcd_client::WatchOptions::new().with_prefix().with_start_revision(1);
+        let mut watch = self.0.watch_client().watch("/", Some(options)).await.unwrap();
+        let mut values = Vec::new();
+        loop {
+            for event in watch.message().await.unwrap().unwrap().events() {
+                let (kv, is_put) = (event.kv().unwrap(), event.event_type() == etcd_client::EventType::Put);
+                if kv.key() == end.as_bytes() {
+                    return values;
+                } else if kv.key() == key.as_bytes() {
+                    values.push(is_put.then(|| serde_json::from_slice(kv.value()).unwrap_or_default()));
+                }
+            }
+        }
     }
 
     pub async fn count(&self, prefix: &str) -> usize {

@@ -18,13 +18,15 @@ pub struct Relay {
 }
 
 /// Connections are numbered as they come, and a rule covers those below its number.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 struct Rules {
     cut: usize,
     requests_held: usize,
     replies_held: usize,
     /// Each connection is cut after this many bytes from the server.
     reply_limit: Option<usize>,
+    /// A connection is cut when its client sends this.
+    banned: Option<String>,
 }
 
 #[derive(Default)]
@@ -88,6 +90,12 @@ impl Relay {
         self.rules.send_modify(|rules| rules.replies_held = self.connections());
     }
 
+    /// Closes the open connections, and new ones whose client sends `text`.
+    pub fn ban(&self, text: &str) {
+        self.rules.send_modify(|rules| rules.banned = Some(text.to_owned()));
+        self.reset();
+    }
+
     pub fn cut_each_after(&self, reply_bytes: usize) {
         self.rules.send_modify(|rules| rules.reply_limit = Some(reply_bytes));
     }
@@ -129,33 +137,40 @@ impl Link {
     async fn pump(mut self, mut from: OwnedReadHalf, mut to: OwnedWriteHalf, is_request: bool) -> Option<()> {
         let number = self.number;
         let is_held = move |rules: &Rules| number < if is_request { rules.requests_held } else { rules.replies_held };
-        let (mut buffer, mut passed, mut ended) = (Vec::with_capacity(16 * 1024), 0, false);
+        let (mut passed, mut ended) = (0, false);
         while !ended {
-            ended = from.read_buf(&mut buffer).await.unwrap_or(0) == 0;
+            let mut chunks = vec![read(&mut from, &mut ended).await];
             let mut counted = 0;
             while is_held(&self.rules.borrow_and_update()) {
-                if is_request {
-                    self.counts.held_request_bytes.fetch_add(buffer.len() - counted, SeqCst);
-                    counted = buffer.len();
-                }
+                let bytes = if is_request { chunks.iter().map(Vec::len).sum() } else { 0 };
+                self.counts.held_request_bytes.fetch_add(bytes - std::mem::replace(&mut counted, bytes), SeqCst);
                 tokio::select! {
-                    read = from.read_buf(&mut buffer), if !ended => ended = read.unwrap_or(0) == 0,
+                    chunk = read(&mut from, &mut ended), if !ended => chunks.push(chunk),
                     changed = self.rules.changed() => changed.ok()?,
                 }
             }
-            passed += buffer.len();
-            if !is_request && self.rules.borrow().reply_limit.is_some_and(|limit| passed > limit) {
-                return None;
+            for chunk in chunks {
+                passed += chunk.len();
+                let rules = self.rules.borrow().clone();
+                let banned = rules.banned.is_some_and(|text| String::from_utf8_lossy(&chunk).contains(&text));
+                if if is_request { banned } else { rules.reply_limit.is_some_and(|limit| passed > limit) } {
+                    return None;
+                }
+                // The other side may have hung up, and the rest of the bytes must still be drained.
+                let _ = to.write_all(&chunk).await;
+                if counted > 0 {
+                    // A slow network: the server acts on a late request before it learns that the client gave up.
+                    tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+                }
             }
-            // The other side may have hung up, and the rest of its bytes must still be drained.
-            let _ = to.write_all(&buffer).await;
-            if counted > 0 {
-                // Give the server time to act on late bytes before it learns that the client has gone.
-                tokio::time::sleep(std::time::Duration::from_millis(500)).await;
-                self.counts.held_request_bytes.fetch_sub(counted, SeqCst);
-            }
-            buffer.clear();
+            self.counts.held_request_bytes.fetch_sub(counted, SeqCst);
         }
         None
     }
+}
+
+async fn read(from: &mut OwnedReadHalf, ended: &mut bool) -> Vec<u8> {
+    let mut chunk = Vec::with_capacity(16 * 1024);
+    *ended = from.read_buf(&mut chunk).await.unwrap_or(0) == 0;
+    chunk
 }

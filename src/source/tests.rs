@@ -1,1 +1,200 @@
+use std::fmt::Debug;
+use std::rc::Rc;
 
+use bytes::Bytes;
+use harness::ApiServer;
+use k8s_openapi::api::{core::v1 as core, discovery::v1 as discovery, networking::v1 as networking};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+use prost::encoding::encode_varint;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
+
+use super::resource::Served;
+use super::wire::{ListFrames, ListPiece, MAGIC, MAX_FRAME, WatchFrames, WireError};
+use super::*;
+
+/// The generated code wants both directions, and the test uses one.
+macro_rules! serialize_as_debug {
+    ($($kind:ty),*) => {$(
+        impl Serialize for $kind {
+            fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+                out.collect_str(&format_args!("{self:?}"))
+            }
+        }
+    )*};
+}
+serialize_as_debug!(slim::Time, slim::IntOrString);
+
+impl<'de> Deserialize<'de> for slim::Time {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let time = humantime::parse_rfc3339(&String::deserialize(input)?).unwrap();
+        Ok(Self { seconds: crate::text::unix_millis(time) / 1000 })
+    }
+}
+
+impl<'de> Deserialize<'de> for slim::IntOrString {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        Ok(match Value::deserialize(input)? {
+            Value::String(str_val) => Self { r#type: 1, str_val, int_val: 0 },
+            number => Self { int_val: number.as_i64().unwrap() as i32, ..Self::default() },
+        })
+    }
+}
+
+/// Compares what the watcher decodes from protobuf with the same fields of what `Full` decodes from JSON.
+async fn agree<S, Full>(server: &ApiServer, api: &Rc<Api>)
+where
+    S: Slim + DeserializeOwned + PartialEq + Debug,
+    Full: k8s_openapi::ListableResource + DeserializeOwned + Serialize,
+{
+    let (events, mut received) = tokio::sync::mpsc::channel(1);
+    let (target, scope) = (Target::BuiltIn(S::RESOURCE), Scope::default());
+    let watcher = Watcher { api: api.clone(), target, scope, is_first: true, relist: Rc::default(), tag: (), events };
+    let mut decoded = Vec::new();
+    let collect = async {
+        loop {
+            match received.recv().await.unwrap().1 {
+                Event::Apply(item) => decoded.push(*item.object.unwrap().downcast::<S>().unwrap()),
+                Event::Failed(failure) => panic!("{failure}"),
+                Event::InitDone => return true,
+                Event::NotServed => return false,
+                _ => {}
+            }
+        }
+    };
+    let served = tokio::select! { served = collect => served, () = watcher.run() => unreachable!() };
+    let path = format!("{}/{}", resource::version_path(Full::API_VERSION), Full::URL_PATH_SEGMENT);
+    let reply = server.admin.send(http::Method::GET, &path, None).await;
+    assert_eq!(served, reply.is_ok(), "{path}");
+    let Ok(reply) = reply else { return };
+    let list: k8s_openapi::List<Full> = serde_json::from_value(reply).unwrap();
+    let slimmed = |full| serde_json::from_str(&serde_json::to_string(full).unwrap()).unwrap();
+    assert!(!decoded.is_empty(), "{path}");
+    assert_eq!(decoded, list.items.iter().map(slimmed).collect::<Vec<S>>());
+}
+
+#[tokio::test]
+async fn slim_decoding_agrees_with_k8s_openapi() {
+    let server = ApiServer::started().await;
+    for file in ["tests/data/contiv/cases.json", "tests/data/slim.json"] {
+        let cases: Value = serde_json::from_slice(&std::fs::read(harness::repository().join(file)).unwrap()).unwrap();
+        for object in cases["items"].as_array().unwrap() {
+            server.admin.create(object).await;
+        }
+    }
+    server.admin.delete(&harness::objects::pod("shop", "leaving")).await;
+    let kubeconfig = server.kubeconfig();
+    let cluster = Cluster {
+        kubeconfig: Some(kubeconfig.clone()),
+        last_resort: kubeconfig,
+        context: None,
+        requests_per_second: 50.0,
+        burst: 100,
+    };
+    let api = Rc::new(Api::new(cluster).await.unwrap());
+    agree::<slim::Namespace, core::Namespace>(&server, &api).await;
+    agree::<slim::Node, core::Node>(&server, &api).await;
+    agree::<slim::Pod, core::Pod>(&server, &api).await;
+    agree::<slim::Service, core::Service>(&server, &api).await;
+    agree::<slim::Endpoints, core::Endpoints>(&server, &api).await;
+    agree::<slim::EndpointSlice, discovery::EndpointSlice>(&server, &api).await;
+    agree::<slim::NetworkPolicy, networking::NetworkPolicy>(&server, &api).await;
+    agree::<slim::ServiceCidr, networking::ServiceCIDR>(&server, &api).await;
+}
+
+fn head(number: u64, length: u64) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    encode_varint(number << 3 | 2, &mut bytes);
+    encode_varint(length, &mut bytes);
+    bytes
+}
+
+fn field(number: u64, bytes: &[u8]) -> Vec<u8> {
+    [&head(number, bytes.len() as u64), bytes].concat()
+}
+
+fn list_of(items: &[Vec<u8>]) -> Vec<u8> {
+    let fields: Vec<_> = items.iter().flat_map(|item| field(2, item)).collect();
+    [MAGIC, &field(1, b"type"), &field(2, &[field(1, b"metadata"), fields].concat())].concat()
+}
+
+fn read_list(bytes: &[u8], chunk: usize) -> Result<Vec<Bytes>, WireError> {
+    let (mut frames, mut items) = (ListFrames::default(), Vec::new());
+    for chunk in bytes.chunks(chunk) {
+        frames.push(chunk);
+        while let Some(piece) = frames.next()? {
+            items.extend(if let ListPiece::Item(item) = piece { Some(item) } else { None });
+        }
+    }
+    frames.finish().map(|()| items)
+}
+
+fn read_watch(mut frames: WatchFrames, bytes: &[u8], chunk: usize) -> Result<Vec<Bytes>, WireError> {
+    let mut events = Vec::new();
+    for chunk in bytes.chunks(chunk) {
+        frames.push(chunk);
+        while let Some(event) = frames.next()? {
+            events.push(event);
+        }
+    }
+    frames.finish().map(|()| events)
+}
+
+fn items() -> impl Strategy<Value = Vec<Vec<u8>>> {
+    prop::collection::vec(prop::collection::vec(any::<u8>(), 1..200), 1..5)
+}
+
+proptest! {
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn a_list_reads_whole_in_any_chunks_and_fails_if_cut_short(items in items(), chunk in 1..300usize, cut: prop::sample::Index) {
+        let bytes = list_of(&items);
+        prop_assert_eq!(read_list(&bytes, chunk).unwrap(), items);
+        prop_assert_eq!(read_list(&bytes[..cut.index(bytes.len())], chunk), Err(WireError::Truncated));
+    }
+
+    #[test]
+    fn a_watch_reads_whole_in_any_chunks_and_fails_if_cut_short(events in items(), chunk in 1..300usize, cut in 1..5usize) {
+        let bytes: Vec<_> = events.iter().flat_map(|event| [&(event.len() as u32).to_be_bytes()[..], event].concat()).collect();
+        prop_assert_eq!(read_watch(WatchFrames::length_prefixed(), &bytes, chunk).unwrap(), events);
+        prop_assert_eq!(read_watch(WatchFrames::length_prefixed(), &bytes[..bytes.len() - cut], chunk), Err(WireError::Truncated));
+    }
+
+    #[test]
+    fn an_oversized_frame_is_refused_from_its_header(length in MAX_FRAME as u64 + 1.., short in MAX_FRAME as u32 + 1..) {
+        prop_assert_eq!(read_list(&[MAGIC, &head(2, u64::MAX), &head(2, length)].concat(), 3), Err(WireError::Oversized));
+        prop_assert_eq!(read_watch(WatchFrames::length_prefixed(), &short.to_be_bytes(), 3), Err(WireError::Oversized));
+    }
+
+    #[test]
+    fn damaged_bytes_give_an_error_or_no_more_than_was_sent(items in items(), at: prop::sample::Index, byte: u8) {
+        let mut bytes = list_of(&items);
+        *at.get_mut(&mut bytes) = byte;
+        prop_assert!(read_list(&bytes, 7).unwrap_or_default().concat().len() < bytes.len());
+        let named = Target::Named { group: String::new(), plural: "pods".into(), version: None };
+        for target in [Target::BuiltIn(slim::Pod::RESOURCE), named] {
+            let served = Served { target, api_version: "v1".into(), kind: "Pod".into(), namespaced: true };
+            prop_assert!(served.change(items[0].clone().into()).is_err() && served.item(items[0].clone().into()).is_err());
+        }
+    }
+}
+
+#[test]
+fn a_json_event_that_never_ends_is_refused() {
+    assert_eq!(read_watch(WatchFrames::lines(), &vec![b' '; MAX_FRAME + 1], 1 << 20), Err(WireError::Oversized));
+    assert_eq!(read_watch(WatchFrames::lines(), b"{}\n{", 1), Err(WireError::Truncated));
+}
+
+#[test]
+fn an_object_that_cannot_be_decoded_is_still_named() {
+    let label = field(11, &[field(1, b"app"), field(2, b"\xff")].concat());
+    let pod = field(1, &[field(1, b"web"), field(3, b"shop"), field(6, b"7"), label].concat());
+    let target = Target::BuiltIn(slim::Pod::RESOURCE);
+    let item =
+        Served { target, api_version: "v1".into(), kind: "Pod".into(), namespaced: true }.item(pod.into()).unwrap();
+    assert_eq!((item.id().as_str(), item.version), ("shop/web", 7));
+    assert!(item.object.unwrap_err().contains("labels"));
+}
