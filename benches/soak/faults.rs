@@ -1,0 +1,213 @@
+//! The faults, and how long ksr takes to get over each. ksr runs with its default timings.
+
+use std::time::{Duration, Instant};
+
+use harness::{Ksr, Relay, World, eventually};
+use serde_json::json;
+use tokio::time::sleep;
+
+use crate::kinds::{CLUSTERS, POD, stamp_in};
+use crate::observer::{Observer, VICTIM};
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fault {
+    Drift,
+    EtcdRestart,
+    EtcdWipe,
+    EtcdCut,
+    EtcdSilent,
+    EtcdSilentIdle,
+    ApiCut,
+    ApiSilent,
+    ApiRestart,
+    LeaderKilled,
+    LeaderPaused,
+    LeaderStopped,
+}
+
+use Fault::*;
+
+impl Fault {
+    pub const ALL: [Self; 12] = [
+        Drift,
+        EtcdRestart,
+        EtcdWipe,
+        EtcdCut,
+        EtcdSilent,
+        EtcdSilentIdle,
+        ApiCut,
+        ApiSilent,
+        ApiRestart,
+        LeaderKilled,
+        LeaderPaused,
+        LeaderStopped,
+    ];
+
+    /// What is measured, and the promise in seconds if there is one.
+    pub fn describe(self) -> (&'static str, Option<u32>) {
+        match self {
+            Drift => ("junk, delete and stray key", Some(1)),
+            EtcdRestart => ("etcd killed; from its return", Some(1)),
+            EtcdWipe => ("etcd wiped; from its return", Some(1)),
+            EtcdCut => ("etcd cut off; from its return", Some(1)),
+            EtcdSilent => ("etcd silent, with a change waiting", Some(4)),
+            EtcdSilentIdle => ("etcd silent, idle; until replaced", Some(15)),
+            ApiCut => ("API server cut off; from its return", None),
+            ApiSilent => ("API server silent", Some(45)),
+            ApiRestart => ("API server killed; from its return", None),
+            LeaderKilled => ("leader killed", Some(6)),
+            LeaderPaused => ("leader paused past its lease", Some(6)),
+            LeaderStopped => ("leader sent SIGTERM", Some(1)),
+        }
+    }
+}
+
+pub struct Rig {
+    pub world: World,
+    pub observer: Observer,
+    /// It has a cluster name of its own and meets every fault but the kills, so its memory has a history.
+    pub survivor: Ksr,
+    replicas: Vec<Ksr>,
+    /// One for each replica, and then the survivor's.
+    to_etcd: Vec<Relay>,
+    to_api: Relay,
+    canary: u64,
+}
+
+fn launch(world: &World, to_etcd: &Relay, to_api: &Relay, args: &[&str]) -> Ksr {
+    let kubeconfig = world.api.kubeconfig_for(json!({"token": world.kube.token}), to_api.port);
+    let launch = world.ksr().config("resources: {endpoints: true}").env("KSR_KUBECONFIG", kubeconfig);
+    launch.env("KSR_ETCD_ENDPOINTS", to_etcd.endpoint()).args(args).spawn()
+}
+
+const REPLICA: &[&str] = &["--schema", "contiv,v1"];
+
+impl Rig {
+    pub async fn start() -> Self {
+        let world = World::start(env!("CARGO_BIN_EXE_ksr")).await;
+        for name in ["canary", VICTIM] {
+            world.kube.create(&POD.object(name, 1)).await;
+        }
+        let (to_api, mut to_etcd) = (Relay::to(world.api.port).await, Vec::new());
+        for _ in 0..3 {
+            to_etcd.push(Relay::to(world.etcd.port).await);
+        }
+        let replicas = to_etcd[..2].iter().map(|relay| launch(&world, relay, &to_api, REPLICA)).collect();
+        let survivor = launch(&world, &to_etcd[2], &to_api, &["--schema", "v1", "--cluster", CLUSTERS[1]]);
+        let mut observer = Observer::new(world.etcd.endpoint());
+        observer.watch_afresh();
+        Self { world, observer, survivor, replicas, to_etcd, to_api, canary: 1 }
+    }
+
+    /// Gives the time until the replicas' keys have a change that was made during the fault, and are whole.
+    pub async fn inject(&mut self, fault: Fault, random: &mut fastrand::Rng) -> Duration {
+        let leader = self.settle().await;
+        sleep(Duration::from_millis(random.u64(500..1500))).await;
+        // Some outages are shorter than the lease, and some longer.
+        let outage = Duration::from_millis(random.u64(0..7000));
+        let mut since = Instant::now();
+        match fault {
+            Drift => return self.spoil().await,
+            EtcdSilentIdle => {
+                let relay = &self.to_etcd[1 - leader];
+                let connections = relay.connections();
+                relay.silence();
+                eventually("the standby connects again", async || relay.connections() > connections).await;
+                return since.elapsed();
+            }
+            EtcdRestart => self.world.etcd.stop(),
+            EtcdWipe => {
+                self.world.etcd.wipe();
+                self.observer.watch_afresh();
+            }
+            EtcdCut => self.to_etcd.iter().for_each(Relay::cut),
+            EtcdSilent => self.to_etcd.iter().for_each(Relay::silence),
+            ApiCut => self.to_api.cut(),
+            ApiSilent => self.to_api.silence(),
+            ApiRestart => {
+                self.world.api.stop();
+                self.world.api.start().await;
+                (self.world.kube, since) = (self.world.api.new_client(), Instant::now());
+            }
+            LeaderKilled => self.replace(leader),
+            LeaderPaused => self.replicas[leader].pause(),
+            LeaderStopped => {
+                assert!(self.replicas[leader].terminate().await.success());
+                self.replace(leader);
+            }
+        }
+        self.change_canary().await;
+        if matches!(fault, EtcdRestart | EtcdWipe | EtcdCut | ApiCut) {
+            sleep(outage).await;
+            if matches!(fault, EtcdRestart | EtcdWipe) {
+                self.world.etcd.start().await;
+                self.world.store = self.world.etcd.store().await;
+            }
+            self.mend();
+            since = Instant::now();
+        }
+        self.canary_arrives(CLUSTERS[0]).await;
+        let took = since.elapsed();
+        if fault == LeaderPaused {
+            self.replicas[leader].resume();
+        }
+        took
+    }
+
+    /// Until all three are ready and have caught up. Gives the leader's index.
+    pub async fn settle(&mut self) -> usize {
+        self.mend();
+        let mut leaders = Vec::new();
+        eventually("all are ready, and one replica leads", async || {
+            let statuses =
+                [self.replicas[0].status().await, self.replicas[1].status().await, self.survivor.status().await];
+            leaders = (0..2).filter(|index| statuses[*index]["is_leader"] == true).collect();
+            leaders.len() == 1 && statuses.iter().all(|status| status["ready"] == true)
+        })
+        .await;
+        self.change_canary().await;
+        for cluster in CLUSTERS {
+            self.canary_arrives(cluster).await;
+        }
+        leaders[0]
+    }
+
+    fn mend(&self) {
+        self.to_etcd.iter().chain([&self.to_api]).for_each(Relay::mend);
+    }
+
+    fn replace(&mut self, index: usize) {
+        self.replicas[index] = launch(&self.world, &self.to_etcd[index], &self.to_api, REPLICA);
+    }
+
+    async fn change_canary(&mut self) {
+        self.canary += 1;
+        self.world.kube.patch(&(POD.base)("canary"), POD.patch(self.canary)).await;
+    }
+
+    async fn canary_arrives(&self, cluster: &str) {
+        let (store, root) = (&self.world.store, format!("/ksr/v1/{cluster}/"));
+        let has_stamp = async || {
+            store.get(&format!("{root}pods/default/canary")).await.is_some_and(|kv| stamp_in(kv.value()) == self.canary)
+        };
+        let is_whole = async || {
+            let markers = store.keys(&format!("{root}status/")).await;
+            crate::kinds::KINDS.iter().all(|kind| markers.contains(&format!("{}/live", kind.plural)))
+        };
+        eventually("the canary's change lands, and all is whole", async || has_stamp().await && is_whole().await).await;
+    }
+
+    async fn spoil(&self) -> Duration {
+        let (store, keys) = (&self.world.store, POD.keys(&(POD.base)(VICTIM)));
+        let (stray, since) = (format!("{}-stray", keys[0]), Instant::now());
+        store.put(&keys[2], "junk").await;
+        store.delete(&keys[0]).await;
+        store.put(&stray, "junk").await;
+        let is_right = async |key: &str| store.get(key).await.is_some_and(|kv| stamp_in(kv.value()) == 1);
+        eventually("all three are repaired", async || {
+            is_right(&keys[2]).await && is_right(&keys[0]).await && store.get(&stray).await.is_none()
+        })
+        .await;
+        since.elapsed()
+    }
+}
