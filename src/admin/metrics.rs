@@ -37,7 +37,7 @@ pub fn all(admin: &Admin) -> Result<String> {
     page.0.register(Box::new(prometheus::process_collector::ProcessCollector::for_self()))?;
     page.gauge("ksr_build_info", "Always 1.", &["version"])?.with_label_values(&[status.version]).set(1.0);
     for (name, help, value) in [
-        ("ksr_ready", "1 when /readyz passes.", status.ready && admin.stalled_for().is_none()),
+        ("ksr_ready", "1 when /readyz passes.", status.ready),
         ("ksr_leader", "1 on the instance that writes.", status.is_leader),
         ("ksr_etcd_up", "1 while etcd answers and takes writes.", status.etcd.connected),
         ("ksr_api_server_up", "1 while the API server answers.", status.api_server.connected),

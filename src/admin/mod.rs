@@ -29,8 +29,18 @@ struct Admin {
 }
 
 impl Admin {
+    /// The engine's last word, except that one that has stalled is not ready.
     fn status(&self) -> Status {
-        self.status.borrow().0.clone()
+        let mut status = self.status.borrow().0.clone();
+        if let Some(stall) = self.stall() {
+            status.ready = false;
+            status.not_ready.insert(0, stall);
+        }
+        status
+    }
+
+    fn stall(&self) -> Option<String> {
+        self.stalled_for().map(|quiet| format!("stalled: no progress for {} s", quiet.as_secs()))
     }
 
     /// For how long the engine has published nothing, if that is too long.

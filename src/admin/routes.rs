@@ -47,21 +47,15 @@ async fn log_in(admin: Shared, request: Request, next: Next) -> Response {
 
 async fn status_page(admin: Shared) -> impl IntoResponse {
     let policy = [(header::CONTENT_SECURITY_POLICY, "default-src 'none'; style-src 'unsafe-inline'")];
-    let mut status = admin.status();
-    status.not_ready.extend(stall(&admin));
-    (policy, Html(page::render(&status)))
-}
-
-fn stall(admin: &Admin) -> Option<String> {
-    admin.stalled_for().map(|quiet| format!("stalled: no progress for {} s", quiet.as_secs()))
+    (policy, Html(page::render(&admin.status())))
 }
 
 async fn livez(admin: Shared) -> (StatusCode, String) {
-    verdict(stall(&admin))
+    verdict(admin.stall())
 }
 
 async fn readyz(admin: Shared) -> (StatusCode, String) {
-    verdict(stall(&admin).into_iter().chain(admin.status().not_ready))
+    verdict(admin.status().not_ready)
 }
 
 fn verdict(complaints: impl IntoIterator<Item = String>) -> (StatusCode, String) {

@@ -19,6 +19,7 @@ use crate::store::{Connection, Sighting};
 
 /// Changes that are on their way to etcd are no difference, so one is looked at again after this long.
 const SETTLE: Duration = Duration::from_secs(1);
+const UNDECODABLE: &str = "undecodable: ";
 
 #[derive(Serialize)]
 struct Difference {
@@ -127,7 +128,7 @@ impl Sides {
                     Some(_) if !reflection.ledger.is_stored(key) => "missing",
                     Some(wanted) => {
                         let stored = self.connection.get_at([prefix.as_bytes(), key].concat(), revision).await?;
-                        let decoded = |value| show(value).unwrap_or_else(|why| format!("undecodable: {why}").into());
+                        let decoded = |value| show(value).unwrap_or_else(|why| format!("{UNDECODABLE}{why}").into());
                         differing_fields(
                             "",
                             &decoded(wanted),
@@ -173,6 +174,9 @@ fn print(differences: &[Difference], stored: usize) -> Result<()> {
         text => text,
     };
     let field = |Field { path, cluster, store }: &Field| {
+        if path.is_empty() && cluster.is_object() && store.as_str().is_some_and(|text| text.starts_with(UNDECODABLE)) {
+            return "the stored value cannot be decoded".to_owned();
+        }
         format!("{}: {} should be {}", if path.is_empty() { "the value" } else { path }, brief(store), brief(cluster))
     };
     let row = |difference: &Difference| {

@@ -92,7 +92,7 @@ pub async fn watch(settings: &Settings, reflectors: Vec<Reflector>, query: Query
         if view.query.output.is_json() {
             for mut line in items.iter().map(Item::to_json) {
                 line["event"] = event.to_lowercase().into();
-                output::print(&format!("{line}\n"))?;
+                output::json_line(&line)?;
             }
         } else {
             table.print(&headings, items.iter().map(|item| [vec![event.to_owned()], view.row(item)].concat()))?;
@@ -115,11 +115,24 @@ impl View {
             by_alias || reflector.short_name() == asked || reflector.name == asked
         };
         // Where both schemas are written, v1 comes later and wins.
-        let Some(index) = reflectors.iter().rposition(answers_to) else {
-            let known: Vec<_> = reflectors.iter().map(Reflector::short_name).collect();
+        let by_resource = || reflectors.iter().position(|reflector| reflector.target.to_string() == asked);
+        let Some(index) = reflectors.iter().rposition(answers_to).or_else(by_resource) else {
+            let mut known: Vec<_> = reflectors.iter().map(Reflector::short_name).collect();
+            known.sort_unstable();
+            known.dedup();
             return Err(anyhow!("no reflector of these settings is called {asked:?}; {}", suggestion(&asked, &known)));
         };
         Ok(Self { reflector: reflectors.swap_remove(index), query })
+    }
+
+    /// The keys of an expression, and of objects without a namespace, say nothing of one.
+    fn has_namespaces(&self) -> bool {
+        let is_cluster_scoped = matches!(self.reflector.target, Target::BuiltIn(kind) if !kind.namespaced);
+        self.reflector.layout != Layout::Free && !is_cluster_scoped
+    }
+
+    fn shows_namespaces(&self) -> bool {
+        self.query.all_namespaces && self.has_namespaces()
     }
 
     /// As little of the key space as holds the answer.
@@ -153,19 +166,19 @@ impl View {
                 "There are no keys under {}. Are --schema and --cluster those of the reflector?",
                 self.reflector.prefix
             ),
-            keys if self.query.all_namespaces => format!("None of the {keys} keys matches."),
+            keys if self.query.all_namespaces || !self.has_namespaces() => format!("None of the {keys} keys matches."),
             keys => format!("None of the {keys} keys matches in namespace {}; -A looks in all.", self.query.namespace),
         }
     }
 
     fn headings(&self) -> Vec<&'static str> {
         let name = if self.reflector.layout == Layout::Free { "KEY" } else { "NAME" };
-        let names = self.query.all_namespaces.then_some("NAMESPACE").into_iter().chain([name]);
+        let names = self.shows_namespaces().then_some("NAMESPACE").into_iter().chain([name]);
         names.chain(self.reflector.columns.iter().map(|(heading, _)| *heading)).collect()
     }
 
     fn row(&self, item: &Item) -> Vec<String> {
-        let mut row: Vec<_> = self.query.all_namespaces.then(|| item.namespace.clone()).into_iter().collect();
+        let mut row: Vec<_> = self.shows_namespaces().then(|| item.namespace.clone()).into_iter().collect();
         row.push(item.name.clone());
         match &item.value {
             Some(Ok(value)) => row.extend(self.reflector.columns.iter().map(|(_, path)| cell(value, path))),

@@ -38,7 +38,24 @@ pub fn line(text: &str) -> io::Result<()> {
 }
 
 pub fn json(value: &impl Serialize) -> io::Result<()> {
-    print(&(serde_json::to_string_pretty(value)? + "\n"))
+    print(&harmless_json(&serde_json::to_string_pretty(value)?))
+}
+
+pub fn json_line(value: &impl Serialize) -> io::Result<()> {
+    print(&harmless_json(&serde_json::to_string(value)?))
+}
+
+/// JSON's own escaping lets C1 controls and marks of direction through to the terminal.
+fn harmless_json(json: &str) -> String {
+    let mut safe = String::with_capacity(json.len() + 1);
+    for char in json.chars() {
+        if char > '~' && printable(char.encode_utf8(&mut [0; 4]).as_bytes()).starts_with('\\') {
+            safe += &format!("\\u{:04x}", u32::from(char));
+        } else {
+            safe.push(char);
+        }
+    }
+    safe + "\n"
 }
 
 /// To standard error, so that it stays out of pipes.

@@ -40,7 +40,7 @@ struct Holding {
 
 pub async fn purge(settings: &Settings, reflectors: &[Reflector], request: Request) -> Result<Answer> {
     let connection = super::connect(settings, &reflectors[0]).await?;
-    let mut holdings = choose(holdings(settings, &connection).await?, &request.only)?;
+    let mut holdings = choose(holdings(settings, &connection, &request.only).await?, &request.only)?;
     for holding in &mut holdings {
         holding.keys = connection.count(&holding.prefix).await?;
     }
@@ -61,9 +61,14 @@ pub async fn purge(settings: &Settings, reflectors: &[Reflector], request: Reque
     let purged = request.yes && alive.is_none();
     holdings.retain(|holding| holding.keys > 0);
     let total: i64 = holdings.iter().map(|holding| holding.keys).sum();
+    let answer = Answer::from(purged || (total == 0 && alive.is_none()));
     if request.output.is_json() {
         output::json(&json!({"purged": purged, "keys": total, "leader": alive, "reflectors": holdings}))?;
-        return Ok(purged.into());
+        return Ok(answer);
+    }
+    if total == 0 && alive.is_none() {
+        output::line("ksr has no objects in etcd under these settings.")?;
+        return Ok(answer);
     }
     let row = |holding: &Holding| vec![holding.reflector.clone(), holding.prefix.clone(), holding.keys.to_string()];
     Table::default().print(&["REFLECTOR", "PREFIX", "KEYS"], holdings.iter().map(row))?;
@@ -75,11 +80,11 @@ pub async fn purge(settings: &Settings, reflectors: &[Reflector], request: Reque
         None if purged => format!("Deleted {total} keys."),
         None => format!("Nothing was deleted. Add --yes to delete these {total} keys."),
     })?;
-    Ok(purged.into())
+    Ok(answer)
 }
 
 /// Built-in reflectors count whether they are on or not. A custom one counts if etcd records that ksr owns its prefix.
-async fn holdings(settings: &Settings, connection: &Connection) -> Result<Vec<Holding>> {
+async fn holdings(settings: &Settings, connection: &Connection, only: &[String]) -> Result<Vec<Holding>> {
     let holding = |reflector: String, prefix: String, home: Home, markers: Option<String>| {
         let progress = format!("{}{reflector}/", home.progress());
         let spans = markers.into_iter().chain([prefix.clone(), progress]).map(Span::Prefix).collect();
@@ -102,8 +107,8 @@ async fn holdings(settings: &Settings, connection: &Connection) -> Result<Vec<Ho
             });
         }
     }
-    // With the contiv schema alone, the cluster's v1 keys may be another installation's.
-    if settings.schemas == [Schema::Contiv] && settings.custom.is_empty() {
+    // With the contiv schema alone, the cluster's v1 keys may be another installation's, unless they are named.
+    if settings.schemas == [Schema::Contiv] && settings.custom.is_empty() && only.is_empty() {
         return Ok(holdings);
     }
     let records = status_prefix(&settings.cluster_prefix, "custom");

@@ -1,0 +1,111 @@
+//! `ksr get` and `ksr watch`.
+
+use harness::objects::{pod, service, with};
+use harness::{Tenant, V1, eventually};
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+#[tokio::test]
+async fn takes_what_kubectl_users_type() {
+    let tenant = Tenant::start(KSR).await;
+    let namespace = &tenant.namespace;
+    let running = json!({"spec": {"nodeName": "n1"}, "status": {"phase": "Running", "podIP": "192.0.2.7"}});
+    tenant.kube.create(&with(pod(namespace, "web"), running)).await;
+    tenant.kube.create(&pod(namespace, "web-2")).await;
+    let front = tenant.kube.create(&service(namespace, "front")).await;
+    let launch = || tenant.ksr_with("schemas: [contiv, v1]");
+    sync_once(launch()).await;
+    let get = async |words: &str, code| run(launch(), &format!("get {words}").replace("NS", namespace), code).await;
+
+    let table = rows(&get("pods -n NS", 0).await.stdout);
+    assert_eq!(table, ["NAME READY PHASE IPS NODE", "web false RUNNING 192.0.2.7 n1", "web-2 false PENDING - -"]);
+    for words in ["po web -n NS", "pod/web --namespace NS", "Pod web -n NS", "v1/pods web -n NS"] {
+        assert_eq!(rows(&get(words, 0).await.stdout), table[..2]);
+    }
+    assert_row(&get("contiv/pods web -n NS", 0).await.stdout, "web 192.0.2.7 -");
+    let address = front["spec"]["clusterIP"].as_str().unwrap();
+    assert_row(&get("svc -A", 0).await.stdout, &format!("{namespace} front CLUSTER_IP {address} 80"));
+
+    let items = &get("pod web -n NS -o json", 0).await.json()["items"];
+    assert_eq!(column(items, "key"), json!([format!("{V1}pods/{namespace}/web")]));
+    assert_eq!(items[0]["value"]["ips"], json!(["192.0.2.7"]));
+
+    assert_has(&get("pods", 0).await.stderr, "-A looks in all");
+    assert_eq!(get("pods nobody -n NS", 1).await.stdout, "");
+    assert_has(&get("pods --cluster other", 0).await.stderr, "--cluster");
+    assert_has(&get("servces", 2).await.stderr, "did you mean `services`?");
+
+    tenant.store.put(&format!("{V1}pods/{namespace}/garbled"), [0xff; 4]).await;
+    assert_has(&get("pods -n NS", 0).await.stdout, "undecodable");
+}
+
+#[tokio::test]
+async fn finds_a_custom_reflectors_keys_by_their_start() {
+    let tenant = Tenant::start(KSR).await;
+    for (key, value) in [("a/1", "text"), ("a/2", r#"{"n": 2}"#), ("b/1", "other")] {
+        tenant.store.put(&format!("/notes/{key}"), value).await;
+    }
+    for line in ["get notes a/", "get configmaps a/ -A"] {
+        let table = run(tenant.ksr_with(WITH_NOTES), line, 0).await.stdout;
+        assert_eq!(rows(&table), ["KEY VALUE", "a/1 text", r#"a/2 {"n":2}"#]);
+    }
+    assert_eq!(run(tenant.ksr_with(WITH_NOTES), "get notes c", 1).await.stderr, "None of the 3 keys matches.\n");
+}
+
+#[tokio::test]
+async fn watch_shows_what_exists_then_each_change_and_when_it_may_be_stale() {
+    let tenant = Tenant::start(KSR).await;
+    let (namespace, launch) = (&tenant.namespace, || tenant.ksr_with("schemas: [v1]"));
+    let [old, new] = ["old", "new"].map(|name| pod(namespace, name));
+    tenant.kube.create(&old).await;
+    let mut ksr = leading(launch()).await;
+    let table = launch().args(&["watch", "pods", "-n", namespace]).spawn();
+    let lines = launch().args(&["watch", "pod/new", "-A", "-o", "json"]).spawn();
+    table.wait_for_log("EXISTS").await;
+    tenant.kube.create(&new).await;
+    lines.wait_for_log("/new").await;
+    tenant.kube.label(&old, "a", "b").await;
+    eventually("both writes are shown", async || table.log().matches("PUT").count() == 2).await;
+    tenant.kube.delete(&new).await;
+    lines.wait_for_log("delete").await;
+    table.wait_for_log("DELETE").await;
+
+    let events: Value = lines.log().lines().map(|line| serde_json::from_str::<Value>(line).unwrap()).collect();
+    assert_eq!(column(&events, "name"), json!(["new", "new"]));
+    assert_eq!(events[0]["value"]["metadata"]["name"], "new");
+    assert_eq!(events[1]["event"], "delete");
+    let changes =
+        ["EXISTS old false PENDING - -", "PUT new false PENDING - -", "PUT old false PENDING - -", "DELETE new"];
+    assert_eq!(rows(&table.log())[1..], changes);
+
+    ksr.terminate().await;
+    table.wait_for_log("may be out of date").await;
+    let _ksr = launch().spawn();
+    table.wait_for_log("up to date again").await;
+    println!("$ ksr watch pods\n{}", table.log());
+}
+
+#[tokio::test]
+async fn no_command_passes_on_terminal_escapes() {
+    let tenant = Tenant::start(KSR).await;
+    let launch = || tenant.ksr_with(WITH_NOTES);
+    let hostile = note(&tenant.namespace, "hostile", "key", ESCAPES);
+    tenant.kube.create(&hostile).await;
+    tenant.kube.create(&note(&tenant.namespace, "refused", ESCAPES, "")).await;
+    let mut ksr = leading(launch()).await;
+    ksr.terminate().await;
+    assert_defused(&ksr.log());
+    tenant.store.put(&format!("/notes/{ESCAPES}"), "stale").await;
+    tenant.kube.patch(&hostile, json!({"data": {"value": "plain"}})).await;
+
+    for format in ["table", "json"] {
+        assert_defused(&run(launch(), &format!("get notes -o {format}"), 0).await.stdout);
+        let diff = run(launch(), &format!("diff -o {format}"), 1).await;
+        assert_defused(&(diff.stdout + &diff.stderr));
+        let watch = launch().args(&["watch", "notes", "-o", format]).spawn();
+        watch.wait_for_log("stale").await;
+        assert_defused(&watch.log());
+    }
+    assert_eq!(run(launch(), "get notes key -o json", 0).await.json()["items"][0]["value"], ESCAPES);
+}

@@ -1,0 +1,12 @@
+//! The commands and the admin port, as an operator meets them.
+
+mod admin;
+mod browser;
+mod check;
+mod diff;
+mod get;
+mod page;
+mod purge;
+mod status;
+mod support;
+mod usage;
