@@ -17,7 +17,7 @@ pub fn cluster_prefix(root: &str, cluster: &str) -> Result<String, String> {
              use up to 63 lower-case letters, digits, '-' and '.', such as \"prod-eu\""
         ));
     }
-    let root = root.strip_suffix('/').unwrap_or(root);
+    let root = root.strip_suffix('/').filter(|path| !path.is_empty()).unwrap_or(root);
     let plain = |part: &str| {
         !part.trim_matches('.').is_empty()
             && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))

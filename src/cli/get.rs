@@ -209,6 +209,8 @@ fn cell(value: &Value, path: &str) -> String {
     }
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), |text| without_enum_prefix(text, path));
     match found.into_iter().filter(|value| !value.is_null()).map(text).collect::<Vec<_>>().join(",") {
+        // proto3 JSON leaves out a flag that is false.
+        text if text.is_empty() && path == "ready" => "false".to_owned(),
         text if text.is_empty() => "-".to_owned(),
         text if text.len() > WIDTH => format!("{}…", &text[..text.floor_char_boundary(WIDTH - 1)]),
         text => text,

@@ -65,7 +65,8 @@ impl Markers {
         }
         if let Family::Custom { .. } = reflector.family {
             entries.push((PREFIX.into(), verdict.owns_prefix.then(|| reflector.prefix.clone().into())));
-            entries.push((RESOURCE.into(), verdict.was_served.then(|| reflector.target.to_string().into())));
+            let resource = (verdict.owns_prefix && verdict.was_served).then(|| reflector.target.to_string().into());
+            entries.push((RESOURCE.into(), resource));
         }
         self.ledger.apply(0, &Owner { created: 0, id: "markers".into() }, entries);
     }

@@ -72,12 +72,14 @@ async fn watch_shows_what_exists_then_each_change_and_when_it_may_be_stale() {
     table.wait_for_log("DELETE").await;
 
     let events: Value = lines.log().lines().map(|line| serde_json::from_str::<Value>(line).unwrap()).collect();
-    assert_eq!(column(&events, "name"), json!(["new", "new"]));
+    // Before the delete, the pod may be seen terminating.
+    let events = events.as_array().unwrap();
+    assert!(events.iter().all(|event| event["name"] == "new"));
     assert_eq!(events[0]["value"]["metadata"]["name"], "new");
-    assert_eq!(events[1]["event"], "delete");
-    let changes =
-        ["EXISTS old false PENDING - -", "PUT new false PENDING - -", "PUT old false PENDING - -", "DELETE new"];
-    assert_eq!(rows(&table.log())[1..], changes);
+    assert_eq!(events.last().unwrap()["event"], "delete");
+    let shown = rows(&table.log());
+    assert_eq!(shown[1..4], ["EXISTS old false PENDING - -", "PUT new false PENDING - -", "PUT old false PENDING - -"]);
+    assert_eq!(shown.last().unwrap(), "DELETE new");
 
     ksr.terminate().await;
     table.wait_for_log("may be out of date").await;

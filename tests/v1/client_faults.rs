@@ -1,0 +1,111 @@
+//! The agent client when etcd fails it.
+
+use harness::objects::pod;
+use harness::{Ksr, Relay, Tenant, V1, eventually_eq};
+use ksr::client::{Client, Event, Stale, Watch};
+use ksr::v1::Pod;
+
+use crate::support::*;
+
+/// One key a transaction, so that an agent can see a store half filled.
+const SLOWLY: &str = "etcd: {writes-per-second: 10}";
+
+struct Scene {
+    tenant: Tenant,
+    ksr: Ksr,
+    relay: Relay,
+    pods: Watch<Pod>,
+}
+
+impl Scene {
+    /// An agent that has seen pods `a` to `d`, through a relay.
+    async fn new() -> Self {
+        let (tenant, ksr) = reflected(SLOWLY).await;
+        let relay = Relay::to(tenant.etcd.port).await;
+        let pods = Client::new([relay.endpoint()]).unwrap().watch();
+        let mut scene = Self { tenant, ksr, relay, pods };
+        scene.change(&["a", "b", "c", "d"], &[]).await;
+        until_fresh_with(&mut scene.pods, &["a", "b", "c", "d"]).await;
+        scene
+    }
+
+    async fn change(&self, created: &[&str], deleted: &[&str]) {
+        for name in created {
+            self.tenant.kube.create(&pod(&self.tenant.namespace, name)).await;
+        }
+        for name in deleted {
+            self.tenant.kube.delete(&pod(&self.tenant.namespace, name)).await;
+        }
+    }
+
+    /// Until the agent equals the cluster. Gives what it was told on the way, sorted.
+    async fn catch_up(&mut self, expected: &[&str]) -> Vec<String> {
+        let mut events = told(&until_fresh_with(&mut self.pods, expected).await);
+        events.sort();
+        events
+    }
+
+    async fn until_stale(&mut self, stale: Stale) {
+        let events = events_until(&mut self.pods, |_, event| *event == Event::Stale(stale.clone())).await;
+        assert_eq!(told(&events), [""; 0]);
+    }
+}
+
+#[tokio::test]
+async fn a_wipe_deletes_no_live_object() {
+    let mut scene = Scene::new().await;
+    scene.tenant.etcd.wipe();
+    scene.change(&["e"], &["b"]).await;
+    scene.tenant.etcd.start().await;
+    assert_eq!(scene.catch_up(&["a", "c", "d", "e"]).await, ["delete b", "put e"]);
+}
+
+#[tokio::test]
+async fn an_emptied_store_is_incomplete_until_a_reflector_has_filled_it() {
+    let mut scene = Scene::new().await;
+    scene.ksr.terminate().await;
+    scene.tenant.store.delete_prefix("/ksr/").await;
+    scene.until_stale(Stale::Incomplete).await;
+    scene.change(&[], &["b"]).await;
+
+    let mut newcomer = Client::new([scene.relay.endpoint()]).unwrap().watch::<Pod>();
+    scene.ksr = start(&scene.tenant, SLOWLY).await;
+    assert_eq!(scene.catch_up(&["a", "c", "d"]).await, ["delete b"]);
+    assert_eq!(told(&until_fresh_with(&mut newcomer, &["a", "c", "d"]).await), ["snapshot of 3"]);
+}
+
+#[tokio::test]
+async fn deletes_that_were_compacted_away_during_a_disconnect_are_reported() {
+    let mut scene = Scene::new().await;
+    scene.relay.cut();
+    assert!(matches!(scene.pods.next().await, Event::Stale(Stale::Disconnected(_))));
+    scene.change(&["e"], &["a", "b"]).await;
+    let (store, folder) = (&scene.tenant.store, format!("{V1}pods/{}/", scene.tenant.namespace));
+    eventually_eq("etcd has the changes", async || store.keys(&folder).await, ["c", "d", "e"]).await;
+    store.0.kv_client().compact(store.revision().await, None).await.unwrap();
+    scene.relay.mend();
+    assert_eq!(scene.catch_up(&["c", "d", "e"]).await, ["delete a", "delete b", "put e"]);
+}
+
+#[tokio::test]
+async fn a_silent_connection_is_replaced() {
+    let mut scene = Scene::new().await;
+    scene.relay.silence();
+    scene.change(&["e"], &[]).await;
+    assert_eq!(scene.catch_up(&["a", "b", "c", "d", "e"]).await, ["put e"]);
+}
+
+#[tokio::test]
+async fn an_old_snapshot_of_etcd_is_not_believed() {
+    let mut scene = Scene::new().await;
+    let backup = scene.tenant.etcd.back_up();
+    scene.change(&["e"], &["a"]).await;
+    scene.catch_up(&["b", "c", "d", "e"]).await;
+    scene.ksr.terminate().await;
+
+    scene.tenant.etcd.restore(&backup);
+    scene.tenant.etcd.start().await;
+    scene.until_stale(Stale::Incomplete).await;
+    scene.ksr = start(&scene.tenant, SLOWLY).await;
+    assert_eq!(scene.catch_up(&["b", "c", "d", "e"]).await, [""; 0]);
+}

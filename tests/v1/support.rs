@@ -1,0 +1,85 @@
+//! What these tests share.
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+use harness::objects::id;
+use harness::{Ksr, Kube, Store, Tenant, V1, eventually_eq};
+use ksr::client::{Event, Resource, Watch};
+use serde::Serialize;
+use serde_json::Value;
+
+pub const KSR: &str = env!("CARGO_BIN_EXE_ksr");
+
+/// A tenant and its ksr, with more lines of configuration.
+pub async fn reflected(yaml: &str) -> (Tenant, Ksr) {
+    let tenant = Tenant::start(KSR).await;
+    let ksr = start(&tenant, yaml).await;
+    (tenant, ksr)
+}
+
+pub async fn start(tenant: &Tenant, yaml: &str) -> Ksr {
+    let ksr = tenant.ksr_with(yaml).args(&["--schema", "v1"]).spawn();
+    ksr.wait_until_leading().await;
+    ksr
+}
+
+pub fn key<R: Resource>(object: &Value) -> String {
+    format!("{V1}{}/{}", R::PLURAL, id(object))
+}
+
+/// The protobuf value of an object's key, in its JSON form; null if there is none.
+pub async fn stored<R: Resource + Serialize>(store: &Store, object: &Value) -> Value {
+    let value = store.get(&key::<R>(object)).await.map(|kv| R::decode(kv.value()).unwrap());
+    serde_json::to_value(value).unwrap()
+}
+
+/// Until the whole message, but for its metadata, is `expected`.
+pub async fn becomes<R: Resource + Serialize>(store: &Store, object: &Value, expected: Value) {
+    let body = async || {
+        let mut message = stored::<R>(store, object).await;
+        message.as_object_mut().map(|fields| fields.remove("metadata"));
+        message
+    };
+    eventually_eq(&format!("{} is right", key::<R>(object)), body, expected).await;
+}
+
+/// The 34 of Kubernetes 1.34. Older servers drop the fields that they do not know.
+pub async fn minor_version(kube: &Kube) -> u32 {
+    kube.get("/version").await["gitVersion"].as_str().unwrap().split('.').nth(1).unwrap().parse().unwrap()
+}
+
+/// The events up to and including the one after which `done` holds.
+pub async fn events_until<R: Resource + Debug>(
+    watch: &mut Watch<R>,
+    done: impl Fn(&Watch<R>, &Event<R>) -> bool,
+) -> Vec<Event<R>> {
+    let mut events = Vec::new();
+    while !events.last().is_some_and(|event| done(watch, event)) {
+        let event = tokio::time::timeout(Duration::from_secs(90), watch.next()).await;
+        events.push(event.unwrap_or_else(|_| panic!("gave up waiting, after {:?}", told(&events))));
+    }
+    events
+}
+
+/// Until the watch is fresh and holds objects of exactly these names.
+pub async fn until_fresh_with<R: Resource + Debug>(watch: &mut Watch<R>, expected: &[&str]) -> Vec<Event<R>> {
+    events_until(watch, |watch, _| watch.is_fresh() && names(watch) == expected).await
+}
+
+pub fn names<R: Resource>(watch: &Watch<R>) -> Vec<&str> {
+    watch.objects().into_iter().flatten().map(|(_, object)| object.metadata().unwrap().name.as_str()).collect()
+}
+
+/// The events about objects, in short.
+pub fn told<R>(events: &[Event<R>]) -> Vec<String> {
+    let name = |key: &str| key.rsplit('/').next().unwrap().to_owned();
+    let short = |event: &Event<R>| match event {
+        Event::Snapshot(all) => Some(format!("snapshot of {}", all.len())),
+        Event::Put { key, .. } => Some(format!("put {}", name(key))),
+        Event::Delete { key, .. } => Some(format!("delete {}", name(key))),
+        Event::Undecodable { key, .. } => Some(format!("undecodable {}", name(key))),
+        _ => None,
+    };
+    events.iter().filter_map(short).collect()
+}
