@@ -1,6 +1,6 @@
 //! Logs to standard error, as text or JSON.
 
-use std::io::IsTerminal;
+use std::io::{IsTerminal, Write};
 
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
@@ -8,6 +8,7 @@ use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Registry, fmt, reload};
 
 use crate::config::{LogFormat, LogLevel};
+use crate::text::printable_json;
 
 pub struct Logging(reload::Handle<Targets, Registry>);
 
@@ -19,7 +20,7 @@ impl Logging {
             LogFormat::Text => {
                 lines.with_ansi(std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none()).boxed()
             }
-            LogFormat::Json => lines.json().flatten_event(true).boxed(),
+            LogFormat::Json => lines.json().flatten_event(true).with_writer(|| JsonLines).boxed(),
         };
         tracing_subscriber::registry().with(filter).with(lines).init();
         Self(handle)
@@ -28,6 +29,19 @@ impl Logging {
     pub fn set_level(&self, level: LogLevel) {
         // It fails only once the subscriber is gone.
         let _ = self.0.reload(only_ksr(level));
+    }
+}
+
+/// Each write is one whole line.
+struct JsonLines;
+
+impl Write for JsonLines {
+    fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
+        std::io::stderr().write_all(printable_json(&String::from_utf8_lossy(line)).as_bytes()).map(|()| line.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
     }
 }
 

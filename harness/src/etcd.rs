@@ -131,7 +131,7 @@ impl Etcd {
     fn spawn(&mut self) {
         let (client, peer) = (format!("{}://{}", self.scheme, self.endpoint()), self.peer_url());
         let mut command = Command::new(tool("etcd"));
-        command.args(["--name", &format!("m{}", self.port), "--data-dir"]).arg(self.data());
+        command.env_clear().args(["--name", &format!("m{}", self.port), "--data-dir"]).arg(self.data());
         command.args(["--listen-client-urls", &client, "--advertise-client-urls", &client]);
         command.args([
             "--listen-peer-urls",

@@ -33,7 +33,9 @@ impl Launch {
     pub fn new(program: impl AsRef<Path>) -> Self {
         let (mut command, folder) = (Command::new(program.as_ref()), TempDir::new().unwrap());
         command.env_clear().env("HOME", folder.path()).current_dir(folder.path());
-        Self { command, folder }
+        // By the weakest means that there are, so that no mistake ends at ksr's default addresses.
+        static NOWHERE: LazyLock<String> = LazyLock::new(|| format!("127.0.0.1:{}", free_port()));
+        Self { command, folder }.env("ETCDV3_ENDPOINTS", &*NOWHERE).file("http.conf", "endpoint: 127.0.0.1:0")
     }
 
     pub fn args(mut self, args: &[&str]) -> Self {

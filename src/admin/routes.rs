@@ -14,14 +14,14 @@ use serde_json::json;
 use subtle::ConstantTimeEq;
 
 use super::{Admin, debug, metrics, page};
-use crate::text::{printable, unix_millis};
+use crate::text::{printable, printable_json, unix_millis};
 
 pub type Shared = State<Arc<Admin>>;
 
 pub fn router(admin: Arc<Admin>) -> Router {
     let router = Router::new()
         .route("/", get(status_page))
-        .route("/status", get(async |admin: Shared| Json(admin.status())))
+        .route("/status", get(status_json))
         .route("/livez", get(livez))
         .route("/readyz", get(readyz))
         .route("/metrics", get(async |admin: Shared| exposition(metrics::all(&admin))))
@@ -43,6 +43,10 @@ async fn log_in(admin: Shared, request: Request, next: Next) -> Response {
         return next.run(request).await;
     }
     (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Basic realm=\"ksr\"")], "log in\n").into_response()
+}
+
+async fn status_json(admin: Shared) -> impl IntoResponse {
+    ([(header::CONTENT_TYPE, "application/json")], printable_json(&json!(admin.status()).to_string()))
 }
 
 async fn status_page(admin: Shared) -> impl IntoResponse {

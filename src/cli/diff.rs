@@ -75,7 +75,7 @@ pub async fn diff(settings: &Settings, reflectors: Vec<Reflector>, output: Outpu
         output::json(&json!({"equal": differences.is_empty(), "differences": differences, "not_compared": unchecked}))?;
     } else {
         unchecked.iter().for_each(|line| output::note(line));
-        print(&differences, reflections.iter().map(|reflection| reflection.ledger.stored_count()).sum())?;
+        print(&differences, reflections.iter().map(|reflection| reflection.ledger.stored_keys().count()).sum())?;
     }
     Ok(differences.is_empty().into())
 }
@@ -100,15 +100,19 @@ impl Sides {
     /// Reads etcd. Gives each differing key with its reflector's index, and the revision.
     async fn compare(&mut self) -> Result<(BTreeSet<(usize, Vec<u8>)>, i64), anyhow::Error> {
         let (mut keys, mut revision, mut read) = (BTreeSet::new(), 0, 0);
-        for (index, Reflection { reflector, ledger, .. }) in self.reflections.iter_mut().enumerate() {
-            let mut pages = self.connection.pages(&reflector.prefix, revision);
-            while let Some(page) = pages.next().await? {
-                (revision, read) = (pages.revision, read + page.len());
-                self.progress.show(|| format!("reading etcd: {read} keys"));
-                ledger.take_sighting(&reflector.prefix, &Sighting::Page(page, revision));
+        for (index, Reflection { reflector, ledger, owners, .. }) in self.reflections.iter_mut().enumerate() {
+            let records = owners.as_mut().map(|owners| (&owners.prefix, &mut owners.ledger));
+            for (prefix, ledger) in records.into_iter().chain([(&reflector.prefix, &mut *ledger)]) {
+                let mut pages = self.connection.pages(prefix, revision);
+                while let Some(page) = pages.next().await? {
+                    (revision, read) = (pages.revision, read + page.len());
+                    self.progress.show(|| format!("reading etcd: {read} keys"));
+                    ledger.take_sighting(prefix, &Sighting::Page(page, revision));
+                }
+                ledger.read_started(revision);
+                ledger.read_finished();
             }
-            ledger.read_started(revision);
-            ledger.read_finished();
+            owners.iter_mut().for_each(|owners| owners.restore(ledger));
             keys.extend(ledger.differences().map(|(key, _)| (index, key.to_vec())));
         }
         Ok((keys, revision))

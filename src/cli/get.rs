@@ -68,7 +68,9 @@ pub async fn watch(settings: &Settings, reflectors: Vec<Reflector>, query: Query
     let (follower, mut updates) = Follower::new(settings.etcd.clone(), view.prefix(), view.reflector.status_prefix());
     tokio::spawn(follower.run());
     let (mut table, mut was_stale) = (Table::default(), false);
-    while let Some(update) = updates.recv().await {
+    while output::has_reader()
+        && let Some(update) = updates.recv().await
+    {
         let (mut headings, mut event) = (Vec::new(), "PUT");
         let items: Vec<_> = match update {
             Update::Snapshot(all) => {

@@ -72,14 +72,6 @@ pub fn main() -> ExitCode {
     match execute(Cli::parse_from(with_double_dashes(std::env::args_os()))) {
         Ok(Answer::Yes) => ExitCode::SUCCESS,
         Ok(Answer::No) => ExitCode::from(1),
-        // As in `ksr get pods | head`.
-        Err(error)
-            if error
-                .downcast_ref::<std::io::Error>()
-                .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) =>
-        {
-            ExitCode::SUCCESS
-        }
         Err(error) => {
             output::note(&format!("ksr: {error:#}"));
             ExitCode::from(2)

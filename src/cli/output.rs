@@ -1,12 +1,15 @@
 //! Tables for people, JSON for scripts, and progress for a terminal. All text from outside is escaped.
 
 use std::io::{self, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use clap::{Args, ValueEnum};
 use serde::Serialize;
 
-use crate::text::printable;
+use crate::text::{printable, printable_json};
+
+static READER_IS_GONE: AtomicBool = AtomicBool::new(false);
 
 #[derive(Args, Clone, Copy)]
 pub struct Output {
@@ -27,10 +30,18 @@ impl Output {
     }
 }
 
+/// A closed pipe is no error: `ksr diff | head` must still exit with its verdict.
 pub fn print(text: &str) -> io::Result<()> {
     let mut out = io::stdout().lock();
-    out.write_all(text.as_bytes())?;
-    out.flush()
+    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => READER_IS_GONE.store(true, Ordering::Relaxed),
+        outcome => outcome?,
+    }
+    Ok(())
+}
+
+pub fn has_reader() -> bool {
+    !READER_IS_GONE.load(Ordering::Relaxed)
 }
 
 pub fn line(text: &str) -> io::Result<()> {
@@ -38,24 +49,11 @@ pub fn line(text: &str) -> io::Result<()> {
 }
 
 pub fn json(value: &impl Serialize) -> io::Result<()> {
-    print(&harmless_json(&serde_json::to_string_pretty(value)?))
+    print(&(printable_json(&serde_json::to_string_pretty(value)?) + "\n"))
 }
 
 pub fn json_line(value: &impl Serialize) -> io::Result<()> {
-    print(&harmless_json(&serde_json::to_string(value)?))
-}
-
-/// JSON's own escaping lets C1 controls and marks of direction through to the terminal.
-fn harmless_json(json: &str) -> String {
-    let mut safe = String::with_capacity(json.len() + 1);
-    for char in json.chars() {
-        if char > '~' && printable(char.encode_utf8(&mut [0; 4]).as_bytes()).starts_with('\\') {
-            safe += &format!("\\u{:04x}", u32::from(char));
-        } else {
-            safe.push(char);
-        }
-    }
-    safe + "\n"
+    print(&(printable_json(&serde_json::to_string(value)?) + "\n"))
 }
 
 /// To standard error, so that it stays out of pipes.

@@ -16,7 +16,7 @@ use crate::text::suggestion;
 
 #[derive(Args)]
 pub struct Request {
-    /// Only these, such as v1/endpoints or custom/widgets [default: all of the chosen schemas, and custom ones]
+    /// Only these, such as v1/endpoints, custom/widgets, or all of contiv [default: all of the chosen schemas, and custom ones]
     #[arg(value_name = "REFLECTOR")]
     only: Vec<String>,
     /// Delete, rather than show what would go
@@ -86,12 +86,12 @@ pub async fn purge(settings: &Settings, reflectors: &[Reflector], request: Reque
 /// Built-in reflectors count whether they are on or not. A custom one counts if etcd records that ksr owns its prefix.
 async fn holdings(settings: &Settings, connection: &Connection, only: &[String]) -> Result<Vec<Holding>> {
     let holding = |reflector: String, prefix: String, home: Home, markers: Option<String>| {
-        let progress = format!("{}{reflector}/", home.progress());
-        let spans = markers.into_iter().chain([prefix.clone(), progress]).map(Span::Prefix).collect();
+        let records = [home.progress(), home.owners()].map(|folder| format!("{folder}{reflector}/"));
+        let spans = markers.into_iter().chain([prefix.clone()]).chain(records).map(Span::Prefix).collect();
         Holding { reflector, prefix, keys: 0, home, spans }
     };
     let mut holdings = Vec::new();
-    for schema in &settings.schemas {
+    for schema in if only.is_empty() { &settings.schemas[..] } else { &[Schema::Contiv, Schema::V1] } {
         for reflector in every_built_in(*schema, settings) {
             let markers = reflector.status_prefix();
             holdings.push(holding(reflector.name, reflector.prefix, reflector.home, markers));
@@ -129,9 +129,10 @@ async fn holdings(settings: &Settings, connection: &Connection, only: &[String])
 
 fn choose(mut holdings: Vec<Holding>, only: &[String]) -> Result<Vec<Holding>> {
     let known: Vec<_> = holdings.iter().map(|holding| holding.reflector.as_str()).collect();
-    if let Some(unknown) = only.iter().find(|name| !known.contains(&name.as_str())) {
-        bail!("ksr owns nothing called {unknown:?} in the chosen schemas; {}", suggestion(unknown, &known));
+    let covers = |name: &str, reflector: &str| reflector == name || reflector.split('/').next() == Some(name);
+    if let Some(unknown) = only.iter().find(|name| !known.iter().any(|reflector| covers(name, reflector))) {
+        bail!("ksr owns nothing called {unknown:?}; {}", suggestion(unknown, &known));
     }
-    holdings.retain(|holding| only.is_empty() || only.contains(&holding.reflector));
+    holdings.retain(|holding| only.is_empty() || only.iter().any(|name| covers(name, &holding.reflector)));
     Ok(holdings)
 }

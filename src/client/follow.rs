@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
+use etcd_client::{KeyValue, WatchResponse};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
 
@@ -42,42 +43,41 @@ pub struct Follower {
     status_prefix: Option<String>,
     updates: mpsc::Sender<Update>,
     hasher: RandomState,
-    /// The hash of each value that was passed on; `None` before the snapshot.
-    known: Option<HashMap<Vec<u8>, u64>>,
+    /// What was passed on; `None` before the snapshot.
+    known: Option<HashMap<Vec<u8>, Known>>,
     staleness: Option<Option<Stale>>,
+    history: History,
+}
+
+struct Known {
+    hash: u64,
+    revision: i64,
+}
+
+/// Tells a restored backup, which brings back its old markers too, from the store that was being followed.
+#[derive(Default)]
+struct History {
     /// The newest revision seen, and the start of the latest reflector's term.
     revision: i64,
     term: i64,
-    /// The store has gone back in time, and no reflector has been at it since.
-    rewound: bool,
+    /// Every put before this revision is in `known`. 0 if the revisions there may be another store's.
+    known_before: i64,
+    /// The store has gone back in time, and no reflector has been at it since it showed these markers.
+    rewound: Option<Markers>,
 }
 
 #[derive(Clone, Copy)]
 struct Markers {
     complete: bool,
-    live: bool,
+    /// When the term of the live reflector began.
+    live: Option<i64>,
 }
 
 impl Follower {
     pub fn new(etcd: Etcd, prefix: String, status_prefix: Option<String>) -> (Self, mpsc::Receiver<Update>) {
         let (updates, receiver) = mpsc::channel(64);
-        let hasher = RandomState::new();
-        let (known, staleness) = (None, None);
-        (
-            Self {
-                etcd,
-                prefix,
-                status_prefix,
-                updates,
-                hasher,
-                known,
-                staleness,
-                revision: 0,
-                term: 0,
-                rewound: false,
-            },
-            receiver,
-        )
+        let (hasher, history) = (RandomState::new(), History::default());
+        (Self { etcd, prefix, status_prefix, updates, hasher, known: None, staleness: None, history }, receiver)
     }
 
     pub async fn run(mut self) {
@@ -116,22 +116,29 @@ impl Follower {
     async fn read_and_watch(&mut self, connection: &Connection) -> Result<(), Error> {
         let (markers, revision) = self.read_markers(connection).await?;
         let mut objects = None;
-        if !self.rewound && (markers.complete || self.known.is_some()) {
-            self.read_objects(connection, revision, markers.complete).await?;
-            objects = Some(connection.watch(&self.prefix, revision).await?);
+        if self.history.rewound.is_none() && (markers.complete || self.known.is_some()) {
+            let (all, _) = connection.read_all_at(&self.prefix, revision).await?;
+            if self.status_prefix.is_some() && self.contradicts(connection, &all).await? {
+                self.history.rewound = Some(markers);
+            } else {
+                self.catch_up(all, markers.complete).await;
+                self.history.known_before = revision + 1;
+                objects = Some(connection.watch(&self.prefix, revision).await?);
+            }
         }
         let mut status = match &self.status_prefix {
             Some(prefix) => Some(connection.watch(prefix, revision).await?),
             None => None,
         };
+        let complete = markers.complete && self.history.rewound.is_none();
         let stale =
-            if markers.complete { (!markers.live).then_some(Stale::NoReflector) } else { Some(Stale::Incomplete) };
+            if complete { markers.live.is_none().then_some(Stale::NoReflector) } else { Some(Stale::Incomplete) };
         self.set_staleness(stale).await;
         loop {
             tokio::select! {
                 reply = next(&mut status) => {
                     // The loss of the reflector changes no key, and all agents hear of it at once.
-                    if !markers.complete || !changes(&reply?).all(|(key, value, _)| value.is_none() && key.ends_with(LIVE.as_bytes())) {
+                    if !only_ends_live(&reply?) || !complete {
                         return Ok(());
                     }
                     self.set_staleness(Some(Stale::NoReflector)).await;
@@ -145,44 +152,63 @@ impl Follower {
         let Some(prefix) = &self.status_prefix else {
             let mut pages = connection.pages(&self.prefix, 0);
             pages.next().await?;
-            return Ok((Markers { complete: true, live: true }, pages.revision));
+            return Ok((Markers { complete: true, live: Some(0) }, pages.revision));
         };
         let (keys, revision) = connection.read_all(prefix).await?;
         let marker =
             |name: &str| keys.iter().find(|kv| kv.key().strip_prefix(prefix.as_bytes()) == Some(name.as_bytes()));
-        let term = marker(LIVE).and_then(|kv| decode::<v1::Live>(kv.value()).ok()).map(|live| live.since_unix_ms);
-        // A restored snapshot brings back its old markers too.
-        self.rewound |= revision < self.revision && self.known.is_some();
-        self.rewound &= term.is_none_or(|term| term <= self.term);
-        (self.revision, self.term) = (revision, self.term.max(term.unwrap_or(0)));
-        Ok((Markers { complete: marker(COMPLETE).is_some() && !self.rewound, live: term.is_some() }, revision))
+        // Without a lease it is a copy, which would never go.
+        let live = marker(LIVE).filter(|kv| kv.lease() != 0).and_then(|kv| decode::<v1::Live>(kv.value()).ok());
+        let markers = Markers { complete: marker(COMPLETE).is_some(), live: live.map(|live| live.since_unix_ms) };
+
+        let history = &mut self.history;
+        if revision < history.revision && self.known.is_some() {
+            history.rewound = Some(markers);
+        }
+        history.revision = revision;
+        // A new leader's clock may be behind the last one's.
+        let is_new = |term| term > history.term || history.rewound.is_some_and(|then| then.live != Some(term));
+        if let Some(term) = markers.live.filter(|term| is_new(*term)) {
+            (history.term, history.known_before, history.rewound) = (term, 0, None);
+        }
+        Ok((markers, revision))
     }
 
-    async fn read_objects(&mut self, connection: &Connection, revision: i64, complete: bool) -> Result<(), Error> {
-        let (mut pages, mut all) = (connection.pages(&self.prefix, revision), Vec::new());
-        while let Some(page) = pages.next().await? {
-            all.extend(page.into_iter().map(etcd_client::KeyValue::into_key_value));
+    /// Whether the store's past differs from the one that was seen, although its revision has not gone back.
+    async fn contradicts(&self, connection: &Connection, all: &[KeyValue]) -> Result<bool, Error> {
+        let Some(known) = self.known.as_ref().filter(|_| self.history.known_before > 0) else { return Ok(false) };
+        let was_not_seen = |kv: &KeyValue| known.get(kv.key()).is_none_or(|known| known.revision > kv.mod_revision());
+        if all.iter().any(|kv| kv.mod_revision() < self.history.known_before && was_not_seen(kv)) {
+            return Ok(true);
         }
+        let gone = known.iter().filter(|(key, _)| !holds(all, key));
+        let Some((key, last)) = gone.max_by_key(|(_, known)| known.revision) else { return Ok(false) };
+        match connection.get_at(key.clone(), last.revision).await {
+            Err(Error::Compacted) => Ok(false),
+            then => Ok(then?.is_none()),
+        }
+    }
+
+    async fn catch_up(&mut self, all: Vec<KeyValue>, complete: bool) {
         let Some(known) = &self.known else {
-            self.known = Some(all.iter().map(|(key, value)| (key.clone(), self.hasher.hash_one(value))).collect());
-            self.send(Update::Snapshot(all)).await;
-            return Ok(());
+            let known = |kv: &KeyValue| Known { hash: self.hasher.hash_one(kv.value()), revision: kv.mod_revision() };
+            self.known = Some(all.iter().map(|kv| (kv.key().to_vec(), known(kv))).collect());
+            return self.send(Update::Snapshot(all.into_iter().map(KeyValue::into_key_value).collect())).await;
         };
         // Deletes first: a new object may have been given the address of one that is gone.
-        let is_gone = |key: &&Vec<u8>| complete && all.binary_search_by(|(stored, _)| stored.cmp(key)).is_err();
-        for key in known.keys().filter(is_gone).cloned().collect::<Vec<_>>() {
-            self.change(&key, None).await;
+        for key in known.keys().filter(|key| complete && !holds(&all, key)).cloned().collect::<Vec<_>>() {
+            self.change(&key, None, 0).await;
         }
-        for (key, value) in all {
-            self.change(&key, Some(&value)).await;
+        for kv in all {
+            self.change(kv.key(), Some(kv.value()), kv.mod_revision()).await;
         }
-        Ok(())
     }
 
-    async fn pass_on(&mut self, connection: &Connection, reply: &etcd_client::WatchResponse) -> Result<(), Error> {
+    async fn pass_on(&mut self, connection: &Connection, reply: &WatchResponse) -> Result<(), Error> {
         let mut vouched = None;
         for (key, value, revision) in changes(reply) {
-            self.revision = self.revision.max(revision);
+            self.history.revision = self.history.revision.max(revision);
+            self.history.known_before = revision;
             if let (None, Some(prefix)) = (value, &self.status_prefix) {
                 // Two watches keep no order between them, so ask what the marker was at that very revision.
                 if vouched.is_none_or(|(checked, _)| checked != revision) {
@@ -193,15 +219,17 @@ impl Follower {
                     continue;
                 }
             }
-            self.change(key, value).await;
+            self.change(key, value, revision).await;
         }
         Ok(())
     }
 
-    async fn change(&mut self, key: &[u8], value: Option<&[u8]>) {
+    async fn change(&mut self, key: &[u8], value: Option<&[u8]>, revision: i64) {
         let known = self.known.get_or_insert_default();
         let update = match value.map(|value| (value, self.hasher.hash_one(value))) {
-            Some((value, hash)) if known.insert(key.to_vec(), hash) != Some(hash) => {
+            Some((value, hash))
+                if known.insert(key.to_vec(), Known { hash, revision }).is_none_or(|old| old.hash != hash) =>
+            {
                 Update::Put(key.to_vec(), value.to_vec())
             }
             None if known.remove(key).is_some() => Update::Delete(key.to_vec()),
@@ -223,7 +251,15 @@ impl Follower {
     }
 }
 
-async fn next(watch: &mut Option<Watch>) -> Result<etcd_client::WatchResponse, Error> {
+fn holds(sorted: &[KeyValue], key: &[u8]) -> bool {
+    sorted.binary_search_by(|kv| kv.key().cmp(key)).is_ok()
+}
+
+fn only_ends_live(reply: &WatchResponse) -> bool {
+    changes(reply).all(|(key, value, _)| value.is_none() && key.ends_with(LIVE.as_bytes()))
+}
+
+async fn next(watch: &mut Option<Watch>) -> Result<WatchResponse, Error> {
     match watch {
         Some(watch) => watch.next().await,
         None => std::future::pending().await,

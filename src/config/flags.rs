@@ -36,7 +36,7 @@ pub struct Flags {
     resync_period: Option<Period>,
 
     /// The cluster's kubeconfig [default: KUBECONFIG, the pod's service account, ~/.kube/config]
-    #[arg(long, global = true, env = "KSR_KUBECONFIG", value_name = "FILE")]
+    #[arg(long, global = true, env = "KSR_KUBECONFIG", hide_env_values = true, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
     /// The kubeconfig's context to use
     #[arg(long, global = true, env = "KSR_CONTEXT", value_name = "NAME")]
@@ -65,13 +65,13 @@ pub struct Flags {
     #[arg(long, global = true, env = "KSR_ETCD_CERT_FILE", value_name = "FILE")]
     etcd_cert_file: Option<PathBuf>,
     /// That certificate's key
-    #[arg(long, global = true, env = "KSR_ETCD_KEY_FILE", value_name = "FILE")]
+    #[arg(long, global = true, env = "KSR_ETCD_KEY_FILE", hide_env_values = true, value_name = "FILE")]
     etcd_key_file: Option<PathBuf>,
     /// The etcd user; the password comes from KSR_ETCD_PASSWORD or --etcd-password-file
     #[arg(long, global = true, env = "KSR_ETCD_USER", hide_env_values = true, value_name = "NAME")]
     etcd_user: Option<String>,
     /// A file that holds that user's password
-    #[arg(long, global = true, env = "KSR_ETCD_PASSWORD_FILE", value_name = "FILE")]
+    #[arg(long, global = true, env = "KSR_ETCD_PASSWORD_FILE", hide_env_values = true, value_name = "FILE")]
     etcd_password_file: Option<PathBuf>,
     /// Keys written per second; 0 for no limit [default: 0]
     #[arg(long, global = true, env = "KSR_ETCD_WRITES_PER_SECOND", value_name = "RATE")]
@@ -106,7 +106,7 @@ pub struct ContivFlags {
     #[arg(long, global = true, env = "HTTP_CONFIG", value_name = "FILE")]
     pub http_config: Option<String>,
     /// Like --kubeconfig
-    #[arg(long, global = true, env = "KUBE_CONFIG", value_name = "FILE")]
+    #[arg(long, global = true, env = "KUBE_CONFIG", hide_env_values = true, value_name = "FILE")]
     pub kube_config: Option<String>,
     /// Where those three paths start [default: .]
     #[arg(long, global = true, env = "CONFIG_DIR", value_name = "FOLDER")]

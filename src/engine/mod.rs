@@ -2,17 +2,19 @@
 //! difference drains: start-up, resync and recovery have no code of their own.
 //!
 //! ```text
-//! feeds.rs ──events──▶ reflection.rs (ledger, markers.rs) ◀──reads, writes──▶ term.rs ──▶ etcd
+//! feeds.rs ──events──▶ reflection.rs (ledger, markers.rs, owners.rs) ◀──reads, writes──▶ term.rs ──▶ etcd
 //!                            └──▶ report.rs ──▶ Status
 //! ```
 
 mod feeds;
 mod journal;
 mod markers;
+mod owners;
 mod reflection;
 mod report;
 mod term;
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -55,6 +57,7 @@ struct Engine<'a> {
     feeds: Feeds,
     term: Option<Term>,
     etcd: Link,
+    cut_off: Rc<Cell<bool>>,
     /// Who leads, while it is another.
     rival: Option<Rival>,
     journal: Journal,
@@ -85,6 +88,7 @@ pub async fn run(settings: &Settings, reflectors: Vec<Reflector>, api: Api, cont
         reflections: reflectors.into_iter().map(|reflector| Reflection::new(reflector, settings.encoding)).collect(),
         term: None,
         etcd: Link { address: endpoints.join(", "), ..Link::default() },
+        cut_off: monitor.cut_off.clone(),
         rival: None,
         journal: Journal::default(),
         published_states: Vec::new(),
@@ -151,6 +155,7 @@ impl Engine<'_> {
 
     fn tick(&mut self) {
         self.advance();
+        self.cut_off.set(self.api_server().error.is_some());
         for (index, reflection) in self.reflections.iter_mut().enumerate() {
             reflection.review(&mut self.journal);
             for part in reflection.parts_to_relist() {

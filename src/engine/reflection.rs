@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::Journal;
 use super::markers::{Completeness, Markers, Verdict};
+use super::owners::Owners;
 use crate::config::Encoding;
 use crate::ledger::{Key, Ledger, Note, Owner};
 use crate::schema::{Family, Reflector};
@@ -15,6 +16,7 @@ pub struct Reflection {
     pub reflector: Reflector,
     pub ledger: Ledger,
     pub(super) markers: Option<Markers>,
+    pub owners: Option<Owners>,
     pub(super) counters: Counters,
     /// Why etcd refuses to read or write its keys.
     pub(super) store_error: Option<String>,
@@ -49,6 +51,7 @@ impl Reflection {
         Self {
             ledger: Ledger::new(reflector.scopes.len(), reflector.layout.keys_can_clash(), reflector.canonical),
             markers: reflector.status_prefix().map(|prefix| Markers::new(prefix, encoding)),
+            owners: reflector.owners_prefix().map(|prefix| Owners::new(prefix, reflector.scopes.len())),
             counters: Counters::default(),
             store_error: None,
             skipped_objects: 0,
@@ -77,7 +80,7 @@ impl Reflection {
             Event::Init(version) => {
                 tracing::debug!(reflector = self.reflector.name, version, "listing");
                 (self.watches[part], self.was_served) = (Watch::Listing, true);
-                self.ledger.list_started(part, *version);
+                self.list_started(part, *version);
             }
             Event::Apply(item) => {
                 self.ledger.reached(part, item.version, true);
@@ -86,8 +89,9 @@ impl Reflection {
             Event::Delete(item) => {
                 self.ledger.reached(part, item.version, true);
                 self.ledger.remove(&item.id());
+                self.owners.iter_mut().for_each(|owners| owners.removed(&item.id()));
             }
-            Event::InitDone => self.ledger.list_finished(part),
+            Event::InitDone => self.list_finished(part),
             Event::Bookmark(version) => self.ledger.reached(part, *version, false),
             Event::Following => self.watches[part] = Watch::Following,
             Event::Failed(failure) if failure.code() == Some(410) => self.watches[part] = Watch::Listing,
@@ -100,6 +104,16 @@ impl Reflection {
         }
     }
 
+    fn list_started(&mut self, part: usize, version: u64) {
+        self.ledger.list_started(part, version);
+        self.owners.iter_mut().for_each(|owners| owners.ledger.list_started(part, version));
+    }
+
+    fn list_finished(&mut self, part: usize) {
+        self.ledger.list_finished(part);
+        self.owners.iter_mut().for_each(|owners| owners.list_finished(part));
+    }
+
     fn apply(&mut self, part: usize, item: &Item, journal: &mut Journal) {
         let owner = Owner { created: item.created, id: item.id().into() };
         let converted = match &item.object {
@@ -108,6 +122,7 @@ impl Reflection {
         };
         match converted {
             Ok(converted) => {
+                self.owners.iter_mut().for_each(|owners| owners.converted(part, &owner, &converted.entries));
                 self.ledger.apply(part, &owner, converted.entries);
                 let lost = converted.lost.join("; ");
                 if self.ledger.set_note(&owner.id, (!lost.is_empty()).then(|| Note::Lossy(lost.clone()))) {
@@ -117,6 +132,7 @@ impl Reflection {
             }
             Err(why) => {
                 self.counters.convert_errors += 1;
+                self.owners.iter_mut().for_each(|owners| owners.failed(part, &owner));
                 self.ledger.keep(part, &owner, self.reflector.layout.key(&item.namespace, &item.name));
                 if self.ledger.set_note(&owner.id, Some(Note::Failed(why.clone()))) {
                     journal.not_stored(&self.reflector.name, &owner.id, &why);
@@ -133,8 +149,8 @@ impl Reflection {
         // A resource that was removed has no objects. One that was never there may be misspelt.
         if self.was_served || self.markers.as_ref().is_some_and(|markers| markers.records_resource(&self.reflector)) {
             self.ledger.list_requested(part);
-            self.ledger.list_started(part, 0);
-            self.ledger.list_finished(part);
+            self.list_started(part, 0);
+            self.list_finished(part);
         }
     }
 
@@ -148,11 +164,13 @@ impl Reflection {
     }
 
     fn ledgers(&mut self) -> impl Iterator<Item = &mut Ledger> {
-        [&mut self.ledger].into_iter().chain(self.markers.as_mut().map(|markers| &mut markers.ledger))
+        let markers = self.markers.as_mut().map(|markers| &mut markers.ledger);
+        [&mut self.ledger].into_iter().chain(markers).chain(self.owners.as_mut().map(|owners| &mut owners.ledger))
     }
 
     pub(super) fn is_busy(&self) -> bool {
-        self.ledger.is_busy() && self.ownership == Ownership::Ours
+        let recording = self.owners.as_ref().is_some_and(|owners| owners.ledger.is_busy());
+        (self.ledger.is_busy() || recording) && self.ownership == Ownership::Ours
     }
 
     /// The work that is too costly to do for every event.
@@ -183,7 +201,7 @@ impl Reflection {
     pub(super) fn settle_ownership(&mut self) {
         let Some(markers) = self.markers.as_ref().filter(|_| self.ownership != Ownership::Ours) else { return };
         if self.ledger.is_read() && markers.ledger.is_read() {
-            self.ownership = match self.ledger.stored_count() {
+            self.ownership = match self.ledger.stored_keys().count() {
                 keys if keys > 0 && !markers.records_prefix(&self.reflector) => Ownership::Foreign(keys),
                 _ => Ownership::Ours,
             };
@@ -221,7 +239,8 @@ impl Reflection {
     pub(super) fn may_write_objects(&self) -> bool {
         let Some(markers) = &self.markers else { return true };
         let owned = !matches!(self.reflector.family, Family::Custom { .. }) || markers.records_prefix(&self.reflector);
-        owned && markers.ledger.is_read() && !(self.ledger.has_gaps() && markers.ledger.is_busy())
+        let held_up = self.ledger.is_behind() || self.owners.as_ref().is_some_and(Owners::holds_up_sweep);
+        owned && !held_up && markers.ledger.is_read() && !(self.ledger.has_gaps() && markers.ledger.is_busy())
     }
 
     fn is_following(&self) -> bool {
@@ -242,7 +261,8 @@ impl Reflection {
 
     pub(super) fn state(&self, leading: bool) -> State {
         let marked =
-            self.markers.as_ref().is_none_or(|markers| markers.ledger.is_read() && markers.ledger.pending() == 0);
+            self.markers.as_ref().is_none_or(|markers| markers.ledger.is_read() && markers.ledger.pending() == 0)
+                && self.owners.as_ref().is_none_or(|owners| owners.ledger.is_whole());
         match () {
             () if self.failure().is_some() => State::Failed,
             () if self.is_waiting() => State::Waiting,

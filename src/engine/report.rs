@@ -62,7 +62,7 @@ impl Engine<'_> {
         }
     }
 
-    fn api_server(&self) -> Link {
+    pub(super) fn api_server(&self) -> Link {
         let mut failures = self.reflections.iter().filter_map(Reflection::source_failure);
         let error =
             failures.find(|failure| matches!(failure, Failure::Unreachable { .. }) || failure.code() == Some(401));

@@ -48,10 +48,17 @@ pub struct Term {
     pub has_synced: bool,
 }
 
-/// A reflector's objects, or its markers.
+#[derive(Clone, Copy, PartialEq)]
+enum Holds {
+    Markers,
+    Owners,
+    Objects,
+}
+
+/// One of a reflector's places in etcd.
 struct Prefix {
     reflection: usize,
-    holds_markers: bool,
+    holds: Holds,
     path: Rc<str>,
     lanes: [Lane; LANES],
     paused_until: Option<Instant>,
@@ -82,8 +89,9 @@ pub struct Batch {
 
 impl Prefix {
     fn ledger<'a>(&self, reflection: &'a mut Reflection) -> &'a mut Ledger {
-        match &mut reflection.markers {
-            Some(markers) if self.holds_markers => &mut markers.ledger,
+        match (self.holds, &mut reflection.markers, &mut reflection.owners) {
+            (Holds::Markers, Some(markers), _) => &mut markers.ledger,
+            (Holds::Owners, _, Some(owners)) => &mut owners.ledger,
             _ => &mut reflection.ledger,
         }
     }
@@ -116,12 +124,14 @@ impl Term {
             term.limiter = Some(Rc::new(RateLimiter::direct(Quota::per_second(rate).allow_burst(burst))));
         }
         for (index, reflection) in engine.reflections.iter().enumerate() {
-            let markers = reflection.markers.as_ref().map(|markers| (true, &markers.prefix));
-            for (holds_markers, path) in markers.into_iter().chain([(false, &reflection.reflector.prefix)]) {
+            let markers = reflection.markers.as_ref().map(|markers| (Holds::Markers, &markers.prefix));
+            let owners = reflection.owners.as_ref().map(|owners| (Holds::Owners, &owners.prefix));
+            for (holds, path) in
+                markers.into_iter().chain(owners).chain([(Holds::Objects, &reflection.reflector.prefix)])
+            {
                 let commit_seconds = engine.controls.commit_seconds.with_label_values(&[&reflection.reflector.name]);
                 let (path, lanes) = (path.as_str().into(), Default::default());
-                let prefix =
-                    Prefix { reflection: index, holds_markers, path, lanes, paused_until: None, commit_seconds };
+                let prefix = Prefix { reflection: index, holds, path, lanes, paused_until: None, commit_seconds };
                 term.mirror(prefix, engine.settings.resync_period);
             }
         }
@@ -169,7 +179,7 @@ impl Term {
                 let prefix = &self.prefixes[index];
                 let reflection = &mut reflections[prefix.reflection];
                 if prefix.ledger(reflection).take_sighting(&prefix.path, &sighting) {
-                    reflection.counters.resyncs += u64::from(!prefix.holds_markers);
+                    reflection.counters.resyncs += u64::from(prefix.holds == Holds::Objects);
                     reflection.store_error = None;
                     reflection.settle_ownership();
                 }
@@ -208,7 +218,7 @@ impl Term {
     ) -> Result<(), Error> {
         let (prefix, writes) = (&mut self.prefixes[batch.prefix], batch.writes.as_slice());
         prefix.lanes[batch.lane].busy = false;
-        let counted = if prefix.holds_markers { &[] } else { writes };
+        let counted = if prefix.holds == Holds::Objects { writes } else { &[] };
         let error = match outcome {
             Ok(revision) => {
                 tracing::debug!(prefix = &*prefix.path, keys = writes.len(), revision, "wrote");
@@ -255,7 +265,8 @@ impl Term {
     pub fn write(&mut self, reflections: &mut [Reflection]) {
         for index in 0..self.prefixes.len() {
             let reflection = &mut reflections[self.prefixes[index].reflection];
-            if self.prefixes[index].holds_markers {
+            if self.prefixes[index].holds == Holds::Markers {
+                reflection.owners.iter_mut().for_each(|owners| owners.restore(&mut reflection.ledger));
                 reflection.update_markers(&self.identity, self.began_unix_ms);
             } else if !reflection.may_write_objects() {
                 continue;
@@ -285,7 +296,7 @@ impl Term {
         let operations = batch.writes.iter_mut().map(|write| {
             let key = [prefix.path.as_bytes(), &write.key].concat();
             match write.value.take() {
-                Some(value) if prefix.holds_markers && *write.key == *LIVE.as_bytes() => {
+                Some(value) if prefix.holds == Holds::Markers && *write.key == *LIVE.as_bytes() => {
                     Operation::PutLeased(key, value)
                 }
                 Some(value) => Operation::Put(key, value),
@@ -293,7 +304,7 @@ impl Term {
             }
         });
         let mut operations: Vec<_> = operations.collect();
-        if !prefix.holds_markers && prefix.lanes[batch.lane].recorded != Some(batch.version) {
+        if prefix.holds == Holds::Objects && prefix.lanes[batch.lane].recorded != Some(batch.version) {
             let key = format!("{}{}", reflection.reflector.progress_prefix(), batch.lane);
             operations.push(Operation::Put(key.into(), batch.version.to_string().into()));
         }
@@ -303,7 +314,7 @@ impl Term {
             deletes.map(|write| (String::from_utf8_lossy(&write.key).into_owned(), write.released)).collect();
 
         let (leadership, sender, path) = (self.leadership.clone(), self.sender.clone(), prefix.path.clone());
-        let limiter = self.limiter.clone().filter(|_| !prefix.holds_markers);
+        let limiter = self.limiter.clone().filter(|_| prefix.holds != Holds::Markers);
         self.tasks.spawn_local(async move {
             if let (Some(limiter), Some(keys)) = (limiter, NonZeroU32::new(batch.writes.len() as u32)) {
                 // It fails only for more than the burst, which no batch is.

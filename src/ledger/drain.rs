@@ -59,7 +59,7 @@ impl Ledger {
                 (Some(_), None) => Change::Add,
                 (Some(_), Some(_)) => Change::Update,
             };
-            let (fingerprint, value) = (value.map(Fingerprint::of), value.map(<[u8]>::to_vec));
+            let (fingerprint, value) = (slot.wanted_fingerprint(), value.map(<[u8]>::to_vec));
             writes.push(Write { key, value, change, since, released: slot.released, fingerprint, owed });
         }
         if self.queue.is_empty() {
@@ -101,7 +101,7 @@ impl Ledger {
     pub fn refused(&mut self, write: &Write) {
         self.answered(write);
         if let Some(slot) = self.slots.get_mut(&write.key)
-            && slot.wanted().is_some_and(|value| Some(Fingerprint::of(value)) == write.fingerprint)
+            && slot.wanted_fingerprint().is_some_and(|wanted| Some(wanted) == write.fingerprint)
         {
             slot.refused = true;
             self.refused.insert(write.key.clone());

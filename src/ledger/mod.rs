@@ -16,12 +16,13 @@ mod stored;
 mod tests;
 mod wanted;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
 use std::time::Duration;
 
 use disputes::Disputes;
 pub use drain::{BatchLimits, Change, Write};
+use foldhash::HashMap;
 use slot::Slot;
 pub use stored::Canonical;
 use stored::Knowledge;

@@ -22,7 +22,7 @@ impl Fingerprint {
 pub struct Claim {
     pub owner: Owner,
     /// `None` leaves whatever is stored.
-    pub value: Option<Box<[u8]>>,
+    pub value: Option<(Box<[u8]>, Fingerprint)>,
 }
 
 #[derive(Default)]
@@ -47,7 +47,11 @@ pub struct Slot {
 
 impl Slot {
     pub fn wanted(&self) -> Option<&[u8]> {
-        self.claims.first()?.value.as_deref()
+        Some(&self.claims.first()?.value.as_ref()?.0)
+    }
+
+    pub fn wanted_fingerprint(&self) -> Option<Fingerprint> {
+        Some(self.claims.first()?.value.as_ref()?.1)
     }
 
     pub fn needs_write(&self, listed: bool, keys_can_clash: bool) -> bool {
@@ -56,8 +60,8 @@ impl Slot {
             (None, Some(_)) => listed || (self.released && !keys_can_clash),
             (Some(_), _) if self.refused => false,
             (Some(_), None) => true,
-            (Some(Claim { value: Some(value), .. }), Some(stored)) => {
-                (listed || !keys_can_clash) && stored != Fingerprint::of(value)
+            (Some(Claim { value: Some((_, wanted)), .. }), Some(stored)) => {
+                (listed || !keys_can_clash) && stored != *wanted
             }
         }
     }

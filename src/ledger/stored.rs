@@ -69,12 +69,12 @@ impl Ledger {
         slot.awaits_echo = false;
         let mut cause = Cause::Change;
         if revision > slot.revision {
-            let stored = value.map(|value| {
+            let fingerprint = |value| {
                 let as_is = Fingerprint::of(value);
-                let known = slot.stored == Some(as_is) || slot.wanted() == Some(value);
-                let canonical = self.canonical.filter(|_| !known).and_then(|canonical| canonical(value));
-                canonical.map_or(as_is, |bytes| Fingerprint::of(&bytes))
-            });
+                let canonical = self.canonical.filter(|_| slot.stored != Some(as_is));
+                canonical.and_then(|canonical| canonical(value)).map_or(as_is, |bytes| Fingerprint::of(&bytes))
+            };
+            let stored = if value == slot.wanted() { slot.wanted_fingerprint() } else { value.map(fingerprint) };
             // With a write under way this may be its echo; the answer to the write will tell.
             if stored != slot.stored && !slot.in_flight && self.knowledge == Knowledge::Read {
                 cause = Cause::Drift;
@@ -93,7 +93,7 @@ impl Ledger {
         self.slots.get(key).is_some_and(|slot| slot.stored.is_some())
     }
 
-    pub fn stored_count(&self) -> usize {
-        self.slots.values().filter(|slot| slot.stored.is_some()).count()
+    pub fn stored_keys(&self) -> impl Iterator<Item = &[u8]> {
+        self.slots.iter().filter(|(_, slot)| slot.stored.is_some()).map(|(key, _)| &**key)
     }
 }

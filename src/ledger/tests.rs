@@ -53,6 +53,21 @@ fn one_namespace_that_cannot_be_listed_stops_the_sweep_but_not_the_others_delete
 }
 
 #[test]
+fn a_term_that_ends_before_catching_up_passes_on_what_it_inherited() {
+    let mut ledger = Ledger::new(1, false, None);
+    ledger.list_started(0, 5);
+    ledger.list_finished(0);
+    ledger.inherit(u64::MAX);
+    ledger.inherit(0);
+    assert!(ledger.is_behind());
+    ledger.list_requested(0);
+    ledger.list_started(0, 6);
+    ledger.list_finished(0);
+    ledger.inherit(6);
+    assert!(!ledger.is_behind());
+}
+
+#[test]
 fn steady_changes_do_not_keep_the_store_from_being_whole() {
     let mut ledger = Ledger::new(1, false, None);
     read(&mut ledger, &[]);

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::slot::Claim;
+use super::slot::{Claim, Fingerprint};
 use super::{Cause, Key, Ledger, ObjectId};
 
 /// An object that gives keys. Where two give the same key the lesser wins: the older, then by name.
@@ -120,6 +120,17 @@ impl Ledger {
         }
     }
 
+    /// Adds a key to those of an object, and leaves whatever is stored there.
+    pub fn shield(&mut self, owner: &Owner, key: &str) {
+        let Some(mut object) = self.objects.remove(&owner.id) else { return };
+        object.keys.push(self.claim(owner, key, None));
+        self.objects.insert(owner.id.clone(), object);
+    }
+
+    pub fn has_object(&self, id: &str) -> bool {
+        self.objects.contains_key(id)
+    }
+
     pub fn remove(&mut self, id: &str) {
         self.notes.remove(id);
         for key in self.objects.remove(id).into_iter().flat_map(|object| object.keys) {
@@ -162,7 +173,9 @@ impl Ledger {
 
     /// On taking the lead: earlier leaders have written from resource versions up to `version`.
     pub fn inherit(&mut self, version: u64) {
-        self.inherited_version = version;
+        // A term can end before it has caught up with what it inherited.
+        let unmet = self.parts.iter().any(|part| !part.is_fresh && part.version < self.inherited_version);
+        self.inherited_version = if unmet { version.max(self.inherited_version) } else { version };
         for part in &mut self.parts {
             (part.is_fresh, part.list_is_fresh) = (false, false);
         }
@@ -198,7 +211,8 @@ impl Ledger {
         slot.claims.retain(|claim| claim.owner.id != owner.id);
         let place = slot.claims.partition_point(|claim| claim.owner < *owner);
         // A copy of the exact size: shrinking the encoder's buffer would leave a hole behind each value.
-        slot.claims.insert(place, Claim { owner: owner.clone(), value: value.as_deref().map(Box::from) });
+        let value = value.as_deref().map(|value| (value.into(), Fingerprint::of(value)));
+        slot.claims.insert(place, Claim { owner: owner.clone(), value });
         if slot.claims.len() > 1 {
             self.clashes.insert(key.clone());
         }

@@ -83,6 +83,11 @@ impl Reflector {
         Some(crate::keyspace::status_prefix(&self.home.0, resource))
     }
 
+    /// Where it is recorded which object gives which key, if the keys do not say.
+    pub fn owners_prefix(&self) -> Option<String> {
+        (self.layout == Layout::Free).then(|| format!("{}{}/", self.home.owners(), self.name))
+    }
+
     pub fn progress_prefix(&self) -> String {
         format!("{}{}/", self.home.progress(), self.name)
     }

@@ -46,6 +46,8 @@ impl Failure {
 pub struct Api {
     cluster: Cluster,
     client: RefCell<Option<kube::Client>>,
+    /// Held while a client is built, so that the watchers share one.
+    building: tokio::sync::Mutex<()>,
     address: RefCell<String>,
     limiter: DefaultDirectRateLimiter,
 }
@@ -57,7 +59,7 @@ impl Api {
         let period = Duration::from_secs_f64(1.0 / cluster.requests_per_second);
         let quota = Quota::with_period(period).unwrap_or(Quota::per_second(NonZeroU32::MAX));
         let limiter = RateLimiter::direct(quota.allow_burst(NonZeroU32::new(cluster.burst).unwrap_or(NonZeroU32::MIN)));
-        Ok(Self { cluster, client: Some(client).into(), address: address.into(), limiter })
+        Ok(Self { cluster, client: Some(client).into(), building: ().into(), address: address.into(), limiter })
     }
 
     pub fn address(&self) -> String {
@@ -97,6 +99,7 @@ impl Api {
     }
 
     async fn client(&self) -> Result<kube::Client, Failure> {
+        let _building = self.building.lock().await;
         if let Some(client) = self.client.borrow().as_ref() {
             return Ok(client.clone());
         }

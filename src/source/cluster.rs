@@ -1,10 +1,15 @@
 //! Finds the cluster and its credentials.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use kube::config::{Config, KubeConfigOptions, Kubeconfig};
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
-use crate::text::error_chain;
+use crate::text::{check_is_path, error_chain};
+
+const PLUGIN_PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Debug)]
 pub struct Cluster {
@@ -35,15 +40,22 @@ impl Cluster {
         let url = &config.cluster_url;
         let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
         let address = format!("{}://{}{port}", url.scheme_str().unwrap_or("https"), url.host().unwrap_or_default());
-        Ok((kube::Client::try_from(config).map_err(|error| failed(describe(&error)))?, address))
+        // It runs credential plugins and waits for them, which must not stop the lease from being renewed.
+        let build = spawn_blocking(|| kube::Client::try_from(config).map_err(|error| describe(&error)));
+        match timeout(PLUGIN_PATIENCE, build).await {
+            Ok(Ok(client)) => Ok((client.map_err(failed)?, address)),
+            _ => Err(failed("the credential plugin gave no answer; run kubectl to see why".to_owned())),
+        }
     }
 
     /// `None` means the pod's service account.
     fn files(&self) -> Result<Option<Vec<PathBuf>>, String> {
         if let Some(file) = &self.kubeconfig {
+            check_is_path("kubeconfig", file)?;
             return Ok(Some(vec![file.clone()]));
         }
         if let Some(list) = std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty()) {
+            check_is_path("KUBECONFIG", Path::new(&list))?;
             // Like kubectl, pass over the ones that are missing, unless all are.
             let (found, missing): (Vec<_>, Vec<_>) = std::env::split_paths(&list).partition(|file| file.exists());
             return Ok(Some(if found.is_empty() { missing } else { found }));
@@ -75,12 +87,13 @@ impl Cluster {
     }
 }
 
-/// Leaves out what can hold credentials: a parser's quotation of the file, and a plugin's command and output.
+/// Leaves out what can hold credentials: a parser's quotation of the file, a proxy's URL, and a plugin's command and output.
 pub(super) fn describe(error: &(dyn std::error::Error + 'static)) -> String {
     let text = error_chain(error);
     let line = text.lines().next().unwrap_or_default();
     match line.split_once("auth exec command") {
         Some((before, _)) => format!("{before}the credential plugin failed; run kubectl to see why"),
+        None if line.contains("configured proxy") => "its proxy must be http, https or socks5".to_owned(),
         None => line.to_owned(),
     }
 }

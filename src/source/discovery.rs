@@ -10,10 +10,7 @@ use super::{Api, Failure, Target};
 const MAX_DOCUMENT_BYTES: usize = 8 << 20;
 
 pub async fn resolve(api: &Api, target: &Target) -> Result<Served, Failure> {
-    let qualified = |version: &str| match target.group() {
-        "" => version.to_owned(),
-        group => format!("{group}/{version}"),
-    };
+    let qualified = |version| target.api_version(version);
     let served = |api_version, kind: &str, namespaced| Served {
         target: target.clone(),
         api_version,
@@ -26,15 +23,30 @@ pub async fn resolve(api: &Api, target: &Target) -> Result<Served, Failure> {
         Target::Named { group, .. } if !group.is_empty() => versions_of(api, group).await?,
         _ => vec![qualified("v1")],
     };
-    for api_version in versions {
-        let document = document(api, &version_path(&api_version)).await?;
-        if let Some(found) = list(&document["resources"]).find(|resource| resource["name"] == target.plural()) {
-            return Ok(served(api_version, found["kind"].as_str().unwrap_or_default(), found["namespaced"] == true));
+    let find = async |versions: Vec<String>| {
+        for api_version in versions {
+            let document = document(api, &version_path(&api_version)).await?;
+            if let Some(found) = list(&document["resources"]).find(|resource| resource["name"] == target.plural()) {
+                let kind = found["kind"].as_str().unwrap_or_default();
+                return Ok(Some(served(api_version, kind, found["namespaced"] == true)));
+            }
         }
+        Ok::<_, Failure>(None)
+    };
+    if let Some(found) = find(versions).await? {
+        return Ok(found);
     }
     if target.group().is_empty() {
         return Err(Failure::Setup(format!(
             "the core API group has no resource {target}: write its plural name and group, as in widgets.example.com"
+        )));
+    }
+    // The objects are still there, so this must not count as a resource that was removed.
+    if let Target::Named { group, version: Some(version), .. } = target
+        && let Some(Served { api_version, .. }) = find(versions_of(api, group).await?).await?
+    {
+        return Err(Failure::Setup(format!(
+            "the cluster serves {target} at {api_version} and not at {version}: change or remove `version`"
         )));
     }
     // A server that is starting or stopping has gaps in its discovery.

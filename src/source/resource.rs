@@ -83,6 +83,13 @@ impl Target {
         }
     }
 
+    pub(super) fn api_version(&self, version: &str) -> String {
+        match self.group() {
+            "" => version.to_owned(),
+            group => format!("{group}/{version}"),
+        }
+    }
+
     pub fn plural(&self) -> &str {
         match self {
             Self::BuiltIn(kind) => kind.plural,

@@ -60,16 +60,26 @@ struct Position {
     version: u64,
 }
 
+/// How far one step got.
+#[derive(Default)]
+struct Attempt {
+    listed: bool,
+    watching_since: Option<Instant>,
+}
+
 impl<T: Copy> Watcher<T> {
     pub async fn run(self) {
         let mut retry = Retry::new(Duration::from_millis(100), Duration::from_secs(5));
+        // A list is costly, so lists that keep coming to nothing are spaced further apart.
+        let mut wasted_lists = Retry::new(Duration::from_millis(100), Duration::from_secs(60));
         let (mut position, mut was_missing) = (None, false);
         loop {
-            let mut watching_since = None;
-            let outcome = self.step(&mut position, &mut watching_since).await;
-            let steady = watching_since.is_some_and(|since: Instant| since.elapsed() >= STEADY);
+            let mut attempt = Attempt::default();
+            let outcome = self.step(&mut position, &mut attempt).await;
+            let steady = attempt.watching_since.is_some_and(|since| since.elapsed() >= STEADY);
             if steady {
                 retry.reset();
+                wasted_lists.reset();
             }
             let is_missing = matches!(outcome, Err(Failure::NotServed(_)));
             let wait = match outcome {
@@ -86,6 +96,7 @@ impl<T: Copy> Watcher<T> {
                 Err(failure) => {
                     let told = if let Failure::Status { retry_after, .. } = failure { retry_after } else { None };
                     self.send(Event::Failed(failure)).await;
+                    let retry = if attempt.listed && position.is_none() { &mut wasted_lists } else { &mut retry };
                     told.unwrap_or_default().min(LONGEST_RETRY_AFTER) + retry.next()
                 }
             };
@@ -95,14 +106,15 @@ impl<T: Copy> Watcher<T> {
     }
 
     /// One watch, after a list if there is no position. Leaves a position only if it is safe to resume.
-    async fn step(&self, position: &mut Option<Position>, watching_since: &mut Option<Instant>) -> Result<(), Failure> {
-        let outcome = self.list_and_watch(position, watching_since).await;
+    async fn step(&self, position: &mut Option<Position>, attempt: &mut Attempt) -> Result<(), Failure> {
+        let outcome = self.list_and_watch(position, attempt).await;
+        let was_watching = attempt.watching_since.is_some();
         let resumable = match &outcome {
             Ok(()) => true,
-            Err(Failure::Status { code, .. }) => *code == 429 || matches!(code, 500 | 503 if watching_since.is_some()),
+            Err(Failure::Status { code, .. }) => *code == 429 || matches!(code, 500 | 503 if was_watching),
             Err(Failure::Forbidden { .. }) => true,
             // A server that could not be reached may have been restored, and then have passed our version.
-            Err(Failure::Unreachable { .. }) => watching_since.is_some(),
+            Err(Failure::Unreachable { .. }) => was_watching,
             Err(_) => false,
         };
         if !resumable {
@@ -111,11 +123,7 @@ impl<T: Copy> Watcher<T> {
         outcome
     }
 
-    async fn list_and_watch(
-        &self,
-        position: &mut Option<Position>,
-        since: &mut Option<Instant>,
-    ) -> Result<(), Failure> {
+    async fn list_and_watch(&self, position: &mut Option<Position>, attempt: &mut Attempt) -> Result<(), Failure> {
         let served = discovery::resolve(&self.api, &self.target).await?;
         if !served.follows_namespaces() && !self.is_first {
             return self.stand_aside().await;
@@ -126,8 +134,9 @@ impl<T: Copy> Watcher<T> {
             Some(at) => at,
             None => position.insert(Position { version: self.list(&served).await?, served: served.clone() }),
         };
+        attempt.listed = resumed.is_none();
         let reply = watch_request(&self.api, &served, &self.scope, at.version).await?;
-        *since = Some(Instant::now());
+        attempt.watching_since = Some(Instant::now());
         let confirm = async {
             // A watch from a version in the server's future is accepted, and stays silent.
             if let Some(resumed) = resumed
@@ -214,15 +223,24 @@ impl Scope {
 
 /// Makes the request that a watcher would, and drops the answer. Gives whether the resource has namespaces.
 pub async fn try_access(api: &Api, target: &Target, scope: &Scope, verb: Verb) -> (bool, Result<(), Failure>) {
-    let served = match discovery::resolve(api, target).await {
-        Ok(served) => served,
+    let (served, missing) = match discovery::resolve(api, target).await {
+        Ok(served) => (served, None),
+        // The server checks permission before it looks for the resource.
+        Err(missing @ Failure::NotServed(_)) => {
+            let namespaced = !matches!(target, Target::BuiltIn(kind) if !kind.namespaced);
+            let api_version = target.api_version("v1");
+            (Served { target: target.clone(), api_version, kind: String::new(), namespaced }, Some(missing))
+        }
         Err(failure) => return (false, Err(failure)),
     };
     let reply = match verb {
         Verb::List => request(api, &served, scope, verb, &served.url(scope, &[("limit", "1")])).await,
         Verb::Watch => watch_request(api, &served, scope, 0).await,
     };
-    (served.namespaced, reply.map(drop))
+    match missing {
+        Some(missing) if !matches!(reply, Err(Failure::Forbidden { .. })) => (served.namespaced, Err(missing)),
+        _ => (served.namespaced, reply.map(drop)),
+    }
 }
 
 async fn watch_request<'a>(api: &'a Api, served: &Served, scope: &Scope, from: u64) -> Result<Reply<'a>, Failure> {

@@ -28,6 +28,11 @@ impl Home {
         format!("{}progress/", self.0)
     }
 
+    /// Which object gives which key.
+    pub fn owners(&self) -> String {
+        format!("{}owners/", self.0)
+    }
+
     /// What each leader says of itself, for `ksr status`.
     pub fn reports(&self) -> String {
         format!("{}reports/", self.0)
@@ -76,7 +81,8 @@ pub async fn candidates(connection: &Connection, homes: &[Home]) -> Result<(Vec<
     for home in homes {
         let (keys, revision) = connection.read_all(&home.election()).await?;
         first.get_or_insert(revision);
-        all.extend(keys);
+        // A key that was overwritten or copied has no lease, and would lead for ever.
+        all.extend(keys.into_iter().filter(|key| key.lease() != 0));
     }
     all.sort_by_key(KeyValue::create_revision);
     Ok((all, first.unwrap_or(0)))
@@ -85,7 +91,7 @@ pub async fn candidates(connection: &Connection, homes: &[Home]) -> Result<(Vec<
 pub struct Candidate {
     pub(super) homes: Vec<Home>,
     vote: Vote,
-    ttl: Duration,
+    pub(super) ttl: Duration,
     /// Outlives a connection, so that a short outage does not cost the lead.
     lease: Option<i64>,
 }
@@ -160,6 +166,12 @@ impl Candidate {
         let lease = ours.lease();
         let fence = self.put_keys(connection, lease, ours.mod_revision()).await?;
         Ok(Outcome::Won(Rc::new(Leadership { connection: connection.clone(), lease, keys: self.keys(lease), fence })))
+    }
+
+    /// Whether another candidate is waiting for this one.
+    pub(super) async fn has_standby(&self, connection: &Connection) -> Result<bool, Error> {
+        let (keys, _) = candidates(connection, &self.homes).await?;
+        Ok(keys.iter().any(|key| Vote::first_rival(key, &keys).is_some_and(|rival| Some(rival.lease()) == self.lease)))
     }
 
     /// Waits for any change to the candidates after `revision`.

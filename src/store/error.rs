@@ -12,6 +12,9 @@ pub enum Error {
     #[error("this instance's election key is gone")]
     #[cfg(feature = "reflector")]
     NotLeader,
+    #[error("this instance cannot reach the API server, so it lets a standby lead")]
+    #[cfg(feature = "reflector")]
+    SteppedAside,
     #[error("etcd has compacted the revision that was being read")]
     Compacted,
     #[error("a transaction has more operations than etcd's --max-txn-ops allows; it must be at least 2")]

@@ -36,7 +36,7 @@ impl Connection {
 
     /// Deletes unless anyone stands in the home's election, in one transaction. Gives whether it did.
     pub async fn delete_unless_contested(&self, spans: &[Span], home: &Home) -> Result<bool, Error> {
-        let nobody = Compare::version(home.election(), CompareOp::Equal, 0).with_prefix();
+        let nobody = Compare::lease(home.election(), CompareOp::Equal, 0).with_prefix();
         Ok(self.commit(vec![nobody], spans.iter().map(Span::delete).collect()).await?.is_some())
     }
 

@@ -1,5 +1,6 @@
 //! Keeps a connection to etcd and a place in the election, and says what this instance may do.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::rc::Rc;
@@ -15,6 +16,8 @@ use crate::retry::Retry;
 /// A connection that lasts this long was healthy, and the back-off starts again.
 const STEADY: Duration = Duration::from_secs(2);
 const RESIGN_PATIENCE: Duration = Duration::from_secs(1);
+/// For how many lease times a leader may be cut off from the cluster while a standby waits.
+const CUT_OFF_LEASES: u32 = 3;
 
 pub enum Role {
     /// Nothing may be written, and nothing known about the store still holds.
@@ -39,6 +42,8 @@ pub struct Monitor {
     roles: mpsc::UnboundedSender<Role>,
     connection: Option<Connection>,
     compaction: Option<Compaction>,
+    /// Set by the engine while the API server cannot be reached.
+    pub cut_off: Rc<Cell<bool>>,
 }
 
 impl Monitor {
@@ -50,7 +55,7 @@ impl Monitor {
         let (roles, receiver) = mpsc::unbounded_channel();
         let compaction =
             compact_every.map(|period| Compaction { period, due: Instant::now() + period, revision: None });
-        (Self { etcd, candidate, roles, connection: None, compaction }, receiver)
+        (Self { etcd, candidate, roles, connection: None, compaction, cut_off: Rc::default() }, receiver)
     }
 
     pub async fn run(&mut self) -> Infallible {
@@ -67,7 +72,7 @@ impl Monitor {
             // The rest need an operator, and checking a password is costly for etcd.
             let passing = matches!(error, Error::Unavailable(_) | Error::NotLeader | Error::Compacted);
             self.tell(Role::Disconnected(error.clone()));
-            if let (Error::NoSpace, Some(connection)) = (error, connection) {
+            if let (Error::NoSpace | Error::SteppedAside, Some(connection)) = (error, connection) {
                 // A full etcd takes no transaction, so this is the way left to withdraw the live markers.
                 let _ = self.candidate.resign(&connection).await;
             }
@@ -111,6 +116,7 @@ impl Monitor {
         };
         let (progress, (give_up, given_up)) = (self.progress(connection).await?, oneshot::channel());
         self.tell(Role::Leader { leadership: leadership.clone(), progress, give_up });
+        let step_aside = wait_to_step_aside(&self.candidate, connection, &self.cut_off);
         let compact = async {
             match &mut self.compaction {
                 Some(compaction) => compaction.run(connection).await,
@@ -120,6 +126,7 @@ impl Monitor {
         tokio::select! {
             error = leadership.lost() => Err(error),
             error = given_up => Err(error.unwrap_or(Error::NotLeader)),
+            outcome = step_aside => outcome,
             never = compact => Ok(never),
         }
     }
@@ -141,6 +148,24 @@ impl Monitor {
     fn tell(&self, role: Role) {
         // The receiver goes only when the program ends.
         let _ = self.roles.send(role);
+    }
+}
+
+/// The trouble may be this instance's alone: its route, or its credentials.
+async fn wait_to_step_aside(
+    candidate: &Candidate,
+    connection: &Connection,
+    cut_off: &Cell<bool>,
+) -> Result<Infallible, Error> {
+    let mut last_in_touch = Instant::now();
+    loop {
+        sleep(Duration::from_secs(1)).await;
+        if !cut_off.get() {
+            last_in_touch = Instant::now();
+        } else if last_in_touch.elapsed() >= candidate.ttl * CUT_OFF_LEASES && candidate.has_standby(connection).await?
+        {
+            return Err(Error::SteppedAside);
+        }
     }
 }
 

@@ -25,7 +25,11 @@ impl Connection {
 
     /// All of a small prefix, and the revision that it was read at.
     pub async fn read_all(&self, prefix: &str) -> Result<(Vec<KeyValue>, i64), Error> {
-        let (mut pages, mut all) = (self.pages(prefix, 0), Vec::new());
+        self.read_all_at(prefix, 0).await
+    }
+
+    pub async fn read_all_at(&self, prefix: &str, revision: i64) -> Result<(Vec<KeyValue>, i64), Error> {
+        let (mut pages, mut all) = (self.pages(prefix, revision), Vec::new());
         while let Some(page) = pages.next().await? {
             all.extend(page);
         }

@@ -83,6 +83,7 @@ pub fn private_key(field: &str, file: &Path) -> Result<PrivateKeyDer<'static>, S
 
 /// Without the byte-order mark that some editors add.
 pub fn read(field: &str, file: &Path) -> Result<Vec<u8>, String> {
+    crate::text::check_is_path(field, file)?;
     let bytes = std::fs::read(file).map_err(|error| {
         format!("{field}: cannot read {}: {error}; check the path and its permissions", file.display())
     })?;

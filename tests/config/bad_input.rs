@@ -40,8 +40,9 @@ async fn a_malformed_file_is_refused() {
             ("a: {b:1}", &["space after the colon"]),
         ];
         each_is_refused(file, cases).await;
-        refused(with_file(file, b"a: \xe9"), &[file, "save it as UTF-8"]).await;
-        refused(with_file(file, "#".repeat(2 << 20)), &[file, "1 MiB"]).await;
+        for (contents, cure) in [(b"a: \xe9".to_vec(), "save it as UTF-8"), (vec![b'#'; 2 << 20], "1 MiB")] {
+            refused(with_file(file, contents).env("KSR_LISTEN", unused_address()), &[file, cure]).await;
+        }
     }
 }
 

@@ -1,6 +1,9 @@
 //! No password, token or key is ever shown, however it was mistyped.
 
+use std::time::Duration;
+
 use harness::Authority;
+use tokio::io::AsyncReadExt;
 
 use crate::support::{ksr, kubeconfig, refused, unused_address};
 
@@ -33,6 +36,7 @@ async fn errors_in_settings_quote_no_secret() {
         ("http.conf", "client-basic-auth:\n- ann: SECRET"),
     ] {
         let launch = ksr().config("").file(file, contents.replace("SECRET", SECRET));
+        let launch = if file == "http.conf" { launch.env("KSR_LISTEN", unused_address()) } else { launch };
         leaks.extend(Some(refused(launch, &[file]).await).filter(|message| message.contains(SECRET)));
     }
     assert!(leaks.is_empty(), "{leaks:#?}");
@@ -92,4 +96,31 @@ async fn logs_pages_and_help_show_no_secret() {
     for text in shown {
         assert!(!text.is_empty() && !text.contains(SECRET), "{text}");
     }
+}
+
+#[tokio::test]
+async fn contents_pasted_into_a_variable_for_a_path_are_not_quoted() {
+    let contents = kubeconfig(&[("a", &unused_address())], &format!("token: {SECRET}"));
+    for name in ["KUBECONFIG", "KSR_KUBECONFIG", "KUBE_CONFIG", "KSR_ETCD_PASSWORD_FILE"] {
+        let launch = || ksr().env("KSR_ETCD_USER", "ann").env("KSR_ETCD_PASSWORD", "x").env(name, &contents);
+        let help = launch().args(&["--help"]).run().await.stdout;
+        assert!(!(refused(launch(), &["path"]).await + &help).contains(SECRET), "{name}");
+    }
+}
+
+#[tokio::test]
+async fn a_proxy_is_used_and_its_password_is_not_quoted() {
+    let (proxy, server) = (tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(), unused_address());
+    let through = |scheme| {
+        let url = format!("{scheme}://ann:{SECRET}@{}", proxy.local_addr().unwrap());
+        ksr().file("cluster", kubeconfig(&[("a", &server)], "token: t")).env("HTTPS_PROXY", url)
+    };
+    assert!(!refused(through("gopher"), &["proxy"]).await.contains(SECRET));
+
+    let ksr = through("http").spawn();
+    let (mut request, asked) = ([0; 7], tokio::time::timeout(Duration::from_secs(90), proxy.accept()).await);
+    asked.unwrap().unwrap().0.read_exact(&mut request).await.unwrap();
+    assert_eq!(&request, b"CONNECT");
+    ksr.wait_for_log("held up").await;
+    assert!(!ksr.log().contains(SECRET));
 }

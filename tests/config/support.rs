@@ -20,11 +20,8 @@ pub fn kubeconfig(contexts: &[(&str, &str)], user: &str) -> String {
     )
 }
 
-/// With no cluster named. etcd and the admin port are named by the weakest means that there are.
 pub fn without_cluster() -> Launch {
     Launch::new(env!("CARGO_BIN_EXE_ksr"))
-        .env("ETCDV3_ENDPOINTS", unused_address())
-        .file("http.conf", format!("endpoint: {}", unused_address()))
 }
 
 pub fn ksr() -> Launch {

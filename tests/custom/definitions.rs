@@ -101,3 +101,20 @@ async fn a_misspelt_resource_sweeps_nothing() {
     ksr.terminate().await;
     assert_eq!(tenant.store.keys(PREFIX).await, [format!("{}/kept", tenant.namespace)]);
 }
+
+#[tokio::test]
+async fn a_pinned_version_that_is_no_longer_served_deletes_nothing() {
+    let tenant = Tenant::start(KSR).await;
+    let crd = definition(&group(&tenant), "Gadget", &["v1beta1"]);
+    install(&tenant.kube, &crd).await;
+    tenant.kube.create(&gadget(&tenant, "v1beta1", "first")).await;
+    let mut ksr = reflect(&tenant, &format!("gadgets.{}", group(&tenant)), json!({"version": "v1beta1"})).spawn();
+    ksr.wait_for_state(REFLECTOR, "synced").await;
+
+    let upgraded = definition(&group(&tenant), "Gadget", &["v1beta1", "v1"]);
+    tenant.kube.patch(&crd, json!({"spec": upgraded["spec"]})).await;
+    ksr.wait_for_log("change or remove `version`").await;
+    ksr.wait_for_state(REFLECTOR, "failed").await;
+    ksr.terminate().await;
+    assert_eq!(tenant.store.count(PREFIX).await, 1);
+}

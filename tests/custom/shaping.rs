@@ -94,7 +94,7 @@ async fn no_key_leaves_the_prefix() {
 }
 
 #[tokio::test]
-async fn a_failing_object_keeps_its_last_good_keys_until_a_restart() {
+async fn a_failing_object_keeps_its_last_good_keys_also_across_restarts() {
     let tenant = Tenant::start(KSR).await;
     let (kube, store) = (&tenant.kube, &tenant.store);
     let launch = || reflect(&tenant, "configmaps", json!({"entries": "{object.metadata.name: int(object.data.n)}"}));
@@ -115,9 +115,40 @@ async fn a_failing_object_keeps_its_last_good_keys_until_a_restart() {
 
     ksr.terminate().await;
     kube.patch(&fragile, json!({"data": {"n": "many"}})).await;
-    let ksr = launch().spawn();
-    problem(&ksr, "fragile").await;
-    wait_for_texts(store, json!({"other": "1"})).await;
+    kube.delete(&other).await;
+    for _ in 0..2 {
+        let mut ksr = launch().spawn();
+        problem(&ksr, "fragile").await;
+        ksr.wait_for_state(REFLECTOR, "synced").await;
+        ksr.terminate().await;
+        assert_eq!(texts(store, PREFIX).await, json!({"fragile": "2"}));
+    }
+    assert_eq!(launch().args(&["diff"]).run().await.code, 0);
+
+    let _ksr = launch().ready().await;
+    kube.delete(&fragile).await;
+    wait_for_texts(store, json!({})).await;
+    wait_for_keys(store, &format!("{}owners/", harness::V1), &[]).await;
+}
+
+#[tokio::test]
+async fn a_mistyped_expression_deletes_nothing() {
+    let tenant = Tenant::start(KSR).await;
+    tenant.kube.create(&config_map(&tenant, "settings", json!({"a": "1", "b": "2"}))).await;
+    for entries in ["object.data", "object.dta"] {
+        let mut ksr = reflect(&tenant, "configmaps", json!({"entries": entries})).spawn();
+        ksr.wait_for_state(REFLECTOR, "synced").await;
+        ksr.terminate().await;
+        assert_eq!(texts(&tenant.store, PREFIX).await, json!({"a": "1", "b": "2"}));
+    }
+}
+
+#[tokio::test]
+async fn the_keys_of_a_map_can_be_put_in_order() {
+    let tenant = Tenant::start(KSR).await;
+    tenant.kube.create(&config_map(&tenant, "m", json!({"d": "", "b": "", "e": "", "a": "", "c": ""}))).await;
+    let _ksr = reflect(&tenant, "configmaps", json!({"entries": "{'m': object.data.map(k, k).sort().join()}"})).spawn();
+    wait_for_texts(&tenant.store, json!({"m": "abcde"})).await;
 }
 
 #[tokio::test]

@@ -1,4 +1,4 @@
-//! Settings that stop the start. No cluster is named, so nothing is dialled.
+//! Settings that stop the start. The kubeconfig is missing, so nothing is dialled.
 
 use harness::Launch;
 use harness::objects::with;
@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::support::KSR;
 
 async fn assert_refused(yaml: &str, parts: &[&str]) {
-    let ran = Launch::new(KSR).config(yaml).run().await;
+    let ran = Launch::new(KSR).env("KUBECONFIG", "absent").config(yaml).run().await;
     assert!(ran.code == 2 && parts.iter().all(|part| ran.stderr.contains(part)), "{yaml}\n{parts:?}\n{ran:?}");
 }
 

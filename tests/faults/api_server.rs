@@ -177,3 +177,27 @@ async fn a_token_file_that_is_replaced_is_used() {
     tenant.arrives("web", 0).await;
     assert!(!ksr.log().contains("expired-token") && !ksr.log().contains(&tenant.kube.token));
 }
+
+#[tokio::test]
+async fn a_credential_plugin_that_hangs_does_not_cost_the_lead() {
+    let tenant = Tenant::start(KSR).await;
+    let (relay, folder) = (Relay::to(tenant.api.port).await, tempfile::TempDir::new().unwrap());
+    let version = "client.authentication.k8s.io/v1";
+    let credential = json!({"apiVersion": version, "kind": "ExecCredential", "status": {"token": tenant.kube.token}});
+    let script = format!("cd $0; while [ -e hang ]; do : >hung; /bin/sleep 0.1; done; echo '{credential}'");
+    let args = json!(["-c", script, folder.path()]);
+    let user = json!({"exec": {"apiVersion": version, "command": "/bin/sh", "args": args, "interactiveMode": "Never"}});
+    let ksr = tenant.ksr().env("KSR_KUBECONFIG", tenant.api.kubeconfig_for(user, relay.port)).ready().await;
+    tenant.add("web").await;
+    tenant.arrives("web", 0).await;
+
+    std::fs::write(folder.path().join("hang"), "").unwrap();
+    relay.reset();
+    eventually("the plugin hangs", async || folder.path().join("hung").exists()).await;
+    tenant.store.delete(&tenant.key("web")).await;
+    tenant.arrives("web", 0).await;
+    std::fs::remove_file(folder.path().join("hang")).unwrap();
+    tenant.step("web", 1).await;
+    tenant.arrives("web", 1).await;
+    assert_eq!(ksr.log().matches("leading").count(), 1);
+}

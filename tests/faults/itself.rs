@@ -172,3 +172,26 @@ async fn when_nothing_changes_it_writes_no_object_and_logs_nothing() {
     assert_eq!((ksr.log(), keys().await), (log, before));
     assert_eq!(ksr.metric("ksr_writes_total").await, 2.0);
 }
+
+#[tokio::test]
+async fn an_election_key_that_has_lost_its_lease_blocks_nobody() {
+    let tenant = Tenant::start(KSR).await;
+    let ksr = tenant.ksr().spawn();
+    ksr.wait_until_leading().await;
+    let (election_key, _) = tenant.store.all("/contiv-ksr/election/").await.pop_first().unwrap();
+    tenant.store.put(&election_key, "junk").await;
+    tenant.add("web").await;
+    tenant.arrives("web", 0).await;
+}
+
+#[tokio::test]
+async fn a_leader_that_cannot_reach_the_cluster_lets_a_standby_lead() {
+    let tenant = Tenant::start(KSR).await;
+    let relay = Relay::to(tenant.api.port).await;
+    let leader = through(tenant.ksr_with(SHORT_LEASE), &tenant, &relay).ready().await;
+    let _standby = tenant.ksr().ready().await;
+    relay.cut();
+    tenant.add("web").await;
+    tenant.arrives("web", 0).await;
+    leader.wait_for_log("lets a standby lead").await;
+}

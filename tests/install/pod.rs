@@ -76,7 +76,7 @@ impl<'a> Pod<'a> {
                 .replace("127.0.0.1:2380", &format!("127.0.0.1:{}", free_port()))
                 .replace(volume, &folder.path().display().to_string())
         });
-        Process::spawn(Command::new(tool(text(&self.container()["command"][0]))).args(args))
+        Process::spawn(Command::new(tool(text(&self.container()["command"][0]))).env_clear().args(args))
     }
 
     fn container(&self) -> &Value {

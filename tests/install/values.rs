@@ -7,6 +7,7 @@ use crate::chart::render;
 #[test]
 fn mistakes_are_refused_by_name() {
     let tls = json!({"secretName": "tls", "keyKey": ""});
+    let no_files = json!({"secretName": "tls", "caKey": "", "certKey": "", "keyKey": ""});
     for (values, named) in [
         (json!({"replica": 2}), "'replica'"),
         (json!({"etcd": {"endpoint": ["etcd.example:2379"]}}), "'endpoint'"),
@@ -19,6 +20,7 @@ fn mistakes_are_refused_by_name() {
         (json!({"config": {"schemas": []}}), "nothing is left to reflect"),
         (json!({"etcd": {"auth": {"secretName": "login"}}}), "set etcd.endpoints too"),
         (json!({"etcd": {"endpoints": ["etcd.example:2379"], "tls": tls}}), "both or neither"),
+        (json!({"etcd": {"endpoints": ["etcd.example:2379"], "tls": no_files}}), "write https://"),
         (json!({"serviceAccount": {"create": false}}), "serviceAccount.name"),
     ] {
         let error = render("reflector", &values).unwrap_err();

@@ -88,8 +88,19 @@ async fn reports_both_servers_when_neither_answers() {
 async fn a_missing_definition_passes_and_a_foreign_prefix_does_not() {
     let tenant = Tenant::start(KSR).await;
     let launch = || tenant.ksr_with("schemas: []\ncustom: [{name: w, resource: widgets.example.com, prefix: /w/}]");
-    assert_has(&rows(&run(launch(), "check", 0).await.stdout).join("\n"), "waiting widgets.example.com not served");
+    let table = rows(&run(launch(), "check", 0).await.stdout).join("\n");
+    assert_has(&table, &format!("waiting widgets.example.com in {} not served", tenant.namespace));
     tenant.store.put("/w/theirs", "x").await;
     assert_has(&run(launch(), "check", 1).await.stdout, "adopt: true");
     assert_eq!(tenant.store.keys("/w/").await, ["theirs"]);
+}
+
+#[tokio::test]
+async fn names_the_rule_that_a_missing_definition_will_need() {
+    let tenant = Tenant::start(KSR).await;
+    tenant.kube.create(&namespaced("v1", "ServiceAccount", &tenant.namespace, "ksr", json!({}))).await;
+    let user = json!({"token": tenant.api.token(&tenant.namespace, "ksr").await});
+    let launch = tenant.ksr_with("schemas: []\ncustom: [{name: w, resource: widgets.example.com, prefix: /w/}]");
+    let launch = launch.env("KSR_KUBECONFIG", tenant.api.kubeconfig_for(user, tenant.api.port));
+    assert_has(&run(launch, "check", 1).await.stdout, r#"resources: ["widgets"]"#);
 }

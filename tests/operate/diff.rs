@@ -66,3 +66,11 @@ async fn a_server_that_cannot_be_reached_is_an_error_and_no_verdict() {
         assert_eq!(ran.stdout, "");
     }
 }
+
+#[tokio::test]
+async fn its_verdict_survives_a_closed_pipe() {
+    let tenant = Tenant::start(KSR).await;
+    tenant.kube.create(&pod(&tenant.namespace, "missing")).await;
+    let (mut launch, closed) = (tenant.ksr().args(&["diff"]), std::io::pipe().unwrap().1);
+    assert_eq!(launch.command.stdout(closed).status().unwrap().code(), Some(1));
+}

@@ -95,9 +95,15 @@ async fn no_command_passes_on_terminal_escapes() {
     let hostile = note(&tenant.namespace, "hostile", "key", ESCAPES);
     tenant.kube.create(&hostile).await;
     tenant.kube.create(&note(&tenant.namespace, "refused", ESCAPES, "")).await;
-    let mut ksr = leading(launch()).await;
-    ksr.terminate().await;
-    assert_defused(&ksr.log());
+    for format in ["text", "json"] {
+        let mut ksr = leading(launch().args(&["--log-format", format])).await;
+        tenant.store.put(&format!("/notes/{ESCAPES}"), "stray").await;
+        ksr.wait_for_log("repairing").await;
+        eventually("the repair is listed", async || ksr.status().await["recent_drift"] != json!([])).await;
+        assert_defused(&ksr.get("/status").await.1);
+        ksr.terminate().await;
+        assert_defused(&ksr.log());
+    }
     tenant.store.put(&format!("/notes/{ESCAPES}"), "stale").await;
     tenant.kube.patch(&hostile, json!({"data": {"value": "plain"}})).await;
 

@@ -3,6 +3,7 @@
 mod admin;
 mod browser;
 mod check;
+mod demo;
 mod diff;
 mod get;
 mod page;

@@ -88,3 +88,12 @@ async fn refuses_while_contiv_ksr_leads() {
     run(tenant.ksr(), "purge --yes", 0).await;
     assert_eq!(tenant.store.count("").await, 0);
 }
+
+#[tokio::test]
+async fn removes_the_contiv_schema_beside_a_ksr_that_has_moved_on() {
+    let tenant = populated().await;
+    sync_once(tenant.ksr()).await;
+    let _ksr = leading(tenant.ksr_with(WITH_NOTES)).await;
+    run(tenant.ksr_with(WITH_NOTES), "purge contiv --yes", 0).await;
+    assert_eq!((tenant.store.count(CONTIV).await, tenant.store.count("/notes/").await), (0, 1));
+}

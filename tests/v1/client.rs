@@ -80,15 +80,18 @@ async fn an_etcd_role_confines_an_agent_to_its_node() {
 
 #[tokio::test]
 async fn a_value_that_cannot_be_decoded_is_reported_and_the_stream_goes_on() {
-    let (tenant, _ksr) = reflected("").await;
+    let (tenant, mut ksr) = reflected("").await;
     let web = tenant.kube.create(&pod(&tenant.namespace, "web")).await;
     let mut pods = Client::new([tenant.etcd.endpoint()]).unwrap().watch::<Pod>();
     until_fresh_with(&mut pods, &["web"]).await;
+    // It might repair a value before the agent has seen it.
+    ksr.terminate().await;
     for junk in [&b"\xff\xff"[..], b"{not json", b""] {
         tenant.store.put(&key::<Pod>(&web), junk).await;
         let events = events_until(&mut pods, |_, event| matches!(event, Event::Undecodable { .. })).await;
         assert_eq!((told(&events), names(&pods)), (vec!["undecodable web".to_owned()], vec!["web"]));
     }
     tenant.kube.create(&pod(&tenant.namespace, "zoo")).await;
+    let _ksr = start(&tenant, "").await;
     assert_eq!(told(&until_fresh_with(&mut pods, &["web", "zoo"]).await), ["put zoo"]);
 }

@@ -95,17 +95,38 @@ async fn a_silent_connection_is_replaced() {
     assert_eq!(scene.catch_up(&["a", "b", "c", "d", "e"]).await, ["put e"]);
 }
 
-#[tokio::test]
-async fn an_old_snapshot_of_etcd_is_not_believed() {
+/// etcd loses the changes. `writes` by others follow before the agent is back, so the revision may not go down.
+async fn an_old_backup_is_not_believed(created: &[&str], deleted: &[&str], now: &[&str], writes: usize) {
     let mut scene = Scene::new().await;
     let backup = scene.tenant.etcd.back_up();
-    scene.change(&["e"], &["a"]).await;
-    scene.catch_up(&["b", "c", "d", "e"]).await;
+    scene.change(created, deleted).await;
+    scene.catch_up(now).await;
+    scene.relay.cut();
     scene.ksr.terminate().await;
 
     scene.tenant.etcd.restore(&backup);
     scene.tenant.etcd.start().await;
+    let store = scene.tenant.etcd.store().await;
+    for _ in 0..writes {
+        store.put("/other", "").await;
+    }
+    scene.relay.mend();
     scene.until_stale(Stale::Incomplete).await;
     scene.ksr = start(&scene.tenant, SLOWLY).await;
-    assert_eq!(scene.catch_up(&["b", "c", "d", "e"]).await, [""; 0]);
+    assert_eq!(scene.catch_up(now).await, [""; 0]);
+}
+
+#[tokio::test]
+async fn a_restore_that_lowers_the_revision_is_noticed() {
+    an_old_backup_is_not_believed(&["e"], &["a"], &["b", "c", "d", "e"], 0).await;
+}
+
+#[tokio::test]
+async fn a_restore_that_brings_back_a_deleted_object_is_noticed() {
+    an_old_backup_is_not_believed(&[], &["a"], &["b", "c", "d"], 50).await;
+}
+
+#[tokio::test]
+async fn a_restore_that_loses_a_new_object_is_noticed() {
+    an_old_backup_is_not_believed(&["e"], &[], &["a", "b", "c", "d", "e"], 50).await;
 }

@@ -66,7 +66,11 @@ async fn a_name_that_could_overlap_another_clusters_is_refused() {
     for (flag, value) in
         [("cluster", "eu/pods"), ("cluster", ""), ("root", "/ksr/v1/eu"), ("root", "/"), ("root", "/registry")]
     {
-        let ran = Launch::new(KSR).args(&["--schema", "v1", &format!("--{flag}={value}")]).run().await;
+        let ran = Launch::new(KSR)
+            .env("KUBECONFIG", "absent")
+            .args(&["--schema", "v1", &format!("--{flag}={value}")])
+            .run()
+            .await;
         assert!(ran.code == 2 && ran.stderr.contains(&format!("{flag}: {value:?}")), "{ran:?}");
     }
     assert!(Client::new(["127.0.0.1"]).unwrap().with_cluster("/ksr", "eu/pods").is_err());

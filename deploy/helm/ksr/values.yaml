@@ -18,7 +18,7 @@ etcd:
   endpoints: []
   tls:
     secretName: ""
-    # The Secret's keys. Empty caKey to trust the image's authorities; empty the other two to show no certificate.
+    # The Secret's keys. Empty caKey to trust the image's authorities, or the other two to show no certificate.
     caKey: ca.crt
     certKey: tls.crt
     keyKey: tls.key

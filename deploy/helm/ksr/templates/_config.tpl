@@ -12,6 +12,9 @@
   {{- if ne (empty $tls.certKey) (empty $tls.keyKey) -}}
     {{- fail "etcd.tls.certKey and etcd.tls.keyKey: give both or neither" -}}
   {{- end -}}
+  {{- if not (or $tls.caKey $tls.certKey) -}}
+    {{- fail "etcd.tls takes nothing from its Secret; leave secretName empty, and write https:// before each endpoint" -}}
+  {{- end -}}
   {{- range $field, $key := dict "ca-file" $tls.caKey "cert-file" $tls.certKey "key-file" $tls.keyKey -}}
     {{- if $key -}}
       {{- $_ := set $etcd $field (printf "/etc/ksr/etcd-tls/%s" $key) -}}
