@@ -100,6 +100,7 @@ impl fmt::Display for Endpoint {
 pub struct Connection {
     pub(super) client: Client,
     pub(super) kv: KvClient,
+    #[cfg_attr(not(feature = "reflector"), expect(dead_code))]
     pub endpoint: Endpoint,
     timeout: Duration,
 }

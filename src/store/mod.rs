@@ -21,7 +21,9 @@ pub mod tls;
 #[cfg(feature = "reflector")]
 mod write;
 
-pub use connection::{Connection, Endpoint, Etcd, Password};
+#[cfg(feature = "reflector")]
+pub use connection::Endpoint;
+pub use connection::{Connection, Etcd, Password};
 pub use error::Error;
 pub use read::{Watch, changes};
 #[cfg(feature = "reflector")]
