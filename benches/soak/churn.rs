@@ -27,8 +27,9 @@ impl Churn {
             let (mut stamp, mut changes) = (0, 0);
             while !*stopped.borrow() {
                 stamp += 1;
-                let (kind, name) =
-                    (&KINDS[random.usize(..KINDS.len())], format!("soak-{}", random.usize(..NAMES_PER_KIND)));
+                let kind = &KINDS[random.usize(..KINDS.len())];
+                // Not shared between kinds: deleting a Service deletes the Endpoints of its name.
+                let name = format!("{}-{}", kind.plural, random.usize(..NAMES_PER_KIND));
                 // Some fail: the object is not there, or the API server is down.
                 let outcome = match random.u8(..5) {
                     0 => delete(&kube, kind, &name, stamp, &deletes).await,

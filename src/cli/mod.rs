@@ -93,7 +93,9 @@ fn execute(cli: Cli) -> Result<Answer> {
         settings.warnings.iter().for_each(|warning| output::note(&format!("warning: {}", printable(warning))));
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let answer = tokio::task::LocalSet::new().block_on(&runtime, async {
+    let tasks = tokio::task::LocalSet::new();
+    // A task of its own, or it would be polled whenever any other wakes.
+    let command = tasks.spawn_local(async move {
         match command {
             Command::Check(output) => check::check(&settings, &reflectors, output).await,
             Command::Diff(output) => diff::diff(&settings, reflectors, output).await,
@@ -104,6 +106,9 @@ fn execute(cli: Cli) -> Result<Answer> {
             Command::Run | Command::Completions { .. } => run::run(&settings, reflectors).await,
         }
     });
+    let answer =
+        tasks.block_on(&runtime, command).unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
+    drop(tasks);
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     answer
