@@ -14,7 +14,7 @@ use crate::report::{COLD_SYNC, Figure, medians, show_run};
 use crate::target::Expected;
 use crate::trial::{Program, Trial};
 
-const IDLE_CHANGES: usize = 300;
+const IDLE_CHANGES: usize = 1_000;
 const IDLE_PAUSE: Duration = Duration::from_millis(10);
 const LOADED_CHANGES: usize = 2_500;
 const CHANGES_PER_SECOND: u32 = 500;
