@@ -1,10 +1,11 @@
 //! Headless Firefox, driven over WebDriver on loopback.
 
 use std::process::Command;
+use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use harness::reqwest::{Client, Method};
-use harness::{Process, eventually, free_port, tool};
+use harness::{Process, eventually, eventually_within, free_port, tool};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -78,18 +79,32 @@ impl Browser {
 
     /// The value of a JavaScript expression in the page.
     pub async fn evaluate(&self, expression: &str) -> Value {
-        let script = json!({"script": format!("return {expression}"), "args": []});
-        send(Method::POST, &format!("{}/execute/sync", self.session), script).await
+        let script = format!("return document.readyState == 'complete' ? {expression} : null");
+        self.ask(Method::POST, "execute/sync", json!({"script": script, "args": []})).await
     }
 
     /// A PNG of the whole page.
     pub async fn screenshot(&self) -> Vec<u8> {
-        let encoded = send(Method::GET, &format!("{}/moz/screenshot/full", self.session), Value::Null).await;
+        let encoded = self.ask(Method::GET, "moz/screenshot/full", Value::Null).await;
         BASE64_STANDARD.decode(encoded.as_str().unwrap()).unwrap()
+    }
+
+    /// The page refreshes itself, and there is no answer while it does.
+    async fn ask(&self, method: Method, command: &str, body: Value) -> Value {
+        let url = format!("{}/{command}", self.session);
+        let answer = async || match try_send(method.clone(), &url, body.clone()).await? {
+            Value::Null => Err("null".to_owned()),
+            value => Ok(value),
+        };
+        eventually_within(Duration::from_secs(90), "the page answers", answer).await
     }
 }
 
 async fn send(method: Method, url: &str, body: Value) -> Value {
+    try_send(method, url, body).await.unwrap()
+}
+
+async fn try_send(method: Method, url: &str, body: Value) -> Result<Value, String> {
     let request = Client::builder().no_proxy().build().unwrap().request(method, url);
     let request = if body.is_null() {
         request
@@ -98,6 +113,5 @@ async fn send(method: Method, url: &str, body: Value) -> Value {
     };
     let reply = request.send().await.unwrap();
     let (status, text) = (reply.status(), reply.text().await.unwrap());
-    assert!(status.is_success(), "{url}: {text}");
-    serde_json::from_str::<Value>(&text).unwrap()["value"].take()
+    if status.is_success() { Ok(serde_json::from_str::<Value>(&text).unwrap()["value"].take()) } else { Err(text) }
 }

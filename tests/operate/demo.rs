@@ -19,8 +19,8 @@ async fn its_hints_work_and_it_leaves_nothing_behind() {
         shown.lines().filter(|line| line.contains("kubectl ") || line.contains(" --schema v1 --etcd")).collect();
     assert_eq!(hints.len(), 5);
     for hint in hints {
-        let ran = Command::new("sh").args(["-c", hint]).output().unwrap();
-        assert!(ran.status.success(), "{hint}: {ran:?}");
+        // `ksr status` reads reports that are up to a second old.
+        eventually(hint, async || Command::new("sh").args(["-c", hint]).output().unwrap().status.success()).await;
     }
     eventually("the changes are shown", async || demo.log()[shown.len()..].contains("services/shop/cache")).await;
 
