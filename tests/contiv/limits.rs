@@ -20,14 +20,13 @@ async fn two_sfc_pods_share_a_key_by_a_fixed_rule_while_either_exists() {
         eventually_eq("clashes are counted", async || ksr.metric("ksr_key_conflicts").await, count).await;
     };
 
-    kube.create(&loser).await;
-    store.wait_for_field(&shared, "/pod", "a-namespace-b").await;
-    let created = store.get(&shared).await.unwrap().create_revision();
+    // It is first by name too, so it wins also if both are created within one second.
     kube.create(&winner).await;
     store.wait_for_field(&shared, "/pod", "a").await;
+    let created = store.get(&shared).await.unwrap().create_revision();
+    kube.create(&loser).await;
     conflicts(1.0).await;
 
-    // The same one wins when it is the older.
     kube.delete(&loser).await;
     conflicts(0.0).await;
     kube.create(&loser).await;
