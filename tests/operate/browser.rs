@@ -51,7 +51,8 @@ impl Browser {
 
         let program = tool("firefox").read_link().unwrap();
         let prefix = program.ancestors().nth(2).unwrap();
-        let mut firefox = Command::new(&program);
+        // The program on PATH is a wrapper, and killing that would leave Firefox running.
+        let mut firefox = Command::new(prefix.join("bin/FirefoxApp/firefox"));
         firefox.env_clear().env("HOME", profile.path()).env("LD_LIBRARY_PATH", prefix.join("lib"));
         firefox.env("FONTCONFIG_PATH", prefix.join("etc/fonts")).env("MOZ_REMOTE_SETTINGS_DEVTOOLS", "1");
         let firefox = Process::spawn(firefox.args(["--headless", "--marionette", "--profile"]).arg(profile.path()));
