@@ -3,12 +3,16 @@
 //! This library is for the agents that read it: the message types, and [`client`]. Depend on it with
 //! `default-features = false` to leave out the reflector itself.
 
+// The client uses only a part of the modules that it shares with the program.
+#![cfg_attr(not(feature = "reflector"), allow(dead_code, unused_imports))]
+
 pub mod client;
+mod etcd;
 mod keyspace;
 mod messages;
 mod retry;
-mod store;
 mod text;
+mod tls;
 
 pub use messages::{contiv, v1};
 
@@ -22,12 +26,16 @@ mod config;
 #[cfg(feature = "reflector")]
 mod engine;
 #[cfg(feature = "reflector")]
+mod leader;
+#[cfg(feature = "reflector")]
 mod ledger;
 #[cfg(feature = "reflector")]
 mod logging;
 #[cfg(feature = "reflector")]
-mod schema;
+mod reflector;
 #[cfg(feature = "reflector")]
 mod source;
+#[cfg(feature = "reflector")]
+mod spelling;
 #[cfg(feature = "reflector")]
 mod status;

@@ -24,7 +24,6 @@ pub fn check_is_path(field: &str, path: &std::path::Path) -> Result<(), String> 
 }
 
 /// Escapes whatever could move a terminal's cursor, forge a line, or reverse the reading order.
-#[cfg(feature = "reflector")]
 pub fn printable(text: impl AsRef<[u8]>) -> String {
     let mut safe = String::new();
     for char in String::from_utf8_lossy(text.as_ref()).chars() {
@@ -38,7 +37,6 @@ pub fn printable(text: impl AsRef<[u8]>) -> String {
 }
 
 /// JSON's own escaping lets C1 controls and marks of direction through to a terminal.
-#[cfg(feature = "reflector")]
 pub fn printable_json(json: &str) -> String {
     let mut safe = String::with_capacity(json.len());
     for char in json.chars() {
@@ -51,22 +49,10 @@ pub fn printable_json(json: &str) -> String {
     safe
 }
 
-#[cfg(feature = "reflector")]
 fn acts_on_terminal(char: char) -> bool {
     char.is_control() || matches!(char, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// The cure for a name that is not among `known`.
-#[cfg(feature = "reflector")]
-pub fn suggestion(name: &str, known: &[&str]) -> String {
-    let likeness = |other: &&&str| (strsim::jaro_winkler(name, other) * 1000.0) as u32;
-    match known.iter().max_by_key(likeness).filter(|nearest| likeness(nearest) > 750) {
-        Some(nearest) => format!("did you mean `{nearest}`?"),
-        None => format!("use one of: {}", known.join(", ")),
-    }
-}
-
-#[cfg(feature = "reflector")]
 pub fn unix_millis(time: std::time::SystemTime) -> i64 {
     time.duration_since(std::time::UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
 }

@@ -7,10 +7,10 @@ use harness::V1;
 use ksr::client::{Client, Event, Watch};
 use ksr::v1::Pod;
 
-use crate::Outcome;
-use crate::changes::{SERIAL_LABEL, serial_text};
 use crate::cluster::Cluster;
+use crate::outcome::Outcome;
 use crate::report::Figure;
+use crate::serial::{SERIAL_LABEL, serial_text};
 use crate::target::{Expected, spread};
 use crate::trial::{Program, Trial};
 

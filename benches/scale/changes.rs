@@ -7,29 +7,14 @@ use std::time::Instant;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use harness::{ApiServer, Store};
 
-use crate::cluster::wait_for_cache;
+use crate::api::{self, wait_for_cache};
 use crate::objects::{Place, Shape};
+use crate::outcome::Outcome;
+use crate::serial::{serial_offset, serial_text};
 use crate::wait::bounded;
-use crate::{Outcome, lists};
 
-pub const SERIAL_LABEL: &str = "change";
-const SERIAL_PREFIX: &str = "serial-";
-const SERIAL_DIGITS: usize = 8;
 const MOST_PODS: usize = 5_000;
 const WRITERS: usize = 8;
-
-pub fn serial_text(serial: u64) -> String {
-    format!("{SERIAL_PREFIX}{serial:0SERIAL_DIGITS$}")
-}
-
-pub fn serial_in(value: &[u8]) -> Option<u64> {
-    let digits = value.get(serial_offset(value)? + SERIAL_PREFIX.len()..)?.get(..SERIAL_DIGITS)?;
-    str::from_utf8(digits).ok()?.parse().ok()
-}
-
-fn serial_offset(value: &[u8]) -> Option<usize> {
-    value.windows(SERIAL_PREFIX.len()).position(|window| window == SERIAL_PREFIX.as_bytes())
-}
 
 pub struct Change {
     pub serial: u64,
@@ -57,7 +42,7 @@ impl Changes {
         let fetch = async |index| {
             let place = shape.place(index);
             let path = format!("/api/v1/namespaces/{}/pods/{}", place.namespace, place.name);
-            let bytes = lists::get(&api.admin, &path).await?.bytes().await.map_err(|error| error.to_string())?.to_vec();
+            let bytes = api::get(&api.admin, &path).await?.bytes().await.map_err(|error| error.to_string())?.to_vec();
             Ok(Template { place, serial_offset: serial_offset(&bytes).ok_or("a pod has no serial number")?, bytes })
         };
         let pods = stream::iter((0..shape.pods).rev().take(MOST_PODS)).map(fetch).buffered(WRITERS).try_collect();

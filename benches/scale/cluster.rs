@@ -1,17 +1,18 @@
 //! An API server that starts with its storage already full.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use futures_util::{StreamExt, stream};
 use harness::etcd_client::{Txn, TxnOp};
-use harness::reqwest::Method;
-use harness::{ApiServer, Store, eventually_within};
+use harness::{ApiServer, Store};
 use serde_json::Value;
 
+use crate::api::{self, wait_for_cache};
 use crate::changes::Changes;
 use crate::objects::{self, Shape};
+use crate::outcome::Outcome;
 use crate::target::{FULL_TRANSACTION, IN_FLIGHT};
-use crate::{Outcome, custom, lists, pod};
+use crate::{pod, widgets};
 
 pub struct Cluster {
     pub api: ApiServer,
@@ -32,7 +33,7 @@ impl Cluster {
         }
         seed(&storage, "ipaddresses", shape, shape.services(), objects::ip_address).await;
         if with_custom_resources {
-            seed(&storage, custom::STORAGE_FOLDER, shape, custom::count(shape), custom::widget).await;
+            seed(&storage, widgets::STORAGE_FOLDER, shape, widgets::count(shape), widgets::widget).await;
         }
         progress("starting the API server");
         api.start().await;
@@ -47,23 +48,11 @@ impl Cluster {
 
     /// Since the API server started, by its own metrics.
     pub async fn bytes_of_pods_listed(&self) -> Outcome<f64> {
-        let metrics = lists::get(&self.api.admin, "/metrics").await?.text().await.map_err(|error| error.to_string())?;
+        let metrics = api::get(&self.api.admin, "/metrics").await?.text().await.map_err(|error| error.to_string())?;
         let parts = ["apiserver_response_sizes_sum{", r#"resource="pods""#, r#"verb="LIST""#];
         let lines = metrics.lines().filter(|line| parts.iter().all(|part| line.contains(part)));
         Ok(lines.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum())
     }
-}
-
-/// Until the API server has a resource in memory, as of a revision of its storage.
-pub async fn wait_for_cache(api: &ApiServer, path: &str, revision: i64) {
-    let url = format!(
-        "{path}?resourceVersion={revision}&resourceVersionMatch=NotOlderThan&fieldSelector=metadata.name%3Dnone"
-    );
-    let list = async || {
-        assert!(!api.process().has_exited(), "kube-apiserver has exited");
-        api.admin.send(Method::GET, &url, None).await
-    };
-    eventually_within(Duration::from_secs(900), "the API server's cache is filled", list).await;
 }
 
 fn describe(shape: Shape) -> String {

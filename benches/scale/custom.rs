@@ -1,17 +1,16 @@
 //! The cold sync of a custom reflector, with a CEL filter and CEL entries.
 
-use harness::objects::namespaced;
 use serde_json::{Value, json};
 
-use crate::Outcome;
-use crate::cluster::{Cluster, wait_for_cache};
-use crate::objects::{Shape, stored};
+use crate::api::wait_for_cache;
+use crate::cluster::Cluster;
+use crate::objects::Shape;
+use crate::outcome::Outcome;
 use crate::report::{Figure, medians, show_run};
 use crate::target::{Expected, spread};
 use crate::trial::{Program, Trial};
+use crate::widgets::{count, is_enabled};
 
-pub const STORAGE_FOLDER: &str = "example.com/widgets";
-const MOST_WIDGETS: usize = 15_000;
 const CONFIG: &str = r#"
 schemas: []
 custom:
@@ -23,26 +22,6 @@ custom:
       {object.metadata.namespace + "/" + object.metadata.name:
         {"address": object.spec.address, "ports": object.spec.ports.map(each, each.port)}}
 "#;
-
-pub fn count(shape: Shape) -> usize {
-    shape.pods.min(MOST_WIDGETS)
-}
-
-fn is_enabled(index: usize) -> bool {
-    index % 10 != 9
-}
-
-pub fn widget(shape: Shape, index: usize) -> Value {
-    let place = shape.place(index);
-    let rest = json!({
-        "metadata": {"generation": 1, "labels": {"app": place.service}},
-        "spec": {
-            "enabled": is_enabled(index), "address": place.ip, "node": place.node,
-            "ports": [{"name": "http", "port": 8080}, {"name": "metrics", "port": 9090}],
-        },
-    });
-    stored(namespaced("example.com/v1", "Widget", &place.namespace, &place.name, json!({})), index, rest)
-}
 
 fn definition() -> Value {
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});

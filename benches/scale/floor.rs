@@ -7,11 +7,12 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use harness::etcd_client::{KeyValue, Txn, TxnOp};
 
 use crate::cluster::Cluster;
+use crate::lists;
+use crate::outcome::Outcome;
 use crate::report::{FLOOR, Figure, medians, show_run};
 use crate::target::{Expected, FULL_TRANSACTION, IN_FLIGHT, Target, objects_prefix};
 use crate::trial::Trial;
 use crate::wait::bounded;
-use crate::{Outcome, lists};
 
 /// The values are those that `synced` wrote.
 pub async fn measure(cluster: &Cluster, synced: &Trial, runs: u32) -> Outcome<Vec<Figure>> {

@@ -7,8 +7,9 @@ use harness::etcd_client::WatchOptions;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
-use crate::Outcome;
-use crate::changes::{Change, serial_in};
+use crate::changes::Change;
+use crate::outcome::Outcome;
+use crate::serial::serial_in;
 use crate::target::{Target, objects_prefix};
 
 #[derive(Default)]

@@ -6,8 +6,9 @@ use harness::Kube;
 use harness::reqwest::Response;
 use prost::bytes::{Buf, Bytes};
 
-use crate::Outcome;
+use crate::api::get;
 use crate::cluster::Cluster;
+use crate::outcome::Outcome;
 use crate::report::{Figure, medians, show_run};
 use crate::wait::bounded;
 
@@ -34,12 +35,6 @@ async fn timed(label: &str, work: impl Future<Output = Outcome<()>>) -> Outcome<
     let started = Instant::now();
     bounded(work).await?;
     Ok(Figure::seconds(label, started.elapsed()))
-}
-
-pub async fn get(kube: &Kube, path: &str) -> Outcome<Response> {
-    let request = kube.http.get(format!("{}{path}", kube.url)).bearer_auth(&kube.token);
-    let reply = request.header("accept", "application/vnd.kubernetes.protobuf").send().await;
-    reply.and_then(Response::error_for_status).map_err(|error| error.to_string())
 }
 
 pub async fn drain(kube: &Kube, path: &str, page: Option<usize>, expected: usize) -> Outcome<()> {

@@ -2,20 +2,26 @@
 //! cluster, and compares them with what the two servers need by themselves.
 
 mod agents;
+mod api;
 mod changes;
 mod cluster;
 mod custom;
 mod floor;
+mod kinds;
 mod landings;
 mod lists;
 mod objects;
 mod options;
+mod outcome;
 mod pod;
 mod report;
+mod serial;
+mod step;
 mod steps;
 mod target;
 mod trial;
 mod wait;
+mod widgets;
 
 use std::process::ExitCode;
 
@@ -23,12 +29,10 @@ use clap::Parser;
 
 use crate::cluster::Cluster;
 use crate::objects::Shape;
-use crate::options::{Options, Step};
+use crate::options::Options;
 use crate::report::{Report, SERVERS};
+use crate::step::Step;
 use crate::trial::{Program, Trial};
-
-/// A figure, or why there is none.
-type Outcome<T> = Result<T, String>;
 
 #[tokio::main]
 async fn main() -> ExitCode {

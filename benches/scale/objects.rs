@@ -16,24 +16,6 @@ pub struct Shape {
     pub pods: usize,
 }
 
-/// A kind that the `contiv` schema reflects.
-pub struct Kind {
-    /// Under `/registry/`.
-    pub storage_folder: &'static str,
-    pub contiv_folder: &'static str,
-    pub path: &'static str,
-    pub seeded: usize,
-    /// The API server creates these by itself.
-    pub built_in: usize,
-    pub make: fn(Shape, usize) -> Value,
-}
-
-impl Kind {
-    pub fn count(&self) -> usize {
-        self.seeded + self.built_in
-    }
-}
-
 impl Shape {
     pub fn nodes(self) -> usize {
         self.pods.div_ceil(PODS_PER_NODE)
@@ -43,26 +25,12 @@ impl Shape {
         self.pods.div_ceil(PODS_PER_SERVICE)
     }
 
-    pub fn kinds(self) -> [Kind; 6] {
-        let kind = |storage_folder, contiv_folder, path, seeded, built_in, make: fn(Shape, usize) -> Value| Kind {
-            storage_folder,
-            contiv_folder,
-            path,
-            seeded,
-            built_in,
-            make,
-        };
-        let services = self.services();
-        let (namespaces, policies) =
-            (services.div_ceil(SERVICES_PER_NAMESPACE), services.div_ceil(SERVICES_PER_POLICY));
-        [
-            kind("namespaces", "namespace", "/api/v1/namespaces", namespaces, 4, namespace),
-            kind("minions", "node", "/api/v1/nodes", self.nodes(), 0, node),
-            kind("services/specs", "service", "/api/v1/services", services, 1, service),
-            kind("services/endpoints", "endpoints", "/api/v1/endpoints", services, 0, endpoints),
-            kind("networkpolicies", "policy", "/apis/networking.k8s.io/v1/networkpolicies", policies, 0, policy),
-            kind("pods", "pod", "/api/v1/pods", self.pods, 0, crate::pod::pod),
-        ]
+    pub fn namespaces(self) -> usize {
+        self.services().div_ceil(SERVICES_PER_NAMESPACE)
+    }
+
+    pub fn policies(self) -> usize {
+        self.services().div_ceil(SERVICES_PER_POLICY)
     }
 
     /// Neighbours are on different nodes, as a scheduler would spread them.
@@ -131,7 +99,7 @@ pub fn stored(object: Value, index: usize, rest: Value) -> Value {
     with(with(object, json!({"metadata": metadata})), rest)
 }
 
-fn namespace(_: Shape, index: usize) -> Value {
+pub fn namespace(_: Shape, index: usize) -> Value {
     let name = namespace_name(index);
     let rest = json!({
         "metadata": {"labels": {"kubernetes.io/metadata.name": name, "environment": "production"}},
@@ -141,7 +109,7 @@ fn namespace(_: Shape, index: usize) -> Value {
     stored(objects::namespace(&name), index, rest)
 }
 
-fn node(_: Shape, index: usize) -> Value {
+pub fn node(_: Shape, index: usize) -> Value {
     let (name, id) = (node_name(index), uid("machine", index));
     let resources = json!({"cpu": "16", "memory": "64Gi", "ephemeral-storage": "200Gi", "pods": "110"});
     let condition = |(kind, status)| json!({"type": kind, "status": status, "lastHeartbeatTime": CREATED, "lastTransitionTime": CREATED});
@@ -166,7 +134,7 @@ fn node(_: Shape, index: usize) -> Value {
     stored(objects::node(&name), index, rest)
 }
 
-fn service(_: Shape, index: usize) -> Value {
+pub fn service(_: Shape, index: usize) -> Value {
     let (name, ip) = (service_name(index), cluster_ip(index));
     let rest = json!({
         "metadata": {"labels": {"app": name}},
@@ -191,7 +159,7 @@ pub fn ip_address(_: Shape, service: usize) -> Value {
     stored(object, service, json!({"spec": {"parentRef": parent}}))
 }
 
-fn endpoints(shape: Shape, index: usize) -> Value {
+pub fn endpoints(shape: Shape, index: usize) -> Value {
     let address = |pod: Place| {
         let target = json!({"kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid});
         json!({"ip": pod.ip, "nodeName": pod.node, "targetRef": target})
@@ -202,7 +170,7 @@ fn endpoints(shape: Shape, index: usize) -> Value {
     stored(objects::endpoints(&namespace_of(index), &service_name(index)), index, json!({"subsets": [subset]}))
 }
 
-fn policy(_: Shape, index: usize) -> Value {
+pub fn policy(_: Shape, index: usize) -> Value {
     let service = index * SERVICES_PER_POLICY;
     let spec = json!({
         "podSelector": {"matchLabels": {"app": service_name(service)}},

@@ -4,8 +4,8 @@ use std::sync::OnceLock;
 
 use serde_json::{Map, Value, json};
 
-use crate::changes::{SERIAL_LABEL, serial_text};
 use crate::objects::{CREATED, Place, Shape, uid};
+use crate::serial::{SERIAL_LABEL, serial_text};
 
 const CONTAINERS: [(&str, u16); 2] = [("app", 8080), ("proxy", 9090)];
 

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use crate::Outcome;
-use crate::options::Step;
+use crate::outcome::Outcome;
+use crate::step::Step;
 
 /// The column for what the servers do with no reflector.
 pub const SERVERS: &str = "servers alone";

@@ -6,10 +6,10 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use harness::reqwest::Method;
 use tokio::time::{sleep, sleep_until};
 
-use crate::Outcome;
 use crate::changes::Change;
 use crate::cluster::Cluster;
 use crate::landings::Landings;
+use crate::outcome::Outcome;
 use crate::report::{COLD_SYNC, Figure, medians, show_run};
 use crate::target::Expected;
 use crate::trial::{Program, Trial};

@@ -6,8 +6,8 @@ use harness::etcd_client::GetOptions;
 use harness::{CONTIV, Etcd, Store};
 use tokio::time::sleep;
 
-use crate::Outcome;
 use crate::objects::Shape;
+use crate::outcome::Outcome;
 
 /// etcd's default limit on the operations in a transaction.
 pub const FULL_TRANSACTION: usize = 128;

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use harness::{Ksr, Launch, free_port};
 use tokio::time::sleep;
 
-use crate::Outcome;
 use crate::cluster::Cluster;
 use crate::landings::Landings;
+use crate::outcome::Outcome;
 use crate::report::Figure;
 use crate::target::{Expected, Target};
 use crate::wait::while_running;

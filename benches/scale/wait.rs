@@ -5,7 +5,7 @@ use std::time::Duration;
 use harness::Process;
 use tokio::time::{sleep, timeout};
 
-use crate::Outcome;
+use crate::outcome::Outcome;
 
 const PATIENCE: Duration = Duration::from_secs(120);
 

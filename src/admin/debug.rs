@@ -10,8 +10,7 @@ use axum::routing::{get, post};
 use pprof::protos::Message;
 use serde::Deserialize;
 
-use super::Admin;
-use super::routes::Shared;
+use super::state::{Admin, Shared};
 use crate::config::LogLevel;
 
 const LONGEST_PROFILE_SECONDS: u64 = 120;

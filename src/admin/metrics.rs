@@ -2,7 +2,7 @@
 
 use prometheus::{CounterVec, GaugeVec, HistogramOpts, HistogramVec, Opts, Registry, Result, TextEncoder};
 
-use super::Admin;
+use super::state::Admin;
 use crate::status::{Counters, ReflectorStatus, State, Status};
 
 type Reading = fn(&ReflectorStatus) -> f64;

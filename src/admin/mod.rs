@@ -6,12 +6,12 @@ mod metrics;
 mod page;
 mod routes;
 mod server;
+mod state;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
-use prometheus::HistogramVec;
+use state::Admin;
 use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::Instant;
 
@@ -19,35 +19,6 @@ use crate::config::Http;
 use crate::engine::Controls;
 use crate::logging::Logging;
 use crate::status::Status;
-
-struct Admin {
-    settings: Http,
-    status: watch::Receiver<(Status, Instant)>,
-    resync: Arc<Notify>,
-    commit_seconds: HistogramVec,
-    logging: Logging,
-}
-
-impl Admin {
-    /// The engine's last word, except that one that has stalled is not ready.
-    fn status(&self) -> Status {
-        let mut status = self.status.borrow().0.clone();
-        if let Some(stall) = self.stall() {
-            status.ready = false;
-            status.not_ready.insert(0, stall);
-        }
-        status
-    }
-
-    fn stall(&self) -> Option<String> {
-        self.stalled_for().map(|quiet| format!("stalled: no progress for {} s", quiet.as_secs()))
-    }
-
-    /// For how long the engine has published nothing, if that is too long.
-    fn stalled_for(&self) -> Option<Duration> {
-        Some(self.status.borrow().1.elapsed()).filter(|quiet| *quiet > self.settings.stall_timeout)
-    }
-}
 
 /// Gives the engine's side, and a receiver that fails if the thread ends.
 pub fn start(settings: &Http, logging: Logging) -> Result<(Controls, oneshot::Receiver<()>)> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use axum::extract::{Request, State};
+use axum::extract::Request;
 use axum::http::{StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{Html, IntoResponse, Response};
@@ -13,10 +13,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 use subtle::ConstantTimeEq;
 
-use super::{Admin, debug, metrics, page};
+use super::state::{Admin, Shared};
+use super::{debug, metrics, page};
 use crate::text::{printable, printable_json, unix_millis};
-
-pub type Shared = State<Arc<Admin>>;
 
 pub fn router(admin: Arc<Admin>) -> Router {
     let router = Router::new()

@@ -12,7 +12,8 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::either::Either;
 
-use super::{Admin, routes};
+use super::routes;
+use super::state::Admin;
 
 /// For a handshake, for a request's headers, and between requests.
 const PATIENCE: Duration = Duration::from_secs(10);

@@ -6,13 +6,13 @@ use anyhow::Result;
 use serde::Serialize;
 use serde_json::json;
 
-use super::Answer;
+use super::answer::Answer;
 use super::output::{self, Output, Progress, Table};
 use crate::config::Settings;
-use crate::engine::OWNED_PREFIX_MARKER;
-use crate::schema::{Family, GAUGES_KEY, Reflector, homes};
+use crate::etcd::{Connection, Error};
+use crate::keyspace::{contiv, marker};
+use crate::reflector::{Family, Reflector, homes};
 use crate::source::{Api, Failure, Verb, try_access};
-use crate::store::{Connection, Error};
 
 #[derive(Serialize)]
 struct Check {
@@ -130,7 +130,7 @@ impl Findings {
             self.add(prefix, outcome.map_err(|error| if error == Error::Denied { cure } else { error.to_string() }));
         }
         for reflector in reflectors.iter().filter(|each| matches!(each.family, Family::Custom { adopt: false })) {
-            let record = connection.get(reflector.status_prefix().unwrap_or_default() + OWNED_PREFIX_MARKER).await;
+            let record = connection.get(reflector.status_prefix().unwrap_or_default() + marker::CLAIM).await;
             let owned = record.is_ok_and(|record| record.is_some_and(|kv| kv.value() == reflector.prefix.as_bytes()));
             if !owned && connection.count(&reflector.prefix).await.is_ok_and(|keys| keys > 0) {
                 let why = format!(
@@ -162,11 +162,11 @@ impl Findings {
 }
 
 fn needed_prefixes(reflectors: &[Reflector]) -> Vec<String> {
-    let mut prefixes: BTreeSet<_> = homes(reflectors).into_iter().map(|home| home.0).collect();
+    let mut prefixes: BTreeSet<_> = homes(reflectors).into_iter().map(|home| home.path().to_owned()).collect();
     for reflector in reflectors {
         prefixes.insert(reflector.prefix.clone());
         if let Family::Contiv { cleans_up_nodes, .. } = reflector.family {
-            prefixes.insert(if cleans_up_nodes { "/vnf-agent/" } else { GAUGES_KEY }.to_owned());
+            prefixes.insert(if cleans_up_nodes { contiv::AGENTS } else { contiv::GAUGES }.to_owned());
         }
     }
     // In order, a prefix comes just before those that it covers.

@@ -9,13 +9,13 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::Answer;
+use super::answer::Answer;
 use super::output::{self, Output, Progress, Table};
 use crate::config::Settings;
 use crate::engine::{Feeds, Journal, Reflection};
-use crate::schema::Reflector;
+use crate::etcd::{Connection, Sighting};
+use crate::reflector::Reflector;
 use crate::source::Api;
-use crate::store::{Connection, Sighting};
 
 /// Changes that are on their way to etcd are no difference, so one is looked at again after this long.
 const SETTLE: Duration = Duration::from_secs(1);
@@ -47,7 +47,7 @@ struct Sides {
 pub async fn diff(settings: &Settings, reflectors: Vec<Reflector>, output: Output) -> Result<Answer> {
     let api = Rc::new(Api::new(settings.kubernetes.clone()).await?);
     let mut sides = Sides {
-        connection: super::connect(settings, &reflectors[0]).await?,
+        connection: settings.etcd.connect(&reflectors[0].prefix).await?,
         feeds: Feeds::start(&api, &reflectors),
         reflections: reflectors.into_iter().map(|reflector| Reflection::new(reflector, settings.encoding)).collect(),
         progress: Progress::new(),

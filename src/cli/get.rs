@@ -4,13 +4,14 @@ use anyhow::{Result, anyhow, ensure};
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::Answer;
+use super::answer::Answer;
 use super::output::{self, Output, Progress, Table};
 use crate::client::follow::{Follower, Update};
 use crate::config::Settings;
-use crate::schema::{Layout, Reflector};
+use crate::keyspace::Layout;
+use crate::reflector::Reflector;
 use crate::source::Target;
-use crate::text::suggestion;
+use crate::spelling::suggestion;
 
 #[derive(Args)]
 pub struct Query {
@@ -43,7 +44,7 @@ struct Item {
 
 pub async fn get(settings: &Settings, reflectors: Vec<Reflector>, query: Query) -> Result<Answer> {
     let view = View::new(reflectors, query)?;
-    let connection = super::connect(settings, &view.reflector).await?;
+    let connection = settings.etcd.connect(&view.reflector.prefix).await?;
     let (mut pages, mut items, mut progress) = (connection.pages(&view.prefix(), 0), Vec::new(), Progress::new());
     while let Some(page) = pages.next().await? {
         items.extend(page.iter().filter_map(|kv| view.item(kv.key(), Some(kv.value()))));
@@ -64,7 +65,7 @@ pub async fn get(settings: &Settings, reflectors: Vec<Reflector>, query: Query) 
 pub async fn watch(settings: &Settings, reflectors: Vec<Reflector>, query: Query) -> Result<Answer> {
     let view = View::new(reflectors, query)?;
     // A wrong address should be an error, not a wait.
-    super::connect(settings, &view.reflector).await?;
+    settings.etcd.connect(&view.reflector.prefix).await?;
     let (follower, mut updates) = Follower::new(settings.etcd.clone(), view.prefix(), view.reflector.status_prefix());
     tokio::spawn(follower.run());
     let (mut table, mut was_stale) = (Table::default(), false);

@@ -1,5 +1,6 @@
 //! The command line. Every command loads the same settings, and so sees the same reflectors.
 
+mod answer;
 mod check;
 mod diff;
 mod get;
@@ -10,13 +11,13 @@ mod status;
 
 use std::process::ExitCode;
 
+use answer::Answer;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 use output::Output;
 
 use crate::config::{Flags, Settings, with_double_dashes};
-use crate::schema::{self, Reflector};
-use crate::store::Connection;
+use crate::reflector;
 use crate::text::printable;
 
 const EXIT_CODES: &str = "\
@@ -55,19 +56,6 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-/// What a command found, when it could find out.
-#[derive(Clone, Copy)]
-enum Answer {
-    Yes,
-    No,
-}
-
-impl From<bool> for Answer {
-    fn from(yes: bool) -> Self {
-        if yes { Self::Yes } else { Self::No }
-    }
-}
-
 pub fn main() -> ExitCode {
     match execute(Cli::parse_from(with_double_dashes(std::env::args_os()))) {
         Ok(Answer::Yes) => ExitCode::SUCCESS,
@@ -88,7 +76,7 @@ fn execute(cli: Cli) -> Result<Answer> {
         return Ok(Answer::Yes);
     }
     let settings = Settings::load(cli.flags)?;
-    let reflectors = schema::reflectors(&settings)?;
+    let reflectors = reflector::reflectors(&settings)?;
     if !matches!(command, Command::Run) {
         settings.warnings.iter().for_each(|warning| output::note(&format!("warning: {}", printable(warning))));
     }
@@ -112,8 +100,4 @@ fn execute(cli: Cli) -> Result<Answer> {
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     answer
-}
-
-async fn connect(settings: &Settings, reflector: &Reflector) -> Result<Connection> {
-    Ok(settings.etcd.connect(&reflector.prefix).await?)
 }

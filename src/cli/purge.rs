@@ -5,14 +5,14 @@ use clap::Args;
 use serde::Serialize;
 use serde_json::json;
 
-use super::Answer;
+use super::answer::Answer;
 use super::output::{self, Output, Progress, Table};
 use crate::config::{Schema, Settings};
-use crate::engine::OWNED_PREFIX_MARKER;
-use crate::keyspace::status_prefix;
-use crate::schema::{CONTIV_HOME, GAUGES_KEY, Reflector, check_custom_prefix, every_built_in};
-use crate::store::{Connection, Home, Span, Vote, candidates};
-use crate::text::suggestion;
+use crate::etcd::{Connection, Span};
+use crate::keyspace::{Home, contiv};
+use crate::leader::{Candidacy, candidates};
+use crate::reflector::{Reflector, check_custom_prefix, every_built_in};
+use crate::spelling::suggestion;
 
 #[derive(Args)]
 pub struct Request {
@@ -39,19 +39,19 @@ struct Holding {
 }
 
 pub async fn purge(settings: &Settings, reflectors: &[Reflector], request: Request) -> Result<Answer> {
-    let connection = super::connect(settings, &reflectors[0]).await?;
+    let connection = settings.etcd.connect(&reflectors[0].prefix).await?;
     let mut holdings = choose(holdings(settings, &connection, &request.only).await?, &request.only)?;
     for holding in &mut holdings {
         holding.keys = connection.count(&holding.prefix).await?;
     }
     let mut homes: Vec<_> = holdings.iter().map(|holding| holding.home.clone()).collect();
     homes.dedup();
-    let mut alive = candidates(&connection, &homes).await?.0.first().map(Vote::name);
+    let mut alive = candidates(&connection, &homes).await?.0.first().map(Candidacy::name);
     if request.yes && alive.is_none() {
         let mut progress = Progress::new();
         for holding in &holdings {
             progress.show(|| format!("deleting {}", holding.prefix));
-            if !connection.delete_unless_contested(&holding.spans, &holding.home).await? {
+            if !connection.delete_unless_contested(&holding.spans, &holding.home.election()).await? {
                 alive = Some("an instance that has just started".to_owned());
                 break;
             }
@@ -86,7 +86,7 @@ pub async fn purge(settings: &Settings, reflectors: &[Reflector], request: Reque
 /// Built-in reflectors count whether they are on or not. A custom one counts if etcd records that ksr owns its prefix.
 async fn holdings(settings: &Settings, connection: &Connection, only: &[String]) -> Result<Vec<Holding>> {
     let holding = |reflector: String, prefix: String, home: Home, markers: Option<String>| {
-        let records = [home.progress(), home.owners()].map(|folder| format!("{folder}{reflector}/"));
+        let records = [home.progress(&reflector), home.owners(&reflector)];
         let spans = markers.into_iter().chain([prefix.clone()]).chain(records).map(Span::Prefix).collect();
         Holding { reflector, prefix, keys: 0, home, spans }
     };
@@ -97,13 +97,13 @@ async fn holdings(settings: &Settings, connection: &Connection, only: &[String])
             holdings.push(holding(reflector.name, reflector.prefix, reflector.home, markers));
         }
         if *schema == Schema::Contiv {
-            let (reflector, home) = ("contiv/gauges".to_owned(), Home(CONTIV_HOME.to_owned()));
+            let (reflector, home) = ("contiv/gauges".to_owned(), Home::contiv());
             holdings.push(Holding {
                 reflector,
-                prefix: GAUGES_KEY.into(),
+                prefix: contiv::GAUGES.into(),
                 keys: 0,
                 home,
-                spans: vec![Span::Key(GAUGES_KEY.into())],
+                spans: vec![Span::Key(contiv::GAUGES.into())],
             });
         }
     }
@@ -111,17 +111,14 @@ async fn holdings(settings: &Settings, connection: &Connection, only: &[String])
     if settings.schemas == [Schema::Contiv] && settings.custom.is_empty() && only.is_empty() {
         return Ok(holdings);
     }
-    let records = status_prefix(&settings.cluster_prefix, "custom");
-    for kv in connection.read_all(&records).await?.0 {
-        let name = kv
-            .key_str()
-            .ok()
-            .and_then(|key| key.strip_prefix(&records)?.strip_suffix(OWNED_PREFIX_MARKER)?.strip_suffix('/'));
+    for kv in connection.read_all(&settings.home.custom_status()).await?.0 {
+        let name = kv.key_str().ok().and_then(|key| settings.home.claimant(key));
         if let (Some(name), Ok(prefix)) = (name, kv.value_str())
             && check_custom_prefix(prefix, settings, &[]).is_ok()
         {
-            let (markers, home) = (format!("{records}{name}/"), Home(settings.cluster_prefix.clone()));
-            holdings.push(holding(format!("custom/{name}"), prefix.to_owned(), home, Some(markers)));
+            let name = format!("custom/{name}");
+            let markers = settings.home.status(&name);
+            holdings.push(holding(name, prefix.to_owned(), settings.home.clone(), Some(markers)));
         }
     }
     Ok(holdings)

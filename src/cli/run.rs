@@ -3,10 +3,10 @@
 use anyhow::{Result, ensure};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::Answer;
+use super::answer::Answer;
 use crate::config::Settings;
 use crate::logging::Logging;
-use crate::schema::Reflector;
+use crate::reflector::Reflector;
 use crate::source::Api;
 use crate::{admin, engine};
 

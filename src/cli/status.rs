@@ -3,21 +3,22 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::Answer;
+use super::answer::Answer;
 use super::output::{self, Output, Table};
 use crate::config::Settings;
-use crate::schema::{Reflector, homes};
+use crate::etcd::Error;
+use crate::leader::{Candidacy, candidates};
+use crate::reflector::{Reflector, homes};
 use crate::status::{Report, Summary};
-use crate::store::{Error, Vote, candidates};
 
 pub async fn status(settings: &Settings, reflectors: &[Reflector], output: Output) -> Result<Answer> {
-    let (connection, homes) = (super::connect(settings, &reflectors[0]).await?, homes(reflectors));
+    let (connection, homes) = (settings.etcd.connect(&reflectors[0].prefix).await?, homes(reflectors));
     let alarms = connection.health().await.map(|(_, alarms)| alarms).unwrap_or_default();
     let (mut leaders, mut standbys, mut summaries) = (Vec::new(), Vec::new(), Vec::new());
     let (keys, _) = candidates(&connection, &homes).await?;
     for key in &keys {
-        let names = if Vote::first_rival(key, &keys).is_none() { &mut leaders } else { &mut standbys };
-        names.push(Vote::name(key));
+        let names = if Candidacy::first_rival(key, &keys).is_none() { &mut leaders } else { &mut standbys };
+        names.push(Candidacy::name(key));
     }
     leaders.dedup();
     standbys.dedup();

@@ -8,10 +8,10 @@ use etcd_client::{KeyValue, WatchResponse};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
 
-use crate::keyspace::{COMPLETE, LIVE};
+use crate::etcd::{Connection, Error, Etcd, Watch, changes};
+use crate::keyspace::marker::{COMPLETE, LIVE};
 use crate::messages::{decode, v1};
 use crate::retry::Retry;
-use crate::store::{Connection, Error, Etcd, Watch, changes};
 
 /// Why the objects may be out of date.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]

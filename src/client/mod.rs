@@ -28,9 +28,9 @@ use follow::{Follower, Update};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
-use crate::keyspace::{DEFAULT_CLUSTER, DEFAULT_ROOT, PODS_BY_NODE, cluster_prefix, status_prefix};
+use crate::etcd::{Etcd, Password};
+use crate::keyspace::{DEFAULT_CLUSTER, DEFAULT_ROOT, Home, PODS_BY_NODE};
 use crate::messages::{decode, v1};
-use crate::store::{Etcd, Password};
 
 /// A setting that cannot work. Trouble with etcd is not an error: it comes as [`Event::Stale`].
 #[derive(Debug, thiserror::Error)]
@@ -41,7 +41,7 @@ pub struct Error(String);
 #[derive(Clone, Debug)]
 pub struct Client {
     etcd: Etcd,
-    cluster_prefix: String,
+    home: Home,
 }
 
 impl Client {
@@ -52,12 +52,12 @@ impl Client {
         if etcd.endpoints.is_empty() {
             return Err(Error("give at least one etcd endpoint".to_owned()));
         }
-        Self { etcd, cluster_prefix: String::new() }.with_cluster(DEFAULT_ROOT, DEFAULT_CLUSTER)
+        Ok(Self { etcd, home: Home::v1(DEFAULT_ROOT, DEFAULT_CLUSTER).map_err(Error)? })
     }
 
     /// The reflector's `--root` and `--cluster`, if they are not `/ksr` and `default`.
     pub fn with_cluster(mut self, root: &str, cluster: &str) -> Result<Self, Error> {
-        self.cluster_prefix = cluster_prefix(root, cluster).map_err(Error)?;
+        self.home = Home::v1(root, cluster).map_err(Error)?;
         Ok(self)
     }
 
@@ -95,12 +95,11 @@ impl Client {
     }
 
     fn follow<R: Resource>(&self, resource: &str, folder: Option<&str>) -> Watch<R> {
-        let all = format!("{}{resource}/", self.cluster_prefix);
+        let all = self.home.objects(resource);
         let prefix = folder.map_or_else(|| all.clone(), |folder| format!("{all}{folder}/"));
         // Keys are `namespace/name` however they were chosen.
         let hidden = if resource == PODS_BY_NODE { prefix.len() } else { all.len() };
-        let (follower, updates) =
-            Follower::new(self.etcd.clone(), prefix, Some(status_prefix(&self.cluster_prefix, resource)));
+        let (follower, updates) = Follower::new(self.etcd.clone(), prefix, Some(self.home.status(resource)));
         Watch {
             task: tokio::spawn(follower.run()),
             updates,

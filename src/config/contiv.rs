@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::file::File;
 use super::flags::ContivFlags;
 use super::yaml::{self, Booleans, Period};
-use crate::text::suggestion;
+use crate::spelling::suggestion;
 
 pub const DEFAULT_KUBECONFIG: &str = "/etc/kubernetes/admin.conf";
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail, ensure};
 
 use super::file;
-use crate::store::tls::TlsFiles;
-use crate::store::{Endpoint, Etcd, Password};
+use crate::etcd::{Endpoint, Etcd, Password};
+use crate::tls::TlsFiles;
 
 pub fn connection(section: file::Etcd) -> Result<Etcd> {
     let listed = section.endpoints.unwrap_or_else(|| vec!["127.0.0.1:2379".to_owned()]);

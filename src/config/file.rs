@@ -7,8 +7,8 @@ use anyhow::Result;
 use clap::ValueEnum;
 use serde::Deserialize;
 
+use super::selection::{Namespaces, ResourceChoice};
 use super::yaml::{self, Booleans, Period};
-use super::{Namespaces, ResourceChoice};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]

@@ -6,9 +6,8 @@ use std::path::PathBuf;
 use clap::Args;
 use clap::builder::BoolishValueParser;
 
-use super::file::File;
+use super::file::{Encoding, File, LogFormat, LogLevel, Schema};
 use super::yaml::Period;
-use super::{Encoding, LogFormat, LogLevel, Schema};
 
 #[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Settings")]

@@ -9,7 +9,7 @@ use rustls::ServerConfig;
 use rustls::server::WebPkiClientVerifier;
 
 use super::file;
-use crate::store::tls;
+use crate::tls;
 
 // Either of two files may have given a value, and they name the fields differently.
 const LISTEN: &str = "listen (endpoint in http.conf)";

@@ -20,9 +20,9 @@ pub use flags::{Flags, with_double_dashes};
 pub use http::Http;
 pub use selection::{Namespaces, ResourceChoice};
 
-use crate::keyspace::{DEFAULT_CLUSTER, DEFAULT_ROOT, cluster_prefix};
+use crate::etcd::Etcd;
+use crate::keyspace::{DEFAULT_CLUSTER, DEFAULT_ROOT, Home};
 use crate::source::Cluster;
-use crate::store::Etcd;
 
 pub struct Settings {
     file: Option<PathBuf>,
@@ -32,7 +32,7 @@ pub struct Settings {
     pub schemas: Vec<Schema>,
     pub root: String,
     /// `<root>/v1/<cluster>/`
-    pub cluster_prefix: String,
+    pub home: Home,
     pub encoding: Encoding,
     pub annotations: Vec<String>,
     pub namespaces: Namespaces,
@@ -77,7 +77,7 @@ impl Settings {
         Ok(Self {
             warnings,
             schemas,
-            cluster_prefix: cluster_prefix(&root, cluster).map_err(|why| anyhow!("{}: {why}", origins(&None)))?,
+            home: Home::v1(&root, cluster).map_err(|why| anyhow!("{}: {why}", origins(&None)))?,
             root,
             encoding: file.encoding.unwrap_or(Encoding::Protobuf),
             annotations: file.annotations,

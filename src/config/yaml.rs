@@ -8,7 +8,7 @@ use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
-use crate::text::suggestion;
+use crate::spelling::suggestion;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 

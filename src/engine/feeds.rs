@@ -6,7 +6,7 @@ use tokio::sync::{Notify, mpsc};
 use tokio::task::{JoinError, JoinSet};
 
 use super::{Journal, Reflection};
-use crate::schema::Reflector;
+use crate::reflector::Reflector;
 use crate::source::{Api, Event, Scope, Target, Watcher};
 
 /// Decoded objects that may wait for the engine. Beyond it, the watches wait instead.

@@ -2,15 +2,10 @@
 //! withdrawn and repaired like any others.
 
 use crate::config::Encoding;
-use crate::keyspace::{COMPLETE, LIVE};
+use crate::keyspace::marker::{CLAIM, COMPLETE, LIVE, RESOURCE};
 use crate::ledger::{Entry, Ledger, Owner};
 use crate::messages::v1::{Complete, Live};
-use crate::schema::{Family, Reflector};
-
-/// Records that a custom reflector owns its prefix.
-pub const PREFIX: &str = "prefix";
-/// Records that its resource has been served, which tells one that was removed from a misspelt one.
-const RESOURCE: &str = "resource";
+use crate::reflector::{Family, Reflector};
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Completeness {
@@ -64,7 +59,7 @@ impl Markers {
             entries.push((LIVE.into(), self.encoding.encode(&Live { leader: leader.to_owned(), since_unix_ms }).ok()));
         }
         if let Family::Custom { .. } = reflector.family {
-            entries.push((PREFIX.into(), verdict.owns_prefix.then(|| reflector.prefix.clone().into())));
+            entries.push((CLAIM.into(), verdict.owns_prefix.then(|| reflector.prefix.clone().into())));
             let resource = (verdict.owns_prefix && verdict.was_served).then(|| reflector.target.to_string().into());
             entries.push((RESOURCE.into(), resource));
         }
@@ -76,7 +71,7 @@ impl Markers {
     }
 
     pub fn records_prefix(&self, reflector: &Reflector) -> bool {
-        self.ledger.holds(PREFIX, reflector.prefix.as_bytes())
+        self.ledger.holds(CLAIM, reflector.prefix.as_bytes())
     }
 
     pub fn records_resource(&self, reflector: &Reflector) -> bool {

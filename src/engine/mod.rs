@@ -21,7 +21,6 @@ use std::time::{Duration, SystemTime};
 
 pub use feeds::Feeds;
 pub use journal::Journal;
-pub use markers::PREFIX as OWNED_PREFIX_MARKER;
 use prometheus::HistogramVec;
 pub use reflection::Reflection;
 use term::Term;
@@ -29,10 +28,10 @@ use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
 
 use crate::config::Settings;
-use crate::schema::{self, Reflector};
+use crate::leader::{Campaign, Candidate, Error, Role};
+use crate::reflector::{self, Reflector};
 use crate::source::Api;
 use crate::status::{Link, State, Status};
-use crate::store::{Candidate, Error, Monitor, Role};
 use crate::text::unix_millis;
 
 /// For what is due by the clock: retries, the snapshot, the heartbeat. No change waits for it.
@@ -73,8 +72,8 @@ struct Rival {
 pub async fn run(settings: &Settings, reflectors: Vec<Reflector>, api: Api, controls: Controls, stop: impl Future) {
     let identity = format!("{}/{}", gethostname::gethostname().to_string_lossy(), std::process::id());
     let prefixes = reflectors.iter().map(|reflector| reflector.prefix.clone()).collect();
-    let candidate = Candidate::new(schema::homes(&reflectors), identity.clone(), prefixes, settings.lease);
-    let (mut monitor, mut roles) = Monitor::new(settings.etcd.clone(), candidate, settings.auto_compact);
+    let candidate = Candidate::new(reflector::homes(&reflectors), identity.clone(), prefixes, settings.lease);
+    let (mut campaign, mut roles) = Campaign::new(settings.etcd.clone(), candidate, settings.auto_compact);
 
     let api = Rc::new(api);
     let endpoints: Vec<_> = settings.etcd.endpoints.iter().map(ToString::to_string).collect();
@@ -88,7 +87,7 @@ pub async fn run(settings: &Settings, reflectors: Vec<Reflector>, api: Api, cont
         reflections: reflectors.into_iter().map(|reflector| Reflection::new(reflector, settings.encoding)).collect(),
         term: None,
         etcd: Link { address: endpoints.join(", "), ..Link::default() },
-        cut_off: monitor.cut_off.clone(),
+        cut_off: campaign.cut_off.clone(),
         rival: None,
         journal: Journal::default(),
         published_states: Vec::new(),
@@ -105,10 +104,10 @@ pub async fn run(settings: &Settings, reflectors: Vec<Reflector>, api: Api, cont
     };
     tokio::select! {
         () = work => {}
-        never = monitor.run() => match never {},
+        never = campaign.run() => match never {},
     }
     drop(engine);
-    monitor.resign().await;
+    campaign.resign().await;
 }
 
 impl Engine<'_> {

@@ -3,10 +3,8 @@
 
 use std::collections::HashMap;
 
+use crate::keyspace::{owner_record, split_owner_record};
 use crate::ledger::{Entry, Ledger, ObjectId, Owner};
-
-/// A record is the key, this, and the object. No key has an empty part, so it splits only one way.
-const SEPARATOR: &str = "//";
 
 pub struct Owners {
     pub ledger: Ledger,
@@ -22,7 +20,7 @@ impl Owners {
 
     pub fn converted(&mut self, part: usize, owner: &Owner, entries: &[Entry]) {
         self.unknown.remove(&owner.id);
-        let record = |(key, _): &Entry| ([key, SEPARATOR, &owner.id].concat(), Some(Vec::new()));
+        let record = |(key, _): &Entry| (owner_record(key, &owner.id), Some(Vec::new()));
         self.ledger.apply(part, owner, entries.iter().map(record).collect());
     }
 
@@ -56,7 +54,7 @@ impl Owners {
         let unknown = std::mem::take(&mut self.unknown);
         let recorded = self.ledger.stored_keys().filter_map(|record| {
             let record = str::from_utf8(record).ok()?;
-            let (key, id) = record.split_once(SEPARATOR)?;
+            let (key, id) = split_owner_record(record)?;
             Some((unknown.get(id)?, key.to_owned(), record.to_owned()))
         });
         for (owner, key, record) in recorded.collect::<Vec<_>>() {

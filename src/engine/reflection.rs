@@ -8,7 +8,7 @@ use super::markers::{Completeness, Markers, Verdict};
 use super::owners::Owners;
 use crate::config::Encoding;
 use crate::ledger::{Key, Ledger, Note, Owner};
-use crate::schema::{Family, Reflector};
+use crate::reflector::{Family, Reflector};
 use crate::source::{Event, Failure, Item};
 use crate::status::{Counters, State};
 

@@ -4,8 +4,9 @@ use serde_json::{Map, Value};
 use tokio::time::Instant;
 
 use super::{Engine, Reflection};
+use crate::keyspace::{Home, contiv};
 use crate::ledger::Note;
-use crate::schema::{CONTIV_HOME, Family, GAUGES_KEY};
+use crate::reflector::Family;
 use crate::source::Failure;
 use crate::status::{Link, Problem, ProblemKind, ReflectorStatus, Report, State, Status, Summary};
 
@@ -115,15 +116,15 @@ impl Engine<'_> {
 
     /// The keys that describe this leader, for `ksr status` and for Contiv-VPP's tools.
     pub(super) fn reports(&self) -> Vec<(String, Vec<u8>)> {
-        let homes = crate::schema::homes(self.reflections.iter().map(|reflection| &reflection.reflector));
+        let homes = crate::reflector::homes(self.reflections.iter().map(|reflection| &reflection.reflector));
         let mut reports = Vec::new();
         for home in homes {
             let at_home = self.reflections.iter().filter(|reflection| reflection.reflector.home == home);
             let reflectors = at_home.map(|reflection| self.summary(reflection)).collect();
             let report = Report { identity: self.identity.clone(), version: VERSION.to_owned(), reflectors };
             reports.push((home.reports(), serde_json::to_vec(&report).unwrap_or_default()));
-            if home.0 == CONTIV_HOME {
-                reports.push((GAUGES_KEY.to_owned(), Value::Object(self.gauges()).to_string().into()));
+            if home == Home::contiv() {
+                reports.push((contiv::GAUGES.to_owned(), Value::Object(self.gauges()).to_string().into()));
             }
         }
         reports

@@ -14,11 +14,12 @@ use tokio::time::{Instant, sleep};
 
 use super::feeds::pass_on_panic;
 use super::{Engine, Journal, Reflection};
-use crate::keyspace::LIVE;
+use crate::etcd::{self, Sighting};
+use crate::keyspace::marker::LIVE;
+use crate::leader::{self, Error, Leadership, Operation};
 use crate::ledger::{BatchLimits, Change, Ledger, Write};
-use crate::schema::Family;
+use crate::reflector::Family;
 use crate::status::ByChange;
-use crate::store::{self, Error, Leadership, Operation, Sighting};
 use crate::text::unix_millis;
 
 /// etcd's defaults, less room for the progress record and the framing. They shrink if etcd objects.
@@ -74,7 +75,7 @@ struct Lane {
 
 pub enum News {
     Seen(usize, Sighting),
-    CannotRead(usize, Error),
+    CannotRead(usize, etcd::Error),
     Written(Batch, Result<i64, Error>),
     Reported(Result<Vec<(String, Vec<u8>)>, Error>),
 }
@@ -145,7 +146,7 @@ impl Term {
         self.tasks.spawn_local(async move {
             loop {
                 let tell = async |sighting| drop(sender.send(News::Seen(index, sighting)).await);
-                let error = store::mirror(&leadership.connection, &path, period, &read_again, tell).await;
+                let error = etcd::mirror(&leadership.connection, &path, period, &read_again, tell).await;
                 drop(sender.send(News::CannotRead(index, error)).await);
                 sleep(RETRY_AFTER_REFUSAL).await;
             }
@@ -187,8 +188,8 @@ impl Term {
             News::CannotRead(index, error) => {
                 let reflection = &mut reflections[self.prefixes[index].reflection];
                 reflection.counters.read_errors += 1;
-                if error != Error::Denied {
-                    return Err(error);
+                if error != etcd::Error::Denied {
+                    return Err(error.into());
                 }
                 reflection.store_error = Some(format!("reading {}: {error}", self.prefixes[index].path));
             }
@@ -201,7 +202,7 @@ impl Term {
                 match outcome {
                     Ok(written) => self.reported.extend(written),
                     // Objects do not depend on it.
-                    Err(Error::Denied | Error::TooLarge) => {}
+                    Err(Error::Etcd(etcd::Error::Denied | etcd::Error::TooLarge)) => {}
                     Err(error) => return Err(error),
                 }
             }
@@ -237,16 +238,20 @@ impl Term {
             Err(error) => error,
         };
         match (&error, writes) {
-            (Error::TooManyOperations, [_, _, ..]) => self.limits.writes = self.limits.writes.min(writes.len() / 2),
-            (Error::TooLarge, [_, _, ..]) => self.limits.bytes = self.limits.bytes.min(batch.bytes / 2),
-            (Error::TooLarge, [write]) => {
+            (Error::Etcd(etcd::Error::TooManyOperations), [_, _, ..]) => {
+                self.limits.writes = self.limits.writes.min(writes.len() / 2)
+            }
+            (Error::Etcd(etcd::Error::TooLarge), [_, _, ..]) => {
+                self.limits.bytes = self.limits.bytes.min(batch.bytes / 2)
+            }
+            (Error::Etcd(etcd::Error::TooLarge), [write]) => {
                 count(&mut reflection.counters.write_errors, counted);
                 prefix.ledger(reflection).refused(write);
                 let object = reflection.ledger.owners(&write.key).next().map_or("", |id| id);
                 journal.not_stored(&reflection.reflector.name, object, &super::report::too_large(batch.bytes));
                 return Ok(());
             }
-            (Error::Denied | Error::TooManyOperations, _) => {
+            (Error::Etcd(etcd::Error::Denied | etcd::Error::TooManyOperations), _) => {
                 count(&mut reflection.counters.write_errors, counted);
                 prefix.paused_until = Some(Instant::now() + RETRY_AFTER_REFUSAL);
                 reflection.store_error = Some(format!("writing {}: {error}", prefix.path));
@@ -321,7 +326,7 @@ impl Term {
                 let _ = limiter.until_n_ready(keys).await;
             }
             let outcome = async {
-                store::clean_up_nodes(&leadership, &path, &nodes).await?;
+                leader::clean_up_nodes(&leadership, &path, &nodes).await?;
                 leadership.write(operations).await
             };
             drop(sender.send(News::Written(batch, outcome.await)).await);
@@ -363,7 +368,7 @@ impl Ledger {
         match sighting {
             Sighting::Page(page, revision) => page.iter().for_each(|kv| observe(kv.key(), Some(kv.value()), *revision)),
             Sighting::Changes(reply) => {
-                store::changes(reply).for_each(|(key, value, revision)| observe(key, value, revision))
+                etcd::changes(reply).for_each(|(key, value, revision)| observe(key, value, revision))
             }
             Sighting::ReadStarted(revision) => self.read_started(*revision),
             Sighting::ReadFinished => self.read_finished(),

@@ -25,7 +25,7 @@ impl Cluster {
     /// Reads the files anew, so that replaced credentials take effect. Gives the server's address too.
     pub(super) async fn client(&self) -> Result<(kube::Client, String), String> {
         // Fails only if one is installed already.
-        let _ = std::sync::Arc::unwrap_or_clone(crate::store::tls::provider()).install_default();
+        let _ = std::sync::Arc::unwrap_or_clone(crate::tls::provider()).install_default();
         let (origin, config) = match self.files()? {
             Some(files) => {
                 let names: Vec<_> = files.iter().map(|file| file.display().to_string()).collect();

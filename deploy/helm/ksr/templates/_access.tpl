@@ -1,6 +1,6 @@
 {{/*
 What ksr will watch, as JSON: {namespace: [resource.group]}, where "" is the whole cluster.
-It follows `is_on` in src/schema/registry.rs; tests/install compares the two.
+It follows `is_on` in src/reflector/registry.rs; tests/install compares the two.
 */}}
 {{- define "ksr.access" -}}
 {{- $config := .Values.config -}}

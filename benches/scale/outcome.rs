@@ -1,0 +1,4 @@
+//! What every step gives.
+
+/// A figure, or why there is none.
+pub type Outcome<T> = Result<T, String>;

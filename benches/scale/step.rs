@@ -1,0 +1,40 @@
+//! What can be measured.
+
+use std::fmt;
+
+use clap::ValueEnum;
+
+/// In the order that they run.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+pub enum Step {
+    /// From the start of the process until an empty etcd has every key
+    Cold,
+    /// Peak and steady memory after a cold sync
+    Memory,
+    /// The API server just sending the lists, plus etcd just taking the values
+    Floor,
+    /// Peak memory through a forced relist (ksr only)
+    Relist,
+    /// From a change to its key, one change at a time
+    Idle,
+    /// From a change to its key, at 500 changes a second
+    Loaded,
+    /// 5,000 changes, as fast as they can be written
+    Burst,
+    /// A restart on a full store
+    Restart,
+    /// etcd comes back with no data
+    Refill,
+    /// The API server sending the pods whole, in pages, and as a streaming list
+    Lists,
+    /// The cold sync of a custom reflector with CEL (ksr only)
+    Custom,
+    /// 500 agents, each watching its own node (ksr only)
+    Agents,
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(self.to_possible_value().expect("no step is hidden").get_name())
+    }
+}

@@ -1,0 +1,60 @@
+//! etcd's failures, sorted by what the caller should do about them.
+
+use tonic::Code;
+
+use crate::text::error_chain;
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Error {
+    /// A write that ends like this may have landed, or may still.
+    #[error("{0}")]
+    Unavailable(String),
+    #[error("etcd has compacted the revision that was being read")]
+    Compacted,
+    #[error("a transaction has more operations than etcd's --max-txn-ops allows; it must be at least 2")]
+    TooManyOperations,
+    #[error("a request is larger than etcd's --max-request-bytes allows")]
+    TooLarge,
+    #[error("etcd's quota is full (NOSPACE): compact and defragment it, then run `etcdctl alarm disarm`")]
+    NoSpace,
+    #[error("etcd denies access: grant the etcd user's role these keys (`ksr check` lists them)")]
+    Denied,
+    #[error("etcd refused the login ({0}): check the etcd user and password")]
+    Login(String),
+    #[error("{0}")]
+    Files(String),
+}
+
+impl Error {
+    /// etcd tells its errors apart by their text.
+    pub(super) fn from_message(message: &str) -> Option<Self> {
+        let has = |text| message.contains(text);
+        Some(match () {
+            () if has("has been compacted") => Self::Compacted,
+            () if has("too many operations") => Self::TooManyOperations,
+            () if has("request is too large") || has("message larger than max") => Self::TooLarge,
+            () if has("database space exceeded") => Self::NoSpace,
+            () if has("permission denied") => Self::Denied,
+            () if has("authentication failed") || has("user name is empty") => Self::Login(message.to_owned()),
+            () => return None,
+        })
+    }
+}
+
+impl From<etcd_client::Error> for Error {
+    fn from(error: etcd_client::Error) -> Self {
+        match error {
+            etcd_client::Error::GRpcStatus(status) => {
+                Self::from_message(status.message()).unwrap_or_else(|| match std::error::Error::source(&status) {
+                    Some(cause) => Self::Unavailable(error_chain(cause)),
+                    None if status.code() == Code::Unimplemented => {
+                        Self::Unavailable("it is not an etcd v3".to_owned())
+                    }
+                    None => Self::Unavailable(status.message().to_owned()),
+                })
+            }
+            etcd_client::Error::TransportError(error) => Self::Unavailable(error_chain(&error)),
+            other => Self::Unavailable(other.to_string()),
+        }
+    }
+}

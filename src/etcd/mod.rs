@@ -1,0 +1,13 @@
+//! Speaks to etcd: the connection, its login, paged reads and watches. It knows nothing of Kubernetes.
+
+mod connection;
+mod error;
+mod inspect;
+mod mirror;
+mod read;
+
+pub use connection::{Connection, Endpoint, Etcd, Password, no_answer};
+pub use error::Error;
+pub use inspect::Span;
+pub use mirror::{Sighting, mirror};
+pub use read::{Watch, changes};

@@ -1,0 +1,114 @@
+//! Paged reads and watches of a prefix.
+
+use etcd_client::{EventType, GetOptions, KeyValue, WatchOptions, WatchResponse, WatchStream};
+
+use super::connection::Connection;
+use super::error::Error;
+
+const FIRST_PAGE_KEYS: usize = 64;
+const PAGE_BYTES: usize = 2 << 20;
+
+impl Connection {
+    pub async fn get(&self, key: impl Into<Vec<u8>>) -> Result<Option<KeyValue>, Error> {
+        self.get_at(key, 0).await
+    }
+
+    /// Revision 0 is the latest.
+    pub async fn get_at(&self, key: impl Into<Vec<u8>>, revision: i64) -> Result<Option<KeyValue>, Error> {
+        let options = GetOptions::new().with_revision(revision);
+        Ok(self.call(self.kv.clone().get(key, Some(options))).await?.take_kvs().pop())
+    }
+
+    /// Reads a prefix as of one revision; 0 is the latest.
+    pub fn pages(&self, prefix: &str, revision: i64) -> Pages<'_> {
+        Pages { connection: self, next: Some(prefix.into()), end: range_end(prefix), keys: FIRST_PAGE_KEYS, revision }
+    }
+
+    /// All of a small prefix, and the revision that it was read at.
+    pub async fn read_all(&self, prefix: &str) -> Result<(Vec<KeyValue>, i64), Error> {
+        self.read_all_at(prefix, 0).await
+    }
+
+    pub async fn read_all_at(&self, prefix: &str, revision: i64) -> Result<(Vec<KeyValue>, i64), Error> {
+        let (mut pages, mut all) = (self.pages(prefix, revision), Vec::new());
+        while let Some(page) = pages.next().await? {
+            all.extend(page);
+        }
+        Ok((all, pages.revision))
+    }
+
+    /// Watches for what happens after `revision`.
+    pub async fn watch(&self, prefix: &str, revision: i64) -> Result<Watch, Error> {
+        let options = WatchOptions::new().with_prefix().with_start_revision(revision + 1).with_fragment();
+        let mut client = self.client.watch_client().max_decoding_message_size(usize::MAX);
+        Ok(Watch(self.call(client.watch(prefix, Some(options))).await?))
+    }
+}
+
+pub struct Pages<'a> {
+    connection: &'a Connection,
+    next: Option<Vec<u8>>,
+    end: Vec<u8>,
+    keys: usize,
+    /// Known once the first page is read. There always is one.
+    pub revision: i64,
+}
+
+impl Pages<'_> {
+    pub async fn next(&mut self) -> Result<Option<Vec<KeyValue>>, Error> {
+        let Some(start) = self.next.take() else { return Ok(None) };
+        let options =
+            GetOptions::new().with_range(&*self.end).with_limit(self.keys as i64).with_revision(self.revision);
+        let mut reply = self.connection.call(self.connection.kv.clone().get(start, Some(options))).await?;
+        if self.revision == 0 {
+            self.revision = reply.header().map_or(0, |header| header.revision());
+        }
+        let page = reply.take_kvs();
+        if let Some(last) = page.last().filter(|_| reply.more()) {
+            self.next = Some([last.key(), b"\0"].concat());
+            let bytes: usize = page.iter().map(|kv| kv.key().len() + kv.value().len()).sum();
+            self.keys = (PAGE_BYTES * page.len() / bytes).clamp(1, 10_000);
+        }
+        Ok(Some(page))
+    }
+}
+
+pub struct Watch(WatchStream);
+
+impl Watch {
+    /// The next reply that has events. Safe to cancel.
+    pub async fn next(&mut self) -> Result<WatchResponse, Error> {
+        loop {
+            let reply = self.0.message().await?.ok_or_else(|| Error::Unavailable("etcd closed a watch".to_owned()))?;
+            if reply.compact_revision() > 0 {
+                return Err(Error::Compacted);
+            }
+            if reply.canceled() {
+                let reason = reply.cancel_reason();
+                return Err(
+                    Error::from_message(reason).unwrap_or(Error::Unavailable(format!("a watch ended: {reason}")))
+                );
+            }
+            if !reply.events().is_empty() {
+                return Ok(reply);
+            }
+        }
+    }
+}
+
+/// Each event's key, its value unless it was deleted, and its revision.
+pub fn changes(reply: &WatchResponse) -> impl Iterator<Item = (&[u8], Option<&[u8]>, i64)> {
+    reply.events().iter().filter_map(|event| {
+        let kv = event.kv()?;
+        Some((kv.key(), (event.event_type() == EventType::Put).then(|| kv.value()), kv.mod_revision()))
+    })
+}
+
+fn range_end(prefix: &str) -> Vec<u8> {
+    let mut end = prefix.as_bytes().to_vec();
+    // No byte of UTF-8 is 0xff.
+    if let Some(last) = end.last_mut() {
+        *last += 1;
+    }
+    end
+}

@@ -1,0 +1,211 @@
+//! etcd's standard election, which contiv-ksr uses too: each candidate puts a key under its lease, and
+//! the oldest key leads. ksr's key also lists the prefixes that it wants, and it waits only for older
+//! candidates that want any of them, so instances with disjoint resources lead side by side.
+
+use std::hash::{BuildHasher, RandomState};
+use std::rc::Rc;
+use std::time::Duration;
+
+use etcd_client::{Compare, CompareOp, KeyValue, LeaseKeepAliveStream, LeaseKeeper, PutOptions, TxnOp};
+use futures_util::future::select_all;
+use serde::{Deserialize, Serialize};
+use tokio::time::{sleep, timeout};
+
+use super::error::Error;
+use super::fence::Leadership;
+use crate::etcd::{self, Connection, no_answer};
+use crate::keyspace::{Home, overlap};
+
+/// The value of ksr's election key.
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Candidacy {
+    pub identity: String,
+    /// Tells apart two processes with the same host name and process id.
+    pub instance: String,
+    pub prefixes: Vec<String>,
+}
+
+impl Candidacy {
+    /// `None` for another program, which is taken to want everything.
+    pub fn of(key: &KeyValue) -> Option<Self> {
+        serde_json::from_slice(key.value()).ok()
+    }
+
+    pub fn name(key: &KeyValue) -> String {
+        Self::of(key)
+            .map_or_else(|| format!("another program, with lease {:x}", key.lease()), |candidacy| candidacy.identity)
+    }
+
+    /// The oldest of `keys` that `key` has to wait for.
+    pub fn first_rival<'a>(key: &KeyValue, keys: &'a [KeyValue]) -> Option<&'a KeyValue> {
+        let candidacy = Self::of(key);
+        let is_rival = |other: &&KeyValue| match (&candidacy, Self::of(other)) {
+            (Some(ours), Some(theirs)) => ours.overlaps(&theirs),
+            _ => true,
+        };
+        keys.iter().filter(|other| other.create_revision() < key.create_revision()).find(is_rival)
+    }
+
+    fn overlaps(&self, other: &Self) -> bool {
+        self.prefixes.iter().any(|ours| other.prefixes.iter().any(|theirs| overlap(ours, theirs)))
+    }
+}
+
+/// The election keys in these homes, oldest first, and the revision of the first read.
+pub async fn candidates(connection: &Connection, homes: &[Home]) -> Result<(Vec<KeyValue>, i64), Error> {
+    let (mut all, mut first) = (Vec::new(), None);
+    for home in homes {
+        let (keys, revision) = connection.read_all(&home.election()).await?;
+        first.get_or_insert(revision);
+        // A key that was overwritten or copied has no lease, and would lead for ever.
+        all.extend(keys.into_iter().filter(|key| key.lease() != 0));
+    }
+    all.sort_by_key(KeyValue::create_revision);
+    Ok((all, first.unwrap_or(0)))
+}
+
+pub struct Candidate {
+    pub(super) homes: Vec<Home>,
+    candidacy: Candidacy,
+    pub(super) ttl: Duration,
+    /// Outlives a connection, so that a short outage does not cost the lead.
+    lease: Option<i64>,
+}
+
+pub(super) enum Outcome {
+    Won(Rc<Leadership>),
+    /// Behind this key, as of this revision.
+    Behind(KeyValue, i64),
+}
+
+pub(super) struct Heartbeat(LeaseKeeper, LeaseKeepAliveStream, Duration);
+
+impl Heartbeat {
+    /// Renews the lease until that fails, which is also how a silent connection is noticed.
+    pub async fn run(mut self) -> Error {
+        let ttl = self.2;
+        loop {
+            sleep((ttl / 5).min(Duration::from_secs(5))).await;
+            let renewal = async {
+                self.0.keep_alive().await?;
+                self.1.message().await
+            };
+            let patience = (ttl / 2).min(Duration::from_secs(5));
+            match timeout(patience, renewal).await {
+                Ok(Ok(Some(reply))) if reply.ttl() > 0 => {}
+                Ok(Ok(_)) => return Error::NotLeader,
+                Ok(Err(error)) => return Error::Etcd(error.into()),
+                Err(_) => return no_answer(patience).into(),
+            }
+        }
+    }
+}
+
+impl Candidate {
+    pub fn new(homes: Vec<Home>, identity: String, prefixes: Vec<String>, ttl: Duration) -> Self {
+        let instance = format!("{:016x}", RandomState::new().hash_one(()));
+        Self { homes, candidacy: Candidacy { identity, instance, prefixes }, ttl, lease: None }
+    }
+
+    /// Makes sure of a live lease and a key in each election.
+    pub(super) async fn enter(&mut self, connection: &Connection) -> Result<Heartbeat, Error> {
+        let (keys, _) = candidates(connection, &self.homes).await?;
+        let ours =
+            |key: &&KeyValue| Candidacy::of(key).is_some_and(|candidacy| candidacy.instance == self.candidacy.instance);
+        let (current, former): (Vec<_>, Vec<_>) =
+            keys.iter().filter(ours).partition(|key| Some(key.lease()) == self.lease);
+        // A restored snapshot can bring back a key of ours, which we would have to wait for.
+        for key in former {
+            revoke(connection, key.lease()).await?;
+        }
+        let mut leases = connection.client.lease_client();
+        let lease = match self.lease {
+            Some(lease) if current.len() == self.homes.len() => lease,
+            _ => {
+                self.resign(connection).await?;
+                let lease = connection.call(leases.grant(self.ttl.as_secs() as i64, None)).await?.id();
+                self.lease = Some(lease);
+                // One transaction, so that all elections rank the candidates alike.
+                self.put_keys(connection, lease, 0).await?;
+                lease
+            }
+        };
+        let (keeper, replies) = connection.call(leases.keep_alive(lease)).await?;
+        Ok(Heartbeat(keeper, replies, self.ttl))
+    }
+
+    pub(super) async fn count(&self, connection: &Connection) -> Result<Outcome, Error> {
+        let (keys, revision) = candidates(connection, &self.homes).await?;
+        let ours = keys.iter().find(|key| Some(key.lease()) == self.lease).ok_or(Error::NotLeader)?;
+        if let Some(rival) = Candidacy::first_rival(ours, &keys) {
+            return Ok(Outcome::Behind(rival.clone(), revision));
+        }
+        let lease = ours.lease();
+        let fence = self.put_keys(connection, lease, ours.mod_revision()).await?;
+        Ok(Outcome::Won(Rc::new(Leadership { connection: connection.clone(), lease, keys: self.keys(lease), fence })))
+    }
+
+    /// Whether another candidate is waiting for this one.
+    pub(super) async fn has_standby(&self, connection: &Connection) -> Result<bool, Error> {
+        let (keys, _) = candidates(connection, &self.homes).await?;
+        Ok(keys
+            .iter()
+            .any(|key| Candidacy::first_rival(key, &keys).is_some_and(|rival| Some(rival.lease()) == self.lease)))
+    }
+
+    /// Waits for any change to the candidates after `revision`.
+    pub(super) async fn changed(&self, connection: &Connection, revision: i64) -> Result<(), Error> {
+        let prefixes = self.homes.iter().map(Home::election).collect::<Vec<_>>();
+        match any_change(connection, &prefixes, revision).await {
+            Err(Error::Etcd(etcd::Error::Compacted)) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    pub(super) async fn resign(&mut self, connection: &Connection) -> Result<(), Error> {
+        if let Some(lease) = self.lease {
+            revoke(connection, lease).await?;
+        }
+        self.lease = None;
+        Ok(())
+    }
+
+    fn keys(&self, lease: i64) -> Vec<String> {
+        self.homes.iter().map(|home| format!("{}{lease:x}", home.election())).collect()
+    }
+
+    /// Writes the keys if they were last written at `revision`; 0 means that they must not exist.
+    async fn put_keys(&self, connection: &Connection, lease: i64, revision: i64) -> Result<i64, Error> {
+        let (keys, candidacy) = (self.keys(lease), serde_json::to_vec(&self.candidacy).unwrap_or_default());
+        let unchanged = keys.iter().map(|key| Compare::mod_revision(key.as_str(), CompareOp::Equal, revision));
+        let puts =
+            keys.iter().map(|key| TxnOp::put(key.as_str(), &*candidacy, Some(PutOptions::new().with_lease(lease))));
+        match connection.commit(unchanged.collect(), puts.collect()).await? {
+            Some(revision) => Ok(revision),
+            None => {
+                // Someone has tampered with a key; starting afresh is the one way to rank it again.
+                revoke(connection, lease).await?;
+                Err(Error::NotLeader)
+            }
+        }
+    }
+}
+
+impl Leadership {
+    /// Ends when the election keys are touched or the connection breaks.
+    pub(super) async fn lost(&self) -> Error {
+        any_change(&self.connection, &self.keys, self.fence).await.err().unwrap_or(Error::NotLeader)
+    }
+}
+
+async fn any_change(connection: &Connection, prefixes: &[String], revision: i64) -> Result<(), Error> {
+    let change = async |prefix: &String| connection.watch(prefix, revision).await?.next().await.map(drop);
+    Ok(select_all(prefixes.iter().map(|prefix| Box::pin(change(prefix)))).await.0?)
+}
+
+async fn revoke(connection: &Connection, lease: i64) -> Result<(), Error> {
+    match connection.call(connection.client.lease_client().revoke(lease)).await {
+        Err(etcd::Error::Unavailable(why)) if why.contains("lease not found") => Ok(()),
+        outcome => Ok(outcome.map(drop)?),
+    }
+}

@@ -1,0 +1,13 @@
+//! Why a term ends, or cannot begin.
+
+use crate::etcd;
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Etcd(#[from] etcd::Error),
+    #[error("this instance's election key is gone")]
+    NotLeader,
+    #[error("this instance can follow nothing in the cluster, so it lets a standby lead")]
+    Yielded,
+}

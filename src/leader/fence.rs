@@ -1,0 +1,40 @@
+//! Writes, each conditional on the lead in the same transaction.
+
+use etcd_client::{Compare, CompareOp, DeleteOptions, PutOptions, TxnOp};
+
+use super::error::Error;
+use crate::etcd::Connection;
+
+pub enum Operation {
+    Put(Vec<u8>, Vec<u8>),
+    /// The key goes when this instance does.
+    PutLeased(Vec<u8>, Vec<u8>),
+    Delete(Vec<u8>),
+    DeletePrefix(Vec<u8>),
+}
+
+/// The right to write, on one connection.
+///
+/// The fence is the revision at which the election keys were last written, and they are written again
+/// on every new connection. So a write that timed out on an earlier one can never land after a later
+/// write, any more than a write of a former leader can.
+pub struct Leadership {
+    pub connection: Connection,
+    pub lease: i64,
+    pub(super) keys: Vec<String>,
+    pub(super) fence: i64,
+}
+
+impl Leadership {
+    /// Gives the revision at which the operations took effect.
+    pub async fn write(&self, operations: impl IntoIterator<Item = Operation>) -> Result<i64, Error> {
+        let fence = self.keys.iter().map(|key| Compare::mod_revision(key.as_str(), CompareOp::Equal, self.fence));
+        let operations = operations.into_iter().map(|operation| match operation {
+            Operation::Put(key, value) => TxnOp::put(key, value, None),
+            Operation::PutLeased(key, value) => TxnOp::put(key, value, Some(PutOptions::new().with_lease(self.lease))),
+            Operation::Delete(key) => TxnOp::delete(key, None),
+            Operation::DeletePrefix(prefix) => TxnOp::delete(prefix, Some(DeleteOptions::new().with_prefix())),
+        });
+        self.connection.commit(fence.collect(), operations.collect()).await?.ok_or(Error::NotLeader)
+    }
+}

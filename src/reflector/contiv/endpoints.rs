@@ -1,0 +1,48 @@
+use super::{Kind, Lost};
+use crate::messages::contiv::Endpoints as Message;
+use crate::messages::contiv::endpoints::{Address, Port, Reference, Subset};
+use crate::reflector::Columns;
+use crate::source::slim;
+
+pub struct Endpoints;
+
+impl Kind for Endpoints {
+    type Object = slim::Endpoints;
+    type Message = Message;
+    const FOLDER: &str = "k8s/endpoints/";
+    const STATS: (&str, &str) = ("Endpoints", "endpointsStats");
+    const COLUMNS: Columns = &[("PORTS", "endpoint_subsets.ports.port"), ("READY", "endpoint_subsets.addresses.ip")];
+
+    fn convert(
+        endpoints: &slim::Endpoints,
+        metadata: &slim::Metadata,
+        _: &mut Lost,
+    ) -> Result<Option<Message>, String> {
+        Ok(Some(Message {
+            name: metadata.name.clone(),
+            namespace: metadata.namespace.clone(),
+            endpoint_subsets: endpoints.subsets.iter().cloned().map(subset).collect(),
+        }))
+    }
+}
+
+fn subset(subset: slim::endpoints::Subset) -> Subset {
+    let ports = subset.ports.into_iter().map(|port| Port { name: port.name, port: port.port, protocol: port.protocol });
+    Subset {
+        addresses: subset.addresses.into_iter().map(address).collect(),
+        not_ready_addresses: subset.not_ready_addresses.into_iter().map(address).collect(),
+        ports: ports.collect(),
+    }
+}
+
+fn address(address: slim::endpoints::Address) -> Address {
+    let target_ref = address.target_ref.map(|target| Reference {
+        kind: target.kind,
+        namespace: target.namespace,
+        name: target.name,
+        uid: target.uid,
+        api_version: target.api_version,
+        resource_version: target.resource_version,
+    });
+    Address { ip: address.ip, host_name: address.hostname, node_name: address.node_name, target_ref }
+}

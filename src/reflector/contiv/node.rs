@@ -1,0 +1,50 @@
+use super::{Kind, Lost};
+use crate::messages::contiv::Node;
+use crate::messages::contiv::node::{Address, Info, address::Type};
+use crate::reflector::{Columns, part};
+use crate::source::slim;
+
+pub struct Nodes;
+
+impl Kind for Nodes {
+    type Object = slim::Node;
+    type Message = Node;
+    const FOLDER: &str = "k8s/node/";
+    const STATS: (&str, &str) = ("Node", "nodeStats");
+    const COLUMNS: Columns = &[("POD-CIDR", "pod_CIDR"), ("ADDRESSES", "addresses.address")];
+
+    fn convert(node: &slim::Node, metadata: &slim::Metadata, _: &mut Lost) -> Result<Option<Node>, String> {
+        let (spec, status) = (part(&node.spec), part(&node.status));
+        let info = part(&status.node_info).into_owned();
+        Ok(Some(Node {
+            name: metadata.name.clone(),
+            pod_cidr: spec.pod_cidr.clone(),
+            provider_id: spec.provider_id.clone(),
+            addresses: status.addresses.iter().filter_map(address).collect(),
+            node_info: Some(Info {
+                machine_id: info.machine_id,
+                system_uuid: info.system_uuid,
+                boot_id: info.boot_id,
+                kernel_version: info.kernel_version,
+                os_image: info.os_image,
+                container_runtime_version: info.container_runtime_version,
+                kubelet_version: info.kubelet_version,
+                kube_proxy_version: info.kube_proxy_version,
+                operating_system: info.operating_system,
+                architecture: info.architecture,
+            }),
+        }))
+    }
+}
+
+fn address(address: &slim::node::Address) -> Option<Address> {
+    let kind = match address.r#type.as_str() {
+        "Hostname" => Type::NodeHostName,
+        "ExternalIP" => Type::NodeExternalIp,
+        "InternalIP" => Type::NodeInternalIp,
+        "ExternalDNS" => Type::NodeExternalDns,
+        "InternalDNS" => Type::NodeInternalDns,
+        _ => return None,
+    };
+    Some(Address { r#type: kind.into(), address: address.address.clone() })
+}

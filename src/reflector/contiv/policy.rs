@@ -1,0 +1,101 @@
+use super::{Kind, Lost, labels, protocol};
+use crate::messages::contiv::policy::{
+    EgressRule, Expression, IngressRule, IpBlock, Peer, Port, PortId, Selector, Type, expression::Operator, port_id,
+};
+use crate::messages::contiv::{Label, Policy};
+use crate::reflector::{Columns, part};
+use crate::source::slim::{self, network_policy as source};
+
+pub struct Policies;
+
+impl Kind for Policies {
+    type Object = slim::NetworkPolicy;
+    type Message = Policy;
+    const FOLDER: &str = "k8s/policy/";
+    const STATS: (&str, &str) = ("NetworkPolicy", "policyStats");
+    const COLUMNS: Columns = &[("TYPE", "policy_type")];
+
+    fn convert(
+        policy: &slim::NetworkPolicy,
+        metadata: &slim::Metadata,
+        lost: &mut Lost,
+    ) -> Result<Option<Policy>, String> {
+        let spec = part(&policy.spec);
+        let has = |direction| spec.policy_types.iter().any(|each| each == direction);
+        let policy_type = match (has("Ingress"), has("Egress")) {
+            (false, false) => Type::Default,
+            (true, false) => Type::Ingress,
+            (false, true) => Type::Egress,
+            (true, true) => Type::IngressAndEgress,
+        };
+        let mut message = Policy {
+            name: metadata.name.clone(),
+            namespace: metadata.namespace.clone(),
+            label: labels(&metadata.labels),
+            pods: Some(selector(&part(&spec.pod_selector))?),
+            policy_type: policy_type.into(),
+            ..Policy::default()
+        };
+        for rule in &spec.ingress {
+            message.ingress_rule.push(IngressRule { port: ports(&rule.ports, lost), from: peers(&rule.from, lost)? });
+        }
+        for rule in &spec.egress {
+            message.egress_rule.push(EgressRule { port: ports(&rule.ports, lost), to: peers(&rule.to, lost)? });
+        }
+        Ok(Some(message))
+    }
+
+    fn labels(policy: &mut Policy) -> &mut [Label] {
+        &mut policy.label
+    }
+}
+
+fn selector(selector: &source::Selector) -> Result<Selector, String> {
+    let expressions = selector.match_expressions.iter().map(|requirement| {
+        let operator = match requirement.operator.as_str() {
+            "In" => Operator::In,
+            "NotIn" => Operator::NotIn,
+            "Exists" => Operator::Exists,
+            "DoesNotExist" => Operator::DoesNotExist,
+            // Any guess could open a firewall.
+            other => return Err(format!("the contiv schema has no selector operator {other:?}")),
+        };
+        Ok(Expression { key: requirement.key.clone(), operator: operator.into(), value: requirement.values.clone() })
+    });
+    Ok(Selector {
+        match_label: labels(&selector.match_labels),
+        match_expression: expressions.collect::<Result<_, _>>()?,
+    })
+}
+
+fn ports(ports: &[source::Port], lost: &mut Lost) -> Vec<Port> {
+    let id = |port: &slim::IntOrString| match port.name() {
+        Some(name) => PortId { r#type: port_id::Type::Name.into(), name: name.clone(), number: 0 },
+        None => PortId { number: port.int_val, ..PortId::default() },
+    };
+    if ports.iter().any(|port| port.end_port.is_some()) {
+        lost.push("a port range is stored as its first port");
+    }
+    ports
+        .iter()
+        .map(|port| Port { port: port.port.as_ref().map(id), protocol: protocol(&port.protocol, lost) })
+        .collect()
+}
+
+fn peers(peers: &[source::Peer], lost: &mut Lost) -> Result<Vec<Peer>, String> {
+    let convert = |peer: &source::Peer| {
+        let mut message = Peer::default();
+        if let Some(pods) = &peer.pod_selector {
+            message.pods = Some(selector(pods)?);
+            lost.extend(
+                peer.namespace_selector.as_ref().map(|_| "a peer with both selectors loses its namespace selector"),
+            );
+        } else if let Some(namespaces) = &peer.namespace_selector {
+            message.namespaces = Some(selector(namespaces)?);
+        } else {
+            message.ip_block = peer.ip_block.clone().map(|block| IpBlock { cidr: block.cidr, except: block.except });
+        }
+        Ok(message)
+    };
+    peers.iter().map(convert).collect()
+}

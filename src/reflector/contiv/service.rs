@@ -1,0 +1,51 @@
+use super::{Kind, Lost, annotations};
+use crate::messages::contiv::Service;
+use crate::messages::contiv::service::{Port, TargetPort, target_port::Type};
+use crate::reflector::{Columns, affinity_seconds, part};
+use crate::source::slim;
+
+pub struct Services;
+
+impl Kind for Services {
+    type Object = slim::Service;
+    type Message = Service;
+    const FOLDER: &str = "k8s/service/";
+    const STATS: (&str, &str) = ("Service", "serviceStats");
+    const COLUMNS: Columns = &[("TYPE", "service_type"), ("CLUSTER-IP", "cluster_ip"), ("PORTS", "port.port")];
+
+    fn convert(service: &slim::Service, metadata: &slim::Metadata, _: &mut Lost) -> Result<Option<Service>, String> {
+        let (spec, status) = (part(&service.spec).into_owned(), part(&service.status));
+        Ok(Some(Service {
+            name: metadata.name.clone(),
+            namespace: metadata.namespace.clone(),
+            session_affinity_timeout: affinity_seconds(&spec),
+            port: spec.ports.into_iter().map(port).collect(),
+            selector: spec.selector,
+            cluster_ip: spec.cluster_ip,
+            service_type: spec.r#type,
+            external_ips: spec.external_ips,
+            lb_ingress_ips: part(&status.load_balancer).ingress.iter().map(|ingress| ingress.ip.clone()).collect(),
+            session_affinity: spec.session_affinity,
+            loadbalancer_ip: spec.load_balancer_ip,
+            loadbalancer_source_ranges: spec.load_balancer_source_ranges,
+            external_traffic_policy: spec.external_traffic_policy,
+            health_check_node_port: spec.health_check_node_port,
+            annotations: annotations(metadata),
+        }))
+    }
+}
+
+fn port(port: slim::service::Port) -> Port {
+    let target = port.target_port.unwrap_or_default();
+    let target = match target.name() {
+        Some(name) => TargetPort { r#type: Type::String.into(), string_val: name.clone(), int_val: 0 },
+        None => TargetPort { int_val: target.int_val, ..TargetPort::default() },
+    };
+    Port {
+        name: port.name,
+        protocol: port.protocol,
+        port: port.port,
+        target_port: Some(target),
+        node_port: port.node_port,
+    }
+}

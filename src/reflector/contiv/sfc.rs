@@ -1,0 +1,22 @@
+use super::{Kind, Lost};
+use crate::messages::contiv::Sfc;
+use crate::reflector::{Columns, Layout, part};
+use crate::source::slim;
+
+/// The pods of service function chains.
+pub struct SfcPods;
+
+impl Kind for SfcPods {
+    type Object = slim::Pod;
+    type Message = Sfc;
+    const NAME: &str = "sfc-pods";
+    const FOLDER: &str = "sfc-controller/v2/status/network-pod-to-node-map/";
+    const LAYOUT: Layout = Layout::Sfc;
+    const STATS: (&str, &str) = ("SfcPod", "sfcPodStats");
+    const COLUMNS: Columns = &[("NODE", "node")];
+
+    fn convert(pod: &slim::Pod, metadata: &slim::Metadata, _: &mut Lost) -> Result<Option<Sfc>, String> {
+        let in_chain = metadata.labels.get("sfc").is_some_and(|value| value == "true");
+        Ok(in_chain.then(|| Sfc { pod: metadata.name.clone(), node: part(&pod.spec).node_name.clone() }))
+    }
+}

@@ -1,0 +1,94 @@
+//! Lists the built-in reflectors, and picks those that the settings ask for.
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::{Family, Layout, Reflector, contiv, custom, v1};
+use crate::config::{Schema, Settings};
+use crate::source::{BUILT_IN, Target};
+use crate::spelling::suggestion;
+
+/// Every reflector of a schema, whether it is on or not.
+pub fn every_built_in(schema: Schema, settings: &Settings) -> Vec<Reflector> {
+    match schema {
+        Schema::Contiv => vec![
+            contiv::reflector::<contiv::namespace::Namespaces>(),
+            contiv::reflector::<contiv::node::Nodes>(),
+            contiv::reflector::<contiv::pod::Pods>(),
+            contiv::reflector::<contiv::service::Services>(),
+            contiv::reflector::<contiv::endpoints::Endpoints>(),
+            contiv::reflector::<contiv::policy::Policies>(),
+            contiv::reflector::<contiv::sfc::SfcPods>(),
+        ],
+        Schema::V1 => vec![
+            v1::cluster::namespaces(settings),
+            v1::cluster::nodes(settings),
+            v1::pod::pods(settings),
+            v1::pod::pods_by_node(settings),
+            v1::service::services(settings),
+            v1::endpoints::endpoint_slices(settings),
+            v1::endpoints::endpoints(settings),
+            v1::policy::network_policies(settings),
+            v1::cluster::service_cidrs(settings),
+        ],
+    }
+}
+
+pub fn contiv_prefixes(settings: &Settings) -> Vec<String> {
+    every_built_in(Schema::Contiv, settings).into_iter().map(|reflector| reflector.prefix).collect()
+}
+
+pub fn reflectors(settings: &Settings) -> Result<Vec<Reflector>> {
+    check_resource_names(settings).with_context(|| settings.origin())?;
+    let built_in = settings.schemas.iter().flat_map(|schema| every_built_in(*schema, settings));
+    let mut chosen: Vec<_> = built_in.filter(|reflector| is_on(reflector, settings)).collect();
+    for reflector in &mut chosen {
+        let choice = settings.resources.get(reflector.target.plural()).cloned().unwrap_or_default();
+        reflector.scopes = settings.namespaces.scopes(&choice.label_selector, &choice.field_selector);
+        if let Family::Contiv { cleans_up_nodes, .. } = &mut reflector.family {
+            // A node that leaves a selection has not left the cluster.
+            *cleans_up_nodes &= !choice.has_selector();
+        }
+    }
+    for (index, entry) in settings.custom.iter().enumerate() {
+        let reflector = custom::reflector(entry, settings, &chosen)
+            .with_context(|| format!("{}: custom[{index}] ({:?})", settings.origin(), entry.name))?;
+        chosen.push(reflector);
+    }
+    ensure!(
+        !chosen.is_empty(),
+        "{}: nothing is left to reflect; turn on a resource of a chosen schema",
+        settings.origin()
+    );
+    Ok(chosen)
+}
+
+fn is_on(reflector: &Reflector, settings: &Settings) -> bool {
+    let choice = |name| settings.resources.get(name).map(|choice| choice.enabled);
+    let name = reflector.short_name();
+    if let Some(only) = &settings.only_resources {
+        return only.iter().any(|only| only == name);
+    }
+    choice(name).unwrap_or_else(|| match (&reflector.family, &reflector.target) {
+        (Family::V1, _) if name == "endpoints" || reflector.layout == Layout::ByNode => false,
+        // These would need a ClusterRole.
+        (_, Target::BuiltIn(kind)) if !kind.namespaced => settings.namespaces.include.is_empty(),
+        (_, target) => choice(target.plural()).unwrap_or(true),
+    })
+}
+
+fn check_resource_names(settings: &Settings) -> Result<()> {
+    let all: Vec<_> =
+        [Schema::V1, Schema::Contiv].into_iter().flat_map(|schema| every_built_in(schema, settings)).collect();
+    let mut known: Vec<_> = all.iter().map(Reflector::short_name).collect();
+    known.sort_unstable();
+    known.dedup();
+    for name in settings.resources.keys().chain(settings.only_resources.iter().flatten()) {
+        ensure!(known.contains(&name.as_str()), "resources: {name:?} is not built in; {}", suggestion(name, &known));
+    }
+    for (name, choice) in &settings.resources {
+        if choice.has_selector() && !BUILT_IN.iter().any(|kind| kind.plural == name) {
+            bail!("resources.{name}: it shares the watch of pods, so put the selector on resources.pods");
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,63 @@
+use super::{all_or_first, is_ready, pick, protocol, reflector, with_keys};
+use crate::config::Settings;
+use crate::keyspace::PODS_BY_NODE;
+use crate::messages::v1::pod::{Phase, Port};
+use crate::messages::v1::{Metadata, Pod};
+use crate::reflector::{Columns, Layout, Reflector, part};
+use crate::source::slim;
+
+const COLUMNS: Columns = &[("READY", "ready"), ("PHASE", "phase"), ("IPS", "ips"), ("NODE", "node")];
+
+pub fn pods(settings: &Settings) -> Reflector {
+    reflector(settings, pod, COLUMNS)
+}
+
+pub fn pods_by_node(settings: &Settings) -> Reflector {
+    let key = |pod: &slim::Pod, _| {
+        let (node, metadata) = (&part(&pod.spec).node_name, part(&pod.metadata));
+        (!node.is_empty()).then(|| Layout::key_by_node(node, &metadata.namespace, &metadata.name))
+    };
+    with_keys(settings, PODS_BY_NODE, Layout::ByNode, key, pod, COLUMNS)
+}
+
+fn pod(pod: &slim::Pod, metadata: Metadata) -> Pod {
+    let (spec, status) = (part(&pod.spec), part(&pod.status));
+    let phases = [
+        ("", Phase::Pending),
+        ("Pending", Phase::Pending),
+        ("Running", Phase::Running),
+        ("Succeeded", Phase::Succeeded),
+        ("Failed", Phase::Failed),
+        ("Unknown", Phase::Unknown),
+    ];
+    let addresses = |all: &[slim::pod::Address], first| all_or_first(all.iter().map(|each| each.ip.clone()), first);
+    let mut message = Pod {
+        metadata: Some(metadata),
+        node: spec.node_name.clone(),
+        host_ips: addresses(&status.host_ips, &status.host_ip),
+        host_network: spec.host_network,
+        service_account: spec.service_account_name.clone(),
+        phase: pick(&status.phase, &phases),
+        hostname: spec.hostname.clone(),
+        subdomain: spec.subdomain.clone(),
+        ..Pod::default()
+    };
+    if !matches!(message.phase(), Phase::Succeeded | Phase::Failed) {
+        let sidecars = spec.init_containers.iter().filter(|container| container.restart_policy == "Always");
+        message.ips = addresses(&status.pod_ips, &status.pod_ip);
+        message.ready = is_ready(&status.conditions);
+        message.ports = spec.containers.iter().chain(sidecars).flat_map(ports).collect();
+    }
+    message
+}
+
+fn ports(container: &slim::pod::Container) -> impl Iterator<Item = Port> {
+    container.ports.iter().map(|port| Port {
+        name: port.name.clone(),
+        protocol: protocol(&port.protocol),
+        port: port.container_port as u32,
+        host_port: port.host_port as u32,
+        host_ip: port.host_ip.clone(),
+        container: container.name.clone(),
+    })
+}
