@@ -5,7 +5,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
 use tempfile::NamedTempFile;
 
 use crate::eventually_within;
@@ -81,6 +81,10 @@ impl Process {
         self.exit().await
     }
 
+    pub fn hang_up(&self) {
+        self.signal(Signal::HUP);
+    }
+
     pub async fn interrupt(&mut self) -> ExitStatus {
         self.signal(Signal::INT);
         self.exit().await
@@ -90,6 +94,15 @@ impl Process {
     pub async fn exit(&mut self) -> ExitStatus {
         let exited = async || self.child.try_wait().unwrap().ok_or_else(|| "still running".to_owned());
         eventually_within(Duration::from_secs(30), "the process exits", exited).await
+    }
+
+    pub fn limit_descriptors(&self, limit: u64) {
+        let limit = Rlimit { current: Some(limit), maximum: Some(limit) };
+        prlimit(Some(Pid::from_child(&self.child)), Resource::Nofile, limit).unwrap();
+    }
+
+    pub fn descriptors(&self) -> usize {
+        std::fs::read_dir(format!("/proc/{}/fd", self.id())).unwrap().count()
     }
 
     /// User and system time so far.

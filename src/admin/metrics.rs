@@ -44,6 +44,8 @@ pub fn all(admin: &Admin) -> Result<String> {
     ] {
         page.gauge(name, help, &[])?.with_label_values::<&str>(&[]).set(value.into());
     }
+    let dropped = page.counter("ksr_log_lines_dropped_total", "Log lines that nothing read in time.", &[])?;
+    dropped.with_label_values::<&str>(&[]).inc_by(admin.logging.dropped_lines() as f64);
     let reflectors = || status.reflectors.iter().map(|each| (each.summary.name.as_str(), each));
     for (name, help, read) in GAUGES {
         let gauge = page.gauge(name, help, &["reflector"])?;

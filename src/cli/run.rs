@@ -12,8 +12,9 @@ use crate::{admin, engine};
 
 pub async fn run(settings: &Settings, reflectors: Vec<Reflector>) -> Result<Answer> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut hang_up = if ignores_hang_up() { None } else { Some(signal(SignalKind::hangup())?) };
     let api = Api::new(settings.kubernetes.clone()).await?;
-    let logging = Logging::start(settings.log_level, settings.log_format);
+    let (logging, _flush) = Logging::start(settings.log_level, settings.log_format);
     for warning in &settings.warnings {
         tracing::warn!(warning, "check the settings");
     }
@@ -23,10 +24,18 @@ pub async fn run(settings: &Settings, reflectors: Vec<Reflector>) -> Result<Answ
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
+            Some(()) = async { hang_up.as_mut()?.recv().await } => {}
             _ = admin_ended => admin_is_well = false,
         }
     };
     engine::run(settings, reflectors, api, controls, stop).await;
     ensure!(admin_is_well, "the admin port has stopped");
     Ok(Answer::Yes)
+}
+
+/// Under `nohup` it does, and a handler would undo that.
+fn ignores_hang_up() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    ignored.is_some_and(|signals| signals & 1 == 1)
 }

@@ -1,9 +1,9 @@
 //! ksr dies, stalls, or has a twin.
 
-use std::process::Stdio;
+use std::process::Command;
 
 use harness::objects::{node, pod, with};
-use harness::{CONTIV, Relay, Tenant, World, eventually, eventually_eq, free_port};
+use harness::{CONTIV, Relay, Tenant, World, eventually, eventually_eq};
 use serde_json::json;
 
 use crate::api_server::through;
@@ -137,14 +137,14 @@ async fn on_sigterm_it_flushes_resigns_and_exits_0_also_without_etcd() {
 #[tokio::test]
 async fn a_stalled_engine_fails_its_probes() {
     let tenant = Tenant::start(KSR).await;
-    let (reader, writer) = std::io::pipe().unwrap();
-    let port = free_port();
-    let launch = tenant.ksr_with(&format!("http: {{listen: '127.0.0.1:{port}', stall-timeout: 2s}}"));
-    let ksr = launch.spawn_as_is(port, Some(Stdio::from(writer)));
-    ksr.wait_until_ready().await;
+    let relay = Relay::to(tenant.api.port).await;
+    let kubeconfig = tenant.api.kubeconfig_for(json!({"token": tenant.kube.token}), relay.port);
+    let ksr = tenant.ksr_with("http: {stall-timeout: 2s}").env("KSR_KUBECONFIG", &kubeconfig).ready().await;
 
-    // Its log is a pipe that nobody reads, and it names each stray key there.
-    tenant.store.put(&tenant.key(&"x".repeat(200_000)), "").await;
+    // A file system that hangs: opening this pipe blocks until something opens its other end.
+    std::fs::remove_file(&kubeconfig).unwrap();
+    assert!(Command::new("mkfifo").arg(&kubeconfig).status().unwrap().success());
+    relay.reset();
     eventually_eq(
         "it fails its probes",
         async || (ksr.get("/livez").await.0, ksr.get("/liveness").await.0),
@@ -152,7 +152,9 @@ async fn a_stalled_engine_fails_its_probes() {
     )
     .await;
     assert!(ksr.get("/readyz").await.1.contains("stalled"));
-    drop(reader);
+    let other_end = std::fs::File::create(&kubeconfig).unwrap();
+    std::fs::remove_file(&kubeconfig).unwrap();
+    drop(other_end);
     eventually_eq("it recovers", async || ksr.get("/livez").await.0, 200).await;
 }
 

@@ -7,6 +7,7 @@ mod etcd_security;
 mod itself;
 mod limits;
 mod rude_api_server;
+mod surroundings;
 
 use harness::objects::{pod, with};
 use harness::{CONTIV, Store, Tenant, eventually_eq};
