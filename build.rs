@@ -2,21 +2,17 @@
 
 use prost::Message;
 
-const FILES: &[&str] = &[
-    "contiv/contiv.proto",
-    "ksr/v1/cluster.proto",
-    "ksr/v1/common.proto",
-    "ksr/v1/endpoints.proto",
-    "ksr/v1/pod.proto",
-    "ksr/v1/policy.proto",
-    "ksr/v1/service.proto",
-    "ksr/v1/status.proto",
-    "slim/slim.proto",
-];
-
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo:rerun-if-changed=proto");
-    let descriptors = protox::compile(FILES, ["proto"])?;
+    let mut files = Vec::new();
+    for folder in ["proto/contiv", "proto/ksr/v1", "proto/slim"] {
+        for entry in std::fs::read_dir(folder)? {
+            files.push(entry?.path());
+        }
+    }
+    files.retain(|file| file.extension().is_some_and(|extension| extension == "proto"));
+    files.sort();
+    let descriptors = protox::compile(files, ["proto"])?;
     let encoded = descriptors.encode_to_vec();
 
     // Sorted maps, so that the same object always gives the same bytes.

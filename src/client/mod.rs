@@ -18,6 +18,7 @@
 //! ```
 
 pub(crate) mod follow;
+mod resource;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -25,6 +26,7 @@ use std::sync::Arc;
 
 pub use follow::Stale;
 use follow::{Follower, Update};
+pub use resource::{Namespaced, Resource};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
@@ -218,45 +220,4 @@ impl<R> Drop for Watch<R> {
     fn drop(&mut self) {
         self.task.abort();
     }
-}
-
-/// A kind of the `v1` schema.
-pub trait Resource: prost::Message + Default + PartialEq + serde::de::DeserializeOwned + sealed::Sealed {
-    /// Its folder in the key space.
-    const PLURAL: &str;
-
-    /// Always present on an object that a [`Watch`] gives.
-    fn metadata(&self) -> Option<&v1::Metadata>;
-}
-
-/// A kind whose objects are in namespaces.
-pub trait Namespaced: Resource {}
-
-mod sealed {
-    pub trait Sealed {}
-}
-
-macro_rules! resources {
-    ($($kind:ident $plural:literal $($namespaced:ident)?,)*) => {$(
-        impl sealed::Sealed for v1::$kind {}
-        impl Resource for v1::$kind {
-            const PLURAL: &str = $plural;
-
-            fn metadata(&self) -> Option<&v1::Metadata> {
-                self.metadata.as_ref()
-            }
-        }
-        $(impl $namespaced for v1::$kind {})?
-    )*};
-}
-
-resources! {
-    Namespace "namespaces",
-    Node "nodes",
-    ServiceCidr "servicecidrs",
-    Pod "pods" Namespaced,
-    Service "services" Namespaced,
-    EndpointSlice "endpointslices" Namespaced,
-    Endpoints "endpoints" Namespaced,
-    NetworkPolicy "networkpolicies" Namespaced,
 }

@@ -8,9 +8,10 @@ use cel::objects::Key;
 use cel::{Context, Env, ExecutionError, Program, extensions};
 use serde_json::Value;
 
-use super::{Converted, Family, Layout, Reflector, contiv_prefixes, downcast, to_json};
+use super::definition::{Converted, Family, Reflector};
+use super::fields::{downcast, to_json};
 use crate::config::{CustomEntry, Settings};
-use crate::keyspace::{REGISTRY, contiv, is_dns_name, overlap, v1_folder};
+use crate::keyspace::{Layout, REGISTRY, contiv, is_dns_name, overlap, v1_folder};
 use crate::ledger::Entry;
 use crate::source::Target;
 
@@ -40,6 +41,7 @@ pub fn reflector(entry: &CustomEntry, settings: &Settings, others: &[Reflector])
         convert: Box::new(move |object| {
             Ok(Converted { entries: shaper.entries(downcast(object)?)?, lost: Vec::new() })
         }),
+        is_on_by_default: true,
         canonical: None,
         show: |value| {
             let structured =
@@ -79,7 +81,7 @@ pub fn check_prefix(prefix: &str, settings: &Settings, others: &[Reflector]) -> 
         return Err(format!("would also own look-alikes such as \"{prefix}2\"; end it with '/'"));
     };
     check_key(folder.strip_prefix('/').unwrap_or(folder))?;
-    let built_in = contiv_prefixes(settings).into_iter().chain([
+    let built_in = super::contiv::reflectors().into_iter().map(|reflector| reflector.prefix).chain([
         v1_folder(&settings.root),
         contiv::HOME.into(),
         contiv::GAUGES.into(),

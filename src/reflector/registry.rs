@@ -2,39 +2,18 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Family, Layout, Reflector, contiv, custom, v1};
+use super::definition::{Family, Reflector};
+use super::{contiv, custom, v1};
 use crate::config::{Schema, Settings};
-use crate::source::{BUILT_IN, Target};
+use crate::source::Target;
 use crate::spelling::suggestion;
 
 /// Every reflector of a schema, whether it is on or not.
 pub fn every_built_in(schema: Schema, settings: &Settings) -> Vec<Reflector> {
     match schema {
-        Schema::Contiv => vec![
-            contiv::reflector::<contiv::namespace::Namespaces>(),
-            contiv::reflector::<contiv::node::Nodes>(),
-            contiv::reflector::<contiv::pod::Pods>(),
-            contiv::reflector::<contiv::service::Services>(),
-            contiv::reflector::<contiv::endpoints::Endpoints>(),
-            contiv::reflector::<contiv::policy::Policies>(),
-            contiv::reflector::<contiv::sfc::SfcPods>(),
-        ],
-        Schema::V1 => vec![
-            v1::cluster::namespaces(settings),
-            v1::cluster::nodes(settings),
-            v1::pod::pods(settings),
-            v1::pod::pods_by_node(settings),
-            v1::service::services(settings),
-            v1::endpoints::endpoint_slices(settings),
-            v1::endpoints::endpoints(settings),
-            v1::policy::network_policies(settings),
-            v1::cluster::service_cidrs(settings),
-        ],
+        Schema::Contiv => contiv::reflectors(),
+        Schema::V1 => v1::reflectors(settings),
     }
-}
-
-pub fn contiv_prefixes(settings: &Settings) -> Vec<String> {
-    every_built_in(Schema::Contiv, settings).into_iter().map(|reflector| reflector.prefix).collect()
 }
 
 pub fn reflectors(settings: &Settings) -> Result<Vec<Reflector>> {
@@ -62,17 +41,18 @@ pub fn reflectors(settings: &Settings) -> Result<Vec<Reflector>> {
     Ok(chosen)
 }
 
+/// The chart's `_access.tpl` follows the same rule.
 fn is_on(reflector: &Reflector, settings: &Settings) -> bool {
     let choice = |name| settings.resources.get(name).map(|choice| choice.enabled);
     let name = reflector.short_name();
     if let Some(only) = &settings.only_resources {
         return only.iter().any(|only| only == name);
     }
-    choice(name).unwrap_or_else(|| match (&reflector.family, &reflector.target) {
-        (Family::V1, _) if name == "endpoints" || reflector.layout == Layout::ByNode => false,
+    choice(name).unwrap_or_else(|| match &reflector.target {
+        _ if !reflector.is_on_by_default => false,
         // These would need a ClusterRole.
-        (_, Target::BuiltIn(kind)) if !kind.namespaced => settings.namespaces.include.is_empty(),
-        (_, target) => choice(target.plural()).unwrap_or(true),
+        Target::BuiltIn(kind) if !kind.namespaced => settings.namespaces.include.is_empty(),
+        target => choice(target.plural()).unwrap_or(true),
     })
 }
 
@@ -85,9 +65,10 @@ fn check_resource_names(settings: &Settings) -> Result<()> {
     for name in settings.resources.keys().chain(settings.only_resources.iter().flatten()) {
         ensure!(known.contains(&name.as_str()), "resources: {name:?} is not built in; {}", suggestion(name, &known));
     }
-    for (name, choice) in &settings.resources {
-        if choice.has_selector() && !BUILT_IN.iter().any(|kind| kind.plural == name) {
-            bail!("resources.{name}: it shares the watch of pods, so put the selector on resources.pods");
+    for reflector in &all {
+        let (name, watched) = (reflector.short_name(), reflector.target.plural());
+        if name != watched && settings.resources.get(name).is_some_and(|choice| choice.has_selector()) {
+            bail!("resources.{name}: it shares the watch of {watched}, so put the selector on resources.{watched}");
         }
     }
     Ok(())

@@ -19,7 +19,7 @@ use std::any::Any;
 
 pub use api::{Api, Failure};
 pub use cluster::Cluster;
-pub use resource::{BUILT_IN, Scope, Slim, Target};
+pub use resource::{BuiltIn, Scope, Slim, Target};
 pub use watcher::{Verb, Watcher, try_access};
 
 #[allow(dead_code, clippy::all)]

@@ -21,47 +21,31 @@ pub struct BuiltIn {
     pub(super) decode: fn(Bytes) -> Result<Box<dyn Any>, DecodeError>,
 }
 
+impl BuiltIn {
+    pub const fn namespaced<S: Slim>(group: &'static str, plural: &'static str, aliases: &'static [&str]) -> Self {
+        let decode = |bytes| Ok(Box::new(S::decode(bytes)?) as _);
+        Self { group, plural, aliases, namespaced: true, optional: false, decode }
+    }
+
+    pub const fn cluster_scoped<S: Slim>(group: &'static str, plural: &'static str, aliases: &'static [&str]) -> Self {
+        Self { namespaced: false, ..Self::namespaced::<S>(group, plural, aliases) }
+    }
+
+    pub const fn optional(self) -> Self {
+        Self { optional: true, ..self }
+    }
+}
+
 impl PartialEq for BuiltIn {
     fn eq(&self, other: &Self) -> bool {
         self.plural == other.plural
     }
 }
 
-pub trait Slim: Any {
+pub trait Slim: Any + Message + Default {
     const RESOURCE: &'static BuiltIn;
 
     fn metadata(&self) -> Option<&slim::Metadata>;
-}
-
-macro_rules! built_in {
-    ($($kind:ident: $group:literal $plural:literal $aliases:tt, namespaced $namespaced:literal, optional $optional:literal;)*) => {
-        $(impl Slim for slim::$kind {
-            const RESOURCE: &'static BuiltIn = &BuiltIn {
-                group: $group,
-                plural: $plural,
-                aliases: &$aliases,
-                namespaced: $namespaced,
-                optional: $optional,
-                decode: |bytes| Ok(Box::new(slim::$kind::decode(bytes)?)),
-            };
-
-            fn metadata(&self) -> Option<&slim::Metadata> {
-                self.metadata.as_ref()
-            }
-        })*
-        pub const BUILT_IN: &[&BuiltIn] = &[$(slim::$kind::RESOURCE),*];
-    };
-}
-
-built_in! {
-    Namespace: "" "namespaces" ["namespace", "ns"], namespaced false, optional false;
-    Node: "" "nodes" ["node", "no"], namespaced false, optional false;
-    Pod: "" "pods" ["pod", "po"], namespaced true, optional false;
-    Service: "" "services" ["service", "svc"], namespaced true, optional false;
-    Endpoints: "" "endpoints" ["ep"], namespaced true, optional false;
-    EndpointSlice: "discovery.k8s.io" "endpointslices" ["endpointslice"], namespaced true, optional false;
-    NetworkPolicy: "networking.k8s.io" "networkpolicies" ["networkpolicy", "netpol"], namespaced true, optional false;
-    ServiceCidr: "networking.k8s.io" "servicecidrs" ["servicecidr"], namespaced false, optional true;
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -1,7 +1,7 @@
-use super::{Kind, Lost};
+use super::define::{Kind, Lost};
 use crate::messages::contiv::Endpoints as Message;
 use crate::messages::contiv::endpoints::{Address, Port, Reference, Subset};
-use crate::reflector::Columns;
+use crate::reflector::definition::Columns;
 use crate::source::slim;
 
 pub struct Endpoints;

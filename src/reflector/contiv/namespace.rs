@@ -1,4 +1,4 @@
-use super::{Kind, Lost, labels};
+use super::define::{Kind, Lost, labels};
 use crate::messages::contiv::{Label, Namespace};
 use crate::source::slim;
 

@@ -1,7 +1,8 @@
-use super::{Kind, Lost};
+use super::define::{Kind, Lost};
 use crate::messages::contiv::Node;
 use crate::messages::contiv::node::{Address, Info, address::Type};
-use crate::reflector::{Columns, part};
+use crate::reflector::definition::Columns;
+use crate::reflector::fields::part;
 use crate::source::slim;
 
 pub struct Nodes;

@@ -1,7 +1,8 @@
-use super::{Kind, Lost, annotations, labels, protocol};
+use super::define::{Kind, Lost, annotations, labels, protocol};
 use crate::messages::contiv::pod::{Container, Port};
 use crate::messages::contiv::{Label, Pod};
-use crate::reflector::{Columns, part};
+use crate::reflector::definition::Columns;
+use crate::reflector::fields::part;
 use crate::source::slim;
 
 pub struct Pods;

@@ -1,9 +1,10 @@
-use super::{Kind, Lost, labels, protocol};
+use super::define::{Kind, Lost, labels, protocol};
 use crate::messages::contiv::policy::{
     EgressRule, Expression, IngressRule, IpBlock, Peer, Port, PortId, Selector, Type, expression::Operator, port_id,
 };
 use crate::messages::contiv::{Label, Policy};
-use crate::reflector::{Columns, part};
+use crate::reflector::definition::Columns;
+use crate::reflector::fields::part;
 use crate::source::slim::{self, network_policy as source};
 
 pub struct Policies;

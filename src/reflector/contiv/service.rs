@@ -1,7 +1,8 @@
-use super::{Kind, Lost, annotations};
+use super::define::{Kind, Lost, annotations};
 use crate::messages::contiv::Service;
 use crate::messages::contiv::service::{Port, TargetPort, target_port::Type};
-use crate::reflector::{Columns, affinity_seconds, part};
+use crate::reflector::definition::Columns;
+use crate::reflector::fields::{affinity_seconds, part};
 use crate::source::slim;
 
 pub struct Services;

@@ -1,6 +1,8 @@
-use super::{Kind, Lost};
+use super::define::{Kind, Lost};
+use crate::keyspace::Layout;
 use crate::messages::contiv::Sfc;
-use crate::reflector::{Columns, Layout, part};
+use crate::reflector::definition::Columns;
+use crate::reflector::fields::part;
 use crate::source::slim;
 
 /// The pods of service function chains.

@@ -1,40 +1,36 @@
 {{/*
 What ksr will watch, as JSON: {namespace: [resource.group]}, where "" is the whole cluster.
 It follows `is_on` in src/reflector/registry.rs; tests/install compares the two.
+scripts/manifests generates files/reflectors.json.
 */}}
 {{- define "ksr.access" -}}
 {{- $config := .Values.config -}}
 {{- $choices := $config.resources | default dict -}}
 {{- $included := dig "namespaces" "include" list $config -}}
-{{- $clusterScoped := concat (list "namespaces" "nodes" "servicecidrs.networking.k8s.io") .Values.rbac.clusterScoped -}}
-{{- $reflectors := dict
-  "contiv" (list "namespaces" "nodes" "pods" "services" "endpoints" "networkpolicies" "sfc-pods")
-  "v1" (list "namespaces" "nodes" "pods" "pods-by-node" "services" "endpointslices" "endpoints" "networkpolicies" "servicecidrs") -}}
-{{- $resources := dict
-  "sfc-pods" "pods"
-  "pods-by-node" "pods"
-  "endpointslices" "endpointslices.discovery.k8s.io"
-  "networkpolicies" "networkpolicies.networking.k8s.io"
-  "servicecidrs" "servicecidrs.networking.k8s.io" -}}
+{{- $clusterScoped := .Values.rbac.clusterScoped | default list -}}
 
 {{- $watches := list -}}
-{{- range $schema := dig "schemas" (list "contiv") $config -}}
-  {{- range $name := get $reflectors $schema -}}
-    {{- $resource := get $resources $name | default $name -}}
-    {{- $choice := true -}}
-    {{- if hasKey $choices $name -}}
-      {{- $choice = get $choices $name -}}
-    {{- else if and (eq $schema "v1") (has $name (list "endpoints" "pods-by-node")) -}}
-      {{- $choice = false -}}
-    {{- else if has $resource $clusterScoped -}}
-      {{- $choice = empty $included -}}
-    {{- else if hasKey $choices $resource -}}
-      {{- $choice = get $choices $resource -}}
-    {{- end -}}
-    {{- /* Selectors turn it on, even when there are none. */ -}}
-    {{- if or (kindIs "map" $choice) $choice -}}
-      {{- $watches = append $watches (dict "resource" $resource "in" $included) -}}
-    {{- end -}}
+{{- range $fullName, $reflector := .Files.Get "files/reflectors.json" | fromJson -}}
+  {{- $name := base $fullName -}}
+  {{- $plural := splitList "." $reflector.resource | first -}}
+  {{- if not $reflector.namespaced -}}
+    {{- $clusterScoped = append $clusterScoped $reflector.resource -}}
+  {{- end -}}
+  {{- $choice := true -}}
+  {{- if not (has (dir $fullName) (dig "schemas" (list "contiv") $config)) -}}
+    {{- $choice = false -}}
+  {{- else if hasKey $choices $name -}}
+    {{- $choice = get $choices $name -}}
+  {{- else if not $reflector.default -}}
+    {{- $choice = false -}}
+  {{- else if not $reflector.namespaced -}}
+    {{- $choice = empty $included -}}
+  {{- else if hasKey $choices $plural -}}
+    {{- $choice = get $choices $plural -}}
+  {{- end -}}
+  {{- /* Selectors turn it on, even when there are none. */ -}}
+  {{- if or (kindIs "map" $choice) $choice -}}
+    {{- $watches = append $watches (dict "resource" $reflector.resource "in" $included) -}}
   {{- end -}}
 {{- end -}}
 {{- range $entry := $config.custom -}}

@@ -1,10 +1,13 @@
-use super::{pick, protocol, reflector};
 use crate::config::Settings;
 use crate::messages::v1::network_policy::{IpBlock, Peer, Port, Rule, Type, port};
 use crate::messages::v1::selector::{Operator, Requirement};
 use crate::messages::v1::{Metadata, NetworkPolicy, Selector};
-use crate::reflector::{Reflector, part};
+use crate::reflector::definition::Reflector;
+use crate::reflector::fields::part;
+use crate::reflector::v1::define::reflector;
+use crate::reflector::v1::values::{pick, protocol};
 use crate::source::slim::{self, network_policy as source};
+use crate::source::{BuiltIn, Slim};
 
 const TYPES: &[(&str, Type)] = &[("Ingress", Type::Ingress), ("Egress", Type::Egress)];
 const OPERATORS: &[(&str, Operator)] = &[
@@ -14,8 +17,18 @@ const OPERATORS: &[(&str, Operator)] = &[
     ("DoesNotExist", Operator::DoesNotExist),
 ];
 
-pub fn network_policies(settings: &Settings) -> Reflector {
-    reflector(settings, policy, &[("TYPES", "policyTypes"), ("POD-SELECTOR", "podSelector.matchLabels")])
+impl Slim for slim::NetworkPolicy {
+    const RESOURCE: &BuiltIn =
+        &BuiltIn::namespaced::<Self>("networking.k8s.io", "networkpolicies", &["networkpolicy", "netpol"]);
+
+    fn metadata(&self) -> Option<&slim::Metadata> {
+        self.metadata.as_ref()
+    }
+}
+
+pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
+    let columns = &[("TYPES", "policyTypes"), ("POD-SELECTOR", "podSelector.matchLabels")];
+    vec![reflector(settings, policy, columns).on_by_default()]
 }
 
 fn policy(policy: &slim::NetworkPolicy, metadata: Metadata) -> NetworkPolicy {

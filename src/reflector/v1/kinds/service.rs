@@ -1,11 +1,13 @@
-use super::{all_or_first, pick, protocol, reflector};
 use crate::config::Settings;
 use crate::messages::v1::service::{
     Ingress, IpFamily, Port, SessionAffinity, TrafficDistribution, TrafficPolicy, Type, ingress::IpMode, port::Target,
 };
 use crate::messages::v1::{Metadata, Service};
-use crate::reflector::{Reflector, affinity_seconds, part};
-use crate::source::slim;
+use crate::reflector::definition::Reflector;
+use crate::reflector::fields::{affinity_seconds, part};
+use crate::reflector::v1::define::reflector;
+use crate::reflector::v1::values::{all_or_first, pick, protocol};
+use crate::source::{BuiltIn, Slim, slim};
 
 const TYPES: &[(&str, Type)] = &[
     ("", Type::ClusterIp),
@@ -26,8 +28,17 @@ const DISTRIBUTIONS: &[(&str, TrafficDistribution)] = &[
 const AFFINITIES: &[(&str, SessionAffinity)] =
     &[("", SessionAffinity::None), ("None", SessionAffinity::None), ("ClientIP", SessionAffinity::ClientIp)];
 
-pub fn services(settings: &Settings) -> Reflector {
-    reflector(settings, service, &[("TYPE", "type"), ("CLUSTER-IPS", "clusterIps"), ("PORTS", "ports.port")])
+impl Slim for slim::Service {
+    const RESOURCE: &BuiltIn = &BuiltIn::namespaced::<Self>("", "services", &["service", "svc"]);
+
+    fn metadata(&self) -> Option<&slim::Metadata> {
+        self.metadata.as_ref()
+    }
+}
+
+pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
+    let columns = &[("TYPE", "type"), ("CLUSTER-IPS", "clusterIps"), ("PORTS", "ports.port")];
+    vec![reflector(settings, service, columns).on_by_default()]
 }
 
 fn service(service: &slim::Service, metadata: Metadata) -> Service {

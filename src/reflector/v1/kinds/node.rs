@@ -1,26 +1,23 @@
-use super::{all_or_first, is_ready, pick, reflector};
 use crate::config::Settings;
 use crate::messages::v1::node::{Address, Taint, address::Type, taint::Effect};
-use crate::messages::v1::{Metadata, Namespace, Node, ServiceCidr};
-use crate::reflector::{Reflector, part};
-use crate::source::slim;
+use crate::messages::v1::{Metadata, Node};
+use crate::reflector::definition::Reflector;
+use crate::reflector::fields::part;
+use crate::reflector::v1::define::reflector;
+use crate::reflector::v1::values::{all_or_first, is_ready, pick};
+use crate::source::{BuiltIn, Slim, slim};
 
-pub fn namespaces(settings: &Settings) -> Reflector {
-    let namespace = |_: &slim::Namespace, metadata| Namespace { metadata: Some(metadata) };
-    reflector(settings, namespace, &[("LABELS", "metadata.labels")])
+impl Slim for slim::Node {
+    const RESOURCE: &BuiltIn = &BuiltIn::cluster_scoped::<Self>("", "nodes", &["node", "no"]);
+
+    fn metadata(&self) -> Option<&slim::Metadata> {
+        self.metadata.as_ref()
+    }
 }
 
-pub fn nodes(settings: &Settings) -> Reflector {
-    reflector(settings, node, &[("READY", "ready"), ("POD-CIDRS", "podCidrs"), ("ADDRESSES", "addresses.address")])
-}
-
-pub fn service_cidrs(settings: &Settings) -> Reflector {
-    let service_cidr = |range: &slim::ServiceCidr, metadata| ServiceCidr {
-        metadata: Some(metadata),
-        cidrs: part(&range.spec).cidrs.clone(),
-        ready: is_ready(&part(&range.status).conditions),
-    };
-    reflector(settings, service_cidr, &[("READY", "ready"), ("CIDRS", "cidrs")])
+pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
+    let columns = &[("READY", "ready"), ("POD-CIDRS", "podCidrs"), ("ADDRESSES", "addresses.address")];
+    vec![reflector(settings, node, columns).on_by_default()]
 }
 
 fn node(node: &slim::Node, metadata: Metadata) -> Node {

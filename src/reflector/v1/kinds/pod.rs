@@ -1,23 +1,30 @@
-use super::{all_or_first, is_ready, pick, protocol, reflector, with_keys};
 use crate::config::Settings;
-use crate::keyspace::PODS_BY_NODE;
+use crate::keyspace::{Layout, PODS_BY_NODE};
 use crate::messages::v1::pod::{Phase, Port};
 use crate::messages::v1::{Metadata, Pod};
-use crate::reflector::{Columns, Layout, Reflector, part};
-use crate::source::slim;
+use crate::reflector::definition::{Columns, Reflector};
+use crate::reflector::fields::part;
+use crate::reflector::v1::define::{reflector, with_keys};
+use crate::reflector::v1::values::{all_or_first, is_ready, pick, protocol};
+use crate::source::{BuiltIn, Slim, slim};
 
 const COLUMNS: Columns = &[("READY", "ready"), ("PHASE", "phase"), ("IPS", "ips"), ("NODE", "node")];
 
-pub fn pods(settings: &Settings) -> Reflector {
-    reflector(settings, pod, COLUMNS)
+impl Slim for slim::Pod {
+    const RESOURCE: &BuiltIn = &BuiltIn::namespaced::<Self>("", "pods", &["pod", "po"]);
+
+    fn metadata(&self) -> Option<&slim::Metadata> {
+        self.metadata.as_ref()
+    }
 }
 
-pub fn pods_by_node(settings: &Settings) -> Reflector {
-    let key = |pod: &slim::Pod, _| {
+pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
+    let key = |pod: &slim::Pod| {
         let (node, metadata) = (&part(&pod.spec).node_name, part(&pod.metadata));
         (!node.is_empty()).then(|| Layout::key_by_node(node, &metadata.namespace, &metadata.name))
     };
-    with_keys(settings, PODS_BY_NODE, Layout::ByNode, key, pod, COLUMNS)
+    let by_node = with_keys(settings, PODS_BY_NODE, Layout::ByNode, key, pod, COLUMNS);
+    vec![reflector(settings, pod, COLUMNS).on_by_default(), by_node]
 }
 
 fn pod(pod: &slim::Pod, metadata: Metadata) -> Pod {

@@ -1,0 +1,81 @@
+//! Checks that what lists the built-in reflectors elsewhere agrees with them. The chart's lists are
+//! generated here: `scripts/manifests` runs these tests with `KSR_UPDATE_CHART` set.
+
+use harness::repository;
+use serde_json::json;
+
+use super::definition::Reflector;
+use super::registry::every_built_in;
+use crate::config::{Flags, Schema, Settings};
+use crate::source::Target;
+
+fn built_in(schemas: &[Schema]) -> Vec<Reflector> {
+    let settings = Settings::load(Flags::default()).unwrap();
+    schemas.iter().flat_map(|schema| every_built_in(*schema, &settings)).collect()
+}
+
+fn is_namespaced(reflector: &Reflector) -> bool {
+    matches!(reflector.target, Target::BuiltIn(kind) if kind.namespaced)
+}
+
+/// The others share another's watch, so they take no selectors and have no message of their own.
+fn is_named_for_its_resource(reflector: &Reflector) -> bool {
+    reflector.short_name() == reflector.target.plural()
+}
+
+fn read(file: &str) -> String {
+    std::fs::read_to_string(repository().join(file)).unwrap_or_default()
+}
+
+fn keep_in_step(file: &str, expected: &str) {
+    if std::env::var_os("KSR_UPDATE_CHART").is_some() {
+        std::fs::write(repository().join(file), expected).unwrap();
+    }
+    assert!(read(file) == expected, "{file} is out of step with the built-in reflectors; run scripts/manifests");
+}
+
+#[test]
+fn the_chart_knows_what_each_reflector_watches() {
+    let mut lines = Vec::new();
+    for reflector in built_in(&[Schema::Contiv, Schema::V1]) {
+        let (resource, namespaced) = (reflector.target.to_string(), is_namespaced(&reflector));
+        let facts = json!({"resource": resource, "namespaced": namespaced, "default": reflector.is_on_by_default});
+        lines.push(format!("  {:?}: {facts}", reflector.name));
+    }
+    keep_in_step("deploy/helm/ksr/files/reflectors.json", &format!("{{\n{}\n}}\n", lines.join(",\n")));
+}
+
+#[test]
+fn the_charts_schema_takes_each_reflector() {
+    const FILE: &str = "deploy/helm/ksr/values.schema.json";
+    let mut lines = Vec::new();
+    for reflector in built_in(&[Schema::Contiv, Schema::V1]) {
+        let schema = match is_named_for_its_resource(&reflector) {
+            true => r##"{"$ref": "#/definitions/choice"}"##,
+            false => r#"{"type": "boolean"}"#,
+        };
+        lines.push(format!("            {:?}: {schema}", reflector.short_name()));
+    }
+    lines.sort();
+    lines.dedup();
+    let mut schema = read(FILE);
+    let after = |from: usize, text: &str| from + schema[from..].find(text).unwrap() + text.len();
+    let start = after(after(after(0, "\"config\": {"), "\"resources\": {"), "\"properties\": {\n");
+    let end = start + schema[start..].find("\n          }").unwrap();
+    schema.replace_range(start..end, &lines.join(",\n"));
+    keep_in_step(FILE, &schema);
+}
+
+#[test]
+fn the_client_and_the_manual_have_each_kind() {
+    let (client, manual) = (read("src/client/resource.rs"), read("docs/schema-v1.md"));
+    for reflector in built_in(&[Schema::V1]) {
+        let name = reflector.short_name();
+        assert!(manual.contains(&format!("| `{name}/")), "add a row for `{name}/` to docs/schema-v1.md");
+        let line = format!("{name:?}{},", if is_namespaced(&reflector) { " Namespaced" } else { "" });
+        assert!(
+            client.contains(&line) || !is_named_for_its_resource(&reflector),
+            "add `<its message> {line}` to `resources!` in src/client/resource.rs"
+        );
+    }
+}

@@ -1,0 +1,90 @@
+//! Makes a reflector of a kind of this schema.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::keyspace::{self, Home, Layout};
+use crate::messages::contiv::{Label, Protocol};
+use crate::reflector::definition::{Columns, Converted, Family, Reflector};
+use crate::reflector::fields::{self, downcast, to_json};
+use crate::source::{Slim, Target, slim};
+
+pub type Lost = Vec<&'static str>;
+
+/// One reflector of this schema.
+pub trait Kind: 'static {
+    type Object: Slim;
+    type Message: Serialize + DeserializeOwned;
+    const NAME: &str = Self::Object::RESOURCE.plural;
+    const FOLDER: &str;
+    const LAYOUT: Layout = Layout::Contiv;
+    /// Its names in `/stats` and in `status/gauges`.
+    const STATS: (&str, &str);
+    const COLUMNS: Columns = &[];
+
+    /// `None` if the object has no key.
+    fn convert(
+        object: &Self::Object,
+        metadata: &slim::Metadata,
+        lost: &mut Lost,
+    ) -> Result<Option<Self::Message>, String>;
+
+    /// The list that contiv-ksr writes in random order.
+    fn labels(_: &mut Self::Message) -> &mut [Label] {
+        &mut []
+    }
+}
+
+pub fn reflector<K: Kind>() -> Reflector {
+    let convert = |object: &dyn std::any::Any| {
+        let (object, mut converted) = (downcast::<K::Object>(object)?, Converted::default());
+        let metadata = object.metadata().ok_or("it has no metadata")?;
+        if let Some(message) = K::convert(object, metadata, &mut converted.lost)? {
+            let (key, value) = (K::LAYOUT.key(&metadata.namespace, &metadata.name), to_json(&message)?);
+            converted.entries.extend(key.map(|key| (key, Some(value))));
+        }
+        converted.lost.sort_unstable();
+        converted.lost.dedup();
+        Ok(converted)
+    };
+    Reflector {
+        name: format!("contiv/{}", K::NAME),
+        target: Target::BuiltIn(K::Object::RESOURCE),
+        scopes: Vec::new(),
+        prefix: [keyspace::contiv::OBJECTS, K::FOLDER].concat(),
+        layout: K::LAYOUT,
+        home: Home::contiv(),
+        family: Family::Contiv { stats_name: K::STATS.0, gauge_field: K::STATS.1, cleans_up_nodes: K::NAME == "nodes" },
+        convert: Box::new(convert),
+        is_on_by_default: true,
+        canonical: Some(|value| to_json(&decode::<K>(value).ok()?).ok()),
+        show: |value| decode::<K>(value).and_then(serde_json::to_value).map_err(|error| error.to_string()),
+        columns: K::COLUMNS,
+    }
+}
+
+fn decode<K: Kind>(value: &[u8]) -> serde_json::Result<K::Message> {
+    let mut message = serde_json::from_slice(value)?;
+    K::labels(&mut message).sort_by(|a, b| a.key.cmp(&b.key));
+    Ok(message)
+}
+
+pub fn labels(labels: &BTreeMap<String, String>) -> Vec<Label> {
+    labels.iter().map(|(key, value)| Label { key: key.clone(), value: value.clone() }).collect()
+}
+
+pub fn annotations(metadata: &slim::Metadata) -> BTreeMap<String, String> {
+    fields::annotations(metadata, &["contivpp.io"])
+}
+
+pub fn protocol(name: &str, lost: &mut Lost) -> i32 {
+    match name {
+        "UDP" => return Protocol::Udp.into(),
+        "TCP" | "" => {}
+        "SCTP" => lost.push("SCTP is stored as TCP"),
+        _ => lost.push("an unknown protocol is stored as TCP"),
+    }
+    Protocol::Tcp.into()
+}

@@ -1,0 +1,79 @@
+//! Makes a reflector of a conversion from a slim type to a message.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::config::{Encoding, Settings};
+use crate::keyspace::Layout;
+use crate::messages::{self, v1::Metadata};
+use crate::reflector::definition::{Columns, Converted, Family, Reflector};
+use crate::reflector::fields::{annotations, downcast, to_json};
+use crate::source::{Slim, Target, slim};
+
+pub trait Stored: prost::Message + Default + Serialize + DeserializeOwned + 'static {}
+impl<M: prost::Message + Default + Serialize + DeserializeOwned + 'static> Stored for M {}
+
+impl Encoding {
+    pub fn encode(self, message: &impl Stored) -> Result<Vec<u8>, String> {
+        match self {
+            Self::Protobuf => Ok(message.encode_to_vec()),
+            Self::Json => to_json(message),
+        }
+    }
+}
+
+/// A reflector with one key for each object, under the resource's plural name.
+pub fn reflector<O: Slim, M: Stored>(
+    settings: &Settings,
+    convert: fn(&O, Metadata) -> M,
+    columns: Columns,
+) -> Reflector {
+    let key =
+        |object: &O| object.metadata().and_then(|metadata| Layout::Plain.key(&metadata.namespace, &metadata.name));
+    with_keys(settings, O::RESOURCE.plural, Layout::Plain, key, convert, columns)
+}
+
+/// `key` gives an object's key, if it has one.
+pub fn with_keys<O: Slim, M: Stored>(
+    settings: &Settings,
+    name: &str,
+    layout: Layout,
+    key: fn(&O) -> Option<String>,
+    convert: fn(&O, Metadata) -> M,
+    columns: Columns,
+) -> Reflector {
+    let (encoding, allowed) = (settings.encoding, settings.annotations.clone());
+    let convert = move |object: &dyn std::any::Any| {
+        let (object, mut converted) = (downcast::<O>(object)?, Converted::default());
+        let source = object.metadata().ok_or("it has no metadata")?;
+        if let Some(key) = key(object) {
+            converted.entries.push((key, Some(encoding.encode(&convert(object, metadata(source, &allowed)))?)));
+        }
+        Ok(converted)
+    };
+    Reflector {
+        name: format!("v1/{name}"),
+        target: Target::BuiltIn(O::RESOURCE),
+        scopes: Vec::new(),
+        prefix: settings.home.objects(name),
+        layout,
+        home: settings.home.clone(),
+        family: Family::V1,
+        convert: Box::new(convert),
+        is_on_by_default: false,
+        canonical: None,
+        show: |value| serde_json::to_value(messages::decode::<M>(value)?).map_err(|error| error.to_string()),
+        columns,
+    }
+}
+
+fn metadata(source: &slim::Metadata, allowed: &[String]) -> Metadata {
+    Metadata {
+        name: source.name.clone(),
+        namespace: source.namespace.clone(),
+        uid: source.uid.clone(),
+        labels: source.labels.clone(),
+        annotations: annotations(source, allowed),
+        terminating: source.deletion_timestamp.is_some(),
+    }
+}

@@ -1,0 +1,49 @@
+use crate::config::Settings;
+use crate::messages::v1::endpoint_slice::{AddressType, Endpoint};
+use crate::messages::v1::{EndpointSlice, Metadata};
+use crate::reflector::definition::Reflector;
+use crate::reflector::v1::define::reflector;
+use crate::reflector::v1::values::{endpoint_port, pick, target};
+use crate::source::{BuiltIn, Slim, slim};
+
+impl Slim for slim::EndpointSlice {
+    const RESOURCE: &BuiltIn = &BuiltIn::namespaced::<Self>("discovery.k8s.io", "endpointslices", &["endpointslice"]);
+
+    fn metadata(&self) -> Option<&slim::Metadata> {
+        self.metadata.as_ref()
+    }
+}
+
+pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
+    let columns = &[("SERVICE", "service"), ("PORTS", "ports.port"), ("ENDPOINTS", "endpoints.addresses")];
+    vec![reflector(settings, slice, columns).on_by_default()]
+}
+
+fn slice(slice: &slim::EndpointSlice, metadata: Metadata) -> EndpointSlice {
+    let types = [("IPv4", AddressType::Ipv4), ("IPv6", AddressType::Ipv6), ("FQDN", AddressType::Fqdn)];
+    let ports =
+        slice.ports.iter().cloned().map(|each| endpoint_port(each.name, &each.protocol, each.port, each.app_protocol));
+    EndpointSlice {
+        service: metadata.labels.get("kubernetes.io/service-name").cloned().unwrap_or_default(),
+        metadata: Some(metadata),
+        address_type: pick(&slice.address_type, &types),
+        endpoints: slice.endpoints.iter().cloned().map(endpoint).collect(),
+        ports: ports.collect(),
+    }
+}
+
+fn endpoint(endpoint: slim::endpoint_slice::Endpoint) -> Endpoint {
+    let (conditions, hints) = (endpoint.conditions.unwrap_or_default(), endpoint.hints.unwrap_or_default());
+    Endpoint {
+        addresses: endpoint.addresses,
+        ready: conditions.ready.unwrap_or(true),
+        serving: conditions.serving.unwrap_or(true),
+        terminating: conditions.terminating.unwrap_or(false),
+        hostname: endpoint.hostname,
+        node: endpoint.node_name,
+        zone: endpoint.zone,
+        for_zones: hints.for_zones.into_iter().map(|hint| hint.name).collect(),
+        for_nodes: hints.for_nodes.into_iter().map(|hint| hint.name).collect(),
+        target: endpoint.target_ref.map(target),
+    }
+}

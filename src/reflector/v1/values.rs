@@ -1,0 +1,31 @@
+//! Values that several kinds have.
+
+use crate::messages::v1::{EndpointPort, Protocol, Target};
+use crate::source::slim;
+
+/// The enum value that Kubernetes' `text` stands for. Any other text gives 0, which is UNRECOGNIZED.
+pub fn pick<E: Copy + Into<i32>>(text: &str, known: &[(&str, E)]) -> i32 {
+    known.iter().find(|(name, _)| *name == text).map_or(0, |(_, value)| (*value).into())
+}
+
+pub fn protocol(text: &str) -> i32 {
+    pick(text, &[("", Protocol::Tcp), ("TCP", Protocol::Tcp), ("UDP", Protocol::Udp), ("SCTP", Protocol::Sctp)])
+}
+
+pub fn is_ready(conditions: &[slim::Condition]) -> bool {
+    conditions.iter().any(|condition| condition.r#type == "Ready" && condition.status == "True")
+}
+
+/// The list of a dual-stack cluster, or else the single field that came before it.
+pub fn all_or_first(all: impl IntoIterator<Item = String>, first: &str) -> Vec<String> {
+    let all: Vec<_> = all.into_iter().collect();
+    if all.is_empty() && !first.is_empty() { vec![first.to_owned()] } else { all }
+}
+
+pub fn endpoint_port(name: String, protocol_name: &str, number: Option<i32>, app_protocol: String) -> EndpointPort {
+    EndpointPort { name, protocol: protocol(protocol_name), port: number.map(|number| number as u32), app_protocol }
+}
+
+pub fn target(target: slim::ObjectReference) -> Target {
+    Target { kind: target.kind, namespace: target.namespace, name: target.name, uid: target.uid }
+}
