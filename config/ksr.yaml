@@ -8,6 +8,9 @@ schemas: [contiv]
 # v1 keys are under <root>/v1/<cluster>/. Give each cluster that shares an etcd its own name.
 root: /ksr
 cluster: default
+# etcd records which cluster its keys belong to, and ksr writes for no other. After rebuilding a cluster, give the
+# new uid of its kube-system namespace here. ksr's refusal and `ksr check` both name it.
+#accept-cluster-id: 3f1c9a52-7b0e-4d6a-9c58-0e2b7d41a6f3
 # How v1 values are encoded: protobuf or json.
 encoding: protobuf
 # v1 values keep the annotations whose key starts with one of these.
@@ -60,9 +63,10 @@ kubernetes:
   #kubeconfig: kubeconfig
   # Without it, the kubeconfig's current context.
   #context: production
-  # Requests per second toward the API server, and how many may go at once.
-  qps: 50
-  burst: 100
+  # Requests per second toward the API server, and how many may go at once. Without these, the limits are
+  # 50 and 100, or a tenth of the watches and three times the watches where that is more.
+  #qps: 50
+  #burst: 100
 
 etcd:
   # host:port, http://host:port or https://host:port. Without a scheme, any TLS field below turns on TLS.

@@ -1,5 +1,13 @@
 //! Where every key is in etcd, for the writer, the client and the commands alike.
 
+use std::rc::Rc;
+
+/// A key, relative to a reflector's prefix. Bytes, because a stray key need not be text.
+pub type Key = Rc<[u8]>;
+pub type Value = Rc<[u8]>;
+/// Turns a stored value into the bytes that ksr would write for the same message, if it decodes.
+pub type Canonical = fn(&[u8]) -> Option<Vec<u8>>;
+
 pub const DEFAULT_ROOT: &str = "/ksr";
 pub const DEFAULT_CLUSTER: &str = "default";
 pub const PODS_BY_NODE: &str = "pods-by-node";
@@ -76,6 +84,17 @@ impl Home {
         Ok(Self(path))
     }
 
+    /// The `v1` home that a key lies in, under any root.
+    pub fn of_key(key: &str) -> Option<Self> {
+        let (root, rest) = key.split_once("/v1/")?;
+        Self::v1(root, rest.split_once('/')?.0).ok().filter(|home| key.starts_with(home.path()))
+    }
+
+    /// The folder that holds this home and those of the root's other clusters.
+    pub fn siblings(&self) -> &str {
+        self.0.trim_end_matches('/').trim_end_matches(|char| char != '/')
+    }
+
     pub fn path(&self) -> &str {
         &self.0
     }
@@ -100,6 +119,11 @@ impl Home {
         key.strip_prefix(&self.custom_status())?.strip_suffix(marker::CLAIM)?.strip_suffix('/')
     }
 
+    /// The uid of the cluster that the keys belong to.
+    pub fn identity(&self) -> String {
+        format!("{}identity", self.0)
+    }
+
     pub fn election(&self) -> String {
         format!("{}election/", self.0)
     }
@@ -122,6 +146,16 @@ impl Home {
     pub fn reports(&self) -> String {
         format!("{}reports/", self.0)
     }
+}
+
+/// `namespace/name`, or `name`.
+pub fn object_id(namespace: &str, name: &str) -> String {
+    if namespace.is_empty() { name.to_owned() } else { [namespace, "/", name].concat() }
+}
+
+/// The namespace, which may be empty, and the name.
+pub fn split_id(id: &str) -> (&str, &str) {
+    id.split_once('/').unwrap_or(("", id))
 }
 
 /// The name of the record that `object` gives `key`. No key has an empty part, so it splits only one way.
@@ -167,6 +201,21 @@ impl Layout {
 
     pub fn key_by_node(node: &str, namespace: &str, name: &str) -> String {
         [node, "/", namespace, "/", name].concat()
+    }
+
+    /// The ids of all the objects that could have this key. Empty if the key does not say.
+    pub fn object_ids(self, key: &str) -> Vec<String> {
+        const SEPARATOR: &str = "-namespace-";
+        let (namespace, name) = self.split(key);
+        match self {
+            Self::Free => Vec::new(),
+            // Names and namespaces can both have the separator in them.
+            Self::Sfc if key.contains(SEPARATOR) => {
+                let starts = (0..key.len()).filter(|start| key.as_bytes()[*start..].starts_with(SEPARATOR.as_bytes()));
+                starts.map(|start| object_id(&key[start + SEPARATOR.len()..], &key[..start])).collect()
+            }
+            _ => vec![object_id(namespace, name)],
+        }
     }
 
     /// The namespace and the name.

@@ -11,9 +11,17 @@ pub struct Retry {
 
 impl Retry {
     pub fn new(shortest: Duration, longest: Duration) -> Self {
+        Self::with(ExponentialBuilder::new(), shortest, longest)
+    }
+
+    /// The same seed gives the same waits.
+    pub fn seeded(shortest: Duration, longest: Duration, seed: u64) -> Self {
+        Self::with(ExponentialBuilder::new().with_jitter_seed(seed), shortest, longest)
+    }
+
+    fn with(policy: ExponentialBuilder, shortest: Duration, longest: Duration) -> Self {
         // The jitter adds up to as much again.
-        let policy = ExponentialBuilder::new().with_min_delay(shortest).with_max_delay(longest / 2);
-        let policy = policy.with_jitter().without_max_times();
+        let policy = policy.with_min_delay(shortest).with_max_delay(longest / 2).with_jitter().without_max_times();
         Self { policy, waits: policy.build() }
     }
 

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::keyspace::Home;
+
 #[derive(Clone, Default, Serialize)]
 pub struct Status {
     pub version: &'static str,
@@ -76,7 +78,10 @@ pub struct ReflectorStatus {
     pub summary: Summary,
     pub prefix: String,
     #[serde(skip)]
-    pub contiv_stats_name: Option<&'static str>,
+    pub home: Home,
+    /// Its `reflectorType` in `/stats`, and its field in `status/gauges`.
+    #[serde(skip)]
+    pub contiv_stats: Option<(&'static str, &'static str)>,
     pub counters: Counters,
     pub lossy_objects: usize,
     pub key_conflicts: usize,

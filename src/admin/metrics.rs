@@ -85,7 +85,7 @@ pub fn contiv_stats(status: &Status) -> Result<String> {
         let gauge =
             page.gauge(name, &format!("The reflector's {name} since it started."), &["node", "reflectorType"])?;
         for each in &status.reflectors {
-            if let Some(kind) = each.contiv_stats_name {
+            if let Some((kind, _)) = each.contiv_stats {
                 gauge.with_label_values(&["contiv-ksr", kind]).set(each.counters.as_contiv()[index].2 as f64);
             }
         }

@@ -1,6 +1,7 @@
 //! `ksr check`: tries all that `ksr run` will need, changes nothing, and gives the cure for each failure.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::rc::Rc;
 
 use anyhow::Result;
 use serde::Serialize;
@@ -9,10 +10,12 @@ use serde_json::json;
 use super::answer::Answer;
 use super::output::{self, Output, Progress, Table};
 use crate::config::Settings;
+use crate::engine::input_count;
 use crate::etcd::{Connection, Error};
-use crate::keyspace::{contiv, marker};
-use crate::reflector::{Family, Reflector, homes};
-use crate::source::{Api, Failure, Verb, try_access};
+use crate::keyspace::contiv;
+use crate::leader::{Claimant, Guard};
+use crate::reflector::{Reflector, homes};
+use crate::source::{Api, Failure, Identity, Verb, try_access};
 
 #[derive(Serialize)]
 struct Check {
@@ -36,12 +39,18 @@ struct Findings {
     missing_rules: BTreeMap<Option<String>, BTreeMap<String, BTreeSet<String>>>,
 }
 
-pub async fn check(settings: &Settings, reflectors: &[Reflector], output: Output) -> Result<Answer> {
+pub async fn check(settings: &Settings, reflectors: &[Rc<Reflector>], output: Output) -> Result<Answer> {
     let mut findings = Findings::default();
     findings.add("settings", Ok(format!("{} reflectors", reflectors.len())));
-    findings.cluster(&Api::new(settings.kubernetes.clone()).await?, reflectors).await;
+    let api = Api::new(settings.kubernetes.clone(), input_count(reflectors)).await?;
+    let is_reached = findings.cluster(&api, reflectors).await;
     match settings.etcd.connect(&homes(reflectors)[0].election()).await {
-        Ok(connection) => findings.store(&connection, reflectors).await,
+        Ok(connection) => {
+            findings.store(&connection, reflectors).await;
+            if is_reached {
+                findings.add("cluster identity", identity(settings, reflectors, &api, &connection).await);
+            }
+        }
         Err(Error::Denied) => {
             let prefixes = needed_prefixes(reflectors).join(" ");
             findings.add("etcd", Err(format!("denied; grant the user's role readwrite on these prefixes: {prefixes}")));
@@ -76,20 +85,21 @@ impl Findings {
         self.checks.push(Check { result, check: check.into(), detail: outcome.unwrap_or_else(|why| why) });
     }
 
-    async fn cluster(&mut self, api: &Api, reflectors: &[Reflector]) {
+    /// Gives whether the API server was reached.
+    async fn cluster(&mut self, api: &Api, reflectors: &[Rc<Reflector>]) -> bool {
         match api.version().await {
             Ok(version) => self.add("API server", Ok(format!("{version} at {}", api.address()))),
             Err(failure) => {
-                return self.add("API server", Err(format!("{failure}; check the kubeconfig and its credentials")));
+                self.add("API server", Err(format!("{failure}; check the kubeconfig and its credentials")));
+                return false;
             }
         }
-        let (mut tried, mut progress) = (Vec::new(), Progress::new());
-        for (target, scope) in reflectors.iter().flat_map(|each| each.scopes.iter().map(|scope| (&each.target, scope)))
-        {
-            if tried.contains(&(target, scope)) {
+        let (mut tried, mut progress) = (HashSet::new(), Progress::new());
+        let resources = reflectors.iter().flat_map(|reflector| &reflector.resources);
+        for (target, scope) in resources.flat_map(|each| each.scopes.iter().map(|scope| (&each.target, scope))) {
+            if !tried.insert((target, scope)) {
                 continue;
             }
-            tried.push((target, scope));
             progress.show(|| format!("trying {target}"));
             let (namespaced, listed) = try_access(api, target, scope, Verb::List).await;
             let watched = try_access(api, target, scope, Verb::Watch).await.1;
@@ -114,9 +124,10 @@ impl Findings {
                 }
             }
         }
+        true
     }
 
-    async fn store(&mut self, connection: &Connection, reflectors: &[Reflector]) {
+    async fn store(&mut self, connection: &Connection, reflectors: &[Rc<Reflector>]) {
         let outcome = match connection.health().await {
             Ok((_, alarms)) if !alarms.is_empty() => Err(super::status::describe_alarms(&alarms)),
             Ok((version, _)) => Ok(format!("{version} at {}", connection.endpoint)),
@@ -129,15 +140,13 @@ impl Findings {
             let cure = format!("denied; run `etcdctl role grant-permission ROLE --prefix=true readwrite {prefix}`");
             self.add(prefix, outcome.map_err(|error| if error == Error::Denied { cure } else { error.to_string() }));
         }
-        for reflector in reflectors.iter().filter(|each| matches!(each.family, Family::Custom { adopt: false })) {
-            let record = connection.get(reflector.status_prefix().unwrap_or_default() + marker::CLAIM).await;
-            let owned = record.is_ok_and(|record| record.is_some_and(|kv| kv.value() == reflector.prefix.as_bytes()));
-            if !owned && connection.count(&reflector.prefix).await.is_ok_and(|keys| keys > 0) {
-                let why = format!(
-                    "{} holds keys that ksr has never owned; choose another, or set `adopt: true`",
-                    reflector.prefix
-                );
-                self.add(&reflector.name, Err(why));
+        for reflector in reflectors {
+            let Some(claimant) = Claimant::of(reflector) else { continue };
+            match claimant.objection(connection).await {
+                Ok(Some(why)) => self.add(&reflector.name, Err(why)),
+                // A denial has been reported above.
+                Ok(None) | Err(Error::Denied) => {}
+                Err(error) => self.add(&reflector.name, Err(error.to_string())),
             }
         }
     }
@@ -161,12 +170,32 @@ impl Findings {
     }
 }
 
-fn needed_prefixes(reflectors: &[Reflector]) -> Vec<String> {
+async fn identity(
+    settings: &Settings,
+    reflectors: &[Rc<Reflector>],
+    api: &Api,
+    connection: &Connection,
+) -> Result<String, String> {
+    let identity = Identity::read(api).await.map_err(|failure| failure.to_string())?;
+    let guard = Guard { homes: homes(reflectors), identity, accepted: settings.accepted_cluster.clone() };
+    if let Some(objection) = guard.objection(&guard.read(connection).await.map_err(|error| error.to_string())?) {
+        return Err(objection);
+    }
+    Ok(match guard.identity {
+        Identity::Uid(uid) => uid,
+        Identity::Forbidden => "unguarded: a wrong kubeconfig would go unnoticed; \
+                                to guard against it, let the role `get` the namespace kube-system"
+            .to_owned(),
+        Identity::Missing | Identity::Unknown => "unguarded: the cluster has no namespace kube-system".to_owned(),
+    })
+}
+
+fn needed_prefixes(reflectors: &[Rc<Reflector>]) -> Vec<String> {
     let mut prefixes: BTreeSet<_> = homes(reflectors).into_iter().map(|home| home.path().to_owned()).collect();
     for reflector in reflectors {
         prefixes.insert(reflector.prefix.clone());
-        if let Family::Contiv { cleans_up_nodes, .. } = reflector.family {
-            prefixes.insert(if cleans_up_nodes { contiv::AGENTS } else { contiv::GAUGES }.to_owned());
+        if reflector.contiv_stats.is_some() {
+            prefixes.insert(if reflector.cleans_up_nodes { contiv::AGENTS } else { contiv::GAUGES }.to_owned());
         }
     }
     // In order, a prefix comes just before those that it covers.

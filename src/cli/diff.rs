@@ -12,10 +12,11 @@ use tokio::time::timeout;
 use super::answer::Answer;
 use super::output::{self, Output, Progress, Table};
 use crate::config::Settings;
-use crate::engine::{Feeds, Journal, Reflection};
-use crate::etcd::{Connection, Sighting};
+use crate::engine::{Feeds, Folder, Reflection, Reflections};
+use crate::etcd::{self, Connection, Observation};
+use crate::ledger::Stage;
 use crate::reflector::Reflector;
-use crate::source::Api;
+use crate::source::{Api, Identity, Source};
 
 /// Changes that are on their way to etcd are no difference, so one is looked at again after this long.
 const SETTLE: Duration = Duration::from_secs(1);
@@ -39,20 +40,20 @@ struct Field {
 
 struct Sides {
     feeds: Feeds,
-    reflections: Vec<Reflection>,
+    reflections: Reflections,
     connection: Connection,
     progress: Progress,
 }
 
-pub async fn diff(settings: &Settings, reflectors: Vec<Reflector>, output: Output) -> Result<Answer> {
-    let api = Rc::new(Api::new(settings.kubernetes.clone()).await?);
-    let mut sides = Sides {
-        connection: settings.etcd.connect(&reflectors[0].prefix).await?,
-        feeds: Feeds::start(&api, &reflectors),
-        reflections: reflectors.into_iter().map(|reflector| Reflection::new(reflector, settings.encoding)).collect(),
-        progress: Progress::new(),
-    };
-    sides.follow(|reflection| reflection.ledger.is_listed() || reflection.is_waiting()).await?;
+pub async fn diff(settings: &Settings, reflectors: &[Rc<Reflector>], output: Output) -> Result<Answer> {
+    let reflections = Reflections::new(reflectors, settings.encoding);
+    let inputs = reflections.selections().len();
+    let api = Rc::new(Api::new(settings.kubernetes.clone(), inputs).await?);
+    let connection = settings.etcd.connect(&reflectors[0].prefix).await?;
+    let identity = Identity::read(&api).await?;
+    let feeds = Feeds::start(&Source::new(api, identity, inputs), reflections.selections());
+    let mut sides = Sides { feeds, reflections, connection, progress: Progress::new() };
+    sides.follow(|reflection| reflection.is_listed() || reflection.is_waiting()).await?;
     let (mut keys, mut revision) = sides.compare().await?;
     if !keys.is_empty() {
         timeout(SETTLE, sides.follow(|_| false)).await.unwrap_or(Ok(()))?;
@@ -64,7 +65,7 @@ pub async fn diff(settings: &Settings, reflectors: Vec<Reflector>, output: Outpu
     drop(progress);
 
     let mut unchecked = Vec::new();
-    for reflection in &reflections {
+    for reflection in &reflections.all {
         let name = &reflection.reflector.name;
         unchecked
             .extend(reflection.not_stored().map(|(object, why)| format!("{name}: {object} is not compared: {why}")));
@@ -75,7 +76,7 @@ pub async fn diff(settings: &Settings, reflectors: Vec<Reflector>, output: Outpu
         output::json(&json!({"equal": differences.is_empty(), "differences": differences, "not_compared": unchecked}))?;
     } else {
         unchecked.iter().for_each(|line| output::note(line));
-        print(&differences, reflections.iter().map(|reflection| reflection.ledger.stored_keys().count()).sum())?;
+        print(&differences, reflections.all.iter().map(|reflection| reflection.objects.stored_count()).sum())?;
     }
     Ok(differences.is_empty().into())
 }
@@ -83,67 +84,67 @@ pub async fn diff(settings: &Settings, reflectors: Vec<Reflector>, output: Outpu
 impl Sides {
     /// Takes in the cluster's events until every reflector is `done`.
     async fn follow(&mut self, done: impl Fn(&Reflection) -> bool) -> Result<()> {
-        while !self.reflections.iter().all(&done) {
+        while !self.reflections.all.iter().all(&done) {
             self.feeds.wait().await;
-            self.feeds.deliver(&mut self.reflections, &mut Journal::default());
-            for reflection in &self.reflections {
-                if let Some(failure) = reflection.source_failure() {
+            self.feeds.drain().for_each(|(input, event)| self.reflections.hear(input, &event));
+            self.reflections.review();
+            let (all, inputs) = (&self.reflections.all, self.reflections.inputs());
+            for reflection in all {
+                if let Some(failure) = reflection.source_failure(inputs) {
                     bail!("{}: {failure}", reflection.reflector.name);
                 }
             }
-            let objects = || self.reflections.iter().map(|reflection| reflection.ledger.object_count()).sum::<usize>();
+            let objects = || all.iter().map(|reflection| reflection.object_count(inputs)).sum::<usize>();
             self.progress.show(|| format!("reading the cluster: {} objects", objects()));
         }
         Ok(())
     }
 
     /// Reads etcd. Gives each differing key with its reflector's index, and the revision.
-    async fn compare(&mut self) -> Result<(BTreeSet<(usize, Vec<u8>)>, i64), anyhow::Error> {
-        let (mut keys, mut revision, mut read) = (BTreeSet::new(), 0, 0);
-        for (index, Reflection { reflector, ledger, owners, .. }) in self.reflections.iter_mut().enumerate() {
-            let records = owners.as_mut().map(|owners| (&owners.prefix, &mut owners.ledger));
-            for (prefix, ledger) in records.into_iter().chain([(&reflector.prefix, &mut *ledger)]) {
-                let mut pages = self.connection.pages(prefix, revision);
-                while let Some(page) = pages.next().await? {
-                    (revision, read) = (pages.revision, read + page.len());
+    async fn compare(&mut self) -> Result<(BTreeSet<(usize, Vec<u8>)>, i64)> {
+        let (mut revision, mut read) = (0, 0);
+        for (id, prefix) in self.reflections.folders().into_iter().filter(|(id, _)| id.folder != Folder::Markers) {
+            let mut observe = async |observation| {
+                if let Observation::Keys(keys) = &observation {
+                    read += keys.len();
                     self.progress.show(|| format!("reading etcd: {read} keys"));
-                    ledger.take_sighting(prefix, &Sighting::Page(page, revision));
                 }
-                ledger.read_started(revision);
-                ledger.read_finished();
-            }
-            owners.iter_mut().for_each(|owners| owners.restore(ledger));
-            keys.extend(ledger.differences().map(|(key, _)| (index, key.to_vec())));
+                self.reflections.observe(id, &observation);
+            };
+            revision = etcd::read(&self.connection, &prefix, revision, &mut observe).await?;
+        }
+        self.reflections.review();
+        let mut keys = BTreeSet::new();
+        for (index, reflection) in self.reflections.all.iter().enumerate() {
+            let pending = Stage::PENDING.into_iter().flat_map(|stage| reflection.objects.keys(stage));
+            keys.extend(pending.map(|key| (index, key.to_vec())));
         }
         Ok((keys, revision))
     }
 
     async fn describe(&mut self, keys: &BTreeSet<(usize, Vec<u8>)>, revision: i64) -> Result<Vec<Difference>> {
         let mut differences = Vec::new();
-        for (index, reflection) in self.reflections.iter().enumerate() {
-            let Reflector { name, prefix, show, .. } = &reflection.reflector;
-            for (key, wanted) in
-                reflection.ledger.differences().filter(|(key, _)| keys.contains(&(index, key.to_vec())))
-            {
-                self.progress.show(|| format!("comparing: {} of {} keys", differences.len(), keys.len()));
-                let mut fields = Vec::new();
-                let kind = match wanted {
-                    None => "stale",
-                    Some(_) if !reflection.ledger.is_stored(key) => "missing",
-                    Some(wanted) => {
-                        let stored = self.connection.get_at([prefix.as_bytes(), key].concat(), revision).await?;
-                        let decoded = |value| show(value).unwrap_or_else(|why| format!("{UNDECODABLE}{why}").into());
-                        differing_fields(
-                            "",
-                            &decoded(wanted),
-                            &decoded(stored.as_ref().map_or(&[], |kv| kv.value())),
-                            &mut fields,
-                        );
-                        "differs"
-                    }
-                };
-                differences.push(Difference { kind, reflector: name.clone(), key: reflection.full_key(key), fields });
-            }
+        for (index, key) in keys {
+            let reflection = &self.reflections.all[*index];
+            let Reflector { name, prefix, show, .. } = &*reflection.reflector;
+            self.progress.show(|| format!("comparing: {} of {} keys", differences.len(), keys.len()));
+            let mut fields = Vec::new();
+            let kind = match reflection.objects.wanted(key) {
+                None => "stale",
+                Some(_) if !reflection.objects.is_stored(key) => "missing",
+                Some(wanted) => {
+                    let stored = self.connection.get_at([prefix.as_bytes(), key].concat(), revision).await?;
+                    let decoded = |value| show(value).unwrap_or_else(|why| format!("{UNDECODABLE}{why}").into());
+                    differing_fields(
+                        "",
+                        &decoded(wanted),
+                        &decoded(stored.as_ref().map_or(&[], |kv| kv.value())),
+                        &mut fields,
+                    );
+                    "differs"
+                }
+            };
+            differences.push(Difference { kind, reflector: name.clone(), key: reflection.full_key(key), fields });
         }
         differences.sort_by(|a, b| a.key.cmp(&b.key));
         Ok(differences)

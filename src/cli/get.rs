@@ -1,5 +1,7 @@
 //! `ksr get` and `ksr watch`: decoded values from etcd, asked for as with kubectl.
 
+use std::rc::Rc;
+
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
 use serde_json::{Value, json};
@@ -30,7 +32,7 @@ pub struct Query {
 }
 
 struct View {
-    reflector: Reflector,
+    reflector: Rc<Reflector>,
     query: Query,
 }
 
@@ -42,7 +44,7 @@ struct Item {
     value: Option<Result<Value, String>>,
 }
 
-pub async fn get(settings: &Settings, reflectors: Vec<Reflector>, query: Query) -> Result<Answer> {
+pub async fn get(settings: &Settings, reflectors: &[Rc<Reflector>], query: Query) -> Result<Answer> {
     let view = View::new(reflectors, query)?;
     let connection = settings.etcd.connect(&view.reflector.prefix).await?;
     let (mut pages, mut items, mut progress) = (connection.pages(&view.prefix(), 0), Vec::new(), Progress::new());
@@ -62,11 +64,11 @@ pub async fn get(settings: &Settings, reflectors: Vec<Reflector>, query: Query) 
     Ok((view.query.name.is_none() || !items.is_empty()).into())
 }
 
-pub async fn watch(settings: &Settings, reflectors: Vec<Reflector>, query: Query) -> Result<Answer> {
+pub async fn watch(settings: &Settings, reflectors: &[Rc<Reflector>], query: Query) -> Result<Answer> {
     let view = View::new(reflectors, query)?;
     // A wrong address should be an error, not a wait.
     settings.etcd.connect(&view.reflector.prefix).await?;
-    let (follower, mut updates) = Follower::new(settings.etcd.clone(), view.prefix(), view.reflector.status_prefix());
+    let (follower, mut updates) = Follower::new(settings.etcd.clone(), view.prefix(), view.reflector.markers.clone());
     tokio::spawn(follower.run());
     let (mut table, mut was_stale) = (Table::default(), false);
     while output::has_reader()
@@ -105,32 +107,32 @@ pub async fn watch(settings: &Settings, reflectors: Vec<Reflector>, query: Query
 }
 
 impl View {
-    fn new(mut reflectors: Vec<Reflector>, mut query: Query) -> Result<Self> {
+    fn new(reflectors: &[Rc<Reflector>], mut query: Query) -> Result<Self> {
         let is_full_name = reflectors.iter().any(|reflector| reflector.name == query.resource);
         if let Some((resource, name)) = query.resource.clone().split_once('/').filter(|_| !is_full_name) {
             ensure!(query.name.is_none(), "give the name once: `{resource}/{name}` or `{resource} {name}`");
             (query.resource, query.name) = (resource.to_owned(), Some(name.to_owned()));
         }
         let asked = query.resource.to_lowercase();
-        let answers_to = |reflector: &Reflector| {
-            let alias = |aliases: &[&str]| aliases.contains(&asked.as_str()) || reflector.target.to_string() == asked;
-            let by_alias = matches!(reflector.target, Target::BuiltIn(kind) if kind.plural == reflector.short_name() && alias(kind.aliases));
+        let answers_to = |reflector: &Rc<Reflector>| {
+            let alias = |aliases: &[&str]| aliases.contains(&asked.as_str()) || reflector.target().to_string() == asked;
+            let by_alias = matches!(reflector.target(), Target::BuiltIn(kind) if kind.plural == reflector.short_name() && alias(kind.aliases));
             by_alias || reflector.short_name() == asked || reflector.name == asked
         };
         // Where both schemas are written, v1 comes later and wins.
-        let by_resource = || reflectors.iter().position(|reflector| reflector.target.to_string() == asked);
+        let by_resource = || reflectors.iter().position(|reflector| reflector.target().to_string() == asked);
         let Some(index) = reflectors.iter().rposition(answers_to).or_else(by_resource) else {
-            let mut known: Vec<_> = reflectors.iter().map(Reflector::short_name).collect();
+            let mut known: Vec<_> = reflectors.iter().map(|reflector| reflector.short_name()).collect();
             known.sort_unstable();
             known.dedup();
             return Err(anyhow!("no reflector of these settings is called {asked:?}; {}", suggestion(&asked, &known)));
         };
-        Ok(Self { reflector: reflectors.swap_remove(index), query })
+        Ok(Self { reflector: reflectors[index].clone(), query })
     }
 
     /// The keys of an expression, and of objects without a namespace, say nothing of one.
     fn has_namespaces(&self) -> bool {
-        let is_cluster_scoped = matches!(self.reflector.target, Target::BuiltIn(kind) if !kind.namespaced);
+        let is_cluster_scoped = matches!(self.reflector.target(), Target::BuiltIn(kind) if !kind.namespaced);
         self.reflector.layout != Layout::Free && !is_cluster_scoped
     }
 
@@ -141,7 +143,7 @@ impl View {
     /// As little of the key space as holds the answer.
     fn prefix(&self) -> String {
         let one_namespace =
-            matches!(self.reflector.target, Target::BuiltIn(kind) if kind.namespaced) && !self.query.all_namespaces;
+            matches!(self.reflector.target(), Target::BuiltIn(kind) if kind.namespaced) && !self.query.all_namespaces;
         match self.reflector.layout {
             Layout::Plain if one_namespace => format!("{}{}/", self.reflector.prefix, self.query.namespace),
             _ => self.reflector.prefix.clone(),

@@ -86,12 +86,12 @@ fn execute(cli: Cli) -> Result<Answer> {
     let command = tasks.spawn_local(async move {
         match command {
             Command::Check(output) => check::check(&settings, &reflectors, output).await,
-            Command::Diff(output) => diff::diff(&settings, reflectors, output).await,
-            Command::Get(query) => get::get(&settings, reflectors, query).await,
-            Command::Watch(query) => get::watch(&settings, reflectors, query).await,
+            Command::Diff(output) => diff::diff(&settings, &reflectors, output).await,
+            Command::Get(query) => get::get(&settings, &reflectors, query).await,
+            Command::Watch(query) => get::watch(&settings, &reflectors, query).await,
             Command::Status(output) => status::status(&settings, &reflectors, output).await,
             Command::Purge(request) => purge::purge(&settings, &reflectors, request).await,
-            Command::Run | Command::Completions { .. } => run::run(&settings, reflectors).await,
+            Command::Run | Command::Completions { .. } => run::run(&settings, &reflectors).await,
         }
     });
     let answer =

@@ -1,5 +1,7 @@
 //! `ksr purge`: removes what ksr owns, for an uninstall or a reflector that was turned off.
 
+use std::rc::Rc;
+
 use anyhow::{Result, bail};
 use clap::Args;
 use serde::Serialize;
@@ -8,10 +10,10 @@ use serde_json::json;
 use super::answer::Answer;
 use super::output::{self, Output, Progress, Table};
 use crate::config::{Schema, Settings};
-use crate::etcd::{Connection, Span};
+use crate::etcd::{Connection, Error, Span};
 use crate::keyspace::{Home, contiv};
 use crate::leader::{Candidacy, candidates};
-use crate::reflector::{Reflector, check_custom_prefix, every_built_in};
+use crate::reflector::{self, Reflector, check_custom_prefix, every_built_in};
 use crate::spelling::suggestion;
 
 #[derive(Args)]
@@ -38,7 +40,7 @@ struct Holding {
     spans: Vec<Span>,
 }
 
-pub async fn purge(settings: &Settings, reflectors: &[Reflector], request: Request) -> Result<Answer> {
+pub async fn purge(settings: &Settings, reflectors: &[Rc<Reflector>], request: Request) -> Result<Answer> {
     let connection = settings.etcd.connect(&reflectors[0].prefix).await?;
     let mut holdings = choose(holdings(settings, &connection, &request.only).await?, &request.only)?;
     for holding in &mut holdings {
@@ -55,6 +57,12 @@ pub async fn purge(settings: &Settings, reflectors: &[Reflector], request: Reque
                 alive = Some("an instance that has just started".to_owned());
                 break;
             }
+        }
+        if request.only.is_empty() {
+            homes.extend(reflector::homes(reflectors));
+        }
+        for home in &homes {
+            forget_cluster_if_empty(settings, &connection, home).await?;
         }
     }
 
@@ -83,6 +91,23 @@ pub async fn purge(settings: &Settings, reflectors: &[Reflector], request: Reque
     Ok(answer)
 }
 
+/// The record of the cluster's identity stays for as long as it has any key to guard.
+async fn forget_cluster_if_empty(settings: &Settings, connection: &Connection, home: &Home) -> Result<()> {
+    let is_all_that_is_left = async {
+        let mut keys = connection.count(home.path()).await?;
+        for reflector in every_built_in(Schema::Contiv, settings).iter().filter(|reflector| reflector.home == *home) {
+            keys += connection.count(&reflector.prefix).await?;
+        }
+        Ok(keys == 1)
+    };
+    match is_all_that_is_left.await {
+        Ok(true) => _ = connection.delete_unless_contested(&[Span::Key(home.identity())], &home.election()).await?,
+        Ok(false) | Err(Error::Denied) => {}
+        Err(error) => return Err(error.into()),
+    }
+    Ok(())
+}
+
 /// Built-in reflectors count whether they are on or not. A custom one counts if etcd records that ksr owns its prefix.
 async fn holdings(settings: &Settings, connection: &Connection, only: &[String]) -> Result<Vec<Holding>> {
     let holding = |reflector: String, prefix: String, home: Home, markers: Option<String>| {
@@ -93,8 +118,7 @@ async fn holdings(settings: &Settings, connection: &Connection, only: &[String])
     let mut holdings = Vec::new();
     for schema in if only.is_empty() { &settings.schemas[..] } else { &[Schema::Contiv, Schema::V1] } {
         for reflector in every_built_in(*schema, settings) {
-            let markers = reflector.status_prefix();
-            holdings.push(holding(reflector.name, reflector.prefix, reflector.home, markers));
+            holdings.push(holding(reflector.name, reflector.prefix, reflector.home, reflector.markers));
         }
         if *schema == Schema::Contiv {
             let (reflector, home) = ("contiv/gauges".to_owned(), Home::contiv());

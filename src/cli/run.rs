@@ -1,5 +1,7 @@
 //! `ksr run`.
 
+use std::rc::Rc;
+
 use anyhow::{Result, ensure};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -10,10 +12,10 @@ use crate::reflector::Reflector;
 use crate::source::Api;
 use crate::{admin, engine};
 
-pub async fn run(settings: &Settings, reflectors: Vec<Reflector>) -> Result<Answer> {
+pub async fn run(settings: &Settings, reflectors: &[Rc<Reflector>]) -> Result<Answer> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut hang_up = if ignores_hang_up() { None } else { Some(signal(SignalKind::hangup())?) };
-    let api = Api::new(settings.kubernetes.clone()).await?;
+    let api = Api::new(settings.kubernetes.clone(), engine::input_count(reflectors)).await?;
     let (logging, _flush) = Logging::start(settings.log_level, settings.log_format);
     for warning in &settings.warnings {
         tracing::warn!(warning, "check the settings");

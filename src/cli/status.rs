@@ -1,5 +1,7 @@
 //! `ksr status`: what the leaders say of themselves in etcd, so it works from wherever etcd can be reached.
 
+use std::rc::Rc;
+
 use anyhow::Result;
 use serde_json::json;
 
@@ -11,7 +13,7 @@ use crate::leader::{Candidacy, candidates};
 use crate::reflector::{Reflector, homes};
 use crate::status::{Report, Summary};
 
-pub async fn status(settings: &Settings, reflectors: &[Reflector], output: Output) -> Result<Answer> {
+pub async fn status(settings: &Settings, reflectors: &[Rc<Reflector>], output: Output) -> Result<Answer> {
     let (connection, homes) = (settings.etcd.connect(&reflectors[0].prefix).await?, homes(reflectors));
     let alarms = connection.health().await.map(|(_, alarms)| alarms).unwrap_or_default();
     let (mut leaders, mut standbys, mut summaries) = (Vec::new(), Vec::new(), Vec::new());

@@ -15,6 +15,7 @@ use super::yaml::{self, Booleans, Period};
 pub struct File {
     pub schemas: Option<Vec<Schema>>,
     pub cluster: Option<String>,
+    pub accept_cluster_id: Option<String>,
     pub root: Option<String>,
     pub encoding: Option<Encoding>,
     pub annotations: Vec<String>,

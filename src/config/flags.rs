@@ -21,6 +21,9 @@ pub struct Flags {
     /// This cluster's name in v1 keys [default: default]
     #[arg(long, global = true, env = "KSR_CLUSTER", value_name = "NAME")]
     cluster: Option<String>,
+    /// Let a rebuilt cluster, with this uid of kube-system, replace the keys of the cluster that etcd records
+    #[arg(long, global = true, env = "KSR_ACCEPT_CLUSTER_ID", value_name = "UID")]
+    accept_cluster_id: Option<String>,
     /// Where v1 keys start [default: /ksr]
     #[arg(long, global = true, env = "KSR_ROOT", value_name = "PATH")]
     root: Option<String>,
@@ -40,10 +43,10 @@ pub struct Flags {
     /// The kubeconfig's context to use
     #[arg(long, global = true, env = "KSR_CONTEXT", value_name = "NAME")]
     context: Option<String>,
-    /// Requests per second toward the API server [default: 50]
+    /// Requests per second toward the API server [default: 50, or more for over 500 watches]
     #[arg(long, global = true, env = "KSR_KUBE_QPS", value_name = "RATE")]
     kube_qps: Option<f64>,
-    /// Requests that may go at once toward the API server [default: 100]
+    /// Requests that may go at once toward the API server [default: 100, or 3 for each watch if that is more]
     #[arg(long, global = true, env = "KSR_KUBE_BURST", value_name = "COUNT")]
     kube_burst: Option<u32>,
 
@@ -140,6 +143,7 @@ impl Flags {
         }
         set(&mut file.schemas, self.schema);
         set(&mut file.cluster, self.cluster);
+        set(&mut file.accept_cluster_id, self.accept_cluster_id);
         set(&mut file.root, self.root);
         set(&mut file.encoding, self.encoding);
         set(&mut file.resync_period, self.resync_period);

@@ -33,6 +33,8 @@ pub struct Settings {
     pub root: String,
     /// `<root>/v1/<cluster>/`
     pub home: Home,
+    /// The identity of a rebuilt cluster, which may replace the one that etcd records.
+    pub accepted_cluster: Option<String>,
     pub encoding: Encoding,
     pub annotations: Vec<String>,
     pub namespaces: Namespaces,
@@ -79,6 +81,7 @@ impl Settings {
             schemas,
             home: Home::v1(&root, cluster).map_err(|why| anyhow!("{}: {why}", origins(&None)))?,
             root,
+            accepted_cluster: file.accept_cluster_id.map(|id| id.trim().to_owned()),
             encoding: file.encoding.unwrap_or(Encoding::Protobuf),
             annotations: file.annotations,
             namespaces: file.namespaces,
@@ -105,10 +108,12 @@ impl Settings {
 }
 
 fn kubernetes(section: file::Kubernetes) -> Result<Cluster> {
-    let requests_per_second = section.qps.unwrap_or(50.0);
-    ensure!((0.1..=1e6).contains(&requests_per_second), "kubernetes.qps: give a rate from 0.1 to 1000000");
-    let burst = section.burst.unwrap_or(100);
-    ensure!(burst > 0, "kubernetes.burst: give 1 or more");
+    let (requests_per_second, burst) = (section.qps, section.burst);
+    ensure!(
+        requests_per_second.is_none_or(|rate| (0.1..=1e6).contains(&rate)),
+        "kubernetes.qps: give a rate from 0.1 to 1000000"
+    );
+    ensure!(burst != Some(0), "kubernetes.burst: give 1 or more");
     let last_resort = contiv::DEFAULT_KUBECONFIG.into();
     Ok(Cluster { kubeconfig: section.kubeconfig, last_resort, context: section.context, requests_per_second, burst })
 }

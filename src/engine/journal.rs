@@ -27,6 +27,10 @@ impl Journal {
         remember(&mut self.errors, reflector, format!("{object}: {reason}"));
     }
 
+    pub fn lossy(&self, reflector: &str, object: &str, lost: &str) {
+        tracing::warn!(reflector, object, lost, "the contiv schema cannot say all of an object; v1 can");
+    }
+
     pub fn conflict(&mut self, reflector: &str, reason: &str) {
         tracing::warn!(reflector, reason, "objects give the same key");
         remember(&mut self.errors, reflector, reason.to_owned());

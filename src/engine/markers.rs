@@ -3,78 +3,172 @@
 
 use crate::config::Encoding;
 use crate::keyspace::marker::{CLAIM, COMPLETE, LIVE, RESOURCE};
-use crate::ledger::{Entry, Ledger, Owner};
+use crate::ledger::{Cause, Ledger, Stage, Verdict};
 use crate::messages::v1::{Complete, Live};
-use crate::reflector::{Family, Reflector};
+use crate::reflector::{Reflector, Tenure};
 
-#[derive(Clone, Copy, Default, PartialEq)]
-pub enum Completeness {
+/// What a reflector knows of its keys at one moment.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Finding {
+    /// Every input is listed, and the store lacks nothing but the latest changes.
+    Whole,
+    /// The store has missed something, which is being mended.
+    Gaps,
+    /// Something else has changed keys that cannot be mended yet.
+    Damage,
+    /// A list or a read has yet to show whether the store has missed something.
+    Looking,
+    /// Nothing is known to be wrong, and the inputs that might say more are stuck.
+    NothingMore,
+}
+
+/// What `complete` should say.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum Picture {
     /// Whatever an earlier leader said stands.
     #[default]
-    Unknown,
-    Partial,
-    Whole {
-        skipped_objects: usize,
-    },
+    Inherited,
+    Whole,
+    /// It was whole, and is again when the gaps that were found are mended.
+    Mending,
+    /// It is not whole until every input has been listed.
+    Broken,
+}
+
+impl Picture {
+    fn after(self, finding: Finding, is_marked_complete: bool) -> Self {
+        match (self, finding) {
+            (_, Finding::Whole) => Self::Whole,
+            (_, Finding::Damage) => Self::Broken,
+            (Self::Whole | Self::Mending, Finding::Gaps) => Self::Mending,
+            (Self::Inherited, Finding::Gaps) if is_marked_complete => Self::Mending,
+            (_, Finding::Gaps) => Self::Broken,
+            // Otherwise one lost namespace would make agents hold back the deletes of all others.
+            (Self::Mending, Finding::NothingMore) => Self::Whole,
+            (picture, Finding::Looking | Finding::NothingMore) => picture,
+        }
+    }
+}
+
+pub struct Facts {
+    pub finding: Finding,
+    /// The reflector's prefix has been read in this term.
+    pub is_read: bool,
+    pub is_following: bool,
+    pub was_served: bool,
+    pub skipped_objects: usize,
+}
+
+/// The leader, as `live` names it.
+pub struct Signature {
+    pub leader: String,
+    pub since_unix_ms: i64,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-pub struct Verdict {
-    pub completeness: Completeness,
-    /// When the term began, if the keys are whole and the cluster is being followed.
-    pub live_since: Option<i64>,
-    pub owns_prefix: bool,
-    pub was_served: bool,
+enum Wish<T> {
+    #[default]
+    Leave,
+    Delete,
+    Put(T),
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Wishes {
+    /// With the number of skipped objects.
+    complete: Wish<usize>,
+    live: Wish<()>,
+    resource: Wish<()>,
 }
 
 pub struct Markers {
     pub ledger: Ledger,
-    pub prefix: String,
     encoding: Encoding,
-    verdict: Option<Verdict>,
+    picture: Picture,
+    wishes: Wishes,
+    /// Each rewrite of `complete` makes agents read again, so its count follows only on a tick.
+    may_recount: bool,
 }
 
 impl Markers {
-    pub fn new(prefix: String, encoding: Encoding) -> Self {
-        let mut ledger = Ledger::new(1, false, None);
-        ledger.list_started(0, 0);
-        ledger.list_finished(0);
-        Self { ledger, prefix, encoding, verdict: None }
+    pub fn new(encoding: Encoding) -> Self {
+        Self {
+            ledger: Ledger::new(None),
+            encoding,
+            picture: Picture::default(),
+            wishes: Wishes::default(),
+            may_recount: false,
+        }
     }
 
-    pub fn update(&mut self, verdict: Verdict, reflector: &Reflector, leader: &str) {
-        if self.verdict.replace(verdict) == Some(verdict) {
+    pub fn forget_store(&mut self) {
+        self.ledger.forget_store();
+        (self.picture, self.wishes) = Default::default();
+    }
+
+    pub fn tick(&mut self) {
+        self.may_recount = true;
+    }
+
+    pub fn update(&mut self, facts: &Facts, reflector: &Reflector, signature: &Signature) {
+        if !self.ledger.is_read() {
             return;
         }
-        let mut entries: Vec<Entry> = Vec::new();
-        match verdict.completeness {
-            Completeness::Unknown => entries.push((COMPLETE.into(), None)),
-            Completeness::Partial => {}
-            Completeness::Whole { skipped_objects } => {
-                let marker = Complete { prefix: reflector.prefix.clone(), skipped_objects: skipped_objects as u32 };
-                entries.push((COMPLETE.into(), self.encoding.encode(&marker).ok()));
-            }
+        self.picture = self.picture.after(facts.finding, self.ledger.is_stored(COMPLETE.as_bytes()));
+        let may_recount = std::mem::take(&mut self.may_recount);
+        let wishes = Wishes {
+            complete: match (self.picture, self.wishes.complete) {
+                (Picture::Inherited, _) => Wish::Leave,
+                (Picture::Mending | Picture::Broken, _) => Wish::Delete,
+                (Picture::Whole, counted @ Wish::Put(_)) if !may_recount => counted,
+                (Picture::Whole, _) => Wish::Put(facts.skipped_objects),
+            },
+            live: match facts.finding {
+                _ if !facts.is_following => Wish::Delete,
+                Finding::Whole => Wish::Put(()),
+                _ if !facts.is_read => Wish::Leave,
+                _ => Wish::Delete,
+            },
+            resource: if facts.was_served && reflector.tenure != Tenure::Fixed { Wish::Put(()) } else { Wish::Leave },
+        };
+        if std::mem::replace(&mut self.wishes, wishes) != wishes {
+            self.want(reflector, signature);
         }
-        if let Some(since_unix_ms) = verdict.live_since {
-            entries.push((LIVE.into(), self.encoding.encode(&Live { leader: leader.to_owned(), since_unix_ms }).ok()));
-        }
-        if let Family::Custom { .. } = reflector.family {
-            entries.push((CLAIM.into(), verdict.owns_prefix.then(|| reflector.prefix.clone().into())));
-            let resource = (verdict.owns_prefix && verdict.was_served).then(|| reflector.target.to_string().into());
-            entries.push((RESOURCE.into(), resource));
-        }
-        self.ledger.apply(0, &Owner { created: 0, id: "markers".into() }, entries);
-    }
-
-    pub fn says_whole(&self) -> bool {
-        self.verdict.is_some_and(|verdict| matches!(verdict.completeness, Completeness::Whole { .. }))
-    }
-
-    pub fn records_prefix(&self, reflector: &Reflector) -> bool {
-        self.ledger.holds(CLAIM, reflector.prefix.as_bytes())
+        self.ledger.review(|difference| match str::from_utf8(difference.key) {
+            Ok(COMPLETE) if wishes.complete == Wish::Leave => Verdict::Keep,
+            Ok(LIVE) if wishes.live == Wish::Leave => Verdict::Keep,
+            Ok(RESOURCE) if wishes.resource == Wish::Leave => Verdict::Keep,
+            // The claim is written before the reflector may write anything.
+            Ok(CLAIM) => Verdict::Keep,
+            _ => Verdict::Write,
+        });
     }
 
     pub fn records_resource(&self, reflector: &Reflector) -> bool {
-        self.ledger.holds(RESOURCE, reflector.target.to_string().as_bytes())
+        reflector.tenure != Tenure::Fixed && self.ledger.holds(RESOURCE, reflector.target().to_string().as_bytes())
+    }
+
+    fn want(&mut self, reflector: &Reflector, signature: &Signature) {
+        let complete = match self.wishes.complete {
+            Wish::Put(skipped) => {
+                let marker = Complete { prefix: reflector.prefix.clone(), skipped_objects: skipped as u32 };
+                self.encoding.encode(&marker).ok()
+            }
+            Wish::Leave | Wish::Delete => None,
+        };
+        let live = Live { leader: signature.leader.clone(), since_unix_ms: signature.since_unix_ms };
+        let live = self.encoding.encode(&live).ok().filter(|_| self.wishes.live == Wish::Put(()));
+        let resource = (self.wishes.resource == Wish::Put(())).then(|| reflector.target().to_string().into_bytes());
+        // `live` is first, so that where the two are written apart, `live` never outlasts `complete`.
+        let order = if live.is_some() {
+            [(RESOURCE, resource), (COMPLETE, complete), (LIVE, live)]
+        } else {
+            [(RESOURCE, resource), (LIVE, live), (COMPLETE, complete)]
+        };
+        for (key, value) in order {
+            self.ledger.want(&key.as_bytes().into(), value.map(Into::into), Cause::Change);
+        }
+        self.ledger.reconsider(Stage::Kept);
+        self.ledger.reconsider(Stage::Queued);
     }
 }

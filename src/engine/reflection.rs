@@ -1,156 +1,180 @@
-//! One reflector at work: its ledger, its markers, and the state that follows from them.
+//! One reflector at work: its objects go through its index into its ledgers, and the gate and the
+//! markers follow from how its inputs stand.
 
-use std::collections::HashSet;
+use std::rc::Rc;
 use std::time::Duration;
 
-use super::Journal;
-use super::markers::{Completeness, Markers, Verdict};
-use super::owners::Owners;
+use super::dependencies::{Dependencies, Overview};
+use super::gate::{Awaited, Gate};
+use super::journal::Journal;
+use super::markers::{Facts, Finding, Markers, Signature};
+use super::problems::{Heard, Problems};
 use crate::config::Encoding;
-use crate::ledger::{Key, Ledger, Note, Owner};
-use crate::reflector::{Family, Reflector};
-use crate::source::{Event, Failure, Item};
-use crate::status::{Counters, State};
+use crate::keyspace::{Key, Value, owner_record, split_owner_record};
+use crate::leader::Ownership;
+use crate::ledger::{Cause, Ledger, Stage, Write};
+use crate::reflector::{Changes, Giver, Index, ObjectName, Reflector, Tenure};
+use crate::source::{Input, Item};
+use crate::status::Counters;
+
+/// One of a reflector's places in etcd.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Folder {
+    Markers,
+    Owners,
+    Objects,
+}
 
 pub struct Reflection {
-    pub reflector: Reflector,
-    pub ledger: Ledger,
+    pub reflector: Rc<Reflector>,
+    pub objects: Ledger,
+    pub(super) owners: Option<Ledger>,
     pub(super) markers: Option<Markers>,
-    pub owners: Option<Owners>,
+    pub(super) index: Box<dyn Index>,
+    pub(super) problems: Problems,
     pub(super) counters: Counters,
-    /// Why etcd refuses to read or write its keys.
-    pub(super) store_error: Option<String>,
-    pub(super) skipped_objects: usize,
-    watches: Vec<Watch>,
-    ownership: Ownership,
-    was_served: bool,
-    was_behind: bool,
-    /// What has been logged already.
-    told_failure: Option<String>,
-    told_clashes: HashSet<Key>,
-}
+    pub(super) ownership: Ownership,
+    /// Why etcd refuses to read or write each folder.
+    pub(super) store_errors: [Option<String>; 3],
 
-#[derive(Clone, PartialEq)]
-enum Watch {
-    Listing,
-    Following,
-    Failed(Failure),
-    NotServed,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Ownership {
-    Unknown,
-    Ours,
-    /// The prefix holds this many keys that ksr has never owned.
-    Foreign(usize),
+    pub(super) dependencies: Dependencies,
+    pub(super) overview: Overview,
+    /// An input has changed since the overview was made.
+    is_overview_old: bool,
+    /// An input has changed since the held keys were reviewed.
+    may_release_keys: bool,
+    awaited: Awaited,
+    /// Its resource has been served, to this process or, by the record in etcd, to an earlier one.
+    was_ever_served: bool,
+    /// Reused for each event.
+    changes: Changes,
 }
 
 impl Reflection {
-    pub fn new(reflector: Reflector, encoding: Encoding) -> Self {
+    pub(super) fn new(reflector: Rc<Reflector>, dependencies: Dependencies, encoding: Encoding) -> Self {
         Self {
-            ledger: Ledger::new(reflector.scopes.len(), reflector.layout.keys_can_clash(), reflector.canonical),
-            markers: reflector.status_prefix().map(|prefix| Markers::new(prefix, encoding)),
-            owners: reflector.owners_prefix().map(|prefix| Owners::new(prefix, reflector.scopes.len())),
+            objects: Ledger::new(reflector.canonical),
+            owners: reflector.owners.as_ref().map(|_| Ledger::ordered()),
+            markers: reflector.markers.as_ref().map(|_| Markers::new(encoding)),
+            index: (reflector.new_index)(),
+            problems: Problems::default(),
             counters: Counters::default(),
-            store_error: None,
-            skipped_objects: 0,
-            watches: vec![Watch::Listing; reflector.scopes.len()],
-            ownership: if let Family::Custom { adopt: false } = reflector.family {
-                Ownership::Unknown
-            } else {
-                Ownership::Ours
-            },
-            was_served: false,
-            was_behind: false,
-            told_failure: None,
-            told_clashes: HashSet::new(),
+            ownership: ownership_at_start(&reflector),
+            store_errors: Default::default(),
+            dependencies,
+            overview: Overview::default(),
+            is_overview_old: true,
+            may_release_keys: false,
+            awaited: Awaited::default(),
+            was_ever_served: false,
+            changes: Changes::default(),
             reflector,
         }
     }
 
-    pub(super) fn take_in(&mut self, part: usize, event: &Event, journal: &mut Journal) {
-        match event {
-            Event::Listing => {
-                self.ledger.list_requested(part);
-                if self.watches[part] == Watch::Following {
-                    self.watches[part] = Watch::Listing;
-                }
-            }
-            Event::Init(version) => {
-                tracing::debug!(reflector = self.reflector.name, version, "listing");
-                (self.watches[part], self.was_served) = (Watch::Listing, true);
-                self.list_started(part, *version);
-            }
-            Event::Apply(item) => {
-                self.ledger.reached(part, item.version, true);
-                self.apply(part, item, journal);
-            }
-            Event::Delete(item) => {
-                self.ledger.reached(part, item.version, true);
-                self.ledger.remove(&item.id());
-                self.owners.iter_mut().for_each(|owners| owners.removed(&item.id()));
-            }
-            Event::InitDone => self.list_finished(part),
-            Event::Bookmark(version) => self.ledger.reached(part, *version, false),
-            Event::Following => self.watches[part] = Watch::Following,
-            Event::Failed(failure) if failure.code() == Some(410) => self.watches[part] = Watch::Listing,
-            Event::Failed(failure) => {
-                self.counters.source_errors += 1;
-                self.watches[part] = Watch::Failed(failure.clone());
-                self.tell_failure(journal);
-            }
-            Event::NotServed => self.not_served(part),
+    /// Each folder that it has, with its prefix, in the order in which they are written.
+    pub fn folders(&self) -> impl Iterator<Item = (Folder, &str)> {
+        let Reflector { markers, owners, prefix, .. } = &*self.reflector;
+        let all =
+            [(Folder::Markers, markers.as_ref()), (Folder::Owners, owners.as_ref()), (Folder::Objects, Some(prefix))];
+        all.into_iter().filter_map(|(folder, prefix)| Some((folder, prefix?.as_str())))
+    }
+
+    pub(super) fn ledger(&mut self, folder: Folder) -> &mut Ledger {
+        match (folder, &mut self.markers, &mut self.owners) {
+            (Folder::Markers, Some(markers), _) => &mut markers.ledger,
+            (Folder::Owners, _, Some(owners)) => owners,
+            _ => &mut self.objects,
         }
     }
 
-    fn list_started(&mut self, part: usize, version: u64) {
-        self.ledger.list_started(part, version);
-        self.owners.iter_mut().for_each(|owners| owners.ledger.list_started(part, version));
+    pub(super) fn ledgers(&mut self) -> impl Iterator<Item = &mut Ledger> {
+        let markers = self.markers.as_mut().map(|markers| &mut markers.ledger);
+        [&mut self.objects].into_iter().chain(&mut self.owners).chain(markers)
     }
 
-    fn list_finished(&mut self, part: usize) {
-        self.ledger.list_finished(part);
-        self.owners.iter_mut().for_each(|owners| owners.list_finished(part));
-    }
-
-    fn apply(&mut self, part: usize, item: &Item, journal: &mut Journal) {
-        let owner = Owner { created: item.created, id: item.id().into() };
-        let converted = match &item.object {
-            Ok(object) => (self.reflector.convert)(object.as_ref()),
+    pub(super) fn apply(&mut self, name: ObjectName, item: &Item, heard: Heard, cause: Cause, journal: &mut Journal) {
+        let giver = Giver { created: item.created, name };
+        let outcome = match &item.object {
+            Ok(object) => self.index.apply(&giver, object.as_ref(), &mut self.changes),
             Err(why) => Err(format!("it cannot be decoded: {why}")),
         };
-        match converted {
-            Ok(converted) => {
-                self.owners.iter_mut().for_each(|owners| owners.converted(part, &owner, &converted.entries));
-                self.ledger.apply(part, &owner, converted.entries);
-                let lost = converted.lost.join("; ");
-                if self.ledger.set_note(&owner.id, (!lost.is_empty()).then(|| Note::Lossy(lost.clone()))) {
-                    let (reflector, object) = (&self.reflector.name, &*owner.id);
-                    tracing::warn!(reflector, object, lost, "the contiv schema cannot say all of an object; v1 can");
-                }
-            }
+        match outcome {
+            Ok(()) => self.take_changes(&giver.name, cause, journal),
             Err(why) => {
                 self.counters.convert_errors += 1;
-                self.owners.iter_mut().for_each(|owners| owners.failed(part, &owner));
-                self.ledger.keep(part, &owner, self.reflector.layout.key(&item.namespace, &item.name));
-                if self.ledger.set_note(&owner.id, Some(Note::Failed(why.clone()))) {
-                    journal.not_stored(&self.reflector.name, &owner.id, &why);
+                if self.problems.failed(&giver, item.version, heard, &why) {
+                    journal.not_stored(&self.reflector.name, &giver.name.id, &why);
                 }
             }
         }
     }
 
-    fn not_served(&mut self, part: usize) {
-        if std::mem::replace(&mut self.watches[part], Watch::NotServed) != Watch::NotServed && part == 0 {
-            let (reflector, resource) = (&self.reflector.name, self.reflector.target.to_string());
-            tracing::info!(reflector, resource, "waiting for the cluster to serve a resource");
+    pub(super) fn delete(&mut self, name: &ObjectName, cause: Cause, journal: &mut Journal) {
+        self.index.delete(name, &mut self.changes);
+        self.take_changes(name, cause, journal);
+    }
+
+    fn take_changes(&mut self, name: &ObjectName, cause: Cause, journal: &mut Journal) {
+        let Changes { values, given, released, lost } = &mut self.changes;
+        for (key, value) in values.drain(..) {
+            self.objects.want(&key, value, cause);
         }
-        // A resource that was removed has no objects. One that was never there may be misspelt.
-        if self.was_served || self.markers.as_ref().is_some_and(|markers| markers.records_resource(&self.reflector)) {
-            self.ledger.list_requested(part);
-            self.list_started(part, 0);
-            self.list_finished(part);
+        let records =
+            given.drain(..).map(|key| (key, Some(Value::default()))).chain(released.drain(..).map(|key| (key, None)));
+        for (key, value) in records {
+            let Some(owners) = &mut self.owners else { continue };
+            let record: Key = owner_record(&String::from_utf8_lossy(&key), &name.id).as_bytes().into();
+            owners.want(&record, value, cause);
+        }
+        let lost = std::mem::take(lost).join("; ");
+        if self.problems.lost(name, &lost) {
+            journal.lossy(&self.reflector.name, &name.id, &lost);
+        }
+        if self.problems.cease_failing(name) {
+            self.reconsider(Stage::Kept);
+        }
+    }
+
+    pub(super) fn input_changed(&mut self) {
+        (self.is_overview_old, self.may_release_keys) = (true, true);
+    }
+
+    /// Called when a read of its markers has finished.
+    pub(super) fn recall_resource(&mut self) {
+        if self.markers.as_ref().is_some_and(|markers| markers.records_resource(&self.reflector)) {
+            self.was_ever_served = true;
+            self.input_changed();
+        }
+    }
+
+    /// The writes have landed, so the keys that waited for them may follow.
+    pub(super) fn unblock(&mut self, folder: Folder, writes: &[Write]) {
+        let Some(owners) = &mut self.owners else { return };
+        for write in writes {
+            let written = String::from_utf8_lossy(&write.key);
+            match (folder, split_owner_record(&written)) {
+                (Folder::Owners, Some((key, _))) => self.objects.unblock(key.as_bytes()),
+                (Folder::Objects, _) if owners.count(Stage::Blocked) > 0 => {
+                    let records: Vec<_> = owners.keys_under(owner_record(&written, "").as_bytes()).cloned().collect();
+                    records.iter().for_each(|record| owners.unblock(record));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// The work that is too costly to do for every event. Gives the inputs that have held up a key.
+    pub(super) fn tick(&mut self) -> Vec<usize> {
+        if std::mem::take(&mut self.may_release_keys) {
+            self.reconsider(Stage::Held);
+        }
+        // What a key waits for can also come right with no write.
+        self.reconsider(Stage::Blocked);
+        self.markers.iter_mut().for_each(Markers::tick);
+        match std::mem::take(&mut self.awaited) {
+            Awaited { all: true, .. } => self.dependencies.all().collect(),
+            Awaited { some, .. } => some.into_iter().collect(),
         }
     }
 
@@ -158,170 +182,106 @@ impl Reflection {
         self.ledgers().for_each(|ledger| ledger.advance(now));
     }
 
+    /// Brings the overview up to date, and has each new difference judged.
+    pub(super) fn review(&mut self, inputs: &[Input]) {
+        if std::mem::take(&mut self.is_overview_old) {
+            self.overview = self.dependencies.overview(inputs, self.was_ever_served);
+            if self.overview.all_current && std::mem::take(&mut self.may_release_keys) {
+                self.reconsider(Stage::Held);
+            }
+        }
+        if !self.is_read() {
+            return;
+        }
+        let mut gate = Gate {
+            layout: self.reflector.layout,
+            index: self.index.as_ref(),
+            problems: &self.problems,
+            inputs,
+            dependencies: &self.dependencies,
+            overview: self.overview,
+            was_ever_served: self.was_ever_served,
+            awaited: &mut self.awaited,
+        };
+        self.objects.review(|difference| gate.key(difference, self.owners.as_ref()));
+        if let Some(owners) = &mut self.owners {
+            owners.review(|difference| gate.owner_record(difference, &self.objects));
+        }
+    }
+
+    pub(super) fn update_markers(&mut self, signature: &Signature) {
+        let facts = Facts {
+            finding: self.finding(),
+            is_read: self.is_read(),
+            is_following: self.overview.all_following,
+            was_served: self.overview.any_served,
+            skipped_objects: self.skipped_objects(),
+        };
+        if facts.finding == Finding::Whole {
+            self.objects.drift_mended();
+        }
+        if let (Some(markers), Ownership::Ours(_)) = (&mut self.markers, &self.ownership) {
+            markers.update(&facts, &self.reflector, signature);
+        }
+    }
+
+    pub(super) fn finding(&self) -> Finding {
+        let Overview { all_listed, any_recovering, any_listing, .. } = self.overview;
+        if self.is_read() && self.objects.is_settled() && all_listed && !any_recovering {
+            Finding::Whole
+        } else if self.objects.drift().touched_held_key {
+            Finding::Damage
+        } else if self.objects.has_gaps() {
+            Finding::Gaps
+        } else if any_listing || !self.is_read() {
+            Finding::Looking
+        } else {
+            Finding::NothingMore
+        }
+    }
+
+    pub(super) fn may_write(&self, folder: Folder) -> bool {
+        let is_ours = matches!(self.ownership, Ownership::Ours(_));
+        match &self.markers {
+            // Readers learn that the keys are partial before any is mended.
+            Some(Markers { ledger, .. }) if folder == Folder::Objects => {
+                is_ours && ledger.is_read() && !(self.objects.has_gaps() && ledger.is_busy())
+            }
+            _ => is_ours,
+        }
+    }
+
     pub(super) fn forget_store(&mut self) {
-        self.store_error = None;
-        self.ledgers().for_each(Ledger::forget_store);
+        self.store_errors = Default::default();
+        self.ownership = ownership_at_start(&self.reflector);
+        self.objects.forget_store();
+        self.owners.iter_mut().for_each(Ledger::forget_store);
+        self.markers.iter_mut().for_each(Markers::forget_store);
     }
 
-    fn ledgers(&mut self) -> impl Iterator<Item = &mut Ledger> {
-        let markers = self.markers.as_mut().map(|markers| &mut markers.ledger);
-        [&mut self.ledger].into_iter().chain(markers).chain(self.owners.as_mut().map(|owners| &mut owners.ledger))
-    }
-
+    /// It has keys to write, and may write them.
     pub(super) fn is_busy(&self) -> bool {
-        let recording = self.owners.as_ref().is_some_and(|owners| owners.ledger.is_busy());
-        (self.ledger.is_busy() || recording) && self.ownership == Ownership::Ours
+        let has_work = self.objects.is_busy() || self.owners.as_ref().is_some_and(Ledger::is_busy);
+        has_work && matches!(self.ownership, Ownership::Ours(_))
     }
 
-    /// The work that is too costly to do for every event.
-    pub(super) fn review(&mut self, journal: &mut Journal) {
-        self.count_skipped();
-        self.settle_ownership();
-        self.tell_failure(journal);
-        if let (drift, Some(key)) = self.ledger.drift()
-            && drift > self.counters.drift
-        {
-            journal.drifted(&self.reflector.name, drift - self.counters.drift, &self.full_key(key));
-            self.counters.drift = drift;
-        }
-        let told = std::mem::take(&mut self.told_clashes);
-        for (key, owners) in self.ledger.clashes() {
-            if !told.contains(key) {
-                journal.conflict(&self.reflector.name, &self.describe_clash(key, &owners));
-            }
-            self.told_clashes.insert(key.clone());
-        }
+    pub(super) fn skipped_objects(&self) -> usize {
+        self.problems.failing().len() + self.objects.count(Stage::TooLarge)
     }
 
-    fn count_skipped(&mut self) {
-        let failed = self.ledger.notes().filter(|(_, note)| matches!(note, Note::Failed(_)));
-        self.skipped_objects = failed.count() + self.ledger.refusals().count();
+    fn is_read(&self) -> bool {
+        self.objects.is_read() && self.owners.as_ref().is_none_or(Ledger::is_read)
     }
 
-    pub(super) fn settle_ownership(&mut self) {
-        let Some(markers) = self.markers.as_ref().filter(|_| self.ownership != Ownership::Ours) else { return };
-        if self.ledger.is_read() && markers.ledger.is_read() {
-            self.ownership = match self.ledger.stored_keys().count() {
-                keys if keys > 0 && !markers.records_prefix(&self.reflector) => Ownership::Foreign(keys),
-                _ => Ownership::Ours,
-            };
-        }
+    fn reconsider(&mut self, stage: Stage) {
+        self.objects.reconsider(stage);
+        self.owners.iter_mut().for_each(|owners| owners.reconsider(stage));
     }
+}
 
-    /// A watch that is a moment behind gets one tick to catch up by itself.
-    pub(super) fn parts_to_relist(&mut self) -> Vec<usize> {
-        let behind = self.ledger.is_read() && self.ledger.is_behind() && !self.ledger.is_listing();
-        let was_behind = std::mem::replace(&mut self.was_behind, behind);
-        self.ledger.parts_behind().filter(|_| behind && was_behind).collect()
-    }
-
-    pub(super) fn update_markers(&mut self, leader: &str, term_began: i64) {
-        let whole = self.ledger.is_whole() && self.ownership == Ownership::Ours;
-        if whole && self.markers.as_ref().is_some_and(|markers| !markers.says_whole()) {
-            self.count_skipped();
-        }
-        let verdict = Verdict {
-            completeness: match () {
-                () if whole => Completeness::Whole { skipped_objects: self.skipped_objects },
-                () if self.ledger.has_gaps() => Completeness::Partial,
-                () => Completeness::Unknown,
-            },
-            live_since: (whole && self.is_following()).then_some(term_began),
-            owns_prefix: self.ownership == Ownership::Ours,
-            was_served: self.was_served,
-        };
-        if let Some(markers) = &mut self.markers {
-            markers.update(verdict, &self.reflector, leader);
-        }
-    }
-
-    /// Readers learn that the keys are partial before any is mended, and ownership is recorded before it is used.
-    pub(super) fn may_write_objects(&self) -> bool {
-        let Some(markers) = &self.markers else { return true };
-        let owned = !matches!(self.reflector.family, Family::Custom { .. }) || markers.records_prefix(&self.reflector);
-        let held_up = self.ledger.is_behind() || self.owners.as_ref().is_some_and(Owners::holds_up_sweep);
-        owned && !held_up && markers.ledger.is_read() && !(self.ledger.has_gaps() && markers.ledger.is_busy())
-    }
-
-    fn is_following(&self) -> bool {
-        self.watches.iter().all(|watch| *watch == Watch::Following)
-    }
-
-    pub fn source_failure(&self) -> Option<&Failure> {
-        self.watches.iter().find_map(|watch| if let Watch::Failed(failure) = watch { Some(failure) } else { None })
-    }
-
-    pub fn is_waiting(&self) -> bool {
-        self.watches.contains(&Watch::NotServed)
-    }
-
-    pub(super) fn has_heard_from_cluster(&self) -> bool {
-        self.was_served || self.watches.iter().any(|watch| *watch != Watch::Listing)
-    }
-
-    pub(super) fn state(&self, leading: bool) -> State {
-        let marked =
-            self.markers.as_ref().is_none_or(|markers| markers.ledger.is_read() && markers.ledger.pending() == 0)
-                && self.owners.as_ref().is_none_or(|owners| owners.ledger.is_whole());
-        match () {
-            () if self.failure().is_some() => State::Failed,
-            () if self.is_waiting() => State::Waiting,
-            () if !self.is_following() => State::Listing,
-            () if !leading => State::Listed,
-            () if self.ledger.is_whole() && self.ownership == Ownership::Ours && marked => State::Synced,
-            () => State::Syncing,
-        }
-    }
-
-    pub(super) fn reason(&self) -> Option<String> {
-        let waiting =
-            || format!("the cluster does not serve {}; it starts when that is installed", self.reflector.target);
-        self.failure().or_else(|| self.is_waiting().then(waiting))
-    }
-
-    fn failure(&self) -> Option<String> {
-        let foreign = || match self.ownership {
-            Ownership::Foreign(keys) => Some(format!(
-                "{} already holds {keys} keys that ksr has never owned; choose another prefix, \
-                 or set `adopt: true` to let ksr overwrite and delete them",
-                self.reflector.prefix
-            )),
-            _ => None,
-        };
-        let disputed = || {
-            self.ledger.disputed().next().map(|_| {
-                format!(
-                    "another writer keeps changing keys under {}, so ksr is backing off; stop it",
-                    self.reflector.prefix
-                )
-            })
-        };
-        self.source_failure()
-            .map(ToString::to_string)
-            .or_else(|| self.store_error.clone())
-            .or_else(foreign)
-            .or_else(disputed)
-    }
-
-    fn tell_failure(&mut self, journal: &mut Journal) {
-        match self.failure() {
-            Some(reason) if self.told_failure.as_ref() != Some(&reason) => {
-                journal.failed(&self.reflector.name, &reason);
-                self.told_failure = Some(reason);
-            }
-            None if self.is_following() && self.told_failure.take().is_some() => {
-                tracing::info!(reflector = self.reflector.name, "recovered");
-            }
-            _ => {}
-        }
-    }
-
-    pub fn full_key(&self, key: &[u8]) -> String {
-        format!("{}{}", self.reflector.prefix, String::from_utf8_lossy(key))
-    }
-
-    pub(super) fn describe_clash(&self, key: &[u8], owners: &[&crate::ledger::ObjectId]) -> String {
-        let names: Vec<&str> = owners.iter().take(5).map(|id| &***id).collect();
-        format!("{} is given by {}; the first, which is the oldest, has it", self.full_key(key), names.join(" and "))
+fn ownership_at_start(reflector: &Reflector) -> Ownership {
+    match reflector.tenure {
+        Tenure::Fixed => Ownership::Ours(None),
+        Tenure::Claimed { .. } => Ownership::Unknown,
     }
 }

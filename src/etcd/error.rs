@@ -11,7 +11,7 @@ pub enum Error {
     Unavailable(String),
     #[error("etcd has compacted the revision that was being read")]
     Compacted,
-    #[error("a transaction has more operations than etcd's --max-txn-ops allows; it must be at least 2")]
+    #[error("a transaction has more operations than etcd's --max-txn-ops allows; it must be at least 3")]
     TooManyOperations,
     #[error("a request is larger than etcd's --max-request-bytes allows")]
     TooLarge,

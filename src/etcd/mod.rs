@@ -9,5 +9,7 @@ mod read;
 pub use connection::{Connection, Endpoint, Etcd, Password, no_answer};
 pub use error::Error;
 pub use inspect::Span;
-pub use mirror::{Sighting, mirror};
-pub use read::{Watch, changes};
+#[cfg(test)]
+pub use mirror::Observed;
+pub use mirror::{Observation, mirror, read};
+pub use read::{Watch, changes, range_end};

@@ -13,6 +13,19 @@ impl Connection {
         self.get_at(key, 0).await
     }
 
+    /// The key, and the store's revision when it was read.
+    pub async fn get_with_revision(&self, key: String) -> Result<(Option<KeyValue>, i64), Error> {
+        let mut reply = self.call(self.kv.clone().get(key, None)).await?;
+        Ok((reply.take_kvs().pop(), reply.header().map_or(0, |header| header.revision())))
+    }
+
+    /// The first `limit` keys from `start` up to `end`, without their values.
+    pub async fn keys_between(&self, start: &[u8], end: &[u8], limit: i64) -> Result<Vec<Vec<u8>>, Error> {
+        let options = GetOptions::new().with_range(end).with_limit(limit).with_keys_only();
+        let page = self.call(self.kv.clone().get(start, Some(options))).await?.take_kvs();
+        Ok(page.into_iter().map(|kv| kv.into_key_value().0).collect())
+    }
+
     /// Revision 0 is the latest.
     pub async fn get_at(&self, key: impl Into<Vec<u8>>, revision: i64) -> Result<Option<KeyValue>, Error> {
         let options = GetOptions::new().with_revision(revision);
@@ -104,7 +117,8 @@ pub fn changes(reply: &WatchResponse) -> impl Iterator<Item = (&[u8], Option<&[u
     })
 }
 
-fn range_end(prefix: &str) -> Vec<u8> {
+/// The first key after all that start with `prefix`.
+pub fn range_end(prefix: &str) -> Vec<u8> {
     let mut end = prefix.as_bytes().to_vec();
     // No byte of UTF-8 is 0xff.
     if let Some(last) = end.last_mut() {

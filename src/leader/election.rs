@@ -23,6 +23,9 @@ pub struct Candidacy {
     /// Tells apart two processes with the same host name and process id.
     pub instance: String,
     pub prefixes: Vec<String>,
+    /// Whether it follows anything in the cluster. A standby keeps this up to date, unless it is too old to.
+    #[serde(default)]
+    pub following: Option<bool>,
 }
 
 impl Candidacy {
@@ -52,7 +55,7 @@ impl Candidacy {
 }
 
 /// The election keys in these homes, oldest first, and the revision of the first read.
-pub async fn candidates(connection: &Connection, homes: &[Home]) -> Result<(Vec<KeyValue>, i64), Error> {
+pub async fn candidates(connection: &Connection, homes: &[Home]) -> Result<(Vec<KeyValue>, i64), etcd::Error> {
     let (mut all, mut first) = (Vec::new(), None);
     for home in homes {
         let (keys, revision) = connection.read_all(&home.election()).await?;
@@ -104,7 +107,7 @@ impl Heartbeat {
 impl Candidate {
     pub fn new(homes: Vec<Home>, identity: String, prefixes: Vec<String>, ttl: Duration) -> Self {
         let instance = format!("{:016x}", RandomState::new().hash_one(()));
-        Self { homes, candidacy: Candidacy { identity, instance, prefixes }, ttl, lease: None }
+        Self { homes, candidacy: Candidacy { identity, instance, prefixes, following: Some(false) }, ttl, lease: None }
     }
 
     /// Makes sure of a live lease and a key in each election.
@@ -134,10 +137,15 @@ impl Candidate {
         Ok(Heartbeat(keeper, replies, self.ttl))
     }
 
-    pub(super) async fn count(&self, connection: &Connection) -> Result<Outcome, Error> {
+    /// Finds out who leads. A standby also says whether it `is_following` the cluster.
+    pub(super) async fn count(&mut self, connection: &Connection, is_following: bool) -> Result<Outcome, Error> {
+        self.candidacy.following = Some(is_following);
         let (keys, revision) = candidates(connection, &self.homes).await?;
         let ours = keys.iter().find(|key| Some(key.lease()) == self.lease).ok_or(Error::NotLeader)?;
         if let Some(rival) = Candidacy::first_rival(ours, &keys) {
+            if Candidacy::of(ours).is_none_or(|said| said.following != Some(is_following)) {
+                self.put_keys(connection, ours.lease(), ours.mod_revision()).await?;
+            }
             return Ok(Outcome::Behind(rival.clone(), revision));
         }
         let lease = ours.lease();
@@ -145,21 +153,18 @@ impl Candidate {
         Ok(Outcome::Won(Rc::new(Leadership { connection: connection.clone(), lease, keys: self.keys(lease), fence })))
     }
 
-    /// Whether another candidate is waiting for this one.
-    pub(super) async fn has_standby(&self, connection: &Connection) -> Result<bool, Error> {
+    /// Whether a candidate that follows the cluster is waiting for this one.
+    pub(super) async fn has_able_standby(&self, connection: &Connection) -> Result<bool, Error> {
         let (keys, _) = candidates(connection, &self.homes).await?;
-        Ok(keys
-            .iter()
-            .any(|key| Candidacy::first_rival(key, &keys).is_some_and(|rival| Some(rival.lease()) == self.lease)))
+        let waits_for_us =
+            |key| Candidacy::first_rival(key, &keys).is_some_and(|rival| Some(rival.lease()) == self.lease);
+        let is_able = |key| Candidacy::of(key).is_none_or(|candidacy| candidacy.following != Some(false));
+        Ok(keys.iter().any(|key| waits_for_us(key) && is_able(key)))
     }
 
     /// Waits for any change to the candidates after `revision`.
     pub(super) async fn changed(&self, connection: &Connection, revision: i64) -> Result<(), Error> {
-        let prefixes = self.homes.iter().map(Home::election).collect::<Vec<_>>();
-        match any_change(connection, &prefixes, revision).await {
-            Err(Error::Etcd(etcd::Error::Compacted)) => Ok(()),
-            outcome => outcome,
-        }
+        any_change(connection, &self.homes.iter().map(Home::election).collect::<Vec<_>>(), revision).await
     }
 
     pub(super) async fn resign(&mut self, connection: &Connection) -> Result<(), Error> {
@@ -194,11 +199,22 @@ impl Candidate {
 impl Leadership {
     /// Ends when the election keys are touched or the connection breaks.
     pub(super) async fn lost(&self) -> Error {
-        any_change(&self.connection, &self.keys, self.fence).await.err().unwrap_or(Error::NotLeader)
+        first_change(&self.connection, &self.keys, self.fence).await.err().unwrap_or(Error::NotLeader)
     }
 }
 
-async fn any_change(connection: &Connection, prefixes: &[String], revision: i64) -> Result<(), Error> {
+/// Waits until something under one of the prefixes may have changed since `revision`.
+pub(super) async fn any_change(connection: &Connection, prefixes: &[String], revision: i64) -> Result<(), Error> {
+    match first_change(connection, prefixes, revision).await {
+        Err(Error::Etcd(etcd::Error::Compacted)) => Ok(()),
+        outcome => outcome,
+    }
+}
+
+async fn first_change(connection: &Connection, prefixes: &[String], revision: i64) -> Result<(), Error> {
+    if prefixes.is_empty() {
+        return std::future::pending().await;
+    }
     let change = async |prefix: &String| connection.watch(prefix, revision).await?.next().await.map(drop);
     Ok(select_all(prefixes.iter().map(|prefix| Box::pin(change(prefix)))).await.0?)
 }

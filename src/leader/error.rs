@@ -6,8 +6,10 @@ use crate::etcd;
 pub enum Error {
     #[error(transparent)]
     Etcd(#[from] etcd::Error),
-    #[error("this instance's election key is gone")]
+    #[error("this instance's election key, or a record that its writes depend on, has changed")]
     NotLeader,
+    #[error("{0}")]
+    OtherCluster(String),
     #[error("this instance can follow nothing in the cluster, so it lets a standby lead")]
     Yielded,
 }

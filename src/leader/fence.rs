@@ -13,6 +13,13 @@ pub enum Operation {
     DeletePrefix(Vec<u8>),
 }
 
+/// A key was last written at this revision. 0 means that it does not exist.
+#[derive(Clone, PartialEq)]
+pub struct Condition {
+    pub key: String,
+    pub revision: i64,
+}
+
 /// The right to write, on one connection.
 ///
 /// The fence is the revision at which the election keys were last written, and they are written again
@@ -28,7 +35,18 @@ pub struct Leadership {
 impl Leadership {
     /// Gives the revision at which the operations took effect.
     pub async fn write(&self, operations: impl IntoIterator<Item = Operation>) -> Result<i64, Error> {
-        let fence = self.keys.iter().map(|key| Compare::mod_revision(key.as_str(), CompareOp::Equal, self.fence));
+        self.write_if(None, operations).await
+    }
+
+    /// A condition that does not hold counts as a lost lead.
+    pub async fn write_if(
+        &self,
+        condition: Option<&Condition>,
+        operations: impl IntoIterator<Item = Operation>,
+    ) -> Result<i64, Error> {
+        let fence =
+            self.keys.iter().map(|key| (key, self.fence)).chain(condition.map(|also| (&also.key, also.revision)));
+        let fence = fence.map(|(key, revision)| Compare::mod_revision(key.as_str(), CompareOp::Equal, revision));
         let operations = operations.into_iter().map(|operation| match operation {
             Operation::Put(key, value) => TxnOp::put(key, value, None),
             Operation::PutLeased(key, value) => TxnOp::put(key, value, Some(PutOptions::new().with_lease(self.lease))),

@@ -1,18 +1,27 @@
 //! Decides whether this instance may write, and makes every write conditional on that.
 //!
 //! ```text
-//! campaign.rs ──▶ election.rs ──▶ fence.rs: a Leadership, through which every write goes
+//! campaign.rs ──▶ identity.rs: are these this cluster's keys?
+//!      └────────▶ election.rs ──▶ fence.rs: a Leadership, through which every write goes
+//! claim.rs: is this custom prefix ours?
 //! ```
 
 mod campaign;
+mod claim;
+mod claim_search;
 mod compaction;
 mod election;
 mod error;
 mod fence;
+mod identity;
 mod node_cleanup;
+mod reports;
 
-pub use campaign::{Campaign, Role};
+pub use campaign::{Campaign, Lead, Standing};
+pub use claim::{Claimant, Ownership};
 pub use election::{Candidacy, Candidate, candidates};
 pub use error::Error;
-pub use fence::{Leadership, Operation};
+pub use fence::{Condition, Operation};
+pub use identity::Guard;
 pub use node_cleanup::clean_up_nodes;
+pub use reports::keep_reporting;

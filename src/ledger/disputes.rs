@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use super::Key;
+use crate::keyspace::Key;
 
 /// Repairs of one key, each soon after the last, that are made at once.
 const FREE_REPAIRS: u32 = 4;
@@ -35,6 +35,10 @@ impl Disputes {
             let doublings = (dispute.strikes - FREE_REPAIRS - 1).min(5);
             dispute.repair_at += Duration::from_secs(1 << doublings).min(LONGEST_WAIT);
         }
+    }
+
+    pub fn end_wait(&mut self, key: &Key) {
+        self.keys.get_mut(key).into_iter().for_each(|dispute| dispute.waiting = false);
     }
 
     pub fn is_waiting(&self, key: &Key) -> bool {

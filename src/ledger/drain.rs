@@ -2,8 +2,27 @@
 
 use std::time::Duration;
 
-use super::slot::Fingerprint;
-use super::{Cause, Key, Ledger, ObjectId};
+use super::book::Ledger;
+use super::slot::{Cause, Change, Fingerprint, Stage, State, Step};
+use crate::keyspace::{Key, Value};
+
+pub struct Difference<'a> {
+    pub key: &'a [u8],
+    pub change: Change,
+    pub cause: Cause,
+}
+
+/// What to do about a difference. Any but `Write` stands until the key changes or is reconsidered.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Verdict {
+    Write,
+    /// Write it, after another key.
+    Block,
+    /// It is not known yet what it should hold.
+    Hold,
+    /// Leave what is stored.
+    Keep,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct BatchLimits {
@@ -12,58 +31,83 @@ pub struct BatchLimits {
     pub bytes: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Change {
-    Add,
-    Update,
-    Delete,
-}
-
 #[derive(Debug)]
 pub struct Write {
     pub key: Key,
-    /// `None` deletes. The caller may take it.
-    pub value: Option<Vec<u8>>,
+    /// `None` deletes.
+    pub value: Option<Value>,
     pub change: Change,
     /// When the key came to need writing.
     pub since: Duration,
-    /// A delete for an object that was seen to go, rather than of a key that was found stale.
-    pub released: bool,
+    /// False for the delete of a key that was only ever found in etcd.
+    pub was_wanted: bool,
     fingerprint: Option<Fingerprint>,
-    owed: bool,
+}
+
+impl Write {
+    pub fn bytes(&self) -> usize {
+        self.key.len() + self.value.as_ref().map_or(0, |value| value.len())
+    }
 }
 
 impl Ledger {
+    /// Asks `judge` about each new difference. Nothing is written without that.
+    pub fn review(&mut self, mut judge: impl FnMut(&Difference) -> Verdict) {
+        while self.is_read()
+            && let Some((key, _)) = self.backlog.oldest(Stage::Unreviewed)
+        {
+            let slot = &self.slots[&key];
+            let State::Waiting(_, cause) = slot.state else { unreachable!("an unreviewed key is waiting") };
+            let verdict = judge(&Difference { key: &key, change: slot.change(), cause });
+            if cause == Cause::Drift && verdict != Verdict::Keep {
+                self.drift.count += 1;
+                self.drift.latest = Some(key.clone());
+                self.drift.touched_held_key |= verdict == Verdict::Hold;
+                self.disputes.strike(&key, self.now);
+            }
+            let stage = match verdict {
+                Verdict::Write if self.disputes.is_waiting(&key) => Stage::BackingOff,
+                Verdict::Write => Stage::Queued,
+                Verdict::Block => Stage::Blocked,
+                Verdict::Hold => Stage::Held,
+                Verdict::Keep => Stage::Kept,
+            };
+            self.step(&key, Step::Reviewed(stage));
+        }
+    }
+
+    /// Has the keys of a stage reviewed again.
+    pub fn reconsider(&mut self, stage: Stage) {
+        while let Some((key, _)) = self.backlog.oldest(stage) {
+            self.step(&key, Step::Reconsidered);
+        }
+    }
+
+    /// Has one key reviewed again, if it is blocked.
+    pub fn unblock(&mut self, key: &[u8]) {
+        if let Some((key, slot)) = self.slots.get_key_value(key)
+            && slot.state.stage() == Some(Stage::Blocked)
+        {
+            self.step(&key.clone(), Step::Reconsidered);
+        }
+    }
+
     /// The next writes, oldest first. No key is handed out again until its write is answered.
     pub fn take(&mut self, limits: BatchLimits) -> Vec<Write> {
         let (mut writes, mut bytes) = (Vec::new(), 0);
-        while self.can_write() && writes.len() < limits.writes {
-            let Some((key, since)) = self.queue.pop_front() else { break };
-            let Some(slot) = self.slots.get_mut(&key) else { continue };
-            if !slot.wrong {
-                slot.queued = false;
-                self.reassess(&key, Cause::Change);
-                continue;
-            }
-            bytes += key.len() + slot.wanted().map_or(0, <[u8]>::len);
+        while writes.len() < limits.writes
+            && let Some((key, since)) = self.backlog.oldest(Stage::Queued)
+        {
+            let slot = &self.slots[&key];
+            let (value, fingerprint) = slot.wanted.clone().unzip();
+            let since = since.max(self.waits_from);
+            let write = Write { key, value, change: slot.change(), since, was_wanted: slot.was_wanted, fingerprint };
+            bytes += write.bytes();
             if bytes > limits.bytes && !writes.is_empty() {
-                self.queue.push_front((key, since));
                 break;
             }
-            (slot.queued, slot.in_flight) = (false, true);
-            self.in_flight += 1;
-            let owed = std::mem::take(&mut slot.owed);
-            let value = slot.wanted();
-            let change = match (value, slot.stored) {
-                (None, _) => Change::Delete,
-                (Some(_), None) => Change::Add,
-                (Some(_), Some(_)) => Change::Update,
-            };
-            let (fingerprint, value) = (slot.wanted_fingerprint(), value.map(<[u8]>::to_vec));
-            writes.push(Write { key, value, change, since, released: slot.released, fingerprint, owed });
-        }
-        if self.queue.is_empty() {
-            self.queue.shrink_to(1024);
+            self.step(&write.key, Step::Taken);
+            writes.push(write);
         }
         writes
     }
@@ -71,59 +115,27 @@ impl Ledger {
     /// The writes landed at `revision`.
     pub fn committed(&mut self, writes: &[Write], revision: i64) {
         for write in writes {
-            self.answered(write);
             let Some(slot) = self.slots.get_mut(&write.key) else { continue };
+            let State::Writing { next_cause, .. } = slot.state else { continue };
             if revision > slot.revision {
                 (slot.stored, slot.revision, slot.awaits_echo) = (write.fingerprint, revision, true);
             }
-            let overwritten = slot.stored != write.fingerprint;
-            if overwritten {
-                // It was right for a moment, so this counts as drift.
-                self.wrong -= usize::from(std::mem::take(&mut slot.wrong));
+            let (differs, overwritten) = (slot.differs(), slot.stored != write.fingerprint);
+            self.step(&write.key, Step::Landed);
+            if differs {
+                self.step(&write.key, Step::Changed(if overwritten { Cause::Drift } else { next_cause }));
             }
-            self.reassess(&write.key, if overwritten { Cause::Drift } else { Cause::Change });
         }
     }
 
-    /// etcd answered with a refusal, so the writes cannot land later.
-    pub fn rejected(&mut self, writes: &[Write]) {
-        for write in writes.iter().rev() {
-            self.answered(write);
-            if let Some(slot) = self.slots.get_mut(&write.key) {
-                slot.queued = true;
-                self.queue.push_front((write.key.clone(), write.since));
-            }
-            self.reassess(&write.key, Cause::Gap);
-        }
+    /// etcd has said no. The writes will be handed out again.
+    pub fn rejected(&mut self, writes: &[Write], cause: Cause) {
+        writes.iter().for_each(|write| self.step(&write.key, Step::Rejected(cause)));
     }
 
     /// etcd will never take this value. It is not tried again until it changes.
-    pub fn refused(&mut self, write: &Write) {
-        self.answered(write);
-        if let Some(slot) = self.slots.get_mut(&write.key)
-            && slot.wanted_fingerprint().is_some_and(|wanted| Some(wanted) == write.fingerprint)
-        {
-            slot.refused = true;
-            self.refused.insert(write.key.clone());
-        }
-        self.reassess(&write.key, Cause::Change);
-    }
-
-    /// The objects with a value that etcd refused, and its size.
-    pub fn refusals(&self) -> impl Iterator<Item = (&ObjectId, usize)> {
-        self.refused.iter().filter_map(|key| Some((self.owners(key).next()?, self.slots.get(key)?.wanted()?.len())))
-    }
-
-    /// Every key that needs a write, with the value that it should have.
-    pub fn differences(&self) -> impl Iterator<Item = (&Key, Option<&[u8]>)> {
-        self.slots.iter().filter(|(_, slot)| slot.wrong).map(|(key, slot)| (key, slot.wanted()))
-    }
-
-    fn answered(&mut self, write: &Write) {
-        self.in_flight -= 1;
-        self.owed -= usize::from(write.owed);
-        if let Some(slot) = self.slots.get_mut(&write.key) {
-            slot.in_flight = false;
-        }
+    pub fn too_large(&mut self, write: &Write) {
+        let is_still_wanted = self.wanted(&write.key) == write.value.as_deref();
+        self.step(&write.key, if is_still_wanted { Step::FoundTooLarge } else { Step::Rejected(Cause::Change) });
     }
 }

@@ -6,7 +6,8 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::{BatchLimits, Ledger, Owner, Write};
+use super::{BatchLimits, Cause, Change, Ledger, Stage, Verdict, Write};
+use crate::source::{Effect, Event, Input, Item};
 
 /// An object's name is its key, and its value is its resource version.
 type Name = u8;
@@ -83,6 +84,7 @@ struct Term {
 
 struct Instance {
     ledger: Ledger,
+    input: Input,
     source: Feed,
     term: Option<Term>,
 }
@@ -128,30 +130,40 @@ impl Servers {
 
 impl Instance {
     fn new() -> Self {
-        Self { ledger: Ledger::new(1, false, None), source: Feed::Stopped, term: None }
+        Self { ledger: Ledger::new(None), input: Input::default(), source: Feed::Stopped, term: None }
     }
 
-    fn apply(&mut self, name: Name, version: u64) {
-        let key = char::from(name).to_string();
-        self.ledger.apply(
-            0,
-            &Owner { created: 0, id: key.as_str().into() },
-            vec![(key, Some(version.to_be_bytes().into()))],
-        );
+    fn hear(&mut self, event: Event) {
+        match (self.input.step(&event, Duration::ZERO), event) {
+            (Effect::Apply(id), Event::InitApply(item) | Event::Apply(item)) => {
+                self.ledger.want(&id.as_bytes().into(), Some(item.version.to_be_bytes().into()), Cause::Change)
+            }
+            (Effect::Delete(ids), _) => {
+                ids.iter().for_each(|id| self.ledger.want(&id.as_bytes().into(), None, Cause::Change))
+            }
+            _ => {}
+        }
     }
 
     fn hear_cluster(&mut self, cluster: &Log) {
+        let item = |name: Name, version| Item {
+            namespace: String::new(),
+            name: char::from(name).to_string(),
+            created: 0,
+            version,
+            object: Ok(Box::new(())),
+        };
         match &mut self.source {
             Feed::Stopped => {
-                self.ledger.list_requested(0);
-                self.ledger.list_started(0, cluster.now());
+                self.hear(Event::Listing);
+                self.hear(Event::Init(cluster.now()));
                 self.source = Feed::Listing(cluster.now(), cluster.at(cluster.now()).into_iter().collect());
             }
             Feed::Listing(at, rest) => match rest.pop_front() {
-                Some((name, version)) => self.apply(name, version),
+                Some((name, version)) => self.hear(Event::InitApply(item(name, version))),
                 None => {
                     self.source = Feed::Watching(*at);
-                    self.ledger.list_finished(0);
+                    self.hear(Event::InitDone);
                 }
             },
             Feed::Watching(at) => {
@@ -159,11 +171,8 @@ impl Instance {
                     return;
                 };
                 *at += 1;
-                self.ledger.reached(0, *at, true);
-                match value {
-                    Some(version) => self.apply(name, version),
-                    None => self.ledger.remove(&char::from(name).to_string()),
-                }
+                let item = item(name, *at);
+                self.hear(if value.is_some() { Event::Apply(item) } else { Event::Delete(item) });
             }
         }
     }
@@ -195,6 +204,12 @@ impl Instance {
 
     fn write(&mut self, servers: &Servers, size: usize) {
         let Some(term) = &mut self.term else { return };
+        self.ledger.reconsider(Stage::Held);
+        self.ledger.review(|difference| match difference.change {
+            _ if self.input.is_behind() => Verdict::Hold,
+            Change::Delete if !self.input.is_listed() => Verdict::Hold,
+            _ => Verdict::Write,
+        });
         let writes = self.ledger.take(BatchLimits { writes: size, bytes: usize::MAX });
         let stored = servers.store.at(servers.store.now());
         for write in &writes {
@@ -207,7 +222,7 @@ impl Instance {
         if !writes.is_empty() {
             term.under_way.push(Transaction {
                 fence: term.fence,
-                version: self.ledger.newest_version(),
+                version: self.input.progress(),
                 writes,
                 landed: None,
             });
@@ -236,7 +251,7 @@ impl Instance {
                 self.time_out(servers);
                 servers.fence += 1;
                 servers.store.0.push(Vec::new());
-                self.ledger.inherit(servers.progress);
+                self.input.inherit(servers.progress);
                 let informed = servers.store.now();
                 self.term = Some(Term { fence: servers.fence, mirror: Feed::Stopped, informed, under_way: Vec::new() });
             }
@@ -248,7 +263,7 @@ impl Instance {
                 let transaction = term.under_way.remove(index);
                 match transaction.landed {
                     Some(revision) => self.ledger.committed(&transaction.writes, revision as i64),
-                    None => self.ledger.rejected(&transaction.writes),
+                    None => self.ledger.rejected(&transaction.writes, Cause::Missed),
                 }
             }
             _ => {}
@@ -260,7 +275,7 @@ impl Instance {
         for _ in 0..servers.cluster.now() + servers.store.now() + 40 {
             *now += Duration::from_secs(10);
             self.ledger.advance(*now);
-            if self.ledger.is_behind() && !self.ledger.is_listing() {
+            if self.input.is_behind() && !self.input.has_unfinished_list() {
                 self.source = Feed::Stopped;
             }
             for next in [Move::HearCluster, Move::HearStore, Move::Write(2), Move::Land(0), Move::Answer(0)] {
@@ -299,7 +314,12 @@ fn run(steps: &[Step]) {
     leader.settle(&mut servers, &mut now);
     let cluster = servers.cluster.at(servers.cluster.now());
     assert_eq!(servers.store.at(servers.store.now()), cluster, "the store does not equal the cluster");
-    assert!(leader.ledger.is_whole() && !leader.ledger.is_busy() && leader.ledger.pending() == 0);
+    assert!(
+        leader.input.is_listed()
+            && leader.ledger.is_settled()
+            && !leader.ledger.is_busy()
+            && leader.ledger.pending() == 0
+    );
 
     let revision = servers.store.now();
     leader.make(Move::ReadAgain, &mut servers);

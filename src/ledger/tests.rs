@@ -2,81 +2,60 @@ use super::*;
 
 const ALL: BatchLimits = BatchLimits { writes: usize::MAX, bytes: usize::MAX };
 
-fn give(ledger: &mut Ledger, created: i64, id: &str, key: &str, value: &str) {
-    ledger.apply(0, &Owner { created, id: id.into() }, vec![(key.to_owned(), Some(value.into()))]);
+fn want(ledger: &mut Ledger, key: &str, value: Option<&str>, cause: Cause) {
+    ledger.want(&key.as_bytes().into(), value.map(|value| value.as_bytes().into()), cause);
 }
 
-fn read(ledger: &mut Ledger, stored: &[(&str, &str)]) {
-    ledger.read_started(1);
-    stored.iter().for_each(|(key, value)| ledger.observe(key.as_bytes(), Some(value.as_bytes()), 1));
+fn read(ledger: &mut Ledger, revision: i64, stored: &[(&str, &str)]) {
+    ledger.read_started(revision);
+    stored.iter().for_each(|(key, value)| ledger.observe(key.as_bytes(), Some(value.as_bytes()), revision));
     ledger.read_finished();
+}
+
+fn take_all(ledger: &mut Ledger) -> Vec<Write> {
+    ledger.review(|_| Verdict::Write);
+    ledger.take(ALL)
 }
 
 #[test]
 fn memory_follows_the_objects_while_nothing_can_be_written() {
-    let mut ledger = Ledger::new(1, false, None);
+    let mut ledger = Ledger::new(None);
     for index in 0..10_000 {
         let name = index.to_string();
-        give(&mut ledger, 0, "busy", "busy", &name);
-        give(&mut ledger, 0, &name, &name, "short-lived");
-        ledger.remove(&name);
+        want(&mut ledger, "busy", Some(&name), Cause::Change);
+        want(&mut ledger, &name, Some("short-lived"), Cause::Change);
+        want(&mut ledger, &name, None, Cause::Change);
     }
-    assert_eq!((ledger.object_count(), ledger.pending()), (1, 1));
-    assert!(ledger.slots.len() < 100 && ledger.queue.len() < 100);
-}
-
-#[test]
-fn the_loser_of_a_clash_does_not_overwrite_the_winner_during_a_list() {
-    let mut ledger = Ledger::new(1, true, None);
-    read(&mut ledger, &[("key", "old")]);
-    ledger.list_started(0, 1);
-    give(&mut ledger, 2, "a-young", "key", "young");
-    assert!(ledger.take(ALL).is_empty());
-    give(&mut ledger, 1, "z-old", "key", "old");
-    ledger.list_finished(0);
-    assert!(ledger.take(ALL).is_empty() && ledger.is_whole());
-
-    ledger.remove("z-old");
-    assert_eq!(ledger.take(ALL)[0].value.as_deref(), Some(&b"young"[..]));
-}
-
-#[test]
-fn one_namespace_that_cannot_be_listed_stops_the_sweep_but_not_the_others_deletes() {
-    let mut ledger = Ledger::new(2, false, None);
-    read(&mut ledger, &[("listed", "1"), ("unlisted", "1")]);
-    ledger.list_started(0, 1);
-    give(&mut ledger, 0, "listed", "listed", "1");
-    ledger.list_finished(0);
-    ledger.remove("listed");
-    let writes: Vec<_> = ledger.take(ALL).into_iter().map(|write| (write.key.to_vec(), write.change)).collect();
-    assert_eq!(writes, [(b"listed".to_vec(), Change::Delete)]);
-}
-
-#[test]
-fn a_term_that_ends_before_catching_up_passes_on_what_it_inherited() {
-    let mut ledger = Ledger::new(1, false, None);
-    ledger.list_started(0, 5);
-    ledger.list_finished(0);
-    ledger.inherit(u64::MAX);
-    ledger.inherit(0);
-    assert!(ledger.is_behind());
-    ledger.list_requested(0);
-    ledger.list_started(0, 6);
-    ledger.list_finished(0);
-    ledger.inherit(6);
-    assert!(!ledger.is_behind());
+    assert_eq!((ledger.slots.len(), ledger.pending()), (1, 1));
 }
 
 #[test]
 fn steady_changes_do_not_keep_the_store_from_being_whole() {
-    let mut ledger = Ledger::new(1, false, None);
-    read(&mut ledger, &[]);
-    ledger.list_started(0, 1);
-    give(&mut ledger, 0, "a", "a", "1");
-    ledger.list_finished(0);
-    let first = ledger.take(ALL);
-    give(&mut ledger, 0, "a", "a", "2");
-    assert!(!ledger.is_whole() && ledger.has_gaps());
+    let mut ledger = Ledger::new(None);
+    read(&mut ledger, 1, &[]);
+    want(&mut ledger, "a", Some("1"), Cause::Missed);
+    let first = take_all(&mut ledger);
+    want(&mut ledger, "a", Some("2"), Cause::Change);
+    assert!(!ledger.is_settled() && ledger.has_gaps());
     ledger.committed(&first, 2);
-    assert!(ledger.is_whole() && ledger.pending() == 1);
+    ledger.review(|_| Verdict::Write);
+    assert!(ledger.is_settled() && ledger.pending() == 1);
+}
+
+#[test]
+fn a_read_that_finds_only_pending_changes_finds_no_gap() {
+    let mut ledger = Ledger::new(None);
+    let stored = [("landed", "1"), ("queued", "1"), ("writing", "1")];
+    stored.iter().for_each(|(key, value)| want(&mut ledger, key, Some(value), Cause::Missed));
+    read(&mut ledger, 1, &stored);
+    want(&mut ledger, "landed", None, Cause::Change);
+    want(&mut ledger, "writing", None, Cause::Change);
+    let writes = take_all(&mut ledger);
+    want(&mut ledger, "queued", None, Cause::Change);
+
+    read(&mut ledger, 2, &stored[1..]);
+    ledger.review(|_| Verdict::Write);
+    assert!(ledger.is_settled());
+    ledger.committed(&writes[..1], 2);
+    assert_eq!((ledger.drift().count, ledger.pending()), (0, 2));
 }

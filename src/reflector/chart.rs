@@ -15,12 +15,12 @@ fn built_in(schemas: &[Schema]) -> Vec<Reflector> {
 }
 
 fn is_namespaced(reflector: &Reflector) -> bool {
-    matches!(reflector.target, Target::BuiltIn(kind) if kind.namespaced)
+    matches!(reflector.target(), Target::BuiltIn(kind) if kind.namespaced)
 }
 
 /// The others share another's watch, so they take no selectors and have no message of their own.
 fn is_named_for_its_resource(reflector: &Reflector) -> bool {
-    reflector.short_name() == reflector.target.plural()
+    reflector.short_name() == reflector.target().plural()
 }
 
 fn read(file: &str) -> String {
@@ -38,7 +38,7 @@ fn keep_in_step(file: &str, expected: &str) {
 fn the_chart_knows_what_each_reflector_watches() {
     let mut lines = Vec::new();
     for reflector in built_in(&[Schema::Contiv, Schema::V1]) {
-        let (resource, namespaced) = (reflector.target.to_string(), is_namespaced(&reflector));
+        let (resource, namespaced) = (reflector.target().to_string(), is_namespaced(&reflector));
         let facts = json!({"resource": resource, "namespaced": namespaced, "default": reflector.is_on_by_default});
         lines.push(format!("  {:?}: {facts}", reflector.name));
     }

@@ -8,11 +8,11 @@ use cel::objects::Key;
 use cel::{Context, Env, ExecutionError, Program, extensions};
 use serde_json::Value;
 
-use super::definition::{Converted, Family, Reflector};
+use super::definition::{Reflector, Resource, Tenure};
 use super::fields::{downcast, to_json};
+use super::per_object::{Converted, Entry, per_object};
 use crate::config::{CustomEntry, Settings};
 use crate::keyspace::{Layout, REGISTRY, contiv, is_dns_name, overlap, v1_folder};
-use crate::ledger::Entry;
 use crate::source::Target;
 
 const MAX_KEYS_PER_OBJECT: usize = 256;
@@ -26,21 +26,23 @@ pub fn reflector(entry: &CustomEntry, settings: &Settings, others: &[Reflector])
     ensure!(others.iter().all(|other| other.name != name), "name: an earlier entry has it; choose another");
     check_prefix(&entry.prefix, settings, others).map_err(|why| anyhow!("prefix: {:?} {why}", entry.prefix))?;
     let shaper = Shaper::new(entry)?;
+    let layout = if entry.entries.is_some() { Layout::Free } else { Layout::Plain };
+    let namespaces = entry.namespaces.as_ref().unwrap_or(&settings.namespaces);
+    let scopes = namespaces.scopes(&entry.label_selector, &entry.field_selector);
     Ok(Reflector {
-        name,
-        target: target(entry)?,
-        scopes: entry
-            .namespaces
-            .as_ref()
-            .unwrap_or(&settings.namespaces)
-            .scopes(&entry.label_selector, &entry.field_selector),
-        prefix: entry.prefix.clone(),
-        layout: if entry.entries.is_some() { Layout::Free } else { Layout::Plain },
-        home: settings.home.clone(),
-        family: Family::Custom { adopt: entry.adopt },
-        convert: Box::new(move |object| {
+        resources: vec![Resource { target: target(entry)?, scopes }],
+        new_index: per_object(layout, move |object| {
             Ok(Converted { entries: shaper.entries(downcast(object)?)?, lost: Vec::new() })
         }),
+        prefix: entry.prefix.clone(),
+        layout,
+        home: settings.home.clone(),
+        markers: Some(settings.home.status(&name)),
+        owners: (layout == Layout::Free).then(|| settings.home.owners(&name)),
+        tenure: Tenure::Claimed { adopt: entry.adopt },
+        name,
+        cleans_up_nodes: false,
+        contiv_stats: None,
         is_on_by_default: true,
         canonical: None,
         show: |value| {
@@ -187,7 +189,7 @@ fn entry(key: &str, value: Vec<u8>) -> Result<Entry, String> {
     if value.len() > MAX_VALUE_BYTES {
         return Err(format!("the value of {key:?} has {} bytes, and the limit is {MAX_VALUE_BYTES}", value.len()));
     }
-    Ok((key.to_owned(), Some(value)))
+    Ok((key.to_owned(), value))
 }
 
 fn describe(field: &str, error: &ExecutionError) -> String {

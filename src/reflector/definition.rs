@@ -1,57 +1,64 @@
-//! What a reflector is.
+//! What a reflector is: the resources that it reads, an index, and the keys that it owns.
 
-use std::any::Any;
+use std::collections::BTreeSet;
+use std::rc::Rc;
 
-use serde_json::Value;
-
-use crate::keyspace::{Home, Layout};
-use crate::ledger::{Canonical, Entry};
+use super::index::Index;
+use crate::keyspace::{Canonical, Home, Layout};
 use crate::source::{Scope, Target};
 
 pub struct Reflector {
     /// Such as `v1/pods`.
     pub name: String,
-    pub target: Target,
-    /// One watch for each.
-    pub scopes: Vec<Scope>,
+    /// At least one. The commands know the reflector by the first.
+    pub resources: Vec<Resource>,
+    pub new_index: Box<dyn Fn() -> Box<dyn Index>>,
+
     /// Every key under it is this reflector's.
     pub prefix: String,
     pub layout: Layout,
+    pub canonical: Option<Canonical>,
     pub home: Home,
-    pub family: Family,
-    pub convert: Convert,
+    /// Where its markers are, if its schema has them.
+    pub markers: Option<String>,
+    /// Where it records which object gives which key, if the keys do not say.
+    pub owners: Option<String>,
+    pub tenure: Tenure,
+    /// Its keys are the names of nodes, whose agents' keys go with them.
+    pub cleans_up_nodes: bool,
+
     /// A kind that a release lacked must be off, because the roles that people have do not grant it.
     pub is_on_by_default: bool,
-    pub canonical: Option<Canonical>,
+    /// Its `reflectorType` in `/stats`, and its field in `status/gauges`.
+    pub contiv_stats: Option<(&'static str, &'static str)>,
     /// Decodes a stored value for people.
-    pub show: fn(&[u8]) -> Result<Value, String>,
+    pub show: fn(&[u8]) -> Result<serde_json::Value, String>,
     pub columns: Columns,
 }
 
-pub type Convert = Box<dyn Fn(&dyn Any) -> Result<Converted, String>>;
+pub struct Resource {
+    pub target: Target,
+    /// Each is an input: one list and one watch.
+    pub scopes: Vec<Scope>,
+}
+
+/// What gives a reflector the right to its prefix.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tenure {
+    /// The prefix is part of a schema.
+    Fixed,
+    /// The operator chose it, so it must be claimed in etcd.
+    Claimed { adopt: bool },
+}
 
 /// The headings of `ksr get`, each with a path into the shown value; a path steps through lists.
 pub type Columns = &'static [(&'static str, &'static str)];
 
-pub enum Family {
-    Contiv {
-        /// Its `reflectorType` in `/stats`.
-        stats_name: &'static str,
-        /// Its field in `status/gauges`.
-        gauge_field: &'static str,
-        cleans_up_nodes: bool,
-    },
-    V1,
-    Custom {
-        adopt: bool,
-    },
-}
-
-#[derive(Debug, Default)]
-pub struct Converted {
-    pub entries: Vec<Entry>,
-    /// What the schema could not say.
-    pub lost: Vec<&'static str>,
+impl Resource {
+    /// The whole cluster's objects.
+    pub fn all(target: Target) -> Self {
+        Self { target, scopes: vec![Scope::default()] }
+    }
 }
 
 impl Reflector {
@@ -64,28 +71,21 @@ impl Reflector {
         self.name.split_once('/').map_or(&self.name, |(_, name)| name)
     }
 
-    /// Where its sync markers are, if its schema has them.
-    pub fn status_prefix(&self) -> Option<String> {
-        let resource = match self.family {
-            Family::Contiv { .. } => return None,
-            Family::V1 => self.short_name(),
-            Family::Custom { .. } => &self.name,
-        };
-        Some(self.home.status(resource))
+    pub fn target(&self) -> &Target {
+        &self.resources[0].target
     }
 
-    /// Where it is recorded which object gives which key, if the keys do not say.
-    pub fn owners_prefix(&self) -> Option<String> {
-        (self.layout == Layout::Free).then(|| self.home.owners(&self.name))
-    }
-
-    pub fn progress_prefix(&self) -> String {
-        self.home.progress(&self.name)
+    /// Resource versions compare only within one resource, so each has a folder of its own.
+    pub fn progress_prefix(&self, resource: usize) -> String {
+        match resource {
+            0 => self.home.progress(&self.name),
+            _ => self.home.progress(&format!("{}/{}", self.name, self.resources[resource].target)),
+        }
     }
 }
 
 /// The homes that the reflectors have between them.
-pub fn homes<'a>(reflectors: impl IntoIterator<Item = &'a Reflector>) -> Vec<Home> {
-    let homes: std::collections::BTreeSet<_> = reflectors.into_iter().map(|reflector| reflector.home.clone()).collect();
+pub fn homes(reflectors: &[Rc<Reflector>]) -> Vec<Home> {
+    let homes: BTreeSet<_> = reflectors.iter().map(|reflector| reflector.home.clone()).collect();
     homes.into_iter().collect()
 }

@@ -1,8 +1,8 @@
-//! Turns one object into zero or more keys and values. There is no I/O here, and the same object
-//! always gives the same bytes.
+//! Turns objects into keys and values. There is no I/O here, and the same objects always give the
+//! same bytes.
 //!
 //! ```text
-//! Settings ──▶ registry.rs ──▶ Reflector: a resource, a prefix, and a function from contiv/, v1/ or custom.rs
+//! Settings ──▶ registry.rs ──▶ Reflector: resources, a prefix, and an index from contiv/, v1/ or custom.rs
 //! ```
 
 #[cfg(test)]
@@ -11,9 +11,12 @@ mod contiv;
 mod custom;
 mod definition;
 mod fields;
+mod index;
+mod per_object;
 mod registry;
 mod v1;
 
 pub use custom::check_prefix as check_custom_prefix;
-pub use definition::{Family, Reflector, homes};
+pub use definition::{Reflector, Tenure, homes};
+pub use index::{Changes, Giver, Index, ObjectName};
 pub use registry::{every_built_in, reflectors};

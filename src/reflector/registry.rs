@@ -1,10 +1,12 @@
 //! Lists the built-in reflectors, and picks those that the settings ask for.
 
+use std::rc::Rc;
+
 use anyhow::{Context, Result, bail, ensure};
 
-use super::definition::{Family, Reflector};
+use super::definition::Reflector;
 use super::{contiv, custom, v1};
-use crate::config::{Schema, Settings};
+use crate::config::{Namespaces, Schema, Settings};
 use crate::source::Target;
 use crate::spelling::suggestion;
 
@@ -16,16 +18,20 @@ pub fn every_built_in(schema: Schema, settings: &Settings) -> Vec<Reflector> {
     }
 }
 
-pub fn reflectors(settings: &Settings) -> Result<Vec<Reflector>> {
+pub fn reflectors(settings: &Settings) -> Result<Vec<Rc<Reflector>>> {
     check_resource_names(settings).with_context(|| settings.origin())?;
     let built_in = settings.schemas.iter().flat_map(|schema| every_built_in(*schema, settings));
     let mut chosen: Vec<_> = built_in.filter(|reflector| is_on(reflector, settings)).collect();
+    let everywhere = Namespaces::default();
     for reflector in &mut chosen {
-        let choice = settings.resources.get(reflector.target.plural()).cloned().unwrap_or_default();
-        reflector.scopes = settings.namespaces.scopes(&choice.label_selector, &choice.field_selector);
-        if let Family::Contiv { cleans_up_nodes, .. } = &mut reflector.family {
+        for resource in &mut reflector.resources {
+            let choice = settings.resources.get(resource.target.plural()).cloned().unwrap_or_default();
+            let has_namespaces = matches!(resource.target, Target::BuiltIn(kind) if kind.namespaced);
+            let namespaces =
+                if has_namespaces || resource.target.is_namespaces() { &settings.namespaces } else { &everywhere };
+            resource.scopes = namespaces.scopes(&choice.label_selector, &choice.field_selector);
             // A node that leaves a selection has not left the cluster.
-            *cleans_up_nodes &= !choice.has_selector();
+            reflector.cleans_up_nodes &= !choice.has_selector();
         }
     }
     for (index, entry) in settings.custom.iter().enumerate() {
@@ -38,7 +44,7 @@ pub fn reflectors(settings: &Settings) -> Result<Vec<Reflector>> {
         "{}: nothing is left to reflect; turn on a resource of a chosen schema",
         settings.origin()
     );
-    Ok(chosen)
+    Ok(chosen.into_iter().map(Rc::new).collect())
 }
 
 /// The chart's `_access.tpl` follows the same rule.
@@ -48,7 +54,7 @@ fn is_on(reflector: &Reflector, settings: &Settings) -> bool {
     if let Some(only) = &settings.only_resources {
         return only.iter().any(|only| only == name);
     }
-    choice(name).unwrap_or_else(|| match &reflector.target {
+    choice(name).unwrap_or_else(|| match reflector.target() {
         _ if !reflector.is_on_by_default => false,
         // These would need a ClusterRole.
         Target::BuiltIn(kind) if !kind.namespaced => settings.namespaces.include.is_empty(),
@@ -66,7 +72,7 @@ fn check_resource_names(settings: &Settings) -> Result<()> {
         ensure!(known.contains(&name.as_str()), "resources: {name:?} is not built in; {}", suggestion(name, &known));
     }
     for reflector in &all {
-        let (name, watched) = (reflector.short_name(), reflector.target.plural());
+        let (name, watched) = (reflector.short_name(), reflector.target().plural());
         if name != watched && settings.resources.get(name).is_some_and(|choice| choice.has_selector()) {
             bail!("resources.{name}: it shares the watch of {watched}, so put the selector on resources.{watched}");
         }

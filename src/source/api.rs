@@ -1,93 +1,92 @@
-//! Sends requests to the API server, within the rate limit and with a deadline on every wait.
+//! Sends requests to the API server within the rate limit, and turns its refusals into failures.
 
-use std::cell::RefCell;
 use std::num::NonZeroU32;
+use std::pin::pin;
 use std::time::Duration;
 
-use bytes::Bytes;
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use http::header::{ACCEPT, RETRY_AFTER, USER_AGENT};
-use http_body_util::BodyExt;
-use kube::client::Body;
+use http_body_util::Empty;
+use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use super::cluster::describe;
-use super::{Cluster, codec};
+use super::cluster::Cluster;
+use super::codec::{self, JSON};
+use super::failure::{Failure, malformed};
+use super::transport::{Reply, Transport};
 
-/// Longer than a watch is asked to last, so that only a dead connection is silent for this long.
-const SILENCE: Duration = Duration::from_secs(36);
 const MAX_STATUS_BYTES: usize = 64 * 1024;
-pub const JSON: &str = "application/json";
-
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum Failure {
-    #[error("cannot reach the API server at {address}: {why}")]
-    Unreachable { address: String, why: String },
-    #[error("the API server answered {code}: {message}")]
-    Status { code: u16, message: String, retry_after: Option<Duration> },
-    #[error("forbidden to {verb} {resource} {place}: grant it with RBAC (`ksr check` prints the rule)")]
-    Forbidden { verb: &'static str, resource: String, place: String },
-    #[error("the API server's reply is malformed: {0}")]
-    Malformed(String),
-    #[error("the API server has gone back to an earlier state")]
-    Rewound,
-    #[error("the cluster does not serve {0}")]
-    NotServed(String),
-    #[error("{0}")]
-    Setup(String),
-}
-
-impl Failure {
-    pub fn code(&self) -> Option<u16> {
-        if let Self::Status { code, .. } = self { Some(*code) } else { None }
-    }
-}
+/// Requests that may await their answer at once. More would only be queued or refused by the server.
+const TURNS: usize = 32;
+/// A request that is slower than this stops holding up the others.
+const LONGEST_TURN: Duration = Duration::from_secs(1);
 
 pub struct Api {
-    cluster: Cluster,
-    client: RefCell<Option<kube::Client>>,
-    /// Held while a client is built, so that the watchers share one.
-    building: tokio::sync::Mutex<()>,
-    address: RefCell<String>,
+    transport: Transport,
     limiter: DefaultDirectRateLimiter,
+    turns: Semaphore,
+    requests_per_second: f64,
 }
 
 impl Api {
-    /// Checks the credentials' files, without contacting the server.
-    pub async fn new(cluster: Cluster) -> Result<Self, Failure> {
-        let (client, address) = cluster.client().await.map_err(Failure::Setup)?;
-        let period = Duration::from_secs_f64(1.0 / cluster.requests_per_second);
+    /// Checks the credentials' files, without contacting the server. The default limits grow with
+    /// `inputs`, so that all can start, or come back after an outage, at once.
+    pub async fn new(cluster: Cluster, inputs: usize) -> Result<Self, Failure> {
+        let requests_per_second = cluster.requests_per_second.unwrap_or((inputs as f64 / 10.0).max(50.0));
+        let burst = cluster.burst.unwrap_or((inputs as u32 * 3).max(100));
+        let period = Duration::from_secs_f64(1.0 / requests_per_second);
         let quota = Quota::with_period(period).unwrap_or(Quota::per_second(NonZeroU32::MAX));
-        let limiter = RateLimiter::direct(quota.allow_burst(NonZeroU32::new(cluster.burst).unwrap_or(NonZeroU32::MIN)));
-        Ok(Self { cluster, client: Some(client).into(), building: ().into(), address: address.into(), limiter })
+        let limiter = RateLimiter::direct(quota.allow_burst(NonZeroU32::new(burst).unwrap_or(NonZeroU32::MIN)));
+        let transport = Transport::new(cluster).await?;
+        Ok(Self { transport, limiter, turns: Semaphore::new(TURNS), requests_per_second })
     }
 
     pub fn address(&self) -> String {
-        self.address.borrow().clone()
+        self.transport.address()
     }
 
     pub async fn version(&self) -> Result<String, Failure> {
         let body = self.get("/version", JSON).await?.whole(MAX_STATUS_BYTES).await?;
-        let version: serde_json::Value = serde_json::from_slice(&body).map_err(codec::malformed)?;
+        let version: serde_json::Value = serde_json::from_slice(&body).map_err(malformed)?;
         Ok(version["gitVersion"].as_str().unwrap_or("an unknown version").to_owned())
+    }
+
+    pub(super) fn has_pings(&self) -> bool {
+        self.transport.has_pings()
+    }
+
+    /// How long the rate limit makes this many requests take.
+    pub(super) fn time_for(&self, requests: usize) -> Duration {
+        Duration::from_secs_f64(requests as f64 / self.requests_per_second)
     }
 
     /// Anything but a 200 is a failure.
     pub(super) async fn get(&self, url: &str, accept: &'static str) -> Result<Reply<'_>, Failure> {
+        // First, so that an outage does not use up the burst that the recovery needs.
+        self.transport.connect().await?;
         self.limiter.until_ready().await;
+        let turn = self.turns.acquire().await;
+        let mut reply = pin!(self.get_at_once(url, accept));
+        match timeout(LONGEST_TURN, &mut reply).await {
+            Ok(reply) => reply,
+            Err(_) => {
+                drop(turn);
+                reply.await
+            }
+        }
+    }
+
+    /// As [`Self::get`], outside the limits.
+    pub(super) async fn get_at_once(&self, url: &str, accept: &'static str) -> Result<Reply<'_>, Failure> {
         let request = http::Request::get(url)
             .header(ACCEPT, accept)
             .header(USER_AGENT, concat!("ksr/", env!("CARGO_PKG_VERSION")))
-            .body(Body::empty())
+            .body(Empty::new())
             .map_err(|error| Failure::Setup(format!("cannot ask for {url}: {error}")))?;
-        let client = self.client().await?;
-        let (head, body) = self.patiently(client.send(request)).await?.into_parts();
-        let reply = Reply { api: self, body };
+        // Boxed, or each of thousands of idle watches would carry room for it.
+        let (head, reply) = Box::pin(self.transport.send(request)).await?;
         if head.status == http::StatusCode::OK {
             return Ok(reply);
-        }
-        if head.status == http::StatusCode::UNAUTHORIZED {
-            self.client.take();
         }
         let status = codec::status(reply.whole(MAX_STATUS_BYTES).await.unwrap_or_default());
         let header = head.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
@@ -96,51 +95,5 @@ impl Api {
             message: status.message.unwrap_or_else(|| head.status.canonical_reason().unwrap_or_default().to_owned()),
             retry_after: header.map(Duration::from_secs).or(status.retry_after),
         })
-    }
-
-    async fn client(&self) -> Result<kube::Client, Failure> {
-        let _building = self.building.lock().await;
-        if let Some(client) = self.client.borrow().as_ref() {
-            return Ok(client.clone());
-        }
-        let (client, address) = self.cluster.client().await.map_err(Failure::Setup)?;
-        self.address.replace(address);
-        self.client.replace(Some(client.clone()));
-        Ok(client)
-    }
-
-    async fn patiently<T>(&self, work: impl Future<Output = kube::Result<T>>) -> Result<T, Failure> {
-        let why = match timeout(SILENCE, work).await {
-            Ok(Ok(value)) => return Ok(value),
-            Ok(Err(error)) => describe(&error),
-            Err(_) => format!("no answer for {} s", SILENCE.as_secs()),
-        };
-        // Its pool may hold more dead connections.
-        self.client.take();
-        Err(Failure::Unreachable { address: self.address(), why })
-    }
-}
-
-pub(super) struct Reply<'a> {
-    api: &'a Api,
-    body: Body,
-}
-
-impl Reply<'_> {
-    /// `None` at the end.
-    pub async fn chunk(&mut self) -> Result<Option<Bytes>, Failure> {
-        let frame = self.api.patiently(async { self.body.frame().await.transpose() }).await?;
-        Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
-    }
-
-    pub async fn whole(mut self, limit: usize) -> Result<Bytes, Failure> {
-        let mut all = Vec::new();
-        while let Some(chunk) = self.chunk().await? {
-            if all.len() + chunk.len() > limit {
-                return Err(Failure::Malformed(format!("it is larger than {limit} bytes")));
-            }
-            all.extend_from_slice(&chunk);
-        }
-        Ok(all.into())
     }
 }

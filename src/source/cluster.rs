@@ -7,6 +7,7 @@ use kube::config::{Config, KubeConfigOptions, Kubeconfig};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
+use super::credentials::Credentials;
 use crate::text::{check_is_path, error_chain};
 
 const PLUGIN_PATIENCE: Duration = Duration::from_secs(120);
@@ -17,13 +18,14 @@ pub struct Cluster {
     /// Tried when nothing else names a cluster.
     pub last_resort: PathBuf,
     pub context: Option<String>,
-    pub requests_per_second: f64,
-    pub burst: u32,
+    /// `None` for a default that grows with the number of inputs.
+    pub requests_per_second: Option<f64>,
+    pub burst: Option<u32>,
 }
 
 impl Cluster {
-    /// Reads the files anew, so that replaced credentials take effect. Gives the server's address too.
-    pub(super) async fn client(&self) -> Result<(kube::Client, String), String> {
+    /// Reads the files anew, so that replaced credentials take effect.
+    pub(super) async fn credentials(&self) -> Result<Credentials, String> {
         // Fails only if one is installed already.
         let _ = std::sync::Arc::unwrap_or_clone(crate::tls::provider()).install_default();
         let (origin, config) = match self.files()? {
@@ -34,16 +36,11 @@ impl Cluster {
             None => ("the pod's service account".to_owned(), Config::incluster().map_err(|error| describe(&error))),
         };
         let failed = |why| format!("cannot use {origin}: {why}. Mend it, or name another file with --kubeconfig");
-        let mut config = config.map_err(failed)?;
-        // The watcher has its own deadlines and retries.
-        (config.read_timeout, config.default_retry) = (None, false);
-        let url = &config.cluster_url;
-        let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
-        let address = format!("{}://{}{port}", url.scheme_str().unwrap_or("https"), url.host().unwrap_or_default());
+        let config = config.map_err(failed)?;
         // It runs credential plugins and waits for them, which must not stop the lease from being renewed.
-        let build = spawn_blocking(|| kube::Client::try_from(config).map_err(|error| describe(&error)));
+        let build = spawn_blocking(move || Credentials::new(&config).map_err(|error| describe(&*error)));
         match timeout(PLUGIN_PATIENCE, build).await {
-            Ok(Ok(client)) => Ok((client.map_err(failed)?, address)),
+            Ok(Ok(credentials)) => credentials.map_err(failed),
             _ => Err(failed("the credential plugin gave no answer; run kubectl to see why".to_owned())),
         }
     }

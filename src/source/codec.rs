@@ -10,9 +10,13 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::resource::Served;
+use super::event::Item;
+use super::failure::{Failure, malformed};
+use super::resource::{Served, Target};
+use super::slim;
 use super::wire::{MAGIC, WatchFrames, WireError};
-use super::{Failure, Item, Target, api, slim};
+
+pub const JSON: &str = "application/json";
 
 pub enum Change {
     Applied(Item),
@@ -44,10 +48,6 @@ pub struct JsonMetadata {
     pub r#continue: String,
 }
 
-pub fn malformed(error: impl ToString) -> Failure {
-    Failure::Malformed(error.to_string())
-}
-
 impl From<WireError> for Failure {
     fn from(error: WireError) -> Self {
         malformed(error)
@@ -64,7 +64,7 @@ impl Served {
     }
 
     pub fn media_type(&self) -> &'static str {
-        if self.is_protobuf() { "application/vnd.kubernetes.protobuf" } else { api::JSON }
+        if self.is_protobuf() { "application/vnd.kubernetes.protobuf" } else { JSON }
     }
 
     pub fn watch_frames(&self) -> WatchFrames {

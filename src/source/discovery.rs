@@ -2,10 +2,10 @@
 
 use serde_json::Value;
 
-use super::api::JSON;
-use super::codec::malformed;
-use super::resource::{Served, version_path};
-use super::{Api, Failure, Target};
+use super::api::Api;
+use super::codec::JSON;
+use super::failure::{Failure, malformed};
+use super::resource::{Served, Target, version_path};
 
 const MAX_DOCUMENT_BYTES: usize = 8 << 20;
 

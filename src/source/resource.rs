@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 
 use bytes::Bytes;
 use prost::{DecodeError, Message};
@@ -42,13 +43,21 @@ impl PartialEq for BuiltIn {
     }
 }
 
+impl Eq for BuiltIn {}
+
+impl Hash for BuiltIn {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.plural.hash(state);
+    }
+}
+
 pub trait Slim: Any + Message + Default {
     const RESOURCE: &'static BuiltIn;
 
     fn metadata(&self) -> Option<&slim::Metadata>;
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Target {
     BuiltIn(&'static BuiltIn),
     /// Found through discovery, at `version` or else the preferred one.
@@ -65,6 +74,10 @@ impl Target {
             Self::BuiltIn(kind) => kind.group,
             Self::Named { group, .. } => group,
         }
+    }
+
+    pub fn is_namespaces(&self) -> bool {
+        (self.group(), self.plural()) == ("", "namespaces")
     }
 
     pub(super) fn api_version(&self, version: &str) -> String {
@@ -92,7 +105,7 @@ impl fmt::Display for Target {
 }
 
 /// The objects that one watch asks for.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Scope {
     /// `None` for all.
     pub namespace: Option<String>,
@@ -103,7 +116,7 @@ pub struct Scope {
 
 /// A resource as the cluster serves it.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Served {
+pub struct Served {
     pub target: Target,
     /// `v1`, or `group/version`.
     pub api_version: String,
@@ -122,7 +135,7 @@ impl Served {
 
     /// Whether the choice of namespaces applies. It picks Namespace objects by their names.
     pub fn follows_namespaces(&self) -> bool {
-        self.namespaced || (self.target.group(), self.target.plural()) == ("", "namespaces")
+        self.namespaced || self.target.is_namespaces()
     }
 
     pub fn url(&self, scope: &Scope, parameters: &[(&str, &str)]) -> String {

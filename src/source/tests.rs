@@ -11,7 +11,6 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
-use super::resource::Served;
 use super::wire::{ListFrames, ListPiece, MAGIC, MAX_FRAME, WatchFrames, WireError};
 use super::*;
 
@@ -50,13 +49,15 @@ where
     Full: k8s_openapi::ListableResource + DeserializeOwned + Serialize,
 {
     let (events, mut received) = tokio::sync::mpsc::channel(1);
-    let (target, scope) = (Target::BuiltIn(S::RESOURCE), Scope::default());
-    let watcher = Watcher { api: api.clone(), target, scope, is_first: true, relist: Rc::default(), tag: (), events };
+    let selection = Selection { target: Target::BuiltIn(S::RESOURCE), scope: Scope::default(), is_first: true };
+    let (source, (_ask, relist)) =
+        (Source::new(api.clone(), Identity::read(api).await.unwrap(), 1), tokio::sync::watch::channel(()));
+    let feed = Feed { source, selection, relist, tag: (), events };
     let mut decoded = Vec::new();
     let collect = async {
         loop {
             match received.recv().await.unwrap().1 {
-                Event::Apply(item) => decoded.push(*item.object.unwrap().downcast::<S>().unwrap()),
+                Event::InitApply(item) => decoded.push(*item.object.unwrap().downcast::<S>().unwrap()),
                 Event::Failed(failure) => panic!("{failure}"),
                 Event::InitDone => return true,
                 Event::NotServed => return false,
@@ -64,7 +65,7 @@ where
             }
         }
     };
-    let served = tokio::select! { served = collect => served, () = watcher.run() => unreachable!() };
+    let served = tokio::select! { served = collect => served, () = feed.run() => unreachable!() };
     let path = format!("{}/{}", resource::version_path(Full::API_VERSION), Full::URL_PATH_SEGMENT);
     let reply = server.admin.send(http::Method::GET, &path, None).await;
     assert_eq!(served, reply.is_ok(), "{path}");
@@ -90,10 +91,10 @@ async fn slim_decoding_agrees_with_k8s_openapi() {
         kubeconfig: Some(kubeconfig.clone()),
         last_resort: kubeconfig,
         context: None,
-        requests_per_second: 50.0,
-        burst: 100,
+        requests_per_second: None,
+        burst: None,
     };
-    let api = Rc::new(Api::new(cluster).await.unwrap());
+    let api = Rc::new(Api::new(cluster, 1).await.unwrap());
     agree::<slim::Namespace, core::Namespace>(&server, &api).await;
     agree::<slim::Node, core::Node>(&server, &api).await;
     agree::<slim::Pod, core::Pod>(&server, &api).await;

@@ -1,314 +1,175 @@
-//! The list-and-watch protocol: list, watch from the list's version, resume where the watch ended,
-//! and list again whenever a change may have been missed.
+//! The list-and-watch protocol of one input: list, watch from the list's version, resume where the
+//! watch ended, and list again whenever a change may have been missed. It only decides what to ask
+//! for next; `feed.rs` does the asking.
 
-use std::rc::Rc;
 use std::time::Duration;
 
-use prost::Message;
-use tokio::sync::{Notify, mpsc};
-use tokio::time::{Instant, sleep};
-
-use super::api::Reply;
-use super::codec::{self, Change, JsonList, malformed};
+use super::event::Event;
+use super::failure::Failure;
 use super::resource::Served;
-use super::wire::{ListFrames, ListPiece};
-use super::{Api, Event, Failure, Item, Scope, Target, discovery, slim};
 use crate::retry::Retry;
 
-/// Protobuf pages are decoded as they arrive, so their size costs ksr nothing. JSON pages are held whole.
-const PROTOBUF_PAGE: &str = "10000";
-const JSON_PAGE: &str = "500";
-const MAX_JSON_PAGE_BYTES: usize = 1 << 30;
-/// The server ends each watch after this long, which shows that the connection is alive.
-const WATCH_SECONDS: &str = "30";
 /// A watch that lasts this long was healthy, and the back-off starts again.
 const STEADY: Duration = Duration::from_secs(5);
+const SHORTEST_WAIT: Duration = Duration::from_millis(100);
+pub const LONGEST_WAIT: Duration = Duration::from_secs(5);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(300);
 const DISCOVERY_PERIOD: Duration = Duration::from_secs(2);
+const IDLE_PERIOD: Duration = Duration::from_secs(60);
 
-#[derive(Clone, Copy, Debug)]
-pub enum Verb {
+pub enum Request {
+    /// Find out how the resource is served.
+    Resolve,
+    List(Served),
+    /// Watch from a list that has just ended.
+    Watch(Position),
+    /// Watch, and make sure that the server has not gone back since.
+    Resume(Position),
+    Wait(Duration),
+}
+
+pub enum Response {
+    Resolved(Served),
+    Listed(u64),
+    /// A watch that was open has ended, with every change up to `version` told.
+    WatchEnded {
+        version: u64,
+        lasted: Duration,
+        failure: Option<Failure>,
+    },
+    /// The engine wants a new list, so the watch was closed or never opened.
+    RelistWanted,
+    Failed(Failure),
+    Waited,
+}
+
+/// Where a watch can start.
+#[derive(Clone)]
+pub struct Position {
+    pub served: Served,
+    pub version: u64,
+}
+
+enum State {
+    Resolving(Option<Position>),
+    Listing(Served),
+    Watching(Position, Start),
+    Waiting(Option<Position>),
+    /// Discovery has just missed the resource.
+    Missing,
+    /// Asking discovery again, straight after a miss.
+    Rechecking,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Start {
     List,
-    Watch,
+    Resumed,
 }
 
-impl Verb {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::List => "list",
-            Self::Watch => "watch",
+/// What to tell the engine, and then what to ask for.
+pub type Step = (Option<Event>, Request);
+
+pub struct Watcher {
+    state: State,
+    /// Of the inputs that split a resource by namespace, the first takes it all if it has no namespaces.
+    is_first: bool,
+    failures: Retry,
+    refusals: Retry,
+    /// A list is costly, so lists that keep coming to nothing are spaced further apart.
+    wasted_lists: Retry,
+}
+
+impl Watcher {
+    /// Its first request is [`Request::Resolve`]. `seed` is for the jitter of its waits.
+    pub fn new(is_first: bool, longest_wait_when_forbidden: Duration, seed: u64) -> Self {
+        let retry = |longest| Retry::seeded(SHORTEST_WAIT, longest, seed);
+        Self {
+            state: State::Resolving(None),
+            is_first,
+            failures: retry(LONGEST_WAIT),
+            refusals: retry(longest_wait_when_forbidden),
+            wasted_lists: retry(Duration::from_secs(60)),
         }
     }
-}
 
-/// Sends what it sees to `events`, each with `tag`.
-pub struct Watcher<T> {
-    pub api: Rc<Api>,
-    pub target: Target,
-    pub scope: Scope,
-    /// Of the watchers that split a resource by namespace, one takes it all if it has no namespaces.
-    pub is_first: bool,
-    /// Makes it list again.
-    pub relist: Rc<Notify>,
-    pub tag: T,
-    pub events: mpsc::Sender<(T, Event)>,
-}
+    pub fn step(&mut self, response: Response) -> Step {
+        let (state, step) = match (std::mem::replace(&mut self.state, State::Missing), response) {
+            (State::Waiting(resume), Response::Waited) => (State::Resolving(resume), (None, Request::Resolve)),
+            (State::Missing, Response::Waited) => (State::Rechecking, (Some(Event::Listing), Request::Resolve)),
 
-/// Where a watch can resume.
-struct Position {
-    served: Served,
-    version: u64,
-}
+            (State::Resolving(resume), Response::Resolved(served)) => self.begin(served, resume),
+            (State::Rechecking, Response::Resolved(served)) => self.begin(served, None),
+            // Believed only the second time in a row, because keys are deleted on its word.
+            (State::Rechecking, Response::Failed(Failure::NotServed(_))) => self.miss(Some(Event::NotServed)),
+            (_, Response::Failed(Failure::NotServed(_))) => self.miss(None),
 
-/// How far one step got.
-#[derive(Default)]
-struct Attempt {
-    listed: bool,
-    watching_since: Option<Instant>,
-}
-
-impl<T: Copy> Watcher<T> {
-    pub async fn run(self) {
-        let mut retry = Retry::new(Duration::from_millis(100), Duration::from_secs(5));
-        // A list is costly, so lists that keep coming to nothing are spaced further apart.
-        let mut wasted_lists = Retry::new(Duration::from_millis(100), Duration::from_secs(60));
-        let (mut position, mut was_missing) = (None, false);
-        loop {
-            let mut attempt = Attempt::default();
-            let outcome = self.step(&mut position, &mut attempt).await;
-            let steady = attempt.watching_since.is_some_and(|since| since.elapsed() >= STEADY);
-            if steady {
-                retry.reset();
-                wasted_lists.reset();
+            (State::Listing(served), Response::Listed(version)) => {
+                let position = Position { served, version };
+                (State::Watching(position.clone(), Start::List), (None, Request::Watch(position)))
             }
-            let is_missing = matches!(outcome, Err(Failure::NotServed(_)));
-            let wait = match outcome {
-                Ok(()) if steady => continue,
-                Ok(()) => retry.next(),
-                Err(Failure::NotServed(_)) => {
-                    // Believed the second time, because keys are deleted on its word.
-                    if was_missing {
-                        self.send(Event::NotServed).await;
-                    }
-                    retry.reset();
-                    DISCOVERY_PERIOD
-                }
-                Err(failure) => {
-                    let told = if let Failure::Status { retry_after, .. } = failure { retry_after } else { None };
-                    self.send(Event::Failed(failure)).await;
-                    let retry = if attempt.listed && position.is_none() { &mut wasted_lists } else { &mut retry };
-                    told.unwrap_or_default().min(LONGEST_RETRY_AFTER) + retry.next()
-                }
-            };
-            was_missing = is_missing;
-            sleep(wait).await;
-        }
-    }
+            (State::Watching(position, start), Response::WatchEnded { version, lasted, failure }) => {
+                self.watch_ended(Position { version, ..position }, start, lasted, failure)
+            }
 
-    /// One watch, after a list if there is no position. Leaves a position only if it is safe to resume.
-    async fn step(&self, position: &mut Option<Position>, attempt: &mut Attempt) -> Result<(), Failure> {
-        let outcome = self.list_and_watch(position, attempt).await;
-        let was_watching = attempt.watching_since.is_some();
-        let resumable = match &outcome {
-            Ok(()) => true,
-            Err(Failure::Status { code, .. }) => *code == 429 || matches!(code, 500 | 503 if was_watching),
-            Err(Failure::Forbidden { .. }) => true,
-            // A server that could not be reached may have been restored, and then have passed our version.
-            Err(Failure::Unreachable { .. }) => was_watching,
-            Err(_) => false,
+            (State::Watching(position, start), Response::Failed(failure)) => {
+                self.fail(can_resume_after_refusal(&failure).then_some(position), start, failure)
+            }
+            (State::Resolving(resume), Response::Failed(failure)) => {
+                self.fail(resume.filter(|_| can_resume_after_refusal(&failure)), Start::Resumed, failure)
+            }
+            (_, Response::Failed(failure)) => self.fail(None, Start::Resumed, failure),
+
+            // A new list is wanted. It is also safe after a response that does not fit the request.
+            _ => (State::Resolving(None), (Some(Event::Paused), Request::Resolve)),
         };
-        if !resumable {
-            *position = None;
-        }
-        outcome
+        self.state = state;
+        step
     }
 
-    async fn list_and_watch(&self, position: &mut Option<Position>, attempt: &mut Attempt) -> Result<(), Failure> {
-        let served = discovery::resolve(&self.api, &self.target).await?;
+    fn begin(&self, served: Served, resume: Option<Position>) -> (State, Step) {
         if !served.follows_namespaces() && !self.is_first {
-            return self.stand_aside().await;
+            return (State::Waiting(None), (Some(Event::Idle), Request::Wait(IDLE_PERIOD)));
         }
-        position.take_if(|position| position.served != served);
-        let resumed = position.as_ref().map(|position| position.version);
-        let at = match position {
-            Some(at) => at,
-            None => position.insert(Position { version: self.list(&served).await?, served: served.clone() }),
+        match resume.filter(|position| position.served == served) {
+            Some(position) => (State::Watching(position.clone(), Start::Resumed), (None, Request::Resume(position))),
+            None => (State::Listing(served.clone()), (Some(Event::Listing), Request::List(served))),
+        }
+    }
+
+    fn miss(&mut self, event: Option<Event>) -> (State, Step) {
+        self.failures.reset();
+        (State::Missing, (event, Request::Wait(DISCOVERY_PERIOD)))
+    }
+
+    fn watch_ended(&mut self, at: Position, start: Start, lasted: Duration, failure: Option<Failure>) -> (State, Step) {
+        if lasted >= STEADY {
+            [&mut self.failures, &mut self.refusals, &mut self.wasted_lists].into_iter().for_each(Retry::reset);
+        }
+        match failure {
+            Some(failure) => self.fail(can_resume_after_break(&failure).then_some(at), start, failure),
+            None if lasted >= STEADY => (State::Resolving(Some(at)), (Some(Event::Paused), Request::Resolve)),
+            None => (State::Waiting(Some(at)), (Some(Event::Paused), Request::Wait(self.failures.next()))),
+        }
+    }
+
+    fn fail(&mut self, resume: Option<Position>, start: Start, failure: Failure) -> (State, Step) {
+        let retry = match failure {
+            Failure::Forbidden { .. } => &mut self.refusals,
+            _ if start == Start::List && resume.is_none() => &mut self.wasted_lists,
+            _ => &mut self.failures,
         };
-        attempt.listed = resumed.is_none();
-        let reply = watch_request(&self.api, &served, &self.scope, at.version).await?;
-        attempt.watching_since = Some(Instant::now());
-        let confirm = async {
-            // A watch from a version in the server's future is accepted, and stays silent.
-            if let Some(resumed) = resumed
-                && self.current_version(&served).await? < resumed
-            {
-                return Err(Failure::Rewound);
-            }
-            self.send(Event::Following).await;
-            self.relist.notified().await;
-            Ok(())
-        };
-        tokio::select! {
-            outcome = self.follow(&served, reply, &mut at.version) => outcome,
-            outcome = confirm => outcome.map(|()| *position = None),
-        }
-    }
-
-    async fn stand_aside(&self) -> Result<(), Failure> {
-        loop {
-            for event in [Event::Listing, Event::Init(0), Event::InitDone, Event::Following] {
-                self.send(event).await;
-            }
-            self.relist.notified().await;
-        }
-    }
-
-    /// A consistent list, never one from a cache that may lag: keys are deleted on its word.
-    async fn list(&self, served: &Served) -> Result<u64, Failure> {
-        self.send(Event::Listing).await;
-        let limit = if served.is_protobuf() { PROTOBUF_PAGE } else { JSON_PAGE };
-        let (mut version, mut token) = (None, String::new());
-        loop {
-            let url = served.url(&self.scope, &[("limit", limit), ("continue", &token)]);
-            let reply = request(&self.api, served, &self.scope, Verb::List, &url).await?;
-            let metadata = read_page(served, reply, async |piece| match piece {
-                Piece::Version(at) if version.replace(at).is_none() => self.send(Event::Init(at)).await,
-                Piece::Version(_) => {}
-                Piece::Item(item) => self.send(Event::Apply(item)).await,
-            });
-            let (at, next) = metadata.await?;
-            if next.is_empty() {
-                self.send(Event::InitDone).await;
-                return Ok(at);
-            }
-            token = next;
-        }
-    }
-
-    async fn current_version(&self, served: &Served) -> Result<u64, Failure> {
-        let url = served.url(&self.scope.without_selectors(), &[("limit", "1")]);
-        let reply = request(&self.api, served, &self.scope, Verb::List, &url).await?;
-        Ok(read_page(served, reply, async |_| ()).await?.0)
-    }
-
-    async fn follow(&self, served: &Served, mut reply: Reply<'_>, version: &mut u64) -> Result<(), Failure> {
-        let mut frames = served.watch_frames();
-        while let Some(chunk) = reply.chunk().await? {
-            frames.push(&chunk);
-            while let Some(frame) = frames.next()? {
-                let (reached, event) = match served.change(frame)? {
-                    Change::Applied(item) => (item.version, Event::Apply(item)),
-                    Change::Deleted(item) => (item.version, Event::Delete(item)),
-                    Change::Bookmark(reached) => (reached, Event::Bookmark(reached)),
-                };
-                self.send(event).await;
-                *version = reached;
-            }
-        }
-        Ok(frames.finish()?)
-    }
-
-    async fn send(&self, event: Event) {
-        // The receiver goes only when the program ends.
-        let _ = self.events.send((self.tag, event)).await;
+        let told = if let Failure::Status { retry_after, .. } = failure { retry_after } else { None };
+        let wait = told.unwrap_or_default().min(LONGEST_RETRY_AFTER) + retry.next();
+        (State::Waiting(resume), (Some(Event::Failed(failure)), Request::Wait(wait)))
     }
 }
 
-impl Scope {
-    /// With a selector, the server might scan every object to fill a page of one.
-    fn without_selectors(&self) -> Self {
-        Self { namespace: self.namespace.clone(), ..Self::default() }
-    }
+/// A server that could not be reached may have been restored, and then have passed our version.
+fn can_resume_after_refusal(failure: &Failure) -> bool {
+    matches!(failure, Failure::Forbidden { .. } | Failure::Status { code: 429, .. })
 }
 
-/// Makes the request that a watcher would, and drops the answer. Gives whether the resource has namespaces.
-pub async fn try_access(api: &Api, target: &Target, scope: &Scope, verb: Verb) -> (bool, Result<(), Failure>) {
-    let (served, missing) = match discovery::resolve(api, target).await {
-        Ok(served) => (served, None),
-        // The server checks permission before it looks for the resource.
-        Err(missing @ Failure::NotServed(_)) => {
-            let namespaced = !matches!(target, Target::BuiltIn(kind) if !kind.namespaced);
-            let api_version = target.api_version("v1");
-            (Served { target: target.clone(), api_version, kind: String::new(), namespaced }, Some(missing))
-        }
-        Err(failure) => return (false, Err(failure)),
-    };
-    let reply = match verb {
-        Verb::List => request(api, &served, scope, verb, &served.url(scope, &[("limit", "1")])).await,
-        Verb::Watch => watch_request(api, &served, scope, 0).await,
-    };
-    match missing {
-        Some(missing) if !matches!(reply, Err(Failure::Forbidden { .. })) => (served.namespaced, Err(missing)),
-        _ => (served.namespaced, reply.map(drop)),
-    }
-}
-
-async fn watch_request<'a>(api: &'a Api, served: &Served, scope: &Scope, from: u64) -> Result<Reply<'a>, Failure> {
-    let from = from.to_string();
-    let parameters =
-        [("watch", "1"), ("resourceVersion", &from), ("allowWatchBookmarks", "1"), ("timeoutSeconds", WATCH_SECONDS)];
-    request(api, served, scope, Verb::Watch, &served.url(scope, &parameters)).await
-}
-
-async fn request<'a>(
-    api: &'a Api,
-    served: &Served,
-    scope: &Scope,
-    verb: Verb,
-    url: &str,
-) -> Result<Reply<'a>, Failure> {
-    api.get(url, served.media_type()).await.map_err(|failure| match failure.code() {
-        Some(403) => Failure::Forbidden {
-            verb: verb.name(),
-            resource: served.target.to_string(),
-            place: match &scope.namespace {
-                Some(namespace) if served.namespaced => format!("in namespace {namespace}"),
-                _ => "across the cluster".to_owned(),
-            },
-        },
-        Some(404) => Failure::Setup(format!("the cluster does not serve {} at {}", served.target, served.api_version)),
-        _ => failure,
-    })
-}
-
-enum Piece {
-    /// Comes before the items.
-    Version(u64),
-    Item(Item),
-}
-
-/// Gives the page's resource version, and the token of the next page if there is one.
-async fn read_page(
-    served: &Served,
-    mut reply: Reply<'_>,
-    mut take: impl AsyncFnMut(Piece),
-) -> Result<(u64, String), Failure> {
-    if !served.is_protobuf() {
-        let body = reply.whole(MAX_JSON_PAGE_BYTES).await?;
-        let page: JsonList = serde_json::from_slice(&body).map_err(malformed)?;
-        let version = codec::version(&page.metadata.resource_version)?;
-        take(Piece::Version(version)).await;
-        for item in page.items.into_iter().flatten() {
-            take(Piece::Item(served.item(body.slice_ref(item.get().as_bytes()))?)).await;
-        }
-        return Ok((version, page.metadata.r#continue));
-    }
-    let (mut frames, mut metadata) = (ListFrames::default(), None);
-    while let Some(chunk) = reply.chunk().await? {
-        frames.push(&chunk);
-        while let Some(piece) = frames.next()? {
-            match piece {
-                ListPiece::Metadata(bytes) => {
-                    let list = slim::ListMeta::decode(bytes).map_err(malformed)?;
-                    let version = codec::version(&list.resource_version)?;
-                    metadata = Some((version, list.r#continue));
-                    take(Piece::Version(version)).await;
-                }
-                ListPiece::Item(bytes) if metadata.is_some() => take(Piece::Item(served.item(bytes)?)).await,
-                ListPiece::Item(_) => return Err(malformed("an item comes before the list's metadata")),
-            }
-        }
-    }
-    frames.finish()?;
-    metadata.ok_or_else(|| malformed("a list has no metadata"))
+fn can_resume_after_break(failure: &Failure) -> bool {
+    matches!(failure, Failure::Unreachable { .. } | Failure::Status { code: 429 | 500 | 503, .. })
 }

@@ -1,15 +1,16 @@
 //! Replies that a real API server cannot be made to give on cue.
 
+use std::future::ready;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use axum::extract::RawQuery;
-use axum::http::StatusCode;
-use axum::response::IntoResponse;
-use harness::{Etcd, Launch, eventually};
+use axum::http::{StatusCode, Uri};
+use axum::response::{IntoResponse, Response};
+use harness::{Etcd, Launch, eventually, eventually_eq};
 use serde_json::json;
 
-use crate::KSR;
+use crate::{KSR, key};
 
 /// A protobuf field with up to 127 bytes in it.
 fn field(number: u8, bytes: &[u8]) -> Vec<u8> {
@@ -24,25 +25,27 @@ fn framed(event: &[u8]) -> Vec<u8> {
     [&(event.len() as u32).to_be_bytes(), event].concat()
 }
 
-#[tokio::test]
-async fn it_waits_as_told_and_does_not_list_again() {
-    let requests = Arc::new(Mutex::new(Vec::new()));
-    let seen = requests.clone();
-    let reply = async move |RawQuery(query): RawQuery| {
-        let query = query.unwrap_or_default();
-        let empty_list = enveloped(&field(1, &field(2, b"5"))).into_response();
-        if query == "limit=1" {
-            return empty_list;
-        }
-        let mut seen = seen.lock().unwrap();
-        seen.push((if query.contains("watch") { "watch" } else { "list" }, Instant::now()));
-        // Status: code 429, and details that say to wait for a second.
-        let status = enveloped(&[&field(5, &[5 << 3, 1])[..], &[6 << 3, 0xad, 0x03]].concat());
-        match seen.len() {
-            2 => empty_list,
-            3 => framed(&[field(1, b"ERROR"), field(2, &field(1, &status))].concat()).into_response(),
-            4 => framed(&status).into_response(),
-            _ => (StatusCode::TOO_MANY_REQUESTS, [("retry-after", "1")]).into_response(),
+fn empty_list() -> Response {
+    enveloped(&field(1, &field(2, b"5"))).into_response()
+}
+
+fn silent_watch() -> Response {
+    let never = futures_util::stream::pending::<Result<Vec<u8>, std::io::Error>>();
+    axum::body::Body::from_stream(never).into_response()
+}
+
+/// ksr, pointed at a server that says which cluster it is, and leaves every other request to `reply`.
+async fn against<F>(etcd: &Etcd, reply: impl Fn(String) -> F + Clone + Send + Sync + 'static) -> Launch
+where
+    F: Future<Output = Response> + Send,
+{
+    let reply = move |url: Uri| {
+        let reply = reply.clone();
+        async move {
+            match url.path() {
+                "/api/v1/namespaces" => json!({"items": [{"metadata": {"uid": "fake"}}]}).to_string().into_response(),
+                _ => reply(url.to_string()).await,
+            }
         }
     };
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -53,9 +56,31 @@ async fn it_waits_as_told_and_does_not_list_again() {
         "contexts": [{"name": "fake", "context": {"cluster": "fake", "user": "fake"}}],
     });
     tokio::spawn(axum::serve(listener, axum::Router::new().fallback(reply)).into_future());
-    let etcd = Etcd::started(&[]).await;
     let launch = Launch::new(KSR).file("kubeconfig", kubeconfig.to_string()).env("KSR_ETCD_ENDPOINTS", etcd.endpoint());
-    let _ksr = launch.args(&["--kubeconfig", "kubeconfig", "--resources", "pods"]).spawn();
+    launch.args(&["--kubeconfig", "kubeconfig"])
+}
+
+#[tokio::test]
+async fn it_waits_as_told_and_does_not_list_again() {
+    let requests = Arc::new(Mutex::new(Vec::new()));
+    let seen = requests.clone();
+    let reply = move |url: String| {
+        if url.ends_with("?limit=1") {
+            return ready(empty_list());
+        }
+        let mut seen = seen.lock().unwrap();
+        seen.push((if url.contains("watch") { "watch" } else { "list" }, Instant::now()));
+        // Status: code 429, and details that say to wait for a second.
+        let status = enveloped(&[&field(5, &[5 << 3, 1])[..], &[6 << 3, 0xad, 0x03]].concat());
+        ready(match seen.len() {
+            2 => empty_list(),
+            3 => framed(&[field(1, b"ERROR"), field(2, &field(1, &status))].concat()).into_response(),
+            4 => framed(&status).into_response(),
+            _ => (StatusCode::TOO_MANY_REQUESTS, [("retry-after", "1")]).into_response(),
+        })
+    };
+    let etcd = Etcd::started(&[]).await;
+    let _ksr = against(&etcd, reply).await.args(&["--resources", "pods"]).spawn();
 
     eventually("it has asked six times", async || requests.lock().unwrap().len() >= 6).await;
     let requests = requests.lock().unwrap();
@@ -64,4 +89,83 @@ async fn it_waits_as_told_and_does_not_list_again() {
     for refused in [0, 2, 3, 4] {
         assert!(requests[refused + 1].1 - requests[refused].1 >= Duration::from_secs(1), "after request {refused}");
     }
+}
+
+#[tokio::test]
+async fn a_list_whose_reply_starts_after_40_seconds_completes() {
+    let reply = async |url: String| {
+        if url.contains("watch") {
+            return silent_watch();
+        }
+        tokio::time::sleep(Duration::from_secs(40)).await;
+        empty_list()
+    };
+    let etcd = Etcd::started(&[]).await;
+    let (store, stale) = (etcd.store().await, key("pod", "default", "stale"));
+    store.put(&stale, "{}").await;
+    let ksr = against(&etcd, reply).await.args(&["--resources", "pods"]).ready().await;
+    assert!(store.get(&stale).await.is_none());
+    assert_eq!(ksr.metric("ksr_errors_total").await, 0.0);
+}
+
+#[tokio::test]
+async fn one_miss_by_discovery_deletes_nothing_also_for_a_resource_that_came_late() {
+    let discoveries = Arc::new(AtomicUsize::new(0));
+    let counted = discoveries.clone();
+    let reply = move |url: String| {
+        let json = |value: serde_json::Value| value.to_string().into_response();
+        let widget = json!({"metadata": {"name": "kept", "resourceVersion": "5"}});
+        ready(match url.as_str() {
+            // Late, then there once, then missed once.
+            "/apis/example.com/v1" if matches!(counted.fetch_add(1, SeqCst), 0 | 1 | 3) => {
+                StatusCode::NOT_FOUND.into_response()
+            }
+            "/apis/example.com/v1" => json(json!({"resources": [{"name": "widgets", "kind": "Widget"}]})),
+            // The first watch ends at once, which makes ksr ask discovery again.
+            _ if url.contains("watch") && counted.load(SeqCst) == 3 => StatusCode::OK.into_response(),
+            _ if url.contains("watch") => silent_watch(),
+            _ => json(json!({"metadata": {"resourceVersion": "5"}, "items": [widget]})),
+        })
+    };
+    let etcd = Etcd::started(&[]).await;
+    let config = "schemas: []\ncustom: [{name: w, resource: widgets.example.com, version: v1, prefix: /w/}]";
+    let ksr = against(&etcd, reply).await.config(config).spawn();
+
+    eventually_eq("the miss is past", async || discoveries.load(SeqCst), 5).await;
+    ksr.wait_for_state("custom/w", "synced").await;
+    assert_eq!(etcd.store().await.history("/w/kept").await.len(), 1);
+}
+
+#[tokio::test]
+async fn a_resync_that_is_asked_for_during_a_list_or_a_wait_is_made() {
+    let (lists, (release, released)) = (Arc::new(AtomicUsize::new(0)), tokio::sync::watch::channel(false));
+    let counted = lists.clone();
+    let reply = move |url: String| {
+        let (lists, mut released) = (counted.clone(), released.clone());
+        async move {
+            match lists.load(SeqCst) {
+                2 if url.contains("watch") => (StatusCode::TOO_MANY_REQUESTS, [("retry-after", "3")]).into_response(),
+                _ if url.contains("watch") => silent_watch(),
+                _ => {
+                    lists.fetch_add(usize::from(!url.ends_with("?limit=1")), SeqCst);
+                    released.wait_for(|released| *released).await.unwrap();
+                    empty_list()
+                }
+            }
+        }
+    };
+    let etcd = Etcd::started(&[]).await;
+    let ksr = against(&etcd, reply).await.args(&["--resources", "pods", "--debug-routes"]).spawn();
+    let resync = async || assert_eq!(ksr.request(harness::reqwest::Method::POST, "/debug/resync").await.0, 202);
+
+    eventually_eq("the first list is under way", async || lists.load(SeqCst), 1).await;
+    resync().await;
+    ksr.wait_for_log("resyncing on request").await;
+    release.send_replace(true);
+    ksr.wait_for_state("contiv/pods", "failed").await;
+    assert_eq!(lists.load(SeqCst), 2);
+
+    resync().await;
+    ksr.wait_until_ready().await;
+    assert_eq!(lists.load(SeqCst), 3);
 }

@@ -7,8 +7,9 @@ use serde::de::DeserializeOwned;
 
 use crate::keyspace::{self, Home, Layout};
 use crate::messages::contiv::{Label, Protocol};
-use crate::reflector::definition::{Columns, Converted, Family, Reflector};
+use crate::reflector::definition::{Columns, Reflector, Resource, Tenure};
 use crate::reflector::fields::{self, downcast, to_json};
+use crate::reflector::per_object::{Converted, per_object};
 use crate::source::{Slim, Target, slim};
 
 pub type Lost = Vec<&'static str>;
@@ -43,7 +44,7 @@ pub fn reflector<K: Kind>() -> Reflector {
         let metadata = object.metadata().ok_or("it has no metadata")?;
         if let Some(message) = K::convert(object, metadata, &mut converted.lost)? {
             let (key, value) = (K::LAYOUT.key(&metadata.namespace, &metadata.name), to_json(&message)?);
-            converted.entries.extend(key.map(|key| (key, Some(value))));
+            converted.entries.extend(key.map(|key| (key, value)));
         }
         converted.lost.sort_unstable();
         converted.lost.dedup();
@@ -51,13 +52,16 @@ pub fn reflector<K: Kind>() -> Reflector {
     };
     Reflector {
         name: format!("contiv/{}", K::NAME),
-        target: Target::BuiltIn(K::Object::RESOURCE),
-        scopes: Vec::new(),
+        resources: vec![Resource::all(Target::BuiltIn(K::Object::RESOURCE))],
+        new_index: per_object(K::LAYOUT, convert),
         prefix: [keyspace::contiv::OBJECTS, K::FOLDER].concat(),
         layout: K::LAYOUT,
         home: Home::contiv(),
-        family: Family::Contiv { stats_name: K::STATS.0, gauge_field: K::STATS.1, cleans_up_nodes: K::NAME == "nodes" },
-        convert: Box::new(convert),
+        markers: None,
+        owners: None,
+        tenure: Tenure::Fixed,
+        cleans_up_nodes: K::NAME == "nodes",
+        contiv_stats: Some(K::STATS),
         is_on_by_default: true,
         canonical: Some(|value| to_json(&decode::<K>(value).ok()?).ok()),
         show: |value| decode::<K>(value).and_then(serde_json::to_value).map_err(|error| error.to_string()),

@@ -6,8 +6,9 @@ use serde::de::DeserializeOwned;
 use crate::config::{Encoding, Settings};
 use crate::keyspace::Layout;
 use crate::messages::{self, v1::Metadata};
-use crate::reflector::definition::{Columns, Converted, Family, Reflector};
+use crate::reflector::definition::{Columns, Reflector, Resource, Tenure};
 use crate::reflector::fields::{annotations, downcast, to_json};
+use crate::reflector::per_object::{Converted, per_object};
 use crate::source::{Slim, Target, slim};
 
 pub trait Stored: prost::Message + Default + Serialize + DeserializeOwned + 'static {}
@@ -47,19 +48,22 @@ pub fn with_keys<O: Slim, M: Stored>(
         let (object, mut converted) = (downcast::<O>(object)?, Converted::default());
         let source = object.metadata().ok_or("it has no metadata")?;
         if let Some(key) = key(object) {
-            converted.entries.push((key, Some(encoding.encode(&convert(object, metadata(source, &allowed)))?)));
+            converted.entries.push((key, encoding.encode(&convert(object, metadata(source, &allowed)))?));
         }
         Ok(converted)
     };
     Reflector {
         name: format!("v1/{name}"),
-        target: Target::BuiltIn(O::RESOURCE),
-        scopes: Vec::new(),
+        resources: vec![Resource::all(Target::BuiltIn(O::RESOURCE))],
+        new_index: per_object(layout, convert),
         prefix: settings.home.objects(name),
         layout,
         home: settings.home.clone(),
-        family: Family::V1,
-        convert: Box::new(convert),
+        markers: Some(settings.home.status(name)),
+        owners: None,
+        tenure: Tenure::Fixed,
+        cleans_up_nodes: false,
+        contiv_stats: None,
         is_on_by_default: false,
         canonical: None,
         show: |value| serde_json::to_value(messages::decode::<M>(value)?).map_err(|error| error.to_string()),

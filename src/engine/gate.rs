@@ -1,0 +1,123 @@
+//! Decides whether one difference may be written. A key waits only for the inputs that could give
+//! it, so an input that is stuck holds up no other's keys.
+
+use std::collections::BTreeSet;
+
+use super::dependencies::{Dependencies, Overview, is_listed};
+use super::problems::Problems;
+use crate::keyspace::{Layout, owner_record, split_owner_record};
+use crate::ledger::{Cause, Change, Difference, Ledger, Stage, Verdict};
+use crate::reflector::Index;
+use crate::source::Input;
+
+pub struct Gate<'a> {
+    pub layout: Layout,
+    pub index: &'a dyn Index,
+    pub problems: &'a Problems,
+    pub inputs: &'a [Input],
+    pub dependencies: &'a Dependencies,
+    pub overview: Overview,
+    pub was_ever_served: bool,
+    /// Collects the inputs that hold up a key by being behind.
+    pub awaited: &'a mut Awaited,
+}
+
+#[derive(Default)]
+pub struct Awaited {
+    pub some: BTreeSet<usize>,
+    pub all: bool,
+}
+
+/// How much must be known of an input before a key that it could give is written.
+#[derive(Clone, Copy, PartialEq)]
+enum Need {
+    /// What has arrived so far is enough.
+    NotBehind,
+    Listed,
+}
+
+impl Gate<'_> {
+    /// `owners` is the ledger of the records that say which object gives which key.
+    pub fn key(&mut self, difference: &Difference, owners: Option<&Ledger>) -> Verdict {
+        let key = || String::from_utf8_lossy(difference.key);
+        if !self.overview.all_current || self.problems.keeps_any_keys() {
+            let ids = self.possible_givers(&key(), owners);
+            let need = match difference.change {
+                Change::Add => Need::NotBehind,
+                // Its rightful owner may be further down a list.
+                Change::Update if !self.layout.keys_can_clash() => Need::NotBehind,
+                Change::Update | Change::Delete => Need::Listed,
+            };
+            if !self.inputs_allow(&ids, need) {
+                return Verdict::Hold;
+            }
+            if self.is_kept(difference, &ids) {
+                return Verdict::Keep;
+            }
+        }
+        // The record goes first, so that no later leader finds the key without it.
+        if let Some(owners) = owners
+            && let Some(winner) = self.index.givers(difference.key).first()
+            && owners.is_pending(owner_record(&key(), &winner.name.id).as_bytes())
+        {
+            return Verdict::Block;
+        }
+        Verdict::Write
+    }
+
+    pub fn owner_record(&mut self, difference: &Difference, objects: &Ledger) -> Verdict {
+        let record = String::from_utf8_lossy(difference.key);
+        let Some((key, id)) = split_owner_record(&record) else { return Verdict::Write };
+        let is_delete = difference.change == Change::Delete;
+        if !self.inputs_allow(&[id.to_owned()], if is_delete { Need::Listed } else { Need::NotBehind }) {
+            return Verdict::Hold;
+        }
+        if self.problems.keeper(id).is_some() && (is_delete || difference.cause != Cause::Drift) {
+            return Verdict::Keep;
+        }
+        // The record goes last, for the same reason that it is written first.
+        match objects.stage(key.as_bytes()) {
+            _ if !is_delete || objects.wanted(key.as_bytes()).is_some() => Verdict::Write,
+            Some(Stage::Held) => Verdict::Hold,
+            _ if objects.is_pending(key.as_bytes()) => Verdict::Block,
+            _ => Verdict::Write,
+        }
+    }
+
+    /// The ids of the objects that give the key or may have given it. Empty if nothing says.
+    fn possible_givers(&self, key: &str, owners: Option<&Ledger>) -> Vec<String> {
+        let Some(owners) = owners else { return self.layout.object_ids(key) };
+        let prefix = owner_record(key, "");
+        owners
+            .keys_under(prefix.as_bytes())
+            .map(|record| String::from_utf8_lossy(&record[prefix.len()..]).into())
+            .collect()
+    }
+
+    fn inputs_allow(&mut self, ids: &[String], need: Need) -> bool {
+        if ids.is_empty() {
+            self.awaited.all |= !self.overview.all_current;
+            return self.overview.all_current;
+        }
+        let (mut is_covered, mut is_allowed) = (false, true);
+        for number in ids.iter().filter_map(|id| self.dependencies.input_of(id)) {
+            let input = &self.inputs[number];
+            is_covered = true;
+            if input.is_behind() {
+                self.awaited.some.insert(number);
+                is_allowed = false;
+            }
+            is_allowed &= need == Need::NotBehind || is_listed(input, self.was_ever_served);
+        }
+        // A key of a namespace that is not included goes once a list has shown that the settings work.
+        if is_covered { is_allowed } else { self.overview.any_listed }
+    }
+
+    /// Whether the key may hold the last good value of an object that now fails.
+    fn is_kept(&self, difference: &Difference, ids: &[String]) -> bool {
+        let Some(keeper) = ids.iter().filter_map(|id| self.problems.keeper(id)).min() else { return false };
+        // The key held the wanted value until a moment ago, so that is the last good one.
+        let is_repair = difference.cause == Cause::Drift && difference.change != Change::Delete;
+        !is_repair && self.index.givers(difference.key).first().is_none_or(|winner| keeper <= *winner)
+    }
+}

@@ -1,0 +1,104 @@
+//! Puts how one reflector stands into words, for the status, the log and `ksr diff`.
+
+use super::markers::Finding;
+use super::reflection::Reflection;
+use crate::leader::Ownership;
+use crate::ledger::Stage;
+use crate::source::{Failure, Input, Phase};
+use crate::status::State;
+
+impl Reflection {
+    pub(super) fn state(&self, is_leading: bool) -> State {
+        let is_marked =
+            self.markers.as_ref().is_none_or(|markers| markers.ledger.is_read() && !markers.ledger.is_busy());
+        let is_recorded = self.owners.as_ref().is_none_or(|owners| !owners.has_gaps());
+        let is_ours = matches!(self.ownership, Ownership::Ours(_));
+        match () {
+            () if self.overview.first_failed.is_some() || self.store_failure().is_some() => State::Failed,
+            () if self.is_waiting() => State::Waiting,
+            () if !self.overview.all_following => State::Listing,
+            () if !is_leading => State::Listed,
+            () if self.finding() == Finding::Whole && is_ours && is_marked && is_recorded => State::Synced,
+            () => State::Syncing,
+        }
+    }
+
+    /// Its resource is not installed.
+    pub fn is_waiting(&self) -> bool {
+        self.overview.any_not_served
+    }
+
+    pub fn is_listed(&self) -> bool {
+        self.overview.all_listed
+    }
+
+    pub fn source_failure<'a>(&self, inputs: &'a [Input]) -> Option<&'a Failure> {
+        match inputs[self.overview.first_failed?].phase() {
+            Phase::Failed(failure) => Some(failure),
+            _ => None,
+        }
+    }
+
+    pub(super) fn failure(&self, inputs: &[Input]) -> Option<String> {
+        self.source_failure(inputs).map(ToString::to_string).or_else(|| self.store_failure())
+    }
+
+    pub(super) fn reason(&self, inputs: &[Input]) -> Option<String> {
+        let waiting =
+            || format!("the cluster does not serve {}; it starts when that is installed", self.reflector.target());
+        self.failure(inputs).or_else(|| self.is_waiting().then(waiting))
+    }
+
+    fn store_failure(&self) -> Option<String> {
+        if let Some(error) = self.store_errors.iter().flatten().next() {
+            return Some(error.clone());
+        }
+        if let Ownership::Refused(why) = &self.ownership {
+            return Some(why.clone());
+        }
+        let prefix = &self.reflector.prefix;
+        let mut disputed = self.objects.disputed();
+        disputed
+            .next()
+            .map(|_| format!("another writer keeps changing keys under {prefix}, so ksr is backing off; stop it"))
+    }
+
+    pub fn object_count(&self, inputs: &[Input]) -> usize {
+        self.dependencies.all().map(|number| inputs[number].object_count()).sum()
+    }
+
+    /// The objects that could not be stored, and why.
+    pub fn not_stored(&self) -> impl Iterator<Item = (String, String)> {
+        let failing = self.problems.failing().map(|(id, why)| (id.to_owned(), why.to_owned()));
+        failing.chain(self.objects.keys(Stage::TooLarge).map(|key| self.describe_too_large(key)))
+    }
+
+    /// The object that gives the key, and the cure.
+    pub(super) fn describe_too_large(&self, key: &[u8]) -> (String, String) {
+        let by_index = self.index.givers(key).first().map(|giver| giver.name.id.to_string());
+        let by_layout = || self.reflector.layout.object_ids(&String::from_utf8_lossy(key)).pop();
+        let bytes = self.objects.wanted(key).map_or(0, <[u8]>::len);
+        (
+            by_index.or_else(by_layout).unwrap_or_else(|| self.full_key(key)),
+            format!("its {bytes} bytes are more than etcd takes in one request; raise etcd's --max-request-bytes"),
+        )
+    }
+
+    /// The object that loses a key which several give, and what has happened.
+    pub(super) fn describe_conflict(&self, key: &[u8]) -> (String, String) {
+        let givers = self.index.givers(key);
+        let names: Vec<&str> = givers.iter().take(5).map(|giver| &*giver.name.id).collect();
+        (
+            givers.last().map(|giver| giver.name.id.to_string()).unwrap_or_default(),
+            format!(
+                "{} is given by {}; the first, which is the oldest, has it",
+                self.full_key(key),
+                names.join(" and ")
+            ),
+        )
+    }
+
+    pub fn full_key(&self, key: &[u8]) -> String {
+        format!("{}{}", self.reflector.prefix, String::from_utf8_lossy(key))
+    }
+}

@@ -1,0 +1,207 @@
+//! The engine itself: a step function from what has happened to what to do. It has no I/O or clock.
+
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use prometheus::HistogramVec;
+
+use super::markers::Signature;
+use super::reflection::Reflection;
+use super::reflections::{FolderId, Reflections};
+use super::term::{LaneId, Term, Transaction};
+use crate::etcd::{self, Observation};
+use crate::leader::{Error, Ownership, Standing};
+use crate::source::{self, Input, UNKNOWN_VERSION};
+
+/// How often [`Event::Tick`] is due. No ordinary change waits for it.
+pub const TICK: Duration = Duration::from_millis(250);
+
+pub enum Event {
+    /// From the input with this number.
+    Cluster(usize, source::Event),
+    Standing(Standing),
+    /// From the connection of the current term. Nothing from an earlier term may be passed in.
+    Store(StoreEvent),
+    Resync,
+    Tick,
+}
+
+pub enum StoreEvent {
+    Observed(FolderId, Observation),
+    CannotRead(FolderId, etcd::Error),
+    Written(LaneId, Result<i64, Error>),
+    /// For the reflector with this index.
+    Ownership(usize, Ownership),
+    Failed(Error),
+}
+
+pub enum Action {
+    /// Make the input with this number list again.
+    Relist(usize),
+    /// Read every folder again.
+    ReadAgain,
+    Write(Transaction),
+    /// Close the term's connection, and campaign again.
+    EndTerm(Error),
+}
+
+pub(super) enum Role {
+    /// With the reason, unless it has only just started.
+    Disconnected(Option<String>),
+    /// The keys belong to another cluster, or may.
+    Barred(String),
+    Standby,
+    Leader(Term),
+}
+
+/// The last other instance that was seen to lead.
+pub(super) struct Rival {
+    pub name: String,
+    is_ksr: bool,
+}
+
+pub struct Options {
+    /// This instance's name.
+    pub instance: String,
+    pub writes_per_second: Option<NonZeroU32>,
+    pub commit_seconds: HistogramVec,
+}
+
+pub struct Engine {
+    pub(super) options: Options,
+    pub(super) reflections: Reflections,
+    pub(super) role: Role,
+    pub(super) rival: Option<Rival>,
+    /// The member of etcd that was last in use.
+    pub(super) endpoint: Option<String>,
+    actions: Vec<Action>,
+    now: Duration,
+}
+
+impl Engine {
+    pub fn new(reflections: Reflections, options: Options) -> Self {
+        let role = Role::Disconnected(None);
+        Self { options, reflections, role, rival: None, endpoint: None, actions: Vec::new(), now: Duration::ZERO }
+    }
+
+    /// Takes in events that have come by `now`, and says what to do.
+    pub fn step(&mut self, now: Duration, events: impl IntoIterator<Item = Event>) -> Vec<Action> {
+        self.now = now;
+        self.reflections.advance(now);
+        events.into_iter().for_each(|event| self.take_in(event));
+        self.reflections.review();
+        self.reflections.tell_failures();
+        if let Role::Leader(term) = &mut self.role {
+            self.reflections.all.iter_mut().for_each(|reflection| reflection.update_markers(&term.signature));
+            self.actions.extend(term.start_writes(&mut self.reflections, now).into_iter().map(Action::Write));
+        }
+        self.actions.extend(self.reflections.relists.drain(..).map(Action::Relist));
+        std::mem::take(&mut self.actions)
+    }
+
+    pub fn is_leading(&self) -> bool {
+        matches!(self.role, Role::Leader(_))
+    }
+
+    pub fn follows_anything(&self) -> bool {
+        self.reflections.inputs().iter().any(Input::is_following)
+    }
+
+    /// It has keys to write, and may write them.
+    pub fn is_busy(&self) -> bool {
+        self.reflections.all.iter().any(Reflection::is_busy)
+    }
+
+    fn take_in(&mut self, event: Event) {
+        match event {
+            Event::Cluster(input, event) => self.reflections.hear(input, &event),
+            Event::Standing(standing) => self.assume(standing),
+            Event::Store(event) => {
+                if let Err(error) = self.hear_store(event) {
+                    self.set_role(Role::Disconnected(None));
+                    self.actions.push(Action::EndTerm(error));
+                }
+            }
+            Event::Resync => {
+                tracing::info!("resyncing on request");
+                self.reflections.relists.extend(0..self.reflections.inputs.states.len());
+                self.actions.push(Action::ReadAgain);
+            }
+            Event::Tick => self.reflections.tick(self.is_leading()),
+        }
+    }
+
+    /// An error ends the term.
+    fn hear_store(&mut self, event: StoreEvent) -> Result<(), Error> {
+        let Role::Leader(term) = &mut self.role else { return Ok(()) };
+        match event {
+            StoreEvent::Observed(id, observation) => self.reflections.observe(id, &observation),
+            StoreEvent::CannotRead(id, error) => {
+                let reflection = &mut self.reflections.all[id.reflection];
+                reflection.counters.read_errors += 1;
+                if error != etcd::Error::Denied {
+                    return Err(error.into());
+                }
+                let prefix = reflection.folders().find(|(folder, _)| *folder == id.folder).map(|(_, prefix)| prefix);
+                reflection.store_errors[id.folder as usize] = prefix.map(|prefix| format!("reading {prefix}: {error}"));
+            }
+            StoreEvent::Written(lane, outcome) => term.written(lane, outcome, &mut self.reflections, self.now)?,
+            StoreEvent::Ownership(reflection, ownership) => self.reflections.all[reflection].ownership = ownership,
+            StoreEvent::Failed(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    fn assume(&mut self, standing: Standing) {
+        let journal = &mut self.reflections.journal;
+        match standing {
+            Standing::Disconnected(error) => {
+                journal.etcd_failed(&error.to_string());
+                self.set_role(Role::Disconnected(Some(error.to_string())));
+            }
+            Standing::Barred { endpoint, reason } => {
+                journal.etcd_failed(&reason);
+                self.endpoint = Some(endpoint);
+                self.set_role(Role::Barred(reason));
+            }
+            Standing::Standby { endpoint, leader, leader_is_ksr } => {
+                journal.etcd_recovered();
+                if self.rival.as_ref().is_none_or(|rival| rival.name != leader) {
+                    tracing::info!(leader, "standing by");
+                }
+                (self.endpoint, self.rival) = (Some(endpoint), Some(Rival { name: leader, is_ksr: leader_is_ksr }));
+                self.set_role(Role::Standby);
+            }
+            Standing::Leader { endpoint, progress, since_unix_ms } => {
+                journal.etcd_recovered();
+                tracing::info!(etcd = endpoint, "leading");
+                self.endpoint = Some(endpoint);
+                match self.rival.take() {
+                    // Another program records nothing, and may have been ahead.
+                    Some(Rival { is_ksr: false, .. }) => self.take_over(|_| UNKNOWN_VERSION),
+                    Some(_) => self.take_over(|prefix| progress.get(prefix).copied().unwrap_or(0)),
+                    None => self.reflections.inherit(|prefix| progress.get(prefix).copied().unwrap_or(0)),
+                }
+                let Options { instance, writes_per_second, commit_seconds } = &self.options;
+                let signature = Signature { leader: instance.clone(), since_unix_ms };
+                self.set_role(Role::Leader(Term::new(
+                    &self.reflections,
+                    signature,
+                    *writes_per_second,
+                    commit_seconds,
+                )));
+            }
+        }
+    }
+
+    fn take_over(&mut self, recorded: impl Fn(&str) -> u64) {
+        self.reflections.inherit(recorded);
+        self.reflections.all.iter_mut().for_each(|reflection| reflection.objects.restart_waits());
+    }
+
+    fn set_role(&mut self, role: Role) {
+        if let Role::Leader(_) = std::mem::replace(&mut self.role, role) {
+            self.reflections.all.iter_mut().for_each(Reflection::forget_store);
+        }
+    }
+}

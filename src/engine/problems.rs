@@ -1,0 +1,71 @@
+//! The objects that a reflector cannot convert, or cannot store in full.
+
+use std::collections::BTreeMap;
+
+use crate::reflector::{Giver, ObjectName};
+
+#[derive(Default)]
+pub struct Problems {
+    failing: BTreeMap<ObjectName, Failing>,
+    lossy: BTreeMap<ObjectName, String>,
+    /// The failing objects whose last good state this process may not have seen, and when each was
+    /// created. etcd may hold that state, so their keys are left as they are.
+    unseen: BTreeMap<ObjectName, i64>,
+}
+
+struct Failing {
+    why: String,
+    version: u64,
+}
+
+/// How an object was heard of. A watch tells every state, and a list only the latest.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Heard {
+    InList,
+    InWatch,
+}
+
+impl Problems {
+    /// Gives whether the reason is new.
+    pub fn failed(&mut self, giver: &Giver, version: u64, heard: Heard, why: &str) -> bool {
+        self.lossy.remove(&giver.name);
+        let before = self.failing.insert(giver.name.clone(), Failing { why: why.to_owned(), version });
+        if heard == Heard::InList && before.as_ref().is_none_or(|before| before.version != version) {
+            self.unseen.insert(giver.name.clone(), giver.created);
+        }
+        before.is_none_or(|before| before.why != why)
+    }
+
+    /// Notes what the schema could not say of an object. Gives whether that is new.
+    pub fn lost(&mut self, name: &ObjectName, lost: &str) -> bool {
+        if lost.is_empty() {
+            self.lossy.remove(name);
+            return false;
+        }
+        self.lossy.insert(name.clone(), lost.to_owned()).as_deref() != Some(lost)
+    }
+
+    /// The object has been converted, or is gone. Gives whether its keys were being left as they are.
+    pub fn cease_failing(&mut self, name: &ObjectName) -> bool {
+        self.failing.remove(name);
+        self.unseen.remove(name).is_some()
+    }
+
+    pub fn keeps_any_keys(&self) -> bool {
+        !self.unseen.is_empty()
+    }
+
+    /// The object of the first resource with this id, if its keys are left as they are.
+    pub fn keeper(&self, id: &str) -> Option<Giver> {
+        let name = ObjectName { resource: 0, id: id.into() };
+        Some(Giver { created: *self.unseen.get(&name)?, name })
+    }
+
+    pub fn failing(&self) -> impl ExactSizeIterator<Item = (&str, &str)> {
+        self.failing.iter().map(|(name, failing)| (&*name.id, failing.why.as_str()))
+    }
+
+    pub fn lossy(&self) -> impl ExactSizeIterator<Item = (&str, &str)> {
+        self.lossy.iter().map(|(name, lost)| (&*name.id, lost.as_str()))
+    }
+}

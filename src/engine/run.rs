@@ -1,0 +1,215 @@
+//! The loop around the engine: it waits for something to happen, and does what the engine says.
+
+use std::pin::{Pin, pin};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use prometheus::HistogramVec;
+use tokio::sync::{Notify, mpsc, watch};
+use tokio::time::{Instant, Interval, MissedTickBehavior, interval, timeout};
+
+use super::feeds::Feeds;
+use super::machine::{Action, Engine, Event, Options, TICK};
+use super::reflections::Reflections;
+use super::report::Surroundings;
+use super::session::Session;
+use crate::config::Settings;
+use crate::leader::{Campaign, Candidate, Claimant, Guard, Lead, Standing};
+use crate::reflector::{Reflector, homes};
+use crate::source::{Api, Identity, Source};
+use crate::status::{State, Status};
+use crate::text::unix_millis;
+
+const FLUSH_PATIENCE: Duration = Duration::from_secs(3);
+
+/// The engine's side of what it shares with the admin port.
+pub struct Controls {
+    /// The latest snapshot and when it was taken.
+    pub status: watch::Sender<(Status, Instant)>,
+    pub resync: Arc<Notify>,
+    pub commit_seconds: HistogramVec,
+}
+
+/// What lasts as long as the process.
+struct Process<'a> {
+    settings: &'a Settings,
+    reflectors: &'a [Rc<Reflector>],
+    api: Rc<Api>,
+    controls: Controls,
+    instance: String,
+    started_unix_ms: i64,
+}
+
+/// What lasts as long as the API server is that of one cluster.
+struct Loop<'a> {
+    process: &'a Process<'a>,
+    engine: Engine,
+    epoch: Instant,
+    ticks: Interval,
+    feeds: Feeds,
+    standings: mpsc::UnboundedReceiver<(Standing, Option<Lead>)>,
+    is_following: watch::Sender<bool>,
+    claimants: Vec<(usize, Rc<Claimant>)>,
+    session: Option<Session>,
+    published_states: Vec<State>,
+    /// Whether this term has logged that it is in sync.
+    has_synced: bool,
+}
+
+/// Reflects until `stop`, then flushes and resigns. A panic in any task ends the program.
+pub async fn run(settings: &Settings, reflectors: &[Rc<Reflector>], api: Api, controls: Controls, stop: impl Future) {
+    let instance = format!("{}/{}", gethostname::gethostname().to_string_lossy(), std::process::id());
+    let started_unix_ms = unix_millis(SystemTime::now());
+    let process = Process { settings, reflectors, api: Rc::new(api), controls, instance, started_unix_ms };
+    let mut stop = pin!(stop);
+    let mut identity = tokio::select! {
+        identity = Identity::at_start(&process.api) => identity,
+        _ = &mut stop => return tracing::info!("stopping"),
+    };
+    // Nothing that was heard of one cluster may be written for another, so all starts over.
+    while let Some(other) = process.reflect(identity, stop.as_mut()).await {
+        tracing::info!(identity = ?other, "starting over, because the cluster's identity is not what it was");
+        identity = other;
+    }
+}
+
+impl Process<'_> {
+    /// Gives the new identity if that has changed, and `None` after `stop`.
+    async fn reflect(&self, identity: Identity, stop: Pin<&mut impl Future>) -> Option<Identity> {
+        let Self { settings, reflectors, .. } = *self;
+        if identity == Identity::Forbidden {
+            tracing::info!("the role cannot read the namespace kube-system, so a wrong kubeconfig would go unnoticed");
+        }
+        let prefixes = reflectors.iter().map(|reflector| reflector.prefix.clone()).collect();
+        let candidate = Candidate::new(homes(reflectors), self.instance.clone(), prefixes, settings.lease);
+        let guard =
+            Guard { homes: homes(reflectors), identity: identity.clone(), accepted: settings.accepted_cluster.clone() };
+        let (is_following, told_following) = watch::channel(false);
+        let (mut campaign, standings) =
+            Campaign::new(settings.etcd.clone(), candidate, guard, settings.auto_compact, told_following);
+
+        let reflections = Reflections::new(reflectors, settings.encoding);
+        let source = Source::new(self.api.clone(), identity, reflections.selections().len());
+        let options = Options {
+            instance: self.instance.clone(),
+            writes_per_second: settings.writes_per_second,
+            commit_seconds: self.controls.commit_seconds.clone(),
+        };
+        let mut ticks = interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let claimant = |(index, reflector): (usize, &Rc<Reflector>)| Some((index, Rc::new(Claimant::of(reflector)?)));
+        let mut work = Loop {
+            process: self,
+            feeds: Feeds::start(&source, reflections.selections()),
+            engine: Engine::new(reflections, options),
+            epoch: Instant::now(),
+            ticks,
+            standings,
+            is_following,
+            claimants: reflectors.iter().enumerate().filter_map(claimant).collect(),
+            session: None,
+            published_states: Vec::new(),
+            has_synced: false,
+        };
+        let other = tokio::select! {
+            biased;
+            other = source.same_cluster.changed() => Some(other),
+            () = work.run_until(stop) => None,
+            never = campaign.run() => match never {},
+        };
+        drop(work);
+        campaign.resign().await;
+        other
+    }
+}
+
+impl Loop<'_> {
+    async fn run_until(&mut self, stop: Pin<&mut impl Future>) {
+        tokio::select! {
+            () = async { loop { self.turn().await } } => {}
+            _ = stop => {}
+        }
+        tracing::info!("stopping");
+        self.feeds.stop();
+        let flush = async {
+            while !self.feeds.is_empty() || self.engine.is_busy() {
+                self.turn().await;
+            }
+        };
+        let _ = timeout(FLUSH_PATIENCE, flush).await;
+    }
+
+    /// Safe to cancel.
+    async fn turn(&mut self) {
+        let event = tokio::select! {
+            Some((standing, lead)) = self.standings.recv() => {
+                self.session = lead.map(|lead| self.begin_session(lead));
+                self.has_synced = false;
+                Some(Event::Standing(standing))
+            }
+            event = Session::next(&mut self.session) => Some(Event::Store(event)),
+            () = self.feeds.wait() => None,
+            () = self.process.controls.resync.notified() => Some(Event::Resync),
+            _ = self.ticks.tick() => Some(Event::Tick),
+        };
+        let is_news = matches!(event, Some(Event::Tick | Event::Standing(_)));
+        // The cluster's events go first: a list that was asked for before the lead was won must not
+        // count as one from after.
+        let events = self.feeds.drain().map(|(input, event)| Event::Cluster(input, event)).chain(event);
+        for action in self.engine.step(self.epoch.elapsed(), events) {
+            self.carry_out(action);
+        }
+        if is_news || !self.engine.states().eq(self.published_states.iter().copied()) {
+            self.publish();
+        }
+    }
+
+    fn begin_session(&self, lead: Lead) -> Session {
+        let Process { settings, controls, .. } = self.process;
+        let mut session = Session::new(lead, settings.writes_per_second);
+        for (id, prefix) in self.engine.reflections.folders() {
+            session.mirror(id, prefix, settings.resync_period);
+        }
+        for (reflection, claimant) in &self.claimants {
+            session.claim(*reflection, claimant.clone());
+        }
+        session.report(controls.status.subscribe());
+        session
+    }
+
+    fn carry_out(&mut self, action: Action) {
+        match action {
+            Action::Relist(input) => self.feeds.relist(input),
+            Action::ReadAgain => self.session.iter().for_each(Session::read_again),
+            Action::Write(transaction) => {
+                if let Some(session) = &mut self.session {
+                    session.write(transaction);
+                }
+            }
+            Action::EndTerm(error) => {
+                if let Some(session) = self.session.take() {
+                    session.end(error);
+                }
+            }
+        }
+    }
+
+    fn publish(&mut self) {
+        let endpoints: Vec<_> = self.process.settings.etcd.endpoints.iter().map(ToString::to_string).collect();
+        let status = self.engine.status(Surroundings {
+            started_unix_ms: self.process.started_unix_ms,
+            api_server: self.process.api.address(),
+            etcd: endpoints.join(", "),
+        });
+        self.published_states = self.engine.states().collect();
+        if status.ready && self.published_states.contains(&State::Synced) && !self.has_synced {
+            self.has_synced = true;
+            let objects: usize = status.reflectors.iter().map(|reflector| reflector.summary.objects).sum();
+            tracing::info!(objects, "synced");
+        }
+        let is_following = self.engine.follows_anything();
+        self.is_following.send_if_modified(|told| std::mem::replace(told, is_following) != is_following);
+        self.process.controls.status.send_replace((status, Instant::now()));
+    }
+}

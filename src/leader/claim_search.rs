@@ -1,0 +1,90 @@
+//! Finds the claims of every installation in one etcd, as far as the etcd role lets them be seen.
+
+use super::election::{Candidacy, candidates};
+use crate::etcd::{Connection, Error, range_end};
+use crate::keyspace::{Home, RESERVED, overlap};
+
+const PAGE_KEYS: i64 = 2000;
+/// The search for other roots gives up after this many keys that are nobody's home.
+const MOST_FOREIGN_KEYS: usize = 100_000;
+
+/// A custom reflector's record that it owns a prefix.
+pub struct Claim {
+    pub home: Home,
+    /// Such as `custom/widgets`.
+    pub reflector: String,
+    pub prefix: String,
+    pub revision: i64,
+}
+
+impl Claim {
+    /// Whether an instance that wants the prefix is in its home's election. One that cannot be seen is.
+    pub async fn has_live_owner(&self, connection: &Connection) -> Result<bool, Error> {
+        let wants_it = |candidacy: Candidacy| candidacy.prefixes.iter().any(|prefix| overlap(prefix, &self.prefix));
+        match candidates(connection, std::slice::from_ref(&self.home)).await {
+            Ok((keys, _)) => Ok(keys.iter().filter_map(Candidacy::of).any(wants_it)),
+            Err(Error::Denied) => Ok(true),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+/// The claims that overlap `prefix`, oldest first.
+pub async fn overlapping(connection: &Connection, own: &Home, prefix: &str) -> Result<Vec<Claim>, Error> {
+    let mut homes = vec![own.clone()];
+    for folder in [own.siblings(), "/"] {
+        homes.extend(unless_denied(homes_under(connection, folder).await)?);
+    }
+    homes.sort();
+    homes.dedup();
+    let mut claims = Vec::new();
+    for home in homes {
+        for kv in unless_denied(connection.read_all(&home.custom_status()).await)?.0 {
+            let name = kv.key_str().ok().and_then(|key| home.claimant(key));
+            if let (Some(name), Ok(theirs)) = (name, kv.value_str())
+                && theirs.ends_with('/')
+                && overlap(theirs, prefix)
+            {
+                let (reflector, prefix) = (format!("custom/{name}"), theirs.to_owned());
+                claims.push(Claim { home: home.clone(), reflector, prefix, revision: kv.mod_revision() });
+            }
+        }
+    }
+    claims.sort_by_key(|claim| claim.revision);
+    Ok(claims)
+}
+
+/// Reads keys in order, and jumps over the rest of each home that it meets.
+async fn homes_under(connection: &Connection, folder: &str) -> Result<Vec<Home>, Error> {
+    let (mut homes, mut foreign_keys) = (Vec::new(), 0);
+    let (mut next, end) = (folder.as_bytes().to_vec(), range_end(folder));
+    while next < end && foreign_keys < MOST_FOREIGN_KEYS {
+        let page = connection.keys_between(&next, &end, PAGE_KEYS).await?;
+        if page.is_empty() {
+            break;
+        }
+        for key in page {
+            if key < next {
+                continue;
+            }
+            let text = String::from_utf8_lossy(&key);
+            if let Some(home) = Home::of_key(&text) {
+                next = range_end(home.path());
+                homes.push(home);
+            } else if let Some(reserved) = RESERVED.iter().find(|reserved| text.starts_with(*reserved)) {
+                next = range_end(reserved);
+            } else {
+                next = [&key[..], b"\0"].concat();
+                foreign_keys += 1;
+            }
+        }
+    }
+    Ok(homes)
+}
+
+fn unless_denied<T: Default>(outcome: Result<T, Error>) -> Result<T, Error> {
+    match outcome {
+        Err(Error::Denied) => Ok(T::default()),
+        outcome => outcome,
+    }
+}

@@ -1,0 +1,57 @@
+//! Keeps the keys that describe the leader, for `ksr status` and for Contiv-VPP's tools.
+
+use std::collections::{BTreeMap, HashMap};
+use std::convert::Infallible;
+use std::time::Duration;
+
+use serde_json::{Map, Value};
+use tokio::time::sleep;
+
+use super::error::Error;
+use super::fence::{Leadership, Operation};
+use crate::etcd;
+use crate::keyspace::contiv;
+use crate::status::{Report, Status};
+
+const PERIOD: Duration = Duration::from_secs(1);
+
+/// Writes each report when it has changed.
+pub async fn keep_reporting(leadership: &Leadership, status: impl Fn() -> Status) -> Result<Infallible, Error> {
+    let mut written = HashMap::new();
+    loop {
+        for (key, value) in reports(&status(), leadership.lease) {
+            if written.get(&key) == Some(&value) {
+                continue;
+            }
+            let put = if key == contiv::GAUGES { Operation::Put } else { Operation::PutLeased };
+            match leadership.write([put(key.clone().into(), value.clone())]).await {
+                Ok(_) => _ = written.insert(key, value),
+                // Objects do not depend on it.
+                Err(Error::Etcd(etcd::Error::Denied | etcd::Error::TooLarge)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        sleep(PERIOD).await;
+    }
+}
+
+fn reports(status: &Status, lease: i64) -> Vec<(String, Vec<u8>)> {
+    let (mut summaries, mut gauges) = (BTreeMap::<_, Vec<_>>::new(), Map::new());
+    for reflector in &status.reflectors {
+        summaries.entry(&reflector.home).or_default().push(reflector.summary.clone());
+        if let Some((_, gauge)) = reflector.contiv_stats {
+            // `contiv.Stats` in proto3 JSON: 64-bit numbers as strings, and zeros left out.
+            let counters = reflector.counters.as_contiv().into_iter().filter(|(.., value)| *value > 0);
+            gauges.insert(gauge.to_owned(), counters.map(|(_, field, value)| (field, value.to_string())).collect());
+        }
+    }
+    let mut reports = Vec::new();
+    for (home, reflectors) in summaries {
+        let report = Report { identity: status.identity.clone(), version: status.version.to_owned(), reflectors };
+        reports.push((format!("{}{lease:x}", home.reports()), serde_json::to_vec(&report).unwrap_or_default()));
+    }
+    if !gauges.is_empty() {
+        reports.push((contiv::GAUGES.to_owned(), Value::Object(gauges).to_string().into()));
+    }
+    reports
+}

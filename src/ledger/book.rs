@@ -1,0 +1,178 @@
+//! The slots of one prefix, and the wanted side of each.
+
+use std::collections::BTreeSet;
+use std::ops::Bound;
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use super::backlog::Backlog;
+use super::disputes::Disputes;
+use super::slot::{Cause, Fingerprint, Slot, Stage, Step};
+use crate::keyspace::{Canonical, Key, Value};
+
+#[derive(Default)]
+pub struct Ledger {
+    pub(super) canonical: Option<Canonical>,
+    pub(super) slots: HashMap<Key, Slot>,
+    /// The keys of `slots` in order, for a ledger that is searched by prefix.
+    ordered: Option<BTreeSet<Key>>,
+    pub(super) backlog: Backlog,
+    pub(super) knowledge: Knowledge,
+    pub(super) disputes: Disputes,
+    pub(super) drift: Drift,
+    pub(super) now: Duration,
+    /// No wait counts from before this.
+    pub(super) waits_from: Duration,
+}
+
+/// How much is known of the stored side. A read is as of its revision.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Knowledge {
+    /// Good enough to count the backlog, but not to write.
+    #[default]
+    Guessed,
+    FirstRead(i64),
+    Read,
+    ReadAgain(i64),
+}
+
+/// What others have changed.
+#[derive(Default)]
+pub struct Drift {
+    pub count: u64,
+    pub latest: Option<Key>,
+    /// One of the keys was held, so the damage could not be mended.
+    pub touched_held_key: bool,
+}
+
+impl Ledger {
+    pub fn new(canonical: Option<Canonical>) -> Self {
+        Self { canonical, ..Self::default() }
+    }
+
+    /// One that answers [`Self::keys_under`].
+    pub fn ordered() -> Self {
+        Self { ordered: Some(BTreeSet::new()), ..Self::default() }
+    }
+
+    /// Sets the time, from any fixed start, and retries the disputed keys whose wait is over.
+    pub fn advance(&mut self, now: Duration) {
+        self.now = now;
+        for key in self.disputes.due(now) {
+            self.step(&key, Step::Reconsidered);
+        }
+    }
+
+    /// Says what a key should hold. `None` is nothing.
+    pub fn want(&mut self, key: &Key, value: Option<Value>, cause: Cause) {
+        if self.slots.get(key).and_then(Slot::wanted) == value.as_deref() {
+            return;
+        }
+        let (key, slot) = self.slot(key, || key.clone());
+        slot.wanted = value.map(|value| (value.clone(), Fingerprint::of(&value)));
+        slot.was_wanted = true;
+        // A dispute slows repairs, and not the cluster's own changes.
+        self.disputes.end_wait(&key);
+        self.step(&key, Step::Changed(cause));
+    }
+
+    /// `None` for a key that is right.
+    pub fn stage(&self, key: &[u8]) -> Option<Stage> {
+        self.slots.get(key)?.state.stage()
+    }
+
+    pub fn wanted(&self, key: &[u8]) -> Option<&[u8]> {
+        self.slots.get(key)?.wanted()
+    }
+
+    pub fn is_pending(&self, key: &[u8]) -> bool {
+        self.stage(key).is_some_and(|stage| Stage::PENDING.contains(&stage))
+    }
+
+    pub fn keys(&self, stage: Stage) -> impl Iterator<Item = &Key> {
+        self.backlog.keys(stage)
+    }
+
+    /// The keys that are wanted or stored, and start with `prefix`.
+    pub fn keys_under<'a>(&'a self, prefix: &'a [u8]) -> impl Iterator<Item = &'a Key> {
+        let from = (Bound::Included(prefix), Bound::Unbounded);
+        let keys = self.ordered.iter().flat_map(move |keys| keys.range::<[u8], _>(from));
+        keys.take_while(|key| key.starts_with(prefix))
+    }
+
+    pub fn count(&self, stage: Stage) -> usize {
+        self.backlog.count(stage)
+    }
+
+    pub fn pending(&self) -> usize {
+        Stage::PENDING.iter().map(|stage| self.count(*stage)).sum()
+    }
+
+    /// The store is known to have missed something.
+    pub fn has_gaps(&self) -> bool {
+        self.backlog.gaps() > 0
+    }
+
+    /// Every difference has been judged, and only the latest changes are unwritten.
+    pub fn is_settled(&self) -> bool {
+        self.is_read() && !self.has_gaps() && self.count(Stage::Unreviewed) + self.count(Stage::Held) == 0
+    }
+
+    /// Writes are under way, or soon will be.
+    pub fn is_busy(&self) -> bool {
+        self.is_read() && self.pending() > self.count(Stage::BackingOff)
+    }
+
+    pub fn is_read(&self) -> bool {
+        matches!(self.knowledge, Knowledge::Read | Knowledge::ReadAgain(_))
+    }
+
+    /// How long the oldest key that is not yet being written has waited.
+    pub fn lag(&self) -> Duration {
+        let oldest = [Stage::Unreviewed, Stage::Blocked, Stage::Queued].map(|stage| self.backlog.oldest(stage));
+        let since = oldest.into_iter().flatten().map(|(_, since)| since.max(self.waits_from)).min();
+        since.map_or(Duration::ZERO, |since| self.now.saturating_sub(since))
+    }
+
+    /// Starts the waits anew, so that a standby's time does not count as lag once it leads.
+    pub fn restart_waits(&mut self) {
+        self.waits_from = self.now;
+    }
+
+    pub fn drift(&self) -> &Drift {
+        &self.drift
+    }
+
+    /// Every key that others have changed has been judged and put right.
+    pub fn drift_mended(&mut self) {
+        self.drift.touched_held_key = false;
+    }
+
+    /// The keys that another writer keeps changing back.
+    pub fn disputed(&self) -> impl Iterator<Item = &Key> {
+        self.disputes.keys()
+    }
+
+    /// Finds or makes a slot, and gives the copy of its key that the ledger holds.
+    pub(super) fn slot(&mut self, key: &[u8], new_key: impl FnOnce() -> Key) -> (Key, &mut Slot) {
+        let key = self.slots.get_key_value(key).map(|(key, _)| key.clone()).unwrap_or_else(|| {
+            let key = new_key();
+            self.ordered.iter_mut().for_each(|keys| _ = keys.insert(key.clone()));
+            key
+        });
+        (key.clone(), self.slots.entry(key).or_default())
+    }
+
+    pub(super) fn step(&mut self, key: &Key, step: Step) {
+        let Some(slot) = self.slots.get_mut(key) else { return };
+        let state = slot.state.after(step, slot.differs());
+        self.backlog.set_state(key, slot, state, self.now);
+        // A read under way may still show a key that was deleted since it began.
+        let is_reading = matches!(self.knowledge, Knowledge::FirstRead(_) | Knowledge::ReadAgain(_));
+        if slot.is_unused() && slot.stored.is_none() && !is_reading {
+            self.slots.remove(key);
+            self.ordered.iter_mut().for_each(|keys| _ = keys.remove(key));
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! How a reflector's objects become keys.
+
+use std::any::Any;
+use std::rc::Rc;
+
+use crate::keyspace::{Key, Value};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ObjectName {
+    /// Which of the reflector's resources it is of.
+    pub resource: usize,
+    /// `namespace/name`, or `name`.
+    pub id: Rc<str>,
+}
+
+/// An object that gives keys. Where two give the same key the lesser wins: the older, then by name.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Giver {
+    pub created: i64,
+    pub name: ObjectName,
+}
+
+/// What a change to one object does to the keys.
+#[derive(Default)]
+pub struct Changes {
+    /// What each key that it touches should now hold.
+    pub values: Vec<(Key, Option<Value>)>,
+    /// The keys that the object has begun to give and has ceased to give, where that is recorded.
+    pub given: Vec<Key>,
+    pub released: Vec<Key>,
+    /// What the schema could not say of the object.
+    pub lost: Vec<&'static str>,
+}
+
+/// The state that a reflector keeps between events. It has no I/O and no clock, and the same objects
+/// give the same keys and bytes in whatever order they come.
+///
+/// A join of several resources implements the first two methods alone. Its keys then have no givers,
+/// so none is written until all its inputs are listed.
+pub trait Index {
+    /// The object exists, and is like this. After an error, its keys stay as they were.
+    fn apply(&mut self, giver: &Giver, object: &dyn Any, changes: &mut Changes) -> Result<(), String>;
+
+    fn delete(&mut self, name: &ObjectName, changes: &mut Changes);
+
+    /// The objects that give a key, the winner first, if the key itself does not say.
+    fn givers(&self, _key: &[u8]) -> Vec<Giver> {
+        Vec::new()
+    }
+
+    /// The keys that several objects give.
+    fn conflicts(&self) -> Vec<Key> {
+        Vec::new()
+    }
+}

@@ -1,0 +1,138 @@
+//! The indexes of reflectors that convert each object on its own.
+
+use std::any::Any;
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+use foldhash::HashMap;
+use smallvec::SmallVec;
+
+use super::index::{Changes, Giver, Index, ObjectName};
+use crate::keyspace::{Key, Layout, Value, split_id};
+
+/// A key, relative to the reflector's prefix, and its value.
+pub type Entry = (String, Vec<u8>);
+
+#[derive(Debug, Default)]
+pub struct Converted {
+    pub entries: Vec<Entry>,
+    /// What the schema could not say.
+    pub lost: Vec<&'static str>,
+}
+
+type Convert = Rc<dyn Fn(&dyn Any) -> Result<Converted, String>>;
+
+/// Gives a function that makes an empty index.
+pub fn per_object(
+    layout: Layout,
+    convert: impl Fn(&dyn Any) -> Result<Converted, String> + 'static,
+) -> Box<dyn Fn() -> Box<dyn Index>> {
+    let convert: Convert = Rc::new(convert);
+    Box::new(move || match layout {
+        Layout::Plain | Layout::Contiv => Box::new(ByName { layout, convert: convert.clone() }),
+        Layout::ByNode | Layout::Sfc | Layout::Free => Box::new(ByContents {
+            convert: convert.clone(),
+            keys_of: HashMap::default(),
+            offers: HashMap::default(),
+            conflicts: BTreeSet::new(),
+        }),
+    })
+}
+
+/// An object's name alone decides its key, so nothing need be remembered.
+struct ByName {
+    layout: Layout,
+    convert: Convert,
+}
+
+impl Index for ByName {
+    fn apply(&mut self, giver: &Giver, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
+        let Converted { mut entries, lost } = (self.convert)(object)?;
+        match entries.pop() {
+            Some((key, value)) => changes.values.push((key.as_bytes().into(), Some(value.into()))),
+            None => self.delete(&giver.name, changes),
+        }
+        changes.lost = lost;
+        Ok(())
+    }
+
+    fn delete(&mut self, name: &ObjectName, changes: &mut Changes) {
+        let (namespace, name) = split_id(&name.id);
+        changes.values.extend(self.layout.key(namespace, name).map(|key| (key.as_bytes().into(), None)));
+    }
+}
+
+/// An object's keys can change with it, and two objects can give the same one.
+struct ByContents {
+    convert: Convert,
+    /// Sorted.
+    keys_of: HashMap<ObjectName, SmallVec<[Key; 1]>>,
+    /// Sorted by giver.
+    offers: HashMap<Key, SmallVec<[(Giver, Value); 1]>>,
+    conflicts: BTreeSet<Key>,
+}
+
+impl ByContents {
+    /// Replaces or withdraws what an object offers for a key.
+    fn offer(&mut self, key: &Key, name: &ObjectName, offer: Option<(Giver, Value)>, changes: &mut Changes) {
+        let offers = self.offers.entry(key.clone()).or_default();
+        offers.retain(|(giver, _)| giver.name != *name);
+        if let Some(offer) = offer {
+            offers.insert(offers.partition_point(|(giver, _)| *giver < offer.0), offer);
+        }
+        changes.values.push((key.clone(), offers.first().map(|(_, value)| value.clone())));
+        match offers.len() {
+            0 => _ = self.offers.remove(key),
+            1 => _ = self.conflicts.remove(key),
+            _ => _ = self.conflicts.insert(key.clone()),
+        }
+    }
+
+    fn release(&mut self, key: Key, name: &ObjectName, changes: &mut Changes) {
+        self.offer(&key, name, None, changes);
+        changes.released.push(key);
+    }
+}
+
+impl Index for ByContents {
+    fn apply(&mut self, giver: &Giver, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
+        let Converted { entries, lost } = (self.convert)(object)?;
+        let old_keys = self.keys_of.remove(&giver.name).unwrap_or_default();
+        let mut keys: SmallVec<[Key; 1]> = SmallVec::new();
+        for (key, value) in entries {
+            let known = self.offers.get_key_value(key.as_bytes()).map(|(key, _)| key.clone());
+            let key = known.unwrap_or_else(|| key.as_bytes().into());
+            // Shares the bytes that the ledger already holds, if they have not changed.
+            let same = self.offers.get(&key).into_iter().flatten().find(|(_, offered)| **offered == *value);
+            let value = same.map_or_else(|| value.into(), |(_, offered)| offered.clone());
+            self.offer(&key, &giver.name, Some((giver.clone(), value)), changes);
+            if old_keys.binary_search(&key).is_err() {
+                changes.given.push(key.clone());
+            }
+            keys.push(key);
+        }
+        keys.sort_unstable();
+        for key in old_keys.into_iter().filter(|key| keys.binary_search(key).is_err()) {
+            self.release(key, &giver.name, changes);
+        }
+        if !keys.is_empty() {
+            self.keys_of.insert(giver.name.clone(), keys);
+        }
+        changes.lost = lost;
+        Ok(())
+    }
+
+    fn delete(&mut self, name: &ObjectName, changes: &mut Changes) {
+        for key in self.keys_of.remove(name).unwrap_or_default() {
+            self.release(key, name, changes);
+        }
+    }
+
+    fn givers(&self, key: &[u8]) -> Vec<Giver> {
+        self.offers.get(key).into_iter().flatten().map(|(giver, _)| giver.clone()).collect()
+    }
+
+    fn conflicts(&self) -> Vec<Key> {
+        self.conflicts.iter().cloned().collect()
+    }
+}

@@ -1,0 +1,49 @@
+//! What is heard of one input, in order.
+
+use std::any::Any;
+
+use super::failure::Failure;
+use crate::keyspace::object_id;
+
+pub enum Event {
+    /// A list is about to be asked for, so it will be newer than all that has happened so far.
+    Listing,
+    /// A list has begun, as of this resource version. It may fail, and then another begins.
+    Init(u64),
+    /// The list shows this object.
+    InitApply(Item),
+    /// The list is complete: an object that it did not show does not exist.
+    InitDone,
+    /// The watch is open, and changes arrive as they happen.
+    Following,
+    /// The object is new or has changed.
+    Apply(Item),
+    /// The object is gone, or has left the selection.
+    Delete(Item),
+    /// Every change up to this resource version has been told.
+    Bookmark(u64),
+    /// The watch has ended in good order, and another is about to be opened.
+    Paused,
+    /// Changes are not arriving, for this reason. Nothing can be concluded about any object.
+    Failed(Failure),
+    /// The cluster does not serve the resource, which may be installed later.
+    NotServed,
+    /// The resource turns out to have no namespaces, so another input has all its objects.
+    Idle,
+}
+
+pub struct Item {
+    pub namespace: String,
+    pub name: String,
+    /// In Unix seconds.
+    pub created: i64,
+    pub version: u64,
+    /// A slim type or a `serde_json::Value`; or why it could not be decoded.
+    pub object: Result<Box<dyn Any>, String>,
+}
+
+impl Item {
+    pub fn id(&self) -> String {
+        object_id(&self.namespace, &self.name)
+    }
+}

@@ -1,0 +1,173 @@
+//! Carries out a watcher's requests against the API server, for ever, and passes on what it hears.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, sleep};
+
+use super::api::Api;
+use super::codec::Change;
+use super::discovery;
+use super::event::Event;
+use super::failure::Failure;
+use super::identity::{Identity, SameCluster};
+use super::requests::{self, Piece};
+use super::resource::{Scope, Served, Target};
+use super::single_flight::SingleFlight;
+use super::transport::Reply;
+use super::watcher::{LONGEST_WAIT, Position, Request, Response, Watcher};
+
+/// What the feeds of one cluster share.
+pub struct Source {
+    pub api: Rc<Api>,
+    pub same_cluster: SameCluster,
+    discoveries: RefCell<HashMap<Target, Rc<SingleFlight<Served>>>>,
+    /// Long enough that inputs which are forbidden cannot use up the rate limit.
+    longest_wait_when_forbidden: Duration,
+}
+
+impl Source {
+    pub fn new(api: Rc<Api>, identity: Identity, inputs: usize) -> Rc<Self> {
+        let longest_wait_when_forbidden = api.time_for(inputs * 3).max(LONGEST_WAIT);
+        let same_cluster = SameCluster::new(identity);
+        Rc::new(Self { api, same_cluster, discoveries: RefCell::default(), longest_wait_when_forbidden })
+    }
+}
+
+/// Which objects an input has.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Selection {
+    pub target: Target,
+    pub scope: Scope,
+    /// Whether it is the first of those that split the resource by namespace.
+    pub is_first: bool,
+}
+
+/// Sends what it hears to `events`, each with `tag`.
+pub struct Feed<T> {
+    pub source: Rc<Source>,
+    pub selection: Selection,
+    /// A send makes it list again. One that comes during a list or a wait is kept until then.
+    pub relist: watch::Receiver<()>,
+    pub tag: T,
+    pub events: mpsc::Sender<(T, Event)>,
+}
+
+impl<T: Copy> Feed<T> {
+    pub async fn run(self) {
+        let (seed, mut relist) = (RandomState::new().hash_one(()), self.relist.clone());
+        let mut watcher = Watcher::new(self.selection.is_first, self.source.longest_wait_when_forbidden, seed);
+        let mut request = Request::Resolve;
+        loop {
+            let (event, next) = watcher.step(self.carry_out(request, &mut relist).await);
+            if let Request::List(_) = next {
+                relist.mark_unchanged();
+            }
+            if let Some(event) = event {
+                self.send(event).await;
+            }
+            request = next;
+        }
+    }
+
+    async fn carry_out(&self, request: Request, relist: &mut watch::Receiver<()>) -> Response {
+        let outcome = match &request {
+            Request::Resolve => Box::pin(self.resolve()).await.map(Response::Resolved),
+            Request::List(served) => Box::pin(self.list(served)).await.map(Response::Listed),
+            Request::Watch(position) | Request::Resume(position) => tokio::select! {
+                biased;
+                Ok(()) = relist.changed() => Ok(Response::RelistWanted),
+                outcome = self.watch(position, matches!(request, Request::Resume(_))) => outcome,
+            },
+            Request::Wait(duration) => {
+                sleep(*duration).await;
+                Ok(Response::Waited)
+            }
+        };
+        outcome.unwrap_or_else(Response::Failed)
+    }
+
+    async fn resolve(&self) -> Result<Served, Failure> {
+        let Selection { target, is_first, .. } = &self.selection;
+        let shared = self.source.discoveries.borrow_mut().entry(target.clone()).or_default().clone();
+        let outcome = shared.run(async || discovery::resolve(&self.source.api, target).await).await;
+        // These answers stand for an empty list, so they too must come from the right cluster.
+        let means_empty = match &outcome {
+            Ok(served) => !served.follows_namespaces() && !is_first,
+            Err(failure) => matches!(failure, Failure::NotServed(_)),
+        };
+        if means_empty {
+            self.confirm_cluster().await?;
+        }
+        outcome
+    }
+
+    /// A consistent list, never one from a cache that may lag: keys are deleted on its word.
+    async fn list(&self, served: &Served) -> Result<u64, Failure> {
+        let (mut has_begun, mut token) = (false, String::new());
+        loop {
+            let reply = requests::page(&self.source.api, served, &self.selection.scope, &token).await?;
+            self.confirm_cluster().await?;
+            let page = requests::read_page(served, reply, async |piece| match piece {
+                Piece::Version(_) if std::mem::replace(&mut has_begun, true) => {}
+                Piece::Version(version) => self.send(Event::Init(version)).await,
+                Piece::Item(item) => self.send(Event::InitApply(item)).await,
+            });
+            let (version, next) = page.await?;
+            if next.is_empty() {
+                self.send(Event::InitDone).await;
+                return Ok(version);
+            }
+            token = next;
+        }
+    }
+
+    async fn watch(&self, position: &Position, is_resumed: bool) -> Result<Response, Failure> {
+        let reply = Box::pin(self.open_watch(position, is_resumed)).await?;
+        self.send(Event::Following).await;
+        let (opened, mut version) = (Instant::now(), position.version);
+        let failure = self.follow(&position.served, reply, &mut version).await.err();
+        Ok(Response::WatchEnded { version, lasted: opened.elapsed(), failure })
+    }
+
+    async fn open_watch(&self, from: &Position, is_resumed: bool) -> Result<Reply<'_>, Failure> {
+        let (api, scope) = (&self.source.api, &self.selection.scope);
+        let reply = requests::watch(api, &from.served, scope, from.version).await?;
+        self.confirm_cluster().await?;
+        // A watch from a version in the server's future is accepted, and stays silent.
+        if is_resumed && requests::current_version(api, &from.served, scope).await? < from.version {
+            return Err(Failure::Rewound);
+        }
+        Ok(reply)
+    }
+
+    async fn follow(&self, served: &Served, mut reply: Reply<'_>, version: &mut u64) -> Result<(), Failure> {
+        let mut frames = served.watch_frames();
+        while let Some(chunk) = reply.chunk().await? {
+            frames.push(&chunk);
+            while let Some(frame) = frames.next()? {
+                let (reached, event) = match served.change(frame)? {
+                    Change::Applied(item) => (item.version, Event::Apply(item)),
+                    Change::Deleted(item) => (item.version, Event::Delete(item)),
+                    Change::Bookmark(reached) => (reached, Event::Bookmark(reached)),
+                };
+                self.send(event).await;
+                *version = reached;
+            }
+        }
+        Ok(frames.finish()?)
+    }
+
+    async fn confirm_cluster(&self) -> Result<(), Failure> {
+        self.source.same_cluster.confirm(&self.source.api).await
+    }
+
+    async fn send(&self, event: Event) {
+        // The receiver goes only when this feed is about to.
+        let _ = self.events.send((self.tag, event)).await;
+    }
+}

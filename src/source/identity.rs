@@ -1,0 +1,95 @@
+//! Which cluster the API server belongs to. The uid of `kube-system` is its identity: that namespace
+//! is made with the cluster and cannot be deleted.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use serde_json::Value;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout};
+
+use super::api::Api;
+use super::codec::JSON;
+use super::failure::{Failure, malformed};
+use super::single_flight::SingleFlight;
+
+const MAX_REPLY_BYTES: usize = 4 << 20;
+/// How long the start waits for a first answer.
+const FIRST_PATIENCE: Duration = Duration::from_secs(3);
+/// A role that cannot read the identity is asked again this rarely, to spare the audit log.
+const FORBIDDEN_PERIOD: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Identity {
+    Uid(String),
+    /// The API server has not answered.
+    Unknown,
+    /// The role may neither list nor get the namespace.
+    Forbidden,
+    /// There is no such namespace, as in the first moments of a new cluster.
+    Missing,
+}
+
+impl Identity {
+    pub async fn read(api: &Api) -> Result<Self, Failure> {
+        // The roles of earlier releases have `list`. `get` is for a role that grants this alone.
+        for (url, pointer) in [
+            ("/api/v1/namespaces?fieldSelector=metadata.name%3Dkube-system", "/items/0/metadata/uid"),
+            ("/api/v1/namespaces/kube-system", "/metadata/uid"),
+        ] {
+            // Outside the rate limit, because replies that are already open wait for it.
+            let body = match api.get_at_once(url, JSON).await {
+                Ok(reply) => reply.whole(MAX_REPLY_BYTES).await?,
+                Err(failure) if failure.code() == Some(403) => continue,
+                Err(failure) if failure.code() == Some(404) => return Ok(Self::Missing),
+                Err(failure) => return Err(failure),
+            };
+            let reply: Value = serde_json::from_slice(&body).map_err(malformed)?;
+            let uid = reply.pointer(pointer).and_then(Value::as_str);
+            return Ok(uid.map_or(Self::Missing, |uid| Self::Uid(uid.to_owned())));
+        }
+        Ok(Self::Forbidden)
+    }
+
+    /// Does not wait long, and does not fail: the inputs report whatever is wrong.
+    pub async fn at_start(api: &Api) -> Self {
+        timeout(FIRST_PATIENCE, Self::read(api)).await.ok().and_then(Result::ok).unwrap_or(Self::Unknown)
+    }
+}
+
+/// Makes sure that everything that the inputs hear comes from one cluster.
+pub struct SameCluster {
+    expected: Identity,
+    found: watch::Sender<Identity>,
+    last_read: Cell<Instant>,
+    reading: SingleFlight<Identity>,
+}
+
+impl SameCluster {
+    pub fn new(expected: Identity) -> Self {
+        let found = watch::Sender::new(expected.clone());
+        Self { expected, found, last_read: Instant::now().into(), reading: SingleFlight::default() }
+    }
+
+    /// Called after a reply has begun and before it is believed, because any connection may reach another server.
+    pub async fn confirm(&self, api: &Api) -> Result<(), Failure> {
+        if self.expected == Identity::Forbidden && self.last_read.get().elapsed() < FORBIDDEN_PERIOD {
+            return Ok(());
+        }
+        let identity = self.reading.run(async || Identity::read(api).await).await?;
+        if identity != self.expected {
+            self.found.send_replace(identity);
+            return Err(Failure::OtherCluster);
+        }
+        self.last_read.set(Instant::now());
+        Ok(())
+    }
+
+    /// Waits until another identity is found.
+    pub async fn changed(&self) -> Identity {
+        let mut found = self.found.subscribe();
+        // It cannot fail, because the sender is this struct's.
+        let _ = found.wait_for(|found| *found != self.expected).await;
+        found.borrow().clone()
+    }
+}

@@ -1,0 +1,276 @@
+//! What is known of one input, which is a resource in a scope: which objects it has, how far it has
+//! got, and whether that is far enough to write from. It has no I/O or clock.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use super::event::Event;
+use super::failure::Failure;
+
+/// How long an input still counts as following while it opens its next watch.
+const PAUSE_GRACE: Duration = Duration::from_secs(2);
+/// Stands for a resource version that is not known, and so may be ahead of any.
+pub const UNKNOWN_VERSION: u64 = u64::MAX;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Phase {
+    /// Listing, or waiting for its turn to list or watch.
+    #[default]
+    Listing,
+    Following,
+    /// Between two watches, since this time.
+    Paused(Duration),
+    Failed(Failure),
+    NotServed,
+    Idle,
+}
+
+/// What an event does to the input's objects.
+pub enum Effect {
+    Nothing,
+    /// The event's object, with this id, is to be applied.
+    Apply(Rc<str>),
+    Delete(Vec<Rc<str>>),
+}
+
+/// A list that began after this instance took the lead is newer than all that any leader has written.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum FreshList {
+    #[default]
+    None,
+    Wanted,
+    Requested,
+    Applied,
+}
+
+/// A list that has not shown every object yet.
+struct List {
+    version: u64,
+    shown: usize,
+    /// The most objects that the input is known to have had at one time.
+    known_size: usize,
+    follows_broken_list: bool,
+    intake: Intake,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Intake {
+    All,
+    /// It has ignored a new object, to bound memory.
+    Some,
+    /// It then reached its end, so another list is needed.
+    Ended,
+}
+
+#[derive(Default)]
+pub struct Input {
+    phase: Phase,
+    /// Each object, with the number of the list that last showed it.
+    objects: HashMap<Rc<str>, u32>,
+    lists: u32,
+    unfinished: Option<List>,
+    is_listed: bool,
+    was_served: bool,
+    /// All its objects are at least as new as this resource version.
+    version: u64,
+    /// Earlier leaders have written from resource versions up to this one.
+    inherited: u64,
+    fresh_list: FreshList,
+}
+
+impl Input {
+    pub fn step(&mut self, event: &Event, now: Duration) -> Effect {
+        match event {
+            Event::Listing if self.fresh_list != FreshList::Applied => self.fresh_list = FreshList::Requested,
+            Event::Listing => {}
+            Event::Init(version) => self.start_list(*version),
+            Event::InitApply(item) => return self.show(&item.id()),
+            Event::InitDone => return self.finish_list(),
+            // Until a list has been taken in full, the watch that follows it proves nothing.
+            Event::Following if self.unfinished.is_some() => {}
+            Event::Following => self.phase = Phase::Following,
+            Event::Apply(item) => {
+                self.reach(item.version);
+                return Effect::Apply(self.remember(&item.id()));
+            }
+            Event::Delete(item) => {
+                self.reach(item.version);
+                return Effect::Delete(self.objects.remove_entry(&*item.id()).map(|(id, _)| id).into_iter().collect());
+            }
+            Event::Bookmark(version) => self.reach(*version),
+            Event::Paused if self.phase == Phase::Following => self.phase = Phase::Paused(now),
+            Event::Paused => {}
+            Event::Failed(failure) if failure.is_expiry() => self.phase = Phase::Listing,
+            Event::Failed(failure) => self.phase = Phase::Failed(failure.clone()),
+            Event::NotServed => return self.become_empty(Phase::NotServed),
+            Event::Idle => {
+                self.was_served = true;
+                return self.become_empty(Phase::Idle);
+            }
+        }
+        Effect::Nothing
+    }
+
+    /// Ends a pause that has lasted too long. Gives whether it did.
+    pub fn tick(&mut self, now: Duration) -> bool {
+        let is_over = matches!(self.phase, Phase::Paused(since) if now >= since + PAUSE_GRACE);
+        if is_over {
+            self.phase = Phase::Listing;
+        }
+        is_over
+    }
+
+    /// On taking the lead: earlier leaders have written from resource versions up to `version`.
+    pub fn inherit(&mut self, version: u64) {
+        // What another program wrote is recorded nowhere, so a term that ends early passes the doubt on.
+        if self.inherited != UNKNOWN_VERSION || self.fresh_list == FreshList::Applied {
+            self.inherited = version;
+        }
+        self.fresh_list = FreshList::None;
+    }
+
+    /// Gives whether a list must be asked for, which is once in a term for an input that is behind.
+    pub fn want_fresh_list(&mut self) -> bool {
+        let is_needed = self.is_behind() && self.fresh_list == FreshList::None;
+        if is_needed {
+            self.fresh_list = FreshList::Wanted;
+        }
+        is_needed
+    }
+
+    pub fn phase(&self) -> &Phase {
+        &self.phase
+    }
+
+    pub fn is_following(&self) -> bool {
+        matches!(self.phase, Phase::Following | Phase::Paused(_))
+    }
+
+    /// It has been listed to the end, at least once. A resource that is not served counts as empty.
+    pub fn is_listed(&self) -> bool {
+        self.is_listed
+    }
+
+    pub fn was_served(&self) -> bool {
+        self.was_served
+    }
+
+    pub fn has_unfinished_list(&self) -> bool {
+        self.unfinished.is_some()
+    }
+
+    /// A list has reached its end, but cannot be used.
+    pub fn needs_another_list(&self) -> bool {
+        self.unfinished.as_ref().is_some_and(|list| list.intake == Intake::Ended)
+    }
+
+    /// It may be older than the store, so writing from it could take a key backwards.
+    pub fn is_behind(&self) -> bool {
+        match self.phase {
+            _ if self.fresh_list == FreshList::Applied || self.lists == 0 => false,
+            Phase::Idle => false,
+            Phase::NotServed => self.inherited > 0,
+            _ => self.version < self.inherited,
+        }
+    }
+
+    /// No watch can ever show that it has caught up.
+    pub fn inherited_unknown_version(&self) -> bool {
+        self.inherited == UNKNOWN_VERSION
+    }
+
+    /// What to record with each write, for the next leader to inherit.
+    pub fn progress(&self) -> u64 {
+        let reached = self.version.max(self.unfinished.as_ref().map_or(0, |list| list.version));
+        match self.phase {
+            // The removal of a resource has no version.
+            Phase::NotServed => UNKNOWN_VERSION,
+            _ if self.is_behind() && !self.inherited_unknown_version() => reached.max(self.inherited),
+            _ => reached,
+        }
+    }
+
+    pub fn object_count(&self) -> usize {
+        self.objects.len()
+    }
+
+    fn start_list(&mut self, version: u64) {
+        if self.lists == 0 {
+            // There are no older objects, so each may be written as it arrives.
+            self.catch_up(version);
+        }
+        let broken = self.unfinished.take().filter(|list| list.intake != Intake::Ended);
+        let known_size = broken.as_ref().map_or(self.objects.len(), |list| list.known_size.max(list.shown));
+        let follows_broken_list = broken.is_some();
+        self.unfinished = Some(List { version, shown: 0, known_size, follows_broken_list, intake: Intake::All });
+        self.lists = self.lists.wrapping_add(1).max(1);
+        self.was_served = true;
+        if !self.is_following() {
+            self.phase = Phase::Listing;
+        }
+    }
+
+    fn show(&mut self, id: &str) -> Effect {
+        let Some(list) = &mut self.unfinished else { return Effect::Nothing };
+        list.shown += 1;
+        // Only a complete list can remove objects, so lists that keep breaking would pile them up.
+        let limit = list.known_size.max(list.shown) * 5 / 4 + 100;
+        if list.follows_broken_list && self.objects.len() >= limit && !self.objects.contains_key(id) {
+            list.intake = Intake::Some;
+            return Effect::Nothing;
+        }
+        Effect::Apply(self.remember(id))
+    }
+
+    fn finish_list(&mut self) -> Effect {
+        match self.unfinished.take() {
+            Some(list) if list.intake == Intake::All => {
+                self.is_listed = true;
+                self.catch_up(list.version);
+            }
+            Some(list) => {
+                self.phase = Phase::Listing;
+                self.unfinished = Some(List { intake: Intake::Ended, ..list });
+            }
+            None => return Effect::Nothing,
+        }
+        self.remove_unseen()
+    }
+
+    fn become_empty(&mut self, phase: Phase) -> Effect {
+        (self.phase, self.unfinished, self.is_listed) = (phase, None, true);
+        self.catch_up(0);
+        self.lists = self.lists.wrapping_add(1).max(1);
+        self.remove_unseen()
+    }
+
+    /// Not a running maximum: a restored API server starts again from a lower version.
+    fn catch_up(&mut self, version: u64) {
+        self.version = version;
+        if self.fresh_list == FreshList::Requested {
+            self.fresh_list = FreshList::Applied;
+        }
+    }
+
+    fn reach(&mut self, version: u64) {
+        match &mut self.unfinished {
+            Some(list) => list.version = version,
+            None => self.version = version,
+        }
+    }
+
+    fn remember(&mut self, id: &str) -> Rc<str> {
+        let id = self.objects.get_key_value(id).map_or_else(|| id.into(), |(id, _)| id.clone());
+        self.objects.insert(id.clone(), self.lists);
+        id
+    }
+
+    fn remove_unseen(&mut self) -> Effect {
+        let latest = self.lists;
+        let mut ids: Vec<_> = self.objects.extract_if(|_, list| *list != latest).map(|(id, _)| id).collect();
+        ids.sort_unstable();
+        Effect::Delete(ids)
+    }
+}

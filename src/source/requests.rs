@@ -1,0 +1,152 @@
+//! The requests that list and watch a resource.
+
+use std::hash::{BuildHasher, RandomState};
+use std::time::Duration;
+
+use prost::Message;
+
+use super::api::Api;
+use super::codec::{self, JsonList};
+use super::event::Item;
+use super::failure::{Failure, malformed};
+use super::resource::{Scope, Served, Target};
+use super::transport::Reply;
+use super::wire::{ListFrames, ListPiece};
+use super::{discovery, slim};
+
+/// Protobuf pages are decoded as they arrive, so their size costs ksr nothing. JSON pages are held whole.
+const PROTOBUF_PAGE: &str = "10000";
+const JSON_PAGE: &str = "500";
+const MAX_JSON_PAGE_BYTES: usize = 1 << 30;
+/// The server is asked to end each watch after this long or up to twice as long, so that they do not all end at once.
+const WATCH_SECONDS: u64 = 300;
+/// Without pings, only the end of a watch shows that its connection is alive.
+const WATCH_SECONDS_WITHOUT_PINGS: u64 = 30;
+const WATCH_OVERTIME: Duration = Duration::from_secs(6);
+
+#[derive(Clone, Copy, Debug)]
+pub enum Verb {
+    List,
+    Watch,
+}
+
+impl Verb {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::List => "list",
+            Self::Watch => "watch",
+        }
+    }
+}
+
+/// One page of a list. `token` is empty for the first.
+pub async fn page<'a>(api: &'a Api, served: &Served, scope: &Scope, token: &str) -> Result<Reply<'a>, Failure> {
+    let limit = if served.is_protobuf() { PROTOBUF_PAGE } else { JSON_PAGE };
+    request(api, served, scope, Verb::List, &served.url(scope, &[("limit", limit), ("continue", token)])).await
+}
+
+pub async fn watch<'a>(api: &'a Api, served: &Served, scope: &Scope, from: u64) -> Result<Reply<'a>, Failure> {
+    let seconds = match api.has_pings() {
+        true => WATCH_SECONDS + RandomState::new().hash_one(()) % WATCH_SECONDS,
+        false => WATCH_SECONDS_WITHOUT_PINGS,
+    };
+    let (from, timeout) = (from.to_string(), seconds.to_string());
+    let parameters =
+        [("watch", "1"), ("resourceVersion", &from), ("allowWatchBookmarks", "1"), ("timeoutSeconds", &timeout)];
+    let mut reply = request(api, served, scope, Verb::Watch, &served.url(scope, &parameters)).await?;
+    reply.patience = Duration::from_secs(seconds) + WATCH_OVERTIME;
+    Ok(reply)
+}
+
+/// The server's latest resource version.
+pub async fn current_version(api: &Api, served: &Served, scope: &Scope) -> Result<u64, Failure> {
+    // With a selector, the server might scan every object to fill a page of one.
+    let unselected = Scope { namespace: scope.namespace.clone(), ..Scope::default() };
+    let reply = request(api, served, scope, Verb::List, &served.url(&unselected, &[("limit", "1")])).await?;
+    Ok(read_page(served, reply, async |_| ()).await?.0)
+}
+
+/// Makes the request that a watcher would, and drops the answer. Gives whether the resource has namespaces.
+pub async fn try_access(api: &Api, target: &Target, scope: &Scope, verb: Verb) -> (bool, Result<(), Failure>) {
+    let (served, missing) = match discovery::resolve(api, target).await {
+        Ok(served) => (served, None),
+        // The server checks permission before it looks for the resource.
+        Err(missing @ Failure::NotServed(_)) => {
+            let namespaced = !matches!(target, Target::BuiltIn(kind) if !kind.namespaced);
+            let api_version = target.api_version("v1");
+            (Served { target: target.clone(), api_version, kind: String::new(), namespaced }, Some(missing))
+        }
+        Err(failure) => return (false, Err(failure)),
+    };
+    let reply = match verb {
+        Verb::List => request(api, &served, scope, verb, &served.url(scope, &[("limit", "1")])).await,
+        Verb::Watch => watch(api, &served, scope, 0).await,
+    };
+    match missing {
+        Some(missing) if !matches!(reply, Err(Failure::Forbidden { .. })) => (served.namespaced, Err(missing)),
+        _ => (served.namespaced, reply.map(drop)),
+    }
+}
+
+async fn request<'a>(
+    api: &'a Api,
+    served: &Served,
+    scope: &Scope,
+    verb: Verb,
+    url: &str,
+) -> Result<Reply<'a>, Failure> {
+    api.get(url, served.media_type()).await.map_err(|failure| match failure.code() {
+        Some(403) => Failure::Forbidden {
+            verb: verb.name(),
+            resource: served.target.to_string(),
+            place: match &scope.namespace {
+                Some(namespace) if served.namespaced => format!("in namespace {namespace}"),
+                _ => "across the cluster".to_owned(),
+            },
+        },
+        Some(404) => Failure::Setup(format!("the cluster does not serve {} at {}", served.target, served.api_version)),
+        _ => failure,
+    })
+}
+
+pub enum Piece {
+    /// Comes before the items.
+    Version(u64),
+    Item(Item),
+}
+
+/// Gives the page's resource version, and the token of the next page if there is one.
+pub async fn read_page(
+    served: &Served,
+    mut reply: Reply<'_>,
+    mut take: impl AsyncFnMut(Piece),
+) -> Result<(u64, String), Failure> {
+    if !served.is_protobuf() {
+        let body = reply.whole(MAX_JSON_PAGE_BYTES).await?;
+        let page: JsonList = serde_json::from_slice(&body).map_err(malformed)?;
+        let version = codec::version(&page.metadata.resource_version)?;
+        take(Piece::Version(version)).await;
+        for item in page.items.into_iter().flatten() {
+            take(Piece::Item(served.item(body.slice_ref(item.get().as_bytes()))?)).await;
+        }
+        return Ok((version, page.metadata.r#continue));
+    }
+    let (mut frames, mut metadata) = (ListFrames::default(), None);
+    while let Some(chunk) = reply.chunk().await? {
+        frames.push(&chunk);
+        while let Some(piece) = frames.next()? {
+            match piece {
+                ListPiece::Metadata(bytes) => {
+                    let list = slim::ListMeta::decode(bytes).map_err(malformed)?;
+                    let version = codec::version(&list.resource_version)?;
+                    metadata = Some((version, list.r#continue));
+                    take(Piece::Version(version)).await;
+                }
+                ListPiece::Item(bytes) if metadata.is_some() => take(Piece::Item(served.item(bytes)?)).await,
+                ListPiece::Item(_) => return Err(malformed("an item comes before the list's metadata")),
+            }
+        }
+    }
+    frames.finish()?;
+    metadata.ok_or_else(|| malformed("a list has no metadata"))
+}

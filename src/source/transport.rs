@@ -1,0 +1,180 @@
+//! Gets a request to the API server, with a deadline on every wait. After any failure the
+//! credentials are read again, so that replaced ones take effect.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{StatusCode, response};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use tokio::time::timeout;
+use tower::BoxError;
+
+use super::cluster::{Cluster, describe};
+use super::credentials::{Credentials, Protocol, Request};
+use super::failure::Failure;
+use super::pool::{Connection, Pool};
+use super::single_flight::SingleFlight;
+
+const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+/// For a reply to start or go on. The API server itself gives a list 60 s.
+const REPLY_PATIENCE: Duration = Duration::from_secs(90);
+
+pub struct Transport {
+    cluster: Cluster,
+    credentials: RefCell<Option<Rc<Credentials>>>,
+    address: RefCell<String>,
+    pool: Pool,
+    reading: SingleFlight<Rc<Credentials>>,
+    connecting: SingleFlight<()>,
+}
+
+/// The body of a reply.
+pub struct Reply<'a> {
+    transport: &'a Transport,
+    credentials: Rc<Credentials>,
+    connection: Rc<Connection>,
+    body: Incoming,
+    /// The longest that it may be silent.
+    pub patience: Duration,
+}
+
+impl Transport {
+    /// Checks the credentials' files, without contacting the server.
+    pub async fn new(cluster: Cluster) -> Result<Self, Failure> {
+        let transport = Self {
+            cluster,
+            credentials: RefCell::default(),
+            address: RefCell::default(),
+            pool: Pool::default(),
+            reading: SingleFlight::default(),
+            connecting: SingleFlight::default(),
+        };
+        transport.credentials().await?;
+        Ok(transport)
+    }
+
+    pub fn address(&self) -> String {
+        self.address.borrow().clone()
+    }
+
+    /// Whether a connection that has gone silent is found by pings.
+    pub fn has_pings(&self) -> bool {
+        self.pool.protocol() == Some(Protocol::Http2)
+    }
+
+    /// Until there is a connection with room for a request.
+    pub async fn connect(&self) -> Result<(), Failure> {
+        if self.pool.has_room() {
+            return Ok(());
+        }
+        let attempt = async || {
+            if self.pool.has_room() {
+                return Ok(());
+            }
+            let credentials = self.credentials().await?;
+            let open = async {
+                let (stream, protocol) = credentials.connect().await?;
+                self.pool.add(stream, protocol).await
+            };
+            self.within(CONNECT_PATIENCE, &credentials, None, open).await
+        };
+        self.connecting.run(attempt).await
+    }
+
+    pub async fn send(&self, request: Request) -> Result<(response::Parts, Reply<'_>), Failure> {
+        let credentials = self.credentials().await?;
+        let signed = match timeout(REPLY_PATIENCE, credentials.sign(request)).await {
+            Ok(signed) => signed.map_err(|error| describe(&*error)),
+            Err(_) => Err("the credential plugin gave no answer; run kubectl to see why".to_owned()),
+        };
+        let request = signed.map_err(|why| {
+            self.expire(&credentials);
+            Failure::Credentials(format!("cannot log in to the API server: {why}"))
+        })?;
+        let connection = loop {
+            match self.pool.take() {
+                Some(connection) => break connection,
+                None => self.connect().await?,
+            }
+        };
+        // A login for one server must never go to another.
+        if credentials.address != self.address() {
+            return Err(Failure::Unreachable { address: credentials.address.clone(), why: "it has moved".to_owned() });
+        }
+        let response = self.within(REPLY_PATIENCE, &credentials, Some(&connection), connection.send(request)).await?;
+        let (head, body) = response.into_parts();
+        if head.status == StatusCode::UNAUTHORIZED {
+            self.expire(&credentials);
+            // A client certificate belongs to its connection.
+            self.pool.retire(&connection);
+        }
+        Ok((head, Reply { transport: self, credentials, connection, body, patience: REPLY_PATIENCE }))
+    }
+
+    async fn credentials(&self) -> Result<Rc<Credentials>, Failure> {
+        let current = || self.credentials.borrow().clone();
+        if let Some(credentials) = current() {
+            return Ok(credentials);
+        }
+        let read = async || {
+            if let Some(credentials) = current() {
+                return Ok(credentials);
+            }
+            let credentials = Rc::new(self.cluster.credentials().await.map_err(Failure::Credentials)?);
+            if self.address.replace(credentials.address.clone()) != credentials.address {
+                self.pool.retire_all();
+            }
+            self.credentials.replace(Some(credentials.clone()));
+            Ok(credentials)
+        };
+        self.reading.run(read).await
+    }
+
+    /// Many requests fail at once, and only the first of them has the credentials read again.
+    fn expire(&self, used: &Rc<Credentials>) {
+        self.credentials.borrow_mut().take_if(|current| Rc::ptr_eq(current, used));
+    }
+
+    async fn within<T>(
+        &self,
+        patience: Duration,
+        credentials: &Rc<Credentials>,
+        connection: Option<&Rc<Connection>>,
+        work: impl Future<Output = Result<T, BoxError>>,
+    ) -> Result<T, Failure> {
+        let why = match timeout(patience, work).await {
+            Ok(Ok(value)) => return Ok(value),
+            Ok(Err(error)) => describe(&*error),
+            Err(_) => {
+                // A new connection may reach another server behind the same address.
+                connection.into_iter().for_each(|connection| self.pool.retire(connection));
+                format!("no answer for {} s", patience.as_secs())
+            }
+        };
+        self.expire(credentials);
+        Err(Failure::Unreachable { address: credentials.address.clone(), why })
+    }
+}
+
+impl Reply<'_> {
+    /// `None` at the end.
+    pub async fn chunk(&mut self) -> Result<Option<Bytes>, Failure> {
+        let frame = async { Ok(self.body.frame().await.transpose()?) };
+        let frame = self.transport.within(self.patience, &self.credentials, Some(&self.connection), frame).await?;
+        Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
+    }
+
+    pub async fn whole(mut self, limit: usize) -> Result<Bytes, Failure> {
+        let mut all = Vec::new();
+        while let Some(chunk) = self.chunk().await? {
+            if all.len() + chunk.len() > limit {
+                return Err(Failure::Malformed(format!("it is larger than {limit} bytes")));
+            }
+            all.extend_from_slice(&chunk);
+        }
+        Ok(all.into())
+    }
+}
