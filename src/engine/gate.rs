@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use super::dependencies::{Dependencies, Overview, is_listed};
 use super::problems::Problems;
 use crate::keyspace::{Layout, owner_record, split_owner_record};
-use crate::ledger::{Cause, Change, Difference, Ledger, Stage, Verdict};
+use crate::ledger::{Change, Difference, Ledger, Stage, Verdict};
 use crate::reflector::Index;
 use crate::source::Input;
 
@@ -51,7 +51,7 @@ impl Gate<'_> {
             if !self.inputs_allow(&ids, need) {
                 return Verdict::Hold;
             }
-            if self.is_kept(difference, &ids) {
+            if self.is_kept(difference.key, &ids) {
                 return Verdict::Keep;
             }
         }
@@ -72,7 +72,7 @@ impl Gate<'_> {
         if !self.inputs_allow(&[id.to_owned()], if is_delete { Need::Listed } else { Need::NotBehind }) {
             return Verdict::Hold;
         }
-        if self.problems.keeper(id).is_some() && (is_delete || difference.cause != Cause::Drift) {
+        if self.problems.keeper(id).is_some() {
             return Verdict::Keep;
         }
         // The record goes last, for the same reason that it is written first.
@@ -114,10 +114,8 @@ impl Gate<'_> {
     }
 
     /// Whether the key may hold the last good value of an object that now fails.
-    fn is_kept(&self, difference: &Difference, ids: &[String]) -> bool {
+    fn is_kept(&self, key: &[u8], ids: &[String]) -> bool {
         let Some(keeper) = ids.iter().filter_map(|id| self.problems.keeper(id)).min() else { return false };
-        // The key held the wanted value until a moment ago, so that is the last good one.
-        let is_repair = difference.cause == Cause::Drift && difference.change != Change::Delete;
-        !is_repair && self.index.givers(difference.key).first().is_none_or(|winner| keeper <= *winner)
+        self.index.givers(key).first().is_none_or(|winner| keeper < *winner)
     }
 }

@@ -52,8 +52,6 @@ impl Picture {
 
 pub struct Facts {
     pub finding: Finding,
-    /// The reflector's prefix has been read in this term.
-    pub is_read: bool,
     pub is_following: bool,
     pub was_served: bool,
     pub skipped_objects: usize,
@@ -126,8 +124,9 @@ impl Markers {
             live: match facts.finding {
                 _ if !facts.is_following => Wish::Delete,
                 Finding::Whole => Wish::Put(()),
-                _ if !facts.is_read => Wish::Leave,
-                _ => Wish::Delete,
+                Finding::Gaps | Finding::Damage => Wish::Delete,
+                // All inputs are following, so whatever a key waits for is about to come.
+                Finding::Looking | Finding::NothingMore => self.wishes.live,
             },
             resource: if facts.was_served && reflector.tenure != Tenure::Fixed { Wish::Put(()) } else { Wish::Leave },
         };
@@ -159,7 +158,7 @@ impl Markers {
         let live = Live { leader: signature.leader.clone(), since_unix_ms: signature.since_unix_ms };
         let live = self.encoding.encode(&live).ok().filter(|_| self.wishes.live == Wish::Put(()));
         let resource = (self.wishes.resource == Wish::Put(())).then(|| reflector.target().to_string().into_bytes());
-        // `live` is first, so that where the two are written apart, `live` never outlasts `complete`.
+        // In case they land apart: `live` comes after `complete`, and goes before it.
         let order = if live.is_some() {
             [(RESOURCE, resource), (COMPLETE, complete), (LIVE, live)]
         } else {
@@ -169,6 +168,5 @@ impl Markers {
             self.ledger.want(&key.as_bytes().into(), value.map(Into::into), Cause::Change);
         }
         self.ledger.reconsider(Stage::Kept);
-        self.ledger.reconsider(Stage::Queued);
     }
 }

@@ -24,6 +24,8 @@ mod reflections;
 mod report;
 mod run;
 mod session;
+#[cfg(test)]
+mod simulation;
 mod term;
 
 pub use feeds::Feeds;

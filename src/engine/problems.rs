@@ -51,6 +51,10 @@ impl Problems {
         self.unseen.remove(name).is_some()
     }
 
+    pub fn is_unseen(&self, name: &ObjectName) -> bool {
+        self.unseen.contains_key(name)
+    }
+
     pub fn keeps_any_keys(&self) -> bool {
         !self.unseen.is_empty()
     }

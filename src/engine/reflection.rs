@@ -106,6 +106,11 @@ impl Reflection {
                 if self.problems.failed(&giver, item.version, heard, &why) {
                     journal.not_stored(&self.reflector.name, &giver.name.id, &why);
                 }
+                if self.problems.is_unseen(&giver.name) {
+                    // What the index has may be older than etcd. The gate keeps the stored keys instead.
+                    self.index.delete(&giver.name, &mut self.changes);
+                    self.want_changes(&giver.name, cause);
+                }
             }
         }
     }
@@ -115,8 +120,20 @@ impl Reflection {
         self.take_changes(name, cause, journal);
     }
 
+    /// After an object has been converted, or has gone.
     fn take_changes(&mut self, name: &ObjectName, cause: Cause, journal: &mut Journal) {
-        let Changes { values, given, released, lost } = &mut self.changes;
+        self.want_changes(name, cause);
+        let lost = std::mem::take(&mut self.changes.lost).join("; ");
+        if self.problems.lost(name, &lost) {
+            journal.lossy(&self.reflector.name, &name.id, &lost);
+        }
+        if self.problems.cease_failing(name) {
+            self.reconsider(Stage::Kept);
+        }
+    }
+
+    fn want_changes(&mut self, name: &ObjectName, cause: Cause) {
+        let Changes { values, given, released, .. } = &mut self.changes;
         for (key, value) in values.drain(..) {
             self.objects.want(&key, value, cause);
         }
@@ -126,13 +143,6 @@ impl Reflection {
             let Some(owners) = &mut self.owners else { continue };
             let record: Key = owner_record(&String::from_utf8_lossy(&key), &name.id).as_bytes().into();
             owners.want(&record, value, cause);
-        }
-        let lost = std::mem::take(lost).join("; ");
-        if self.problems.lost(name, &lost) {
-            journal.lossy(&self.reflector.name, &name.id, &lost);
-        }
-        if self.problems.cease_failing(name) {
-            self.reconsider(Stage::Kept);
         }
     }
 
@@ -212,7 +222,6 @@ impl Reflection {
     pub(super) fn update_markers(&mut self, signature: &Signature) {
         let facts = Facts {
             finding: self.finding(),
-            is_read: self.is_read(),
             is_following: self.overview.all_following,
             was_served: self.overview.any_served,
             skipped_objects: self.skipped_objects(),

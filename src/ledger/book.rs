@@ -154,6 +154,11 @@ impl Ledger {
         self.disputes.keys()
     }
 
+    #[cfg(test)]
+    pub fn slot_count(&self) -> usize {
+        self.slots.len()
+    }
+
     /// Finds or makes a slot, and gives the copy of its key that the ledger holds.
     pub(super) fn slot(&mut self, key: &[u8], new_key: impl FnOnce() -> Key) -> (Key, &mut Slot) {
         let key = self.slots.get_key_value(key).map(|(key, _)| key.clone()).unwrap_or_else(|| {

@@ -9,7 +9,6 @@ use crate::keyspace::{Key, Value};
 pub struct Difference<'a> {
     pub key: &'a [u8],
     pub change: Change,
-    pub cause: Cause,
 }
 
 /// What to do about a difference. Any but `Write` stands until the key changes or is reconsidered.
@@ -58,7 +57,7 @@ impl Ledger {
         {
             let slot = &self.slots[&key];
             let State::Waiting(_, cause) = slot.state else { unreachable!("an unreviewed key is waiting") };
-            let verdict = judge(&Difference { key: &key, change: slot.change(), cause });
+            let verdict = judge(&Difference { key: &key, change: slot.change() });
             if cause == Cause::Drift && verdict != Verdict::Keep {
                 self.drift.count += 1;
                 self.drift.latest = Some(key.clone());

@@ -20,3 +20,5 @@ pub use custom::check_prefix as check_custom_prefix;
 pub use definition::{Reflector, Tenure, homes};
 pub use index::{Changes, Giver, Index, ObjectName};
 pub use registry::{every_built_in, reflectors};
+#[cfg(test)]
+pub use {definition::Resource, per_object::Converted, per_object::per_object};

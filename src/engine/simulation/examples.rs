@@ -1,0 +1,140 @@
+//! Single histories, written out, for cases that the random ones are too small to reach.
+
+use std::time::Duration;
+
+use super::cluster::{Name, Object};
+use super::instance::engine;
+use super::reflectors::{Shape, value};
+use crate::engine::machine::{Action, Engine, Event, StoreEvent};
+use crate::engine::reflection::Folder;
+use crate::etcd::{Observation, Observed};
+use crate::leader::{Operation, Standing};
+use crate::source::{self, Event::*, Input, Item, UNKNOWN_VERSION};
+
+/// An engine whose writes all land at once.
+struct Bench {
+    engine: Engine,
+    revision: i64,
+    relists: usize,
+}
+
+/// A put with the version in its value, or a delete.
+type Written = Vec<(String, Option<u8>)>;
+
+impl Bench {
+    fn leading(shape: Shape, is_split: bool, stored: &[(&str, u64)]) -> Self {
+        let mut bench = Self { engine: engine(&[shape.reflector(is_split)], "only"), revision: 1, relists: 0 };
+        let lead = Standing::Leader { endpoint: String::new(), progress: [].into(), since_unix_ms: 0 };
+        bench.step(Event::Standing(lead));
+        for (id, _) in bench.engine.reflections.folders() {
+            let observed = |(key, version): &(&str, u64)| Observed {
+                key: (*key).into(),
+                value: Some(value([*version])),
+                revision: 1,
+            };
+            let keys = stored.iter().filter(|_| id.folder == Folder::Objects).map(observed).collect();
+            for observation in [Observation::ReadStarted(1), Observation::Keys(keys), Observation::ReadFinished] {
+                bench.step(Event::Store(StoreEvent::Observed(id, observation)));
+            }
+        }
+        bench
+    }
+
+    fn hear(&mut self, input: usize, events: impl IntoIterator<Item = source::Event>) -> Written {
+        events.into_iter().flat_map(|event| self.step(Event::Cluster(input, event))).collect()
+    }
+
+    /// Gives what it makes the engine write under the reflector's prefix.
+    fn step(&mut self, event: Event) -> Written {
+        let (prefix, mut written) = (self.engine.reflections.all[0].reflector.prefix.clone(), Vec::new());
+        for action in self.engine.step(Duration::ZERO, [event]) {
+            let Action::Write(transaction) = action else {
+                self.relists += 1;
+                continue;
+            };
+            for operation in transaction.operations {
+                let (key, version) = match operation {
+                    Operation::Put(key, value) => (key, value.first().copied()),
+                    Operation::Delete(key) => (key, None),
+                    _ => continue,
+                };
+                written
+                    .extend(String::from_utf8(key).unwrap().strip_prefix(&prefix).map(|key| (key.to_owned(), version)));
+            }
+            self.revision += 1;
+            written.extend(self.step(Event::Store(StoreEvent::Written(transaction.lane, Ok(self.revision)))));
+        }
+        written
+    }
+
+    fn objects(&self) -> usize {
+        self.engine.reflections.inputs()[0].object_count()
+    }
+}
+
+fn pod(namespace: &'static str, name: impl ToString, version: u64) -> Item {
+    let name = Name { resource: "pods", namespace, name: name.to_string().leak() };
+    name.item(version, Some(Object { name, created: version as i64, version, place: 1, is_broken: false }))
+}
+
+#[test]
+fn the_loser_of_a_clash_does_not_overwrite_the_winner_during_a_list() {
+    let mut bench = Bench::leading(Shape::Free, false, &[("k1", 1)]);
+    assert!(bench.hear(0, [Init(2), InitApply(pod("a", "a-young", 2))]).is_empty());
+    assert!(bench.hear(0, [InitApply(pod("a", "z-old", 1)), InitDone, Following]).is_empty());
+    assert!(bench.engine.states().all(|state| state.is_ready()));
+
+    assert_eq!(bench.hear(0, [Delete(pod("a", "z-old", 3))]), [("k1".to_owned(), Some(2))]);
+}
+
+#[test]
+fn one_namespace_that_cannot_be_listed_stops_its_own_sweep_but_not_the_others_deletes() {
+    let mut bench = Bench::leading(Shape::Plain, true, &[("a/listed", 1), ("b/unlisted", 1)]);
+    let written = bench.hear(0, [Init(1), InitApply(pod("a", "listed", 1)), InitDone, Delete(pod("a", "listed", 2))]);
+    assert_eq!(written, [("a/listed".to_owned(), None)]);
+    assert!(bench.step(Event::Tick).is_empty());
+}
+
+#[test]
+fn a_term_that_ends_before_catching_up_passes_on_what_it_inherited() {
+    let mut input = Input::default();
+    let list = |input: &mut Input, version| {
+        [Listing, Init(version), InitDone].iter().for_each(|event| drop(input.step(event, Duration::ZERO)));
+    };
+    list(&mut input, 5);
+    input.inherit(UNKNOWN_VERSION);
+    input.inherit(0);
+    assert!(input.is_behind());
+    list(&mut input, 6);
+    input.inherit(6);
+    assert!(!input.is_behind());
+}
+
+#[test]
+fn lists_that_keep_breaking_while_pods_come_and_go_do_not_pile_up_objects() {
+    let mut bench = Bench::leading(Shape::Plain, false, &[]);
+    let list = |first: usize, count| {
+        [Init(1)].into_iter().chain((first..first + count).map(|name| InitApply(pod("a", name, 1))))
+    };
+    for round in 0..20 {
+        bench.hear(0, list(round * 400, 200));
+        assert!(bench.objects() <= 400, "{} objects after {round} lists", bench.objects());
+    }
+
+    // A list that had to ignore some is not the cluster, so nothing may be concluded from it.
+    bench.hear(0, list(10_000, 400).chain([InitDone, Following]));
+    assert!(bench.relists == 1 && !bench.engine.states().all(|state| state.is_ready()));
+    bench.hear(0, list(10_000, 400).chain([InitDone, Following]));
+    assert!(bench.objects() == 400 && bench.engine.states().all(|state| state.is_ready()));
+    assert_eq!(bench.engine.reflections.all[0].objects.stored_count(), 400);
+}
+
+#[test]
+fn an_input_that_waits_long_for_its_next_watch_is_not_following() {
+    let mut bench = Bench::leading(Shape::Plain, false, &[]);
+    bench.hear(0, [Init(1), InitDone, Following, Paused]);
+    bench.engine.step(Duration::from_secs(1), [Event::Tick]);
+    assert!(bench.engine.follows_anything());
+    bench.engine.step(Duration::from_secs(2), [Event::Tick]);
+    assert!(!bench.engine.follows_anything() && !bench.engine.states().all(|state| state.is_ready()));
+}

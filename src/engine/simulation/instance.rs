@@ -1,0 +1,119 @@
+//! One process: a real engine, with stand-ins for the tasks that `run.rs` puts around it.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use prometheus::{HistogramOpts, HistogramVec};
+
+use super::feed::Feed;
+use super::store::{Mirror, Store};
+use crate::config::Encoding;
+use crate::engine::machine::{Action, Engine, Event, Options, StoreEvent};
+use crate::engine::reflections::{FolderId, Reflections};
+use crate::engine::term::Transaction;
+use crate::leader::{Error, Standing};
+use crate::reflector::Reflector;
+
+pub struct Instance {
+    /// Tells it from earlier processes, whose leases may still be alive.
+    pub process: u64,
+    pub engine: Engine,
+    pub feeds: Vec<Feed>,
+    /// What the engine has yet to take in.
+    pub inbox: Vec<Event>,
+    pub session: Option<Session>,
+    is_standby: bool,
+}
+
+pub struct Session {
+    pub fence: u64,
+    pub mirrors: Vec<(FolderId, String, Mirror)>,
+    pub writes: Vec<InFlight>,
+}
+
+pub struct InFlight {
+    pub fence: u64,
+    pub transaction: Transaction,
+    /// Known once etcd has dealt with it.
+    pub outcome: Option<Result<i64, Error>>,
+}
+
+pub fn engine(reflectors: &[Rc<Reflector>], name: &str) -> Engine {
+    let commit_seconds = HistogramVec::new(HistogramOpts::new("h", "h").buckets(vec![1.0]), &["reflector"]).unwrap();
+    let options = Options { instance: name.to_owned(), writes_per_second: None, commit_seconds };
+    Engine::new(Reflections::new(reflectors, Encoding::Protobuf), options)
+}
+
+impl Instance {
+    pub fn new(reflectors: &[Rc<Reflector>], process: u64) -> Self {
+        let engine = engine(reflectors, &process.to_string());
+        let feeds = engine.reflections.selections().iter().map(|each| Feed::new(each.clone(), process)).collect();
+        Self { process, engine, feeds, inbox: Vec::new(), session: None, is_standby: false }
+    }
+
+    /// Lets the engine take in its inbox. Gives the writes that are cut off if that ends its term.
+    pub fn step(&mut self, now: Duration) -> Vec<InFlight> {
+        let mut cut_off = Vec::new();
+        for action in self.engine.step(now, std::mem::take(&mut self.inbox)) {
+            match action {
+                Action::Relist(input) => self.feeds[input].is_relist_wanted = true,
+                Action::ReadAgain => self.read_again(),
+                Action::Write(transaction) => {
+                    let session = self.session.as_mut().expect("promise 6: it writes without having the lead");
+                    session.writes.push(InFlight { fence: session.fence, transaction, outcome: None });
+                }
+                Action::EndTerm(error) => cut_off = self.disconnect(error),
+            }
+        }
+        cut_off
+    }
+
+    pub fn read_again(&mut self) {
+        for (.., mirror) in self.session.iter_mut().flat_map(|session| &mut session.mirrors) {
+            *mirror = Mirror::default();
+        }
+    }
+
+    /// Gives its writes, which may yet land.
+    pub fn disconnect(&mut self, error: Error) -> Vec<InFlight> {
+        self.is_standby = false;
+        self.inbox.retain(|event| !matches!(event, Event::Store(_)));
+        self.inbox.push(Event::Standing(Standing::Disconnected(error)));
+        self.session.take().map(|session| session.writes).unwrap_or_default()
+    }
+
+    /// Takes the lead if it is free or its own, and else stands by. Gives whether that is news.
+    pub fn campaign(&mut self, store: &mut Store, now: Duration) -> bool {
+        let endpoint = String::new();
+        let standing = match store.leader {
+            _ if self.session.is_some() => return false,
+            Some(other) if other != self.process => {
+                if std::mem::replace(&mut self.is_standby, true) {
+                    return false;
+                }
+                Standing::Standby { endpoint, leader: other.to_string(), leader_is_ksr: true }
+            }
+            _ => {
+                (store.leader, store.fence) = (Some(self.process), store.fence + 1);
+                store.commit([]);
+                let folders = self.engine.reflections.folders().into_iter();
+                let mirrors = folders.map(|(id, prefix)| (id, prefix, Mirror::default())).collect();
+                self.session = Some(Session { fence: store.fence, mirrors, writes: Vec::new() });
+                let progress = store.progress(&self.engine.reflections.all[0].reflector.home.all_progress());
+                Standing::Leader { endpoint, progress, since_unix_ms: now.as_millis() as i64 }
+            }
+        };
+        self.inbox.push(Event::Standing(standing));
+        true
+    }
+
+    /// Gives whether the mirror had anything to tell.
+    pub fn hear_store(&mut self, mirror: usize, store: &Store) -> bool {
+        let Some(session) = &mut self.session else { return false };
+        let count = session.mirrors.len();
+        let (id, prefix, mirror) = &mut session.mirrors[mirror % count];
+        let Some(observation) = mirror.next(store, prefix) else { return false };
+        self.inbox.push(Event::Store(StoreEvent::Observed(*id, observation)));
+        true
+    }
+}

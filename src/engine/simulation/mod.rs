@@ -1,0 +1,50 @@
+//! Drives two whole engines through seeded histories, with no servers and a fake clock, and checks
+//! the promises of `docs/guarantees.md` on every write and whenever things have settled.
+//!
+//! `KSR_SEED=17 cargo test --lib simulation -- --nocapture` replays one history and prints it.
+//! `KSR_HISTORIES` runs more of them.
+//!
+//! The election, the fence and the claims are I/O, so they are modelled here and tested on real servers.
+
+mod cluster;
+mod examples;
+mod feed;
+mod history;
+mod instance;
+mod oracle;
+mod reflectors;
+mod store;
+
+use history::History;
+
+const HISTORIES: u64 = 4000;
+
+/// Names the seed when a check fails.
+struct Seed(u64);
+
+impl Drop for Seed {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("replay this history with KSR_SEED={}", self.0);
+        }
+    }
+}
+
+#[test]
+fn the_promises_hold_in_every_history() {
+    if let Ok(seed) = std::env::var("KSR_SEED") {
+        return History::new(seed.parse().unwrap(), true).run();
+    }
+    let histories = std::env::var("KSR_HISTORIES").map_or(HISTORIES, |count| count.parse().unwrap());
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    std::thread::scope(|scope| {
+        for first in 0..threads as u64 {
+            scope.spawn(move || {
+                for seed in (first..histories).step_by(threads) {
+                    let _seed = Seed(seed);
+                    History::new(seed, false).run();
+                }
+            });
+        }
+    });
+}

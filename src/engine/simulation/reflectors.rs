@@ -1,0 +1,132 @@
+//! A reflector of each shape. A value lists the versions of the objects that it was made from.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use super::cluster::{NAMESPACES, Object, RESOURCES};
+use crate::config::Namespaces;
+use crate::keyspace::{Home, Layout, split_id};
+use crate::reflector::{Changes, Converted, Giver, Index, ObjectName, Reflector, Resource, Tenure, per_object};
+use crate::source::Target;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Shape {
+    Plain,
+    ByNode,
+    /// No markers, and keys that can clash.
+    Sfc,
+    /// Keys that clash often, and owner records.
+    Free,
+    /// A key for each namespace, made from the objects of both resources.
+    Join,
+    /// Of the second resource.
+    Policies,
+}
+
+impl Shape {
+    pub const ALL: [Self; 6] = [Self::Plain, Self::ByNode, Self::Sfc, Self::Free, Self::Join, Self::Policies];
+
+    pub fn resources(self) -> &'static [&'static str] {
+        match self {
+            Self::Join => &RESOURCES,
+            Self::Policies => &RESOURCES[1..],
+            _ => &RESOURCES[..1],
+        }
+    }
+
+    pub fn fails_on(self, object: &Object) -> bool {
+        object.is_broken && self != Self::Join
+    }
+
+    pub fn key(self, object: &Object) -> Option<String> {
+        let (namespace, name) = (object.name.namespace, object.name.name);
+        match self {
+            _ if !self.resources().contains(&object.name.resource) || self.fails_on(object) => None,
+            Self::Join => Some(namespace.to_owned()),
+            Self::ByNode | Self::Sfc | Self::Free if object.place == 0 => None,
+            Self::ByNode => Some(Layout::key_by_node(&object.place.to_string(), namespace, name)),
+            Self::Free => Some(format!("k{}", object.place)),
+            _ => self.layout().key(namespace, name),
+        }
+    }
+
+    fn layout(self) -> Layout {
+        match self {
+            Self::Plain => Layout::Plain,
+            Self::ByNode => Layout::ByNode,
+            Self::Sfc => Layout::Sfc,
+            Self::Free | Self::Join => Layout::Free,
+            Self::Policies => Layout::Contiv,
+        }
+    }
+
+    /// With an input for each namespace, or one for all.
+    pub fn reflector(self, is_split: bool) -> Rc<Reflector> {
+        let (name, home) = (format!("{self:?}"), Home::v1("/ksr", "sim").unwrap());
+        let include = if is_split { NAMESPACES.map(str::to_owned).to_vec() } else { Vec::new() };
+        let namespaces = Namespaces { include, exclude: Vec::new() };
+        let resource = |plural: &&str| Resource {
+            target: Target::Named { group: "sim".to_owned(), plural: (*plural).to_owned(), version: None },
+            scopes: namespaces.scopes("", ""),
+        };
+        let convert = move |object: &dyn Any| match object.downcast_ref::<Object>().unwrap() {
+            object if self.fails_on(object) => Err("it is broken".to_owned()),
+            object => {
+                let entry = self.key(object).map(|key| (key, value([object.version])));
+                Ok(Converted { entries: entry.into_iter().collect(), lost: Vec::new() })
+            }
+        };
+        Rc::new(Reflector {
+            resources: self.resources().iter().map(resource).collect(),
+            new_index: match self {
+                Self::Join => Box::new(|| Box::new(Join::default())),
+                _ => per_object(self.layout(), convert),
+            },
+            prefix: home.objects(&name),
+            layout: self.layout(),
+            canonical: None,
+            markers: (self != Self::Sfc).then(|| home.status(&name)),
+            owners: (self == Self::Free).then(|| home.owners(&name)),
+            tenure: Tenure::Fixed,
+            cleans_up_nodes: false,
+            is_on_by_default: true,
+            contiv_stats: None,
+            show: |_| Err(String::new()),
+            columns: &[],
+            home,
+            name,
+        })
+    }
+}
+
+pub fn value(versions: impl IntoIterator<Item = u64>) -> Vec<u8> {
+    let mut versions: Vec<_> = versions.into_iter().map(|version| version as u8).collect();
+    versions.sort_unstable();
+    versions
+}
+
+#[derive(Default)]
+struct Join(BTreeMap<ObjectName, u64>);
+
+impl Join {
+    fn touch(&self, name: &ObjectName, changes: &mut Changes) {
+        let namespace = split_id(&name.id).0;
+        let members = self.0.iter().filter(|(other, _)| split_id(&other.id).0 == namespace);
+        let value = Some(value(members.map(|(_, version)| *version))).filter(|value| !value.is_empty());
+        changes.values.push((namespace.as_bytes().into(), value.map(Into::into)));
+    }
+}
+
+impl Index for Join {
+    fn apply(&mut self, giver: &Giver, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
+        self.0.insert(giver.name.clone(), object.downcast_ref::<Object>().unwrap().version);
+        self.touch(&giver.name, changes);
+        Ok(())
+    }
+
+    fn delete(&mut self, name: &ObjectName, changes: &mut Changes) {
+        self.0.remove(name);
+        self.touch(name, changes);
+    }
+}

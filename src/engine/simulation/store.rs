@@ -1,0 +1,98 @@
+//! An etcd with its election, and a mirror of one of its prefixes.
+
+use std::collections::{BTreeMap, HashMap};
+
+use crate::etcd::{Observation, Observed};
+
+pub type Contents = BTreeMap<String, Vec<u8>>;
+
+#[derive(Default)]
+pub struct Store {
+    pub keys: Contents,
+    pub revision: i64,
+    /// Each change with its revision, since the last wipe.
+    log: Vec<(i64, String, Option<Vec<u8>>)>,
+    /// The process whose lease holds the lead.
+    pub leader: Option<u64>,
+    /// Changes with each term. A transaction from another cannot land.
+    pub fence: u64,
+}
+
+impl Store {
+    pub fn commit(&mut self, changes: impl IntoIterator<Item = (String, Option<Vec<u8>>)>) {
+        self.revision += 1;
+        for (key, value) in changes {
+            let old = match &value {
+                Some(value) => self.keys.insert(key.clone(), value.clone()),
+                None => self.keys.remove(&key),
+            };
+            if old.is_some() || value.is_some() {
+                self.log.push((self.revision, key, value));
+            }
+        }
+    }
+
+    pub fn under<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = (&'a str, &'a Vec<u8>)> {
+        self.keys.range(prefix.to_owned()..).map_while(move |(key, value)| Some((key.strip_prefix(prefix)?, value)))
+    }
+
+    pub fn end_lease(&mut self) {
+        (self.leader, self.fence) = (None, self.fence + 1);
+        let leased: Vec<_> =
+            self.keys.keys().filter(|key| key.ends_with("/live")).map(|key| (key.clone(), None)).collect();
+        self.commit(leased);
+    }
+
+    /// It comes back with these contents, and lower revisions.
+    pub fn replace(&mut self, keys: Contents) {
+        *self = Self { keys, fence: self.fence, ..Self::default() };
+        self.end_lease();
+    }
+
+    pub fn progress(&self, prefix: &str) -> HashMap<String, u64> {
+        let mut highest = HashMap::new();
+        for (key, value) in self.under(prefix) {
+            let folder = format!("{prefix}{}", key.trim_end_matches(|char| char != '/'));
+            let version = highest.entry(folder).or_default();
+            *version = str::from_utf8(value).unwrap().parse::<u64>().unwrap().max(*version);
+        }
+        highest
+    }
+}
+
+#[derive(Default)]
+pub struct Mirror {
+    /// What a read has yet to tell, last first.
+    unread: Vec<Observation>,
+    /// How much of the log it has told, once it has begun.
+    position: Option<usize>,
+}
+
+impl Mirror {
+    /// `None` when it has told everything.
+    pub fn next(&mut self, store: &Store, prefix: &str) -> Option<Observation> {
+        let Some(position) = &mut self.position else {
+            let revision = store.revision;
+            let page = |(key, value): (&str, &Vec<u8>)| {
+                Observation::Keys(vec![Observed { key: key.into(), value: Some(value.clone()), revision }])
+            };
+            self.unread = [Observation::ReadFinished].into_iter().chain(store.under(prefix).map(page)).collect();
+            self.position = Some(store.log.len());
+            return Some(Observation::ReadStarted(revision));
+        };
+        if let Some(observation) = self.unread.pop() {
+            return Some(observation);
+        }
+        while let Some((revision, key, value)) = store.log.get(*position) {
+            *position += 1;
+            if let Some(key) = key.strip_prefix(prefix) {
+                return Some(Observation::Keys(vec![Observed {
+                    key: key.into(),
+                    value: value.clone(),
+                    revision: *revision,
+                }]));
+            }
+        }
+        None
+    }
+}
