@@ -2,11 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use harness::objects::{namespace, namespaced};
 use harness::{Ksr, Relay, World, eventually};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use crate::kinds::{CLUSTERS, POD, stamp_in};
+use crate::kinds::{ANNEX_POD, CLUSTERS, NAMESPACES, POD, stamp_in};
 use crate::observer::{Observer, VICTIM};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,12 +24,13 @@ pub enum Fault {
     LeaderKilled,
     LeaderPaused,
     LeaderStopped,
+    PermissionLost,
 }
 
 use Fault::*;
 
 impl Fault {
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 13] = [
         Drift,
         EtcdRestart,
         EtcdWipe,
@@ -41,6 +43,7 @@ impl Fault {
         LeaderKilled,
         LeaderPaused,
         LeaderStopped,
+        PermissionLost,
     ];
 
     /// What is measured, and the promise in seconds if there is one.
@@ -53,11 +56,12 @@ impl Fault {
             EtcdSilent => ("etcd silent, with a change waiting", Some(4)),
             EtcdSilentIdle => ("etcd silent, idle; until replaced", Some(15)),
             ApiCut => ("API server cut off; from its return", None),
-            ApiSilent => ("API server silent", Some(45)),
+            ApiSilent => ("API server silent", Some(10)),
             ApiRestart => ("API server killed; from its return", None),
             LeaderKilled => ("leader killed", Some(6)),
             LeaderPaused => ("leader paused past its lease", Some(6)),
             LeaderStopped => ("leader sent SIGTERM", Some(1)),
+            PermissionLost => ("a namespace lost; a change in another", Some(1)),
         }
     }
 }
@@ -74,17 +78,54 @@ pub struct Rig {
     canary: u64,
 }
 
-fn launch(world: &World, to_etcd: &Relay, to_api: &Relay, args: &[&str]) -> Ksr {
+fn launch(world: &World, to_etcd: &Relay, to_api: &Relay) -> Ksr {
     let kubeconfig = world.api.kubeconfig_for(json!({"token": world.kube.token}), to_api.port);
     let launch = world.ksr().config("resources: {endpoints: true}").env("KSR_KUBECONFIG", kubeconfig);
-    launch.env("KSR_ETCD_ENDPOINTS", to_etcd.endpoint()).args(args).spawn()
+    launch.env("KSR_ETCD_ENDPOINTS", to_etcd.endpoint()).args(&["--schema", "contiv,v1"]).spawn()
 }
 
-const REPLICA: &[&str] = &["--schema", "contiv,v1"];
+const RBAC: &str = "rbac.authorization.k8s.io/v1";
+
+fn role_binding(namespace: &str) -> Value {
+    let subject = json!({"kind": "ServiceAccount", "namespace": NAMESPACES[0], "name": "survivor"});
+    namespaced(
+        RBAC,
+        "RoleBinding",
+        namespace,
+        "survivor",
+        json!({"roleRef": {"kind": "Role", "name": "survivor"}, "subjects": [subject]}),
+    )
+}
+
+/// With a list of namespaces, a Role in each, and the right to read nodes and the cluster's identity.
+async fn launch_survivor(world: &World, to_etcd: &Relay, to_api: &Relay) -> Ksr {
+    let rules = |resources: &[&str]| json!([{"apiGroups": ["*"], "resources": resources, "verbs": ["list", "watch"]}]);
+    world.kube.create(&namespaced("v1", "ServiceAccount", NAMESPACES[0], "survivor", json!({}))).await;
+    for namespace in NAMESPACES {
+        world.kube.create(&namespaced(RBAC, "Role", namespace, "survivor", json!({"rules": rules(&["*"])}))).await;
+        world.kube.create(&role_binding(namespace)).await;
+    }
+    let (metadata, subjects) = (json!({"name": "survivor"}), &role_binding("")["subjects"]);
+    for object in [
+        json!({"apiVersion": RBAC, "kind": "ClusterRole", "metadata": metadata, "rules": rules(&["nodes", "namespaces"])}),
+        json!({
+            "apiVersion": RBAC, "kind": "ClusterRoleBinding", "metadata": metadata, "subjects": subjects,
+            "roleRef": {"kind": "ClusterRole", "name": "survivor"},
+        }),
+    ] {
+        world.kube.create(&object).await;
+    }
+    let user = json!({"token": world.api.token(NAMESPACES[0], "survivor").await});
+    let config = format!("resources: {{endpoints: true, nodes: true}}\nnamespaces: {{include: {NAMESPACES:?}}}");
+    let launch = world.ksr().config(&config).env("KSR_KUBECONFIG", world.api.kubeconfig_for(user, to_api.port));
+    launch.env("KSR_ETCD_ENDPOINTS", to_etcd.endpoint()).args(&["--schema", "v1", "--cluster", CLUSTERS[1]]).spawn()
+}
 
 impl Rig {
     pub async fn start() -> Self {
         let world = World::start(env!("CARGO_BIN_EXE_ksr")).await;
+        world.kube.create(&namespace(NAMESPACES[1])).await;
+        world.kube.create(&ANNEX_POD.object("canary", 1)).await;
         for name in ["canary", VICTIM] {
             world.kube.create(&POD.object(name, 1)).await;
         }
@@ -92,8 +133,8 @@ impl Rig {
         for _ in 0..3 {
             to_etcd.push(Relay::to(world.etcd.port).await);
         }
-        let replicas = to_etcd[..2].iter().map(|relay| launch(&world, relay, &to_api, REPLICA)).collect();
-        let survivor = launch(&world, &to_etcd[2], &to_api, &["--schema", "v1", "--cluster", CLUSTERS[1]]);
+        let replicas = to_etcd[..2].iter().map(|relay| launch(&world, relay, &to_api)).collect();
+        let survivor = launch_survivor(&world, &to_etcd[2], &to_api).await;
         let mut observer = Observer::new(world.etcd.endpoint());
         observer.watch_afresh();
         Self { world, observer, survivor, replicas, to_etcd, to_api, canary: 1 }
@@ -108,6 +149,7 @@ impl Rig {
         let mut since = Instant::now();
         match fault {
             Drift => return self.spoil().await,
+            PermissionLost => return self.lose_namespace(outage).await,
             EtcdSilentIdle => {
                 let relay = &self.to_etcd[1 - leader];
                 let connections = relay.connections();
@@ -177,7 +219,7 @@ impl Rig {
     }
 
     fn replace(&mut self, index: usize) {
-        self.replicas[index] = launch(&self.world, &self.to_etcd[index], &self.to_api, REPLICA);
+        self.replicas[index] = launch(&self.world, &self.to_etcd[index], &self.to_api);
     }
 
     async fn change_canary(&mut self) {
@@ -187,14 +229,48 @@ impl Rig {
 
     async fn canary_arrives(&self, cluster: &str) {
         let (store, root) = (&self.world.store, format!("/ksr/v1/{cluster}/"));
-        let has_stamp = async || {
-            store.get(&format!("{root}pods/default/canary")).await.is_some_and(|kv| stamp_in(kv.value()) == self.canary)
-        };
         let is_whole = async || {
             let markers = store.keys(&format!("{root}status/")).await;
-            crate::kinds::KINDS.iter().all(|kind| markers.contains(&format!("{}/live", kind.plural)))
+            let mut kinds = crate::kinds::KINDS
+                .iter()
+                .filter(|kind| kind.prefixes().iter().any(|prefix| prefix.starts_with(&root)));
+            kinds.all(|kind| markers.contains(&format!("{}/live", kind.plural)))
         };
-        eventually("the canary's change lands, and all is whole", async || has_stamp().await && is_whole().await).await;
+        eventually("the canary's change lands, and all is whole", async || {
+            self.has_canary(cluster).await && is_whole().await
+        })
+        .await;
+    }
+
+    async fn has_canary(&self, cluster: &str) -> bool {
+        let stored = self.world.store.get(&format!("/ksr/v1/{cluster}/pods/default/canary")).await;
+        stored.is_some_and(|kv| stamp_in(kv.value()) == self.canary)
+    }
+
+    /// The survivor loses its second namespace and then its connection to etcd. The first must still flow.
+    async fn lose_namespace(&mut self, outage: Duration) -> Duration {
+        let binding = role_binding(NAMESPACES[1]);
+        self.world.kube.delete(&binding).await;
+        eventually("the survivor is forbidden", async || {
+            let (code, why) = self.survivor.get("/readyz").await;
+            if code == 200 {
+                // A watch that is open outlasts its permission.
+                self.to_api.reset();
+            }
+            why.contains("forbidden to")
+        })
+        .await;
+        self.change_canary().await;
+        eventually("the first namespace is followed again", async || self.has_canary(CLUSTERS[1]).await).await;
+
+        self.to_etcd[2].reset();
+        let since = Instant::now();
+        self.change_canary().await;
+        eventually("the canary's change lands", async || self.has_canary(CLUSTERS[1]).await).await;
+        let took = since.elapsed();
+        sleep(outage).await;
+        self.world.kube.create(&binding).await;
+        took
     }
 
     async fn spoil(&self) -> Duration {

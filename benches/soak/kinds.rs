@@ -9,6 +9,8 @@ use serde_json::{Value, json};
 
 /// The replicas write the first. The instance that is never killed writes the second.
 pub const CLUSTERS: [&str; 2] = ["default", "survivor"];
+/// The survivor lists these, and holds a Role in each. It can lose the second.
+pub const NAMESPACES: [&str; 2] = ["default", "annex"];
 const SFC: &str = "sfc-controller/v2/status/network-pod-to-node-map/";
 
 pub struct Kind {
@@ -24,8 +26,10 @@ fn label(stamp: &str) -> Value {
 }
 
 pub const POD: &Kind = &KINDS[0];
-pub const KINDS: [Kind; 7] = [
+pub const ANNEX_POD: &Kind = &KINDS[1];
+pub const KINDS: [Kind; 8] = [
     Kind { plural: "pods", contiv_folder: Some("pod"), base: |name| objects::pod("default", name), stamped: label },
+    Kind { plural: "pods", contiv_folder: Some("pod"), base: |name| objects::pod(NAMESPACES[1], name), stamped: label },
     Kind { plural: "namespaces", contiv_folder: Some("namespace"), base: objects::namespace, stamped: label },
     Kind {
         plural: "networkpolicies",
@@ -87,9 +91,11 @@ impl Kind {
     }
 
     pub fn prefixes(&self) -> Vec<String> {
-        let v1 = CLUSTERS.map(|cluster| format!("/ksr/v1/{cluster}/{}/", self.plural));
+        // A list of namespaces would hide most Namespace objects from the survivor.
+        let clusters = if self.plural == "namespaces" { &CLUSTERS[..1] } else { &CLUSTERS };
+        let v1 = clusters.iter().map(|cluster| format!("/ksr/v1/{cluster}/{}/", self.plural));
         let contiv = self.contiv_folder.map(|folder| format!("{CONTIV}k8s/{folder}/"));
-        v1.into_iter().chain(contiv).chain((self.plural == "pods").then(|| format!("{CONTIV}{SFC}"))).collect()
+        v1.chain(contiv).chain((self.plural == "pods").then(|| format!("{CONTIV}{SFC}"))).collect()
     }
 }
 
@@ -103,7 +109,7 @@ pub fn stamp_in(bytes: &[u8]) -> u64 {
 pub async fn compare(world: &World) -> (usize, Vec<String>) {
     let (mut wanted, mut stored, kube) = (BTreeMap::new(), BTreeMap::new(), world.api.new_client());
     for kind in &KINDS {
-        let path = objects::collection_path(&(kind.base)("any")).replace("/namespaces/default", "");
+        let path = objects::collection_path(&(kind.base)("any"));
         for object in kube.get(&path).await["items"].as_array().unwrap() {
             for key in kind.keys(object) {
                 let source = if key.contains(SFC) { &object["spec"]["nodeName"] } else { object };

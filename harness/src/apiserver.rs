@@ -114,7 +114,8 @@ impl ApiServer {
     /// A token of a service account that exists.
     pub async fn token(&self, namespace: &str, account: &str) -> String {
         let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token");
-        let reply = self.admin.send(Method::POST, &path, Some(&json!({"spec": {}}))).await.unwrap();
+        let a_day = json!({"spec": {"expirationSeconds": 86_400}});
+        let reply = self.admin.send(Method::POST, &path, Some(&a_day)).await.unwrap();
         reply["status"]["token"].as_str().unwrap().to_owned()
     }
 

@@ -6,9 +6,10 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{StatusCode, response};
+use http::{Response, StatusCode, response};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
+use tokio::time::error::Elapsed;
 use tokio::time::timeout;
 use tower::BoxError;
 
@@ -79,7 +80,7 @@ impl Transport {
                 let (stream, protocol) = credentials.connect().await?;
                 self.pool.add(stream, protocol).await
             };
-            self.within(CONNECT_PATIENCE, &credentials, None, open).await
+            self.judge(timeout(CONNECT_PATIENCE, open).await, CONNECT_PATIENCE, &credentials, None)
         };
         self.connecting.run(attempt).await
     }
@@ -94,17 +95,7 @@ impl Transport {
             self.expire(&credentials);
             Failure::Credentials(format!("cannot log in to the API server: {why}"))
         })?;
-        let connection = loop {
-            match self.pool.take() {
-                Some(connection) => break connection,
-                None => self.connect().await?,
-            }
-        };
-        // A login for one server must never go to another.
-        if credentials.address != self.address() {
-            return Err(Failure::Unreachable { address: credentials.address.clone(), why: "it has moved".to_owned() });
-        }
-        let response = self.within(REPLY_PATIENCE, &credentials, Some(&connection), connection.send(request)).await?;
+        let (connection, response) = self.exchange(request, &credentials).await?;
         let (head, body) = response.into_parts();
         if head.status == StatusCode::UNAUTHORIZED {
             self.expire(&credentials);
@@ -112,6 +103,37 @@ impl Transport {
             self.pool.retire(&connection);
         }
         Ok((head, Reply { transport: self, credentials, connection, body, patience: REPLY_PATIENCE }))
+    }
+
+    async fn exchange(
+        &self,
+        request: Request,
+        credentials: &Rc<Credentials>,
+    ) -> Result<(Rc<Connection>, Response<Incoming>), Failure> {
+        let mut is_first_try = true;
+        loop {
+            let Some(connection) = self.pool.take() else {
+                self.connect().await?;
+                continue;
+            };
+            // A login for one server must never go to another.
+            if credentials.address != self.address() {
+                return Err(Failure::Unreachable {
+                    address: credentials.address.clone(),
+                    why: "it has moved".to_owned(),
+                });
+            }
+            let sent = connection.send(request.clone());
+            match timeout(REPLY_PATIENCE, sent).await {
+                // The server may have been closing the connection just then, which is routine.
+                Ok(Err(_)) if std::mem::take(&mut is_first_try) => self.pool.retire(&connection),
+                outcome => {
+                    return self
+                        .judge(outcome, REPLY_PATIENCE, credentials, Some(&connection))
+                        .map(|response| (connection, response));
+                }
+            }
+        }
     }
 
     async fn credentials(&self) -> Result<Rc<Credentials>, Failure> {
@@ -138,14 +160,15 @@ impl Transport {
         self.credentials.borrow_mut().take_if(|current| Rc::ptr_eq(current, used));
     }
 
-    async fn within<T>(
+    /// Turns what came of some work with a deadline into a failure, if it is one.
+    fn judge<T>(
         &self,
+        outcome: Result<Result<T, BoxError>, Elapsed>,
         patience: Duration,
         credentials: &Rc<Credentials>,
         connection: Option<&Rc<Connection>>,
-        work: impl Future<Output = Result<T, BoxError>>,
     ) -> Result<T, Failure> {
-        let why = match timeout(patience, work).await {
+        let why = match outcome {
             Ok(Ok(value)) => return Ok(value),
             Ok(Err(error)) => describe(&*error),
             Err(_) => {
@@ -163,7 +186,8 @@ impl Reply<'_> {
     /// `None` at the end.
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, Failure> {
         let frame = async { Ok(self.body.frame().await.transpose()?) };
-        let frame = self.transport.within(self.patience, &self.credentials, Some(&self.connection), frame).await?;
+        let frame = timeout(self.patience, frame).await;
+        let frame = self.transport.judge(frame, self.patience, &self.credentials, Some(&self.connection))?;
         Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
     }
 

@@ -1,6 +1,6 @@
 //! Which prefixes ksr may write, and the markers that say so.
 
-use harness::{Tenant, eventually_eq};
+use harness::{Launch, Tenant, eventually, eventually_eq};
 use serde_json::json;
 
 use crate::support::*;
@@ -70,4 +70,85 @@ async fn has_markers_metrics_and_repair_like_a_built_in_reflector() {
 
     ksr.terminate().await;
     assert_eq!(store.keys(MARKERS).await, ["complete", "prefix", "resource"]);
+}
+
+/// A reflector of another `--cluster`, whose one key is named after that cluster.
+fn in_cluster(tenant: &Tenant, cluster: &str, prefix: &str, adopt: bool) -> Launch {
+    let entry = json!({"prefix": prefix, "entries": format!("{{'{cluster}': ''}}"), "adopt": adopt});
+    reflect(tenant, "configmaps", entry).args(&["--cluster", cluster])
+}
+
+#[tokio::test]
+async fn a_prefix_that_overlaps_a_live_clusters_is_refused_by_name_even_with_adopt() {
+    let tenant = Tenant::start(KSR).await;
+    let _owner = in_cluster(&tenant, "first", "/things/ours/", false).ready().await;
+    for (prefix, root, adopt) in [
+        ("/things/ours/", "/ksr", false),
+        ("/things/", "/ksr", true),
+        ("/things/ours/inner/", "/ksr", false),
+        ("/things/ours/", "/elsewhere", true),
+    ] {
+        let launch = || in_cluster(&tenant, "second", prefix, adopt).args(&["--root", root]);
+        let names_the_owner = |text: &str| text.contains("custom/things of /ksr/v1/first/") && !text.contains("adopt");
+        let mut ksr = launch().spawn();
+        ksr.wait_for_state(REFLECTOR, "failed").await;
+        assert!(names_the_owner(&ksr.get("/readyz").await.1));
+        ksr.terminate().await;
+        let check = launch().args(&["check"]).run().await;
+        assert!(check.code == 1 && names_the_owner(&check.stdout), "{check:?}");
+        assert_eq!(tenant.store.count(&format!("{root}/v1/second/status/")).await, 0);
+    }
+    tenant.kube.create(&config_map(&tenant, "one", json!({}))).await;
+    wait_for_keys(&tenant.store, PREFIX, &["ours/first"]).await;
+}
+
+#[tokio::test]
+async fn of_clusters_that_start_at_once_on_one_empty_prefix_only_one_writes() {
+    let tenant = Tenant::start(KSR).await;
+    tenant.kube.create(&config_map(&tenant, "one", json!({}))).await;
+    let clusters = ["a", "b", "c", "d"];
+    let all = clusters.map(|cluster| in_cluster(&tenant, cluster, PREFIX, false).spawn());
+    let mut states = Vec::new();
+    eventually("each has its answer", async || {
+        states.clear();
+        for ksr in &all {
+            states.push(ksr.reflector(REFLECTOR).await["state"].clone());
+        }
+        states.iter().all(|state| state == "synced" || state == "failed")
+    })
+    .await;
+    let winners: Vec<_> = clusters.iter().zip(&states).filter(|(_, state)| *state == "synced").collect();
+    assert_eq!(winners.len(), 1, "{states:?}");
+    for cluster in clusters {
+        let writes = tenant.store.history(&format!("{PREFIX}{cluster}")).await.len();
+        assert_eq!(writes, usize::from(cluster == *winners[0].0));
+    }
+}
+
+#[tokio::test]
+async fn adopt_takes_a_prefix_from_an_owner_that_is_gone_which_is_then_refused() {
+    let tenant = Tenant::start(KSR).await;
+    tenant.kube.create(&config_map(&tenant, "one", json!({}))).await;
+    in_cluster(&tenant, "first", PREFIX, false).ready().await.terminate().await;
+    let check = in_cluster(&tenant, "second", PREFIX, false).args(&["check"]).run().await;
+    assert!(check.code == 1 && check.stdout.contains("/ksr/v1/first/") && check.stdout.contains("adopt"), "{check:?}");
+
+    let _heir = in_cluster(&tenant, "second", PREFIX, true).ready().await;
+    assert_eq!(tenant.store.count("/ksr/v1/first/status/").await, 0);
+    let mut returned = in_cluster(&tenant, "first", PREFIX, false).spawn();
+    returned.wait_for_log("/ksr/v1/second/").await;
+    returned.terminate().await;
+    in_cluster(&tenant, "first", PREFIX, false).args(&["purge", "--yes"]).run().await;
+    assert_eq!(tenant.store.keys(PREFIX).await, ["second"]);
+}
+
+#[tokio::test]
+async fn a_claim_that_is_deleted_is_made_again() {
+    let tenant = Tenant::start(KSR).await;
+    tenant.kube.create(&config_map(&tenant, "one", json!({"a": "1"}))).await;
+    let _ksr = reflect(&tenant, "configmaps", json!({"entries": "object.data"})).ready().await;
+    tenant.store.delete_prefix(MARKERS).await;
+    wait_for_keys(&tenant.store, MARKERS, &["complete", "live", "prefix", "resource"]).await;
+    tenant.kube.create(&config_map(&tenant, "two", json!({"b": "2"}))).await;
+    wait_for_texts(&tenant.store, json!({"a": "1", "b": "2"})).await;
 }

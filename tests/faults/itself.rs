@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use harness::objects::{node, pod, with};
+use harness::objects::{namespaced, node, pod, with};
 use harness::{CONTIV, Relay, Tenant, World, eventually, eventually_eq};
 use serde_json::json;
 
@@ -168,7 +168,7 @@ async fn when_nothing_changes_it_writes_no_object_and_logs_nothing() {
     let keys = async || (tenant.store.revisions(PODS).await, tenant.store.revisions("/ksr/v1/default/status/").await);
     let (log, before) = (ksr.log(), keys().await);
 
-    // Long enough for the API server to end each watch, too.
+    // Long enough for many pings on each connection, too.
     eventually("it has resynced often", async || ksr.metric("ksr_resyncs_total{reflector=\"v1/pods\"}").await > 33.0)
         .await;
     assert_eq!((ksr.log(), keys().await), (log, before));
@@ -196,4 +196,38 @@ async fn a_leader_that_cannot_reach_the_cluster_lets_a_standby_lead() {
     tenant.add("web").await;
     tenant.arrives("web", 0).await;
     leader.wait_for_log("lets a standby lead").await;
+}
+
+#[tokio::test]
+async fn a_leader_whose_token_file_is_gone_says_so_and_lets_a_standby_lead() {
+    let tenant = Tenant::start(KSR).await;
+    let (relay, file) = (Relay::to(tenant.api.port).await, tempfile::NamedTempFile::new().unwrap());
+    std::fs::write(&file, &tenant.kube.token).unwrap();
+    let kubeconfig = tenant.api.kubeconfig_for(json!({"tokenFile": file.path()}), relay.port);
+    let leader = tenant.ksr_with(SHORT_LEASE).env("KSR_KUBECONFIG", kubeconfig).ready().await;
+    let standby = tenant.ksr().ready().await;
+    drop(file);
+    relay.reset();
+    standby.wait_until_leading().await;
+    assert_eq!(leader.metric("ksr_api_server_up").await, 0.0);
+}
+
+#[tokio::test]
+async fn a_leader_that_is_forbidden_everything_yields_only_to_a_standby_that_is_not() {
+    let tenant = Tenant::start(KSR).await;
+    tenant.kube.create(&namespaced("v1", "ServiceAccount", &tenant.namespace, "powerless", json!({}))).await;
+    let user = json!({"token": tenant.api.token(&tenant.namespace, "powerless").await});
+    let kubeconfig = tenant.api.kubeconfig_for(user, tenant.api.port);
+    let powerless =
+        || tenant.ksr_with(SHORT_LEASE).env("KSR_KUBECONFIG", &kubeconfig).args(&["--resync-period", "1s"]).spawn();
+    let leader = powerless();
+    leader.wait_for_log("leading").await;
+    let no_better = powerless();
+    no_better.wait_for_log("standing by").await;
+    let reads = async || leader.metric("ksr_resyncs_total{reflector=\"contiv/pods\"}").await;
+    let before = reads().await;
+    eventually("it has led for over three lease times", async || reads().await > before + 8.0).await;
+    assert!(!leader.log().contains("lets a standby lead"));
+
+    tenant.ksr().spawn().wait_until_leading().await;
 }

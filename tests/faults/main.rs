@@ -4,10 +4,13 @@ mod api_server;
 mod contents;
 mod etcd;
 mod etcd_security;
+mod identity;
 mod itself;
 mod limits;
+mod namespaces;
 mod rude_api_server;
 mod surroundings;
+mod upgrade;
 
 use harness::objects::{pod, with};
 use harness::{CONTIV, Store, Tenant, eventually_eq};

@@ -56,3 +56,23 @@ async fn live_is_withdrawn_while_the_cluster_is_out_of_reach() {
     relay.mend();
     markers_become(&tenant, &["complete", "live"]).await;
 }
+
+#[tokio::test]
+async fn a_resync_that_meets_deletes_on_their_way_leaves_the_markers() {
+    let tenant = Tenant::start(KSR).await;
+    let pods: Vec<_> = (0..40).map(|index| pod(&tenant.namespace, &format!("web-{index}"))).collect();
+    for pod in &pods {
+        tenant.kube.create(pod).await;
+    }
+    // Slowed down, so that many resyncs come while deletes wait.
+    let ksr = start(&tenant, "resync-period: 50ms\netcd: {writes-per-second: 20}").await;
+    markers_become(&tenant, &["complete", "live"]).await;
+    let markers = async || tenant.store.revisions(&format!("{V1}status/pods/")).await;
+    let resyncs = async || ksr.metric("ksr_resyncs_total{reflector=\"v1/pods\"}").await;
+    let before = (markers().await, resyncs().await);
+
+    futures_util::future::join_all(pods.iter().map(|pod| tenant.kube.delete(pod))).await;
+    eventually_eq("the keys are gone", async || tenant.store.count(&format!("{V1}pods/")).await, 0).await;
+    assert!(resyncs().await > before.1);
+    assert_eq!(markers().await, before.0);
+}
