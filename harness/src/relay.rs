@@ -25,6 +25,8 @@ struct Rules {
     replies_held: usize,
     /// Each connection is cut after this many bytes from the server.
     reply_limit: Option<usize>,
+    /// Each connection goes silent for good after this many bytes from the server.
+    stall_limit: Option<usize>,
     /// A connection is cut when its client sends this.
     banned: Option<String>,
 }
@@ -100,6 +102,11 @@ impl Relay {
         self.rules.send_modify(|rules| rules.reply_limit = Some(reply_bytes));
     }
 
+    /// `None` lets later replies through, and leaves the stalled connections stalled.
+    pub fn stall_each_after(&self, reply_bytes: Option<usize>) {
+        self.rules.send_modify(|rules| rules.stall_limit = reply_bytes);
+    }
+
     /// What was held back is delivered now, however late.
     pub fn mend(&self) {
         self.rules.send_modify(|rules| *rules = Rules { cut: rules.cut.min(self.connections()), ..Rules::default() });
@@ -152,6 +159,9 @@ impl Link {
             for chunk in chunks {
                 passed += chunk.len();
                 let rules = self.rules.borrow().clone();
+                if !is_request && rules.stall_limit.is_some_and(|limit| passed > limit) {
+                    return std::future::pending().await;
+                }
                 let banned = rules.banned.is_some_and(|text| String::from_utf8_lossy(&chunk).contains(&text));
                 if if is_request { banned } else { rules.reply_limit.is_some_and(|limit| passed > limit) } {
                     return None;

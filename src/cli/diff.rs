@@ -87,6 +87,7 @@ impl Sides {
         while !self.reflections.all.iter().all(&done) {
             self.feeds.wait().await;
             self.feeds.drain().for_each(|(input, event)| self.reflections.hear(input, &event));
+            self.reflections.relists.drain(..).for_each(|input| self.feeds.relist(input));
             self.reflections.review();
             let (all, inputs) = (&self.reflections.all, self.reflections.inputs());
             for reflection in all {

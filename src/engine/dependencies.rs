@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::inputs::Inputs;
 use crate::keyspace::split_id;
 use crate::reflector::Reflector;
-use crate::source::{Input, Phase};
+use crate::source::{Failure, Input, Phase};
 
 pub struct Dependencies {
     /// The inputs of each resource.
@@ -71,12 +71,15 @@ impl Dependencies {
         for number in self.all() {
             let input = &inputs[number];
             let is_listed = is_listed(input, was_ever_served);
+            // A list that a lost permission has cut short will not be finished any time soon.
+            let is_mid_list =
+                input.has_unfinished_list() && !matches!(input.phase(), Phase::Failed(Failure::Forbidden { .. }));
             all.any_listed |= is_listed;
             all.all_listed &= is_listed;
             all.all_current &= is_listed && !input.is_behind();
             all.all_following &= input.is_following() || *input.phase() == Phase::Idle;
-            all.any_listing |= *input.phase() == Phase::Listing || input.has_unfinished_list();
-            all.any_recovering |= input.has_unfinished_list() && !input.is_following();
+            all.any_listing |= *input.phase() == Phase::Listing || is_mid_list;
+            all.any_recovering |= is_mid_list && !input.is_following();
             all.any_not_served |= *input.phase() == Phase::NotServed;
             all.any_served |= input.was_served();
             if let Phase::Failed(_) = input.phase() {

@@ -5,13 +5,13 @@ use std::collections::BTreeSet;
 
 use super::dependencies::{Dependencies, Overview, is_listed};
 use super::problems::Problems;
-use crate::keyspace::{Layout, owner_record, split_owner_record};
+use crate::keyspace::{owner_record, split_owner_record};
 use crate::ledger::{Change, Difference, Ledger, Stage, Verdict};
-use crate::reflector::Index;
+use crate::reflector::{Index, Reflector};
 use crate::source::Input;
 
 pub struct Gate<'a> {
-    pub layout: Layout,
+    pub reflector: &'a Reflector,
     pub index: &'a dyn Index,
     pub problems: &'a Problems,
     pub inputs: &'a [Input],
@@ -45,7 +45,7 @@ impl Gate<'_> {
             let need = match difference.change {
                 Change::Add => Need::NotBehind,
                 // Its rightful owner may be further down a list.
-                Change::Update if !self.layout.keys_can_clash() => Need::NotBehind,
+                Change::Update if !self.reflector.layout.keys_can_clash() => Need::NotBehind,
                 Change::Update | Change::Delete => Need::Listed,
             };
             if !self.inputs_allow(&ids, need) {
@@ -86,7 +86,10 @@ impl Gate<'_> {
 
     /// The ids of the objects that give the key or may have given it. Empty if nothing says.
     fn possible_givers(&self, key: &str, owners: Option<&Ledger>) -> Vec<String> {
-        let Some(owners) = owners else { return self.layout.object_ids(key) };
+        if self.reflector.resources.len() > 1 {
+            return Vec::new();
+        }
+        let Some(owners) = owners else { return self.reflector.layout.object_ids(key) };
         let prefix = owner_record(key, "");
         owners
             .keys_under(prefix.as_bytes())

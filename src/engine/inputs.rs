@@ -6,7 +6,7 @@ use std::rc::Rc;
 use crate::reflector::Reflector;
 use crate::source::{Input, Selection};
 
-/// Three lists in step, indexed by an input's number.
+/// Each list is indexed by an input's number. Only the states change after the start.
 #[derive(Default)]
 pub struct Inputs {
     pub selections: Vec<Selection>,

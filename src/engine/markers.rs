@@ -5,7 +5,7 @@ use crate::config::Encoding;
 use crate::keyspace::marker::{CLAIM, COMPLETE, LIVE, RESOURCE};
 use crate::ledger::{Cause, Ledger, Stage, Verdict};
 use crate::messages::v1::{Complete, Live};
-use crate::reflector::{Reflector, Tenure};
+use crate::reflector::{PrefixKind, Reflector};
 
 /// What a reflector knows of its keys at one moment.
 #[derive(Clone, Copy, PartialEq)]
@@ -19,7 +19,7 @@ pub enum Finding {
     /// A list or a read has yet to show whether the store has missed something.
     Looking,
     /// Nothing is known to be wrong, and the inputs that might say more are stuck.
-    NothingMore,
+    Stuck,
 }
 
 /// What `complete` should say.
@@ -44,8 +44,8 @@ impl Picture {
             (Self::Inherited, Finding::Gaps) if is_marked_complete => Self::Mending,
             (_, Finding::Gaps) => Self::Broken,
             // Otherwise one lost namespace would make agents hold back the deletes of all others.
-            (Self::Mending, Finding::NothingMore) => Self::Whole,
-            (picture, Finding::Looking | Finding::NothingMore) => picture,
+            (Self::Mending, Finding::Stuck) => Self::Whole,
+            (picture, Finding::Looking | Finding::Stuck) => picture,
         }
     }
 }
@@ -126,9 +126,13 @@ impl Markers {
                 Finding::Whole => Wish::Put(()),
                 Finding::Gaps | Finding::Damage => Wish::Delete,
                 // All inputs are following, so whatever a key waits for is about to come.
-                Finding::Looking | Finding::NothingMore => self.wishes.live,
+                Finding::Looking | Finding::Stuck => self.wishes.live,
             },
-            resource: if facts.was_served && reflector.tenure != Tenure::Fixed { Wish::Put(()) } else { Wish::Leave },
+            resource: if facts.was_served && reflector.prefix_kind != PrefixKind::BuiltIn {
+                Wish::Put(())
+            } else {
+                Wish::Leave
+            },
         };
         if std::mem::replace(&mut self.wishes, wishes) != wishes {
             self.want(reflector, signature);
@@ -144,7 +148,8 @@ impl Markers {
     }
 
     pub fn records_resource(&self, reflector: &Reflector) -> bool {
-        reflector.tenure != Tenure::Fixed && self.ledger.holds(RESOURCE, reflector.target().to_string().as_bytes())
+        reflector.prefix_kind != PrefixKind::BuiltIn
+            && self.ledger.holds(RESOURCE, reflector.target().to_string().as_bytes())
     }
 
     fn want(&mut self, reflector: &Reflector, signature: &Signature) {

@@ -10,7 +10,7 @@ pub struct Problems {
     lossy: BTreeMap<ObjectName, String>,
     /// The failing objects whose last good state this process may not have seen, and when each was
     /// created. etcd may hold that state, so their keys are left as they are.
-    unseen: BTreeMap<ObjectName, i64>,
+    unknown_past: BTreeMap<ObjectName, i64>,
 }
 
 struct Failing {
@@ -31,7 +31,7 @@ impl Problems {
         self.lossy.remove(&giver.name);
         let before = self.failing.insert(giver.name.clone(), Failing { why: why.to_owned(), version });
         if heard == Heard::InList && before.as_ref().is_none_or(|before| before.version != version) {
-            self.unseen.insert(giver.name.clone(), giver.created);
+            self.unknown_past.insert(giver.name.clone(), giver.created);
         }
         before.is_none_or(|before| before.why != why)
     }
@@ -48,21 +48,21 @@ impl Problems {
     /// The object has been converted, or is gone. Gives whether its keys were being left as they are.
     pub fn cease_failing(&mut self, name: &ObjectName) -> bool {
         self.failing.remove(name);
-        self.unseen.remove(name).is_some()
+        self.unknown_past.remove(name).is_some()
     }
 
-    pub fn is_unseen(&self, name: &ObjectName) -> bool {
-        self.unseen.contains_key(name)
+    pub fn has_unknown_past(&self, name: &ObjectName) -> bool {
+        self.unknown_past.contains_key(name)
     }
 
     pub fn keeps_any_keys(&self) -> bool {
-        !self.unseen.is_empty()
+        !self.unknown_past.is_empty()
     }
 
     /// The object of the first resource with this id, if its keys are left as they are.
     pub fn keeper(&self, id: &str) -> Option<Giver> {
         let name = ObjectName { resource: 0, id: id.into() };
-        Some(Giver { created: *self.unseen.get(&name)?, name })
+        Some(Giver { created: *self.unknown_past.get(&name)?, name })
     }
 
     pub fn failing(&self) -> impl ExactSizeIterator<Item = (&str, &str)> {

@@ -13,9 +13,12 @@ use crate::config::Encoding;
 use crate::keyspace::{Key, Value, owner_record, split_owner_record};
 use crate::leader::Ownership;
 use crate::ledger::{Cause, Ledger, Stage, Write};
-use crate::reflector::{Changes, Giver, Index, ObjectName, Reflector, Tenure};
+use crate::reflector::{Changes, Giver, Index, ObjectName, PrefixKind, Reflector};
 use crate::source::{Input, Item};
 use crate::status::Counters;
+
+/// Paces the reviews of held keys, which are many while a thousand namespaces are listed in turn.
+const HELD_KEYS_PER_TICK: usize = 10_000;
 
 /// One of a reflector's places in etcd.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,8 +44,10 @@ pub struct Reflection {
     pub(super) overview: Overview,
     /// An input has changed since the overview was made.
     is_overview_old: bool,
-    /// An input has changed since the held keys were reviewed.
-    may_release_keys: bool,
+    /// An input has been listed or has caught up since the held keys were reviewed, this many ticks ago.
+    may_release_held: Option<usize>,
+    /// An object has ceased to fail since the kept keys were reviewed.
+    may_release_kept: bool,
     awaited: Awaited,
     /// Its resource has been served, to this process or, by the record in etcd, to an earlier one.
     was_ever_served: bool,
@@ -64,7 +69,8 @@ impl Reflection {
             dependencies,
             overview: Overview::default(),
             is_overview_old: true,
-            may_release_keys: false,
+            may_release_held: None,
+            may_release_kept: false,
             awaited: Awaited::default(),
             was_ever_served: false,
             changes: Changes::default(),
@@ -106,9 +112,8 @@ impl Reflection {
                 if self.problems.failed(&giver, item.version, heard, &why) {
                     journal.not_stored(&self.reflector.name, &giver.name.id, &why);
                 }
-                if self.problems.is_unseen(&giver.name) {
-                    // What the index has may be older than etcd. The gate keeps the stored keys instead.
-                    self.index.delete(&giver.name, &mut self.changes);
+                if self.problems.has_unknown_past(&giver.name) {
+                    self.index.lose_track(&giver, &mut self.changes);
                     self.want_changes(&giver.name, cause);
                 }
             }
@@ -127,9 +132,7 @@ impl Reflection {
         if self.problems.lost(name, &lost) {
             journal.lossy(&self.reflector.name, &name.id, &lost);
         }
-        if self.problems.cease_failing(name) {
-            self.reconsider(Stage::Kept);
-        }
+        self.may_release_kept |= self.problems.cease_failing(name);
     }
 
     fn want_changes(&mut self, name: &ObjectName, cause: Cause) {
@@ -147,14 +150,20 @@ impl Reflection {
     }
 
     pub(super) fn input_changed(&mut self) {
-        (self.is_overview_old, self.may_release_keys) = (true, true);
+        self.is_overview_old = true;
+    }
+
+    /// An input has been listed, or has caught up, or has fallen behind.
+    pub(super) fn input_readiness_changed(&mut self) {
+        self.is_overview_old = true;
+        self.may_release_held.get_or_insert(0);
     }
 
     /// Called when a read of its markers has finished.
     pub(super) fn recall_resource(&mut self) {
         if self.markers.as_ref().is_some_and(|markers| markers.records_resource(&self.reflector)) {
             self.was_ever_served = true;
-            self.input_changed();
+            self.input_readiness_changed();
         }
     }
 
@@ -176,9 +185,12 @@ impl Reflection {
 
     /// The work that is too costly to do for every event. Gives the inputs that have held up a key.
     pub(super) fn tick(&mut self) -> Vec<usize> {
-        if std::mem::take(&mut self.may_release_keys) {
+        self.may_release_held.iter_mut().for_each(|ticks| *ticks += 1);
+        let held = self.objects.count(Stage::Held);
+        if self.may_release_held.take_if(|ticks| *ticks * HELD_KEYS_PER_TICK >= held).is_some() {
             self.reconsider(Stage::Held);
         }
+        self.release_kept();
         // What a key waits for can also come right with no write.
         self.reconsider(Stage::Blocked);
         self.markers.iter_mut().for_each(Markers::tick);
@@ -196,15 +208,16 @@ impl Reflection {
     pub(super) fn review(&mut self, inputs: &[Input]) {
         if std::mem::take(&mut self.is_overview_old) {
             self.overview = self.dependencies.overview(inputs, self.was_ever_served);
-            if self.overview.all_current && std::mem::take(&mut self.may_release_keys) {
+            if self.overview.all_current && self.may_release_held.take().is_some() {
                 self.reconsider(Stage::Held);
             }
+            self.release_kept();
         }
         if !self.is_read() {
             return;
         }
         let mut gate = Gate {
-            layout: self.reflector.layout,
+            reflector: &self.reflector,
             index: self.index.as_ref(),
             problems: &self.problems,
             inputs,
@@ -245,7 +258,7 @@ impl Reflection {
         } else if any_listing || !self.is_read() {
             Finding::Looking
         } else {
-            Finding::NothingMore
+            Finding::Stuck
         }
     }
 
@@ -282,6 +295,12 @@ impl Reflection {
         self.objects.is_read() && self.owners.as_ref().is_none_or(Ledger::is_read)
     }
 
+    fn release_kept(&mut self) {
+        if std::mem::take(&mut self.may_release_kept) {
+            self.reconsider(Stage::Kept);
+        }
+    }
+
     fn reconsider(&mut self, stage: Stage) {
         self.objects.reconsider(stage);
         self.owners.iter_mut().for_each(|owners| owners.reconsider(stage));
@@ -289,8 +308,8 @@ impl Reflection {
 }
 
 fn ownership_at_start(reflector: &Reflector) -> Ownership {
-    match reflector.tenure {
-        Tenure::Fixed => Ownership::Ours(None),
-        Tenure::Claimed { .. } => Ownership::Unknown,
+    match reflector.prefix_kind {
+        PrefixKind::BuiltIn => Ownership::Ours(None),
+        PrefixKind::Custom { .. } => Ownership::Unknown,
     }
 }

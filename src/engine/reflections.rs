@@ -27,8 +27,8 @@ pub struct Reflections {
     pub all: Vec<Reflection>,
     pub(super) inputs: Inputs,
     pub(super) journal: Journal,
-    /// The inputs that must list again.
-    pub(super) relists: Vec<usize>,
+    /// The inputs that must list again. The caller drains it.
+    pub relists: Vec<usize>,
     /// Those that held up a key before the last tick.
     awaited: Vec<usize>,
     /// What has been logged already, for each reflector.
@@ -84,12 +84,14 @@ impl Reflections {
 
     pub fn hear(&mut self, number: usize, event: &Event) {
         let input = &mut self.inputs.states[number];
-        let (was_behind, was_not_served) = (input.is_behind(), *input.phase() == Phase::NotServed);
+        let readiness = |input: &Input| (input.is_listed(), input.was_served(), input.is_behind());
+        let (readiness_before, was_not_served) = (readiness(input), *input.phase() == Phase::NotServed);
         let is_from_watch = matches!(event, Event::Apply(_) | Event::Delete(_) | Event::Bookmark(_));
         // A list that is made while changes still count as arriving finds only ordinary ones.
         let cause = if is_from_watch || input.is_following() { Cause::Change } else { Cause::Missed };
         let effect = input.step(event, self.now);
-        let has_changed = input.is_behind() != was_behind || !(is_from_watch || matches!(event, Event::InitApply(_)));
+        let has_changed = !(is_from_watch || matches!(event, Event::InitApply(_)));
+        let has_readiness_changed = readiness(input) != readiness_before;
         if matches!(event, Event::InitDone) && input.needs_another_list() {
             self.relists.push(number);
         }
@@ -109,7 +111,9 @@ impl Reflections {
                 }
                 _ => {}
             }
-            if has_changed {
+            if has_readiness_changed {
+                reflection.input_readiness_changed();
+            } else if has_changed {
                 reflection.input_changed();
             }
             let (reflector, selection) = (&reflection.reflector.name, &self.inputs.selections[number]);
@@ -160,7 +164,7 @@ impl Reflections {
                     versions[*number] = version.max(versions[*number]);
                 }
             }
-            reflection.input_changed();
+            reflection.input_readiness_changed();
         }
         self.inputs.states.iter_mut().zip(versions).for_each(|(input, version)| input.inherit(version));
     }

@@ -21,6 +21,8 @@ use crate::source::{Api, Identity, Source};
 use crate::status::{State, Status};
 use crate::text::unix_millis;
 
+/// For an address that leads now to one cluster, now to another.
+const SHORTEST_RUN: Duration = Duration::from_secs(1);
 const FLUSH_PATIENCE: Duration = Duration::from_secs(3);
 
 /// The engine's side of what it shares with the admin port.
@@ -68,7 +70,11 @@ pub async fn run(settings: &Settings, reflectors: &[Rc<Reflector>], api: Api, co
         _ = &mut stop => return tracing::info!("stopping"),
     };
     // Nothing that was heard of one cluster may be written for another, so all starts over.
+    let mut starts = interval(SHORTEST_RUN);
+    starts.set_missed_tick_behavior(MissedTickBehavior::Delay);
     while let Some(other) = process.reflect(identity, stop.as_mut()).await {
+        process.api.reconnect();
+        starts.tick().await;
         tracing::info!(identity = ?other, "starting over, because the cluster's identity is not what it was");
         identity = other;
     }

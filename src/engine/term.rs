@@ -13,7 +13,7 @@ use crate::etcd;
 use crate::keyspace::marker::LIVE;
 use crate::leader::{Condition, Error, Operation, Ownership};
 use crate::ledger::{BatchLimits, Cause, Change, Stage, Write};
-use crate::source::Input;
+use crate::source::{Input, UNKNOWN_VERSION};
 use crate::status::ByChange;
 
 /// etcd's defaults, less room for the framing. They shrink if etcd objects.
@@ -190,7 +190,9 @@ impl Outlet {
             let progress = progress(reflection, inputs);
             for (resource, version) in progress.iter().enumerate() {
                 if lane.progress.get(resource) != Some(version) {
-                    let key = format!("{}{}", reflector.progress_prefix(resource), id.lane);
+                    // Only the first lane's key is sure to be written again, which ends the doubt.
+                    let lane = if *version == UNKNOWN_VERSION { 0 } else { id.lane };
+                    let key = format!("{}{lane}", reflector.progress_prefix(resource));
                     operations.push(Operation::Put(key.into(), version.to_string().into()));
                 }
             }

@@ -165,11 +165,11 @@ impl Campaign {
     async fn stand_by(&mut self, connection: &Connection) -> Result<Rc<Leadership>, Error> {
         loop {
             let is_following = *self.is_following.borrow_and_update();
-            let (key, revision) = match self.candidate.count(connection, is_following).await? {
+            let (key, revision) = match self.candidate.find_leader(connection, is_following).await? {
                 Outcome::Won(leadership) => return Ok(leadership),
                 Outcome::Behind(key, revision) => (key, revision),
             };
-            let records = self.guard.pass(connection).await?;
+            let records = self.guard.check(connection).await?;
             let (leader, leader_is_ksr) = (Candidacy::name(&key), Candidacy::of(&key).is_some());
             self.tell(Standing::Standby { endpoint: connection.endpoint.to_string(), leader, leader_is_ksr }, None);
             tokio::select! {

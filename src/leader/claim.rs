@@ -13,7 +13,7 @@ use super::error::Error;
 use super::fence::{Condition, Leadership, Operation};
 use crate::etcd::{self, Connection};
 use crate::keyspace::{Home, marker};
-use crate::reflector::{Reflector, Tenure};
+use crate::reflector::{PrefixKind, Reflector};
 use crate::retry::Retry;
 
 /// Whether a reflector may write under its prefix.
@@ -33,6 +33,8 @@ pub struct Claimant {
     adopt: bool,
     /// The revision of its claim when the prefix was last found to be its own.
     owned_at: Cell<Option<i64>>,
+    /// It has been refused by an owner that was running, whose restart must not count as its end.
+    has_met_live_owner: Cell<bool>,
 }
 
 enum Assessment {
@@ -44,17 +46,35 @@ enum Assessment {
 impl Claimant {
     /// `None` for a reflector whose prefix needs no claim.
     pub fn of(reflector: &Reflector) -> Option<Self> {
-        let Tenure::Claimed { adopt } = reflector.tenure else { return None };
+        let PrefixKind::Custom { adopt } = reflector.prefix_kind else { return None };
         let (home, prefix) = (reflector.home.clone(), reflector.prefix.clone());
-        Some(Self { home, reflector: reflector.name.clone(), prefix, adopt, owned_at: Cell::new(None) })
+        Some(Self {
+            home,
+            reflector: reflector.name.clone(),
+            prefix,
+            adopt,
+            owned_at: None.into(),
+            has_met_live_owner: false.into(),
+        })
     }
 
-    /// Why it would be refused the prefix, if it would. Writes nothing.
+    /// Why it cannot have the prefix to itself, if it cannot. Writes nothing.
     pub async fn objection(&self, connection: &Connection) -> Result<Option<String>, etcd::Error> {
-        Ok(match self.assess(connection, self.own_claim(connection).await?).await? {
-            Assessment::Free(_) => None,
-            Assessment::Refused(why) => Some(why),
-        })
+        let claimed_at = self.own_claim(connection).await?;
+        if let Assessment::Refused(why) = self.assess(connection, claimed_at).await? {
+            return Ok(Some(why));
+        }
+        for other in overlapping(connection, &self.home, &self.prefix).await? {
+            if other.home != self.home && other.has_live_owner(connection).await? {
+                return Ok(Some(format!(
+                    "{} has claimed {} later, and does not give way; move it, or upgrade it and let its etcd role read {}",
+                    describe(&other),
+                    other.prefix,
+                    self.home.siblings()
+                )));
+            }
+        }
+        Ok(None)
     }
 
     /// Claims the prefix, and claims it again whenever that was refused or the claim is touched.
@@ -120,7 +140,13 @@ impl Claimant {
             // Within one home, the election has already decided who writes a prefix.
             let is_sibling = other.home == self.home;
             if !is_sibling && other.has_live_owner(connection).await? {
+                self.has_met_live_owner.set(true);
                 return Ok(Assessment::Refused(format!("{taken}, and that is running; choose another prefix")));
+            }
+            if !is_sibling && self.has_met_live_owner.get() {
+                return Ok(Assessment::Refused(format!(
+                    "{taken}, and that was running a while ago; choose another prefix, or restart ksr if it is gone for good"
+                )));
             }
             if !(self.adopt || claimed_at.is_some() || (is_sibling && keys == 0)) {
                 return Ok(Assessment::Refused(format!(

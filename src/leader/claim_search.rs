@@ -79,6 +79,9 @@ async fn homes_under(connection: &Connection, folder: &str) -> Result<Vec<Home>,
             }
         }
     }
+    if foreign_keys >= MOST_FOREIGN_KEYS {
+        tracing::info!(folder, "etcd has too many other keys to search it all for the claims of other roots");
+    }
     Ok(homes)
 }
 

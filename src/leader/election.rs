@@ -138,7 +138,7 @@ impl Candidate {
     }
 
     /// Finds out who leads. A standby also says whether it `is_following` the cluster.
-    pub(super) async fn count(&mut self, connection: &Connection, is_following: bool) -> Result<Outcome, Error> {
+    pub(super) async fn find_leader(&mut self, connection: &Connection, is_following: bool) -> Result<Outcome, Error> {
         self.candidacy.following = Some(is_following);
         let (keys, revision) = candidates(connection, &self.homes).await?;
         let ours = keys.iter().find(|key| Some(key.lease()) == self.lease).ok_or(Error::NotLeader)?;

@@ -78,7 +78,7 @@ impl Guard {
     }
 
     /// Reads the records, and fails if they object.
-    pub(super) async fn pass(&self, connection: &Connection) -> Result<Records, Error> {
+    pub(super) async fn check(&self, connection: &Connection) -> Result<Records, Error> {
         let records = self.read(connection).await?;
         match self.objection(&records) {
             Some(objection) => Err(Error::OtherCluster(objection)),
@@ -86,9 +86,9 @@ impl Guard {
         }
     }
 
-    /// As [`Self::pass`], and then writes the records that are missing or are to be replaced.
+    /// As [`Self::check`], and then writes the records that are missing or are to be replaced.
     pub(super) async fn record(&self, leadership: &Leadership) -> Result<Records, Error> {
-        let records = self.pass(&leadership.connection).await?;
+        let records = self.check(&leadership.connection).await?;
         let Identity::Uid(uid) = &self.identity else { return Ok(records) };
         for (home, record) in &records.found {
             if record.as_ref().is_some_and(|record| record.value() == uid.as_bytes()) {

@@ -8,7 +8,7 @@ use cel::objects::Key;
 use cel::{Context, Env, ExecutionError, Program, extensions};
 use serde_json::Value;
 
-use super::definition::{Reflector, Resource, Tenure};
+use super::definition::{PrefixKind, Reflector, Resource};
 use super::fields::{downcast, to_json};
 use super::per_object::{Converted, Entry, per_object};
 use crate::config::{CustomEntry, Settings};
@@ -39,7 +39,7 @@ pub fn reflector(entry: &CustomEntry, settings: &Settings, others: &[Reflector])
         home: settings.home.clone(),
         markers: Some(settings.home.status(&name)),
         owners: (layout == Layout::Free).then(|| settings.home.owners(&name)),
-        tenure: Tenure::Claimed { adopt: entry.adopt },
+        prefix_kind: PrefixKind::Custom { adopt: entry.adopt },
         name,
         cleans_up_nodes: false,
         contiv_stats: None,

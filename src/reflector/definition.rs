@@ -23,7 +23,7 @@ pub struct Reflector {
     pub markers: Option<String>,
     /// Where it records which object gives which key, if the keys do not say.
     pub owners: Option<String>,
-    pub tenure: Tenure,
+    pub prefix_kind: PrefixKind,
     /// Its keys are the names of nodes, whose agents' keys go with them.
     pub cleans_up_nodes: bool,
 
@@ -44,11 +44,11 @@ pub struct Resource {
 
 /// What gives a reflector the right to its prefix.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Tenure {
+pub enum PrefixKind {
     /// The prefix is part of a schema.
-    Fixed,
+    BuiltIn,
     /// The operator chose it, so it must be claimed in etcd.
-    Claimed { adopt: bool },
+    Custom { adopt: bool },
 }
 
 /// The headings of `ksr get`, each with a path into the shown value; a path steps through lists.

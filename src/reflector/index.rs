@@ -35,13 +35,20 @@ pub struct Changes {
 /// The state that a reflector keeps between events. It has no I/O and no clock, and the same objects
 /// give the same keys and bytes in whatever order they come.
 ///
-/// A join of several resources implements the first two methods alone. Its keys then have no givers,
-/// so none is written until all its inputs are listed.
+/// Where a reflector joins several resources, every key depends on every input, so none is written
+/// until all are listed.
 pub trait Index {
     /// The object exists, and is like this. After an error, its keys stay as they were.
     fn apply(&mut self, giver: &Giver, object: &dyn Any, changes: &mut Changes) -> Result<(), String>;
 
     fn delete(&mut self, name: &ObjectName, changes: &mut Changes);
+
+    /// A list shows that the object exists, but it cannot be applied, and states of it may have been
+    /// missed. What the index has of it may be older than etcd, so it must not be used.
+    ///
+    /// The engine leaves the stored keys of such an object alone only where a key's name or owner
+    /// record leads to it. A join has to give values that are safe without it.
+    fn lose_track(&mut self, giver: &Giver, changes: &mut Changes);
 
     /// The objects that give a key, the winner first, if the key itself does not say.
     fn givers(&self, _key: &[u8]) -> Vec<Giver> {

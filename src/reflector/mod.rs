@@ -17,7 +17,7 @@ mod registry;
 mod v1;
 
 pub use custom::check_prefix as check_custom_prefix;
-pub use definition::{Reflector, Tenure, homes};
+pub use definition::{PrefixKind, Reflector, homes};
 pub use index::{Changes, Giver, Index, ObjectName};
 pub use registry::{every_built_in, reflectors};
 #[cfg(test)]

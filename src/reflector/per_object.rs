@@ -56,6 +56,10 @@ impl Index for ByName {
         Ok(())
     }
 
+    fn lose_track(&mut self, giver: &Giver, changes: &mut Changes) {
+        self.delete(&giver.name, changes);
+    }
+
     fn delete(&mut self, name: &ObjectName, changes: &mut Changes) {
         let (namespace, name) = split_id(&name.id);
         changes.values.extend(self.layout.key(namespace, name).map(|key| (key.as_bytes().into(), None)));
@@ -120,6 +124,10 @@ impl Index for ByContents {
         }
         changes.lost = lost;
         Ok(())
+    }
+
+    fn lose_track(&mut self, giver: &Giver, changes: &mut Changes) {
+        self.delete(&giver.name, changes);
     }
 
     fn delete(&mut self, name: &ObjectName, changes: &mut Changes) {

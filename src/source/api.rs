@@ -2,6 +2,7 @@
 
 use std::num::NonZeroU32;
 use std::pin::pin;
+use std::rc::Rc;
 use std::time::Duration;
 
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
@@ -12,7 +13,9 @@ use tokio::time::timeout;
 
 use super::cluster::Cluster;
 use super::codec::{self, JSON};
+use super::credentials::Protocol;
 use super::failure::{Failure, malformed};
+use super::pool::Connection;
 use super::transport::{Reply, Transport};
 
 const MAX_STATUS_BYTES: usize = 64 * 1024;
@@ -45,6 +48,11 @@ impl Api {
         self.transport.address()
     }
 
+    /// Later requests get new connections.
+    pub fn reconnect(&self) {
+        self.transport.reconnect();
+    }
+
     pub async fn version(&self) -> Result<String, Failure> {
         let body = self.get("/version", JSON).await?.whole(MAX_STATUS_BYTES).await?;
         let version: serde_json::Value = serde_json::from_slice(&body).map_err(malformed)?;
@@ -55,6 +63,18 @@ impl Api {
         self.transport.has_pings()
     }
 
+    /// A connection for one list. The API server sends a large reply for much less CPU over HTTP/1.1.
+    pub(super) async fn open_for_list(&self) -> Result<Rc<Connection>, Failure> {
+        // First, so that there are pings to find a server that goes silent during the list.
+        self.transport.connect().await?;
+        self.transport.open(Protocol::Http1).await
+    }
+
+    /// Waits until a ping gets no answer.
+    pub(super) async fn silence(&self) -> Failure {
+        self.transport.silence().await
+    }
+
     /// How long the rate limit makes this many requests take.
     pub(super) fn time_for(&self, requests: usize) -> Duration {
         Duration::from_secs_f64(requests as f64 / self.requests_per_second)
@@ -62,11 +82,21 @@ impl Api {
 
     /// Anything but a 200 is a failure.
     pub(super) async fn get(&self, url: &str, accept: &'static str) -> Result<Reply<'_>, Failure> {
+        self.get_via(url, accept, None).await
+    }
+
+    /// On the connection `via`, if one is given and that is still open.
+    pub(super) async fn get_via(
+        &self,
+        url: &str,
+        accept: &'static str,
+        via: Option<&Rc<Connection>>,
+    ) -> Result<Reply<'_>, Failure> {
         // First, so that an outage does not use up the burst that the recovery needs.
         self.transport.connect().await?;
         self.limiter.until_ready().await;
         let turn = self.turns.acquire().await;
-        let mut reply = pin!(self.get_at_once(url, accept));
+        let mut reply = pin!(self.get_at_once(url, accept, via));
         match timeout(LONGEST_TURN, &mut reply).await {
             Ok(reply) => reply,
             Err(_) => {
@@ -76,15 +106,20 @@ impl Api {
         }
     }
 
-    /// As [`Self::get`], outside the limits.
-    pub(super) async fn get_at_once(&self, url: &str, accept: &'static str) -> Result<Reply<'_>, Failure> {
+    /// As [`Self::get_via`], outside the limits.
+    pub(super) async fn get_at_once(
+        &self,
+        url: &str,
+        accept: &'static str,
+        via: Option<&Rc<Connection>>,
+    ) -> Result<Reply<'_>, Failure> {
         let request = http::Request::get(url)
             .header(ACCEPT, accept)
             .header(USER_AGENT, concat!("ksr/", env!("CARGO_PKG_VERSION")))
             .body(Empty::new())
             .map_err(|error| Failure::Setup(format!("cannot ask for {url}: {error}")))?;
         // Boxed, or each of thousands of idle watches would carry room for it.
-        let (head, reply) = Box::pin(self.transport.send(request)).await?;
+        let (head, reply) = Box::pin(self.transport.send(request, via)).await?;
         if head.status == http::StatusCode::OK {
             return Ok(reply);
         }

@@ -84,13 +84,12 @@ impl Cluster {
     }
 }
 
-/// Leaves out what can hold credentials: a parser's quotation of the file, a proxy's URL, and a plugin's command and output.
+/// Leaves out what can hold credentials: a parser's quotation of the file, and a plugin's command and output.
 pub(super) fn describe(error: &(dyn std::error::Error + 'static)) -> String {
     let text = error_chain(error);
     let line = text.lines().next().unwrap_or_default();
     match line.split_once("auth exec command") {
         Some((before, _)) => format!("{before}the credential plugin failed; run kubectl to see why"),
-        None if line.contains("configured proxy") => "its proxy must be http, https or socks5".to_owned(),
         None => line.to_owned(),
     }
 }

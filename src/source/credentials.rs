@@ -12,6 +12,8 @@ use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
 use hyper_util::rt::TokioIo;
 use kube::Config;
 use kube::client::ConfigExt;
+use kube::client::middleware::BaseUriLayer;
+use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
@@ -37,7 +39,7 @@ pub struct Credentials {
     pub address: String,
     url: Uri,
     dialer: Dialer,
-    tls: Option<(TlsConnector, ServerName<'static>)>,
+    tls: Option<(ClientConfig, ServerName<'static>)>,
     /// kube's layers around a service that only hands the finished request back.
     signer: BoxCloneService<Request, Response<Request>, BoxError>,
 }
@@ -48,29 +50,35 @@ impl Credentials {
         let url = config.cluster_url.clone();
         let (scheme, host) = (url.scheme_str().unwrap_or("https"), url.host().unwrap_or_default());
         let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
+        let address = format!("{scheme}://{host}{port}");
+        // A login in the address is ignored, and HTTP/2 would not allow it.
+        let base: Uri = format!("{address}{}", url.path()).parse()?;
         let hand_back = service_fn(async |request: Request| Ok::<_, BoxError>(Response::new(request)));
         let signer = ServiceBuilder::new()
-            .layer(config.base_uri_layer())
+            .layer(BaseUriLayer::new(base))
             .option_layer(config.auth_layer()?)
             .layer(config.extra_headers_layer()?)
             .service(hand_back);
         let mut tls = None;
         if scheme == "https" {
-            let mut settings = config.rustls_client_config()?;
-            settings.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
             let name = config.tls_server_name.as_deref().unwrap_or(host.trim_matches(['[', ']']));
-            tls = Some((TlsConnector::from(Arc::new(settings)), ServerName::try_from(name.to_owned())?));
+            tls = Some((config.rustls_client_config()?, ServerName::try_from(name.to_owned())?));
         } else if scheme != "http" {
             return Err("its server must start with https:// or http://".into());
         }
-        let address = format!("{scheme}://{host}{port}");
         Ok(Self { address, dialer: dialer(config)?, tls, signer: BoxCloneService::new(signer), url })
     }
 
-    pub async fn connect(&self) -> Result<(Box<dyn Stream>, Protocol), BoxError> {
+    /// Gives the protocol that the server chose, which is no later than `latest`.
+    pub async fn connect(&self, latest: Protocol) -> Result<(Box<dyn Stream>, Protocol), BoxError> {
         let stream = self.dialer.clone().oneshot(self.url.clone()).await?;
-        let Some((connector, name)) = &self.tls else { return Ok((stream, Protocol::Http1)) };
-        let stream = connector.connect(name.clone(), stream).await?;
+        let Some((settings, name)) = &self.tls else { return Ok((stream, Protocol::Http1)) };
+        let mut settings = settings.clone();
+        settings.alpn_protocols = match latest {
+            Protocol::Http1 => vec![b"http/1.1".to_vec()],
+            Protocol::Http2 => vec![b"h2".to_vec(), b"http/1.1".to_vec()],
+        };
+        let stream = TlsConnector::from(Arc::new(settings)).connect(name.clone(), stream).await?;
         let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
         Ok((Box::new(stream), if is_http2 { Protocol::Http2 } else { Protocol::Http1 }))
     }

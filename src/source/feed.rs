@@ -15,11 +15,14 @@ use super::discovery;
 use super::event::Event;
 use super::failure::Failure;
 use super::identity::{Identity, SameCluster};
+use super::pool::Connection;
 use super::requests::{self, Piece};
 use super::resource::{Scope, Served, Target};
 use super::single_flight::SingleFlight;
 use super::transport::Reply;
 use super::watcher::{LONGEST_WAIT, Position, Request, Response, Watcher};
+
+const FEW_INPUTS: usize = 32;
 
 /// What the feeds of one cluster share.
 pub struct Source {
@@ -28,13 +31,21 @@ pub struct Source {
     discoveries: RefCell<HashMap<Target, Rc<SingleFlight<Served>>>>,
     /// Long enough that inputs which are forbidden cannot use up the rate limit.
     longest_wait_when_forbidden: Duration,
+    /// Then lists may be large, and each gets a connection of its own.
+    has_few_inputs: bool,
 }
 
 impl Source {
     pub fn new(api: Rc<Api>, identity: Identity, inputs: usize) -> Rc<Self> {
         let longest_wait_when_forbidden = api.time_for(inputs * 3).max(LONGEST_WAIT);
         let same_cluster = SameCluster::new(identity);
-        Rc::new(Self { api, same_cluster, discoveries: RefCell::default(), longest_wait_when_forbidden })
+        Rc::new(Self {
+            api,
+            same_cluster,
+            discoveries: RefCell::default(),
+            longest_wait_when_forbidden,
+            has_few_inputs: inputs <= FEW_INPUTS,
+        })
     }
 }
 
@@ -101,17 +112,36 @@ impl<T: Copy> Feed<T> {
             Err(failure) => matches!(failure, Failure::NotServed(_)),
         };
         if means_empty {
-            self.confirm_cluster().await?;
+            self.source.same_cluster.confirm_via(&self.source.api, None).await?;
         }
         outcome
     }
 
     /// A consistent list, never one from a cache that may lag: keys are deleted on its word.
     async fn list(&self, served: &Served) -> Result<u64, Failure> {
+        let Source { api, same_cluster, has_few_inputs, .. } = &*self.source;
+        if !has_few_inputs {
+            return self.read_pages(served, None).await;
+        }
+        let on_own_connection = async {
+            let connection = api.open_for_list().await?;
+            same_cluster.confirm_via(api, Some(&connection)).await?;
+            self.read_pages(served, Some(&connection)).await
+        };
+        tokio::select! {
+            outcome = on_own_connection => outcome,
+            failure = api.silence() => Err(failure),
+        }
+    }
+
+    /// `confirmed` is a connection that is known to lead to the right cluster.
+    async fn read_pages(&self, served: &Served, confirmed: Option<&Rc<Connection>>) -> Result<u64, Failure> {
         let (mut has_begun, mut token) = (false, String::new());
         loop {
-            let reply = requests::page(&self.source.api, served, &self.selection.scope, &token).await?;
-            self.confirm_cluster().await?;
+            let reply = requests::page(&self.source.api, served, &self.selection.scope, &token, confirmed).await?;
+            if confirmed.is_none_or(|confirmed| !Rc::ptr_eq(confirmed, &reply.connection)) {
+                self.source.same_cluster.confirm(&self.source.api, &reply).await?;
+            }
             let page = requests::read_page(served, reply, async |piece| match piece {
                 Piece::Version(_) if std::mem::replace(&mut has_begun, true) => {}
                 Piece::Version(version) => self.send(Event::Init(version)).await,
@@ -137,7 +167,7 @@ impl<T: Copy> Feed<T> {
     async fn open_watch(&self, from: &Position, is_resumed: bool) -> Result<Reply<'_>, Failure> {
         let (api, scope) = (&self.source.api, &self.selection.scope);
         let reply = requests::watch(api, &from.served, scope, from.version).await?;
-        self.confirm_cluster().await?;
+        self.source.same_cluster.confirm_watch(api, &reply).await?;
         // A watch from a version in the server's future is accepted, and stays silent.
         if is_resumed && requests::current_version(api, &from.served, scope).await? < from.version {
             return Err(Failure::Rewound);
@@ -160,10 +190,6 @@ impl<T: Copy> Feed<T> {
             }
         }
         Ok(frames.finish()?)
-    }
-
-    async fn confirm_cluster(&self) -> Result<(), Failure> {
-        self.source.same_cluster.confirm(&self.source.api).await
     }
 
     async fn send(&self, event: Event) {

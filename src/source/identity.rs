@@ -2,6 +2,7 @@
 //! is made with the cluster and cannot be deleted.
 
 use std::cell::Cell;
+use std::rc::Rc;
 use std::time::Duration;
 
 use serde_json::Value;
@@ -11,12 +12,14 @@ use tokio::time::{Instant, timeout};
 use super::api::Api;
 use super::codec::JSON;
 use super::failure::{Failure, malformed};
+use super::pool::Connection;
 use super::single_flight::SingleFlight;
+use super::transport::Reply;
 
 const MAX_REPLY_BYTES: usize = 4 << 20;
 /// How long the start waits for a first answer.
 const FIRST_PATIENCE: Duration = Duration::from_secs(3);
-/// A role that cannot read the identity is asked again this rarely, to spare the audit log.
+/// A role that cannot read the identity is asked again this rarely for a mere watch, to spare the audit log.
 const FORBIDDEN_PERIOD: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -32,13 +35,17 @@ pub enum Identity {
 
 impl Identity {
     pub async fn read(api: &Api) -> Result<Self, Failure> {
+        Self::read_via(api, None).await
+    }
+
+    async fn read_via(api: &Api, via: Option<&Rc<Connection>>) -> Result<Self, Failure> {
         // The roles of earlier releases have `list`. `get` is for a role that grants this alone.
         for (url, pointer) in [
             ("/api/v1/namespaces?fieldSelector=metadata.name%3Dkube-system", "/items/0/metadata/uid"),
             ("/api/v1/namespaces/kube-system", "/metadata/uid"),
         ] {
             // Outside the rate limit, because replies that are already open wait for it.
-            let body = match api.get_at_once(url, JSON).await {
+            let body = match api.get_at_once(url, JSON, via).await {
                 Ok(reply) => reply.whole(MAX_REPLY_BYTES).await?,
                 Err(failure) if failure.code() == Some(403) => continue,
                 Err(failure) if failure.code() == Some(404) => return Ok(Self::Missing),
@@ -62,7 +69,7 @@ pub struct SameCluster {
     expected: Identity,
     found: watch::Sender<Identity>,
     last_read: Cell<Instant>,
-    reading: SingleFlight<Identity>,
+    reading: SingleFlight<()>,
 }
 
 impl SameCluster {
@@ -71,18 +78,31 @@ impl SameCluster {
         Self { expected, found, last_read: Instant::now().into(), reading: SingleFlight::default() }
     }
 
-    /// Called after a reply has begun and before it is believed, because any connection may reach another server.
-    pub async fn confirm(&self, api: &Api) -> Result<(), Failure> {
+    /// Called after a reply has begun and before it is believed. Any connection may reach another
+    /// server, so the question goes on the reply's own where that is possible.
+    pub async fn confirm(&self, api: &Api, reply: &Reply<'_>) -> Result<(), Failure> {
+        self.confirm_via(api, Some(&reply.connection).filter(|connection| connection.is_shared())).await
+    }
+
+    pub async fn confirm_via(&self, api: &Api, via: Option<&Rc<Connection>>) -> Result<(), Failure> {
+        let compare = async || {
+            let identity = Identity::read_via(api, via).await?;
+            if identity != self.expected {
+                self.found.send_replace(identity);
+                return Err(Failure::OtherCluster);
+            }
+            self.last_read.set(Instant::now());
+            Ok(())
+        };
+        via.map_or(&self.reading, |connection| &connection.identifying).run(compare).await
+    }
+
+    /// As [`Self::confirm`]. Only a list makes keys look stale, so a role that was refused is not asked each time.
+    pub async fn confirm_watch(&self, api: &Api, reply: &Reply<'_>) -> Result<(), Failure> {
         if self.expected == Identity::Forbidden && self.last_read.get().elapsed() < FORBIDDEN_PERIOD {
             return Ok(());
         }
-        let identity = self.reading.run(async || Identity::read(api).await).await?;
-        if identity != self.expected {
-            self.found.send_replace(identity);
-            return Err(Failure::OtherCluster);
-        }
-        self.last_read.set(Instant::now());
-        Ok(())
+        self.confirm(api, reply).await
     }
 
     /// Waits until another identity is found.

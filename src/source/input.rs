@@ -59,9 +59,9 @@ struct List {
 enum Intake {
     All,
     /// It has ignored a new object, to bound memory.
-    Some,
+    Partial,
     /// It then reached its end, so another list is needed.
-    Ended,
+    Discarded,
 }
 
 #[derive(Default)]
@@ -163,7 +163,7 @@ impl Input {
 
     /// A list has reached its end, but cannot be used.
     pub fn needs_another_list(&self) -> bool {
-        self.unfinished.as_ref().is_some_and(|list| list.intake == Intake::Ended)
+        self.unfinished.as_ref().is_some_and(|list| list.intake == Intake::Discarded)
     }
 
     /// It may be older than the store, so writing from it could take a key backwards.
@@ -199,9 +199,9 @@ impl Input {
     fn start_list(&mut self, version: u64) {
         if self.lists == 0 {
             // There are no older objects, so each may be written as it arrives.
-            self.catch_up(version);
+            self.listed_at(version);
         }
-        let broken = self.unfinished.take().filter(|list| list.intake != Intake::Ended);
+        let broken = self.unfinished.take().filter(|list| list.intake != Intake::Discarded);
         let known_size = broken.as_ref().map_or(self.objects.len(), |list| list.known_size.max(list.shown));
         let follows_broken_list = broken.is_some();
         self.unfinished = Some(List { version, shown: 0, known_size, follows_broken_list, intake: Intake::All });
@@ -218,7 +218,7 @@ impl Input {
         // Only a complete list can remove objects, so lists that keep breaking would pile them up.
         let limit = list.known_size.max(list.shown) * 5 / 4 + 100;
         if list.follows_broken_list && self.objects.len() >= limit && !self.objects.contains_key(id) {
-            list.intake = Intake::Some;
+            list.intake = Intake::Partial;
             return Effect::Nothing;
         }
         Effect::Apply(self.remember(id))
@@ -228,11 +228,11 @@ impl Input {
         match self.unfinished.take() {
             Some(list) if list.intake == Intake::All => {
                 self.is_listed = true;
-                self.catch_up(list.version);
+                self.listed_at(list.version);
             }
             Some(list) => {
                 self.phase = Phase::Listing;
-                self.unfinished = Some(List { intake: Intake::Ended, ..list });
+                self.unfinished = Some(List { intake: Intake::Discarded, ..list });
             }
             None => return Effect::Nothing,
         }
@@ -241,13 +241,13 @@ impl Input {
 
     fn become_empty(&mut self, phase: Phase) -> Effect {
         (self.phase, self.unfinished, self.is_listed) = (phase, None, true);
-        self.catch_up(0);
+        self.listed_at(0);
         self.lists = self.lists.wrapping_add(1).max(1);
         self.remove_unseen()
     }
 
     /// Not a running maximum: a restored API server starts again from a lower version.
-    fn catch_up(&mut self, version: u64) {
+    fn listed_at(&mut self, version: u64) {
         self.version = version;
         if self.fresh_list == FreshList::Requested {
             self.fresh_list = FreshList::Applied;

@@ -2,7 +2,9 @@
 //! allows, and pings find one that has gone silent.
 
 use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -11,10 +13,12 @@ use http_body_util::Empty;
 use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::sync::Notify;
 use tokio::time::sleep;
 use tower::BoxError;
 
 use super::credentials::{Protocol, Request, Stream};
+use super::single_flight::SingleFlight;
 
 /// Together, how long a dead connection can go unnoticed.
 const PING_AFTER: Duration = Duration::from_secs(3);
@@ -30,44 +34,63 @@ pub struct Pool {
     connections: RefCell<Vec<Rc<Connection>>>,
     /// That of the latest connection.
     protocol: Cell<Option<Protocol>>,
+    /// Notified when a ping gets no answer.
+    pub silence: Arc<Notify>,
 }
 
 /// Each request holds a reference for as long as it lasts, which is how they are counted.
-pub enum Connection {
-    Shared {
+pub struct Connection {
+    sender: Sender,
+    /// For the request that asks which cluster is at the other end.
+    pub identifying: SingleFlight<()>,
+}
+
+enum Sender {
+    Http2 {
         sender: http2::SendRequest<Empty<Bytes>>,
         streams: usize,
     },
-    /// It carries one request.
-    Single(RefCell<http1::SendRequest<Empty<Bytes>>>),
+    /// It carries one request at a time.
+    Http1(RefCell<http1::SendRequest<Empty<Bytes>>>),
 }
 
 impl Pool {
-    pub async fn add(&self, stream: Box<dyn Stream>, protocol: Protocol) -> Result<(), BoxError> {
-        let connection = match protocol {
-            Protocol::Http2 => Connection::shared(stream).await?,
+    /// Makes a connection that is not in the pool yet.
+    pub async fn handshake(&self, stream: Box<dyn Stream>, protocol: Protocol) -> Result<Rc<Connection>, BoxError> {
+        let sender = match protocol {
+            Protocol::Http2 => http2_handshake(stream, self.silence.clone()).await?,
             Protocol::Http1 => {
-                let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+                let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
                 tokio::spawn(connection);
-                Connection::Single(sender.into())
+                sender.ready().await?;
+                Sender::Http1(sender.into())
             }
         };
-        self.connections.borrow_mut().push(Rc::new(connection));
-        self.protocol.set(Some(protocol));
-        Ok(())
+        Ok(Rc::new(Connection { sender, identifying: SingleFlight::default() }))
     }
 
-    pub fn has_room(&self) -> bool {
-        self.find().is_some()
+    pub fn add(&self, connection: Rc<Connection>) {
+        self.protocol.set(Some(if let Sender::Http2 { .. } = connection.sender {
+            Protocol::Http2
+        } else {
+            Protocol::Http1
+        }));
+        self.connections.borrow_mut().push(connection);
     }
 
     /// A connection with room for another request.
-    pub fn take(&self) -> Option<Rc<Connection>> {
-        let connection = self.find()?;
-        if let Connection::Single(_) = *connection {
-            self.retire(&connection);
-        }
-        Some(connection)
+    pub fn find(&self) -> Option<Rc<Connection>> {
+        let mut connections = self.connections.borrow_mut();
+        connections.retain(|connection| !connection.is_closed());
+        let has_room = |connection: &&Rc<Connection>| {
+            let requests = Rc::strong_count(connection) - 1;
+            match &connection.sender {
+                // One stream is kept for the question of identity.
+                Sender::Http2 { streams, .. } => requests == 0 || requests + 1 < *streams,
+                Sender::Http1(sender) => requests == 0 && sender.borrow().is_ready(),
+            }
+        };
+        connections.iter().find(has_room).cloned()
     }
 
     /// It gets no new request, and closes when its last one ends.
@@ -82,53 +105,52 @@ impl Pool {
     pub fn protocol(&self) -> Option<Protocol> {
         self.protocol.get()
     }
+}
 
-    fn find(&self) -> Option<Rc<Connection>> {
-        let mut connections = self.connections.borrow_mut();
-        connections.retain(|connection| !connection.is_closed());
-        let has_room = |connection: &&Rc<Connection>| match ***connection {
-            // One of the references is the pool's.
-            Connection::Shared { streams, .. } => Rc::strong_count(connection) <= streams,
-            Connection::Single(_) => true,
-        };
-        connections.iter().find(has_room).cloned()
+async fn http2_handshake(stream: Box<dyn Stream>, silence: Arc<Notify>) -> Result<Sender, BoxError> {
+    let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
+        .timer(TokioTimer::new())
+        .keep_alive_interval(PING_AFTER)
+        .keep_alive_timeout(PING_PATIENCE)
+        .keep_alive_while_idle(true)
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_frame_size(MAX_FRAME)
+        .initial_max_send_streams(0)
+        .handshake(TokioIo::new(stream))
+        .await?;
+    // A request beyond the server's limit would wait for minutes, until a watch ends. hyper has
+    // no way to wait for that limit to arrive.
+    while connection.current_max_send_streams() == 0 {
+        tokio::select! {
+            ended = &mut connection => return Err(ended.map_or_else(Into::into, |()| "it hung up".into())),
+            () = sleep(Duration::from_millis(1)) => {}
+        }
     }
+    let streams = connection.current_max_send_streams();
+    tokio::spawn(async move {
+        if connection.await.is_err_and(|error| error.is_timeout()) {
+            silence.notify_waiters();
+        }
+    });
+    Ok(Sender::Http2 { sender, streams })
 }
 
 impl Connection {
-    async fn shared(stream: Box<dyn Stream>) -> Result<Self, BoxError> {
-        let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
-            .timer(TokioTimer::new())
-            .keep_alive_interval(PING_AFTER)
-            .keep_alive_timeout(PING_PATIENCE)
-            .keep_alive_while_idle(true)
-            .initial_stream_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(CONNECTION_WINDOW)
-            .max_frame_size(MAX_FRAME)
-            .initial_max_send_streams(0)
-            .handshake(TokioIo::new(stream))
-            .await?;
-        // A request beyond the server's limit would wait for minutes, until a watch ends. hyper has
-        // no way to wait for that limit to arrive.
-        while connection.current_max_send_streams() == 0 {
-            tokio::select! {
-                ended = &mut connection => return Err(ended.map_or_else(Into::into, |()| "it hung up".into())),
-                () = sleep(Duration::from_millis(1)) => {}
-            }
-        }
-        let streams = connection.current_max_send_streams();
-        tokio::spawn(connection);
-        Ok(Self::Shared { sender, streams })
+    /// Whether it can carry a second request while a reply is open.
+    pub fn is_shared(&self) -> bool {
+        matches!(self.sender, Sender::Http2 { streams: 2.., .. }) && !self.is_closed()
     }
 
     pub async fn send(&self, mut request: Request) -> Result<Response<Incoming>, BoxError> {
-        match self {
-            Self::Shared { sender, .. } => Ok(sender.clone().send_request(request).await?),
-            Self::Single(sender) => {
+        match &self.sender {
+            Sender::Http2 { sender, .. } => Ok(sender.clone().send_request(request).await?),
+            Sender::Http1(sender) => {
                 let url = std::mem::take(request.uri_mut());
-                let host = url.authority().and_then(|authority| authority.as_str().rsplit('@').next());
+                let host = url.authority().map(|authority| authority.as_str());
                 request.headers_mut().insert(header::HOST, host.unwrap_or_default().parse()?);
                 *request.uri_mut() = url.path_and_query().map_or("/", |path| path.as_str()).parse()?;
+                poll_fn(|context| sender.borrow_mut().poll_ready(context)).await?;
                 let reply = sender.borrow_mut().send_request(request);
                 Ok(reply.await?)
             }
@@ -136,9 +158,9 @@ impl Connection {
     }
 
     fn is_closed(&self) -> bool {
-        match self {
-            Self::Shared { sender, .. } => sender.is_closed(),
-            Self::Single(sender) => sender.borrow().is_closed(),
+        match &self.sender {
+            Sender::Http2 { sender, .. } => sender.is_closed(),
+            Sender::Http1(sender) => sender.borrow().is_closed(),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The requests that list and watch a resource.
 
 use std::hash::{BuildHasher, RandomState};
+use std::rc::Rc;
 use std::time::Duration;
 
 use prost::Message;
@@ -9,6 +10,7 @@ use super::api::Api;
 use super::codec::{self, JsonList};
 use super::event::Item;
 use super::failure::{Failure, malformed};
+use super::pool::Connection;
 use super::resource::{Scope, Served, Target};
 use super::transport::Reply;
 use super::wire::{ListFrames, ListPiece};
@@ -40,9 +42,15 @@ impl Verb {
 }
 
 /// One page of a list. `token` is empty for the first.
-pub async fn page<'a>(api: &'a Api, served: &Served, scope: &Scope, token: &str) -> Result<Reply<'a>, Failure> {
+pub async fn page<'a>(
+    api: &'a Api,
+    served: &Served,
+    scope: &Scope,
+    token: &str,
+    via: Option<&Rc<Connection>>,
+) -> Result<Reply<'a>, Failure> {
     let limit = if served.is_protobuf() { PROTOBUF_PAGE } else { JSON_PAGE };
-    request(api, served, scope, Verb::List, &served.url(scope, &[("limit", limit), ("continue", token)])).await
+    request(api, served, scope, Verb::List, &served.url(scope, &[("limit", limit), ("continue", token)]), via).await
 }
 
 pub async fn watch<'a>(api: &'a Api, served: &Served, scope: &Scope, from: u64) -> Result<Reply<'a>, Failure> {
@@ -53,7 +61,7 @@ pub async fn watch<'a>(api: &'a Api, served: &Served, scope: &Scope, from: u64) 
     let (from, timeout) = (from.to_string(), seconds.to_string());
     let parameters =
         [("watch", "1"), ("resourceVersion", &from), ("allowWatchBookmarks", "1"), ("timeoutSeconds", &timeout)];
-    let mut reply = request(api, served, scope, Verb::Watch, &served.url(scope, &parameters)).await?;
+    let mut reply = request(api, served, scope, Verb::Watch, &served.url(scope, &parameters), None).await?;
     reply.patience = Duration::from_secs(seconds) + WATCH_OVERTIME;
     Ok(reply)
 }
@@ -62,7 +70,7 @@ pub async fn watch<'a>(api: &'a Api, served: &Served, scope: &Scope, from: u64) 
 pub async fn current_version(api: &Api, served: &Served, scope: &Scope) -> Result<u64, Failure> {
     // With a selector, the server might scan every object to fill a page of one.
     let unselected = Scope { namespace: scope.namespace.clone(), ..Scope::default() };
-    let reply = request(api, served, scope, Verb::List, &served.url(&unselected, &[("limit", "1")])).await?;
+    let reply = request(api, served, scope, Verb::List, &served.url(&unselected, &[("limit", "1")]), None).await?;
     Ok(read_page(served, reply, async |_| ()).await?.0)
 }
 
@@ -79,7 +87,7 @@ pub async fn try_access(api: &Api, target: &Target, scope: &Scope, verb: Verb) -
         Err(failure) => return (false, Err(failure)),
     };
     let reply = match verb {
-        Verb::List => request(api, &served, scope, verb, &served.url(scope, &[("limit", "1")])).await,
+        Verb::List => request(api, &served, scope, verb, &served.url(scope, &[("limit", "1")]), None).await,
         Verb::Watch => watch(api, &served, scope, 0).await,
     };
     match missing {
@@ -94,8 +102,9 @@ async fn request<'a>(
     scope: &Scope,
     verb: Verb,
     url: &str,
+    via: Option<&Rc<Connection>>,
 ) -> Result<Reply<'a>, Failure> {
-    api.get(url, served.media_type()).await.map_err(|failure| match failure.code() {
+    api.get_via(url, served.media_type(), via).await.map_err(|failure| match failure.code() {
         Some(403) => Failure::Forbidden {
             verb: verb.name(),
             resource: served.target.to_string(),

@@ -1,7 +1,7 @@
 //! Gets a request to the API server, with a deadline on every wait. After any failure the
 //! credentials are read again, so that replaced ones take effect.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -19,7 +19,9 @@ use super::failure::Failure;
 use super::pool::{Connection, Pool};
 use super::single_flight::SingleFlight;
 
+/// Short, to get past a server that is gone. It doubles with each time-out, for a slow name server or proxy.
 const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+const LONGEST_CONNECT_PATIENCE: Duration = Duration::from_secs(30);
 /// For a reply to start or go on. The API server itself gives a list 60 s.
 const REPLY_PATIENCE: Duration = Duration::from_secs(90);
 
@@ -28,6 +30,7 @@ pub struct Transport {
     credentials: RefCell<Option<Rc<Credentials>>>,
     address: RefCell<String>,
     pool: Pool,
+    connect_patience: Cell<Duration>,
     reading: SingleFlight<Rc<Credentials>>,
     connecting: SingleFlight<()>,
 }
@@ -36,7 +39,7 @@ pub struct Transport {
 pub struct Reply<'a> {
     transport: &'a Transport,
     credentials: Rc<Credentials>,
-    connection: Rc<Connection>,
+    pub connection: Rc<Connection>,
     body: Incoming,
     /// The longest that it may be silent.
     pub patience: Duration,
@@ -50,6 +53,7 @@ impl Transport {
             credentials: RefCell::default(),
             address: RefCell::default(),
             pool: Pool::default(),
+            connect_patience: CONNECT_PATIENCE.into(),
             reading: SingleFlight::default(),
             connecting: SingleFlight::default(),
         };
@@ -61,6 +65,11 @@ impl Transport {
         self.address.borrow().clone()
     }
 
+    /// Later requests get new connections.
+    pub fn reconnect(&self) {
+        self.pool.retire_all();
+    }
+
     /// Whether a connection that has gone silent is found by pings.
     pub fn has_pings(&self) -> bool {
         self.pool.protocol() == Some(Protocol::Http2)
@@ -68,24 +77,45 @@ impl Transport {
 
     /// Until there is a connection with room for a request.
     pub async fn connect(&self) -> Result<(), Failure> {
-        if self.pool.has_room() {
+        if self.pool.find().is_some() {
             return Ok(());
         }
         let attempt = async || {
-            if self.pool.has_room() {
+            if self.pool.find().is_some() {
                 return Ok(());
             }
-            let credentials = self.credentials().await?;
-            let open = async {
-                let (stream, protocol) = credentials.connect().await?;
-                self.pool.add(stream, protocol).await
-            };
-            self.judge(timeout(CONNECT_PATIENCE, open).await, CONNECT_PATIENCE, &credentials, None)
+            self.pool.add(self.open(Protocol::Http2).await?);
+            Ok(())
         };
         self.connecting.run(attempt).await
     }
 
-    pub async fn send(&self, request: Request) -> Result<(response::Parts, Reply<'_>), Failure> {
+    /// A new connection, which is the caller's own.
+    pub async fn open(&self, latest: Protocol) -> Result<Rc<Connection>, Failure> {
+        let credentials = self.credentials().await?;
+        let open = async {
+            let (stream, protocol) = credentials.connect(latest).await?;
+            self.pool.handshake(stream, protocol).await
+        };
+        let patience = self.connect_patience.get();
+        let outcome = timeout(patience, open).await;
+        let longer = (patience * 2).min(LONGEST_CONNECT_PATIENCE);
+        self.connect_patience.set(if outcome.is_err() { longer } else { CONNECT_PATIENCE });
+        self.classify(outcome, patience, &credentials, None)
+    }
+
+    /// Waits until a ping on any connection gets no answer.
+    pub async fn silence(&self) -> Failure {
+        self.pool.silence.notified().await;
+        Failure::Unreachable { address: self.address(), why: "it has gone silent".to_owned() }
+    }
+
+    /// It goes on the connection `via`, if one is given and that is still open.
+    pub async fn send(
+        &self,
+        request: Request,
+        via: Option<&Rc<Connection>>,
+    ) -> Result<(response::Parts, Reply<'_>), Failure> {
         let credentials = self.credentials().await?;
         let signed = match timeout(REPLY_PATIENCE, credentials.sign(request)).await {
             Ok(signed) => signed.map_err(|error| describe(&*error)),
@@ -95,12 +125,12 @@ impl Transport {
             self.expire(&credentials);
             Failure::Credentials(format!("cannot log in to the API server: {why}"))
         })?;
-        let (connection, response) = self.exchange(request, &credentials).await?;
+        let (connection, response) = self.exchange(request, via.cloned(), &credentials).await?;
         let (head, body) = response.into_parts();
         if head.status == StatusCode::UNAUTHORIZED {
             self.expire(&credentials);
             // A client certificate belongs to its connection.
-            self.pool.retire(&connection);
+            self.pool.retire_all();
         }
         Ok((head, Reply { transport: self, credentials, connection, body, patience: REPLY_PATIENCE }))
     }
@@ -108,11 +138,12 @@ impl Transport {
     async fn exchange(
         &self,
         request: Request,
+        mut via: Option<Rc<Connection>>,
         credentials: &Rc<Credentials>,
     ) -> Result<(Rc<Connection>, Response<Incoming>), Failure> {
         let mut is_first_try = true;
         loop {
-            let Some(connection) = self.pool.take() else {
+            let Some(connection) = via.take().or_else(|| self.pool.find()) else {
                 self.connect().await?;
                 continue;
             };
@@ -129,7 +160,7 @@ impl Transport {
                 Ok(Err(_)) if std::mem::take(&mut is_first_try) => self.pool.retire(&connection),
                 outcome => {
                     return self
-                        .judge(outcome, REPLY_PATIENCE, credentials, Some(&connection))
+                        .classify(outcome, REPLY_PATIENCE, credentials, Some(&connection))
                         .map(|response| (connection, response));
                 }
             }
@@ -161,7 +192,7 @@ impl Transport {
     }
 
     /// Turns what came of some work with a deadline into a failure, if it is one.
-    fn judge<T>(
+    fn classify<T>(
         &self,
         outcome: Result<Result<T, BoxError>, Elapsed>,
         patience: Duration,
@@ -173,7 +204,12 @@ impl Transport {
             Ok(Err(error)) => describe(&*error),
             Err(_) => {
                 // A new connection may reach another server behind the same address.
-                connection.into_iter().for_each(|connection| self.pool.retire(connection));
+                match connection {
+                    Some(connection) if connection.is_shared() => self.pool.retire(connection),
+                    // Without pings, the idle ones may be just as dead.
+                    Some(_) if !self.has_pings() => self.pool.retire_all(),
+                    _ => {}
+                }
                 format!("no answer for {} s", patience.as_secs())
             }
         };
@@ -187,7 +223,7 @@ impl Reply<'_> {
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, Failure> {
         let frame = async { Ok(self.body.frame().await.transpose()?) };
         let frame = timeout(self.patience, frame).await;
-        let frame = self.transport.judge(frame, self.patience, &self.credentials, Some(&self.connection))?;
+        let frame = self.transport.classify(frame, self.patience, &self.credentials, Some(&self.connection))?;
         Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
     }
 

@@ -152,3 +152,29 @@ async fn a_claim_that_is_deleted_is_made_again() {
     tenant.kube.create(&config_map(&tenant, "two", json!({"b": "2"}))).await;
     wait_for_texts(&tenant.store, json!({"a": "1", "b": "2"})).await;
 }
+
+#[tokio::test]
+async fn an_owners_restart_does_not_hand_its_prefix_to_a_waiting_adopter() {
+    let tenant = Tenant::start(KSR).await;
+    tenant.kube.create(&config_map(&tenant, "one", json!({}))).await;
+    let mut owner = in_cluster(&tenant, "first", PREFIX, false).ready().await;
+    let rival = in_cluster(&tenant, "second", PREFIX, true).spawn();
+    rival.wait_for_log("that is running").await;
+    owner.terminate().await;
+    rival.wait_for_log("was running a while ago").await;
+    assert_eq!(tenant.store.keys(PREFIX).await, ["first"]);
+}
+
+#[tokio::test]
+async fn check_names_a_later_owner_that_cannot_see_the_claim() {
+    let tenant = Tenant::start(KSR).await;
+    let launch = || in_cluster(&tenant, "first", PREFIX, false);
+    let _owner = launch().ready().await;
+    let lease = tenant.store.0.lease_client().grant(600, None).await.unwrap().id();
+    let candidacy = json!({"identity": "blind", "instance": "1", "prefixes": [PREFIX]}).to_string();
+    let leased = harness::etcd_client::PutOptions::new().with_lease(lease);
+    tenant.store.0.kv_client().put("/ksr/v1/blind/election/1", candidacy, Some(leased)).await.unwrap();
+    tenant.store.put("/ksr/v1/blind/status/custom/things/prefix", PREFIX).await;
+    let check = launch().args(&["check"]).run().await;
+    assert!(check.code == 1 && check.stdout.contains("/ksr/v1/blind/ has claimed"), "{check:?}");
+}

@@ -98,6 +98,22 @@ async fn a_silent_watch_is_replaced() {
     tenant.arrives("web", 1).await;
 }
 
+#[tokio::test]
+async fn a_server_that_goes_silent_during_a_list_is_found_by_the_pings() {
+    let tenant = Tenant::start(KSR).await;
+    for name in ["a", "z"] {
+        tenant.add_padded(name, 100_000).await;
+    }
+    let relay = Relay::to(tenant.api.port).await;
+    relay.stall_each_after(Some(150_000));
+    let ksr = through(tenant.ksr(), &tenant, &relay).args(&["--resources", "pods"]).spawn();
+    tenant.arrives("a", 0).await;
+    relay.silence();
+    relay.stall_each_after(None);
+    tenant.arrives("z", 0).await;
+    ksr.wait_for_log("it has gone silent").await;
+}
+
 /// Lets the account `ksr` list and watch these core resources in the tenant's namespace.
 async fn grant(tenant: &Tenant, resource: &str) {
     let object = |kind, rest| namespaced("rbac.authorization.k8s.io/v1", kind, &tenant.namespace, resource, rest);

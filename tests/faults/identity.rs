@@ -89,6 +89,26 @@ async fn a_leader_whose_kubeconfig_comes_to_name_another_cluster_stops_writing()
 }
 
 #[tokio::test]
+async fn a_role_that_is_granted_after_the_start_is_guarded_before_its_first_list() {
+    let world = World::start(KSR).await;
+    world.kube.create(&namespaced("v1", "ServiceAccount", "default", "ksr", json!({}))).await;
+    let kubeconfig =
+        world.api.kubeconfig_for(json!({"token": world.api.token("default", "ksr").await}), world.api.port);
+    let theirs = key("pod", "shop", "web");
+    world.store.put(RECORDS[0], "another").await;
+    world.store.put(&theirs, "{}").await;
+    let mut ksr = world.ksr().env("KSR_KUBECONFIG", kubeconfig).spawn();
+    ksr.wait_for_log("forbidden to list").await;
+
+    let binding =
+        ["create", "clusterrolebinding", "ksr", "--clusterrole=cluster-admin", "--serviceaccount=default:ksr"];
+    world.api.kubectl(&binding, "").unwrap();
+    ksr.wait_for_log("belong to cluster another").await;
+    ksr.terminate().await;
+    assert!(world.store.get(&theirs).await.is_some());
+}
+
+#[tokio::test]
 async fn a_record_that_is_deleted_comes_back_and_one_that_is_replaced_ends_the_lead() {
     let tenant = Tenant::start(KSR).await;
     let ksr = tenant.ksr().ready().await;

@@ -8,6 +8,7 @@ mod identity;
 mod itself;
 mod limits;
 mod namespaces;
+mod routes;
 mod rude_api_server;
 mod surroundings;
 mod upgrade;

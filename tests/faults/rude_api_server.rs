@@ -169,3 +169,31 @@ async fn a_resync_that_is_asked_for_during_a_list_or_a_wait_is_made() {
     ksr.wait_until_ready().await;
     assert_eq!(lists.load(SeqCst), 3);
 }
+
+#[tokio::test]
+async fn a_watch_that_ends_in_good_order_is_renewed_with_no_list_log_line_or_change_of_markers() {
+    let (lists, watches) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicUsize::new(0)));
+    let counted = (lists.clone(), watches.clone());
+    let reply = move |url: String| {
+        if !url.contains("watch") {
+            counted.0.fetch_add(usize::from(!url.ends_with("?limit=1")), SeqCst);
+            return ready(empty_list());
+        }
+        counted.1.fetch_add(1, SeqCst);
+        let end = async {
+            tokio::time::sleep(Duration::from_secs(6)).await;
+            Ok::<_, std::io::Error>(Vec::new())
+        };
+        ready(axum::body::Body::from_stream(futures_util::stream::once(end)).into_response())
+    };
+    let etcd = Etcd::started(&[]).await;
+    let launch = against(&etcd, reply).await.config("etcd: {lease: 60s, operation-timeout: 30s}");
+    let ksr = launch.args(&["--schema", "v1", "--resources", "pods"]).ready().await;
+    ksr.wait_for_log("synced").await;
+    let store = etcd.store().await;
+    let traces = async || (ksr.log(), store.revisions("/ksr/v1/default/status/").await);
+    let before = traces().await;
+
+    eventually("it has renewed twice", async || watches.load(SeqCst) > 2).await;
+    assert_eq!((traces().await, lists.load(SeqCst)), (before, 1));
+}

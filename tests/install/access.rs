@@ -58,3 +58,16 @@ async fn the_rules_are_those_that_ksr_needs() {
         assert_eq!(grants(&objects), grants(&needed), "{config}");
     }
 }
+
+#[test]
+fn one_value_adds_the_right_to_read_the_clusters_identity() {
+    for included in ["shop", "kube-system"] {
+        let with = |guarded| {
+            let values =
+                json!({"config": {"namespaces": {"include": [included]}}, "rbac": {"clusterIdentity": guarded}});
+            grants(&render("reflector", &values).unwrap())
+        };
+        let added: Vec<_> = with(true).difference(&with(false)).cloned().collect();
+        assert_eq!(added, [r#""Role" in "kube-system": ["get"] [""] "namespaces""#]);
+    }
+}

@@ -42,6 +42,9 @@ rbac:
   # Resources in config.custom that have no namespace. It matters only with a namespace list,
   # where the chart would otherwise grant them through Roles.
   clusterScoped: []
+  # Adds a Role in kube-system that lets ksr read that namespace's uid, and so notice a wrong cluster.
+  # It is needed only where ksr does not reflect namespaces, as with a namespace list.
+  clusterIdentity: false
 
 # The admin port: status page, probes and metrics.
 port: 9191

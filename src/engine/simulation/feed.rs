@@ -81,6 +81,10 @@ impl Feed {
         true
     }
 
+    pub fn is_watching(&self) -> bool {
+        matches!(self.doing, Doing::Watching { .. })
+    }
+
     pub fn bookmark(&mut self, cluster: &Cluster, tell: &mut impl FnMut(Event)) {
         let Selection { target, scope, .. } = &self.selection;
         if let Doing::Watching { version, .. } = &mut self.doing

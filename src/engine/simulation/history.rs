@@ -9,7 +9,7 @@ use fastrand::Rng;
 use super::cluster::{Cluster, NAMES, NAMESPACES, Name, Object, RESOURCES};
 use super::feed::expired;
 use super::instance::{InFlight, Instance};
-use super::oracle::{Excuses, JUNK, Oracle};
+use super::oracle::{JUNK, Oracle};
 use super::reflectors::Shape;
 use super::store::{Contents, Store};
 use crate::engine::machine::{Event, StoreEvent, TICK};
@@ -74,7 +74,6 @@ pub struct History {
     most_operations: usize,
     reflectors: Vec<Rc<Reflector>>,
     oracles: Vec<Oracle>,
-    excuses: Excuses,
     cluster: Cluster,
     store: Store,
     backup: Contents,
@@ -94,7 +93,6 @@ impl History {
             is_split,
             most_operations: random.choice([3, 4, 128, 128]).unwrap(),
             oracles: shapes.iter().zip(&reflectors).map(|(shape, each)| Oracle::new(*shape, each.clone())).collect(),
-            excuses: Excuses { differed: true, missed: true, ..Excuses::default() },
             cluster: Cluster::default(),
             store: Store::default(),
             backup: Contents::new(),
@@ -139,22 +137,16 @@ impl History {
             name: self.random.choice(NAMES).unwrap(),
         };
         self.print(|| format!("{trouble:?} {index} {name:?}"));
-        self.excuses.differed |= matches!(trouble, Change | Delete | BreakObject | Tamper | Wipe | Restore);
-        self.excuses.missed |= FAULTS.contains(&trouble) && trouble != EndWatch;
-        self.excuses.paused |= trouble == EndWatch;
+        let input = self.random.usize(..self.instances[index].feeds.len());
+        self.excuse(trouble, index, input, name);
 
         let Instance { feeds, inbox, session, .. } = &mut self.instances[index];
-        let input = self.random.usize(..feeds.len());
         let tell = &mut |event| inbox.push(Event::Cluster(input, event));
         match trouble {
             Change | BreakObject => self.cluster.put(name, self.random.u8(..3), trouble == BreakObject),
             Delete => self.cluster.delete(name),
             Bookmark => feeds[input].bookmark(&self.cluster, tell),
-            EndWatch => {
-                // A watch that has been behind since an earlier round's compaction has to list again.
-                self.excuses.missed |= self.cluster.compacted > 0;
-                feeds[input].interrupt(None, now, tell)
-            }
+            EndWatch => feeds[input].interrupt(None, now, tell),
             BreakRequest => feeds[input].interrupt(
                 Some(Failure::Unreachable { address: String::new(), why: String::new() }),
                 now,
@@ -186,10 +178,35 @@ impl History {
             BackUp => self.backup = self.store.keys.clone(),
             Wipe | Restore => {
                 (0..2).for_each(|index| self.disconnect(index));
-                self.excuses.restored |= trouble == Restore;
                 self.store.replace(if trouble == Wipe { Contents::new() } else { self.backup.clone() });
                 self.oracles.iter_mut().for_each(Oracle::forget);
             }
+        }
+    }
+
+    /// Notes which reflectors the trouble can affect. What befalls a standby affects none.
+    fn excuse(&mut self, trouble: Trouble, index: usize, input: usize, name: Name) {
+        let instance = &self.instances[index];
+        let leads = self.store.leader.is_none_or(|leader| leader == instance.process);
+        let watched = instance.engine.reflections.selections()[input].target.plural();
+        for (reflector, Oracle { shape, excuses, .. }) in self.oracles.iter_mut().enumerate() {
+            let hits_its_input = leads && shape.resources().contains(&watched);
+            excuses.differed |= match trouble {
+                Change | Delete | BreakObject => shape.resources().contains(&name.resource),
+                Tamper => reflector == index,
+                _ => matches!(trouble, Wipe | Restore),
+            };
+            excuses.missed |= match trouble {
+                BreakRequest => hits_its_input,
+                ExpireVersions => hits_its_input || excuses.paused,
+                // Its next watch may find that its version has expired.
+                EndWatch => hits_its_input && self.cluster.compacted > 0,
+                ForcedResync | DenyWrite | LoseEtcd | Crash => leads,
+                Tamper => reflector == index,
+                _ => matches!(trouble, LosePermission | EndLease | Wipe | Restore),
+            };
+            excuses.paused |= trouble == EndWatch && hits_its_input;
+            excuses.restored |= trouble == Restore;
         }
     }
 
@@ -265,7 +282,7 @@ impl History {
                 for (key, value) in &changes {
                     let oracle = self.oracles.iter_mut().find(|oracle| oracle.owns(key));
                     let oracle = oracle.unwrap_or_else(|| panic!("promise 3: {key} is not ksr's"));
-                    oracle.check_write(key, value.as_ref(), &self.cluster, &self.store, self.excuses);
+                    oracle.check_write(key, value.as_ref(), &self.cluster, &self.store);
                 }
                 self.store.commit(changes);
                 Ok(self.store.revision)
@@ -282,7 +299,11 @@ impl History {
             });
             self.stragglers.extend(self.instances[index].step(self.now));
             // An input that is behind since an earlier hand-over closes its watch to list again.
-            self.excuses.missed |= self.instances[index].feeds.iter().any(|feed| feed.is_relist_wanted);
+            let Instance { feeds, engine, .. } = &self.instances[index];
+            let mut inputs = feeds.iter().zip(engine.reflections.inputs());
+            if inputs.any(|(feed, input)| feed.is_relist_wanted && input.is_behind()) {
+                self.oracles.iter_mut().for_each(|oracle| oracle.excuses.missed = true);
+            }
         }
         has_news
     }
@@ -332,6 +353,10 @@ impl History {
             assert!(ticks < 100, "promise 1: it never stops writing");
             self.pass_time(LONG_WAIT);
         }
+        self.check_live();
+        if self.cluster.forbidden.is_empty() {
+            self.check_memory();
+        }
         self.oracles.iter_mut().for_each(|oracle| oracle.check_settled(&self.cluster, &self.store, self.is_split));
         if self.cluster.forbidden.is_empty() {
             let revision = self.store.revision;
@@ -339,9 +364,20 @@ impl History {
             while self.run_until_idle(0) | self.run_until_idle(1) {}
             assert_eq!(self.store.revision, revision, "promise 4: a resync wrote to a store that was right");
             self.check_memory();
-            // A standby may know a later good state of a failing object than the leader ever saw.
-            let differed = self.cluster.objects.values().any(|object| object.is_broken);
-            self.excuses = Excuses { differed, ..Excuses::default() };
+        }
+    }
+
+    /// `live` is away while the leader has an input that is not watched.
+    fn check_live(&self) {
+        let leader = self.instances.iter().find(|instance| instance.session.is_some()).expect("nobody leads");
+        for Oracle { shape, reflector, .. } in &self.oracles {
+            let mut feeds = leader.feeds.iter().zip(leader.engine.reflections.selections());
+            if feeds
+                .any(|(feed, selection)| !feed.is_watching() && shape.resources().contains(&selection.target.plural()))
+            {
+                let mut markers = reflector.markers.iter().flat_map(|prefix| self.store.under(prefix));
+                assert!(markers.all(|(name, _)| name != "live"), "{shape:?} is marked live while it is stuck");
+            }
         }
     }
 
@@ -357,6 +393,8 @@ impl History {
                 if instance.session.is_some() {
                     let keys = self.store.under(&oracle.reflector.prefix).count();
                     let kept = reflection.skipped_objects();
+                    // A delete of a key that someone else had deleted is remembered until the next resync.
+                    let keys = keys + oracle.tampered.len();
                     assert!(reflection.objects.slot_count() <= keys + kept, "promise 7: {:?}", oracle.shape);
                     let owners = reflection.owners.as_ref().map_or(0, |owners| owners.slot_count());
                     assert!(owners <= objects + kept * RESOURCES.len(), "promise 7: owner records");

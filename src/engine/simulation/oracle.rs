@@ -18,6 +18,8 @@ pub struct Excuses {
     pub differed: bool,
     /// Something failed or was started again, so a change may have been missed.
     pub missed: bool,
+    /// A failing object has a last good state, which a standby may know and the leader not.
+    pub differed_by_failure: bool,
     /// A watch was closed for a while.
     pub paused: bool,
     /// etcd went back to a backup.
@@ -27,6 +29,7 @@ pub struct Excuses {
 pub struct Oracle {
     pub shape: Shape,
     pub reflector: Rc<Reflector>,
+    pub excuses: Excuses,
     /// The last value that ksr gave each key.
     written: Contents,
     /// For a key and an object, the version of the cluster that the key has shown.
@@ -41,6 +44,7 @@ impl Oracle {
         Self {
             shape,
             reflector,
+            excuses: Excuses { differed: true, missed: true, ..Excuses::default() },
             written: Contents::new(),
             shown: BTreeMap::new(),
             tampered: BTreeSet::new(),
@@ -61,19 +65,17 @@ impl Oracle {
     }
 
     /// Checks a write that is about to land.
-    pub fn check_write(
-        &mut self,
-        key: &str,
-        new: Option<&Vec<u8>>,
-        cluster: &Cluster,
-        store: &Store,
-        excuses: Excuses,
-    ) {
+    pub fn check_write(&mut self, key: &str, new: Option<&Vec<u8>>, cluster: &Cluster, store: &Store) {
         if !key.starts_with(&self.reflector.progress_prefix(0)) {
             let is_right = store.keys.get(key) == new;
             assert!(!is_right || self.tampered.contains(key), "promise 4: {key} was written though it was right");
         }
+        let excuses = self.excuses;
         if let Some(short_key) = key.strip_prefix(&self.reflector.prefix) {
+            if self.is_undisturbed(short_key, cluster) && !excuses.differed_by_failure {
+                let mut markers = self.reflector.markers.iter().flat_map(|prefix| store.under(prefix));
+                assert!(markers.all(|(name, _)| name != "complete"), "{key} was mended while marked complete");
+            }
             if new.is_some() && self.tampered.contains(key) && self.shape != Shape::Join {
                 // A key that another writer has deleted may go to any object that gives it, for now.
                 self.written.remove(short_key);
@@ -81,7 +83,10 @@ impl Oracle {
             self.check_object(short_key, new, cluster);
         }
         match (self.reflector.markers.as_ref().and_then(|prefix| key.strip_prefix(prefix)), new) {
-            (Some("complete"), None) => assert!(excuses.missed && excuses.differed, "{key} was withdrawn though true"),
+            (Some("complete"), None) => assert!(
+                excuses.missed && (excuses.differed || excuses.differed_by_failure),
+                "{key} was withdrawn though true"
+            ),
             (Some("live"), None) => assert!(excuses.missed || excuses.paused, "{key} was withdrawn though true"),
             (Some("complete"), Some(_)) if !excuses.restored => self.check_whole(cluster, store),
             _ => {}
@@ -122,11 +127,9 @@ impl Oracle {
 
     /// When `complete` is written, every key that has had no reason to differ must be right.
     fn check_whole(&self, cluster: &Cluster, store: &Store) {
-        let changed = |name: &Name| cluster.changes[self.settled_at as usize..].iter().any(|(other, _)| other == name);
         for (key, wanted) in self.wanted(cluster) {
             let full_key = format!("{}{key}", self.reflector.prefix);
-            let is_unsure = self.ever_gave(&key, cluster).any(|name| changed(&name) || self.is_failing(&name, cluster));
-            if !is_unsure && !self.tampered.contains(&full_key) {
+            if self.is_undisturbed(&key, cluster) && !self.tampered.contains(&full_key) {
                 assert_eq!(store.keys.get(&full_key), Some(&wanted), "complete was written before {full_key}");
             }
         }
@@ -174,7 +177,15 @@ impl Oracle {
         if cluster.forbidden.is_empty() {
             self.settled_at = cluster.version();
             self.tampered.clear();
+            let differed_by_failure = cluster.objects.values().any(|object| self.shape.fails_on(object));
+            self.excuses = Excuses { differed_by_failure, ..Excuses::default() };
         }
+    }
+
+    /// No object that concerns the key has changed since the store was right, so it has no ordinary change.
+    fn is_undisturbed(&self, key: &str, cluster: &Cluster) -> bool {
+        let changed = |name: &Name| cluster.changes[self.settled_at as usize..].iter().any(|(other, _)| other == name);
+        !self.ever_gave(key, cluster).any(|name| changed(&name) || self.is_failing(&name, cluster))
     }
 
     fn wanted(&self, cluster: &Cluster) -> Contents {

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use super::cluster::{NAMESPACES, Object, RESOURCES};
 use crate::config::Namespaces;
 use crate::keyspace::{Home, Layout, split_id};
-use crate::reflector::{Changes, Converted, Giver, Index, ObjectName, Reflector, Resource, Tenure, per_object};
+use crate::reflector::{Changes, Converted, Giver, Index, ObjectName, PrefixKind, Reflector, Resource, per_object};
 use crate::source::Target;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -88,7 +88,7 @@ impl Shape {
             canonical: None,
             markers: (self != Self::Sfc).then(|| home.status(&name)),
             owners: (self == Self::Free).then(|| home.owners(&name)),
-            tenure: Tenure::Fixed,
+            prefix_kind: PrefixKind::BuiltIn,
             cleans_up_nodes: false,
             is_on_by_default: true,
             contiv_stats: None,
@@ -123,6 +123,10 @@ impl Index for Join {
         self.0.insert(giver.name.clone(), object.downcast_ref::<Object>().unwrap().version);
         self.touch(&giver.name, changes);
         Ok(())
+    }
+
+    fn lose_track(&mut self, _: &Giver, _: &mut Changes) {
+        unreachable!("it can apply every object");
     }
 
     fn delete(&mut self, name: &ObjectName, changes: &mut Changes) {

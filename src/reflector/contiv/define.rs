@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use crate::keyspace::{self, Home, Layout};
 use crate::messages::contiv::{Label, Protocol};
-use crate::reflector::definition::{Columns, Reflector, Resource, Tenure};
+use crate::reflector::definition::{Columns, PrefixKind, Reflector, Resource};
 use crate::reflector::fields::{self, downcast, to_json};
 use crate::reflector::per_object::{Converted, per_object};
 use crate::source::{Slim, Target, slim};
@@ -59,7 +59,7 @@ pub fn reflector<K: Kind>() -> Reflector {
         home: Home::contiv(),
         markers: None,
         owners: None,
-        tenure: Tenure::Fixed,
+        prefix_kind: PrefixKind::BuiltIn,
         cleans_up_nodes: K::NAME == "nodes",
         contiv_stats: Some(K::STATS),
         is_on_by_default: true,

@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use crate::config::{Encoding, Settings};
 use crate::keyspace::Layout;
 use crate::messages::{self, v1::Metadata};
-use crate::reflector::definition::{Columns, Reflector, Resource, Tenure};
+use crate::reflector::definition::{Columns, PrefixKind, Reflector, Resource};
 use crate::reflector::fields::{annotations, downcast, to_json};
 use crate::reflector::per_object::{Converted, per_object};
 use crate::source::{Slim, Target, slim};
@@ -61,7 +61,7 @@ pub fn with_keys<O: Slim, M: Stored>(
         home: settings.home.clone(),
         markers: Some(settings.home.status(name)),
         owners: None,
-        tenure: Tenure::Fixed,
+        prefix_kind: PrefixKind::BuiltIn,
         cleans_up_nodes: false,
         contiv_stats: None,
         is_on_by_default: false,

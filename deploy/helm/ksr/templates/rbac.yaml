@@ -1,7 +1,11 @@
 {{- if .Values.rbac.create }}
 {{- /* These live outside the release's namespace, so their name has it. */}}
 {{- $name := printf "%s:%s" .Release.Namespace (include "ksr.name" .) }}
-{{- range $namespace, $resources := include "ksr.access" . | fromJson }}
+{{- $access := include "ksr.access" . | fromJson }}
+{{- if and .Values.rbac.clusterIdentity (not (hasKey $access "kube-system")) }}
+{{- $_ := set $access "kube-system" list }}
+{{- end }}
+{{- range $namespace, $resources := $access }}
 {{- $kind := ternary "ClusterRole" "Role" (empty $namespace) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -14,6 +18,11 @@ metadata:
   labels:
     {{- include "ksr.labels" $ | nindent 4 }}
 {{ include "ksr.rules" $resources }}
+{{- if and $.Values.rbac.clusterIdentity (eq $namespace "kube-system") }}
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get]
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding
