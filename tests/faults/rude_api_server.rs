@@ -34,6 +34,15 @@ fn silent_watch() -> Response {
     axum::body::Body::from_stream(never).into_response()
 }
 
+/// It lasts long enough to count as healthy, and then ends in good order.
+fn healthy_watch() -> Response {
+    let end = async {
+        tokio::time::sleep(Duration::from_secs(6)).await;
+        Ok::<_, std::io::Error>(Vec::new())
+    };
+    axum::body::Body::from_stream(futures_util::stream::once(end)).into_response()
+}
+
 /// ksr, pointed at a server that says which cluster it is, and leaves every other request to `reply`.
 async fn against<F>(etcd: &Etcd, reply: impl Fn(String) -> F + Clone + Send + Sync + 'static) -> Launch
 where
@@ -121,8 +130,8 @@ async fn one_miss_by_discovery_deletes_nothing_also_for_a_resource_that_came_lat
                 StatusCode::NOT_FOUND.into_response()
             }
             "/apis/example.com/v1" => json(json!({"resources": [{"name": "widgets", "kind": "Widget"}]})),
-            // The first watch ends at once, which makes ksr ask discovery again.
-            _ if url.contains("watch") && counted.load(SeqCst) == 3 => StatusCode::OK.into_response(),
+            // The end of the first watch makes ksr ask discovery again.
+            _ if url.contains("watch") && counted.load(SeqCst) == 3 => healthy_watch(),
             _ if url.contains("watch") => silent_watch(),
             _ => json(json!({"metadata": {"resourceVersion": "5"}, "items": [widget]})),
         })
@@ -180,11 +189,7 @@ async fn a_watch_that_ends_in_good_order_is_renewed_with_no_list_log_line_or_cha
             return ready(empty_list());
         }
         counted.1.fetch_add(1, SeqCst);
-        let end = async {
-            tokio::time::sleep(Duration::from_secs(6)).await;
-            Ok::<_, std::io::Error>(Vec::new())
-        };
-        ready(axum::body::Body::from_stream(futures_util::stream::once(end)).into_response())
+        ready(healthy_watch())
     };
     let etcd = Etcd::started(&[]).await;
     let launch = against(&etcd, reply).await.config("etcd: {lease: 60s, operation-timeout: 30s}");
