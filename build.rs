@@ -15,8 +15,12 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let descriptors = protox::compile(files, ["proto"])?;
     let encoded = descriptors.encode_to_vec();
 
+    let mut slim = descriptors.file.iter().find(|file| file.package() == "slim").ok_or("no slim.proto")?.clone();
+    slim.source_code_info = None;
+    std::fs::write(std::path::Path::new(&std::env::var("OUT_DIR")?).join("slim.descriptor"), slim.encode_to_vec())?;
+
     // Sorted maps, so that the same object always gives the same bytes.
-    prost_build::Config::new().btree_map(["."]).bytes([".slim"]).compile_fds(descriptors)?;
+    prost_build::Config::new().btree_map(["."]).bytes([".slim"]).enable_type_names().compile_fds(descriptors)?;
 
     let json = || -> std::io::Result<pbjson_build::Builder> {
         let mut builder = pbjson_build::Builder::new();

@@ -93,7 +93,8 @@ etcd:
 
 # The admin port: probes, metrics and the status page.
 http:
-  listen: 0.0.0.0:9191
+  # With no host, all addresses of both families.
+  listen: ":9191"
   # Serve HTTPS with this certificate and key.
   #cert-file: server.crt
   #key-file: server.key

@@ -1,13 +1,28 @@
-//! Turns PEM files into TLS settings. They are read for each connection, so replacing them takes effect.
+//! TLS for both servers and the admin port. It is OpenSSL's, because that takes the certificates that
+//! Go's tools take: version 1, any usual curve, and a trusted file with the server's own certificate.
+//! Files are read for each connection, so replacing them takes effect.
 
+use std::io;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::pin::Pin;
 
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{self, CryptoProvider};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use openssl::error::ErrorStack;
+use openssl::pkey::{PKey, Private};
+use openssl::ssl::{
+    Ssl, SslConnectorBuilder, SslContext, SslContextBuilder, SslMethod, SslMode, SslOptions, SslVerifyMode, SslVersion,
+};
+use openssl::x509::store::X509StoreBuilder;
+use openssl::x509::verify::{X509CheckFlags, X509VerifyFlags};
+use openssl::x509::{X509, X509VerifyResult};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_openssl::SslStream;
+
+/// Application protocols to offer, each after its length.
+pub const HTTP2: &[u8] = b"\x02h2";
+pub const HTTP1: &[u8] = b"\x08http/1.1";
+/// TLS 1.2 only with forward secrecy and authenticated encryption, as TLS 1.3 always has.
+const CIPHERS: &str = "ECDHE+AESGCM:ECDHE+CHACHA20";
 
 #[derive(Clone, Debug, Default)]
 pub struct TlsFiles {
@@ -23,62 +38,40 @@ impl TlsFiles {
         self.ca.is_some() || self.identity.is_some() || self.skip_verify
     }
 
-    pub fn load(&self) -> Result<ClientConfig, String> {
-        let builder = ClientConfig::builder_with_provider(provider());
-        let builder = builder.with_safe_default_protocol_versions().map_err(|error| error.to_string())?;
-        let builder = match &self.ca {
-            _ if self.skip_verify => {
-                builder.dangerous().with_custom_certificate_verifier(Arc::new(TrustAll(provider())))
-            }
-            Some(file) => builder.with_root_certificates(roots("ca-file", [file])?),
-            None => {
-                let mut roots = RootCertStore::empty();
-                roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-                builder.with_root_certificates(roots)
-            }
+    pub fn load(&self) -> Result<Connector, String> {
+        let trust = match &self.ca {
+            _ if self.skip_verify => Trust::Anyone,
+            Some(file) => Trust::Only(Pem::read("ca-file", file)?.certificates()?),
+            None => Trust::System,
         };
-        let mut config = match &self.identity {
-            Some((cert, key)) => builder
-                .with_client_auth_cert(certificates("cert-file", cert)?, private_key("key-file", key)?)
-                .map_err(|error| mismatch(cert, key, &error))?,
-            None => builder.with_no_client_auth(),
+        let pair = |(cert, key): &(PathBuf, PathBuf)| {
+            KeyPair::new(&Pem::read("cert-file", cert)?, &Pem::read("key-file", key)?)
         };
-        config.alpn_protocols = vec![b"h2".to_vec()];
-        Ok(config)
+        Connector::new(trust, self.identity.as_ref().map(pair).transpose()?)
     }
 }
 
-// ring has no post-quantum key exchange, but is small and builds with a C compiler alone.
-#[allow(deprecated)]
-pub fn provider() -> Arc<CryptoProvider> {
-    Arc::new(crypto::ring::default_provider())
+/// PEM text, and what to call it in an error.
+pub struct Pem {
+    pub origin: String,
+    pub bytes: Vec<u8>,
 }
 
-pub fn mismatch(cert: &Path, key: &Path, error: &rustls::Error) -> String {
-    format!(
-        "{} and {} are not a usable pair ({error}); give a certificate and its own key",
-        cert.display(),
-        key.display()
-    )
-}
-
-pub fn roots<'a>(field: &str, files: impl IntoIterator<Item = &'a PathBuf>) -> Result<RootCertStore, String> {
-    let mut roots = RootCertStore::empty();
-    for file in files {
-        if roots.add_parsable_certificates(certificates(field, file)?).0 == 0 {
-            return Err(not_pem(field, file, "certificate"));
-        }
+impl Pem {
+    pub fn read(field: &str, file: &Path) -> Result<Self, String> {
+        Ok(Self { origin: format!("{field}: {}", file.display()), bytes: read(field, file)? })
     }
-    Ok(roots)
-}
 
-pub fn certificates(field: &str, file: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
-    let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&read(field, file)?).collect();
-    chain.ok().filter(|chain| !chain.is_empty()).ok_or_else(|| not_pem(field, file, "certificate"))
-}
+    pub fn certificates(&self) -> Result<Vec<X509>, String> {
+        let chain = X509::stack_from_pem(&self.bytes).ok().filter(|chain| !chain.is_empty());
+        chain.ok_or_else(|| format!("{} holds no usable certificate; give one in PEM form", self.origin))
+    }
 
-pub fn private_key(field: &str, file: &Path) -> Result<PrivateKeyDer<'static>, String> {
-    PrivateKeyDer::from_pem_slice(&read(field, file)?).map_err(|_| not_pem(field, file, "private key"))
+    fn private_key(&self) -> Result<PKey<Private>, String> {
+        // With no passphrase at all, OpenSSL would ask for one on the terminal.
+        PKey::private_key_from_pem_passphrase(&self.bytes, b"")
+            .map_err(|_| format!("{} holds no usable private key; give an unencrypted one in PEM form", self.origin))
+    }
 }
 
 /// Without the byte-order mark that some editors add.
@@ -90,45 +83,148 @@ pub fn read(field: &str, file: &Path) -> Result<Vec<u8>, String> {
     Ok(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes).to_vec())
 }
 
-fn not_pem(field: &str, file: &Path, what: &str) -> String {
-    format!("{field}: {} holds no usable {what}; give an unencrypted one in PEM form", file.display())
+pub struct KeyPair {
+    /// Its own certificate comes first.
+    chain: Vec<X509>,
+    key: PKey<Private>,
 }
 
-/// For `insecure-skip-tls-verify`.
-#[derive(Debug)]
-struct TrustAll(Arc<CryptoProvider>);
+impl KeyPair {
+    pub fn new(cert: &Pem, key: &Pem) -> Result<Self, String> {
+        let pair = Self { chain: cert.certificates()?, key: key.private_key()? };
+        if !pair.chain[0].public_key().is_ok_and(|public| public.public_eq(&pair.key)) {
+            return Err(format!(
+                "{} and {} are not a pair; give a certificate and its own key",
+                cert.origin, key.origin
+            ));
+        }
+        Ok(pair)
+    }
+}
 
-impl ServerCertVerifier for TrustAll {
-    fn verify_server_cert(
+/// Whose certificates to take.
+pub enum Trust {
+    Anyone,
+    System,
+    /// These, and those that they have signed.
+    Only(Vec<X509>),
+}
+
+#[derive(Clone)]
+pub struct Connector(SslContext);
+
+impl Connector {
+    pub fn new(trust: Trust, identity: Option<KeyPair>) -> Result<Self, String> {
+        let context = context(SslMethod::tls_client(), trust, identity).map_err(|error| reasons(&error))?;
+        Ok(Self(context.build()))
+    }
+
+    /// Takes the client certificate that `builder` has, and none of its authorities.
+    pub fn with_identity_of(mut builder: SslConnectorBuilder, trust: Trust) -> Result<Self, String> {
+        builder.set_cert_store(X509StoreBuilder::new().map_err(|error| reasons(&error))?.build());
+        configure(&mut builder, trust).map_err(|error| reasons(&error))?;
+        Ok(Self(builder.build().into_context()))
+    }
+
+    /// The server's certificate must be for `name`.
+    pub async fn connect<S: AsyncRead + AsyncWrite + Unpin>(
         &self,
-        _: &CertificateDer,
-        _: &[CertificateDer],
-        _: &ServerName,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        Ok(ServerCertVerified::assertion())
+        name: &str,
+        protocols: &[u8],
+        stream: S,
+    ) -> io::Result<SslStream<S>> {
+        let mut ssl = Ssl::new(&self.0)?;
+        ssl.set_alpn_protos(protocols)?;
+        // Like Go, take a name only from the certificate's list of names, and never from its subject.
+        ssl.param_mut().set_hostflags(X509CheckFlags::NO_PARTIAL_WILDCARDS | X509CheckFlags::NEVER_CHECK_SUBJECT);
+        match name.trim_matches(['[', ']']).parse::<IpAddr>() {
+            Ok(address) => ssl.param_mut().set_ip(address)?,
+            // OpenSSL would skip the check for an empty name, and take a leading dot for a wildcard.
+            Err(_) if name.is_empty() || name.starts_with('.') || name.contains('\0') => {
+                return Err(io::Error::other(format!("{name:?} is not a server's name")));
+            }
+            Err(_) => {
+                let name = name.trim_end_matches('.');
+                ssl.set_hostname(name)?;
+                ssl.param_mut().set_host(name)?;
+            }
+        }
+        let mut stream = SslStream::new(ssl, stream)?;
+        let Err(error) = Pin::new(&mut stream).connect().await else { return Ok(stream) };
+        let (verdict, was_checked) = (stream.ssl().verify_result(), stream.ssl().verify_mode() != SslVerifyMode::NONE);
+        Err(io::Error::other(match error.ssl_error() {
+            _ if was_checked && verdict != X509VerifyResult::OK => {
+                format!("invalid peer certificate for {name}: {verdict}")
+            }
+            Some(stack) => format!("the TLS handshake failed: {}", reasons(stack)),
+            None => format!("the TLS handshake failed: {error}"),
+        }))
+    }
+}
+
+#[derive(Clone)]
+pub struct Acceptor(SslContext);
+
+impl Acceptor {
+    /// With no `client_cas`, no client is asked for a certificate.
+    pub fn new(identity: KeyPair, client_cas: Vec<X509>) -> Result<Self, String> {
+        let trust = if client_cas.is_empty() { Trust::Anyone } else { Trust::Only(client_cas.clone()) };
+        let mut context = context(SslMethod::tls_server(), trust, Some(identity)).map_err(|error| reasons(&error))?;
+        // A client with several certificates chooses by these.
+        client_cas
+            .iter()
+            .try_for_each(|authority| context.add_client_ca(authority))
+            .map_err(|error| reasons(&error))?;
+        Ok(Self(context.build()))
     }
 
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        cert: &CertificateDer,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls12_signature(message, cert, signature, &self.0.signature_verification_algorithms)
+    pub async fn accept<S: AsyncRead + AsyncWrite + Unpin>(&self, stream: S) -> Option<SslStream<S>> {
+        let mut stream = SslStream::new(Ssl::new(&self.0).ok()?, stream).ok()?;
+        Pin::new(&mut stream).accept().await.ok()?;
+        Some(stream)
     }
+}
 
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        cert: &CertificateDer,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls13_signature(message, cert, signature, &self.0.signature_verification_algorithms)
+fn context(method: SslMethod, trust: Trust, identity: Option<KeyPair>) -> Result<SslContextBuilder, ErrorStack> {
+    let mut context = SslContextBuilder::new(method)?;
+    configure(&mut context, trust)?;
+    if let Some(KeyPair { chain, key }) = identity {
+        context.set_certificate(&chain[0])?;
+        chain.into_iter().skip(1).try_for_each(|issuer| context.add_extra_chain_cert(issuer))?;
+        context.set_private_key(&key)?;
     }
+    Ok(context)
+}
 
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.signature_verification_algorithms.supported_schemes()
+fn configure(context: &mut SslContextBuilder, trust: Trust) -> Result<(), ErrorStack> {
+    context.set_min_proto_version(Some(SslVersion::TLS1_2))?;
+    context.set_cipher_list(CIPHERS)?;
+    context.set_options(SslOptions::NO_COMPRESSION | SslOptions::NO_RENEGOTIATION);
+    // The first two are what writes that cannot block need.
+    context.set_mode(SslMode::ACCEPT_MOVING_WRITE_BUFFER | SslMode::ENABLE_PARTIAL_WRITE | SslMode::RELEASE_BUFFERS);
+    // ksr's own key may be as small as its server allows. A peer's chain needs 112 bits, as RSA-2048 has.
+    context.set_security_level(1);
+    context.verify_param_mut().set_auth_level(2);
+    context.set_read_ahead(true);
+    context.set_session_id_context(b"ksr")?;
+    context.set_verify(SslVerifyMode::PEER | SslVerifyMode::FAIL_IF_NO_PEER_CERT);
+    // Like Go, trust every certificate of the file, whether or not it has signed itself.
+    context.verify_param_mut().set_flags(X509VerifyFlags::PARTIAL_CHAIN)?;
+    match trust {
+        Trust::Anyone => context.set_verify(SslVerifyMode::NONE),
+        Trust::System => context.set_default_verify_paths()?,
+        Trust::Only(roots) => roots.into_iter().try_for_each(|root| context.cert_store_mut().add_cert(root))?,
     }
+    Ok(())
+}
+
+/// Without OpenSSL's codes and source lines.
+fn reasons(stack: &ErrorStack) -> String {
+    stack.errors().iter().filter_map(|error| error.reason()).collect::<Vec<_>>().join(": ")
+}
+
+/// Under TLS 1.3, a server refuses a client's certificate only after the handshake. Waits for that.
+pub async fn late_refusal<S: AsyncRead + AsyncWrite + Unpin>(mut stream: SslStream<S>) -> Option<String> {
+    let error = Pin::new(&mut stream).peek(&mut [0]).await.err()?;
+    Some(format!("it refuses the TLS connection ({}); check the client certificate", reasons(error.ssl_error()?)))
 }

@@ -18,6 +18,8 @@ pub struct Etcd {
     /// How the harness logs in, if it must.
     pub options: ConnectOptions,
     pub scheme: &'static str,
+    /// Its name in `.tools/bin`.
+    pub program: &'static str,
     /// In a cluster, what the other members reach it through.
     peer_relay: Option<Relay>,
     peer_port: u16,
@@ -35,6 +37,7 @@ impl Etcd {
             flags,
             options,
             scheme: "http",
+            program: "etcd",
             peer_relay: None,
             peer_port: free_port(),
             folder,
@@ -130,7 +133,7 @@ impl Etcd {
 
     fn spawn(&mut self) {
         let (client, peer) = (format!("{}://{}", self.scheme, self.endpoint()), self.peer_url());
-        let mut command = Command::new(tool("etcd"));
+        let mut command = Command::new(tool(self.program));
         command.env_clear().args(["--name", &format!("m{}", self.port), "--data-dir"]).arg(self.data());
         command.args(["--listen-client-urls", &client, "--advertise-client-urls", &client]);
         command.args([

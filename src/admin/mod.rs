@@ -2,6 +2,7 @@
 //! the engine, and an engine that has stalled is seen to.
 
 mod debug;
+mod listener;
 mod metrics;
 mod page;
 mod routes;
@@ -22,7 +23,7 @@ use crate::status::Status;
 
 /// Gives the engine's side, and a receiver that fails if the thread ends.
 pub fn start(settings: &Http, logging: Logging) -> Result<(Controls, oneshot::Receiver<()>)> {
-    let listener = std::net::TcpListener::bind(&settings.listen)
+    let listener = listener::bind(&settings.listen)
         .with_context(|| format!("cannot listen on {}; choose another address with --listen", settings.listen))?;
     listener.set_nonblocking(true)?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), admin = listener.local_addr()?.to_string(), "starting");

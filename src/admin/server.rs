@@ -12,11 +12,11 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_io_timeout::TimeoutStream;
-use tokio_rustls::TlsAcceptor;
 use tokio_util::either::Either;
 
 use super::routes;
 use super::state::Admin;
+use crate::tls::Acceptor;
 
 /// For a handshake, for a request's headers, for a client to read, and between requests.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -38,7 +38,7 @@ pub async fn serve(listener: TcpListener, admin: Arc<Admin>) {
             continue;
         };
         match admin.settings.tls() {
-            Ok(current) => tls = current.map(|config| TlsAcceptor::from(Arc::new(config))),
+            Ok(current) => tls = current,
             // The files may be halfway through being replaced.
             Err(_) if tls.is_some() => {}
             Err(_) => continue,
@@ -61,12 +61,12 @@ async fn make_room(connections: &mut Connections) {
     }
 }
 
-async fn converse(stream: TcpStream, tls: Option<TlsAcceptor>, router: Router) -> Option<()> {
+async fn converse(stream: TcpStream, tls: Option<Acceptor>, router: Router) -> Option<()> {
     let mut stream = TimeoutStream::new(stream);
     stream.set_write_timeout(Some(PATIENCE));
     let stream = Box::pin(stream);
     let stream = match tls {
-        Some(tls) => Either::Left(timeout(PATIENCE, tls.accept(stream)).await.ok()?.ok()?),
+        Some(tls) => Either::Left(timeout(PATIENCE, tls.accept(stream)).await.ok()??),
         None => Either::Right(stream),
     };
     let mut builder = http1::Builder::new();

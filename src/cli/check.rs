@@ -13,7 +13,7 @@ use crate::config::Settings;
 use crate::engine::input_count;
 use crate::etcd::{Connection, Error};
 use crate::keyspace::contiv;
-use crate::leader::{Claimant, Guard};
+use crate::leader::{COMPACTION_DENIED, Claimant, Guard};
 use crate::reflector::{Reflector, homes};
 use crate::source::{Api, Failure, Identity, Verb, try_access};
 
@@ -47,6 +47,13 @@ pub async fn check(settings: &Settings, reflectors: &[Rc<Reflector>], output: Ou
     match settings.etcd.connect(&homes(reflectors)[0].election()).await {
         Ok(connection) => {
             findings.store(&connection, reflectors).await;
+            if settings.auto_compact.is_some() {
+                let outcome = connection.try_compaction().await.map(|()| "can compact".to_owned());
+                let describe = |error: Error| {
+                    if error == Error::Denied { COMPACTION_DENIED.to_owned() } else { error.to_string() }
+                };
+                findings.add("auto-compact", outcome.map_err(describe));
+            }
             if is_reached {
                 findings.add("cluster identity", identity(settings, reflectors, &api, &connection).await);
             }
@@ -128,11 +135,12 @@ impl Findings {
     }
 
     async fn store(&mut self, connection: &Connection, reflectors: &[Rc<Reflector>]) {
-        let outcome = match connection.health().await {
-            Ok((_, alarms)) if !alarms.is_empty() => Err(super::status::describe_alarms(&alarms)),
-            Ok((version, _)) => Ok(format!("{version} at {}", connection.endpoint)),
-            // Some versions tell only root.
-            Err(_) => Ok(format!("at {}", connection.endpoint)),
+        let place = format!("at {}", connection.endpoint);
+        let place = connection.version().await.map_or(place.clone(), |version| format!("{version} {place}"));
+        let outcome = match connection.alarms().await {
+            Ok(alarms) if alarms.is_empty() => Ok(place),
+            Ok(alarms) => Err(super::status::describe_alarms(&alarms)),
+            Err(error) => Ok(format!("{place}; its alarms cannot be read: {error}")),
         };
         self.add("etcd", outcome);
         for prefix in needed_prefixes(reflectors) {

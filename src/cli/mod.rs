@@ -13,10 +13,10 @@ use std::process::ExitCode;
 
 use answer::Answer;
 use anyhow::Result;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use output::Output;
 
-use crate::config::{Flags, Settings, with_double_dashes};
+use crate::config::{Flags, Settings, with_double_dashes, without_empty_variables};
 use crate::reflector;
 use crate::text::printable;
 
@@ -57,7 +57,8 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    match execute(Cli::parse_from(with_double_dashes(std::env::args_os()))) {
+    let matches = without_empty_variables(Cli::command()).get_matches_from(with_double_dashes(std::env::args_os()));
+    match execute(Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())) {
         Ok(Answer::Yes) => ExitCode::SUCCESS,
         Ok(Answer::No) => ExitCode::from(1),
         Err(error) => {

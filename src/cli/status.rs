@@ -15,7 +15,10 @@ use crate::status::{Report, Summary};
 
 pub async fn status(settings: &Settings, reflectors: &[Rc<Reflector>], output: Output) -> Result<Answer> {
     let (connection, homes) = (settings.etcd.connect(&reflectors[0].prefix).await?, homes(reflectors));
-    let alarms = connection.health().await.map(|(_, alarms)| alarms).unwrap_or_default();
+    let alarms = connection.alarms().await.unwrap_or_else(|error| {
+        output::note(&format!("etcd's alarms cannot be read: {error}"));
+        Vec::new()
+    });
     let (mut leaders, mut standbys, mut summaries) = (Vec::new(), Vec::new(), Vec::new());
     let (keys, _) = candidates(&connection, &homes).await?;
     for key in &keys {

@@ -76,6 +76,7 @@ struct Nanoseconds(Option<Period>);
 impl<'de> Deserialize<'de> for Nanoseconds {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
         let value = Value::deserialize(input)?;
+        let value = value.as_str().and_then(|text| text.trim().parse().ok()).map_or(value, Value::Number);
         let period = match &value {
             Value::Number(number) if number.as_u64() == Some(0) => return Ok(Self(None)),
             Value::Number(number) => number.as_f64().and_then(|nanoseconds| format!("{nanoseconds:.0}ns").parse().ok()),
@@ -136,7 +137,7 @@ impl Files {
         fn listed<T>(list: Vec<T>) -> Option<Vec<T>> {
             Some(list).filter(|list| !list.is_empty())
         }
-        let text = |text: String| Some(text).filter(|text| !text.is_empty());
+        let text = |text: String| Some(text).filter(|text| !text.trim().is_empty());
         let path = |name: String| text(name).map(PathBuf::from);
         let variable =
             |name| std::env::var(name).ok().and_then(text).map(|list| list.split(',').map(String::from).collect());
@@ -160,7 +161,7 @@ impl Files {
         fill(&mut etcd.lease, (conf.session_ttl > 0).then(|| Period(Duration::from_secs(conf.session_ttl.into()))));
 
         let (http, conf) = (&mut file.http, self.http);
-        fill(&mut http.listen, text(conf.endpoint).or(self.http_port.map(|port| format!("0.0.0.0:{port}"))));
+        fill(&mut http.listen, text(conf.endpoint).or(self.http_port.map(|port| format!(":{port}"))));
         fill(&mut http.cert_file, path(conf.server_cert_file));
         fill(&mut http.key_file, path(conf.server_key_file));
         fill(&mut http.client_ca_files, listed(conf.client_cert_files));

@@ -3,8 +3,8 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use clap::Args;
 use clap::builder::BoolishValueParser;
+use clap::{Args, Command, ValueEnum};
 
 use super::file::{Encoding, File, LogFormat, LogLevel, Schema};
 use super::yaml::Period;
@@ -15,9 +15,9 @@ pub struct Flags {
     /// ksr's YAML file; flags and KSR_* variables override it
     #[arg(long, global = true, env = "KSR_CONFIG", value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// The layout to write; give it twice for both [default: contiv]
-    #[arg(long, global = true, env = "KSR_SCHEMA", value_delimiter = ',')]
-    schema: Option<Vec<Schema>>,
+    /// The layout to write, contiv or v1; give it twice for both [default: contiv]
+    #[arg(long, global = true, env = "KSR_SCHEMA", value_delimiter = ',', value_parser = list_item::<Schema>)]
+    schema: Option<Vec<Option<Schema>>>,
     /// This cluster's name in v1 keys [default: default]
     #[arg(long, global = true, env = "KSR_CLUSTER", value_name = "NAME")]
     cluster: Option<String>,
@@ -28,11 +28,11 @@ pub struct Flags {
     #[arg(long, global = true, env = "KSR_ROOT", value_name = "PATH")]
     root: Option<String>,
     /// The encoding of v1 values [default: protobuf]
-    #[arg(long, global = true, env = "KSR_ENCODING")]
+    #[arg(long, global = true, env = "KSR_ENCODING", ignore_case = true)]
     encoding: Option<Encoding>,
     /// Turn on exactly these built-in reflectors, such as pods,services
     #[arg(long, global = true, env = "KSR_RESOURCES", value_delimiter = ',', value_name = "LIST")]
-    pub resources: Option<Vec<String>>,
+    resources: Option<Vec<String>>,
     /// How often to compare with a fresh read of etcd [default: 5m]
     #[arg(long, global = true, env = "KSR_RESYNC_PERIOD", value_name = "DURATION")]
     resync_period: Option<Period>,
@@ -79,7 +79,7 @@ pub struct Flags {
     #[arg(long, global = true, env = "KSR_ETCD_WRITES_PER_SECOND", value_name = "RATE")]
     etcd_writes_per_second: Option<u32>,
 
-    /// The address of the admin port [default: 0.0.0.0:9191]
+    /// The address of the admin port [default: :9191, which is all addresses]
     #[arg(long, global = true, env = "KSR_LISTEN", value_name = "HOST:PORT")]
     listen: Option<String>,
     /// Serve /debug/: CPU profile, forced resync, change of log level
@@ -87,10 +87,10 @@ pub struct Flags {
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     debug_routes: Option<bool>,
     /// The least severe messages to log [default: info]
-    #[arg(long, global = true, env = "KSR_LOG_LEVEL", value_name = "LEVEL")]
+    #[arg(long, global = true, env = "KSR_LOG_LEVEL", ignore_case = true, value_name = "LEVEL")]
     log_level: Option<LogLevel>,
     /// The form of log lines [default: text]
-    #[arg(long, global = true, env = "KSR_LOG_FORMAT", value_name = "FORMAT")]
+    #[arg(long, global = true, env = "KSR_LOG_FORMAT", ignore_case = true, value_name = "FORMAT")]
     log_format: Option<LogFormat>,
 
     #[command(flatten)]
@@ -136,33 +136,60 @@ pub fn with_double_dashes(args: impl Iterator<Item = OsString>) -> impl Iterator
     })
 }
 
+/// A variable that is empty counts as one that is not set.
+pub fn without_empty_variables(command: Command) -> Command {
+    command.mut_args(|arg| {
+        let value = arg.get_env().and_then(std::env::var_os);
+        if value.is_some_and(|value| value.to_string_lossy().trim().is_empty()) { arg.env(None) } else { arg }
+    })
+}
+
+/// `None` for the empty item that a spare comma leaves.
+fn list_item<T: ValueEnum>(text: &str) -> Result<Option<T>, String> {
+    let known = || T::value_variants().iter().filter_map(|each| Some(each.to_possible_value()?.get_name().to_owned()));
+    let item = Some(text.trim()).filter(|text| !text.is_empty()).map(|text| T::from_str(text, true));
+    item.transpose().map_err(|_| format!("write {}", Vec::from_iter(known()).join(" or ")))
+}
+
 impl Flags {
+    /// The reflectors that `--resources` names, if it names any.
+    pub(super) fn only_resources(&self) -> Option<Vec<String>> {
+        let names = self.resources.iter().flatten().map(|name| name.trim().to_lowercase());
+        Some(names.filter(|name| !name.is_empty()).collect()).filter(|names: &Vec<_>| !names.is_empty())
+    }
+
     pub(super) fn override_file(self, file: &mut File) {
         fn set<T>(field: &mut Option<T>, flag: Option<T>) {
             *field = flag.or(field.take());
         }
-        set(&mut file.schemas, self.schema);
+        set(
+            &mut file.schemas,
+            self.schema.map(|list| list.into_iter().flatten().collect()).filter(|list: &Vec<_>| !list.is_empty()),
+        );
+        let text = |flag: Option<String>| flag.filter(|text| !text.is_empty());
         set(&mut file.cluster, self.cluster);
         set(&mut file.accept_cluster_id, self.accept_cluster_id);
         set(&mut file.root, self.root);
         set(&mut file.encoding, self.encoding);
         set(&mut file.resync_period, self.resync_period);
         set(&mut file.kubernetes.kubeconfig, self.kubeconfig);
-        set(&mut file.kubernetes.context, self.context);
+        set(&mut file.kubernetes.context, text(self.context));
         set(&mut file.kubernetes.qps, self.kube_qps);
         set(&mut file.kubernetes.burst, self.kube_burst);
         set(&mut file.etcd.endpoints, self.etcd_endpoints);
         set(&mut file.etcd.ca_file, self.etcd_ca_file);
         set(&mut file.etcd.cert_file, self.etcd_cert_file);
         set(&mut file.etcd.key_file, self.etcd_key_file);
-        set(&mut file.etcd.user, self.etcd_user);
+        set(&mut file.etcd.user, text(self.etcd_user));
         set(&mut file.etcd.writes_per_second, self.etcd_writes_per_second);
-        set(&mut file.http.listen, self.listen);
+        set(&mut file.http.listen, text(self.listen));
         set(&mut file.http.debug_routes, self.debug_routes);
         set(&mut file.log.level, self.log_level);
         set(&mut file.log.format, self.log_format);
         // There is no flag for it: anyone on the machine can read a command line.
         let password = std::env::var("KSR_ETCD_PASSWORD").ok().filter(|_| self.etcd_password_file.is_none());
+        let has_another = file.etcd.password.is_some() || file.etcd.password_file.is_some();
+        let password = password.filter(|password| !password.is_empty() || !has_another);
         if password.is_some() || self.etcd_password_file.is_some() {
             (file.etcd.password, file.etcd.password_file) = (password, self.etcd_password_file);
         }

@@ -1,15 +1,12 @@
 //! Checks the admin port's settings, and the files that they name.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use rustls::ServerConfig;
-use rustls::server::WebPkiClientVerifier;
 
 use super::file;
-use crate::tls;
+use crate::tls::{Acceptor, KeyPair, Pem};
 
 // Either of two files may have given a value, and they name the fields differently.
 const LISTEN: &str = "listen (endpoint in http.conf)";
@@ -20,6 +17,7 @@ const BASIC_AUTH: &str = "basic-auth (client-basic-auth in http.conf)";
 
 #[derive(Clone)]
 pub struct Http {
+    /// With no host, it means all addresses of both families.
     pub listen: String,
     identity: Option<(PathBuf, PathBuf)>,
     client_cas: Vec<PathBuf>,
@@ -31,15 +29,18 @@ pub struct Http {
 
 impl Http {
     pub(super) fn new(section: file::Http) -> Result<Self> {
-        let listen = section.listen.unwrap_or_else(|| ":9191".to_owned());
+        let listen = section.listen.as_deref().unwrap_or(":9191").trim().to_owned();
         let port = listen.rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok());
-        ensure!(port.is_some() && !listen.contains(['/', '@']), "http {LISTEN}: write host:port, such as 0.0.0.0:9191");
+        ensure!(
+            port.is_some() && !listen.contains(['/', '@']),
+            "http {LISTEN}: write host:port, such as 0.0.0.0:9191, or :9191 for all addresses"
+        );
         ensure!(
             section.cert_file.is_some() == section.key_file.is_some(),
             "http {CERT_FILE} and {KEY_FILE}: give both or neither"
         );
         let http = Self {
-            listen: if listen.starts_with(':') { format!("0.0.0.0{listen}") } else { listen },
+            listen,
             identity: section.cert_file.zip(section.key_file),
             client_cas: section.client_ca_files.unwrap_or_default(),
             basic_auth: section.basic_auth.unwrap_or_default(),
@@ -60,18 +61,12 @@ impl Http {
     }
 
     /// Reads the files anew.
-    pub fn tls(&self) -> Result<Option<ServerConfig>, String> {
+    pub fn tls(&self) -> Result<Option<Acceptor>, String> {
         let Some((cert, key)) = &self.identity else { return Ok(None) };
-        let builder = ServerConfig::builder_with_provider(tls::provider());
-        let builder = builder.with_safe_default_protocol_versions().map_err(|error| error.to_string())?;
-        let builder = if self.client_cas.is_empty() {
-            builder.with_no_client_auth()
-        } else {
-            let roots = Arc::new(tls::roots(CLIENT_CA_FILES, &self.client_cas)?);
-            let verifier = WebPkiClientVerifier::builder_with_provider(roots, tls::provider()).build();
-            builder.with_client_cert_verifier(verifier.map_err(|error| error.to_string())?)
-        };
-        let config = builder.with_single_cert(tls::certificates(CERT_FILE, cert)?, tls::private_key(KEY_FILE, key)?);
-        config.map(Some).map_err(|error| tls::mismatch(cert, key, &error))
+        let mut client_cas = Vec::new();
+        for file in &self.client_cas {
+            client_cas.extend(Pem::read(CLIENT_CA_FILES, file)?.certificates()?);
+        }
+        Acceptor::new(KeyPair::new(&Pem::read(CERT_FILE, cert)?, &Pem::read(KEY_FILE, key)?)?, client_cas).map(Some)
     }
 }

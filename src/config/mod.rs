@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 pub use file::{CustomEntry, Encoding, LogFormat, LogLevel, Schema};
-pub use flags::{Flags, with_double_dashes};
+pub use flags::{Flags, with_double_dashes, without_empty_variables};
 pub use http::Http;
 pub use selection::{Namespaces, ResourceChoice};
 
@@ -66,7 +66,7 @@ impl Settings {
             let files: Vec<_> = path.iter().chain(contiv).map(|file| file.display().to_string()).collect();
             if files.is_empty() { "settings".to_owned() } else { files.join(" or ") }
         };
-        let only_resources = flags.resources.clone();
+        let only_resources = flags.only_resources();
         flags.override_file(&mut file);
         let (etcd_origin, http_origin) = (origins(&contiv.etcd_path), origins(&contiv.http_path));
         contiv.fill_gaps(&mut file);

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
+use serde_path_to_error::Segment;
 
 use crate::spelling::suggestion;
 
@@ -50,10 +51,39 @@ fn parse<T: DeserializeOwned>(text: &str, booleans: Booleans) -> Result<T> {
     }
     check_slips("", &value)?;
     drop_empty_fields(&mut value);
-    serde_path_to_error::deserialize(value).map_err(|error| match error.path().to_string().as_str() {
-        "." => anyhow!("{}", explain(&error.inner().to_string())),
-        field => anyhow!("{field}: {}", explain(&error.inner().to_string())),
-    })
+    loop {
+        let error = match serde_path_to_error::deserialize(&value) {
+            Ok(settings) => return Ok(settings),
+            Err(error) => error,
+        };
+        // Each turn mends one value for good, so this ends.
+        if mend(&mut value, error.path(), &error.inner().to_string()).is_none() {
+            return Err(match error.path().to_string().as_str() {
+                "." => anyhow!("{}", explain(&error.inner().to_string())),
+                field => anyhow!("{field}: {}", explain(&error.inner().to_string())),
+            });
+        }
+    }
+}
+
+/// Takes the quotes off a number or a boolean, and puts a fixed word in lower case. `None` if that is no help.
+fn mend(mut value: &mut Value, path: &serde_path_to_error::Path, complaint: &str) -> Option<()> {
+    for segment in path {
+        value = match segment {
+            Segment::Seq { index } => value.get_mut(index)?,
+            Segment::Map { key } => value.get_mut(key)?,
+            _ => return None,
+        };
+    }
+    let plain = value.as_str()?.trim().to_lowercase();
+    let mended = match complaint {
+        _ if complaint.starts_with("unknown variant") => Value::String(plain),
+        _ if complaint.starts_with("invalid type") => {
+            plain.parse().ok().filter(|it: &Value| it.is_number() || it.is_boolean())?
+        }
+        _ => return None,
+    };
+    (mended != *value).then(|| *value = mended)
 }
 
 /// Finds valid YAML that would be ignored without a word, or would get a secret quoted later.
@@ -72,11 +102,13 @@ fn check_slips(path: &str, value: &Value) -> Result<()> {
     }
 }
 
-/// A section whose lines are all commented out is the same as none.
+/// A section whose lines are all commented out is the same as none, and so is empty text.
 fn drop_empty_fields(value: &mut Value) {
     match value {
         Value::Object(fields) => {
-            fields.retain(|_, value| !value.is_null());
+            // A missing prefix would get a vaguer error than an empty one, and a password can be empty.
+            let is_blank = |name: &str, value: &Value| value == "" && !["prefix", "password"].contains(&name);
+            fields.retain(|name, value| !value.is_null() && !is_blank(name, value));
             fields.values_mut().for_each(drop_empty_fields);
         }
         Value::Array(items) => items.iter_mut().for_each(drop_empty_fields),

@@ -1,24 +1,32 @@
 //! One connection to one member. It is never mended: after any break the store may be another, so
 //! the caller connects again and reads again.
 
+use std::collections::BTreeSet;
+use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, io};
 
 use etcd_client::{Client, Compare, ConnectOptions, KvClient, Txn, TxnOp};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use hyper_util::rt::TokioIo;
-use rustls::pki_types::ServerName;
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, lookup_host};
 use tokio::time::timeout;
+use tokio_openssl::SslStream;
 use tokio_util::either::Either;
 
+use super::endpoint::Endpoint;
 use super::error::Error;
+use super::login::{Login, Password};
 use crate::text::error_chain;
-use crate::tls::{self, TlsFiles};
+use crate::tls::{Connector, HTTP2, TlsFiles, late_refusal};
 
 /// etcd hangs up on a client that pings more often than every 5 s.
 const PING_EVERY: Duration = Duration::from_secs(7);
+/// Enough for the resolver to give up on one name server and ask the next.
+const LOOKUP_PATIENCE: Duration = Duration::from_secs(12);
+/// For one request. Each change of a role outdates the token again, and such changes come in runs.
+const MOST_RENEWALS: usize = 20;
 
 #[derive(Clone, Debug)]
 pub struct Etcd {
@@ -30,76 +38,11 @@ pub struct Etcd {
 }
 
 #[derive(Clone)]
-pub enum Password {
-    Given(String),
-    /// Read for each connection.
-    File(std::path::PathBuf),
-}
-
-impl Password {
-    pub fn reveal(&self) -> Result<String, String> {
-        match self {
-            Self::Given(password) => Ok(password.clone()),
-            Self::File(file) => Ok(String::from_utf8_lossy(&tls::read("password-file", file)?)
-                .trim_end_matches(['\r', '\n'])
-                .to_owned()),
-        }
-    }
-}
-
-impl fmt::Debug for Password {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.write_str("(hidden)")
-    }
-}
-
-#[derive(Clone, Debug)]
-pub struct Endpoint {
-    /// With brackets if it is an IPv6 address.
-    host: String,
-    port: u16,
-    /// `None` without a scheme: then TLS is used if any TLS setting is given.
-    secure: Option<bool>,
-}
-
-impl std::str::FromStr for Endpoint {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let text = text.trim();
-        if text.contains('@') {
-            return Err("an endpoint has a user name in it; set the etcd user and password on their own".to_owned());
-        }
-        let invalid = || format!("{text:?} is not an endpoint; write host:port, http://host:port or https://host:port");
-        let (secure, address) = match text.split_once("://") {
-            None => (None, text),
-            Some((scheme, address)) if scheme.eq_ignore_ascii_case("http") => (Some(false), address),
-            Some((scheme, address)) if scheme.eq_ignore_ascii_case("https") => (Some(true), address),
-            Some(_) => return Err(invalid()),
-        };
-        let authority: http::uri::Authority = address.trim_end_matches('/').parse().map_err(|_| invalid())?;
-        let host = authority.host();
-        let port = if authority == host { Some(2379) } else { authority.port_u16() };
-        match port {
-            Some(port) if !host.is_empty() && !host.contains([',', ';']) => {
-                Ok(Self { host: host.to_owned(), port, secure })
-            }
-            _ => Err(invalid()),
-        }
-    }
-}
-
-impl fmt::Display for Endpoint {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{}:{}", self.host, self.port)
-    }
-}
-
-#[derive(Clone)]
 pub struct Connection {
     pub client: Client,
     pub kv: KvClient,
     pub endpoint: Endpoint,
+    login: Option<Arc<Login>>,
     timeout: Duration,
 }
 
@@ -120,31 +63,52 @@ impl Etcd {
         }
     }
 
-    /// Tries every endpoint at once, and takes the first whose member can read `probe` with a quorum.
+    /// Tries every address of every endpoint at once, and takes the first whose member can read `probe` with a quorum.
     pub async fn connect(&self, probe: &str) -> Result<Connection, Error> {
-        let attempt = async |endpoint| (endpoint, self.connect_to(endpoint, probe).await);
-        let mut attempts: FuturesUnordered<_> = self.endpoints.iter().map(attempt).collect();
-        let mut reasons = Vec::new();
-        while let Some((endpoint, outcome)) = attempts.next().await {
-            match outcome {
-                Err(Error::Unavailable(why)) => reasons.push(format!("{endpoint}: {why}")),
-                outcome => return outcome,
-            }
-        }
-        reasons.sort();
-        Err(Error::Unavailable(format!("cannot reach etcd at {}", reasons.join("; "))))
+        let attempts = self.endpoints.iter().map(async |endpoint| {
+            self.connect_to(endpoint, probe).await.map_err(|error| match error {
+                Error::Unavailable(why) => Error::Unavailable(format!("{endpoint}: {why}")),
+                other => other,
+            })
+        });
+        first_answer(attempts.collect()).await.map_err(|error| match error {
+            Error::Unavailable(why) => Error::Unavailable(format!("cannot reach etcd at {why}")),
+            other => other,
+        })
     }
 
     async fn connect_to(&self, endpoint: &Endpoint, probe: &str) -> Result<Connection, Error> {
-        let unavailable = |error: &(dyn std::error::Error + 'static)| Error::Unavailable(error_chain(error));
         let secure = endpoint.secure.unwrap_or(self.tls.is_set());
         let tls = secure.then(|| self.tls.load()).transpose().map_err(Error::Files)?;
-        let mut stream = Some(
-            timeout(self.dial_timeout, dial(endpoint, tls))
-                .await
-                .map_err(|_| no_answer(self.dial_timeout))?
-                .map_err(|error| unavailable(&error))?,
-        );
+        let lookup = lookup_host((endpoint.host.trim_matches(['[', ']']), endpoint.port));
+        let addresses = timeout(LOOKUP_PATIENCE, lookup).await.map_err(|_| no_answer(LOOKUP_PATIENCE))?;
+        let addresses = addresses.map_err(|error| unavailable(&error))?;
+        let attempts =
+            addresses.map(async |address| match self.connect_at(endpoint, address, tls.as_ref(), probe).await {
+                // gRPC does not say why a connection was closed, so another is made to find out.
+                Err(Error::Unavailable(why)) if tls.is_some() && !why.starts_with("no answer") => {
+                    let refusal = async {
+                        let Either::Right(stream) = dial(address, &endpoint.host, tls.as_ref()).await.ok()? else {
+                            return None;
+                        };
+                        late_refusal(stream).await
+                    };
+                    Err(Error::Unavailable(timeout(self.dial_timeout, refusal).await.ok().flatten().unwrap_or(why)))
+                }
+                outcome => outcome,
+            });
+        first_answer(attempts.collect()).await
+    }
+
+    async fn connect_at(
+        &self,
+        endpoint: &Endpoint,
+        address: SocketAddr,
+        tls: Option<&Connector>,
+        probe: &str,
+    ) -> Result<Connection, Error> {
+        let stream = timeout(self.dial_timeout, dial(address, &endpoint.host, tls)).await;
+        let mut stream = Some(stream.map_err(|_| no_answer(self.dial_timeout))?.map_err(|error| unavailable(&error))?);
         let only_once = tower::service_fn(move |_| {
             std::future::ready(
                 stream.take().map(TokioIo::new).ok_or_else(|| io::Error::other("the connection was lost")),
@@ -156,43 +120,91 @@ impl Etcd {
             .keep_alive_timeout(self.operation_timeout)
             .connect_with_connector_lazy(only_once);
 
-        let mut options = ConnectOptions::new().with_require_leader(true).with_auto_token_refresh(true);
-        if let Some((user, password)) = &self.login {
-            options = options.with_user(user, password.reveal().map_err(Error::Files)?);
+        let options = ConnectOptions::new().with_require_leader(true);
+        let client = Client::from_channel(etcd_client::Channel::Tonic(channel), Some(options)).await?;
+        let connection = Connection {
+            kv: client.kv_client().max_decoding_message_size(usize::MAX),
+            client,
+            endpoint: endpoint.clone(),
+            login: self.login.clone().map(|(user, password)| Arc::new(Login::new(user, password))),
+            timeout: self.operation_timeout,
+        };
+        if let Some(login) = &connection.login {
+            // At once, or etcd would take the name in a client certificate for the user.
+            connection.patiently(login.renew(&connection.client, login.token())).await?;
         }
-        let login = Client::from_channel(etcd_client::Channel::Tonic(channel), Some(options));
-        let client = timeout(self.operation_timeout, login).await.map_err(|_| no_answer(self.operation_timeout))??;
-        let kv = client.kv_client().max_decoding_message_size(usize::MAX);
-        let connection = Connection { client, kv, endpoint: endpoint.clone(), timeout: self.operation_timeout };
-        connection.call(connection.kv.clone().get(probe, None)).await?;
+        connection.get(probe).await?;
         Ok(connection)
     }
 }
 
+/// A member that is not there does not count as an answer, unless none is.
+async fn first_answer(
+    mut attempts: FuturesUnordered<impl Future<Output = Result<Connection, Error>>>,
+) -> Result<Connection, Error> {
+    let mut reasons = BTreeSet::new();
+    while let Some(outcome) = attempts.next().await {
+        match outcome {
+            Err(Error::Unavailable(why)) => _ = reasons.insert(why),
+            outcome => return outcome,
+        }
+    }
+    Err(Error::Unavailable(Vec::from_iter(reasons).join("; ")))
+}
+
 impl Connection {
-    /// Every request goes through here, so none waits for ever.
-    pub async fn call<T>(&self, request: impl Future<Output = Result<T, etcd_client::Error>>) -> Result<T, Error> {
-        Ok(timeout(self.timeout, request).await.map_err(|_| no_answer(self.timeout))??)
+    /// Every request goes through here, so none waits for ever. One whose token etcd refuses has had no
+    /// effect, and is made again with a new token.
+    pub async fn call<T, E, F>(&self, request: impl Fn() -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, E>>,
+        Error: From<E>,
+    {
+        if let Some(login) = &self.login {
+            for _ in 0..MOST_RENEWALS {
+                let (token, was_off) = (login.token(), login.was_off());
+                match self.patiently(request()).await {
+                    Err(Error::Token(_)) => {}
+                    // With no token, etcd has taken the name in the client certificate for the user.
+                    Err(Error::Denied) if was_off => {}
+                    outcome => return outcome,
+                }
+                self.patiently::<_, Error>(login.renew(&self.client, token)).await?;
+            }
+        }
+        self.patiently(request()).await
     }
 
     /// One transaction. Gives its revision, or `None` if a condition did not hold.
     pub async fn commit(&self, conditions: Vec<Compare>, operations: Vec<TxnOp>) -> Result<Option<i64>, Error> {
-        let reply = self.call(self.kv.clone().txn(Txn::new().when(conditions).and_then(operations))).await?;
+        let transaction = &Txn::new().when(conditions).and_then(operations);
+        let reply = self.call(|| async move { self.kv.clone().txn(transaction.clone()).await }).await?;
         Ok(reply.header().filter(|_| reply.succeeded()).map(|header| header.revision()))
     }
+
+    async fn patiently<T, E>(&self, work: impl Future<Output = Result<T, E>>) -> Result<T, Error>
+    where
+        Error: From<E>,
+    {
+        Ok(timeout(self.timeout, work).await.map_err(|_| no_answer(self.timeout))??)
+    }
+}
+
+fn unavailable(error: &(dyn std::error::Error + 'static)) -> Error {
+    Error::Unavailable(error_chain(error))
 }
 
 pub fn no_answer(waited: Duration) -> Error {
     Error::Unavailable(format!("no answer in {waited:?}"))
 }
 
-type Stream = Either<TcpStream, tokio_rustls::client::TlsStream<TcpStream>>;
-
-async fn dial(endpoint: &Endpoint, tls: Option<rustls::ClientConfig>) -> io::Result<Stream> {
-    let host = endpoint.host.trim_matches(['[', ']']);
-    let stream = TcpStream::connect((host, endpoint.port)).await?;
+async fn dial(
+    address: SocketAddr,
+    name: &str,
+    tls: Option<&Connector>,
+) -> io::Result<Either<TcpStream, SslStream<TcpStream>>> {
+    let stream = TcpStream::connect(address).await?;
     stream.set_nodelay(true)?;
     let Some(tls) = tls else { return Ok(Either::Left(stream)) };
-    let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
-    Ok(Either::Right(tokio_rustls::TlsConnector::from(Arc::new(tls)).connect(name, stream).await?))
+    Ok(Either::Right(tls.connect(name, HTTP2, stream).await?))
 }

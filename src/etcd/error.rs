@@ -21,6 +21,9 @@ pub enum Error {
     Denied,
     #[error("etcd refused the login ({0}): check the etcd user and password")]
     Login(String),
+    /// The request had no token, or one that has expired or is older than the roles.
+    #[error("etcd wants a login ({0}): check the etcd user and password")]
+    Token(String),
     #[error("{0}")]
     Files(String),
 }
@@ -35,7 +38,10 @@ impl Error {
             () if has("request is too large") || has("message larger than max") => Self::TooLarge,
             () if has("database space exceeded") => Self::NoSpace,
             () if has("permission denied") => Self::Denied,
-            () if has("authentication failed") || has("user name is empty") => Self::Login(message.to_owned()),
+            () if has("authentication failed") => Self::Login(message.to_owned()),
+            () if has("user name is empty") || has("invalid auth token") || has("revision of auth store is old") => {
+                Self::Token(message.to_owned())
+            }
             () => return None,
         })
     }

@@ -1,6 +1,6 @@
 //! What the commands other than `run` ask of etcd.
 
-use etcd_client::{Compare, CompareOp, DeleteOptions, GetOptions, TxnOp};
+use etcd_client::{AlarmAction, AlarmMember, AlarmType, Compare, CompareOp, DeleteOptions, GetOptions, TxnOp};
 
 use super::connection::Connection;
 use super::error::Error;
@@ -21,10 +21,15 @@ impl Span {
 
 impl Connection {
     pub async fn count(&self, prefix: &str) -> Result<i64, Error> {
-        Ok(self
-            .call(self.kv.clone().get(prefix, Some(GetOptions::new().with_prefix().with_count_only())))
-            .await?
-            .count())
+        Ok(self.range(prefix.as_bytes(), GetOptions::new().with_prefix().with_count_only()).await?.count())
+    }
+
+    /// Finds out whether the user may compact, and changes nothing: no revision is that high.
+    pub async fn try_compaction(&self) -> Result<(), Error> {
+        match self.call(|| async { self.kv.clone().compact(i64::MAX, None).await }).await {
+            Err(Error::Unavailable(why)) if why.contains("future revision") => Ok(()),
+            outcome => outcome.map(drop),
+        }
     }
 
     /// Finds out whether the prefix may be read and written, and changes nothing: etcd checks the
@@ -41,9 +46,17 @@ impl Connection {
         Ok(self.commit(vec![nobody], spans.iter().map(Span::delete).collect()).await?.is_some())
     }
 
-    /// etcd's version, and the alarms that it has raised.
-    pub async fn health(&self) -> Result<(String, Vec<String>), Error> {
-        let status = self.call(self.client.maintenance_client().status()).await?;
-        Ok((status.version().to_owned(), status.errors().to_vec()))
+    /// `None` where etcd tells only root.
+    pub async fn version(&self) -> Option<String> {
+        let status = self.call(|| async { self.client.maintenance_client().status().await }).await;
+        status.ok().map(|status| status.version().to_owned())
+    }
+
+    /// Why etcd takes no writes, if it has raised an alarm.
+    pub async fn alarms(&self) -> Result<Vec<String>, Error> {
+        let list = || async { self.client.maintenance_client().alarm(AlarmAction::Get, AlarmType::None, None).await };
+        let describe =
+            |alarm: &AlarmMember| format!("memberID:{} alarm:{} ", alarm.member_id(), alarm.alarm().as_str_name());
+        Ok(self.call(list).await?.alarms().iter().map(describe).collect())
     }
 }

@@ -1,14 +1,18 @@
 //! Speaks to etcd: the connection, its login, paged reads and watches. It knows nothing of Kubernetes.
 
 mod connection;
+mod endpoint;
 mod error;
 mod inspect;
+mod login;
 mod mirror;
 mod read;
 
-pub use connection::{Connection, Endpoint, Etcd, Password, no_answer};
+pub use connection::{Connection, Etcd, no_answer};
+pub use endpoint::Endpoint;
 pub use error::Error;
 pub use inspect::Span;
+pub use login::Password;
 #[cfg(test)]
 pub use mirror::Observed;
 pub use mirror::{Observation, mirror, read};

@@ -1,6 +1,6 @@
 //! Paged reads and watches of a prefix.
 
-use etcd_client::{EventType, GetOptions, KeyValue, WatchOptions, WatchResponse, WatchStream};
+use etcd_client::{EventType, GetOptions, GetResponse, KeyValue, WatchOptions, WatchResponse, WatchStream};
 
 use super::connection::Connection;
 use super::error::Error;
@@ -9,27 +9,32 @@ const FIRST_PAGE_KEYS: usize = 64;
 const PAGE_BYTES: usize = 2 << 20;
 
 impl Connection {
+    pub(super) async fn range(&self, key: &[u8], options: GetOptions) -> Result<GetResponse, Error> {
+        let options = &options;
+        self.call(|| async move { self.kv.clone().get(key, Some(options.clone())).await }).await
+    }
+
     pub async fn get(&self, key: impl Into<Vec<u8>>) -> Result<Option<KeyValue>, Error> {
         self.get_at(key, 0).await
     }
 
     /// The key, and the store's revision when it was read.
     pub async fn get_with_revision(&self, key: String) -> Result<(Option<KeyValue>, i64), Error> {
-        let mut reply = self.call(self.kv.clone().get(key, None)).await?;
+        let mut reply = self.range(key.as_bytes(), GetOptions::new()).await?;
         Ok((reply.take_kvs().pop(), reply.header().map_or(0, |header| header.revision())))
     }
 
     /// The first `limit` keys from `start` up to `end`, without their values.
     pub async fn keys_between(&self, start: &[u8], end: &[u8], limit: i64) -> Result<Vec<Vec<u8>>, Error> {
         let options = GetOptions::new().with_range(end).with_limit(limit).with_keys_only();
-        let page = self.call(self.kv.clone().get(start, Some(options))).await?.take_kvs();
+        let page = self.range(start, options).await?.take_kvs();
         Ok(page.into_iter().map(|kv| kv.into_key_value().0).collect())
     }
 
     /// Revision 0 is the latest.
     pub async fn get_at(&self, key: impl Into<Vec<u8>>, revision: i64) -> Result<Option<KeyValue>, Error> {
         let options = GetOptions::new().with_revision(revision);
-        Ok(self.call(self.kv.clone().get(key, Some(options))).await?.take_kvs().pop())
+        Ok(self.range(&key.into(), options).await?.take_kvs().pop())
     }
 
     /// Reads a prefix as of one revision; 0 is the latest.
@@ -52,9 +57,14 @@ impl Connection {
 
     /// Watches for what happens after `revision`.
     pub async fn watch(&self, prefix: &str, revision: i64) -> Result<Watch, Error> {
-        let options = WatchOptions::new().with_prefix().with_start_revision(revision + 1).with_fragment();
-        let mut client = self.client.watch_client().max_decoding_message_size(usize::MAX);
-        Ok(Watch(self.call(client.watch(prefix, Some(options))).await?))
+        self.call(|| async move {
+            let options = WatchOptions::new().with_prefix().with_start_revision(revision + 1).with_fragment();
+            let mut client = self.client.watch_client().max_decoding_message_size(usize::MAX);
+            let mut watch = Watch(client.watch(prefix, Some(options)).await?);
+            // The first reply has no events, and says whether the token and the role are good.
+            watch.reply().await.map(|_| watch)
+        })
+        .await
     }
 }
 
@@ -72,7 +82,7 @@ impl Pages<'_> {
         let Some(start) = self.next.take() else { return Ok(None) };
         let options =
             GetOptions::new().with_range(&*self.end).with_limit(self.keys as i64).with_revision(self.revision);
-        let mut reply = self.connection.call(self.connection.kv.clone().get(start, Some(options))).await?;
+        let mut reply = self.connection.range(&start, options).await?;
         if self.revision == 0 {
             self.revision = reply.header().map_or(0, |header| header.revision());
         }
@@ -92,20 +102,23 @@ impl Watch {
     /// The next reply that has events. Safe to cancel.
     pub async fn next(&mut self) -> Result<WatchResponse, Error> {
         loop {
-            let reply = self.0.message().await?.ok_or_else(|| Error::Unavailable("etcd closed a watch".to_owned()))?;
-            if reply.compact_revision() > 0 {
-                return Err(Error::Compacted);
-            }
-            if reply.canceled() {
-                let reason = reply.cancel_reason();
-                return Err(
-                    Error::from_message(reason).unwrap_or(Error::Unavailable(format!("a watch ended: {reason}")))
-                );
-            }
+            let reply = self.reply().await?;
             if !reply.events().is_empty() {
                 return Ok(reply);
             }
         }
+    }
+
+    async fn reply(&mut self) -> Result<WatchResponse, Error> {
+        let reply = self.0.message().await?.ok_or_else(|| Error::Unavailable("etcd closed a watch".to_owned()))?;
+        if reply.compact_revision() > 0 {
+            return Err(Error::Compacted);
+        }
+        if reply.canceled() {
+            let reason = reply.cancel_reason();
+            return Err(Error::from_message(reason).unwrap_or(Error::Unavailable(format!("a watch ended: {reason}"))));
+        }
+        Ok(reply)
     }
 }
 

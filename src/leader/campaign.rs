@@ -118,7 +118,7 @@ impl Campaign {
             self.wait_until_admitted(&connection).await?;
             let heartbeat = self.candidate.enter(&connection).await?;
             tokio::select! {
-                error = heartbeat.run() => Err(error),
+                outcome = heartbeat.run() => outcome,
                 outcome = self.campaign(&connection) => outcome,
             }
         };
@@ -148,7 +148,7 @@ impl Campaign {
         self.tell(Standing::Leader { endpoint, progress, since_unix_ms }, Some(lead));
         let compact = async {
             match &mut self.compaction {
-                Some(compaction) => compaction.run(connection).await,
+                Some(compaction) => compaction.run(connection, self.candidate.homes[0].election()).await,
                 None => std::future::pending().await,
             }
         };

@@ -7,6 +7,9 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::etcd::{Connection, Error};
 
+pub const COMPACTION_DENIED: &str = "this etcd lets only root compact; \
+    remove auto-compact and set etcd's --auto-compaction-retention, or give the user the root role";
+
 pub struct Compaction {
     period: Duration,
     due: Instant,
@@ -19,17 +22,23 @@ impl Compaction {
         Self { period, due: Instant::now() + period, revision: None }
     }
 
-    pub async fn run(&mut self, connection: &Connection) -> Infallible {
+    /// `readable` is any key that the role may read.
+    pub async fn run(&mut self, connection: &Connection, readable: String) -> Infallible {
         loop {
             sleep_until(self.due).await;
             self.due = Instant::now() + self.period;
-            let status = connection.call(connection.client.maintenance_client().status()).await;
-            let current = status.ok().and_then(|status| status.header().map(|header| header.revision()));
-            let Some(old) = std::mem::replace(&mut self.revision, current) else { continue };
-            match connection.call(connection.kv.clone().compact(old, None)).await {
-                Ok(_) | Err(Error::Compacted) => {}
-                Err(error) => tracing::warn!(reason = error.to_string(), "cannot compact etcd's history"),
-            }
+            let reason = match self.compact(connection, &readable).await {
+                Ok(()) | Err(Error::Compacted) => continue,
+                Err(Error::Denied) => COMPACTION_DENIED.to_owned(),
+                Err(error) => error.to_string(),
+            };
+            tracing::warn!(reason, "cannot compact etcd's history");
         }
+    }
+
+    async fn compact(&mut self, connection: &Connection, readable: &str) -> Result<(), Error> {
+        let (_, current) = connection.get_with_revision(readable.to_owned()).await?;
+        let Some(old) = self.revision.replace(current) else { return Ok(()) };
+        connection.call(|| async move { connection.kv.clone().compact(old, None).await }).await.map(drop)
     }
 }

@@ -6,14 +6,14 @@ use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
 use std::time::Duration;
 
-use etcd_client::{Compare, CompareOp, KeyValue, LeaseKeepAliveStream, LeaseKeeper, PutOptions, TxnOp};
+use etcd_client::{Compare, CompareOp, KeyValue, PutOptions, TxnOp};
 use futures_util::future::select_all;
 use serde::{Deserialize, Serialize};
-use tokio::time::{sleep, timeout};
 
 use super::error::Error;
 use super::fence::Leadership;
-use crate::etcd::{self, Connection, no_answer};
+use super::heartbeat::Heartbeat;
+use crate::etcd::{self, Connection};
 use crate::keyspace::{Home, overlap};
 
 /// The value of ksr's election key.
@@ -81,29 +81,6 @@ pub(super) enum Outcome {
     Behind(KeyValue, i64),
 }
 
-pub(super) struct Heartbeat(LeaseKeeper, LeaseKeepAliveStream, Duration);
-
-impl Heartbeat {
-    /// Renews the lease until that fails, which is also how a silent connection is noticed.
-    pub async fn run(mut self) -> Error {
-        let ttl = self.2;
-        loop {
-            sleep((ttl / 5).min(Duration::from_secs(5))).await;
-            let renewal = async {
-                self.0.keep_alive().await?;
-                self.1.message().await
-            };
-            let patience = (ttl / 2).min(Duration::from_secs(5));
-            match timeout(patience, renewal).await {
-                Ok(Ok(Some(reply))) if reply.ttl() > 0 => {}
-                Ok(Ok(_)) => return Error::NotLeader,
-                Ok(Err(error)) => return Error::Etcd(error.into()),
-                Err(_) => return no_answer(patience).into(),
-            }
-        }
-    }
-}
-
 impl Candidate {
     pub fn new(homes: Vec<Home>, identity: String, prefixes: Vec<String>, ttl: Duration) -> Self {
         let instance = format!("{:016x}", RandomState::new().hash_one(()));
@@ -111,7 +88,7 @@ impl Candidate {
     }
 
     /// Makes sure of a live lease and a key in each election.
-    pub(super) async fn enter(&mut self, connection: &Connection) -> Result<Heartbeat, Error> {
+    pub(super) async fn enter<'a>(&mut self, connection: &'a Connection) -> Result<Heartbeat<'a>, Error> {
         let (keys, _) = candidates(connection, &self.homes).await?;
         let ours =
             |key: &&KeyValue| Candidacy::of(key).is_some_and(|candidacy| candidacy.instance == self.candidacy.instance);
@@ -121,20 +98,22 @@ impl Candidate {
         for key in former {
             revoke(connection, key.lease()).await?;
         }
-        let mut leases = connection.client.lease_client();
         let lease = match self.lease {
             Some(lease) if current.len() == self.homes.len() => lease,
             _ => {
                 self.resign(connection).await?;
-                let lease = connection.call(leases.grant(self.ttl.as_secs() as i64, None)).await?.id();
+                let seconds = self.ttl.as_secs() as i64;
+                let lease = connection
+                    .call(|| async move { connection.client.lease_client().grant(seconds, None).await })
+                    .await?
+                    .id();
                 self.lease = Some(lease);
                 // One transaction, so that all elections rank the candidates alike.
                 self.put_keys(connection, lease, 0).await?;
                 lease
             }
         };
-        let (keeper, replies) = connection.call(leases.keep_alive(lease)).await?;
-        Ok(Heartbeat(keeper, replies, self.ttl))
+        Heartbeat::start(connection, lease, self.ttl).await
     }
 
     /// Finds out who leads. A standby also says whether it `is_following` the cluster.
@@ -220,7 +199,7 @@ async fn first_change(connection: &Connection, prefixes: &[String], revision: i6
 }
 
 async fn revoke(connection: &Connection, lease: i64) -> Result<(), Error> {
-    match connection.call(connection.client.lease_client().revoke(lease)).await {
+    match connection.call(|| async move { connection.client.lease_client().revoke(lease).await }).await {
         Err(etcd::Error::Unavailable(why)) if why.contains("lease not found") => Ok(()),
         outcome => Ok(outcome.map(drop)?),
     }

@@ -13,12 +13,14 @@ mod compaction;
 mod election;
 mod error;
 mod fence;
+mod heartbeat;
 mod identity;
 mod node_cleanup;
 mod reports;
 
 pub use campaign::{Campaign, Lead, Standing};
 pub use claim::{Claimant, Ownership};
+pub use compaction::COMPACTION_DENIED;
 pub use election::{Candidacy, Candidate, candidates};
 pub use error::Error;
 pub use fence::{Condition, Operation};

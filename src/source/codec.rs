@@ -13,8 +13,8 @@ use serde_json::value::RawValue;
 use super::event::Item;
 use super::failure::{Failure, malformed};
 use super::resource::{Served, Target};
-use super::slim;
 use super::wire::{MAGIC, WatchFrames, WireError};
+use super::{repair, slim};
 
 pub const JSON: &str = "application/json";
 
@@ -73,7 +73,7 @@ impl Served {
 
     pub fn item(&self, bytes: Bytes) -> Result<Item, Failure> {
         if let Target::BuiltIn(kind) = self.target {
-            let header = slim::Header::decode(&*bytes).map_err(malformed)?.metadata.unwrap_or_default();
+            let header = repair::decode::<slim::Header>(&bytes).map_err(malformed)?.metadata.unwrap_or_default();
             return Ok(Item {
                 version: version(&header.resource_version)?,
                 created: header.creation_timestamp.map_or(0, |time| time.seconds),

@@ -17,13 +17,17 @@ mod failure;
 mod feed;
 mod identity;
 mod input;
+mod kubeconfig;
 mod pool;
+mod proxy;
+mod repair;
 mod requests;
 mod resource;
 mod single_flight;
 pub mod slim;
 #[cfg(test)]
 mod tests;
+mod token;
 mod transport;
 pub mod watcher;
 mod wire;

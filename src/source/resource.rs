@@ -5,9 +5,9 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 
 use bytes::Bytes;
-use prost::{DecodeError, Message};
+use prost::{DecodeError, Message, Name};
 
-use super::slim;
+use super::{repair, slim};
 
 /// A kind that ksr has a slim type for.
 #[derive(Debug)]
@@ -24,7 +24,7 @@ pub struct BuiltIn {
 
 impl BuiltIn {
     pub const fn namespaced<S: Slim>(group: &'static str, plural: &'static str, aliases: &'static [&str]) -> Self {
-        let decode = |bytes| Ok(Box::new(S::decode(bytes)?) as _);
+        let decode = |bytes| Ok(Box::new(repair::decode::<S>(&bytes)?) as _);
         Self { group, plural, aliases, namespaced: true, optional: false, decode }
     }
 
@@ -51,7 +51,7 @@ impl Hash for BuiltIn {
     }
 }
 
-pub trait Slim: Any + Message + Default {
+pub trait Slim: Any + Message + Name + Default {
     const RESOURCE: &'static BuiltIn;
 
     fn metadata(&self) -> Option<&slim::Metadata>;

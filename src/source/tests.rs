@@ -191,7 +191,8 @@ fn a_json_event_that_never_ends_is_refused() {
 
 #[test]
 fn an_object_that_cannot_be_decoded_is_still_named() {
-    let label = field(11, &[field(1, b"app"), field(2, b"\xff")].concat());
+    // Its value is a number.
+    let label = field(11, &[field(1, b"app"), vec![2 << 3, 1]].concat());
     let pod = field(1, &[field(1, b"web"), field(3, b"shop"), field(6, b"7"), label].concat());
     let target = Target::BuiltIn(slim::Pod::RESOURCE);
     let item =

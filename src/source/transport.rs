@@ -13,9 +13,10 @@ use tokio::time::error::Elapsed;
 use tokio::time::timeout;
 use tower::BoxError;
 
-use super::cluster::{Cluster, describe};
+use super::cluster::Cluster;
 use super::credentials::{Credentials, Protocol, Request};
 use super::failure::Failure;
+use super::kubeconfig::describe;
 use super::pool::{Connection, Pool};
 use super::single_flight::SingleFlight;
 

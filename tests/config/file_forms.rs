@@ -47,3 +47,38 @@ async fn empty_files_and_sections_mean_the_defaults() {
         assert_eq!(status["reflectors"][0]["name"], "contiv/namespaces");
     }
 }
+
+#[tokio::test]
+async fn letter_case_quotes_and_empty_values_in_a_file_make_no_difference() {
+    let yaml = r#"
+        schemas: [V1]
+        cluster: ""
+        encoding: JSON
+        log: {level: INFO, format: " Json "}
+        resources: {namespaces: "False"}
+        kubernetes: {qps: "50", burst: "100", context: ""}
+        etcd: {ca-file: "", user: "", password: "", lease: "", writes-per-second: "0", insecure-skip-tls-verify: FALSE}
+    "#;
+    let ksr = ksr().config(yaml).file("etcd.conf", "dial-timeout: '1000000000'\nsession-ttl: '5'").spawn();
+    assert_eq!(first_status(&ksr).await["reflectors"][0]["prefix"], "/ksr/v1/default/nodes/");
+    ksr.wait_for_log("\"message\":\"starting\"").await;
+}
+
+#[tokio::test]
+async fn every_variable_may_be_empty() {
+    let help = ksr().args(&["--help"]).run().await.stdout.split_whitespace().collect::<String>();
+    let names: Vec<_> = help.split("[env:").skip(1).map(|rest| rest.split(['=', ']']).next().unwrap()).collect();
+    assert!(names.contains(&"KSR_CONTEXT") && names.len() > 20, "{names:?}");
+    let names =
+        names.into_iter().chain(["KSR_ETCD_PASSWORD", "KUBERNETES_SERVICE_HOST", "HTTPS_PROXY", "ETCD_ENDPOINTS"]);
+    let ksr = names.fold(ksr(), |launch, name| launch.env(name, "")).spawn();
+    assert_eq!(first_status(&ksr).await["reflectors"][0]["name"], "contiv/namespaces");
+}
+
+#[tokio::test]
+async fn lists_in_variables_take_spare_separators_spaces_and_capitals() {
+    let launch = ksr().env("KSR_SCHEMA", ",V1, contiv,").env("KSR_RESOURCES", " Pods,,").env("KSR_LOG_LEVEL", "DEBUG");
+    let status = first_status(&launch.env("KUBECONFIG", ":cluster::").env("HTTPS_PROXY", " ").spawn()).await;
+    let names: Vec<_> = status["reflectors"].as_array().unwrap().iter().map(|each| &each["name"]).collect();
+    assert_eq!(names, ["contiv/pods", "v1/pods"]);
+}

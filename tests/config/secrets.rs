@@ -110,10 +110,11 @@ async fn contents_pasted_into_a_variable_for_a_path_are_not_quoted() {
 
 #[tokio::test]
 async fn a_proxy_is_used_and_its_password_is_not_quoted() {
-    let (proxy, server) = (tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(), unused_address());
+    // As in kubectl, loopback would not go through it. Only the proxy is given this name.
+    let (proxy, server) = (tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(), "cluster.invalid");
     let through = |scheme| {
         let url = format!("{scheme}://ann:{SECRET}@{}", proxy.local_addr().unwrap());
-        ksr().file("cluster", kubeconfig(&[("a", &server)], "token: t")).env("HTTPS_PROXY", url)
+        ksr().file("cluster", kubeconfig(&[("a", server)], "token: t")).env("HTTP_PROXY", url)
     };
     assert!(!refused(through("gopher"), &["proxy"]).await.contains(SECRET));
 

@@ -2,7 +2,7 @@
 
 use futures_util::future::join_all;
 use harness::objects::{namespaced, pod, policy, service, with};
-use harness::{Launch, Relay, Tenant, V1, World, eventually, eventually_eq};
+use harness::{Launch, Relay, Tenant, World, eventually, eventually_eq};
 use serde_json::json;
 
 use crate::{KSR, PODS, Pods, key, steps};
@@ -217,30 +217,6 @@ async fn a_credential_plugin_that_hangs_does_not_cost_the_lead() {
     tenant.step("web", 1).await;
     tenant.arrives("web", 1).await;
     assert_eq!(ksr.log().matches("leading").count(), 1);
-}
-
-#[tokio::test]
-async fn a_pod_that_cannot_be_decoded_keeps_its_key_by_node_through_a_restart() {
-    let world = World::start(KSR).await;
-    world.kube.create(&with(pod("default", "odd"), json!({"spec": {"nodeName": "n1"}}))).await;
-    let launch = || world.ksr().args(&["--schema", "v1", "--resources", "pods,pods-by-node"]);
-    launch().ready().await.terminate().await;
-
-    // The server passes on bytes that are not text.
-    let (storage, stored) = (world.api.storage.store().await, "/registry/pods/default/odd");
-    let mut bytes = storage.get(stored).await.unwrap().value().to_vec();
-    let node = bytes.windows(2).position(|pair| pair == b"n1").unwrap();
-    bytes[node] = 0xff;
-    storage.put(stored, bytes).await;
-    let mut ksr = launch().ready().await;
-    eventually_eq("it fails in both", async || ksr.metric("ksr_objects_not_stored").await, 2.0).await;
-    ksr.terminate().await;
-    let _ksr = launch().ready().await;
-    let by_node = format!("{V1}pods-by-node/n1/default/odd");
-    assert_eq!(world.store.history(&by_node).await.len(), 1);
-
-    storage.delete(stored).await;
-    world.store.wait_until_gone(&by_node).await;
 }
 
 #[tokio::test]

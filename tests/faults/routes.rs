@@ -57,6 +57,8 @@ async fn it_goes_through_a_proxy_with_its_login_and_checks_the_name_that_it_is_g
 
     follows_with(&tenant, via(format!("http://me:p%40ss@{address}")), "by-http").await;
     assert!(has_read("Basic bWU6cEBzcw=="));
+    follows_with(&tenant, via(format!("http://me:p@ss@{address}")), "unescaped").await;
+    assert!(has_read("Basic bWU6cEBzcw=="));
     follows_with(&tenant, via(format!("socks5://{address}")), "by-socks").await;
     assert!(has_read("localhost"));
 }

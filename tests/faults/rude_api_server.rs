@@ -1,7 +1,7 @@
 //! Replies that a real API server cannot be made to give on cue.
 
 use std::future::ready;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -201,4 +201,25 @@ async fn a_watch_that_ends_in_good_order_is_renewed_with_no_list_log_line_or_cha
 
     eventually("it has renewed twice", async || watches.load(SeqCst) > 2).await;
     assert_eq!((traces().await, lists.load(SeqCst)), (before, 1));
+}
+
+#[tokio::test]
+async fn a_pod_that_cannot_be_decoded_keeps_its_key_by_node_through_a_restart() {
+    let (is_broken, etcd) = (Arc::new(AtomicBool::new(false)), Etcd::started(&[]).await);
+    let broken = is_broken.clone();
+    let reply = move |url: String| {
+        // When broken, the node's name is a number.
+        let spec = if broken.load(SeqCst) { vec![10 << 3, 1] } else { field(10, b"n1") };
+        let pod = [field(1, &[field(1, b"odd"), field(3, b"shop"), field(6, b"5")].concat()), field(2, &spec)].concat();
+        let list = enveloped(&[field(1, &field(2, b"5")), field(2, &pod)].concat());
+        ready(if url.contains("watch") { silent_watch() } else { list.into_response() })
+    };
+    for not_stored in [0.0, 1.0, 1.0] {
+        let launch = against(&etcd, reply.clone()).await.args(&["--schema", "v1", "--resources", "pods-by-node"]);
+        let mut ksr = launch.ready().await;
+        assert_eq!(ksr.metric("ksr_objects_not_stored").await, not_stored);
+        ksr.terminate().await;
+        is_broken.store(true, SeqCst);
+    }
+    assert_eq!(etcd.store().await.history("/ksr/v1/default/pods-by-node/n1/shop/odd").await.len(), 1);
 }

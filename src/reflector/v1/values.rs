@@ -17,9 +17,13 @@ pub fn is_ready(conditions: &[slim::Condition]) -> bool {
 }
 
 /// The list of a dual-stack cluster, or else the single field that came before it.
-pub fn all_or_first(all: impl IntoIterator<Item = String>, first: &str) -> Vec<String> {
-    let all: Vec<_> = all.into_iter().collect();
-    if all.is_empty() && !first.is_empty() { vec![first.to_owned()] } else { all }
+pub fn all_or_first<'a>(
+    all: impl IntoIterator<Item = &'a String>,
+    first: &'a String,
+    canonical: fn(&'a String) -> String,
+) -> Vec<String> {
+    let all: Vec<_> = all.into_iter().map(canonical).collect();
+    if all.is_empty() && !first.is_empty() { vec![canonical(first)] } else { all }
 }
 
 pub fn endpoint_port(name: String, protocol_name: &str, number: Option<i32>, app_protocol: String) -> EndpointPort {

@@ -2,6 +2,7 @@ use crate::config::Settings;
 use crate::messages::v1::endpoint_slice::{AddressType, Endpoint};
 use crate::messages::v1::{EndpointSlice, Metadata};
 use crate::reflector::definition::Reflector;
+use crate::reflector::v1::addresses::ip;
 use crate::reflector::v1::define::reflector;
 use crate::reflector::v1::values::{endpoint_port, pick, target};
 use crate::source::{BuiltIn, Slim, slim};
@@ -27,15 +28,19 @@ fn slice(slice: &slim::EndpointSlice, metadata: Metadata) -> EndpointSlice {
         service: metadata.labels.get("kubernetes.io/service-name").cloned().unwrap_or_default(),
         metadata: Some(metadata),
         address_type: pick(&slice.address_type, &types),
-        endpoints: slice.endpoints.iter().cloned().map(endpoint).collect(),
+        endpoints: slice.endpoints.iter().cloned().map(|each| endpoint(each, &slice.address_type)).collect(),
         ports: ports.collect(),
     }
 }
 
-fn endpoint(endpoint: slim::endpoint_slice::Endpoint) -> Endpoint {
+fn endpoint(endpoint: slim::endpoint_slice::Endpoint, address_type: &str) -> Endpoint {
     let (conditions, hints) = (endpoint.conditions.unwrap_or_default(), endpoint.hints.unwrap_or_default());
     Endpoint {
-        addresses: endpoint.addresses,
+        addresses: if address_type == "FQDN" {
+            endpoint.addresses
+        } else {
+            endpoint.addresses.iter().map(ip).collect()
+        },
         ready: conditions.ready.unwrap_or(true),
         serving: conditions.serving.unwrap_or(true),
         terminating: conditions.terminating.unwrap_or(false),

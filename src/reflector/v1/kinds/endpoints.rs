@@ -2,6 +2,7 @@ use crate::config::Settings;
 use crate::messages::v1::Endpoints;
 use crate::messages::v1::endpoints::{Address, Subset};
 use crate::reflector::definition::Reflector;
+use crate::reflector::v1::addresses::ip;
 use crate::reflector::v1::define::reflector;
 use crate::reflector::v1::values::{endpoint_port, target};
 use crate::source::{BuiltIn, Slim, slim};
@@ -34,5 +35,5 @@ fn subset(subset: slim::endpoints::Subset) -> Subset {
 
 fn address(address: slim::endpoints::Address, ready: bool) -> Address {
     let target = address.target_ref.map(target);
-    Address { ip: address.ip, ready, hostname: address.hostname, node: address.node_name, target }
+    Address { ip: ip(address.ip), ready, hostname: address.hostname, node: address.node_name, target }
 }

@@ -4,6 +4,7 @@ use crate::messages::v1::selector::{Operator, Requirement};
 use crate::messages::v1::{Metadata, NetworkPolicy, Selector};
 use crate::reflector::definition::Reflector;
 use crate::reflector::fields::part;
+use crate::reflector::v1::addresses::cidr;
 use crate::reflector::v1::define::reflector;
 use crate::reflector::v1::values::{pick, protocol};
 use crate::source::slim::{self, network_policy as source};
@@ -46,7 +47,9 @@ fn rule(peers: Vec<source::Peer>, ports: Vec<source::Port>) -> Rule {
     let peer = |peer: source::Peer| Peer {
         pod_selector: peer.pod_selector.map(selector),
         namespace_selector: peer.namespace_selector.map(selector),
-        ip_block: peer.ip_block.map(|block| IpBlock { cidr: block.cidr, except: block.except }),
+        ip_block: peer
+            .ip_block
+            .map(|block| IpBlock { cidr: cidr(block.cidr), except: block.except.iter().map(cidr).collect() }),
     };
     let port = |port: source::Port| Port {
         protocol: protocol(&port.protocol),

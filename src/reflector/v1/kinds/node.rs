@@ -3,6 +3,7 @@ use crate::messages::v1::node::{Address, Taint, address::Type, taint::Effect};
 use crate::messages::v1::{Metadata, Node};
 use crate::reflector::definition::Reflector;
 use crate::reflector::fields::part;
+use crate::reflector::v1::addresses::{cidr, ip};
 use crate::reflector::v1::define::reflector;
 use crate::reflector::v1::values::{all_or_first, is_ready, pick};
 use crate::source::{BuiltIn, Slim, slim};
@@ -24,7 +25,7 @@ fn node(node: &slim::Node, metadata: Metadata) -> Node {
     let (spec, status) = (part(&node.spec).into_owned(), part(&node.status));
     Node {
         metadata: Some(metadata),
-        pod_cidrs: all_or_first(spec.pod_cidrs, &spec.pod_cidr),
+        pod_cidrs: all_or_first(&spec.pod_cidrs, &spec.pod_cidr, cidr),
         addresses: status.addresses.iter().map(address).collect(),
         taints: spec.taints.into_iter().map(taint).collect(),
         unschedulable: spec.unschedulable,
@@ -41,7 +42,8 @@ fn address(address: &slim::node::Address) -> Address {
         ("InternalDNS", Type::InternalDns),
         ("ExternalDNS", Type::ExternalDns),
     ];
-    Address { r#type: pick(&address.r#type, &types), address: address.address.clone() }
+    let text = if address.r#type.ends_with("IP") { ip(&address.address) } else { address.address.clone() };
+    Address { r#type: pick(&address.r#type, &types), address: text }
 }
 
 fn taint(taint: slim::node::Taint) -> Taint {

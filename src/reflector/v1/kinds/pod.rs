@@ -4,6 +4,7 @@ use crate::messages::v1::pod::{Phase, Port};
 use crate::messages::v1::{Metadata, Pod};
 use crate::reflector::definition::{Columns, Reflector};
 use crate::reflector::fields::part;
+use crate::reflector::v1::addresses::ip;
 use crate::reflector::v1::define::{reflector, with_keys};
 use crate::reflector::v1::values::{all_or_first, is_ready, pick, protocol};
 use crate::source::{BuiltIn, Slim, slim};
@@ -37,7 +38,7 @@ fn pod(pod: &slim::Pod, metadata: Metadata) -> Pod {
         ("Failed", Phase::Failed),
         ("Unknown", Phase::Unknown),
     ];
-    let addresses = |all: &[slim::pod::Address], first| all_or_first(all.iter().map(|each| each.ip.clone()), first);
+    let addresses = |all: &[slim::pod::Address], first| all_or_first(all.iter().map(|each| &each.ip), first, ip);
     let mut message = Pod {
         metadata: Some(metadata),
         node: spec.node_name.clone(),
@@ -64,7 +65,7 @@ fn ports(container: &slim::pod::Container) -> impl Iterator<Item = Port> {
         protocol: protocol(&port.protocol),
         port: port.container_port as u32,
         host_port: port.host_port as u32,
-        host_ip: port.host_ip.clone(),
+        host_ip: ip(&port.host_ip),
         container: container.name.clone(),
     })
 }

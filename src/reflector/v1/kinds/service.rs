@@ -5,6 +5,7 @@ use crate::messages::v1::service::{
 use crate::messages::v1::{Metadata, Service};
 use crate::reflector::definition::Reflector;
 use crate::reflector::fields::{affinity_seconds, part};
+use crate::reflector::v1::addresses::{cidr, ip};
 use crate::reflector::v1::define::reflector;
 use crate::reflector::v1::values::{all_or_first, pick, protocol};
 use crate::source::{BuiltIn, Slim, slim};
@@ -49,20 +50,19 @@ fn service(service: &slim::Service, metadata: Metadata) -> Service {
         r#type: pick(&spec.r#type, TYPES),
         session_affinity: pick(&spec.session_affinity, AFFINITIES),
         session_affinity_seconds: affinity_seconds(&spec),
-        cluster_ips: if headless { Vec::new() } else { all_or_first(spec.cluster_ips, &spec.cluster_ip) },
+        cluster_ips: if headless { Vec::new() } else { all_or_first(&spec.cluster_ips, &spec.cluster_ip, ip) },
         headless,
         ip_families: spec.ip_families.iter().map(|family| pick(family, FAMILIES)).collect(),
         ports: spec.ports.into_iter().map(port).collect(),
         selector: spec.selector,
         external_name: spec.external_name,
-        external_ips: spec.external_ips,
+        external_ips: spec.external_ips.iter().map(ip).collect(),
         internal_traffic_policy: pick(&spec.internal_traffic_policy, POLICIES),
         external_traffic_policy: pick(&spec.external_traffic_policy, POLICIES),
         traffic_distribution: pick(&spec.traffic_distribution, DISTRIBUTIONS),
         health_check_node_port: spec.health_check_node_port as u32,
         load_balancer_ingress: part(&status.load_balancer).ingress.iter().map(ingress).collect(),
-        // Kubernetes lets these be padded with spaces.
-        load_balancer_source_ranges: spec.load_balancer_source_ranges.iter().map(|range| range.trim().into()).collect(),
+        load_balancer_source_ranges: spec.load_balancer_source_ranges.iter().map(cidr).collect(),
         load_balancer_class: spec.load_balancer_class,
         publish_not_ready_addresses: spec.publish_not_ready_addresses,
     }
@@ -86,5 +86,5 @@ fn port(port: slim::service::Port) -> Port {
 fn ingress(ingress: &slim::service::Ingress) -> Ingress {
     let unset = if ingress.ip.is_empty() { IpMode::None } else { IpMode::Vip };
     let ip_mode = pick(&ingress.ip_mode, &[("", unset), ("VIP", IpMode::Vip), ("Proxy", IpMode::Proxy)]);
-    Ingress { ip: ingress.ip.clone(), hostname: ingress.hostname.clone(), ip_mode }
+    Ingress { ip: ip(&ingress.ip), hostname: ingress.hostname.clone(), ip_mode }
 }

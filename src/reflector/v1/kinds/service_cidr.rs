@@ -2,6 +2,7 @@ use crate::config::Settings;
 use crate::messages::v1::ServiceCidr;
 use crate::reflector::definition::Reflector;
 use crate::reflector::fields::part;
+use crate::reflector::v1::addresses::cidr;
 use crate::reflector::v1::define::reflector;
 use crate::reflector::v1::values::is_ready;
 use crate::source::{BuiltIn, Slim, slim};
@@ -18,7 +19,7 @@ impl Slim for slim::ServiceCidr {
 pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
     let service_cidr = |range: &slim::ServiceCidr, metadata| ServiceCidr {
         metadata: Some(metadata),
-        cidrs: part(&range.spec).cidrs.clone(),
+        cidrs: part(&range.spec).cidrs.iter().map(cidr).collect(),
         ready: is_ready(&part(&range.status).conditions),
     };
     vec![reflector(settings, service_cidr, &[("READY", "ready"), ("CIDRS", "cidrs")]).on_by_default()]

@@ -1,0 +1,79 @@
+//! The etcd user's token, which is fetched again whenever etcd no longer takes it.
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use etcd_client::Client;
+use tokio::sync::Mutex;
+
+use super::error::Error;
+use crate::tls;
+
+#[derive(Clone)]
+pub enum Password {
+    Given(String),
+    /// Read for each login.
+    File(std::path::PathBuf),
+}
+
+impl Password {
+    pub fn reveal(&self) -> Result<String, String> {
+        match self {
+            Self::Given(password) => Ok(password.clone()),
+            Self::File(file) => Ok(String::from_utf8_lossy(&tls::read("password-file", file)?)
+                .trim_end_matches(['\r', '\n'])
+                .to_owned()),
+        }
+    }
+}
+
+impl fmt::Debug for Password {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str("(hidden)")
+    }
+}
+
+pub struct Login {
+    user: String,
+    password: Password,
+    /// Counts the tokens, so that the requests which one fails together fetch one new token.
+    tokens: AtomicU64,
+    renewing: Mutex<()>,
+    /// The last attempt found auth turned off, so there is no token.
+    was_off: AtomicBool,
+}
+
+impl Login {
+    pub fn new(user: String, password: Password) -> Self {
+        Self { user, password, tokens: AtomicU64::new(0), renewing: Mutex::new(()), was_off: AtomicBool::new(false) }
+    }
+
+    pub fn was_off(&self) -> bool {
+        self.was_off.load(Relaxed)
+    }
+
+    /// The number of the token in use.
+    pub fn token(&self) -> u64 {
+        self.tokens.load(Relaxed)
+    }
+
+    /// Replaces the token with that number, unless that has been done. All clones of `client` get the new one.
+    pub async fn renew(&self, client: &Client, refused: u64) -> Result<(), Error> {
+        let _renewing = self.renewing.lock().await;
+        if self.token() == refused {
+            let login = (self.user.clone(), self.password.reveal().map_err(Error::Files)?);
+            match client.clone().update_user(Some(login)).await {
+                // As during a roll-out, or after a wipe. etcd says so when it wants a token after all.
+                Err(error) if error.to_string().contains("authentication is not enabled") => {
+                    self.was_off.store(true, Relaxed)
+                }
+                outcome => {
+                    outcome?;
+                    self.was_off.store(false, Relaxed);
+                }
+            }
+            self.tokens.fetch_add(1, Relaxed);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,47 @@
+//! Keeps the election's lease alive, which is also how a silent connection is noticed.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use etcd_client::{LeaseKeepAliveStream, LeaseKeeper};
+use tokio::time::{sleep, timeout};
+
+use super::error::Error;
+use crate::etcd::{self, Connection, no_answer};
+
+pub struct Heartbeat<'a> {
+    connection: &'a Connection,
+    lease: i64,
+    ttl: Duration,
+    requests: LeaseKeeper,
+    replies: LeaseKeepAliveStream,
+}
+
+impl<'a> Heartbeat<'a> {
+    /// Renews the lease once.
+    pub async fn start(connection: &'a Connection, lease: i64, ttl: Duration) -> Result<Self, Error> {
+        let open = || async move { connection.client.lease_client().keep_alive(lease).await };
+        let (requests, replies) = connection.call(open).await?;
+        Ok(Self { connection, lease, ttl, requests, replies })
+    }
+
+    pub async fn run(mut self) -> Result<Infallible, Error> {
+        let patience = (self.ttl / 2).min(Duration::from_secs(5));
+        loop {
+            sleep((self.ttl / 5).min(Duration::from_secs(5))).await;
+            let renewal = async {
+                self.requests.keep_alive().await?;
+                self.replies.message().await
+            };
+            match timeout(patience, renewal).await.map_err(|_| no_answer(patience))?.map_err(etcd::Error::from) {
+                Ok(Some(reply)) if reply.ttl() > 0 => {}
+                Ok(_) => return Err(Error::NotLeader),
+                // A stream keeps the token that it was opened with, or the lack of one.
+                Err(etcd::Error::Token(_) | etcd::Error::Denied) => {
+                    self = Self::start(self.connection, self.lease, self.ttl).await?
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+}

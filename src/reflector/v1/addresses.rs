@@ -1,0 +1,79 @@
+//! Puts addresses and ranges in canonical form, read as Kubernetes reads them. It takes leading zeros
+//! as decimal where C takes them as octal, and an IPv4 address inside an IPv6 one as IPv4.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+/// Text that is no address stays as it is.
+pub fn ip(text: impl AsRef<str>) -> String {
+    let text = text.as_ref();
+    match text.parse::<Ipv4Addr>() {
+        // The strict parser takes only the canonical form.
+        Ok(_) => text.to_owned(),
+        Err(_) => parse(text.trim()).map_or_else(|| text.to_owned(), |address| address.to_canonical().to_string()),
+    }
+}
+
+/// The bits after the prefix are cleared. Text that is no range stays as it is.
+pub fn cidr(text: impl AsRef<str>) -> String {
+    let text = text.as_ref();
+    parse_cidr(text.trim()).map_or_else(|| text.to_owned(), |(network, length)| format!("{network}/{length}"))
+}
+
+fn parse(text: &str) -> Option<IpAddr> {
+    let mut plain = String::with_capacity(text.len());
+    for mut part in text.split_inclusive(['.', ':']) {
+        while part.starts_with('0') && part[1..].starts_with(|next: char| next.is_ascii_hexdigit()) {
+            part = &part[1..];
+        }
+        plain.push_str(part);
+    }
+    plain.parse().ok()
+}
+
+fn parse_cidr(text: &str) -> Option<(IpAddr, u32)> {
+    let (address, length) = text.split_once('/').filter(|(_, length)| !length.starts_with('+'))?;
+    let length: u32 = length.parse().ok()?;
+    match parse(address)? {
+        IpAddr::V4(address) => {
+            let mask = u32::MAX.checked_shl(32u32.checked_sub(length)?).unwrap_or(0);
+            Some((Ipv4Addr::from_bits(address.to_bits() & mask).into(), length))
+        }
+        IpAddr::V6(address) => {
+            let mask = u128::MAX.checked_shl(128u32.checked_sub(length)?).unwrap_or(0);
+            let network = Ipv6Addr::from_bits(address.to_bits() & mask).to_canonical();
+            Some((network, if network.is_ipv4() { length - 96 } else { length }))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_and_ranges_read_as_in_kubernetes() {
+        for (written, meant) in [
+            ("10.96.020.030", "10.96.20.30"),
+            ("000.0.00.0001", "0.0.0.1"),
+            ("::ffff:10.01.2.3", "10.1.2.3"),
+            ("::FFFF:a01:203", "10.1.2.3"),
+            ("FD00:0:0:0:00001:0:0:0A0", "fd00::1:0:0:a0"),
+            ("", ""),
+            ("10.0.0.256", "10.0.0.256"),
+            ("0é.example", "0é.example"),
+        ] {
+            assert_eq!(ip(written), meant);
+        }
+        for (written, meant) in [
+            (" 010.1.2.3/08 ", "10.0.0.0/8"),
+            ("1.2.3.4/0", "0.0.0.0/0"),
+            ("1.2.3.4/32", "1.2.3.4/32"),
+            ("::ffff:10.1.2.3/120", "10.1.2.0/24"),
+            ("::ffff:10.1.2.3/64", "::/64"),
+            ("FD00:00::1/64", "fd00::/64"),
+            ("1.2.3.4/33", "1.2.3.4/33"),
+        ] {
+            assert_eq!(cidr(written), meant);
+        }
+    }
+}

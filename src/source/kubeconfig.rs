@@ -1,0 +1,82 @@
+//! Reads kubeconfig files by client-go's rules, where kube's differ from them.
+
+use std::path::PathBuf;
+
+use kube::config::{Config, KubeConfigOptions, Kubeconfig};
+use serde_json::Value;
+
+use crate::text::error_chain;
+
+/// What the chosen context says.
+pub struct Chosen {
+    pub config: Config,
+    /// The cluster's own `proxy-url`. kube mixes it with the environment by other rules.
+    pub proxy_url: Option<String>,
+}
+
+pub async fn read(files: &[PathBuf], context: Option<&String>) -> Result<Chosen, String> {
+    let mut merged = Kubeconfig::default();
+    for file in files {
+        let next = tidy(Kubeconfig::read_from(file).map_err(|error| describe(&error))?)?;
+        merged = merged.merge(next).map_err(|error| describe(&error))?;
+    }
+    let names: Vec<_> = merged.contexts.iter().map(|context| context.name.clone()).collect();
+    let name = context.or(merged.current_context.as_ref());
+    let Some(chosen) = merged.contexts.iter().find(|context| Some(&context.name) == name) else {
+        let missing = name.map_or("no current context".to_owned(), |name| format!("no context {name:?}"));
+        return Err(format!("it has {missing}; choose one of {names:?} with --context"));
+    };
+    let cluster =
+        merged.clusters.iter_mut().find(|each| chosen.context.as_ref().is_some_and(|it| it.cluster == each.name));
+    // With any value here, kube leaves the environment's proxy alone, which it might fail to parse.
+    let proxy_url = cluster.and_then(|cluster| cluster.cluster.as_mut()?.proxy_url.replace("unused".to_owned()));
+    let options = KubeConfigOptions { context: name.cloned(), ..KubeConfigOptions::default() };
+    let mut config = Config::from_custom_kubeconfig(merged, &options).await.map_err(|error| describe(&error))?;
+    if let Some(told_to_plugin) = config.auth_info.exec.as_mut().and_then(|plugin| plugin.cluster.as_mut()) {
+        told_to_plugin.proxy_url.clone_from(&proxy_url);
+    }
+    Ok(Chosen { config, proxy_url })
+}
+
+fn tidy(kubeconfig: Kubeconfig) -> Result<Kubeconfig, String> {
+    let mut fields = serde_json::to_value(kubeconfig).map_err(|error| describe(&error))?;
+    tidy_fields(&mut fields);
+    for (list, section) in [("clusters", "cluster"), ("users", "user")] {
+        for entry in fields.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten() {
+            entry.get_mut(section).into_iter().for_each(tidy_fields);
+        }
+    }
+    serde_json::from_value(fields).map_err(|_| "one of its fields has the wrong form".to_owned())
+}
+
+fn tidy_fields(section: &mut Value) {
+    let Some(fields) = section.as_object_mut() else { return };
+    fields.retain(|name, value| {
+        let Value::String(text) = value else { return true };
+        match name.as_str() {
+            // kube has made an empty path into that of the kubeconfig's folder.
+            "certificate-authority" | "client-certificate" | "client-key" | "tokenFile" if text.ends_with('/') => {
+                text.clear()
+            }
+            "certificate-authority-data" | "client-certificate-data" | "client-key-data" => {
+                text.retain(|char| !char.is_whitespace())
+            }
+            "server" | "proxy-url" | "tls-server-name" | "token" => *text = text.trim().to_owned(),
+            _ => {}
+        }
+        if name == "server" && !text.is_empty() && !text.contains("://") {
+            text.insert_str(0, "https://");
+        }
+        !text.is_empty()
+    });
+}
+
+/// Leaves out what can hold credentials: a parser's quotation of the file, and a plugin's command and output.
+pub fn describe(error: &(dyn std::error::Error + 'static)) -> String {
+    let text = error_chain(error);
+    let line = text.lines().next().unwrap_or_default();
+    match line.split_once("auth exec command") {
+        Some((before, _)) => format!("{before}the credential plugin failed; run kubectl to see why"),
+        None => line.to_owned(),
+    }
+}

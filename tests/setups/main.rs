@@ -1,0 +1,8 @@
+//! The certificates, credentials and servers that people really have. kubectl and etcdctl are the controls.
+
+mod certificates;
+mod kubeconfig;
+mod logins;
+mod network;
+mod support;
+mod values;
