@@ -30,7 +30,7 @@ data:
       endpoints:
       - etcd.example:2379
     http:
-      listen: 0.0.0.0:9191
+      listen: :9191
     schemas:
     - contiv
 ---
@@ -74,6 +74,7 @@ metadata:
     app.kubernetes.io/name: ksr
     app.kubernetes.io/instance: "ksr"
 spec:
+  ipFamilyPolicy: PreferDualStack
   # The status page and the metrics matter most when ksr is not ready.
   publishNotReadyAddresses: true
   selector:
@@ -108,7 +109,7 @@ spec:
         app.kubernetes.io/name: ksr
       annotations:
         # ksr reads its file once, so a change must replace the pods.
-        checksum/config: "6e44b79592cc9e6a6644f1bf29ae6ad10887c12669f9f6a2e3e0d40c3131f0c3"
+        checksum/config: "ea85178a46c5575a9de1bb24c32d17534c35c874219303a176e31a511081d991"
     spec:
       serviceAccountName: ksr
       automountServiceAccountToken: true

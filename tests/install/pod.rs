@@ -32,6 +32,15 @@ impl<'a> Pod<'a> {
 
     /// Only etcd's address, the admin port's address and the mount paths differ from the pod's.
     pub async fn run_ksr(&self, etcd: &str) -> Ksr {
+        let ksr = self.launch_ksr(etcd).await.spawn();
+        ksr.wait_until_leading().await;
+        for probe in ["livenessProbe", "readinessProbe"] {
+            assert_eq!(ksr.get(text(&self.container()[probe]["httpGet"]["path"])).await.0, 200, "{probe}");
+        }
+        ksr
+    }
+
+    pub async fn launch_ksr(&self, etcd: &str) -> Launch {
         let mut launch = Launch::new(KSR);
         let root = launch.folder.path().display().to_string();
         let mounts = items(&self.container()["volumeMounts"]);
@@ -55,23 +64,25 @@ impl<'a> Pod<'a> {
             launch = launch.env(text(&variable["name"]), value);
         }
         let token = self.api.token(self.namespace, text(&self.object["spec"]["serviceAccountName"])).await;
-        let ksr = launch
+        launch
             .args(&items(&self.container()["args"]).map(text).collect::<Vec<_>>())
             .env("KSR_KUBECONFIG", self.api.kubeconfig_for(json!({"token": token}), self.api.port))
             .env("KSR_ETCD_ENDPOINTS", etcd)
-            .spawn();
-        ksr.wait_until_leading().await;
-        for probe in ["livenessProbe", "readinessProbe"] {
-            assert_eq!(ksr.get(text(&self.container()[probe]["httpGet"]["path"])).await.0, 200, "{probe}");
-        }
-        ksr
     }
 
     /// With its own arguments, on loopback at `port` and with its volume in `folder`.
-    pub fn run_etcd(&self, port: u16, folder: &TempDir) -> Process {
+    pub async fn run_etcd(&self, port: u16, folder: &TempDir) -> Process {
         let volume = text(&self.container()["volumeMounts"][0]["mountPath"]);
+        let tls = &self.container()["volumeMounts"][1];
+        if !tls.is_null() {
+            for (name, contents) in self.files(&tls["name"]).await {
+                std::fs::write(folder.path().join(name), contents).unwrap();
+            }
+        }
         let args = items(&self.container()["args"]).map(|arg| {
             text(arg)
+                .replace(tls["mountPath"].as_str().unwrap_or(volume), &folder.path().display().to_string())
+                .replace("0.0.0.0:2381", &format!("127.0.0.1:{}", free_port()))
                 .replace("0.0.0.0:2379", &format!("127.0.0.1:{port}"))
                 .replace("127.0.0.1:2380", &format!("127.0.0.1:{}", free_port()))
                 .replace(volume, &folder.path().display().to_string())
@@ -79,7 +90,7 @@ impl<'a> Pod<'a> {
         Process::spawn(Command::new(tool(text(&self.container()["command"][0]))).env_clear().args(args))
     }
 
-    fn container(&self) -> &Value {
+    pub fn container(&self) -> &Value {
         &self.object["spec"]["containers"][0]
     }
 

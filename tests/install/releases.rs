@@ -2,7 +2,7 @@
 
 use harness::etcd_client::{Certificate, Client, ConnectOptions, Identity, TlsOptions};
 use harness::objects::{self, namespace, namespaced, with};
-use harness::{ApiServer, Authority, CONTIV, Etcd, Store, V1, World, free_port, repository};
+use harness::{ApiServer, Authority, CONTIV, Etcd, Store, V1, World, eventually, free_port, repository, reqwest};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -58,7 +58,7 @@ async fn with_no_values_it_syncs_into_the_bundled_etcd() {
     assert!(text(&config["data"]["ksr.yaml"]).contains(&format!("{bundled}.{HOME}.svc:2379")));
 
     let (port, volume) = (free_port(), TempDir::new().unwrap());
-    let (_etcd, endpoint) = (etcd.run_etcd(port, &volume), format!("127.0.0.1:{port}"));
+    let (_etcd, endpoint) = (etcd.run_etcd(port, &volume).await, format!("127.0.0.1:{port}"));
     let _ksr = ksr.run_ksr(&endpoint).await;
     let store = Store(Client::connect([endpoint], None).await.unwrap());
     store.wait_for(&format!("{CONTIV}k8s/namespace/{HOME}")).await;
@@ -150,4 +150,74 @@ async fn certificates_and_a_login_come_from_secrets() {
     }
     let _ksr = pod.run_ksr(&etcd.endpoint()).await;
     store.wait_for(&format!("{CONTIV}k8s/namespace/{HOME}")).await;
+}
+
+#[tokio::test]
+async fn the_bundled_etcd_keeps_its_data_behind_tls_and_the_admin_port_has_tls_too() {
+    let (api, folder, volume) = (ApiServer::started().await, TempDir::new().unwrap(), TempDir::new().unwrap());
+    let (authority, read) = (Authority::new(&folder.path().join("ca.crt")), |name: &str| {
+        std::fs::read_to_string(folder.path().join(name)).unwrap()
+    });
+    restrict(&api).await;
+    for name in ["server", "client", "admin"] {
+        authority.issue(folder.path(), name);
+        let data = json!({"ca.crt": read("ca.crt"), "tls.crt": read(&format!("{name}.crt")), "tls.key": read(&format!("{name}.key"))});
+        api.admin.create(&namespaced("v1", "Secret", HOME, name, json!({"stringData": data}))).await;
+    }
+    api.admin.create(&namespaced("v1", "ConfigMap", HOME, "more", json!({"data": {"other.yaml": "unused"}}))).await;
+    let agents = json!({"namespaceSelector": {"matchLabels": {"agents": "yes"}}});
+    let notes = install(
+        &api,
+        HOME,
+        &json!({
+            "etcd": {"tls": {"secretName": "client"}, "bundled": {"tls": {"secretName": "server"}, "persistence": {"enabled": true}}},
+            "tls": {"secretName": "admin"},
+            "networkPolicy": {"enabled": true, "etcdFrom": [agents]},
+            "extraEnv": [{"name": "KSR_SCHEMA", "value": "v1,contiv"}, {"name": "KSR_RESOURCES", "value": "namespaces"}],
+            "extraVolumes": [{"name": "more", "configMap": {"name": "more"}}],
+            "extraVolumeMounts": [{"name": "more", "mountPath": "/more", "readOnly": true}],
+        }),
+    );
+    assert!(!notes.contains("trials") && !notes.contains("goes with its pod"), "{notes}");
+    let bundled = format!("{NAME}-etcd");
+    let (ksr, etcd) = (Pod::of(&api, HOME, NAME).await, Pod::of(&api, HOME, &bundled).await);
+    let labels = [ksr.admit().await, etcd.admit().await].map(|pod| pod.unwrap()["metadata"]["labels"].take());
+    let claim = text(&etcd.object["spec"]["volumes"][0]["persistentVolumeClaim"]["claimName"]);
+    api.admin.get(&format!("/api/v1/namespaces/{HOME}/persistentvolumeclaims/{claim}")).await;
+
+    let policy = async |name| {
+        api.admin.get(&format!("/apis/networking.k8s.io/v1/namespaces/{HOME}/networkpolicies/{name}")).await["spec"]
+            .take()
+    };
+    let policies = [policy(NAME).await, policy(&bundled).await];
+    assert_eq!(policies.each_ref().map(|policy| &policy["podSelector"]["matchLabels"]), labels.each_ref());
+    assert!(policies[0]["ingress"].is_null());
+    assert_eq!(policies[1]["ingress"][0]["from"], json!([{"podSelector": {"matchLabels": labels[0]}}, agents]));
+
+    let (port, admin_port) = (free_port(), free_port());
+    let server = etcd.run_etcd(port, &volume).await;
+    let launch = ksr.launch_ksr(&format!("127.0.0.1:{port}")).await;
+    assert!(launch.folder.path().join("more/other.yaml").exists());
+    let process = launch.env("KSR_LISTEN", format!("127.0.0.1:{admin_port}")).spawn_as_is(admin_port, None);
+    let probe = &ksr.container()["readinessProbe"]["httpGet"];
+    let url = format!("{}://127.0.0.1:{admin_port}{}", text(&probe["scheme"]), text(&probe["path"]));
+    let trusted = reqwest::Certificate::from_pem(read("ca.crt").as_bytes()).unwrap();
+    let https = reqwest::Client::builder().no_proxy().add_root_certificate(trusted).build().unwrap();
+    eventually("the probe passes", async || https.get(&url).send().await.is_ok_and(|reply| reply.status() == 200))
+        .await;
+
+    drop((process, server));
+    let _server = etcd.run_etcd(port, &volume).await;
+    let has_key = async |tls| {
+        let mut client =
+            Client::connect([format!("https://127.0.0.1:{port}")], Some(ConnectOptions::new().with_tls(tls)))
+                .await
+                .ok()?;
+        Some(client.get(format!("{V1}namespaces/{HOME}"), None).await.ok()?.count() == 1)
+    };
+    let tls = TlsOptions::new().ca_certificate(Certificate::from_pem(read("ca.crt")));
+    let identity = Identity::from_pem(read("client.crt"), read("client.key"));
+    eventually("the key is still there", async || has_key(tls.clone().identity(identity.clone())).await == Some(true))
+        .await;
+    assert_eq!(has_key(tls).await, None);
 }

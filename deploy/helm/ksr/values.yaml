@@ -26,9 +26,19 @@ etcd:
     secretName: ""
     userKey: username
     passwordKey: password
-  # For trials only: one member, no login, no TLS, and data that goes with its pod.
+  # One member. Without persistence and tls, it is for trials only.
   bundled:
-    image: rancher/mirrored-coreos-etcd:v3.5.16
+    image: docker.io/rancher/mirrored-coreos-etcd:v3.5.16
+    # How much history it keeps.
+    compaction: 10m
+    persistence:
+      enabled: false
+      size: 4Gi
+      storageClassName: "" # The cluster's default.
+    tls:
+      # ca.crt, tls.crt and tls.key, for its Service's name. Every client then needs a certificate
+      # that ca.crt signed, so etcd.tls.secretName must name ksr's.
+      secretName: ""
     resources:
       requests: {cpu: 50m, memory: 128Mi}
       limits: {memory: 512Mi}
@@ -48,6 +58,17 @@ rbac:
 
 # The admin port: status page, probes and metrics.
 port: 9191
+tls:
+  # tls.crt and tls.key, to serve that port over HTTPS.
+  secretName: ""
+
+# Admits only the peers below, each a list as in a NetworkPolicy's `from`. Outgoing traffic is not limited.
+networkPolicy:
+  enabled: false
+  # To the admin port, such as Prometheus.
+  adminFrom: []
+  # To the bundled etcd, besides ksr: the agents.
+  etcdFrom: []
 
 resources:
   requests: {cpu: 50m, memory: 64Mi}
@@ -55,6 +76,8 @@ resources:
 
 # For a network plugin that needs ksr before pods have a network. The restricted level forbids it.
 hostNetwork: false
+# Empty for the cluster's DNS. Use Default, which is the node's, where ksr must start before that can.
+dnsPolicy: ""
 # The user and group of every pod. Set it to null where the platform assigns them.
 runAsUser: 65532
 priorityClassName: ""
@@ -63,12 +86,18 @@ tolerations: []
 affinity: {}
 podLabels: {}
 podAnnotations: {}
+# Added to ksr's container and pod as they are.
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
 
 monitoring:
   # These two need the Prometheus Operator's resource definitions.
   serviceMonitor:
     enabled: false
     interval: 30s
+    # With tls.secretName, it trusts that Secret's ca.crt for the Service's name, unless this says otherwise.
+    tlsConfig: {}
     labels: {}
   prometheusRule:
     enabled: false

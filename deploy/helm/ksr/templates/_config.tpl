@@ -2,8 +2,12 @@
 {{- define "ksr.config" -}}
 {{- $etcd := dict "endpoints" .Values.etcd.endpoints -}}
 {{- if not .Values.etcd.endpoints -}}
-  {{- if or .Values.etcd.tls.secretName .Values.etcd.auth.secretName -}}
-    {{- fail "etcd.tls and etcd.auth are for an existing etcd; set etcd.endpoints too" -}}
+  {{- $hasTls := dig "tls" "secretName" "" .Values.etcd.bundled -}}
+  {{- if or .Values.etcd.auth.secretName (and .Values.etcd.tls.secretName (not $hasTls)) -}}
+    {{- fail "etcd.auth, and etcd.tls without etcd.bundled.tls, are for an existing etcd; set etcd.endpoints too" -}}
+  {{- end -}}
+  {{- if and $hasTls (not .Values.etcd.tls.secretName) -}}
+    {{- fail "etcd.bundled.tls: ksr then needs a client certificate; name its Secret in etcd.tls.secretName" -}}
   {{- end -}}
   {{- $_ := set $etcd "endpoints" (list (printf "%s-etcd.%s.svc:2379" (include "ksr.name" .) .Release.Namespace)) -}}
 {{- end -}}
@@ -24,6 +28,9 @@
 {{- if .Values.etcd.auth.secretName -}}
   {{- $_ := set $etcd "password-file" (printf "/etc/ksr/etcd-auth/%s" .Values.etcd.auth.passwordKey) -}}
 {{- end -}}
-{{- $http := dict "listen" (printf "0.0.0.0:%d" (int .Values.port)) -}}
+{{- $http := dict "listen" (printf ":%d" (int .Values.port)) -}}
+{{- if (.Values.tls).secretName -}}
+  {{- $_ := merge $http (dict "cert-file" "/etc/ksr/admin-tls/tls.crt" "key-file" "/etc/ksr/admin-tls/tls.key") -}}
+{{- end -}}
 {{- mergeOverwrite (deepCopy .Values.config) (dict "etcd" $etcd "http" $http) | toYaml -}}
 {{- end -}}

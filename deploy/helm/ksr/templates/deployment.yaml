@@ -1,5 +1,6 @@
 {{- $secrets := dict -}}
-{{- range $volume, $secret := dict "etcd-tls" .Values.etcd.tls.secretName "etcd-auth" .Values.etcd.auth.secretName -}}
+{{- $adminTls := (.Values.tls).secretName -}}
+{{- range $volume, $secret := dict "admin-tls" $adminTls "etcd-tls" .Values.etcd.tls.secretName "etcd-auth" .Values.etcd.auth.secretName -}}
   {{- if $secret -}}
     {{- $_ := set $secrets $volume $secret -}}
   {{- end -}}
@@ -39,7 +40,9 @@ spec:
       enableServiceLinks: false
       {{- if .Values.hostNetwork }}
       hostNetwork: true
-      dnsPolicy: ClusterFirstWithHostNet
+      {{- end }}
+      {{- with .Values.dnsPolicy | default (ternary "ClusterFirstWithHostNet" "" (not (not .Values.hostNetwork))) }}
+      dnsPolicy: {{ . }}
       {{- end }}
       {{- range $field := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
       {{- with get $.Values $field }}
@@ -75,15 +78,18 @@ spec:
                   name: {{ quote . }}
                   key: {{ quote $.Values.etcd.auth.userKey }}
             {{- end }}
+            {{- with .Values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
           ports:
             - name: http
               containerPort: {{ .Values.port }}
           livenessProbe:
-            httpGet: {path: /livez, port: http}
+            httpGet: {path: /livez, port: http{{ if $adminTls }}, scheme: HTTPS{{ end }}}
             periodSeconds: 10
             timeoutSeconds: 5
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {path: /readyz, port: http{{ if $adminTls }}, scheme: HTTPS{{ end }}}
             periodSeconds: 5
             timeoutSeconds: 5
           resources:
@@ -101,6 +107,9 @@ spec:
             - name: tmp
               mountPath: /tmp
             {{- end }}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
       volumes:
         - name: config
           configMap:
@@ -113,4 +122,7 @@ spec:
         {{- if $profiles }}
         - name: tmp
           emptyDir: {}
+        {{- end }}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
         {{- end }}

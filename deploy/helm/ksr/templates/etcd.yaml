@@ -1,5 +1,8 @@
 {{- if not .Values.etcd.endpoints -}}
 {{- $name := printf "%s-etcd" (include "ksr.name" .) -}}
+{{- $bundled := .Values.etcd.bundled -}}
+{{- $tls := ($bundled.tls).secretName -}}
+{{- $scheme := ternary "http" "https" (empty $tls) -}}
 apiVersion: v1
 kind: Service
 metadata:
@@ -8,6 +11,7 @@ metadata:
   labels:
     {{- include "ksr.etcdLabels" . | nindent 4 }}
 spec:
+  ipFamilyPolicy: PreferDualStack
   selector:
     {{- include "ksr.etcdLabels" . | nindent 4 }}
   ports:
@@ -51,15 +55,24 @@ spec:
           command: [etcd]
           args:
             - --data-dir=/var/lib/etcd/data
-            - --listen-client-urls=http://0.0.0.0:2379
-            - --advertise-client-urls=http://{{ $name }}.{{ .Release.Namespace }}.svc:2379
+            # In Go, this is all addresses of both families.
+            - --listen-client-urls={{ $scheme }}://0.0.0.0:2379
+            - --advertise-client-urls={{ $scheme }}://{{ $name }}.{{ .Release.Namespace }}.svc:2379
             - --listen-peer-urls=http://127.0.0.1:2380
-            - --auto-compaction-retention=10m
+            - --auto-compaction-retention={{ $bundled.compaction | default "10m" }}
+            {{- if $tls }}
+            - --cert-file=/etc/etcd/tls/tls.crt
+            - --key-file=/etc/etcd/tls/tls.key
+            - --trusted-ca-file=/etc/etcd/tls/ca.crt
+            - --client-cert-auth
+            # The kubelet has no certificate for its probe.
+            - --listen-metrics-urls=http://0.0.0.0:2381
+            {{- end }}
           ports:
             - name: client
               containerPort: 2379
           readinessProbe:
-            httpGet: {path: /health, port: client}
+            httpGet: {path: /health, port: {{ ternary "client" 2381 (empty $tls) }}}
             periodSeconds: 5
             timeoutSeconds: 5
           resources:
@@ -69,8 +82,44 @@ spec:
           volumeMounts:
             - name: data
               mountPath: /var/lib/etcd
+            {{- if $tls }}
+            - name: tls
+              mountPath: /etc/etcd/tls
+              readOnly: true
+            {{- end }}
       volumes:
-        # ksr fills an empty etcd again.
         - name: data
+          {{- if ($bundled.persistence).enabled }}
+          persistentVolumeClaim:
+            claimName: {{ $name }}
+          {{- else }}
+          # ksr fills an empty etcd again.
           emptyDir: {}
+          {{- end }}
+        {{- with $tls }}
+        - name: tls
+          secret:
+            secretName: {{ quote . }}
+        {{- end }}
+{{- if ($bundled.persistence).enabled }}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "ksr.etcdLabels" . | nindent 4 }}
+  annotations:
+    # It may hold the agents' own keys, which nothing can rebuild.
+    helm.sh/resource-policy: keep
+spec:
+  accessModes: [ReadWriteOnce]
+  {{- with $bundled.persistence.storageClassName }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+  resources:
+    requests:
+      storage: {{ $bundled.persistence.size | default "4Gi" | quote }}
+{{- end }}
 {{- end }}

@@ -3,6 +3,7 @@ kind: Service
 metadata:
   {{- include "ksr.metadata" . | nindent 2 }}
 spec:
+  ipFamilyPolicy: PreferDualStack
   # The status page and the metrics matter most when ksr is not ready.
   publishNotReadyAddresses: true
   selector:

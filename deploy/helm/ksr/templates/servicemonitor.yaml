@@ -15,4 +15,11 @@ spec:
     - port: http
       path: /metrics
       interval: {{ $monitor.interval }}
+      {{- with (.Values.tls).secretName }}
+      {{- $name := printf "%s.%s.svc" (include "ksr.name" $) $.Release.Namespace }}
+      {{- $trust := dict "serverName" $name "ca" (dict "secret" (dict "name" . "key" "ca.crt")) }}
+      scheme: https
+      tlsConfig:
+        {{- $monitor.tlsConfig | default $trust | toYaml | nindent 8 }}
+      {{- end }}
 {{- end }}
