@@ -1,9 +1,10 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t ksr:0.1.0 .
-FROM rust:1.95-slim-bookworm AS build
+# BASE is any Debian with Rust and a C compiler.
+ARG BASE=rust:1.95-slim-bookworm
+FROM ${BASE} AS build
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends protobuf-compiler \
+    && apt-get install --yes --no-install-recommends protobuf-compiler libprotobuf-dev libssl-dev pkg-config \
     && rm -rf /var/lib/apt/lists/*
-ENV PROTOC=/usr/bin/protoc
 WORKDIR /src
 COPY . .
 RUN cargo build --release --locked --package ksr --bin ksr
@@ -16,7 +17,7 @@ RUN install -D target/release/ksr /image/usr/local/bin/ksr \
 
 FROM scratch
 COPY --from=build /image /
-ENV PATH=/usr/local/bin
+ENV PATH=/usr/local/bin SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt
 USER 65532:65532
 EXPOSE 9191
 ENTRYPOINT ["ksr"]
