@@ -200,8 +200,8 @@ fn configure(context: &mut SslContextBuilder, trust: Trust) -> Result<(), ErrorS
     context.set_min_proto_version(Some(SslVersion::TLS1_2))?;
     context.set_cipher_list(CIPHERS)?;
     context.set_options(SslOptions::NO_COMPRESSION | SslOptions::NO_RENEGOTIATION);
-    // The first two are what writes that cannot block need.
-    context.set_mode(SslMode::ACCEPT_MOVING_WRITE_BUFFER | SslMode::ENABLE_PARTIAL_WRITE | SslMode::RELEASE_BUFFERS);
+    // Writes that cannot block need these.
+    context.set_mode(SslMode::ACCEPT_MOVING_WRITE_BUFFER | SslMode::ENABLE_PARTIAL_WRITE);
     // ksr's own key may be as small as its server allows. A peer's chain needs 112 bits, as RSA-2048 has.
     context.set_security_level(1);
     context.verify_param_mut().set_auth_level(2);
