@@ -30,7 +30,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     json()?.preserve_proto_field_names().build(&[".contiv"])?;
     // An agent must be able to read what a later ksr writes.
     json()?.ignore_unknown_fields().ignore_unknown_enum_variants().build(&[".ksr.v1"])?;
-    // Used only by the test that compares the slim types with k8s-openapi's.
+    // For objects in a file. `src/source/slim.rs` has the two types whose JSON is not protobuf's.
     json()?.ignore_unknown_fields().exclude([".slim.Time", ".slim.IntOrString"]).build(&[".slim"])?;
     Ok(())
 }

@@ -46,10 +46,14 @@ custom:
     #prefix: /widgets/
     # Take the prefix even if it already holds keys that ksr has never owned.
     #adopt: false
+    # Share the prefix with other entries that say so, of any cluster. Each then touches only its own keys.
+    #shared: false
     # A CEL expression. Objects for which it is false have no keys.
     #filter: has(object.spec.size)
     # A CEL map from keys to values, or a list of maps. Without it, the whole object at [<namespace>/]<name>.
     #entries: "{object.metadata.name: object.spec.size}"
+    # What becomes of the keys of an object that fails: keep or delete.
+    #on-error: keep
     # In place of `namespaces` above.
     #namespaces: {include: [shop]}
     # Applied by the API server.

@@ -1,10 +1,11 @@
 //! Where every key is in etcd, for the writer, the client and the commands alike.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 /// A key, relative to a reflector's prefix. Bytes, because a stray key need not be text.
 pub type Key = Rc<[u8]>;
-pub type Value = Rc<[u8]>;
+pub type Value = Arc<[u8]>;
 /// Turns a stored value into the bytes that ksr would write for the same message, if it decodes.
 pub type Canonical = fn(&[u8]) -> Option<Vec<u8>>;
 
@@ -18,6 +19,8 @@ pub mod marker {
     pub const LIVE: &str = "live";
     /// A custom reflector's claim on the prefix that is this key's value.
     pub const CLAIM: &str = "prefix";
+    /// The same, for a prefix that it shares. Earlier releases would purge all of a prefix under [`CLAIM`].
+    pub const SHARED_CLAIM: &str = "shared-prefix";
     /// A custom reflector's resource has been served, which tells one that was removed from a misspelt one.
     pub const RESOURCE: &str = "resource";
 }
@@ -45,6 +48,9 @@ pub const RESERVED: [&str; 3] = [REGISTRY, contiv::AGENTS, contiv::HOME];
 pub fn v1_folder(root: &str) -> String {
     format!("{}/v1/", root.trim_end_matches('/'))
 }
+
+/// Beside the clusters of a root, and not a name that one can have.
+pub const SHARED: &str = "_shared/";
 
 /// The folder of one schema of one cluster, where ksr keeps its own records.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -95,6 +101,15 @@ impl Home {
         self.0.trim_end_matches('/').trim_end_matches(|char| char != '/')
     }
 
+    pub fn cluster(&self) -> &str {
+        self.0[self.siblings().len()..].trim_end_matches('/')
+    }
+
+    /// The owner records of all the reflectors of this root that share `prefix`.
+    pub fn shared(&self, prefix: &str) -> String {
+        format!("{}{SHARED}{}/", self.siblings(), prefix.replace('%', "%25").replace('/', "%2F"))
+    }
+
     pub fn path(&self) -> &str {
         &self.0
     }
@@ -114,9 +129,10 @@ impl Home {
         self.status("custom")
     }
 
-    /// The name of the custom reflector, without `custom/`, whose claim `key` is.
-    pub fn claimant<'a>(&self, key: &'a str) -> Option<&'a str> {
-        key.strip_prefix(&self.custom_status())?.strip_suffix(marker::CLAIM)?.strip_suffix('/')
+    /// The name of the custom reflector, without `custom/`, whose claim `key` is, and which marker that is.
+    pub fn claimant<'a>(&self, key: &'a str) -> Option<(&'a str, &'a str)> {
+        let found = key.strip_prefix(&self.custom_status())?.split_once('/');
+        found.filter(|(_, name)| [marker::CLAIM, marker::SHARED_CLAIM].contains(name))
     }
 
     /// The uid of the cluster that the keys belong to.

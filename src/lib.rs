@@ -26,6 +26,8 @@ mod config;
 #[cfg(feature = "reflector")]
 mod engine;
 #[cfg(feature = "reflector")]
+mod expression;
+#[cfg(feature = "reflector")]
 mod leader;
 #[cfg(feature = "reflector")]
 mod ledger;
@@ -33,6 +35,10 @@ mod ledger;
 mod logging;
 #[cfg(feature = "reflector")]
 mod reflector;
+#[cfg(feature = "reflector")]
+mod selector;
+#[cfg(feature = "reflector")]
+mod sharing;
 #[cfg(feature = "reflector")]
 mod source;
 #[cfg(feature = "reflector")]

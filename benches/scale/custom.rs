@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::api::wait_for_cache;
+use crate::api::{self, wait_for_cache};
 use crate::cluster::Cluster;
 use crate::objects::Shape;
 use crate::outcome::Outcome;
@@ -23,13 +23,22 @@ custom:
         {"address": object.spec.address, "ports": object.spec.ports.map(each, each.port)}}
 "#;
 
-fn definition() -> Value {
+/// Defines a resource in example.com, unless that has been done.
+pub async fn install(cluster: &Cluster, plural: &str, kind: &str) {
+    let path = format!("/apis/example.com/v1/{plural}");
+    if api::get(&cluster.api.admin, &format!("{path}?limit=1")).await.is_err() {
+        cluster.api.admin.create(&definition(plural, kind)).await;
+        wait_for_cache(&cluster.api, &path, 0).await;
+    }
+}
+
+fn definition(plural: &str, kind: &str) -> Value {
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
     json!({
         "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
-        "metadata": {"name": "widgets.example.com"},
+        "metadata": {"name": format!("{plural}.example.com")},
         "spec": {
-            "group": "example.com", "scope": "Namespaced", "names": {"plural": "widgets", "kind": "Widget"},
+            "group": "example.com", "scope": "Namespaced", "names": {"plural": plural, "kind": kind},
             "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}],
         },
     })
@@ -48,8 +57,7 @@ fn expected(shape: Shape) -> Expected {
 }
 
 pub async fn cold_sync(cluster: &Cluster, ksr: &Program, runs: u32) -> Outcome<Vec<Figure>> {
-    cluster.api.admin.create(&definition()).await;
-    wait_for_cache(&cluster.api, "/apis/example.com/v1/widgets", 0).await;
+    install(cluster, "widgets", "Widget").await;
     let mut all = Vec::new();
     for run in 1..=runs {
         let (trial, cost) = Trial::sync(cluster, ksr, Some(CONFIG), expected(cluster.shape)).await?;

@@ -7,6 +7,7 @@ mod changes;
 mod cluster;
 mod custom;
 mod floor;
+mod hostile;
 mod kinds;
 mod landings;
 mod lists;
@@ -68,6 +69,7 @@ async fn measure(cluster: &Cluster, program: &Program, options: &Options, report
                 }
                 Step::Lists => return lists::compare(cluster, runs).await,
                 Step::Custom => return custom::cold_sync(cluster, program, runs).await,
+                Step::Hostile => return hostile::measure(cluster, program).await,
                 Step::Agents => return agents::fan_out(cluster, program).await,
                 _ if !can_sync => return Err("it has no cold sync to start from".to_owned()),
                 _ => {}
@@ -85,7 +87,7 @@ async fn measure(cluster: &Cluster, program: &Program, options: &Options, report
                 Step::Burst => steps::burst(cluster, &trial).await,
                 Step::Restart => steps::restart(cluster, program, &mut trial).await,
                 Step::Refill => steps::refill(&mut trial).await,
-                Step::Cold | Step::Lists | Step::Custom | Step::Agents => unreachable!(),
+                Step::Cold | Step::Lists | Step::Custom | Step::Hostile | Step::Agents => unreachable!(),
             }?;
             trial.verify().await?;
             synced = Some(trial);

@@ -17,6 +17,9 @@ pub struct Options {
     /// A program with contiv-ksr's command line to compare with; can be repeated
     #[arg(long, value_name = "PATH", value_parser = existing)]
     peer: Vec<PathBuf>,
+    /// Another build of ksr to compare with; can be repeated
+    #[arg(long, value_name = "PATH", value_parser = existing)]
+    baseline: Vec<PathBuf>,
     /// The ksr to measure [default: the one just built]
     #[arg(long, value_name = "PATH", value_parser = existing)]
     ksr: Option<PathBuf>,
@@ -36,12 +39,13 @@ impl Options {
     pub fn programs(&self) -> Vec<Program> {
         let path = self.ksr.clone().unwrap_or_else(|| env!("CARGO_BIN_EXE_ksr").into());
         let mut programs = vec![Program { name: "ksr".to_owned(), path, is_peer: false }];
-        for path in &self.peer {
+        let baselines = self.baseline.iter().map(|path| (path, false));
+        for (path, is_peer) in baselines.chain(self.peer.iter().map(|path| (path, true))) {
             let mut name = path.file_name().unwrap_or_default().display().to_string();
             if name == crate::report::SERVERS || programs.iter().any(|program| program.name == name) {
                 name = format!("{name} #{}", programs.len() + 1);
             }
-            programs.push(Program { name, path: path.clone(), is_peer: true });
+            programs.push(Program { name, path: path.clone(), is_peer });
         }
         programs
     }
@@ -51,7 +55,9 @@ impl Options {
     }
 
     pub fn steps_for(&self, program: &Program) -> Vec<Step> {
-        let is_shared = |step| !matches!(step, Step::Floor | Step::Relist | Step::Lists | Step::Custom | Step::Agents);
+        let is_shared = |step| {
+            !matches!(step, Step::Floor | Step::Relist | Step::Lists | Step::Custom | Step::Hostile | Step::Agents)
+        };
         let all = Step::value_variants().iter().copied();
         all.filter(|&step| self.wants(step) && (!program.is_peer || is_shared(step))).collect()
     }

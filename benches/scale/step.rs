@@ -29,6 +29,8 @@ pub enum Step {
     Lists,
     /// The cold sync of a custom reflector with CEL (ksr only)
     Custom,
+    /// Other kinds, while objects that are costly for CEL keep coming (ksr only)
+    Hostile,
     /// 500 agents, each watching its own node (ksr only)
     Agents,
 }

@@ -18,11 +18,12 @@ custom:
     filter: |
       object.metadata.?annotations[?"traefik.example.com/host"].orValue("").matches("^[a-z0-9][a-z0-9.-]*$")
         && !(object.spec.?clusterIP.orValue("") in ["", "None"])
-    # A list of one binds `id` and `ip`. No name has a '_', so two Services never share an id.
+    # No name has a '_', so two Services never share an id.
     entries: |
-      [{"id": object.metadata.namespace + "_" + object.metadata.name, "ip": object.spec.clusterIP}].map(it, {
-        "http/routers/" + it.id + "/rule": "Host(`" + object.metadata.annotations["traefik.example.com/host"] + "`)",
-        "http/routers/" + it.id + "/service": it.id,
-        "http/services/" + it.id + "/loadbalancer/servers/0/url":
-          "http://" + (it.ip.contains(":") ? "[" + it.ip + "]" : it.ip) + ":" + string(object.spec.ports[0].port)
-      })
+      cel.bind(id, object.metadata.namespace + "_" + object.metadata.name,
+      cel.bind(ip, object.spec.clusterIP, {
+        "http/routers/" + id + "/rule": "Host(`" + object.metadata.annotations["traefik.example.com/host"] + "`)",
+        "http/routers/" + id + "/service": id,
+        "http/services/" + id + "/loadbalancer/servers/0/url":
+          "http://" + (ip.contains(":") ? "[" + ip + "]" : ip) + ":" + string(object.spec.ports[0].port)
+      }))

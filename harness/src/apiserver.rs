@@ -73,6 +73,13 @@ impl ApiServer {
         eventually_within(Duration::from_secs(900), "kube-apiserver is ready", ready).await;
     }
 
+    /// Kubernetes' own controller, which makes the EndpointSlices of Services.
+    pub fn start_slice_controller(&self) -> Process {
+        let mut command = Command::new(tool("kube-controller-manager"));
+        command.args(["--controllers=endpointslice", "--leader-elect=false", "--secure-port=0", "--kubeconfig"]);
+        Process::spawn(command.arg(self.kubeconfig()))
+    }
+
     /// Like `admin`, with connections of its own. Connections die with the runtime that made them.
     pub fn new_client(&self) -> Kube {
         Kube::new(self.folder(), self.admin.url.clone(), self.admin.token.clone())

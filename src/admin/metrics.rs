@@ -15,7 +15,7 @@ const GAUGES: &[(&str, &str, Reading)] = &[
         each.summary.not_stored as f64
     }),
     ("ksr_objects_lossy", "Objects that the contiv schema cannot say in full.", |each| each.lossy_objects as f64),
-    ("ksr_key_conflicts", "Keys that more than one object gives.", |each| each.key_conflicts as f64),
+    ("ksr_key_conflicts", "Keys that are given different values.", |each| each.key_conflicts as f64),
     ("ksr_disputed_keys", "Keys that another writer keeps changing.", |each| each.disputed_keys as f64),
 ];
 const COUNTERS: &[(&str, &str, Reading)] = &[

@@ -202,6 +202,7 @@ fn needed_prefixes(reflectors: &[Rc<Reflector>]) -> Vec<String> {
     let mut prefixes: BTreeSet<_> = homes(reflectors).into_iter().map(|home| home.path().to_owned()).collect();
     for reflector in reflectors {
         prefixes.insert(reflector.prefix.clone());
+        prefixes.extend(reflector.owners.clone());
         if reflector.contiv_stats.is_some() {
             prefixes.insert(if reflector.cleans_up_nodes { contiv::AGENTS } else { contiv::GAUGES }.to_owned());
         }

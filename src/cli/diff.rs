@@ -1,26 +1,40 @@
-//! `ksr diff`: fills the ledgers as `ksr run` would, and prints the difference instead of writing it.
+//! `ksr diff`: prints the difference between the cluster and etcd, instead of writing it.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
+use clap::Args;
 use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::answer::Answer;
-use super::output::{self, Output, Progress, Table};
+use super::output::{self, Output, Table};
+use super::survey::Survey;
+use super::{fields, naming};
 use crate::config::Settings;
-use crate::engine::{Feeds, Folder, Reflection, Reflections};
-use crate::etcd::{self, Connection, Observation};
+use crate::engine::Reflection;
+use crate::etcd::Connection;
 use crate::ledger::Stage;
 use crate::reflector::Reflector;
-use crate::source::{Api, Identity, Source};
 
 /// Changes that are on their way to etcd are no difference, so one is looked at again after this long.
 const SETTLE: Duration = Duration::from_secs(1);
 const UNDECODABLE: &str = "undecodable: ";
+
+#[derive(Args)]
+pub struct Request {
+    /// Only these, such as pods, svc, v1/pods, or a custom reflector's name [default: all]
+    #[arg(value_name = "RESOURCE")]
+    only: Vec<String>,
+    #[command(flatten)]
+    output: Output,
+}
+
+/// Each with its reflector's index.
+type Keys = BTreeSet<(usize, Vec<u8>)>;
 
 #[derive(Serialize)]
 struct Difference {
@@ -38,142 +52,88 @@ struct Field {
     store: Value,
 }
 
-struct Sides {
-    feeds: Feeds,
-    reflections: Reflections,
-    connection: Connection,
-    progress: Progress,
-}
-
-pub async fn diff(settings: &Settings, reflectors: &[Rc<Reflector>], output: Output) -> Result<Answer> {
-    let reflections = Reflections::new(reflectors, settings.encoding);
-    let inputs = reflections.selections().len();
-    let api = Rc::new(Api::new(settings.kubernetes.clone(), inputs).await?);
+pub async fn diff(settings: &Settings, reflectors: &[Rc<Reflector>], request: Request) -> Result<Answer> {
+    let reflectors = naming::choose(settings, reflectors, &request.only)?;
     let connection = settings.etcd.connect(&reflectors[0].prefix).await?;
-    let identity = Identity::read(&api).await?;
-    let feeds = Feeds::start(&Source::new(api, identity, inputs), reflections.selections());
-    let mut sides = Sides { feeds, reflections, connection, progress: Progress::new() };
-    sides.follow(|reflection| reflection.is_listed() || reflection.is_waiting()).await?;
-    let (mut keys, mut revision) = sides.compare().await?;
+    let mut survey = Survey::new(settings, &reflectors).await?;
+    let mut revision = survey.read_store(&connection).await?;
+    let mut keys = differing_keys(&survey);
     if !keys.is_empty() {
-        timeout(SETTLE, sides.follow(|_| false)).await.unwrap_or(Ok(()))?;
-        let again = sides.compare().await?;
-        (keys, revision) = (&keys & &again.0, again.1);
+        timeout(SETTLE, survey.follow(|_| false)).await.unwrap_or(Ok(()))?;
+        revision = survey.read_store(&connection).await?;
+        keys = &keys & &differing_keys(&survey);
     }
-    let differences = sides.describe(&keys, revision).await?;
-    let Sides { reflections, progress, .. } = sides;
-    drop(progress);
+    let differences = describe(&mut survey, &connection, &keys, revision).await?;
+    let reflections = survey.finish().all;
 
-    let mut unchecked = Vec::new();
-    for reflection in &reflections.all {
+    let (mut unchecked, mut failing) = (Vec::new(), 0);
+    for reflection in &reflections {
         let name = &reflection.reflector.name;
-        unchecked
-            .extend(reflection.not_stored().map(|(object, why)| format!("{name}: {object} is not compared: {why}")));
+        for (object, why) in reflection.not_stored() {
+            unchecked.push(format!("{name}: {object} is not compared: {why}"));
+            failing += 1;
+        }
         unchecked
             .extend(reflection.is_waiting().then(|| format!("{name} is not compared: its resource is not served")));
     }
-    if output.is_json() {
-        output::json(&json!({"equal": differences.is_empty(), "differences": differences, "not_compared": unchecked}))?;
-    } else {
-        unchecked.iter().for_each(|line| output::note(line));
-        print(&differences, reflections.all.iter().map(|reflection| reflection.objects.stored_count()).sum())?;
+    let is_equal = differences.is_empty() && failing == 0;
+    if request.output.is_json() {
+        output::json(&json!({"equal": is_equal, "differences": differences, "not_compared": unchecked}))?;
+        return Ok(is_equal.into());
     }
-    Ok(differences.is_empty().into())
+    unchecked.iter().for_each(|line| output::note(line));
+    if is_equal {
+        output::line(&format!("etcd equals the cluster: {} keys.", reflections.iter().map(key_count).sum::<usize>()))?;
+    }
+    if !differences.is_empty() {
+        print(&differences)?;
+    }
+    if failing > 0 {
+        output::line(&format!("etcd does not equal the cluster: {failing} objects cannot be stored."))?;
+    }
+    Ok(is_equal.into())
 }
 
-impl Sides {
-    /// Takes in the cluster's events until every reflector is `done`.
-    async fn follow(&mut self, done: impl Fn(&Reflection) -> bool) -> Result<()> {
-        while !self.reflections.all.iter().all(&done) {
-            self.feeds.wait().await;
-            self.feeds.drain().for_each(|(input, event)| self.reflections.hear(input, &event));
-            self.reflections.relists.drain(..).for_each(|input| self.feeds.relist(input));
-            self.reflections.review();
-            let (all, inputs) = (&self.reflections.all, self.reflections.inputs());
-            for reflection in all {
-                if let Some(failure) = reflection.source_failure(inputs) {
-                    bail!("{}: {failure}", reflection.reflector.name);
-                }
-            }
-            let objects = || all.iter().map(|reflection| reflection.object_count(inputs)).sum::<usize>();
-            self.progress.show(|| format!("reading the cluster: {} objects", objects()));
-        }
-        Ok(())
-    }
-
-    /// Reads etcd. Gives each differing key with its reflector's index, and the revision.
-    async fn compare(&mut self) -> Result<(BTreeSet<(usize, Vec<u8>)>, i64)> {
-        let (mut revision, mut read) = (0, 0);
-        for (id, prefix) in self.reflections.folders().into_iter().filter(|(id, _)| id.folder != Folder::Markers) {
-            let mut observe = async |observation| {
-                if let Observation::Keys(keys) = &observation {
-                    read += keys.len();
-                    self.progress.show(|| format!("reading etcd: {read} keys"));
-                }
-                self.reflections.observe(id, &observation);
-            };
-            revision = etcd::read(&self.connection, &prefix, revision, &mut observe).await?;
-        }
-        self.reflections.review();
-        let mut keys = BTreeSet::new();
-        for (index, reflection) in self.reflections.all.iter().enumerate() {
-            let pending = Stage::PENDING.into_iter().flat_map(|stage| reflection.objects.keys(stage));
-            keys.extend(pending.map(|key| (index, key.to_vec())));
-        }
-        Ok((keys, revision))
-    }
-
-    async fn describe(&mut self, keys: &BTreeSet<(usize, Vec<u8>)>, revision: i64) -> Result<Vec<Difference>> {
-        let mut differences = Vec::new();
-        for (index, key) in keys {
-            let reflection = &self.reflections.all[*index];
-            let Reflector { name, prefix, show, .. } = &*reflection.reflector;
-            self.progress.show(|| format!("comparing: {} of {} keys", differences.len(), keys.len()));
-            let mut fields = Vec::new();
-            let kind = match reflection.objects.wanted(key) {
-                None => "stale",
-                Some(_) if !reflection.objects.is_stored(key) => "missing",
-                Some(wanted) => {
-                    let stored = self.connection.get_at([prefix.as_bytes(), key].concat(), revision).await?;
-                    let decoded = |value| show(value).unwrap_or_else(|why| format!("{UNDECODABLE}{why}").into());
-                    differing_fields(
-                        "",
-                        &decoded(wanted),
-                        &decoded(stored.as_ref().map_or(&[], |kv| kv.value())),
-                        &mut fields,
-                    );
-                    "differs"
-                }
-            };
-            differences.push(Difference { kind, reflector: name.clone(), key: reflection.full_key(key), fields });
-        }
-        differences.sort_by(|a, b| a.key.cmp(&b.key));
-        Ok(differences)
-    }
+fn key_count(reflection: &Reflection) -> usize {
+    reflection.objects.all_wanted().count()
 }
 
-fn differing_fields(path: &str, cluster: &Value, store: &Value, fields: &mut Vec<Field>) {
-    match (cluster, store) {
-        _ if cluster == store => {}
-        (Value::Object(ours), Value::Object(theirs)) => {
-            for name in ours.keys().chain(theirs.keys()).collect::<BTreeSet<_>>() {
-                let path = if path.is_empty() { name.clone() } else { format!("{path}.{name}") };
-                differing_fields(&path, &cluster[name], &store[name], fields);
-            }
-        }
-        (Value::Array(ours), Value::Array(theirs)) if ours.len() == theirs.len() => {
-            for (index, (ours, theirs)) in ours.iter().zip(theirs).enumerate() {
-                differing_fields(&format!("{path}[{index}]"), ours, theirs, fields);
-            }
-        }
-        _ => fields.push(Field { path: path.to_owned(), cluster: cluster.clone(), store: store.clone() }),
+fn differing_keys(survey: &Survey) -> Keys {
+    let mut keys = Keys::new();
+    for (index, reflection) in survey.reflections.all.iter().enumerate() {
+        let pending = Stage::PENDING.into_iter().flat_map(|stage| reflection.objects.keys(stage));
+        keys.extend(pending.chain(reflection.keys_of_outsiders()).map(|key| (index, key.to_vec())));
     }
+    keys
 }
 
-fn print(differences: &[Difference], stored: usize) -> Result<()> {
-    if differences.is_empty() {
-        return Ok(output::line(&format!("etcd equals the cluster: {stored} keys."))?);
+async fn describe(survey: &mut Survey, connection: &Connection, keys: &Keys, revision: i64) -> Result<Vec<Difference>> {
+    let mut differences = Vec::new();
+    for (index, key) in keys {
+        let reflection = &survey.reflections.all[*index];
+        let Reflector { name, prefix, show, .. } = &*reflection.reflector;
+        survey.progress.show(|| format!("comparing: {} of {} keys", differences.len(), keys.len()));
+        let mut fields = Vec::new();
+        let kind = match reflection.objects.wanted(key) {
+            None => "stale",
+            Some(_) if !reflection.objects.is_stored(key) => "missing",
+            Some(wanted) => {
+                let stored = connection.get_at([prefix.as_bytes(), key].concat(), revision).await?;
+                let decoded = |value| show(value).unwrap_or_else(|why| format!("{UNDECODABLE}{why}").into());
+                let (cluster, store) = (decoded(wanted), decoded(stored.as_ref().map_or(&[], |kv| kv.value())));
+                for (path, cluster, store) in fields::differing(&cluster, &store) {
+                    fields.push(Field { path, cluster: cluster.clone(), store: store.clone() });
+                }
+                "differs"
+            }
+        };
+        differences.push(Difference { kind, reflector: name.clone(), key: reflection.full_key(key), fields });
     }
+    differences.sort_by(|a, b| a.key.cmp(&b.key));
+    Ok(differences)
+}
+
+fn print(differences: &[Difference]) -> Result<()> {
     let brief = |value: &Value| match value.to_string() {
         _ if value.is_null() => "nothing".to_owned(),
         text if text.len() > 60 => format!("{}…", &text[..text.floor_char_boundary(59)]),

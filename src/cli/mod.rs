@@ -2,12 +2,23 @@
 
 mod answer;
 mod check;
+mod columns;
 mod diff;
+mod explain;
+mod fields;
 mod get;
+mod manifest;
+mod naming;
 mod output;
+mod preview;
 mod purge;
 mod run;
 mod status;
+mod survey;
+mod trace;
+mod view;
+mod watch;
+mod withdraw;
 
 use std::process::ExitCode;
 
@@ -23,7 +34,7 @@ use crate::text::printable;
 const EXIT_CODES: &str = "\
 Exit codes:
   0  done, and all is well
-  1  the answer is no: a check failed, keys differ, nothing matched, not synced, or not purged
+  1  the answer is no: a check failed, keys differ, no key, nothing matched, not synced, or not purged
   2  an error: bad usage or settings, or a server that is needed cannot be reached";
 
 /// Keeps an etcd key space equal to a Kubernetes cluster, for data-plane agents.
@@ -43,11 +54,15 @@ enum Command {
     /// Validate the settings, reach both servers, and try every permission
     Check(Output),
     /// List the keys that differ from the cluster, and write nothing
-    Diff(Output),
+    Diff(diff::Request),
+    /// Show the keys of one object and whether etcd has them, or why it has none
+    Explain(explain::Request),
+    /// Show the keys and values that the settings give, for a file or the cluster, and write nothing
+    Preview(preview::Request),
     /// Show decoded values from etcd
-    Get(get::Query),
+    Get(view::Query),
     /// Show decoded values from etcd, and then each change
-    Watch(get::Query),
+    Watch(view::Query),
     /// Show the leader, and each reflector's state, count and lag
     Status(Output),
     /// Remove what ksr owns in etcd
@@ -87,9 +102,11 @@ fn execute(cli: Cli) -> Result<Answer> {
     let command = tasks.spawn_local(async move {
         match command {
             Command::Check(output) => check::check(&settings, &reflectors, output).await,
-            Command::Diff(output) => diff::diff(&settings, &reflectors, output).await,
+            Command::Diff(request) => diff::diff(&settings, &reflectors, request).await,
+            Command::Explain(request) => explain::explain(&settings, &reflectors, request).await,
+            Command::Preview(request) => preview::preview(&settings, &reflectors, request).await,
             Command::Get(query) => get::get(&settings, &reflectors, query).await,
-            Command::Watch(query) => get::watch(&settings, &reflectors, query).await,
+            Command::Watch(query) => watch::watch(&settings, &reflectors, query).await,
             Command::Status(output) => status::status(&settings, &reflectors, output).await,
             Command::Purge(request) => purge::purge(&settings, &reflectors, request).await,
             Command::Run | Command::Completions { .. } => run::run(&settings, &reflectors).await,

@@ -52,6 +52,11 @@ pub fn json(value: &impl Serialize) -> io::Result<()> {
     print(&(printable_json(&serde_json::to_string_pretty(value)?) + "\n"))
 }
 
+pub fn yaml(value: &impl Serialize) -> io::Result<()> {
+    let text = serde_saphyr::to_string(value).map_err(io::Error::other)?;
+    print(&text.split_terminator('\n').map(|line| printable(line) + "\n").collect::<String>())
+}
+
 pub fn json_line(value: &impl Serialize) -> io::Result<()> {
     print(&(printable_json(&serde_json::to_string(value)?) + "\n"))
 }

@@ -4,16 +4,19 @@ use std::rc::Rc;
 
 use anyhow::{Result, bail};
 use clap::Args;
+use etcd_client::KeyValue;
 use serde::Serialize;
 use serde_json::json;
 
 use super::answer::Answer;
 use super::output::{self, Output, Progress, Table};
+use super::withdraw;
 use crate::config::{Schema, Settings};
-use crate::etcd::{Connection, Error, Span};
-use crate::keyspace::{Home, contiv};
-use crate::leader::{Candidacy, candidates};
+use crate::etcd::{Connection, Error, Premise, Span};
+use crate::keyspace::{Home, contiv, marker};
+use crate::leader::{Candidacy, candidates, claims_of};
 use crate::reflector::{self, Reflector, check_custom_prefix, every_built_in};
+use crate::sharing::Sharer;
 use crate::spelling::suggestion;
 
 #[derive(Args)]
@@ -38,22 +41,61 @@ struct Holding {
     /// The objects and what describes them. They go together, so that no marker outlives what it vouches for.
     #[serde(skip)]
     spans: Vec<Span>,
+    /// If it shares its prefix, its keys go one by one, and before the spans.
+    #[serde(skip)]
+    sharer: Option<Sharer>,
+}
+
+impl Holding {
+    async fn count_keys(&mut self, connection: &Connection) -> Result<(), Error> {
+        self.keys = match &self.sharer {
+            Some(sharer) => {
+                withdraw::plan(connection, sharer).await?.iter().filter(|step| step.deletes_key).count() as i64
+            }
+            None => connection.count(&self.prefix).await?,
+        };
+        Ok(())
+    }
+
+    fn is_wanted_by(&self, election_key: &KeyValue) -> bool {
+        let prefix = self.sharer.as_ref().map_or_else(|| self.prefix.clone(), Sharer::elected_prefix);
+        // Every leader of the contiv schema writes the gauges.
+        let wants_it = |candidacy: Candidacy| candidacy.wants(&prefix) || prefix == contiv::GAUGES;
+        election_key.key().starts_with(self.home.election().as_bytes())
+            && Candidacy::of(election_key).is_none_or(wants_it)
+    }
+
+    /// Gives false if an instance has started since the election was read, at `revision`.
+    async fn delete(&self, connection: &Connection, revision: i64) -> Result<bool, Error> {
+        let is_stopped = [Premise::NoneNewer(self.home.election(), revision)];
+        if let Some(sharer) = &self.sharer {
+            let complete = Span::Key(self.home.status(&self.reflector) + marker::COMPLETE);
+            if !connection.delete_if(&is_stopped, &[complete]).await?
+                || !withdraw::withdraw(connection, sharer, &is_stopped[0]).await?
+            {
+                return Ok(false);
+            }
+        }
+        connection.delete_if(&is_stopped, &self.spans).await
+    }
 }
 
 pub async fn purge(settings: &Settings, reflectors: &[Rc<Reflector>], request: Request) -> Result<Answer> {
     let connection = settings.etcd.connect(&reflectors[0].prefix).await?;
     let mut holdings = choose(holdings(settings, &connection, &request.only).await?, &request.only)?;
     for holding in &mut holdings {
-        holding.keys = connection.count(&holding.prefix).await?;
+        holding.count_keys(&connection).await?;
     }
     let mut homes: Vec<_> = holdings.iter().map(|holding| holding.home.clone()).collect();
     homes.dedup();
-    let mut alive = candidates(&connection, &homes).await?.0.first().map(Candidacy::name);
+    let (candidates, revision) = candidates(&connection, &homes).await?;
+    let mut alive =
+        candidates.iter().find(|key| holdings.iter().any(|holding| holding.is_wanted_by(key))).map(Candidacy::name);
     if request.yes && alive.is_none() {
         let mut progress = Progress::new();
         for holding in &holdings {
             progress.show(|| format!("deleting {}", holding.prefix));
-            if !connection.delete_unless_contested(&holding.spans, &holding.home.election()).await? {
+            if !holding.delete(&connection, revision).await? {
                 alive = Some("an instance that has just started".to_owned());
                 break;
             }
@@ -67,14 +109,15 @@ pub async fn purge(settings: &Settings, reflectors: &[Rc<Reflector>], request: R
     }
 
     let purged = request.yes && alive.is_none();
-    holdings.retain(|holding| holding.keys > 0);
+    // A sharer may have bids to withdraw, and no key of its own.
+    holdings.retain(|holding| holding.keys > 0 || holding.sharer.is_some());
     let total: i64 = holdings.iter().map(|holding| holding.keys).sum();
-    let answer = Answer::from(purged || (total == 0 && alive.is_none()));
+    let answer = Answer::from(purged || (holdings.is_empty() && alive.is_none()));
     if request.output.is_json() {
         output::json(&json!({"purged": purged, "keys": total, "leader": alive, "reflectors": holdings}))?;
         return Ok(answer);
     }
-    if total == 0 && alive.is_none() {
+    if holdings.is_empty() && alive.is_none() {
         output::line("ksr has no objects in etcd under these settings.")?;
         return Ok(answer);
     }
@@ -83,7 +126,9 @@ pub async fn purge(settings: &Settings, reflectors: &[Rc<Reflector>], request: R
     output::line("")?;
     output::line(&match alive {
         Some(leader) => {
-            format!("Refused: {leader} is alive. Stop every instance, wait for its lease to end, and try again.")
+            format!(
+                "Refused: {leader} is alive. Stop every instance that has these reflectors, wait for its lease to end, and try again."
+            )
         }
         None if purged => format!("Deleted {total} keys."),
         None => format!("Nothing was deleted. Add --yes to delete these {total} keys."),
@@ -101,7 +146,9 @@ async fn forget_cluster_if_empty(settings: &Settings, connection: &Connection, h
         Ok(keys == 1)
     };
     match is_all_that_is_left.await {
-        Ok(true) => _ = connection.delete_unless_contested(&[Span::Key(home.identity())], &home.election()).await?,
+        Ok(true) => {
+            _ = connection.delete_if(&[Premise::NoneNewer(home.election(), 0)], &[Span::Key(home.identity())]).await?
+        }
         Ok(false) | Err(Error::Denied) => {}
         Err(error) => return Err(error.into()),
     }
@@ -110,15 +157,16 @@ async fn forget_cluster_if_empty(settings: &Settings, connection: &Connection, h
 
 /// Built-in reflectors count whether they are on or not. A custom one counts if etcd records that ksr owns its prefix.
 async fn holdings(settings: &Settings, connection: &Connection, only: &[String]) -> Result<Vec<Holding>> {
-    let holding = |reflector: String, prefix: String, home: Home, markers: Option<String>| {
-        let records = [home.progress(&reflector), home.owners(&reflector)];
-        let spans = markers.into_iter().chain([prefix.clone()]).chain(records).map(Span::Prefix).collect();
-        Holding { reflector, prefix, keys: 0, home, spans }
+    let holding = |reflector: String, prefix: String, home: Home, markers: Option<String>, sharer: Option<Sharer>| {
+        let (objects, records) =
+            (sharer.is_none().then(|| prefix.clone()), [home.progress(&reflector), home.owners(&reflector)]);
+        let spans = markers.into_iter().chain(objects).chain(records).map(Span::Prefix).collect();
+        Holding { reflector, prefix, keys: 0, home, spans, sharer }
     };
     let mut holdings = Vec::new();
     for schema in if only.is_empty() { &settings.schemas[..] } else { &[Schema::Contiv, Schema::V1] } {
         for reflector in every_built_in(*schema, settings) {
-            holdings.push(holding(reflector.name, reflector.prefix, reflector.home, reflector.markers));
+            holdings.push(holding(reflector.name, reflector.prefix, reflector.home, reflector.markers, None));
         }
         if *schema == Schema::Contiv {
             let (reflector, home) = ("contiv/gauges".to_owned(), Home::contiv());
@@ -128,6 +176,7 @@ async fn holdings(settings: &Settings, connection: &Connection, only: &[String])
                 keys: 0,
                 home,
                 spans: vec![Span::Key(contiv::GAUGES.into())],
+                sharer: None,
             });
         }
     }
@@ -135,14 +184,10 @@ async fn holdings(settings: &Settings, connection: &Connection, only: &[String])
     if settings.schemas == [Schema::Contiv] && settings.custom.is_empty() && only.is_empty() {
         return Ok(holdings);
     }
-    for kv in connection.read_all(&settings.home.custom_status()).await?.0 {
-        let name = kv.key_str().ok().and_then(|key| settings.home.claimant(key));
-        if let (Some(name), Ok(prefix)) = (name, kv.value_str())
-            && check_custom_prefix(prefix, settings, &[]).is_ok()
-        {
-            let name = format!("custom/{name}");
-            let markers = settings.home.status(&name);
-            holdings.push(holding(name, prefix.to_owned(), settings.home.clone(), Some(markers)));
+    for claim in claims_of(connection, &settings.home).await? {
+        if check_custom_prefix(&claim.prefix, settings, []).is_ok() {
+            let markers = claim.home.status(&claim.reflector);
+            holdings.push(holding(claim.reflector, claim.prefix, claim.home, Some(markers), claim.sharer));
         }
     }
     Ok(holdings)

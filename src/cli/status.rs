@@ -8,7 +8,8 @@ use serde_json::json;
 use super::answer::Answer;
 use super::output::{self, Output, Table};
 use crate::config::Settings;
-use crate::etcd::Error;
+use crate::etcd::{Connection, Error};
+use crate::keyspace::Home;
 use crate::leader::{Candidacy, candidates};
 use crate::reflector::{Reflector, homes};
 use crate::status::{Report, Summary};
@@ -28,9 +29,7 @@ pub async fn status(settings: &Settings, reflectors: &[Rc<Reflector>], output: O
     leaders.dedup();
     standbys.dedup();
     for home in &homes {
-        let (reports, _) = connection.read_all(&home.reports()).await?;
-        let reports = reports.iter().filter_map(|kv| serde_json::from_slice::<Report>(kv.value()).ok());
-        summaries.extend(reports.flat_map(|report| report.reflectors));
+        summaries.extend(reported(&connection, home).await?);
     }
     let is_reported = |name: &&str| summaries.iter().any(|summary| summary.name == *name);
     let unreported: Vec<_> =
@@ -61,6 +60,13 @@ pub async fn status(settings: &Settings, reflectors: &[Rc<Reflector>], output: O
     let headings = ["REFLECTOR", "STATE", "OBJECTS", "NOT-STORED", "PENDING", "LAG", "REASON"];
     Table::default().print(&headings, summaries.iter().map(row).chain(unreported.iter().map(silent)))?;
     Ok(well.into())
+}
+
+/// What the leaders of a home say of their reflectors.
+pub async fn reported(connection: &Connection, home: &Home) -> Result<Vec<Summary>, Error> {
+    let (reports, _) = connection.read_all(&home.reports()).await?;
+    let reports = reports.iter().filter_map(|kv| serde_json::from_slice::<Report>(kv.value()).ok());
+    Ok(reports.flat_map(|report| report.reflectors).collect())
 }
 
 pub fn describe_alarms(alarms: &[String]) -> String {

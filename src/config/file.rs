@@ -76,7 +76,20 @@ pub struct CustomEntry {
     #[serde(default)]
     pub adopt: bool,
     #[serde(default)]
+    pub shared: bool,
+    #[serde(default)]
+    pub on_error: OnError,
+    #[serde(default)]
     pub allow_secrets: bool,
+}
+
+/// What becomes of the keys of an object that cannot be converted.
+#[derive(Clone, Copy, Default, Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+pub enum OnError {
+    #[default]
+    Keep,
+    Delete,
 }
 
 #[derive(Default, Deserialize)]

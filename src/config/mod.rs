@@ -15,10 +15,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-pub use file::{CustomEntry, Encoding, LogFormat, LogLevel, Schema};
+pub use file::{CustomEntry, Encoding, LogFormat, LogLevel, OnError, Schema};
 pub use flags::{Flags, with_double_dashes, without_empty_variables};
 pub use http::Http;
 pub use selection::{Namespaces, ResourceChoice};
+pub use yaml::read_documents;
 
 use crate::etcd::Etcd;
 use crate::keyspace::{DEFAULT_CLUSTER, DEFAULT_ROOT, Home};

@@ -5,7 +5,8 @@ use std::rc::Rc;
 use tokio::sync::{mpsc, watch};
 use tokio::task::{JoinError, JoinSet};
 
-use crate::source::{Event, Feed, Selection, Source};
+use super::reflections::Reflections;
+use crate::source::{Event, Feed, Source};
 
 /// Decoded objects that may wait for the engine. Beyond it, the watches wait instead.
 const BACKLOG: usize = 256;
@@ -18,16 +19,14 @@ pub struct Feeds {
 }
 
 impl Feeds {
-    /// An input's number is the index of its selection.
-    pub fn start(source: &Rc<Source>, selections: &[Selection]) -> Self {
+    pub fn start(source: &Rc<Source>, reflections: &Reflections) -> Self {
         let (sender, events) = mpsc::channel(BACKLOG);
         let mut feeds = Self { relists: Vec::new(), tasks: JoinSet::new(), events, received: None };
-        for (tag, selection) in selections.iter().cloned().enumerate() {
+        for (tag, selection) in reflections.selections().iter().cloned().enumerate() {
             let (ask, relist) = watch::channel(());
             feeds.relists.push(ask);
-            feeds
-                .tasks
-                .spawn_local(Feed { source: source.clone(), selection, relist, tag, events: sender.clone() }.run());
+            let (source, converter, events) = (source.clone(), reflections.converter(tag), sender.clone());
+            feeds.tasks.spawn_local(Feed { source, selection, converter, relist, tag, events }.run());
         }
         feeds
     }

@@ -3,9 +3,10 @@
 
 use std::collections::BTreeSet;
 
+use super::bids::{Bids, Holder};
 use super::dependencies::{Dependencies, Overview, is_listed};
 use super::problems::Problems;
-use crate::keyspace::{owner_record, split_owner_record};
+use crate::keyspace::Key;
 use crate::ledger::{Change, Difference, Ledger, Stage, Verdict};
 use crate::reflector::{Index, Reflector};
 use crate::source::Input;
@@ -20,6 +21,8 @@ pub struct Gate<'a> {
     pub was_ever_served: bool,
     /// Collects the inputs that hold up a key by being behind.
     pub awaited: &'a mut Awaited,
+    /// Collects the keys of a shared prefix that are wanted, and that somebody else has.
+    pub yielded: &'a mut BTreeSet<Key>,
 }
 
 #[derive(Default)]
@@ -39,6 +42,25 @@ enum Need {
 impl Gate<'_> {
     /// `owners` is the ledger of the records that say which object gives which key.
     pub fn key(&mut self, difference: &Difference, owners: Option<&Ledger>) -> Verdict {
+        let Some(bids) = Bids::of(self.reflector, owners) else { return self.own_key(difference, owners) };
+        let Ok(key) = str::from_utf8(difference.key) else { return Verdict::Keep };
+        let is_delete = difference.change == Change::Delete;
+        if is_delete && !bids.has_own(key) {
+            return Verdict::Keep;
+        }
+        if bids.holder(key, difference.change).is_some() {
+            self.yielded.extend((!is_delete).then(|| difference.key.into()));
+            return Verdict::Keep;
+        }
+        match self.own_key(difference, owners) {
+            // The heir overwrites it, so that no reader finds it missing.
+            Verdict::Write if is_delete && bids.heir(key).is_some() => Verdict::Keep,
+            Verdict::Write if !bids.has_own(key) => Verdict::Block,
+            verdict => verdict,
+        }
+    }
+
+    fn own_key(&mut self, difference: &Difference, owners: Option<&Ledger>) -> Verdict {
         let key = || String::from_utf8_lossy(difference.key);
         if !self.overview.all_current || self.problems.keeps_any_keys() {
             let ids = self.possible_givers(&key(), owners);
@@ -58,7 +80,7 @@ impl Gate<'_> {
         // The record goes first, so that no later leader finds the key without it.
         if let Some(owners) = owners
             && let Some(winner) = self.index.givers(difference.key).first()
-            && owners.is_pending(owner_record(&key(), &winner.name.id).as_bytes())
+            && owners.is_pending(self.reflector.owner_record(difference.key, &winner.name.id).as_bytes())
         {
             return Verdict::Block;
         }
@@ -67,13 +89,23 @@ impl Gate<'_> {
 
     pub fn owner_record(&mut self, difference: &Difference, objects: &Ledger) -> Verdict {
         let record = String::from_utf8_lossy(difference.key);
-        let Some((key, id)) = split_owner_record(&record) else { return Verdict::Write };
+        let Some((key, id)) = self.reflector.split_owner_record(&record) else {
+            let is_own = self.reflector.sharer.as_ref().is_none_or(|sharer| sharer.presence() == difference.key);
+            return if is_own { Verdict::Write } else { Verdict::Keep };
+        };
         let is_delete = difference.change == Change::Delete;
         if !self.inputs_allow(&[id.to_owned()], if is_delete { Need::Listed } else { Need::NotBehind }) {
             return Verdict::Hold;
         }
         if self.problems.keeper(id).is_some() {
             return Verdict::Keep;
+        }
+        if let Some(bids) = Bids::of(self.reflector, Some(difference.ledger)) {
+            return match objects.change(key.as_bytes()).and_then(|change| bids.holder(key, change)) {
+                _ if is_delete => bids.withdrawal(key, difference.key, objects),
+                Some(Holder::Outsider) => Verdict::Keep,
+                _ => Verdict::Write,
+            };
         }
         // The record goes last, for the same reason that it is written first.
         match objects.stage(key.as_bytes()) {
@@ -90,11 +122,9 @@ impl Gate<'_> {
             return Vec::new();
         }
         let Some(owners) = owners else { return self.reflector.layout.object_ids(key) };
-        let prefix = owner_record(key, "");
-        owners
-            .keys_under(prefix.as_bytes())
-            .map(|record| String::from_utf8_lossy(&record[prefix.len()..]).into())
-            .collect()
+        let prefix = self.reflector.owner_record(key.as_bytes(), "");
+        let length = prefix.len();
+        owners.keys_under(prefix).map(|record| String::from_utf8_lossy(&record[length..]).into()).collect()
     }
 
     fn inputs_allow(&mut self, ids: &[String], need: Need) -> bool {

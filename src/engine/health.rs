@@ -1,7 +1,9 @@
 //! Puts how one reflector stands into words, for the status, the log and `ksr diff`.
 
+use super::bids::{Bids, Holder};
 use super::markers::Finding;
 use super::reflection::Reflection;
+use crate::keyspace::Key;
 use crate::leader::Ownership;
 use crate::ledger::Stage;
 use crate::source::{Failure, Input, Phase};
@@ -84,9 +86,43 @@ impl Reflection {
         )
     }
 
+    /// The keys that do not hold what one of its objects gives, because somebody else has them.
+    pub fn conflicts(&self) -> Vec<Key> {
+        let mut keys = self.index.conflicts();
+        if !self.yielded.is_empty() {
+            keys.extend(self.yielded.iter().filter(|key| self.holder(key).is_some()).cloned());
+            keys.sort();
+            keys.dedup();
+        }
+        keys
+    }
+
+    /// The keys that it wants, and leaves to a writer that is not among the sharers.
+    pub fn keys_of_outsiders(&self) -> impl Iterator<Item = &Key> {
+        self.yielded.iter().filter(|key| matches!(self.holder(key), Some(Holder::Outsider)))
+    }
+
+    /// Why a key is not meant to hold the value that an object gives it, if it is not.
+    pub fn overruled(&self, key: &[u8], value: &[u8]) -> Option<String> {
+        let is_overruled = self.objects.wanted(key) != Some(value) && self.index.givers(key).len() > 1;
+        (is_overruled || self.holder(key).is_some()).then(|| self.describe_conflict(key).1)
+    }
+
+    fn holder(&self, key: &[u8]) -> Option<Holder<'_>> {
+        let change = self.objects.wanted(key).and(self.objects.change(key))?;
+        Bids::of(&self.reflector, self.owners.as_ref())?.holder(str::from_utf8(key).ok()?, change)
+    }
+
     /// The object that loses a key which several give, and what has happened.
-    pub(super) fn describe_conflict(&self, key: &[u8]) -> (String, String) {
+    pub fn describe_conflict(&self, key: &[u8]) -> (String, String) {
         let givers = self.index.givers(key);
+        if let (Some(holder), Some(giver)) = (self.holder(key), givers.first()) {
+            let why = match holder {
+                Holder::Rival(rival) => format!("is also given by {}, whose name sorts first", rival.describe()),
+                Holder::Outsider => "was put there by another writer; delete it, or set `adopt: true`".to_owned(),
+            };
+            return (giver.name.id.to_string(), format!("{} {why}", self.full_key(key)));
+        }
         let names: Vec<&str> = givers.iter().take(5).map(|giver| &*giver.name.id).collect();
         (
             givers.last().map(|giver| giver.name.id.to_string()).unwrap_or_default(),

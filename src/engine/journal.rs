@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::time::SystemTime;
 
+use crate::config::OnError;
+use crate::reflector::Reflector;
 use crate::status::Incident;
 use crate::text::unix_millis;
 
@@ -22,8 +24,10 @@ impl Journal {
         remember(&mut self.errors, reflector, reason.to_owned());
     }
 
-    pub fn not_stored(&mut self, reflector: &str, object: &str, reason: &str) {
-        tracing::warn!(reflector, object, reason, "an object cannot be stored, and keeps its last good value");
+    pub fn not_stored(&mut self, reflector: &Reflector, object: &str, reason: &str) {
+        let fate = if reflector.on_error == OnError::Keep { "keeps its last good value" } else { "loses its keys" };
+        let reflector = &reflector.name;
+        tracing::warn!(reflector, object, reason, "an object cannot be stored, and {fate}");
         remember(&mut self.errors, reflector, format!("{object}: {reason}"));
     }
 

@@ -2,7 +2,7 @@
 //! withdrawn and repaired like any others.
 
 use crate::config::Encoding;
-use crate::keyspace::marker::{CLAIM, COMPLETE, LIVE, RESOURCE};
+use crate::keyspace::marker::{CLAIM, COMPLETE, LIVE, RESOURCE, SHARED_CLAIM};
 use crate::ledger::{Cause, Ledger, Stage, Verdict};
 use crate::messages::v1::{Complete, Live};
 use crate::reflector::{PrefixKind, Reflector};
@@ -142,7 +142,7 @@ impl Markers {
             Ok(LIVE) if wishes.live == Wish::Leave => Verdict::Keep,
             Ok(RESOURCE) if wishes.resource == Wish::Leave => Verdict::Keep,
             // The claim is written before the reflector may write anything.
-            Ok(CLAIM) => Verdict::Keep,
+            Ok(CLAIM | SHARED_CLAIM) => Verdict::Keep,
             _ => Verdict::Write,
         });
     }

@@ -5,11 +5,12 @@
 //! feeds.rs ───events──▶ machine.rs ──actions──▶ session.rs ──▶ etcd       run.rs is the loop
 //!                         │  ├─ term.rs: batches and their answers
 //!                         │  └─ report.rs ──▶ Status
-//!                         └─ reflections.rs ─▶ reflection.rs: index, ledgers, gate.rs, markers.rs
+//!                         └─ reflections.rs ─▶ reflection.rs: index, ledgers, gate.rs, bids.rs, markers.rs
 //! ```
 //!
 //! Only `run.rs`, `feeds.rs` and `session.rs` do I/O. `simulation/` drives the rest with no servers.
 
+mod bids;
 mod dependencies;
 mod feeds;
 mod gate;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::reflector::{Giver, ObjectName};
+use crate::source::UNKNOWN_VERSION;
 
 #[derive(Default)]
 pub struct Problems {
@@ -30,7 +31,9 @@ impl Problems {
     pub fn failed(&mut self, giver: &Giver, version: u64, heard: Heard, why: &str) -> bool {
         self.lossy.remove(&giver.name);
         let before = self.failing.insert(giver.name.clone(), Failing { why: why.to_owned(), version });
-        if heard == Heard::InList && before.as_ref().is_none_or(|before| before.version != version) {
+        if heard == Heard::InList
+            && before.as_ref().is_none_or(|before| before.version != version || version == UNKNOWN_VERSION)
+        {
             self.unknown_past.insert(giver.name.clone(), giver.created);
         }
         before.is_none_or(|before| before.why != why)

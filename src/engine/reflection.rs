@@ -1,6 +1,7 @@
 //! One reflector at work: its objects go through its index into its ledgers, and the gate and the
 //! markers follow from how its inputs stand.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -9,16 +10,19 @@ use super::gate::{Awaited, Gate};
 use super::journal::Journal;
 use super::markers::{Facts, Finding, Markers, Signature};
 use super::problems::{Heard, Problems};
-use crate::config::Encoding;
-use crate::keyspace::{Key, Value, owner_record, split_owner_record};
+use crate::config::{Encoding, OnError};
+use crate::keyspace::{Key, Value, split_owner_record};
 use crate::leader::Ownership;
-use crate::ledger::{Cause, Ledger, Stage, Write};
+use crate::ledger::{Cause, Ledger, Stage};
 use crate::reflector::{Changes, Giver, Index, ObjectName, PrefixKind, Reflector};
 use crate::source::{Input, Item};
 use crate::status::Counters;
 
 /// Paces the reviews of held keys, which are many while a thousand namespaces are listed in turn.
 const HELD_KEYS_PER_TICK: usize = 10_000;
+
+/// More than this many wait for the writes that they are blocked by, and not for a tick.
+const BLOCKED_KEYS_PER_TICK: usize = 2000;
 
 /// One of a reflector's places in etcd.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,6 +53,8 @@ pub struct Reflection {
     /// An object has ceased to fail since the kept keys were reviewed.
     may_release_kept: bool,
     awaited: Awaited,
+    /// The keys of a shared prefix that were wanted and left to somebody else. Some may be so no longer.
+    pub(super) yielded: BTreeSet<Key>,
     /// Its resource has been served, to this process or, by the record in etcd, to an earlier one.
     was_ever_served: bool,
     /// Reused for each event.
@@ -72,6 +78,7 @@ impl Reflection {
             may_release_held: None,
             may_release_kept: false,
             awaited: Awaited::default(),
+            yielded: BTreeSet::new(),
             was_ever_served: false,
             changes: Changes::default(),
             reflector,
@@ -107,10 +114,11 @@ impl Reflection {
         };
         match outcome {
             Ok(()) => self.take_changes(&giver.name, cause, journal),
+            Err(why) if self.reflector.on_error == OnError::Delete => self.drop_keys(&giver, &why, cause, journal),
             Err(why) => {
                 self.counters.convert_errors += 1;
-                if self.problems.failed(&giver, item.version, heard, &why) {
-                    journal.not_stored(&self.reflector.name, &giver.name.id, &why);
+                if self.problems.failed(&giver, item.version.number(), heard, &why) {
+                    journal.not_stored(&self.reflector, &giver.name.id, &why);
                 }
                 if self.problems.has_unknown_past(&giver.name) {
                     self.index.lose_track(&giver, &mut self.changes);
@@ -118,6 +126,26 @@ impl Reflection {
                 }
             }
         }
+    }
+
+    /// etcd will not take the value that is wanted for this key.
+    pub(super) fn found_too_large(&mut self, key: &[u8], journal: &mut Journal) {
+        let (object, why) = self.describe_too_large(key);
+        if self.reflector.on_error == OnError::Delete && self.objects.stage(key) == Some(Stage::TooLarge) {
+            let giver = Giver { created: 0, name: ObjectName { resource: 0, id: object.into() } };
+            return self.drop_keys(&giver, &why, Cause::Change, journal);
+        }
+        journal.not_stored(&self.reflector, &object, &why);
+    }
+
+    fn drop_keys(&mut self, giver: &Giver, why: &str, cause: Cause, journal: &mut Journal) {
+        self.counters.convert_errors += 1;
+        // It keeps nothing, so it does not matter what was missed of its past.
+        if self.problems.failed(giver, 0, Heard::InWatch, why) {
+            journal.not_stored(&self.reflector, &giver.name.id, why);
+        }
+        self.index.delete(&giver.name, &mut self.changes);
+        self.want_changes(&giver.name, cause);
     }
 
     pub(super) fn delete(&mut self, name: &ObjectName, cause: Cause, journal: &mut Journal) {
@@ -136,17 +164,17 @@ impl Reflection {
     }
 
     fn want_changes(&mut self, name: &ObjectName, cause: Cause) {
-        let Changes { values, given, released, .. } = &mut self.changes;
-        for (key, value) in values.drain(..) {
-            self.objects.want(&key, value, cause);
-        }
-        let records =
-            given.drain(..).map(|key| (key, Some(Value::default()))).chain(released.drain(..).map(|key| (key, None)));
-        for (key, value) in records {
+        let mut changes = std::mem::take(&mut self.changes);
+        let given = changes.given.drain(..).map(|key| (key, Some(Value::default())));
+        for (key, value) in given.chain(changes.released.drain(..).map(|key| (key, None))) {
             let Some(owners) = &mut self.owners else { continue };
-            let record: Key = owner_record(&String::from_utf8_lossy(&key), &name.id).as_bytes().into();
-            owners.want(&record, value, cause);
+            owners.want(&self.reflector.owner_record(&key, &name.id).as_bytes().into(), value, cause);
         }
+        for (key, value) in changes.values.drain(..) {
+            self.objects.want(&key, value, cause);
+            self.touch(Folder::Objects, &key);
+        }
+        self.changes = changes;
     }
 
     pub(super) fn input_changed(&mut self) {
@@ -167,20 +195,38 @@ impl Reflection {
         }
     }
 
-    /// The writes have landed, so the keys that waited for them may follow.
-    pub(super) fn unblock(&mut self, folder: Folder, writes: &[Write]) {
-        let Some(owners) = &mut self.owners else { return };
-        for write in writes {
-            let written = String::from_utf8_lossy(&write.key);
-            match (folder, split_owner_record(&written)) {
-                (Folder::Owners, Some((key, _))) => self.objects.unblock(key.as_bytes()),
-                (Folder::Objects, _) if owners.count(Stage::Blocked) > 0 => {
-                    let records: Vec<_> = owners.keys_under(owner_record(&written, "").as_bytes()).cloned().collect();
-                    records.iter().for_each(|record| owners.unblock(record));
-                }
-                _ => {}
-            }
+    /// A write has landed, so the keys that waited for it may follow.
+    pub(super) fn unblock(&mut self, folder: Folder, written: &[u8]) {
+        let waiting = if folder == Folder::Owners { Some(&self.objects) } else { self.owners.as_ref() };
+        if self.reflector.sharer.is_none() && waiting.is_some_and(|ledger| ledger.count(Stage::Blocked) > 0) {
+            self.reconsider_with_records(folder, written, &[Stage::Blocked]);
         }
+    }
+
+    /// In a shared prefix, any news of a key or of a bid for it can change the verdict on both.
+    pub(super) fn touch(&mut self, folder: Folder, name: &[u8]) {
+        if self.reflector.sharer.is_some() && self.is_read() {
+            self.reconsider_with_records(folder, name, &[Stage::Held, Stage::Kept, Stage::Blocked, Stage::Queued]);
+        }
+    }
+
+    /// A read tells of no key that has vanished, so none of those was touched.
+    pub(super) fn touch_all(&mut self) {
+        if self.reflector.sharer.is_some() {
+            self.reconsider(Stage::Kept);
+        }
+    }
+
+    fn reconsider_with_records(&mut self, folder: Folder, name: &[u8], stages: &[Stage]) {
+        let text = String::from_utf8_lossy(name);
+        let (key, owners) = match (folder, split_owner_record(&text), &mut self.owners) {
+            (Folder::Owners, Some((key, _)), Some(owners)) => (key.as_bytes(), owners),
+            (Folder::Objects, _, Some(owners)) => (name, owners),
+            _ => return,
+        };
+        self.objects.reconsider_key(key, stages);
+        let records: Vec<_> = owners.keys_under(self.reflector.owner_record(key, "")).cloned().collect();
+        records.iter().for_each(|record| owners.reconsider_key(record, stages));
     }
 
     /// The work that is too costly to do for every event. Gives the inputs that have held up a key.
@@ -192,7 +238,11 @@ impl Reflection {
         }
         self.release_kept();
         // What a key waits for can also come right with no write.
-        self.reconsider(Stage::Blocked);
+        let count = |stage| self.objects.count(stage) + self.owners.as_ref().map_or(0, |owners| owners.count(stage));
+        if count(Stage::Blocked) <= BLOCKED_KEYS_PER_TICK || count(Stage::Queued) + count(Stage::Writing) == 0 {
+            self.reconsider(Stage::Blocked);
+        }
+        self.yielded.retain(|key| self.objects.wanted(key).is_some() && self.objects.change(key).is_some());
         self.markers.iter_mut().for_each(Markers::tick);
         match std::mem::take(&mut self.awaited) {
             Awaited { all: true, .. } => self.dependencies.all().collect(),
@@ -216,6 +266,11 @@ impl Reflection {
         if !self.is_read() {
             return;
         }
+        if let (Some(sharer), Some(owners)) = (&self.reflector.sharer, &mut self.owners) {
+            let Overview { all_listed, first_failed, .. } = self.overview;
+            let knows_every_value = all_listed && first_failed.is_none() && !self.problems.keeps_any_keys();
+            owners.want(&sharer.presence().into(), knows_every_value.then(Value::default), Cause::Change);
+        }
         let mut gate = Gate {
             reflector: &self.reflector,
             index: self.index.as_ref(),
@@ -225,6 +280,7 @@ impl Reflection {
             overview: self.overview,
             was_ever_served: self.was_ever_served,
             awaited: &mut self.awaited,
+            yielded: &mut self.yielded,
         };
         self.objects.review(|difference| gate.key(difference, self.owners.as_ref()));
         if let Some(owners) = &mut self.owners {

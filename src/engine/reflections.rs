@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::dependencies::Dependencies;
-use super::inputs::Inputs;
+use super::inputs::{Inputs, Reader};
 use super::journal::Journal;
 use super::problems::Heard;
 use super::reflection::{Folder, Reflection};
@@ -14,8 +14,11 @@ use crate::config::Encoding;
 use crate::etcd::Observation;
 use crate::keyspace::Key;
 use crate::ledger::Cause;
-use crate::reflector::{ObjectName, Reflector};
-use crate::source::{Effect, Event, Input, Phase, Selection};
+use crate::reflector::{ObjectName, Reflector, converter};
+use crate::source::{Converter, Effect, Event, Input, Phase, Selection};
+
+/// Two objects can clash on thousands of keys. The metric counts them all.
+const CONFLICTS_TOLD_PER_TICK: usize = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct FolderId {
@@ -61,6 +64,13 @@ impl Reflections {
 
     pub fn selections(&self) -> &[Selection] {
         &self.inputs.selections
+    }
+
+    /// What must be done to the objects of an input before they are heard.
+    pub fn converter(&self, input: usize) -> Option<Converter> {
+        let shaper = |reader: &Reader| self.all[reader.reflection].reflector.resources[reader.resource].shaper.clone();
+        let shapers: Vec<_> = self.inputs.readers[input].iter().filter_map(shaper).collect();
+        (!shapers.is_empty()).then(|| converter(shapers))
     }
 
     pub fn inputs(&self) -> &[Input] {
@@ -131,14 +141,17 @@ impl Reflections {
 
     pub fn observe(&mut self, id: FolderId, observation: &Observation) {
         let reflection = &mut self.all[id.reflection];
-        let ledger = reflection.ledger(id.folder);
         match observation {
-            Observation::ReadStarted(revision) => ledger.read_started(*revision),
+            Observation::ReadStarted(revision) => reflection.ledger(id.folder).read_started(*revision),
             Observation::Keys(keys) => {
-                keys.iter().for_each(|seen| ledger.observe(&seen.key, seen.value.as_deref(), seen.revision))
+                for seen in keys {
+                    reflection.ledger(id.folder).observe(&seen.key, seen.value.as_deref(), seen.revision);
+                    reflection.touch(id.folder, &seen.key);
+                }
             }
             Observation::ReadFinished => {
-                ledger.read_finished();
+                reflection.ledger(id.folder).read_finished();
+                reflection.touch_all();
                 reflection.store_errors[id.folder as usize] = None;
                 match id.folder {
                     Folder::Objects => reflection.counters.resyncs += 1,
@@ -207,8 +220,8 @@ impl Reflections {
                 self.journal.drifted(name, drift.count - reflection.counters.drift, &reflection.full_key(key));
                 reflection.counters.drift = drift.count;
             }
-            let conflicts = reflection.index.conflicts();
-            for key in conflicts.iter().filter(|key| !told.conflicts.contains(*key)) {
+            let conflicts = reflection.conflicts();
+            for key in conflicts.iter().filter(|key| !told.conflicts.contains(*key)).take(CONFLICTS_TOLD_PER_TICK) {
                 self.journal.conflict(name, &reflection.describe_conflict(key).1);
             }
             told.conflicts = conflicts.into_iter().collect();

@@ -95,7 +95,7 @@ impl Engine {
     }
 
     fn reflector_status(&self, reflection: &Reflection) -> ReflectorStatus {
-        let conflicts = reflection.index.conflicts();
+        let conflicts = reflection.conflicts();
         let mut problems = Vec::new();
         for (object, reason) in reflection.not_stored().take(PROBLEMS_SHOWN) {
             problems.push(Problem { kind: ProblemKind::NotStored, object, reason });

@@ -87,7 +87,7 @@ impl Process<'_> {
         if identity == Identity::Forbidden {
             tracing::info!("the role cannot read the namespace kube-system, so a wrong kubeconfig would go unnoticed");
         }
-        let prefixes = reflectors.iter().map(|reflector| reflector.prefix.clone()).collect();
+        let prefixes = reflectors.iter().map(|reflector| reflector.elected_prefix()).collect();
         let candidate = Candidate::new(homes(reflectors), self.instance.clone(), prefixes, settings.lease);
         let guard =
             Guard { homes: homes(reflectors), identity: identity.clone(), accepted: settings.accepted_cluster.clone() };
@@ -107,7 +107,7 @@ impl Process<'_> {
         let claimant = |(index, reflector): (usize, &Rc<Reflector>)| Some((index, Rc::new(Claimant::of(reflector)?)));
         let mut work = Loop {
             process: self,
-            feeds: Feeds::start(&source, reflections.selections()),
+            feeds: Feeds::start(&source, &reflections),
             engine: Engine::new(reflections, options),
             epoch: Instant::now(),
             ticks,

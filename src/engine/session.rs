@@ -69,7 +69,7 @@ impl Session {
 
     pub fn write(&mut self, transaction: Transaction) {
         let (leadership, sender, limiter) = (self.lead.leadership.clone(), self.sender.clone(), self.limiter.clone());
-        let Transaction { lane, condition, operations, paced_keys, clean_up } = transaction;
+        let Transaction { lane, condition, premises, operations, paced_keys, clean_up } = transaction;
         self.tasks.spawn_local(async move {
             if let (Some(limiter), Some(keys)) = (limiter, NonZeroU32::new(paced_keys)) {
                 // It fails only for more than the burst, which no batch is.
@@ -79,7 +79,7 @@ impl Session {
                 if let Some(clean_up) = clean_up {
                     leader::clean_up_nodes(&leadership, &clean_up.prefix, &clean_up.nodes).await?;
                 }
-                leadership.write_if(condition.as_ref(), operations).await
+                leadership.write_if(condition.as_ref(), &premises, operations).await
             };
             drop(sender.send(StoreEvent::Written(lane, outcome.await)).await);
         });

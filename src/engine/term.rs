@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use prometheus::{Histogram, HistogramVec};
 
+use super::bids::Bids;
 use super::markers::Signature;
 use super::reflection::{Folder, Reflection};
 use super::reflections::{FolderId, Reflections};
-use crate::etcd;
+use crate::etcd::{self, Premise};
 use crate::keyspace::marker::LIVE;
 use crate::leader::{Condition, Error, Operation, Ownership};
 use crate::ledger::{BatchLimits, Cause, Change, Stage, Write};
@@ -18,6 +19,8 @@ use crate::status::ByChange;
 
 /// etcd's defaults, less room for the framing. They shrink if etcd objects.
 const LIMITS: BatchLimits = BatchLimits { writes: 128, bytes: 1 << 20 };
+/// etcd limits comparisons as it does operations, and a write to a shared prefix has up to two.
+const SHARED_WRITES: usize = 60;
 /// Transactions in flight for one folder.
 const LANES: usize = 4;
 pub const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(2);
@@ -26,6 +29,7 @@ pub const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(2);
 pub struct Transaction {
     pub lane: LaneId,
     pub condition: Option<Condition>,
+    pub premises: Vec<Premise>,
     pub operations: Vec<Operation>,
     /// How many of its keys count against the limit on writes per second.
     pub paced_keys: u32,
@@ -100,13 +104,15 @@ impl Term {
             if now < outlet.paused_until || !reflection.may_write(outlet.id.folder) {
                 continue;
             }
+            let most_writes = if reflection.reflector.sharer.is_some() { SHARED_WRITES } else { usize::MAX };
+            let limits = BatchLimits { writes: self.limits.writes.min(most_writes), ..self.limits };
             while let Some(lane) = outlet.lanes.iter().position(|lane| lane.writes.is_empty()) {
                 let is_idle = outlet.lanes.iter().all(|lane| lane.writes.is_empty());
                 let ledger = reflection.ledger(outlet.id.folder);
-                if ledger.count(Stage::Queued) < if is_idle { 1 } else { self.limits.writes } {
+                if ledger.count(Stage::Queued) < if is_idle { 1 } else { limits.writes } {
                     break;
                 }
-                outlet.lanes[lane].writes = ledger.take(self.limits);
+                outlet.lanes[lane].writes = ledger.take(limits);
                 let lane = LaneId { outlet: index, lane };
                 transactions.push(outlet.transaction(lane, reflection, &reflections.inputs.states));
             }
@@ -130,7 +136,10 @@ impl Term {
             Ok(revision) => {
                 tracing::debug!(prefix = outlet.prefix, keys = writes.len(), revision, "wrote");
                 reflection.ledger(folder).committed(&writes, revision);
-                reflection.unblock(folder, &writes);
+                for write in &writes {
+                    reflection.unblock(folder, &write.key);
+                    reflection.touch(folder, &write.key);
+                }
                 reflection.store_errors[folder as usize] = None;
                 count(&mut reflection.counters.writes, counted);
                 counted
@@ -142,6 +151,8 @@ impl Term {
         };
         outlet.lanes[lane.lane].progress.clear();
         match (&error, &writes[..]) {
+            // What was missed is on its way through the watches.
+            (Error::Overtaken, _) => reflection.ledger(folder).rejected(&writes, Cause::Change),
             (Error::Etcd(etcd::Error::TooManyOperations), [_, _, ..]) => {
                 self.limits.writes = self.limits.writes.min(writes.len() / 2);
                 reflection.ledger(folder).rejected(&writes, Cause::Change);
@@ -153,8 +164,7 @@ impl Term {
             (Error::Etcd(etcd::Error::TooLarge), [write]) => {
                 count(&mut reflection.counters.write_errors, counted);
                 reflection.ledger(folder).too_large(write);
-                let (object, why) = reflection.describe_too_large(&write.key);
-                reflections.journal.not_stored(&reflection.reflector.name, &object, &why);
+                reflection.found_too_large(&write.key, &mut reflections.journal);
             }
             (Error::Etcd(etcd::Error::Denied | etcd::Error::TooManyOperations), _) => {
                 count(&mut reflection.counters.write_errors, counted);
@@ -167,6 +177,7 @@ impl Term {
                 return Err(error);
             }
         }
+        writes.iter().for_each(|write| reflection.touch(folder, &write.key));
         Ok(())
     }
 }
@@ -174,24 +185,29 @@ impl Term {
 impl Outlet {
     fn transaction(&mut self, id: LaneId, reflection: &Reflection, inputs: &[Input]) -> Transaction {
         let (lane, folder, reflector) = (&mut self.lanes[id.lane], self.id.folder, &reflection.reflector);
+        let leased = match (folder, &reflector.sharer) {
+            (Folder::Markers, _) => Some(LIVE.into()),
+            (Folder::Owners, Some(sharer)) => Some(sharer.presence()),
+            _ => None,
+        };
         let operation = |write: &Write| {
             let key = [self.prefix.as_bytes(), &write.key].concat();
             match &write.value {
-                Some(value) if folder == Folder::Markers && *write.key == *LIVE.as_bytes() => {
-                    Operation::PutLeased(key, value.to_vec())
-                }
+                Some(value) if leased.as_deref() == Some(&write.key) => Operation::PutLeased(key, value.to_vec()),
                 Some(value) => Operation::Put(key, value.to_vec()),
                 None => Operation::Delete(key),
             }
         };
         let mut operations: Vec<_> = lane.writes.iter().map(operation).collect();
         let mut clean_up = None;
-        if folder == Folder::Objects {
+        // In a shared prefix, to withdraw a bid can be all that a change takes.
+        if folder == Folder::Objects || (folder == Folder::Owners && reflector.sharer.is_some()) {
+            let first_lane = if folder == Folder::Objects { 0 } else { LANES };
             let progress = progress(reflection, inputs);
             for (resource, version) in progress.iter().enumerate() {
                 if lane.progress.get(resource) != Some(version) {
                     // Only the first lane's key is sure to be written again, which ends the doubt.
-                    let lane = if *version == UNKNOWN_VERSION { 0 } else { id.lane };
+                    let lane = if *version == UNKNOWN_VERSION { 0 } else { first_lane + id.lane };
                     let key = format!("{}{lane}", reflector.progress_prefix(resource));
                     operations.push(Operation::Put(key.into(), version.to_string().into()));
                 }
@@ -206,8 +222,31 @@ impl Outlet {
         }
         let condition = if let Ownership::Ours(condition) = &reflection.ownership { condition.clone() } else { None };
         let paced_keys = if folder == Folder::Markers { 0 } else { lane.writes.len() as u32 };
-        Transaction { lane: id, condition, operations, paced_keys, clean_up }
+        Transaction {
+            lane: id,
+            condition,
+            premises: premises(reflection, folder, &lane.writes),
+            operations,
+            paced_keys,
+            clean_up,
+        }
     }
+}
+
+fn premises(reflection: &Reflection, folder: Folder, writes: &[Write]) -> Vec<Premise> {
+    let Some(bids) = Bids::of(&reflection.reflector, reflection.owners.as_ref()) else { return Vec::new() };
+    let mut premises = Vec::new();
+    for write in writes {
+        let name = String::from_utf8_lossy(&write.key);
+        match (folder, reflection.reflector.split_owner_record(&name), write.change) {
+            (Folder::Objects, ..) => premises.extend(bids.premises_of_write(&name)),
+            (Folder::Owners, Some((key, _)), Change::Delete) => {
+                premises.extend(bids.premises_of_withdrawal(key, &write.key))
+            }
+            _ => {}
+        }
+    }
+    premises
 }
 
 /// For each resource, the highest version that anything wanted comes from.

@@ -4,7 +4,9 @@ use etcd_client::{AlarmAction, AlarmMember, AlarmType, Compare, CompareOp, Delet
 
 use super::connection::Connection;
 use super::error::Error;
+use super::premise::Premise;
 
+#[derive(Clone)]
 pub enum Span {
     Key(String),
     Prefix(String),
@@ -40,10 +42,10 @@ impl Connection {
         self.commit(vec![never], vec![Span::Prefix(prefix.to_owned()).delete()]).await.map(drop)
     }
 
-    /// Deletes unless a key under `election` has a lease, in one transaction. Gives whether it did.
-    pub async fn delete_unless_contested(&self, spans: &[Span], election: &str) -> Result<bool, Error> {
-        let nobody = Compare::lease(election, CompareOp::Equal, 0).with_prefix();
-        Ok(self.commit(vec![nobody], spans.iter().map(Span::delete).collect()).await?.is_some())
+    /// In one transaction. Gives whether the premises held.
+    pub async fn delete_if(&self, premises: &[Premise], spans: &[Span]) -> Result<bool, Error> {
+        let (compares, deletes) = (premises.iter().map(Premise::compare), spans.iter().map(Span::delete));
+        Ok(self.commit(compares.collect(), deletes.collect()).await?.is_some())
     }
 
     /// `None` where etcd tells only root.

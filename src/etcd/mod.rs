@@ -6,6 +6,7 @@ mod error;
 mod inspect;
 mod login;
 mod mirror;
+mod premise;
 mod read;
 
 pub use connection::{Connection, Etcd, no_answer};
@@ -16,4 +17,5 @@ pub use login::Password;
 #[cfg(test)]
 pub use mirror::Observed;
 pub use mirror::{Observation, mirror, read};
+pub use premise::Premise;
 pub use read::{Watch, changes, range_end};

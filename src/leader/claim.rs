@@ -1,18 +1,20 @@
-//! Gives a custom prefix one owner. Each reflector writes its claim and then looks for others, so of
-//! two that start at once, at least one sees the other. The earlier claim wins.
+//! Gives a custom prefix one owner, or owners that all agree to share it. Each reflector writes its claim and
+//! then looks for others, so of two that start at once, at least one sees the other. The earlier claim wins.
 
 use std::cell::Cell;
 use std::convert::Infallible;
+use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::time::sleep;
 
 use super::claim_search::{Claim, overlapping};
+use super::conversion::bid_for_every_key;
 use super::election::any_change;
 use super::error::Error;
 use super::fence::{Condition, Leadership, Operation};
 use crate::etcd::{self, Connection};
-use crate::keyspace::{Home, marker};
+use crate::keyspace::{marker, overlap};
 use crate::reflector::{PrefixKind, Reflector};
 use crate::retry::Retry;
 
@@ -27,9 +29,7 @@ pub enum Ownership {
 
 /// A custom reflector that wants a prefix.
 pub struct Claimant {
-    home: Home,
-    reflector: String,
-    prefix: String,
+    reflector: Rc<Reflector>,
     adopt: bool,
     /// The revision of its claim when the prefix was last found to be its own.
     owned_at: Cell<Option<i64>>,
@@ -45,17 +45,9 @@ enum Assessment {
 
 impl Claimant {
     /// `None` for a reflector whose prefix needs no claim.
-    pub fn of(reflector: &Reflector) -> Option<Self> {
+    pub fn of(reflector: &Rc<Reflector>) -> Option<Self> {
         let PrefixKind::Custom { adopt } = reflector.prefix_kind else { return None };
-        let (home, prefix) = (reflector.home.clone(), reflector.prefix.clone());
-        Some(Self {
-            home,
-            reflector: reflector.name.clone(),
-            prefix,
-            adopt,
-            owned_at: None.into(),
-            has_met_live_owner: false.into(),
-        })
+        Some(Self { reflector: reflector.clone(), adopt, owned_at: None.into(), has_met_live_owner: false.into() })
     }
 
     /// Why it cannot have the prefix to itself, if it cannot. Writes nothing.
@@ -64,13 +56,14 @@ impl Claimant {
         if let Assessment::Refused(why) = self.assess(connection, claimed_at).await? {
             return Ok(Some(why));
         }
-        for other in overlapping(connection, &self.home, &self.prefix).await? {
-            if other.home != self.home && other.has_live_owner(connection).await? {
+        for other in overlapping(connection, &self.reflector.home, &self.reflector.prefix).await? {
+            if other.home != self.reflector.home && !self.is_partner(&other) && other.has_live_owner(connection).await?
+            {
                 return Ok(Some(format!(
                     "{} has claimed {} later, and does not give way; move it, or upgrade it and let its etcd role read {}",
                     describe(&other),
                     other.prefix,
-                    self.home.siblings()
+                    self.reflector.home.siblings()
                 )));
             }
         }
@@ -83,7 +76,7 @@ impl Claimant {
         loop {
             let ownership = match self.claim(leadership).await {
                 Err(Error::Etcd(error @ etcd::Error::Denied)) => {
-                    Ownership::Refused(format!("claiming {}: {error}", self.prefix))
+                    Ownership::Refused(format!("claiming {}: {error}", self.reflector.prefix))
                 }
                 outcome => outcome?,
             };
@@ -106,7 +99,9 @@ impl Claimant {
                     self.owned_at.set(None);
                     if claimed_at.is_some() {
                         // Or `ksr purge` would take the claim's word, and delete the owner's keys.
-                        leadership.write([Operation::DeletePrefix(self.home.status(&self.reflector).into())]).await?;
+                        leadership
+                            .write([Operation::DeletePrefix(self.reflector.home.status(&self.reflector.name).into())])
+                            .await?;
                     }
                     return Ok(Ownership::Refused(why));
                 }
@@ -117,28 +112,59 @@ impl Claimant {
                     owner = describe(&claim),
                     "taking a prefix from an owner that is gone"
                 );
-                leadership.write([Operation::DeletePrefix(claim.home.status(&claim.reflector).into())]).await?;
+                let folders =
+                    [claim.home.status(&claim.reflector)].into_iter().chain(claim.sharer.map(|sharer| sharer.folder));
+                leadership.write(folders.map(|folder| Operation::DeletePrefix(folder.into()))).await?;
             }
             match claimed_at {
                 Some(_) => self.owned_at.set(claimed_at),
-                None => {
-                    let put = Operation::Put(self.key().into(), self.prefix.clone().into());
-                    claimed_at = Some(leadership.write([put]).await?);
-                }
+                None => claimed_at = Some(self.write_claim(leadership).await?),
             }
         }
         Ok(Ownership::Ours(claimed_at.map(|revision| Condition { key: self.key(), revision })))
     }
 
+    /// Gives its revision.
+    async fn write_claim(&self, leadership: &Leadership) -> Result<i64, Error> {
+        let Reflector { name, prefix, home, sharer, .. } = &*self.reflector;
+        let mut operations = vec![Operation::Put(self.key().into(), prefix.clone().into())];
+        let exclusive = home.status(name) + marker::CLAIM;
+        if let Some(sharer) = sharer
+            && let Some(former) = leadership.connection.get(exclusive.clone()).await?
+        {
+            if former.value() == prefix.as_bytes() {
+                bid_for_every_key(leadership, &self.reflector, &sharer.folder).await?;
+            }
+            operations.extend([Operation::Delete(exclusive.into()), Operation::DeletePrefix(home.owners(name).into())]);
+        }
+        leadership.write(operations).await
+    }
+
     async fn assess(&self, connection: &Connection, claimed_at: Option<i64>) -> Result<Assessment, etcd::Error> {
-        let (prefix, keys) = (&self.prefix, connection.count(&self.prefix).await?);
-        let mut others = overlapping(connection, &self.home, prefix).await?;
-        others.retain(|other| (&other.home, &other.reflector) != (&self.home, &self.reflector));
+        let Reflector { name, prefix, home, sharer, .. } = &*self.reflector;
+        if sharer.is_some()
+            && let Some(former) = connection.get(self.key()).await?.filter(|kv| kv.value() != prefix.as_bytes())
+        {
+            return Ok(Assessment::Refused(format!(
+                "{name} still has a share in {}; stop ksr and run `ksr purge {name} --yes` before changing its prefix",
+                String::from_utf8_lossy(former.value())
+            )));
+        }
+        let keys = connection.count(prefix).await?;
+        let mut others = overlapping(connection, home, prefix).await?;
+        // Its own claim counts against it only if it has ceased to share, because others' keys may be there.
+        let is_own = |other: &Claim| {
+            (&other.home, &other.reflector) == (home, name) && (sharer.is_some() || other.sharer.is_none())
+        };
+        others.retain(|other| !is_own(other) && !self.is_partner(other));
         others.retain(|other| claimed_at.is_none_or(|ours| other.revision < ours));
         for other in &others {
-            let taken = format!("{prefix} overlaps {}, which belongs to {}", other.prefix, describe(other));
+            let mut taken = format!("{prefix} overlaps {}, which belongs to {}", other.prefix, describe(other));
+            if sharer.is_some() || other.sharer.is_some() {
+                taken += " (sharing takes `shared: true`, the same prefix and the same root on both sides)";
+            }
             // Within one home, the election has already decided who writes a prefix.
-            let is_sibling = other.home == self.home;
+            let is_sibling = other.home == *home && overlap(&other.elected_prefix(), &self.reflector.elected_prefix());
             if !is_sibling && other.has_live_owner(connection).await? {
                 self.has_met_live_owner.set(true);
                 return Ok(Assessment::Refused(format!("{taken}, and that is running; choose another prefix")));
@@ -157,7 +183,7 @@ impl Claimant {
             }
         }
         let was_ours = claimed_at.or(self.owned_at.get()).is_some();
-        if keys > 0 && !was_ours && !self.adopt {
+        if keys > 0 && !was_ours && !self.adopt && sharer.is_none() {
             return Ok(Assessment::Refused(format!(
                 "{prefix} already holds {keys} keys that ksr has never owned; choose another prefix, \
                  or set `adopt: true` to let ksr overwrite and delete them"
@@ -166,10 +192,14 @@ impl Claimant {
         Ok(Assessment::Free(others))
     }
 
+    fn is_partner(&self, other: &Claim) -> bool {
+        matches!((&self.reflector.sharer, &other.sharer), (Some(ours), Some(theirs)) if ours.folder == theirs.folder)
+    }
+
     /// The revision at which it was written.
     async fn own_claim(&self, connection: &Connection) -> Result<Option<i64>, etcd::Error> {
         let record = connection.get(self.key()).await?;
-        Ok(record.filter(|kv| kv.value() == self.prefix.as_bytes()).map(|kv| kv.mod_revision()))
+        Ok(record.filter(|kv| kv.value() == self.reflector.prefix.as_bytes()).map(|kv| kv.mod_revision()))
     }
 
     async fn wait_until_touched(&self, connection: &Connection, key: String) -> Result<(), Error> {
@@ -184,7 +214,8 @@ impl Claimant {
     }
 
     fn key(&self) -> String {
-        self.home.status(&self.reflector) + marker::CLAIM
+        let name = if self.reflector.sharer.is_some() { marker::SHARED_CLAIM } else { marker::CLAIM };
+        self.reflector.home.status(&self.reflector.name) + name
     }
 }
 

@@ -2,7 +2,8 @@
 
 use super::election::{Candidacy, candidates};
 use crate::etcd::{Connection, Error, range_end};
-use crate::keyspace::{Home, RESERVED, overlap};
+use crate::keyspace::{Home, RESERVED, SHARED, marker, overlap};
+use crate::sharing::Sharer;
 
 const PAGE_KEYS: i64 = 2000;
 /// The search for other roots gives up after this many keys that are nobody's home.
@@ -14,13 +15,19 @@ pub struct Claim {
     /// Such as `custom/widgets`.
     pub reflector: String,
     pub prefix: String,
+    pub sharer: Option<Sharer>,
     pub revision: i64,
 }
 
 impl Claim {
+    /// What its instance asks for in the election.
+    pub fn elected_prefix(&self) -> String {
+        self.sharer.as_ref().map_or_else(|| self.prefix.clone(), Sharer::elected_prefix)
+    }
+
     /// Whether an instance that wants the prefix is in its home's election. One that cannot be seen is.
     pub async fn has_live_owner(&self, connection: &Connection) -> Result<bool, Error> {
-        let wants_it = |candidacy: Candidacy| candidacy.prefixes.iter().any(|prefix| overlap(prefix, &self.prefix));
+        let wants_it = |candidacy: Candidacy| candidacy.wants(&self.elected_prefix());
         match candidates(connection, std::slice::from_ref(&self.home)).await {
             Ok((keys, _)) => Ok(keys.iter().filter_map(Candidacy::of).any(wants_it)),
             Err(Error::Denied) => Ok(true),
@@ -39,18 +46,29 @@ pub async fn overlapping(connection: &Connection, own: &Home, prefix: &str) -> R
     homes.dedup();
     let mut claims = Vec::new();
     for home in homes {
-        for kv in unless_denied(connection.read_all(&home.custom_status()).await)?.0 {
-            let name = kv.key_str().ok().and_then(|key| home.claimant(key));
-            if let (Some(name), Ok(theirs)) = (name, kv.value_str())
-                && theirs.ends_with('/')
-                && overlap(theirs, prefix)
-            {
-                let (reflector, prefix) = (format!("custom/{name}"), theirs.to_owned());
-                claims.push(Claim { home: home.clone(), reflector, prefix, revision: kv.mod_revision() });
-            }
+        claims.extend(unless_denied(claims_of(connection, &home).await)?);
+    }
+    claims.retain(|claim| overlap(&claim.prefix, prefix));
+    claims.sort_by_key(|claim| claim.revision);
+    Ok(claims)
+}
+
+pub async fn claims_of(connection: &Connection, home: &Home) -> Result<Vec<Claim>, Error> {
+    let mut claims = Vec::new();
+    for kv in connection.read_all(&home.custom_status()).await?.0 {
+        if let (Some((entry, name)), Ok(prefix)) =
+            (kv.key_str().ok().and_then(|key| home.claimant(key)), kv.value_str())
+            && prefix.ends_with('/')
+        {
+            claims.push(Claim {
+                home: home.clone(),
+                reflector: format!("custom/{entry}"),
+                prefix: prefix.to_owned(),
+                sharer: (name == marker::SHARED_CLAIM).then(|| Sharer::new(home, entry, prefix)),
+                revision: kv.mod_revision(),
+            });
         }
     }
-    claims.sort_by_key(|claim| claim.revision);
     Ok(claims)
 }
 
@@ -71,6 +89,8 @@ async fn homes_under(connection: &Connection, folder: &str) -> Result<Vec<Home>,
             if let Some(home) = Home::of_key(&text) {
                 next = range_end(home.path());
                 homes.push(home);
+            } else if let Some((root, _)) = text.split_once(&format!("/v1/{SHARED}")) {
+                next = range_end(&format!("{root}/v1/{SHARED}"));
             } else if let Some(reserved) = RESERVED.iter().find(|reserved| text.starts_with(*reserved)) {
                 next = range_end(reserved);
             } else {

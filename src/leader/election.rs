@@ -49,8 +49,12 @@ impl Candidacy {
         keys.iter().filter(|other| other.create_revision() < key.create_revision()).find(is_rival)
     }
 
+    pub fn wants(&self, prefix: &str) -> bool {
+        self.prefixes.iter().any(|ours| overlap(ours, prefix))
+    }
+
     fn overlaps(&self, other: &Self) -> bool {
-        self.prefixes.iter().any(|ours| other.prefixes.iter().any(|theirs| overlap(ours, theirs)))
+        other.prefixes.iter().any(|theirs| self.wants(theirs))
     }
 }
 

@@ -3,7 +3,7 @@
 use etcd_client::{Compare, CompareOp, DeleteOptions, PutOptions, TxnOp};
 
 use super::error::Error;
-use crate::etcd::Connection;
+use crate::etcd::{Connection, Premise};
 
 pub enum Operation {
     Put(Vec<u8>, Vec<u8>),
@@ -35,13 +35,14 @@ pub struct Leadership {
 impl Leadership {
     /// Gives the revision at which the operations took effect.
     pub async fn write(&self, operations: impl IntoIterator<Item = Operation>) -> Result<i64, Error> {
-        self.write_if(None, operations).await
+        self.write_if(None, &[], operations).await
     }
 
     /// A condition that does not hold counts as a lost lead.
     pub async fn write_if(
         &self,
         condition: Option<&Condition>,
+        premises: &[Premise],
         operations: impl IntoIterator<Item = Operation>,
     ) -> Result<i64, Error> {
         let fence =
@@ -53,6 +54,8 @@ impl Leadership {
             Operation::Delete(key) => TxnOp::delete(key, None),
             Operation::DeletePrefix(prefix) => TxnOp::delete(prefix, Some(DeleteOptions::new().with_prefix())),
         });
-        self.connection.commit(fence.collect(), operations.collect()).await?.ok_or(Error::NotLeader)
+        let compares = fence.chain(premises.iter().map(Premise::compare));
+        let refusal = if premises.is_empty() { Error::NotLeader } else { Error::Overtaken };
+        self.connection.commit(compares.collect(), operations.collect()).await?.ok_or(refusal)
     }
 }

@@ -98,7 +98,7 @@ impl Guard {
             let unchanged =
                 Condition { key: home.identity(), revision: record.as_ref().map_or(0, KeyValue::mod_revision) };
             let put = Operation::Put(home.identity().into(), uid.clone().into());
-            match leadership.write_if(Some(&unchanged), [put]).await {
+            match leadership.write_if(Some(&unchanged), &[], [put]).await {
                 Ok(_) => tracing::info!(key = home.identity(), cluster = uid, "recorded the cluster's identity"),
                 Err(Error::Etcd(etcd::Error::Denied)) => {
                     tracing::warn!(

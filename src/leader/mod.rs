@@ -10,6 +10,7 @@ mod campaign;
 mod claim;
 mod claim_search;
 mod compaction;
+mod conversion;
 mod election;
 mod error;
 mod fence;
@@ -20,6 +21,7 @@ mod reports;
 
 pub use campaign::{Campaign, Lead, Standing};
 pub use claim::{Claimant, Ownership};
+pub use claim_search::claims_of;
 pub use compaction::COMPACTION_DENIED;
 pub use election::{Candidacy, Candidate, candidates};
 pub use error::Error;

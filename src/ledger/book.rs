@@ -8,7 +8,7 @@ use foldhash::HashMap;
 
 use super::backlog::Backlog;
 use super::disputes::Disputes;
-use super::slot::{Cause, Fingerprint, Slot, Stage, Step};
+use super::slot::{Cause, Change, Fingerprint, Slot, Stage, Step};
 use crate::keyspace::{Canonical, Key, Value};
 
 #[derive(Default)]
@@ -82,8 +82,18 @@ impl Ledger {
         self.slots.get(key)?.state.stage()
     }
 
+    /// `None` for a key that is right.
+    pub fn change(&self, key: &[u8]) -> Option<Change> {
+        self.slots.get(key).filter(|slot| slot.differs()).map(Slot::change)
+    }
+
     pub fn wanted(&self, key: &[u8]) -> Option<&[u8]> {
         self.slots.get(key)?.wanted()
+    }
+
+    /// In no order.
+    pub fn all_wanted(&self) -> impl Iterator<Item = (&Key, &[u8])> {
+        self.slots.iter().filter_map(|(key, slot)| Some((key, slot.wanted()?)))
     }
 
     pub fn is_pending(&self, key: &[u8]) -> bool {
@@ -95,10 +105,10 @@ impl Ledger {
     }
 
     /// The keys that are wanted or stored, and start with `prefix`.
-    pub fn keys_under<'a>(&'a self, prefix: &'a [u8]) -> impl Iterator<Item = &'a Key> {
-        let from = (Bound::Included(prefix), Bound::Unbounded);
-        let keys = self.ordered.iter().flat_map(move |keys| keys.range::<[u8], _>(from));
-        keys.take_while(|key| key.starts_with(prefix))
+    pub fn keys_under(&self, prefix: String) -> impl Iterator<Item = &Key> {
+        let from = (Bound::Included(prefix.as_bytes()), Bound::Unbounded);
+        let keys = self.ordered.as_ref().map(|keys| keys.range::<[u8], _>(from));
+        keys.into_iter().flatten().take_while(move |key| key.starts_with(prefix.as_bytes()))
     }
 
     pub fn count(&self, stage: Stage) -> usize {

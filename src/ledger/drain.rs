@@ -9,6 +9,8 @@ use crate::keyspace::{Key, Value};
 pub struct Difference<'a> {
     pub key: &'a [u8],
     pub change: Change,
+    /// For a verdict that depends on other keys.
+    pub ledger: &'a Ledger,
 }
 
 /// What to do about a difference. Any but `Write` stands until the key changes or is reconsidered.
@@ -57,7 +59,7 @@ impl Ledger {
         {
             let slot = &self.slots[&key];
             let State::Waiting(_, cause) = slot.state else { unreachable!("an unreviewed key is waiting") };
-            let verdict = judge(&Difference { key: &key, change: slot.change() });
+            let verdict = judge(&Difference { key: &key, change: slot.change(), ledger: self });
             if cause == Cause::Drift && verdict != Verdict::Keep {
                 self.drift.count += 1;
                 self.drift.latest = Some(key.clone());
@@ -82,10 +84,10 @@ impl Ledger {
         }
     }
 
-    /// Has one key reviewed again, if it is blocked.
-    pub fn unblock(&mut self, key: &[u8]) {
+    /// Has one key reviewed again, if it is at one of these stages.
+    pub fn reconsider_key(&mut self, key: &[u8], stages: &[Stage]) {
         if let Some((key, slot)) = self.slots.get_key_value(key)
-            && slot.state.stage() == Some(Stage::Blocked)
+            && slot.state.stage().is_some_and(|stage| stages.contains(&stage))
         {
             self.step(&key.clone(), Step::Reconsidered);
         }

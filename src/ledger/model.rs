@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::{BatchLimits, Cause, Change, Ledger, Stage, Verdict, Write};
-use crate::source::{Effect, Event, Input, Item};
+use crate::source::{Effect, Event, Input, Item, Version};
 
 /// An object's name is its key, and its value is its resource version.
 type Name = u8;
@@ -136,7 +136,7 @@ impl Instance {
     fn hear(&mut self, event: Event) {
         match (self.input.step(&event, Duration::ZERO), event) {
             (Effect::Apply(id), Event::InitApply(item) | Event::Apply(item)) => {
-                self.ledger.want(&id.as_bytes().into(), Some(item.version.to_be_bytes().into()), Cause::Change)
+                self.ledger.want(&id.as_bytes().into(), Some(item.version.number().to_be_bytes().into()), Cause::Change)
             }
             (Effect::Delete(ids), _) => {
                 ids.iter().for_each(|id| self.ledger.want(&id.as_bytes().into(), None, Cause::Change))
@@ -150,7 +150,7 @@ impl Instance {
             namespace: String::new(),
             name: char::from(name).to_string(),
             created: 0,
-            version,
+            version: Version::Number(version),
             object: Ok(Box::new(())),
         };
         match &mut self.source {

@@ -81,6 +81,7 @@ impl Ledger {
         self.slots.get(key).is_some_and(|slot| slot.stored.is_some())
     }
 
+    #[cfg(test)]
     pub fn stored_count(&self) -> usize {
         self.slots.values().filter(|slot| slot.stored.is_some()).count()
     }

@@ -30,6 +30,16 @@ pub struct Changes {
     pub released: Vec<Key>,
     /// What the schema could not say of the object.
     pub lost: Vec<&'static str>,
+    pub no_key: Option<NoKey>,
+}
+
+/// Why an object gives no key, though nothing is wrong.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum NoKey {
+    Filter,
+    NoEntries,
+    /// The schema's own rule, in words.
+    Rule(&'static str),
 }
 
 /// The state that a reflector keeps between events. It has no I/O and no clock, and the same objects
@@ -55,7 +65,7 @@ pub trait Index {
         Vec::new()
     }
 
-    /// The keys that several objects give.
+    /// The keys that several objects give different values.
     fn conflicts(&self) -> Vec<Key> {
         Vec::new()
     }

@@ -14,11 +14,13 @@ mod fields;
 mod index;
 mod per_object;
 mod registry;
+mod shaper;
 mod v1;
 
 pub use custom::check_prefix as check_custom_prefix;
-pub use definition::{PrefixKind, Reflector, homes};
-pub use index::{Changes, Giver, Index, ObjectName};
+pub use definition::{Columns, PrefixKind, Reflector, homes};
+pub use index::{Changes, Giver, Index, NoKey, ObjectName};
 pub use registry::{every_built_in, reflectors};
+pub use shaper::converter;
 #[cfg(test)]
-pub use {definition::Resource, per_object::Converted, per_object::per_object};
+pub use {definition::Resource, per_object::Converted, per_object::Keys, per_object::per_object};

@@ -7,30 +7,47 @@ use std::rc::Rc;
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::index::{Changes, Giver, Index, ObjectName};
+use super::index::{Changes, Giver, Index, NoKey, ObjectName};
 use crate::keyspace::{Key, Layout, Value, split_id};
 
 /// A key, relative to the reflector's prefix, and its value.
-pub type Entry = (String, Vec<u8>);
+pub type Entry = (String, Value);
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Converted {
     pub entries: Vec<Entry>,
     /// What the schema could not say.
     pub lost: Vec<&'static str>,
+    pub no_key: Option<NoKey>,
+}
+
+/// What decides an object's keys.
+#[derive(Clone, Copy)]
+pub enum Keys {
+    ByName(Layout),
+    ByContents,
+}
+
+impl From<Layout> for Keys {
+    fn from(layout: Layout) -> Self {
+        match layout {
+            Layout::Plain | Layout::Contiv => Self::ByName(layout),
+            Layout::ByNode | Layout::Sfc | Layout::Free => Self::ByContents,
+        }
+    }
 }
 
 type Convert = Rc<dyn Fn(&dyn Any) -> Result<Converted, String>>;
 
 /// Gives a function that makes an empty index.
 pub fn per_object(
-    layout: Layout,
+    keys: Keys,
     convert: impl Fn(&dyn Any) -> Result<Converted, String> + 'static,
 ) -> Box<dyn Fn() -> Box<dyn Index>> {
     let convert: Convert = Rc::new(convert);
-    Box::new(move || match layout {
-        Layout::Plain | Layout::Contiv => Box::new(ByName { layout, convert: convert.clone() }),
-        Layout::ByNode | Layout::Sfc | Layout::Free => Box::new(ByContents {
+    Box::new(move || match keys {
+        Keys::ByName(layout) => Box::new(ByName { layout, convert: convert.clone() }),
+        Keys::ByContents => Box::new(ByContents {
             convert: convert.clone(),
             keys_of: HashMap::default(),
             offers: HashMap::default(),
@@ -47,12 +64,12 @@ struct ByName {
 
 impl Index for ByName {
     fn apply(&mut self, giver: &Giver, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
-        let Converted { mut entries, lost } = (self.convert)(object)?;
+        let Converted { mut entries, lost, no_key } = (self.convert)(object)?;
         match entries.pop() {
-            Some((key, value)) => changes.values.push((key.as_bytes().into(), Some(value.into()))),
+            Some((key, value)) => changes.values.push((key.as_bytes().into(), Some(value))),
             None => self.delete(&giver.name, changes),
         }
-        changes.lost = lost;
+        (changes.lost, changes.no_key) = (lost, no_key);
         Ok(())
     }
 
@@ -85,10 +102,13 @@ impl ByContents {
             offers.insert(offers.partition_point(|(giver, _)| *giver < offer.0), offer);
         }
         changes.values.push((key.clone(), offers.first().map(|(_, value)| value.clone())));
-        match offers.len() {
-            0 => _ = self.offers.remove(key),
-            1 => _ = self.conflicts.remove(key),
-            _ => _ = self.conflicts.insert(key.clone()),
+        if offers.iter().skip(1).any(|(_, value)| *value != offers[0].1) {
+            self.conflicts.insert(key.clone());
+        } else if !self.conflicts.is_empty() {
+            self.conflicts.remove(key);
+        }
+        if offers.is_empty() {
+            self.offers.remove(key);
         }
     }
 
@@ -100,7 +120,7 @@ impl ByContents {
 
 impl Index for ByContents {
     fn apply(&mut self, giver: &Giver, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
-        let Converted { entries, lost } = (self.convert)(object)?;
+        let Converted { entries, lost, no_key } = (self.convert)(object)?;
         let old_keys = self.keys_of.remove(&giver.name).unwrap_or_default();
         let mut keys: SmallVec<[Key; 1]> = SmallVec::new();
         for (key, value) in entries {
@@ -108,7 +128,7 @@ impl Index for ByContents {
             let key = known.unwrap_or_else(|| key.as_bytes().into());
             // Shares the bytes that the ledger already holds, if they have not changed.
             let same = self.offers.get(&key).into_iter().flatten().find(|(_, offered)| **offered == *value);
-            let value = same.map_or_else(|| value.into(), |(_, offered)| offered.clone());
+            let value = same.map_or(value.clone(), |(_, offered)| offered.clone());
             self.offer(&key, &giver.name, Some((giver.clone(), value)), changes);
             if old_keys.binary_search(&key).is_err() {
                 changes.given.push(key.clone());
@@ -122,7 +142,7 @@ impl Index for ByContents {
         if !keys.is_empty() {
             self.keys_of.insert(giver.name.clone(), keys);
         }
-        changes.lost = lost;
+        (changes.lost, changes.no_key) = (lost, no_key);
         Ok(())
     }
 

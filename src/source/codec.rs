@@ -1,7 +1,6 @@
 //! Decodes objects and watch events from protobuf or JSON. An object that can be named but not
 //! decoded becomes an [`Item`] that says why, so that it holds up no other.
 
-use std::any::Any;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -10,10 +9,12 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::event::Item;
+use super::event::{Item, Json};
 use super::failure::{Failure, malformed};
+use super::json_list::JsonListFrames;
 use super::resource::{Served, Target};
-use super::wire::{MAGIC, WatchFrames, WireError};
+use super::version::Version;
+use super::wire::{ListFrames, ListPiece, MAGIC, WatchFrames, WireError};
 use super::{repair, slim};
 
 pub const JSON: &str = "application/json";
@@ -21,7 +22,7 @@ pub const JSON: &str = "application/json";
 pub enum Change {
     Applied(Item),
     Deleted(Item),
-    Bookmark(u64),
+    Bookmark(Version),
 }
 
 #[derive(Default)]
@@ -31,31 +32,48 @@ pub struct Status {
     pub retry_after: Option<Duration>,
 }
 
-#[derive(Deserialize)]
-pub struct JsonList<'a> {
-    pub metadata: JsonMetadata,
-    #[serde(borrow)]
-    pub items: Option<Vec<&'a RawValue>>,
+pub enum ListCutter {
+    Protobuf(ListFrames),
+    Json(JsonListFrames),
+}
+
+impl ListCutter {
+    /// The pieces that these bytes complete.
+    pub fn cut(&mut self, bytes: &[u8]) -> Result<Vec<ListPiece>, WireError> {
+        match self {
+            Self::Protobuf(frames) => {
+                frames.push(bytes);
+                std::iter::from_fn(|| frames.next().transpose()).collect()
+            }
+            Self::Json(frames) => {
+                frames.push(bytes);
+                std::iter::from_fn(|| frames.next().transpose()).collect()
+            }
+        }
+    }
+
+    pub fn finish(&self) -> Result<(), WireError> {
+        match self {
+            Self::Protobuf(frames) => frames.finish(),
+            Self::Json(frames) => frames.finish(),
+        }
+    }
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct JsonMetadata {
+struct JsonMetadata {
     name: String,
     namespace: String,
     creation_timestamp: Option<String>,
-    pub resource_version: String,
-    pub r#continue: String,
+    resource_version: String,
+    r#continue: String,
 }
 
 impl From<WireError> for Failure {
     fn from(error: WireError) -> Self {
         malformed(error)
     }
-}
-
-pub fn version(text: &str) -> Result<u64, Failure> {
-    text.parse().map_err(|_| malformed(format!("the resource version {text:?} is not a number")))
 }
 
 impl Served {
@@ -71,11 +89,29 @@ impl Served {
         if self.is_protobuf() { WatchFrames::length_prefixed() } else { WatchFrames::lines() }
     }
 
+    pub fn list_frames(&self) -> ListCutter {
+        if self.is_protobuf() {
+            ListCutter::Protobuf(ListFrames::default())
+        } else {
+            ListCutter::Json(JsonListFrames::default())
+        }
+    }
+
+    /// A page's version, and the token of the next page if there is one.
+    pub fn list_metadata(&self, bytes: Bytes) -> Result<(Version, String), Failure> {
+        if self.is_protobuf() {
+            let list = slim::ListMeta::decode(bytes).map_err(malformed)?;
+            return Ok((Version::parse(&list.resource_version)?, list.r#continue));
+        }
+        let list: JsonMetadata = serde_json::from_slice(&bytes).map_err(malformed)?;
+        Ok((Version::parse(&list.resource_version)?, list.r#continue))
+    }
+
     pub fn item(&self, bytes: Bytes) -> Result<Item, Failure> {
         if let Target::BuiltIn(kind) = self.target {
             let header = repair::decode::<slim::Header>(&bytes).map_err(malformed)?.metadata.unwrap_or_default();
             return Ok(Item {
-                version: version(&header.resource_version)?,
+                version: Version::parse(&header.resource_version)?,
                 created: header.creation_timestamp.map_or(0, |time| time.seconds),
                 namespace: header.namespace,
                 name: header.name,
@@ -89,24 +125,12 @@ impl Served {
         let header = serde_json::from_slice::<Header>(&bytes).map_err(malformed)?.metadata;
         let created = header.creation_timestamp.and_then(|time| humantime::parse_rfc3339(&time).ok());
         Ok(Item {
-            version: version(&header.resource_version)?,
+            version: Version::parse(&header.resource_version)?,
             created: created.map_or(0, |time| crate::text::unix_millis(time) / 1000),
             namespace: header.namespace,
             name: header.name,
-            object: self.json_object(&bytes).map_err(|error| error.to_string()),
+            object: Ok(Box::new(Json { bytes, api_version: self.api_version.clone(), kind: self.kind.clone() })),
         })
-    }
-
-    fn json_object(&self, bytes: &[u8]) -> serde_json::Result<Box<dyn Any>> {
-        let mut object: serde_json::Map<String, Value> = serde_json::from_slice(bytes)?;
-        // A list of a built-in kind leaves these out and a watch does not; both must give the same value.
-        object.insert("apiVersion".into(), self.api_version.as_str().into());
-        object.insert("kind".into(), self.kind.as_str().into());
-        if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
-            metadata.remove("managedFields");
-            metadata.remove("resourceVersion");
-        }
-        Ok(Box::new(Value::Object(object)))
     }
 
     pub fn change(&self, frame: Bytes) -> Result<Change, Failure> {

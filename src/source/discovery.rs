@@ -27,6 +27,13 @@ pub async fn resolve(api: &Api, target: &Target) -> Result<Served, Failure> {
         for api_version in versions {
             let document = document(api, &version_path(&api_version)).await?;
             if let Some(found) = list(&document["resources"]).find(|resource| resource["name"] == target.plural()) {
+                if found["verbs"].is_array()
+                    && ["list", "watch"].iter().any(|verb| !list(&found["verbs"]).any(|can| can == verb))
+                {
+                    return Err(Failure::Setup(format!(
+                        "the cluster cannot both list and watch {target}, so ksr cannot reflect it; remove its entry"
+                    )));
+                }
                 let kind = found["kind"].as_str().unwrap_or_default();
                 return Ok(Some(served(api_version, kind, found["namespaced"] == true)));
             }
@@ -35,6 +42,11 @@ pub async fn resolve(api: &Api, target: &Target) -> Result<Served, Failure> {
     };
     if let Some(found) = find(versions).await? {
         return Ok(found);
+    }
+    if let Target::Named { .. } = target
+        && let Some(meant) = name_meant(api, target).await
+    {
+        return Err(Failure::Setup(format!("the cluster has no resource {target}: write `resource: {meant}`")));
     }
     if target.group().is_empty() {
         return Err(Failure::Setup(format!(
@@ -52,6 +64,43 @@ pub async fn resolve(api: &Api, target: &Target) -> Result<Served, Failure> {
     // A server that is starting or stopping has gaps in its discovery.
     api.get("/readyz", "*/*").await?;
     Err(Failure::NotServed(target.to_string()))
+}
+
+/// The full name of a resource that kubectl would take `target` for.
+async fn name_meant(api: &Api, target: &Target) -> Option<String> {
+    let (name, group) = (target.plural(), target.group());
+    let mut groups = vec![group.to_owned()];
+    if group.is_empty() {
+        let all = document(api, "/apis").await.ok()?;
+        groups.extend(list(&all["groups"]).filter_map(|group| group["name"].as_str().map(str::to_owned)));
+    } else {
+        groups.push(format!("{group}.k8s.io"));
+        // As in deployments.v1.apps.
+        let (first, rest) = group.split_once('.').unwrap_or((group, ""));
+        if first.strip_prefix('v').is_some_and(|number| number.starts_with(|char: char| char.is_ascii_digit())) {
+            groups.push(rest.to_owned());
+        }
+    }
+    let answers_to = |resource: &&Value| {
+        let names = [&resource["name"], &resource["singularName"], &resource["kind"]].into_iter();
+        let mut names = names.chain(list(&resource["shortNames"])).filter_map(Value::as_str);
+        // A subresource has its parent's kind.
+        resource["name"].as_str().is_some_and(|name| !name.contains('/'))
+            && names.any(|known| known.eq_ignore_ascii_case(name))
+    };
+    for group in groups {
+        let versions = if group.is_empty() { Ok(vec!["v1".to_owned()]) } else { versions_of(api, &group).await };
+        for api_version in versions.unwrap_or_default() {
+            let document = document(api, &version_path(&api_version)).await.unwrap_or_default();
+            if let Some(plural) = list(&document["resources"]).find(answers_to).and_then(|found| found["name"].as_str())
+            {
+                let meant =
+                    Target::Named { group: group.clone(), plural: plural.to_owned(), version: None }.to_string();
+                return Some(meant).filter(|meant| *meant != target.to_string());
+            }
+        }
+    }
+    None
 }
 
 /// The preferred one first.

@@ -2,7 +2,10 @@
 
 use std::any::Any;
 
+use bytes::Bytes;
+
 use super::failure::Failure;
+use super::version::Version;
 use crate::keyspace::object_id;
 
 pub enum Event {
@@ -37,9 +40,19 @@ pub struct Item {
     pub name: String,
     /// In Unix seconds.
     pub created: i64,
-    pub version: u64,
-    /// A slim type or a `serde_json::Value`; or why it could not be decoded.
-    pub object: Result<Box<dyn Any>, String>,
+    pub version: Version,
+    /// Or why it could not be decoded.
+    pub object: Result<Object, String>,
+}
+
+/// A slim type, a [`Json`], or what a converter has made of that.
+pub type Object = Box<dyn Any + Send>;
+
+/// An object that has not been read yet.
+pub struct Json {
+    pub bytes: Bytes,
+    pub api_version: String,
+    pub kind: String,
 }
 
 impl Item {

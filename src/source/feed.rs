@@ -1,12 +1,12 @@
 //! Carries out a watcher's requests against the API server, for ever, and passes on what it hears.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
 use std::time::Duration;
 
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Mutex, mpsc, watch};
 use tokio::time::{Instant, sleep};
 
 use super::api::Api;
@@ -16,11 +16,14 @@ use super::event::Event;
 use super::failure::Failure;
 use super::identity::{Identity, SameCluster};
 use super::pool::Connection;
-use super::requests::{self, Piece};
+use super::requests;
 use super::resource::{Scope, Served, Target};
 use super::single_flight::SingleFlight;
 use super::transport::Reply;
+use super::version::Version;
 use super::watcher::{LONGEST_WAIT, Position, Request, Response, Watcher};
+use super::wire::WatchFrames;
+use super::worker::{self, Converter};
 
 const FEW_INPUTS: usize = 32;
 
@@ -29,6 +32,8 @@ pub struct Source {
     pub api: Rc<Api>,
     pub same_cluster: SameCluster,
     discoveries: RefCell<HashMap<Target, Rc<SingleFlight<Served>>>>,
+    /// The inputs of a resource queue here for the worker, so that many get no more of it than one.
+    turns: RefCell<HashMap<Target, Rc<Mutex<()>>>>,
     /// Long enough that inputs which are forbidden cannot use up the rate limit.
     longest_wait_when_forbidden: Duration,
     /// Then lists may be large, and each gets a connection of its own.
@@ -43,6 +48,7 @@ impl Source {
             api,
             same_cluster,
             discoveries: RefCell::default(),
+            turns: RefCell::default(),
             longest_wait_when_forbidden,
             has_few_inputs: inputs <= FEW_INPUTS,
         })
@@ -62,6 +68,7 @@ pub struct Selection {
 pub struct Feed<T> {
     pub source: Rc<Source>,
     pub selection: Selection,
+    pub converter: Option<Converter>,
     /// A send makes it list again. One that comes during a list or a wait is kept until then.
     pub relist: watch::Receiver<()>,
     pub tag: T,
@@ -118,7 +125,7 @@ impl<T: Copy> Feed<T> {
     }
 
     /// A consistent list, never one from a cache that may lag: keys are deleted on its word.
-    async fn list(&self, served: &Served) -> Result<u64, Failure> {
+    async fn list(&self, served: &Served) -> Result<Version, Failure> {
         let Source { api, same_cluster, has_few_inputs, .. } = &*self.source;
         if !has_few_inputs {
             return self.read_pages(served, None).await;
@@ -135,19 +142,15 @@ impl<T: Copy> Feed<T> {
     }
 
     /// `confirmed` is a connection that is known to lead to the right cluster.
-    async fn read_pages(&self, served: &Served, confirmed: Option<&Rc<Connection>>) -> Result<u64, Failure> {
-        let (mut has_begun, mut token) = (false, String::new());
+    async fn read_pages(&self, served: &Served, confirmed: Option<&Rc<Connection>>) -> Result<Version, Failure> {
+        let mut token = String::new();
         loop {
             let reply = requests::page(&self.source.api, served, &self.selection.scope, &token, confirmed).await?;
             if confirmed.is_none_or(|confirmed| !Rc::ptr_eq(confirmed, &reply.connection)) {
                 self.source.same_cluster.confirm(&self.source.api, &reply).await?;
             }
-            let page = requests::read_page(served, reply, async |piece| match piece {
-                Piece::Version(_) if std::mem::replace(&mut has_begun, true) => {}
-                Piece::Version(version) => self.send(Event::Init(version)).await,
-                Piece::Item(item) => self.send(Event::InitApply(item)).await,
-            });
-            let (version, next) = page.await?;
+            let (version, next) =
+                requests::read_page(served, reply, &token, async |events| self.send_all(events).await).await?;
             if next.is_empty() {
                 self.send(Event::InitDone).await;
                 return Ok(version);
@@ -159,41 +162,73 @@ impl<T: Copy> Feed<T> {
     async fn watch(&self, position: &Position, is_resumed: bool) -> Result<Response, Failure> {
         let reply = Box::pin(self.open_watch(position, is_resumed)).await?;
         self.send(Event::Following).await;
-        let (opened, mut version) = (Instant::now(), position.version);
+        let (opened, mut version) = (Instant::now(), position.version.clone());
         let failure = self.follow(&position.served, reply, &mut version).await.err();
         Ok(Response::WatchEnded { version, lasted: opened.elapsed(), failure })
     }
 
     async fn open_watch(&self, from: &Position, is_resumed: bool) -> Result<Reply<'_>, Failure> {
         let (api, scope) = (&self.source.api, &self.selection.scope);
-        let reply = requests::watch(api, &from.served, scope, from.version).await?;
+        let reply = requests::watch(api, &from.served, scope, &from.version).await?;
         self.source.same_cluster.confirm_watch(api, &reply).await?;
         // A watch from a version in the server's future is accepted, and stays silent.
-        if is_resumed && requests::current_version(api, &from.served, scope).await? < from.version {
+        if is_resumed && requests::current_version(api, &from.served, scope).await?.is_before(&from.version) {
             return Err(Failure::Rewound);
         }
         Ok(reply)
     }
 
-    async fn follow(&self, served: &Served, mut reply: Reply<'_>, version: &mut u64) -> Result<(), Failure> {
+    async fn follow(&self, served: &Served, mut reply: Reply<'_>, version: &mut Version) -> Result<(), Failure> {
         let mut frames = served.watch_frames();
         while let Some(chunk) = reply.chunk().await? {
             frames.push(&chunk);
-            while let Some(frame) = frames.next()? {
-                let (reached, event) = match served.change(frame)? {
-                    Change::Applied(item) => (item.version, Event::Apply(item)),
-                    Change::Deleted(item) => (item.version, Event::Delete(item)),
-                    Change::Bookmark(reached) => (reached, Event::Bookmark(reached)),
-                };
-                self.send(event).await;
-                *version = reached;
-            }
+            let mut events = Vec::new();
+            let outcome = read_events(served, &mut frames, &mut events, version);
+            self.send_all(events).await;
+            outcome?;
         }
         Ok(frames.finish()?)
+    }
+
+    /// Each object is converted on its way, so that no event of this input can overtake another.
+    async fn send_all(&self, events: Vec<Event>) {
+        let Some(converter) = &self.converter else {
+            for event in events {
+                self.send(event).await;
+            }
+            return;
+        };
+        let turns = self.source.turns.borrow_mut().entry(self.selection.target.clone()).or_default().clone();
+        let mut waiting = VecDeque::from(events);
+        while !waiting.is_empty() {
+            let _turn = turns.lock().await;
+            for event in worker::convert_some(converter, &mut waiting).await {
+                self.send(event).await;
+            }
+        }
     }
 
     async fn send(&self, event: Event) {
         // The receiver goes only when this feed is about to.
         let _ = self.events.send((self.tag, event)).await;
     }
+}
+
+/// Takes the events that have come in full, up to any failure, and moves `version` past them.
+fn read_events(
+    served: &Served,
+    frames: &mut WatchFrames,
+    events: &mut Vec<Event>,
+    version: &mut Version,
+) -> Result<(), Failure> {
+    while let Some(frame) = frames.next()? {
+        let event;
+        (*version, event) = match served.change(frame)? {
+            Change::Applied(item) => (item.version.clone(), Event::Apply(item)),
+            Change::Deleted(item) => (item.version.clone(), Event::Delete(item)),
+            Change::Bookmark(reached) => (reached.clone(), Event::Bookmark(reached.number())),
+        };
+        events.push(event);
+    }
+    Ok(())
 }

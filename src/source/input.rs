@@ -8,11 +8,10 @@ use foldhash::HashMap;
 
 use super::event::Event;
 use super::failure::Failure;
+use super::version::UNKNOWN_VERSION;
 
 /// How long an input still counts as following while it opens its next watch.
 const PAUSE_GRACE: Duration = Duration::from_secs(2);
-/// Stands for a resource version that is not known, and so may be ahead of any.
-pub const UNKNOWN_VERSION: u64 = u64::MAX;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Phase {
@@ -92,11 +91,11 @@ impl Input {
             Event::Following if self.unfinished.is_some() => {}
             Event::Following => self.phase = Phase::Following,
             Event::Apply(item) => {
-                self.reach(item.version);
+                self.reach(item.version.number());
                 return Effect::Apply(self.remember(&item.id()));
             }
             Event::Delete(item) => {
-                self.reach(item.version);
+                self.reach(item.version.number());
                 return Effect::Delete(self.objects.remove_entry(&*item.id()).map(|(id, _)| id).into_iter().collect());
             }
             Event::Bookmark(version) => self.reach(*version),
@@ -172,7 +171,7 @@ impl Input {
             _ if self.fresh_list == FreshList::Applied || self.lists == 0 => false,
             Phase::Idle => false,
             Phase::NotServed => self.inherited > 0,
-            _ => self.version < self.inherited,
+            _ => self.version < self.inherited || self.inherited_unknown_version(),
         }
     }
 

@@ -4,7 +4,7 @@
 //! ```text
 //! watcher.rs decides ──▶ feed.rs asks ──▶ requests.rs ──▶ api.rs ──▶ transport.rs ──▶ pool.rs
 //!                           │◀── objects ── codec.rs ◀── wire.rs ◀── bytes
-//!                           └──▶ Event ──▶ input.rs: what is known of one input
+//!                           └──▶ worker.rs ──▶ Event ──▶ input.rs: what is known of one input
 //! ```
 
 mod api;
@@ -17,6 +17,7 @@ mod failure;
 mod feed;
 mod identity;
 mod input;
+mod json_list;
 mod kubeconfig;
 mod pool;
 mod proxy;
@@ -29,17 +30,20 @@ pub mod slim;
 mod tests;
 mod token;
 mod transport;
+mod version;
 pub mod watcher;
 mod wire;
+mod worker;
 
 pub use api::Api;
 pub use cluster::Cluster;
-pub use event::{Event, Item};
+pub use discovery::resolve;
+pub use event::{Event, Item, Json};
 pub use failure::Failure;
 pub use feed::{Feed, Selection, Source};
 pub use identity::Identity;
-pub use input::{Effect, Input, Phase, UNKNOWN_VERSION};
-pub use requests::{Verb, try_access};
-#[cfg(test)]
-pub use resource::Served;
-pub use resource::{BuiltIn, Scope, Slim, Target};
+pub use input::{Effect, Input, Phase};
+pub use requests::{Verb, list_once, try_access};
+pub use resource::{BuiltIn, Scope, Served, Slim, Target};
+pub use version::{UNKNOWN_VERSION, Version};
+pub use worker::Converter;

@@ -4,22 +4,23 @@ use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
 use std::time::Duration;
 
-use prost::Message;
-
 use super::api::Api;
-use super::codec::{self, JsonList};
-use super::event::Item;
+use super::discovery;
+use super::event::{Event, Item};
 use super::failure::{Failure, malformed};
 use super::pool::Connection;
 use super::resource::{Scope, Served, Target};
 use super::transport::Reply;
-use super::wire::{ListFrames, ListPiece};
-use super::{discovery, slim};
+use super::version::Version;
+use super::wire::ListPiece;
 
-/// Protobuf pages are decoded as they arrive, so their size costs ksr nothing. JSON pages are held whole.
+/// Pages are decoded as they arrive, so their size costs ksr nothing.
 const PROTOBUF_PAGE: &str = "10000";
 const JSON_PAGE: &str = "500";
-const MAX_JSON_PAGE_BYTES: usize = 1 << 30;
+/// A list of custom resources gives its version after its items, so those of its first page are held.
+const FIRST_JSON_PAGE: &str = "2";
+/// For a server that does not page.
+const MAX_HELD_BYTES: usize = 1 << 30;
 /// The server is asked to end each watch after this long or up to twice as long, so that they do not all end at once.
 const WATCH_SECONDS: u64 = 300;
 /// Without pings, only the end of a watch shows that its connection is alive.
@@ -49,11 +50,15 @@ pub async fn page<'a>(
     token: &str,
     via: Option<&Rc<Connection>>,
 ) -> Result<Reply<'a>, Failure> {
-    let limit = if served.is_protobuf() { PROTOBUF_PAGE } else { JSON_PAGE };
+    let limit = match token {
+        _ if served.is_protobuf() => PROTOBUF_PAGE,
+        "" => FIRST_JSON_PAGE,
+        _ => JSON_PAGE,
+    };
     request(api, served, scope, Verb::List, &served.url(scope, &[("limit", limit), ("continue", token)]), via).await
 }
 
-pub async fn watch<'a>(api: &'a Api, served: &Served, scope: &Scope, from: u64) -> Result<Reply<'a>, Failure> {
+pub async fn watch<'a>(api: &'a Api, served: &Served, scope: &Scope, from: &Version) -> Result<Reply<'a>, Failure> {
     let seconds = match api.has_pings() {
         true => WATCH_SECONDS + RandomState::new().hash_one(()) % WATCH_SECONDS,
         false => WATCH_SECONDS_WITHOUT_PINGS,
@@ -67,11 +72,30 @@ pub async fn watch<'a>(api: &'a Api, served: &Served, scope: &Scope, from: u64) 
 }
 
 /// The server's latest resource version.
-pub async fn current_version(api: &Api, served: &Served, scope: &Scope) -> Result<u64, Failure> {
+pub async fn current_version(api: &Api, served: &Served, scope: &Scope) -> Result<Version, Failure> {
     // With a selector, the server might scan every object to fill a page of one.
     let unselected = Scope { namespace: scope.namespace.clone(), ..Scope::default() };
     let reply = request(api, served, scope, Verb::List, &served.url(&unselected, &[("limit", "1")]), None).await?;
-    Ok(read_page(served, reply, async |_| ()).await?.0)
+    Ok(read_page(served, reply, "", async |_| ()).await?.0)
+}
+
+/// For a scope that selects a few objects.
+pub async fn list_once(api: &Api, served: &Served, scope: &Scope) -> Result<Vec<Item>, Failure> {
+    let (mut items, mut token) = (Vec::new(), String::new());
+    loop {
+        let reply = page(api, served, scope, &token, None).await?;
+        let take = async |events: Vec<Event>| {
+            items.extend(
+                events
+                    .into_iter()
+                    .filter_map(|event| if let Event::InitApply(item) = event { Some(item) } else { None }),
+            );
+        };
+        token = read_page(served, reply, &token, take).await?.1;
+        if token.is_empty() {
+            return Ok(items);
+        }
+    }
 }
 
 /// Makes the request that a watcher would, and drops the answer. Gives whether the resource has namespaces.
@@ -88,7 +112,7 @@ pub async fn try_access(api: &Api, target: &Target, scope: &Scope, verb: Verb) -
     };
     let reply = match verb {
         Verb::List => request(api, &served, scope, verb, &served.url(scope, &[("limit", "1")]), None).await,
-        Verb::Watch => watch(api, &served, scope, 0).await,
+        Verb::Watch => watch(api, &served, scope, &Version::Number(0)).await,
     };
     match missing {
         Some(missing) if !matches!(reply, Err(Failure::Forbidden { .. })) => (served.namespaced, Err(missing)),
@@ -118,42 +142,35 @@ async fn request<'a>(
     })
 }
 
-pub enum Piece {
-    /// Comes before the items.
-    Version(u64),
-    Item(Item),
-}
-
-/// Gives the page's resource version, and the token of the next page if there is one.
+/// Tells the items as they arrive, after [`Event::Init`] if the page was asked for with no `token`. Gives
+/// the page's resource version, and the token of the next page if there is one.
 pub async fn read_page(
     served: &Served,
     mut reply: Reply<'_>,
-    mut take: impl AsyncFnMut(Piece),
-) -> Result<(u64, String), Failure> {
-    if !served.is_protobuf() {
-        let body = reply.whole(MAX_JSON_PAGE_BYTES).await?;
-        let page: JsonList = serde_json::from_slice(&body).map_err(malformed)?;
-        let version = codec::version(&page.metadata.resource_version)?;
-        take(Piece::Version(version)).await;
-        for item in page.items.into_iter().flatten() {
-            take(Piece::Item(served.item(body.slice_ref(item.get().as_bytes()))?)).await;
-        }
-        return Ok((version, page.metadata.r#continue));
-    }
-    let (mut frames, mut metadata) = (ListFrames::default(), None);
+    token: &str,
+    mut tell: impl AsyncFnMut(Vec<Event>),
+) -> Result<(Version, String), Failure> {
+    let (mut frames, mut metadata, mut events, mut held) = (served.list_frames(), None, Vec::new(), 0);
     while let Some(chunk) = reply.chunk().await? {
-        frames.push(&chunk);
-        while let Some(piece) = frames.next()? {
+        for piece in frames.cut(&chunk)? {
             match piece {
+                ListPiece::Metadata(_) if metadata.is_some() => return Err(malformed("a list has two versions")),
                 ListPiece::Metadata(bytes) => {
-                    let list = slim::ListMeta::decode(bytes).map_err(malformed)?;
-                    let version = codec::version(&list.resource_version)?;
-                    metadata = Some((version, list.r#continue));
-                    take(Piece::Version(version)).await;
+                    let (version, _) = metadata.insert(served.list_metadata(bytes)?);
+                    if token.is_empty() {
+                        events.insert(0, Event::Init(version.number()));
+                    }
                 }
-                ListPiece::Item(bytes) if metadata.is_some() => take(Piece::Item(served.item(bytes)?)).await,
-                ListPiece::Item(_) => return Err(malformed("an item comes before the list's metadata")),
+                ListPiece::Item(bytes) => events.push(Event::InitApply(served.item(bytes)?)),
             }
+        }
+        if metadata.is_some() || !token.is_empty() {
+            tell(std::mem::take(&mut events)).await;
+            continue;
+        }
+        held += chunk.len();
+        if held > MAX_HELD_BYTES {
+            return Err(malformed(format!("a list has no version in its first {MAX_HELD_BYTES} bytes")));
         }
     }
     frames.finish()?;

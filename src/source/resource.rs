@@ -6,7 +6,9 @@ use std::hash::{Hash, Hasher};
 
 use bytes::Bytes;
 use prost::{DecodeError, Message, Name};
+use serde::de::DeserializeOwned;
 
+use super::event::Object;
 use super::{repair, slim};
 
 /// A kind that ksr has a slim type for.
@@ -19,13 +21,16 @@ pub struct BuiltIn {
     pub namespaced: bool,
     /// Older clusters do not serve it.
     pub optional: bool,
-    pub(super) decode: fn(Bytes) -> Result<Box<dyn Any>, DecodeError>,
+    pub(super) decode: fn(Bytes) -> Result<Object, DecodeError>,
+    /// For an object in a file. It takes no nulls.
+    pub from_json: fn(&[u8]) -> serde_json::Result<Object>,
 }
 
 impl BuiltIn {
     pub const fn namespaced<S: Slim>(group: &'static str, plural: &'static str, aliases: &'static [&str]) -> Self {
         let decode = |bytes| Ok(Box::new(repair::decode::<S>(&bytes)?) as _);
-        Self { group, plural, aliases, namespaced: true, optional: false, decode }
+        let from_json = |bytes: &[u8]| Ok(Box::new(serde_json::from_slice::<S>(bytes)?) as _);
+        Self { group, plural, aliases, namespaced: true, optional: false, decode, from_json }
     }
 
     pub const fn cluster_scoped<S: Slim>(group: &'static str, plural: &'static str, aliases: &'static [&str]) -> Self {
@@ -51,7 +56,7 @@ impl Hash for BuiltIn {
     }
 }
 
-pub trait Slim: Any + Message + Name + Default {
+pub trait Slim: Any + Message + Name + Default + DeserializeOwned {
     const RESOURCE: &'static BuiltIn;
 
     fn metadata(&self) -> Option<&slim::Metadata>;

@@ -2,6 +2,36 @@
 
 #![allow(dead_code, clippy::all)]
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
 include!(concat!(env!("OUT_DIR"), "/slim.rs"));
-#[cfg(test)]
 include!(concat!(env!("OUT_DIR"), "/slim.serde.rs"));
+
+impl<'de> Deserialize<'de> for Time {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let time = humantime::parse_rfc3339(&String::deserialize(input)?).map_err(serde::de::Error::custom)?;
+        Ok(Self { seconds: crate::text::unix_millis(time) / 1000 })
+    }
+}
+
+impl<'de> Deserialize<'de> for IntOrString {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        Ok(match serde_json::Value::deserialize(input)? {
+            serde_json::Value::String(str_val) => Self { r#type: 1, str_val, int_val: 0 },
+            number => Self { int_val: i32::deserialize(number).map_err(serde::de::Error::custom)?, ..Self::default() },
+        })
+    }
+}
+
+// The generated code wants both directions.
+impl Serialize for Time {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.serialize_i64(self.seconds)
+    }
+}
+
+impl Serialize for IntOrString {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        if self.r#type == 1 { out.serialize_str(&self.str_val) } else { out.serialize_i32(self.int_val) }
+    }
+}

@@ -7,52 +7,25 @@ use k8s_openapi::api::{core::v1 as core, discovery::v1 as discovery, networking:
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use prost::encoding::encode_varint;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
+use super::json_list::JsonListFrames;
 use super::wire::{ListFrames, ListPiece, MAGIC, MAX_FRAME, WatchFrames, WireError};
 use super::*;
-
-/// The generated code wants both directions, and the test uses one.
-macro_rules! serialize_as_debug {
-    ($($kind:ty),*) => {$(
-        impl Serialize for $kind {
-            fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-                out.collect_str(&format_args!("{self:?}"))
-            }
-        }
-    )*};
-}
-serialize_as_debug!(slim::Time, slim::IntOrString);
-
-impl<'de> Deserialize<'de> for slim::Time {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        let time = humantime::parse_rfc3339(&String::deserialize(input)?).unwrap();
-        Ok(Self { seconds: crate::text::unix_millis(time) / 1000 })
-    }
-}
-
-impl<'de> Deserialize<'de> for slim::IntOrString {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        Ok(match Value::deserialize(input)? {
-            Value::String(str_val) => Self { r#type: 1, str_val, int_val: 0 },
-            number => Self { int_val: number.as_i64().unwrap() as i32, ..Self::default() },
-        })
-    }
-}
 
 /// Compares what the watcher decodes from protobuf with the same fields of what `Full` decodes from JSON.
 async fn agree<S, Full>(server: &ApiServer, api: &Rc<Api>)
 where
-    S: Slim + DeserializeOwned + PartialEq + Debug,
+    S: Slim + PartialEq + Debug,
     Full: k8s_openapi::ListableResource + DeserializeOwned + Serialize,
 {
     let (events, mut received) = tokio::sync::mpsc::channel(1);
     let selection = Selection { target: Target::BuiltIn(S::RESOURCE), scope: Scope::default(), is_first: true };
     let (source, (_ask, relist)) =
         (Source::new(api.clone(), Identity::read(api).await.unwrap(), 1), tokio::sync::watch::channel(()));
-    let feed = Feed { source, selection, relist, tag: (), events };
+    let feed = Feed { source, selection, converter: None, relist, tag: (), events };
     let mut decoded = Vec::new();
     let collect = async {
         loop {
@@ -197,6 +170,31 @@ fn an_object_that_cannot_be_decoded_is_still_named() {
     let target = Target::BuiltIn(slim::Pod::RESOURCE);
     let item =
         Served { target, api_version: "v1".into(), kind: "Pod".into(), namespaced: true }.item(pod.into()).unwrap();
-    assert_eq!((item.id().as_str(), item.version), ("shop/web", 7));
+    assert_eq!((item.id().as_str(), item.version.number()), ("shop/web", 7));
     assert!(item.object.unwrap_err().contains("labels"));
+}
+
+#[test]
+fn a_json_list_reads_whole_in_any_chunks_and_fails_if_cut_short() {
+    let items = [r#"{"a": "}\"]\\", "items": [{"metadata": {}}]}"#, r#"{"b": [[], {}]}"#];
+    let (metadata, other) = (r#"{"continue": "{"}"#, r#""kind": "items", "other": [{"metadata": {}}]"#);
+    let list = format!(r#" {{{other}, "items": [{}], "metadata" : {metadata}}}"#, items.join(", "));
+    let read = |text: &str, chunk| {
+        let (mut frames, mut pieces) = (JsonListFrames::default(), Vec::new());
+        for chunk in text.as_bytes().chunks(chunk) {
+            frames.push(chunk);
+            while let Some(piece) = frames.next()? {
+                pieces.push(piece);
+            }
+        }
+        frames.finish().map(|()| pieces)
+    };
+    let pieces =
+        [ListPiece::Item(items[0].into()), ListPiece::Item(items[1].into()), ListPiece::Metadata(metadata.into())];
+    for length in 1..list.len() {
+        assert_eq!(read(&list, length).unwrap(), pieces);
+        assert_eq!(read(&list[..length], 3), Err(WireError::Truncated));
+    }
+    assert_eq!(read("<html>{}", 3), Err(WireError::NotJson));
+    assert_eq!(read(&format!(r#"{{"items": [{{"a": "{}"#, " ".repeat(MAX_FRAME)), 1 << 20), Err(WireError::Oversized));
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::event::Event;
 use super::failure::Failure;
 use super::resource::Served;
+use super::version::Version;
 use crate::retry::Retry;
 
 /// A watch that lasts this long was healthy, and the back-off starts again.
@@ -30,10 +31,10 @@ pub enum Request {
 
 pub enum Response {
     Resolved(Served),
-    Listed(u64),
+    Listed(Version),
     /// A watch that was open has ended, with every change up to `version` told.
     WatchEnded {
-        version: u64,
+        version: Version,
         lasted: Duration,
         failure: Option<Failure>,
     },
@@ -47,7 +48,7 @@ pub enum Response {
 #[derive(Clone)]
 pub struct Position {
     pub served: Served,
-    pub version: u64,
+    pub version: Version,
 }
 
 enum State {

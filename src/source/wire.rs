@@ -16,6 +16,8 @@ pub enum WireError {
     Oversized,
     #[error("it is not Kubernetes' protobuf encoding")]
     Garbled,
+    #[error("it is not a JSON object")]
+    NotJson,
 }
 
 /// The events of a watch.

@@ -118,3 +118,28 @@ async fn a_pinned_version_that_is_no_longer_served_deletes_nothing() {
     ksr.terminate().await;
     assert_eq!(tenant.store.count(PREFIX).await, 1);
 }
+
+#[tokio::test]
+async fn a_name_that_kubectl_would_take_is_refused_with_the_right_one() {
+    let tenant = Tenant::start(KSR).await;
+    for (given, meant) in [
+        ("deployment.apps", "deployments.apps"),
+        ("deploy", "deployments.apps"),
+        ("deployments.v1.apps", "deployments.apps"),
+        ("ing.networking", "ingresses.networking.k8s.io"),
+        ("cm", "configmaps"),
+    ] {
+        let ran = reflect(&tenant, given, json!({})).args(&["check"]).run().await;
+        assert!(ran.code == 1 && ran.stdout.contains(&format!("write `resource: {meant}`")), "{ran:?}");
+    }
+    let ksr = reflect(&tenant, "deployment.apps", json!({})).spawn();
+    ksr.wait_for_state(REFLECTOR, "failed").await;
+    assert_says(&ksr.reflector(REFLECTOR).await["reason"], "deployments.apps");
+}
+
+#[tokio::test]
+async fn a_resource_that_cannot_be_watched_is_said_to_be() {
+    let tenant = Tenant::start(KSR).await;
+    let ran = reflect(&tenant, "componentstatuses", json!({})).args(&["check"]).run().await;
+    assert!(ran.code == 1 && ran.stdout.contains("cannot both list and watch componentstatuses"), "{ran:?}");
+}

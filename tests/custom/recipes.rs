@@ -1,9 +1,10 @@
 //! The files in `config/recipes`, each run as it is.
 
+use std::collections::BTreeSet;
 use std::process::Command;
 
-use harness::objects::{namespaced, service, with};
-use harness::{Ksr, Process, Tenant, eventually_eq, free_port, repository, reqwest, tool};
+use harness::objects::{namespaced, node, service, with};
+use harness::{Ksr, Process, Tenant, World, eventually_eq, free_port, repository, reqwest, tool};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -77,7 +78,7 @@ impl Traefik {
         Self { process: Process::spawn(&mut command), port }
     }
 
-    /// The rule and the server of each enabled router from etcd, or null while its API is not up.
+    /// The rule and the sorted servers of each enabled router from etcd, or null while its API is not up.
     async fn routes(&self) -> Value {
         assert!(!self.process.has_exited(), "Traefik has exited");
         let http = reqwest::Client::builder().no_proxy().build().unwrap();
@@ -89,7 +90,9 @@ impl Traefik {
         let ours = routers.iter().filter(|(name, router)| name.ends_with("@etcd") && router["status"] == "enabled");
         ours.map(|(_, router)| {
             let service = &all["services"][format!("{}@etcd", router["service"].as_str().unwrap())];
-            (router["rule"].as_str().unwrap(), service["loadBalancer"]["servers"][0]["url"].clone())
+            let servers = service["loadBalancer"]["servers"].as_array().into_iter().flatten();
+            let urls: BTreeSet<_> = servers.map(|server| server["url"].as_str().unwrap()).collect();
+            (router["rule"].as_str().unwrap(), Vec::from_iter(urls).join(" "))
         })
         .collect()
     }
@@ -121,4 +124,31 @@ async fn traefik_routes_to_annotated_services() {
     expect(six_route).await;
     kube.delete(&six).await;
     expect(json!({})).await;
+}
+
+#[tokio::test]
+async fn traefik_routes_straight_to_ready_pods() {
+    let world = World::start(KSR).await;
+    let (kube, _controller) = (&world.kube, world.api.start_slice_controller());
+    let spec = json!({
+        "selector": {"app": "shop"}, "ipFamilyPolicy": "RequireDualStack",
+        "ports": [{"name": "admin", "port": 81}, {"name": "http", "port": 80, "targetPort": "http"}],
+    });
+    let labels = json!({"traefik.example.com/host": "shop.example.com"});
+    kube.create(&node("node-1")).await;
+    kube.create(&with(service("default", "shop"), json!({"metadata": {"labels": labels}, "spec": spec}))).await;
+    let ksr = world.ksr().env("KSR_CONFIG", repository().join("config/recipes/traefik-pods.yaml")).ready().await;
+    let traefik = Traefik::start(&world.etcd.endpoint());
+    let expect = async |routes| eventually_eq("Traefik has the routes", async || traefik.routes().await, routes).await;
+
+    let pods = [ready_pod("shop", "four", "192.0.2.1"), ready_pod("shop", "six", "2001:db8::f")];
+    for pod in &pods {
+        kube.create(pod).await;
+    }
+    expect(json!({"Host(`shop.example.com`)": "http://192.0.2.1:8080 http://[2001:db8::f]:8080"})).await;
+    kube.set_status(&pods[0], json!({"conditions": [{"type": "Ready", "status": "False"}]})).await;
+    expect(json!({"Host(`shop.example.com`)": "http://[2001:db8::f]:8080"})).await;
+    kube.delete(&pods[1]).await;
+    expect(json!({})).await;
+    assert_eq!(ksr.metric("ksr_errors_total").await, 0.0);
 }

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
-use harness::objects::namespaced;
-use harness::{Tenant, eventually, eventually_eq};
+use harness::objects::{endpoint_slice, namespaced, with};
+use harness::{Etcd, Tenant, eventually, eventually_eq};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -123,7 +123,8 @@ async fn a_failing_object_keeps_its_last_good_keys_also_across_restarts() {
         ksr.terminate().await;
         assert_eq!(texts(store, PREFIX).await, json!({"fragile": "2"}));
     }
-    assert_eq!(launch().args(&["diff"]).run().await.code, 0);
+    let diff = launch().args(&["diff"]).run().await;
+    assert!(diff.code == 1 && diff.stderr.contains("/fragile") && !diff.stdout.contains("etcd equals"), "{diff:?}");
 
     let _ksr = launch().ready().await;
     kube.delete(&fragile).await;
@@ -166,29 +167,48 @@ async fn an_expression_of_the_wrong_type_is_reported() {
 }
 
 #[tokio::test]
-async fn each_limit_admits_its_bound_and_no_more() {
+async fn an_entry_can_choose_that_a_failing_object_loses_its_keys() {
+    let tenant = Tenant::with_etcd(KSR, Etcd::started(&["--max-request-bytes=100000"])).await;
+    let (kube, store) = (&tenant.kube, &tenant.store);
+    let entries = "{object.metadata.name: int(object.data.n), ?'text': object.data.?text}";
+    let launch = || reflect(&tenant, "configmaps", json!({"entries": entries, "on-error": "delete"}));
+    let [watched, listed] = ["watched", "listed"].map(|name| config_map(&tenant, name, json!({"n": "1"})));
+    kube.create(&watched).await;
+    kube.create(&listed).await;
+    let mut ksr = launch().spawn();
+    wait_for_texts(store, json!({"watched": "1", "listed": "1"})).await;
+    kube.patch(&watched, json!({"data": {"n": "many"}})).await;
+    wait_for_texts(store, json!({"listed": "1"})).await;
+    ksr.wait_for_log("loses its keys").await;
+
+    ksr.terminate().await;
+    kube.patch(&listed, json!({"data": {"n": "many"}})).await;
+    kube.patch(&watched, json!({"data": {"n": "2", "text": "short"}})).await;
+    let ksr = launch().spawn();
+    wait_for_texts(store, json!({"watched": "2", "text": "short"})).await;
+    assert_eq!(problem(&ksr, "listed").await["kind"], "not_stored");
+
+    kube.patch(&watched, json!({"data": {"text": "long".repeat(50_000)}})).await;
+    assert_says(&problem(&ksr, "watched").await["reason"], "--max-request-bytes");
+    wait_for_texts(store, json!({})).await;
+}
+
+#[tokio::test]
+async fn an_emptied_slice_loses_its_keys_and_equal_values_are_no_conflict() {
     let tenant = Tenant::start(KSR).await;
-    // A ConfigMap is too small to pass the limit on values by itself.
-    let entries = "has(object.data.half) ? {object.data.key: object.data.half + object.data.half + object.data.rest} \
-                   : object.data";
-    let ksr = reflect(&tenant, "configmaps", json!({"entries": entries})).spawn();
-    let many = |count: usize| (0..count).map(|index| (format!("k{count}-{index}"), "x")).collect::<Value>();
-    let half = "v".repeat(1 << 19);
-    for (name, data) in [
-        ("most-keys", many(256)),
-        ("more-keys", many(257)),
-        ("longest-key", json!({"key": "l".repeat(1024), "half": "", "rest": ""})),
-        ("longer-key", json!({"key": "l".repeat(1025), "half": "", "rest": ""})),
-        ("largest", json!({"key": "largest", "half": half, "rest": ""})),
-        ("larger", json!({"key": "larger", "half": half, "rest": "v"})),
-    ] {
-        tenant.kube.create(&config_map(&tenant, name, data)).await;
-    }
-    for (name, why) in [("more-keys", "limit is 256"), ("longer-key", "1024 bytes"), ("larger", "limit is 1048576")] {
-        assert_says(&problem(&ksr, name).await["reason"], why);
-    }
-    eventually_eq("the rest is stored", async || tenant.store.count(PREFIX).await, 256 + 2).await;
-    assert_eq!(tenant.store.get("/things/largest").await.unwrap().value().len(), 1 << 20);
+    let slice =
+        |name, address| with(endpoint_slice(&tenant.namespace, name), json!({"endpoints": [{"addresses": [address]}]}));
+    let [one, other] = [slice("one", "192.0.2.1"), slice("other", "192.0.2.2")];
+    tenant.kube.create(&one).await;
+    tenant.kube.create(&other).await;
+    let entries = "object.?endpoints.orValue([]).map(end, {end.addresses[0]: cluster, 'any': 'yes'})";
+    let ksr = reflect(&tenant, "endpointslices.discovery.k8s.io", json!({"entries": entries})).ready().await;
+    wait_for_texts(&tenant.store, json!({"192.0.2.1": "default", "192.0.2.2": "default", "any": "yes"})).await;
+    eventually_eq("the status has both", async || ksr.metric("ksr_objects{").await, 2.0).await;
+    assert_eq!(ksr.metric("ksr_key_conflicts").await, 0.0);
+
+    assert_eq!(tenant.kube.patch(&one, json!({"endpoints": []})).await["endpoints"], Value::Null);
+    wait_for_texts(&tenant.store, json!({"192.0.2.2": "default", "any": "yes"})).await;
 }
 
 #[tokio::test]

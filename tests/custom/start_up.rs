@@ -47,6 +47,11 @@ async fn a_prefix_must_be_a_folder_of_its_own() {
 }
 
 #[tokio::test]
+async fn a_prefix_is_shared_only_if_both_entries_say_so() {
+    assert_entry_refused(json!({"prefix": "/first/deep/", "shared": true}), "set `shared: true` on both").await;
+}
+
+#[tokio::test]
 async fn names_must_be_plain_and_distinct() {
     assert_entry_refused(json!({"name": "first"}), "an earlier entry has it").await;
     assert_entry_refused(json!({"name": "a/b"}), "lower-case letters").await;

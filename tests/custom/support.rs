@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use harness::objects::{namespaced, object_path};
+use harness::objects::{namespaced, object_path, pod, with};
 use harness::reqwest::Method;
 use harness::{Ksr, Kube, Launch, Store, Tenant, eventually, eventually_eq};
 use serde_json::{Value, json};
@@ -15,7 +15,7 @@ pub const PREFIX: &str = "/things/";
 
 /// ksr with one custom reflector. `more` is further fields of its entry.
 pub fn reflect(tenant: &Tenant, resource: &str, more: Value) -> Launch {
-    let entry = harness::objects::with(json!({"name": "things", "resource": resource, "prefix": PREFIX}), more);
+    let entry = with(json!({"name": "things", "resource": resource, "prefix": PREFIX}), more);
     tenant.ksr_with(&format!("schemas: []\ncustom: [{entry}]"))
 }
 
@@ -48,6 +48,17 @@ pub async fn install(kube: &Kube, definition: &Value) {
         [&spec["group"], &spec["versions"][0]["name"], &spec["names"]["plural"]].map(|text| text.as_str().unwrap());
     let path = format!("/apis/{group}/{version}/{plural}");
     eventually("the resource is served", async || kube.send(Method::GET, &path, None).await.is_ok()).await;
+}
+
+/// A pod of the Service `app`, with a port named http.
+pub fn ready_pod(app: &str, name: &str, address: &str) -> Value {
+    let containers = json!([{"name": "app", "image": "app", "ports": [{"name": "http", "containerPort": 8080}]}]);
+    let more = json!({
+        "metadata": {"labels": {"app": app}},
+        "spec": {"nodeName": "node-1", "hostname": name, "subdomain": app, "containers": containers},
+        "status": {"phase": "Running", "podIP": address, "conditions": [{"type": "Ready", "status": "True"}]},
+    });
+    with(pod("default", name), more)
 }
 
 pub async fn uninstall(kube: &Kube, definition: &Value) {

@@ -223,3 +223,29 @@ async fn a_pod_that_cannot_be_decoded_keeps_its_key_by_node_through_a_restart() 
     }
     assert_eq!(etcd.store().await.history("/ksr/v1/default/pods-by-node/n1/shop/odd").await.len(), 1);
 }
+
+#[tokio::test]
+async fn a_resource_whose_versions_are_not_numbers_is_reflected_and_resumed() {
+    let thing = |name, version| json!({"metadata": {"name": name, "resourceVersion": version}});
+    let reply = move |url: String| {
+        let event = |kind, object| format!("{}\n", json!({"type": kind, "object": object})).into_response();
+        let resources = json!({"resources": [{"name": "things", "kind": "Thing", "verbs": ["list", "watch"]}]});
+        ready(match url {
+            _ if url.contains("resourceVersion=12%2F34") => event("ADDED", thing("second", "9/9")),
+            _ if url.contains("resourceVersion=9%2F9") => event("DELETED", thing("first", "007")),
+            _ if url.contains("resourceVersion=007") => event("ADDED", thing("third", "x")),
+            _ if url.contains("watch") => silent_watch(),
+            _ if url.contains("/things") => {
+                json!({"items": [thing("first", "1/1")], "metadata": {"resourceVersion": "12/34"}})
+                    .to_string()
+                    .into_response()
+            }
+            _ => resources.to_string().into_response(),
+        })
+    };
+    let etcd = Etcd::started(&[]).await;
+    let config = "{schemas: [], custom: [{name: things, resource: things.example.com, version: v1, prefix: /things/}]}";
+    let (store, ksr) = (etcd.store().await, against(&etcd, reply).await.config(config).spawn());
+    eventually_eq("each change has come", async || store.keys("/things/").await, ["second", "third"]).await;
+    ksr.wait_for_state("custom/things", "synced").await;
+}

@@ -74,3 +74,16 @@ async fn its_verdict_survives_a_closed_pipe() {
     let (mut launch, closed) = (tenant.ksr().args(&["diff"]), std::io::pipe().unwrap().1);
     assert_eq!(launch.command.stdout(closed).status().unwrap().code(), Some(1));
 }
+
+#[tokio::test]
+async fn compares_only_the_resources_that_are_named() {
+    let tenant = Tenant::start(KSR).await;
+    tenant.kube.create(&pod(&tenant.namespace, "web")).await;
+    let launch = || tenant.ksr_with(&WITH_NOTES.replace("[v1]", "[v1, contiv]"));
+    run(launch(), "diff svc notes", 0).await;
+    for (words, reflectors) in [("po,svc", json!(["v1/pods", "contiv/pods"])), ("v1/pods", json!(["v1/pods"]))] {
+        let found = run(launch(), &format!("diff {words} -o json"), 1).await.json();
+        assert_eq!(column(&found["differences"], "reflector"), reflectors);
+    }
+    assert_has(&run(launch(), "diff servces", 2).await.stderr, "did you mean `services`?");
+}

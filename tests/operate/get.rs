@@ -1,6 +1,6 @@
 //! `ksr get` and `ksr watch`.
 
-use harness::objects::{pod, service, with};
+use harness::objects::{endpoint_slice, pod, service, with};
 use harness::{Tenant, V1, eventually};
 use serde_json::{Value, json};
 
@@ -41,6 +41,53 @@ async fn takes_what_kubectl_users_type() {
 }
 
 #[tokio::test]
+async fn selects_by_label_and_node_and_has_kubectls_formats() {
+    let tenant = Tenant::start(KSR).await;
+    let namespace = &tenant.namespace;
+    let placed = |name, node, app| {
+        with(pod(namespace, name), json!({"metadata": {"labels": {"app": app}}, "spec": {"nodeName": node}}))
+    };
+    for pod in [placed("a", "n1", "web"), placed("b", "n2", "web"), placed("c", "n1", "db")] {
+        tenant.kube.create(&pod).await;
+    }
+    let endpoint = |address, ready| json!({"addresses": [address], "conditions": {"ready": ready}, "nodeName": "n1"});
+    let endpoints = json!({"endpoints": [endpoint("192.0.2.1", true), endpoint("192.0.2.2", false)]});
+    tenant.kube.create(&with(endpoint_slice(namespace, "web"), endpoints)).await;
+    let launch = || tenant.ksr_with("schemas: [contiv, v1]");
+    let _ksr = leading(launch()).await;
+    let get = async |words: &str, code| run(launch(), &format!("get {words} -n {namespace}"), code).await;
+
+    for (words, names) in [
+        ("pods -l app=web", "pods/a\npods/b\n"),
+        ("contiv/pods -l app!=web", "pods/c\n"),
+        ("pods --node n1", "pods/a\npods/c\n"),
+        ("pods --node n1 -l app=web", "pods/a\n"),
+        ("endpointslices --node n1", "endpointslices/web\n"),
+        ("endpointslices --node n2", ""),
+    ] {
+        assert_eq!(get(&format!("{words} -o name"), 0).await.stdout, names);
+    }
+    assert_has(&get("contiv/pods --node n1", 2).await.stderr, "have no node");
+    assert_has(&get("pods -l =web", 2).await.stderr, "not a label selector");
+    assert_row(&get("pod a -o wide", 0).await.stdout, "a false PENDING - n1 - - app=web");
+    assert_eq!(
+        rows(&get("endpointslices", 0).await.stdout),
+        ["NAME SERVICE PORTS READY NOT-READY", "web - - 192.0.2.1 192.0.2.2"]
+    );
+    let yaml: Value = serde_saphyr::from_str(&get("pods -o yaml", 0).await.stdout).unwrap();
+    assert_eq!(yaml, get("pods -o json", 0).await.json());
+
+    let watch = launch().args(&["watch", "pods", "-A", "-l", "app=db", "-o", "json"]).spawn();
+    watch.wait_for_log("exists").await;
+    tenant.kube.label(&pod(namespace, "a"), "other", "x").await;
+    tenant.kube.label(&pod(namespace, "c"), "other", "x").await;
+    watch.wait_for_log(r#""changed":["metadata.labels.other"]"#).await;
+    tenant.kube.label(&pod(namespace, "c"), "app", "web").await;
+    watch.wait_for_log("delete").await;
+    assert_eq!(watch.log().lines().count(), 3);
+}
+
+#[tokio::test]
 async fn finds_a_custom_reflectors_keys_by_their_start() {
     let tenant = Tenant::start(KSR).await;
     for (key, value) in [("a/1", "text"), ("a/2", r#"{"n": 2}"#), ("b/1", "other")] {
@@ -77,8 +124,14 @@ async fn watch_shows_what_exists_then_each_change_and_when_it_may_be_stale() {
     assert!(events.iter().all(|event| event["name"] == "new"));
     assert_eq!(events[0]["value"]["metadata"]["name"], "new");
     assert_eq!(events.last().unwrap()["event"], "delete");
-    let shown = rows(&table.log());
-    assert_eq!(shown[1..4], ["EXISTS old false PENDING - -", "PUT new false PENDING - -", "PUT old false PENDING - -"]);
+    assert!(humantime::parse_rfc3339(events[0]["time"].as_str().unwrap()).is_ok());
+    let without_time = |row: &String| {
+        let (time, rest) = row.split_once(' ').unwrap();
+        humantime::parse_rfc3339(time).map(|_| rest.to_owned()).unwrap()
+    };
+    let shown: Vec<_> = rows(&table.log())[1..].iter().map(without_time).collect();
+    let changed = "PUT old false PENDING - - metadata.labels";
+    assert_eq!(shown[..3], ["EXISTS old false PENDING - -", "PUT new false PENDING - -", changed]);
     assert_eq!(shown.last().unwrap(), "DELETE new");
 
     ksr.terminate().await;
@@ -115,5 +168,11 @@ async fn no_command_passes_on_terminal_escapes() {
         watch.wait_for_log("stale").await;
         assert_defused(&watch.log());
     }
+    for line in ["get notes -o yaml", "get notes -o name", "get notes -o wide"] {
+        assert_defused(&run(launch(), line, 0).await.stdout);
+    }
+    tenant.kube.patch(&hostile, json!({"data": {"value": ESCAPES}})).await;
+    assert_defused(&run(launch(), "preview notes", 1).await.stdout);
+    assert_defused(&run(launch(), &format!("explain notes refused -n {}", tenant.namespace), 1).await.stdout);
     assert_eq!(run(launch(), "get notes key -o json", 0).await.json()["items"][0]["value"], ESCAPES);
 }

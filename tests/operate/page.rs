@@ -63,7 +63,7 @@ async fn shows_how_things_stand_and_keeps_cluster_text_as_text() {
     assert_ne!(colour, "rgba(0, 0, 0, 0)", "the page's own policy must let its style through");
 
     for name in ["first", "second"] {
-        tenant.kube.create(&note("shop", name, MARKUP, "")).await;
+        tenant.kube.create(&note("shop", name, MARKUP, name)).await;
     }
     let stray = format!("/flags/{ESCAPES}{}", "x".repeat(300));
     tenant.store.put(&stray, "").await;

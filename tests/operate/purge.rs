@@ -97,3 +97,15 @@ async fn removes_the_contiv_schema_beside_a_ksr_that_has_moved_on() {
     run(tenant.ksr_with(WITH_NOTES), "purge contiv --yes", 0).await;
     assert_eq!((tenant.store.count(CONTIV).await, tenant.store.count("/notes/").await), (0, 1));
 }
+
+#[tokio::test]
+async fn an_instance_that_has_other_reflectors_is_no_reason_to_refuse() {
+    let tenant = Tenant::start(KSR).await;
+    let left_over = format!("{V1}pods-by-node/n1/shop/web");
+    tenant.store.put(&left_over, "x").await;
+    let launch = || tenant.ksr_with(&WITH_NOTES.replace("[v1]", "[]"));
+    let _ksr = leading(launch()).await;
+    assert_has(&run(launch(), "purge custom/notes --yes", 1).await.stdout, "is alive");
+    run(launch(), "purge v1/pods-by-node --yes", 0).await;
+    assert!(tenant.store.get(&left_over).await.is_none());
+}

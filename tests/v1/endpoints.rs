@@ -1,7 +1,5 @@
-use std::process::Command;
-
+use harness::World;
 use harness::objects::{endpoint_slice, endpoints, node, pod, service, with};
-use harness::{Process, World, tool};
 use ksr::client::{Client, Watch};
 use ksr::v1::{EndpointSlice, Endpoints};
 use serde_json::json;
@@ -78,9 +76,7 @@ fn backends(slices: &Watch<EndpointSlice>) -> Vec<(&str, Option<u32>, &str, bool
 #[tokio::test]
 async fn the_real_controller_manager_makes_the_slices() {
     let world = World::start(KSR).await;
-    let mut command = Command::new(tool("kube-controller-manager"));
-    command.args(["--controllers=endpointslice", "--leader-elect=false", "--secure-port=0", "--kubeconfig"]);
-    let _controllers = Process::spawn(command.arg(world.api.kubeconfig()));
+    let _controller = world.api.start_slice_controller();
     let _ksr = world.ksr().args(&["--schema", "v1"]).spawn();
 
     let zoned = json!({"metadata": {"labels": {"topology.kubernetes.io/zone": "a"}}});

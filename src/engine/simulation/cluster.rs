@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::source::{Item, Scope, Target};
+use crate::source::{Item, Scope, Target, Version};
 
 pub const RESOURCES: [&str; 2] = ["pods", "policies"];
 /// With [`NAMES`], the last one lets two objects have the same key in the SFC layout.
@@ -50,7 +50,7 @@ impl Name {
             namespace,
             name,
             created,
-            version,
+            version: Version::Number(version),
             object: object.map(|object| Box::new(object) as _).ok_or_else(String::new),
         }
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::cluster::{Cluster, Object};
 use crate::source::watcher::{LONGEST_WAIT, Request, Response, Watcher};
-use crate::source::{Event, Failure, Selection, Served};
+use crate::source::{Event, Failure, Selection, Served, Version};
 
 pub struct Feed {
     selection: Selection,
@@ -56,13 +56,15 @@ impl Feed {
                     return true;
                 }
                 tell(Event::InitDone);
-                Response::Listed(*version)
+                Response::Listed(Version::Number(*version))
             }
-            Doing::Asking(Request::Watch(from) | Request::Resume(from)) if from.version < cluster.compacted => {
+            Doing::Asking(Request::Watch(from) | Request::Resume(from))
+                if from.version.number() < cluster.compacted =>
+            {
                 Response::Failed(expired())
             }
             Doing::Asking(Request::Watch(from) | Request::Resume(from)) => {
-                self.doing = Doing::Watching { version: from.version, since: now };
+                self.doing = Doing::Watching { version: from.version.number(), since: now };
                 tell(Event::Following);
                 return true;
             }
@@ -98,9 +100,11 @@ impl Feed {
     /// Ends whatever request is under way. With no failure, it ends only a watch.
     pub fn interrupt(&mut self, failure: Option<Failure>, now: Duration, tell: &mut impl FnMut(Event)) {
         match (&self.doing, failure) {
-            (Doing::Watching { version, since }, failure) => {
-                self.respond(Response::WatchEnded { version: *version, lasted: now - *since, failure }, now, tell)
-            }
+            (Doing::Watching { version, since }, failure) => self.respond(
+                Response::WatchEnded { version: Version::Number(*version), lasted: now - *since, failure },
+                now,
+                tell,
+            ),
             (Doing::Asking(_) | Doing::Listing { .. }, Some(failure)) => {
                 self.respond(Response::Failed(failure), now, tell)
             }

@@ -11,10 +11,10 @@ use super::feed::expired;
 use super::instance::{InFlight, Instance};
 use super::oracle::{JUNK, Oracle};
 use super::reflectors::Shape;
-use super::store::{Contents, Store};
+use super::store::{Contents, Election, Store, change};
 use crate::engine::machine::{Event, StoreEvent, TICK};
 use crate::etcd;
-use crate::leader::{Error, Operation};
+use crate::leader::Error;
 use crate::reflector::Reflector;
 use crate::source::Failure;
 
@@ -76,6 +76,7 @@ pub struct History {
     oracles: Vec<Oracle>,
     cluster: Cluster,
     store: Store,
+    election: Election,
     backup: Contents,
     instances: [Instance; 2],
     /// Writes whose sender has given up on them.
@@ -95,6 +96,7 @@ impl History {
             oracles: shapes.iter().zip(&reflectors).map(|(shape, each)| Oracle::new(*shape, each.clone())).collect(),
             cluster: Cluster::default(),
             store: Store::default(),
+            election: Election::default(),
             backup: Contents::new(),
             instances: [0, 1].map(|_| Instance::new(&reflectors, random.u64(..))),
             stragglers: Vec::new(),
@@ -170,7 +172,7 @@ impl History {
                 write.into_iter().for_each(|write| write.outcome = Some(Err(etcd::Error::Denied.into())));
             }
             LoseEtcd => self.disconnect(index),
-            EndLease => self.store.end_lease(),
+            EndLease => self.election.end_lease(&mut self.store),
             Crash => {
                 self.disconnect(index);
                 self.instances[index] = Instance::new(&self.reflectors, self.random.u64(..));
@@ -179,6 +181,7 @@ impl History {
             Wipe | Restore => {
                 (0..2).for_each(|index| self.disconnect(index));
                 self.store.replace(if trouble == Wipe { Contents::new() } else { self.backup.clone() });
+                self.election.end_lease(&mut self.store);
                 self.oracles.iter_mut().for_each(Oracle::forget);
             }
         }
@@ -187,7 +190,7 @@ impl History {
     /// Notes which reflectors the trouble can affect. What befalls a standby affects none.
     fn excuse(&mut self, trouble: Trouble, index: usize, input: usize, name: Name) {
         let instance = &self.instances[index];
-        let leads = self.store.leader.is_none_or(|leader| leader == instance.process);
+        let leads = self.election.leader.is_none_or(|leader| leader == instance.process);
         let watched = instance.engine.reflections.selections()[input].target.plural();
         for (reflector, Oracle { shape, excuses, .. }) in self.oracles.iter_mut().enumerate() {
             let hits_its_input = leads && shape.resources().contains(&watched);
@@ -233,7 +236,7 @@ impl History {
                 (0..self.random.usize(1..8)).for_each(|_| _ = self.instances[index].hear_store(choice, &self.store))
             }
             10 | 11 => _ = self.advance_write(index, choice),
-            12 => _ = self.instances[index].campaign(&mut self.store, self.now),
+            12 => _ = self.instances[index].campaign(&mut self.store, &mut self.election, self.now),
             13 => self.pass_time(TICK * (1 + choice as u32 % 6)),
             14 if !self.stragglers.is_empty() => {
                 let mut write = self.stragglers.swap_remove(choice % self.stragglers.len());
@@ -248,25 +251,15 @@ impl History {
     }
 
     fn hear_cluster(&mut self, index: usize, input: usize) -> bool {
-        let Instance { feeds, inbox, .. } = &mut self.instances[index];
-        let input = input % feeds.len();
-        feeds[input].advance(&self.cluster, self.now, &mut |event| inbox.push(Event::Cluster(input, event)))
+        self.instances[index].hear_cluster(input, &self.cluster, self.now)
     }
 
     /// Lands a write, or answers one that has landed.
     fn advance_write(&mut self, index: usize, choice: usize) -> bool {
-        let Some(session) = self.instances[index].session.as_mut().filter(|session| !session.writes.is_empty()) else {
-            return false;
-        };
-        let mut write = session.writes.swap_remove(choice % session.writes.len());
-        match write.outcome.take() {
-            Some(outcome) => {
-                self.instances[index].inbox.push(Event::Store(StoreEvent::Written(write.transaction.lane, outcome)))
-            }
-            None => {
-                self.land(&mut write);
-                self.instances[index].session.as_mut().unwrap().writes.push(write);
-            }
+        let Some(unlanded) = self.instances[index].answer_write(choice) else { return false };
+        if let Some(mut write) = unlanded {
+            self.land(&mut write);
+            self.instances[index].session.as_mut().unwrap().writes.push(write);
         }
         true
     }
@@ -274,7 +267,7 @@ impl History {
     fn land(&mut self, write: &mut InFlight) {
         let outcome = match &write.transaction.operations {
             _ if write.outcome.is_some() => return,
-            _ if write.fence != self.store.fence => Err(Error::NotLeader),
+            _ if write.fence != self.election.fence => Err(Error::NotLeader),
             operations if operations.len() > self.most_operations => Err(etcd::Error::TooManyOperations.into()),
             operations => {
                 let changes: Vec<_> = operations.iter().map(change).collect();
@@ -284,6 +277,7 @@ impl History {
                     let oracle = oracle.unwrap_or_else(|| panic!("promise 3: {key} is not ksr's"));
                     oracle.check_write(key, value.as_ref(), &self.cluster, &self.store);
                 }
+                self.election.note_leases(operations);
                 self.store.commit(changes);
                 Ok(self.store.revision)
             }
@@ -316,7 +310,7 @@ impl History {
     /// Gives whether it had anything to do.
     fn run_until_idle(&mut self, index: usize) -> bool {
         for turn in 0..200 {
-            let mut is_busy = self.instances[index].campaign(&mut self.store, self.now);
+            let mut is_busy = self.instances[index].campaign(&mut self.store, &mut self.election, self.now);
             for input in 0..self.instances[index].feeds.len() {
                 while self.hear_cluster(index, input) {
                     is_busy = true;
@@ -336,11 +330,11 @@ impl History {
     /// The trouble stops, except for lost permissions. Whoever leads must get there in its current term.
     fn settle(&mut self) {
         self.print(|| "settling".to_owned());
-        if self.instances.iter().all(|instance| Some(instance.process) != self.store.leader) {
-            self.store.end_lease();
+        if self.instances.iter().all(|instance| Some(instance.process) != self.election.leader) {
+            self.election.end_lease(&mut self.store);
         }
         for index in 0..2 {
-            if self.instances[index].session.as_ref().is_some_and(|session| session.fence != self.store.fence) {
+            if self.instances[index].session.as_ref().is_some_and(|session| session.fence != self.election.fence) {
                 self.disconnect(index);
             }
         }
@@ -410,16 +404,7 @@ impl History {
     }
 }
 
-fn change(operation: &Operation) -> (String, Option<Vec<u8>>) {
-    let text = |key: &[u8]| String::from_utf8_lossy(key).into_owned();
-    match operation {
-        Operation::Put(key, value) | Operation::PutLeased(key, value) => (text(key), Some(value.clone())),
-        Operation::Delete(key) => (text(key), None),
-        Operation::DeletePrefix(key) => panic!("promise 3: all of {} is deleted", text(key)),
-    }
-}
-
-fn describe(event: &Event) -> String {
+pub fn describe(event: &Event) -> String {
     use crate::source::Event::*;
     match event {
         Event::Cluster(input, InitApply(item) | Apply(item) | Delete(item)) => {

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use prometheus::{HistogramOpts, HistogramVec};
 
+use super::cluster::Cluster;
 use super::feed::Feed;
-use super::store::{Mirror, Store};
+use super::store::{Election, Mirror, Store};
 use crate::config::Encoding;
 use crate::engine::machine::{Action, Engine, Event, Options, StoreEvent};
 use crate::engine::reflections::{FolderId, Reflections};
@@ -83,9 +84,9 @@ impl Instance {
     }
 
     /// Takes the lead if it is free or its own, and else stands by. Gives whether that is news.
-    pub fn campaign(&mut self, store: &mut Store, now: Duration) -> bool {
+    pub fn campaign(&mut self, store: &mut Store, election: &mut Election, now: Duration) -> bool {
         let endpoint = String::new();
-        let standing = match store.leader {
+        let standing = match election.leader {
             _ if self.session.is_some() => return false,
             Some(other) if other != self.process => {
                 if std::mem::replace(&mut self.is_standby, true) {
@@ -94,17 +95,32 @@ impl Instance {
                 Standing::Standby { endpoint, leader: other.to_string(), leader_is_ksr: true }
             }
             _ => {
-                (store.leader, store.fence) = (Some(self.process), store.fence + 1);
+                (election.leader, election.fence) = (Some(self.process), election.fence + 1);
                 store.commit([]);
                 let folders = self.engine.reflections.folders().into_iter();
                 let mirrors = folders.map(|(id, prefix)| (id, prefix, Mirror::default())).collect();
-                self.session = Some(Session { fence: store.fence, mirrors, writes: Vec::new() });
+                self.session = Some(Session { fence: election.fence, mirrors, writes: Vec::new() });
                 let progress = store.progress(&self.engine.reflections.all[0].reflector.home.all_progress());
                 Standing::Leader { endpoint, progress, since_unix_ms: now.as_millis() as i64 }
             }
         };
         self.inbox.push(Event::Standing(standing));
         true
+    }
+
+    /// Gives whether anything happened.
+    pub fn hear_cluster(&mut self, input: usize, cluster: &Cluster, now: Duration) -> bool {
+        let input = input % self.feeds.len();
+        self.feeds[input].advance(cluster, now, &mut |event| self.inbox.push(Event::Cluster(input, event)))
+    }
+
+    /// Answers a write that has landed, or gives one that has not, to be put back.
+    pub fn answer_write(&mut self, choice: usize) -> Option<Option<InFlight>> {
+        let session = self.session.as_mut().filter(|session| !session.writes.is_empty())?;
+        let mut write = session.writes.swap_remove(choice % session.writes.len());
+        let Some(outcome) = write.outcome.take() else { return Some(Some(write)) };
+        self.inbox.push(Event::Store(StoreEvent::Written(write.transaction.lane, outcome)));
+        Some(None)
     }
 
     /// Gives whether the mirror had anything to tell.

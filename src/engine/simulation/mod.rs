@@ -1,4 +1,4 @@
-//! Drives two whole engines through seeded histories, with no servers and a fake clock, and checks
+//! Drives whole engines through seeded histories, with no servers and a fake clock, and checks
 //! the promises of `docs/guarantees.md` on every write and whenever things have settled.
 //!
 //! `KSR_SEED=17 cargo test --lib simulation -- --nocapture` replays one history and prints it.
@@ -13,11 +13,11 @@ mod history;
 mod instance;
 mod oracle;
 mod reflectors;
+mod sharing;
 mod store;
 
 use history::History;
-
-const HISTORIES: u64 = 4000;
+use sharing::SharedHistory;
 
 /// Names the seed when a check fails.
 struct Seed(u64);
@@ -30,21 +30,31 @@ impl Drop for Seed {
     }
 }
 
-#[test]
-fn the_promises_hold_in_every_history() {
+/// `run` takes a seed, and whether to print.
+fn for_each_seed(histories: u64, run: fn(u64, bool)) {
     if let Ok(seed) = std::env::var("KSR_SEED") {
-        return History::new(seed.parse().unwrap(), true).run();
+        return run(seed.parse().unwrap(), true);
     }
-    let histories = std::env::var("KSR_HISTORIES").map_or(HISTORIES, |count| count.parse().unwrap());
+    let histories = std::env::var("KSR_HISTORIES").map_or(histories, |count| count.parse().unwrap());
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     std::thread::scope(|scope| {
         for first in 0..threads as u64 {
             scope.spawn(move || {
                 for seed in (first..histories).step_by(threads) {
                     let _seed = Seed(seed);
-                    History::new(seed, false).run();
+                    run(seed, false);
                 }
             });
         }
     });
+}
+
+#[test]
+fn the_promises_hold_in_every_history() {
+    for_each_seed(4000, |seed, is_printed| History::new(seed, is_printed).run());
+}
+
+#[test]
+fn clusters_share_a_prefix_in_every_history() {
+    for_each_seed(1500, |seed, is_printed| SharedHistory::new(seed, is_printed).run());
 }

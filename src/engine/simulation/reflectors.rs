@@ -5,9 +5,12 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use super::cluster::{NAMESPACES, Object, RESOURCES};
-use crate::config::Namespaces;
+use crate::config::{Namespaces, OnError};
 use crate::keyspace::{Home, Layout, split_id};
-use crate::reflector::{Changes, Converted, Giver, Index, ObjectName, PrefixKind, Reflector, Resource, per_object};
+use crate::reflector::{
+    Changes, Converted, Giver, Index, Keys, ObjectName, PrefixKind, Reflector, Resource, per_object,
+};
+use crate::sharing::Sharer;
 use crate::source::Target;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -63,31 +66,52 @@ impl Shape {
 
     /// With an input for each namespace, or one for all.
     pub fn reflector(self, is_split: bool) -> Rc<Reflector> {
-        let (name, home) = (format!("{self:?}"), Home::v1("/ksr", "sim").unwrap());
+        Rc::new(self.define("sim", is_split, Vec::new()))
+    }
+
+    /// Its values start with `tag`.
+    pub fn sharing(self, cluster: &str, prefix: &str, is_split: bool, tag: u8) -> Rc<Reflector> {
+        let reflector = self.define(cluster, is_split, vec![tag]);
+        let sharer = Sharer::new(&reflector.home, &reflector.name, prefix);
+        Rc::new(Reflector {
+            prefix: prefix.to_owned(),
+            owners: Some(sharer.folder.clone()),
+            sharer: Some(sharer),
+            ..reflector
+        })
+    }
+
+    fn define(self, cluster: &str, is_split: bool, tag: Vec<u8>) -> Reflector {
+        let (name, home) = (format!("{self:?}"), Home::v1("/ksr", cluster).unwrap());
+        let keys = if tag.is_empty() { self.layout().into() } else { Keys::ByContents };
         let include = if is_split { NAMESPACES.map(str::to_owned).to_vec() } else { Vec::new() };
         let namespaces = Namespaces { include, exclude: Vec::new() };
         let resource = |plural: &&str| Resource {
             target: Target::Named { group: "sim".to_owned(), plural: (*plural).to_owned(), version: None },
             scopes: namespaces.scopes("", ""),
+            shaper: None,
         };
         let convert = move |object: &dyn Any| match object.downcast_ref::<Object>().unwrap() {
             object if self.fails_on(object) => Err("it is broken".to_owned()),
             object => {
-                let entry = self.key(object).map(|key| (key, value([object.version])));
-                Ok(Converted { entries: entry.into_iter().collect(), lost: Vec::new() })
+                let entry = self.key(object).map(|key| (key, [tag.clone(), value([object.version])].concat().into()));
+                Ok(Converted { entries: entry.into_iter().collect(), ..Converted::default() })
             }
         };
-        Rc::new(Reflector {
+        Reflector {
             resources: self.resources().iter().map(resource).collect(),
             new_index: match self {
                 Self::Join => Box::new(|| Box::new(Join::default())),
-                _ => per_object(self.layout(), convert),
+                _ => per_object(keys, convert),
             },
             prefix: home.objects(&name),
             layout: self.layout(),
             canonical: None,
             markers: (self != Self::Sfc).then(|| home.status(&name)),
             owners: (self == Self::Free).then(|| home.owners(&name)),
+            sharer: None,
+            on_error: OnError::Keep,
+            wide_columns: &[],
             prefix_kind: PrefixKind::BuiltIn,
             cleans_up_nodes: false,
             is_on_by_default: true,
@@ -96,7 +120,7 @@ impl Shape {
             columns: &[],
             home,
             name,
-        })
+        }
     }
 }
 

@@ -1,8 +1,9 @@
-//! An etcd with its election, and a mirror of one of its prefixes.
+//! An etcd, the election of one home, and a mirror of one of its prefixes.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use crate::etcd::{Observation, Observed};
+use crate::etcd::{Observation, Observed, Premise};
+use crate::leader::Operation;
 
 pub type Contents = BTreeMap<String, Vec<u8>>;
 
@@ -12,10 +13,39 @@ pub struct Store {
     pub revision: i64,
     /// Each change with its revision, since the last wipe.
     log: Vec<(i64, String, Option<Vec<u8>>)>,
+}
+
+#[derive(Default)]
+pub struct Election {
     /// The process whose lease holds the lead.
     pub leader: Option<u64>,
     /// Changes with each term. A transaction from another cannot land.
     pub fence: u64,
+    leased: BTreeSet<String>,
+}
+
+impl Election {
+    pub fn note_leases(&mut self, operations: &[Operation]) {
+        let leased = operations.iter().filter(|operation| matches!(operation, Operation::PutLeased(..)));
+        self.leased.extend(leased.map(|operation| change(operation).0));
+    }
+
+    pub fn end_lease(&mut self, store: &mut Store) {
+        (self.leader, self.fence) = (None, self.fence + 1);
+        store.commit(self.leased.iter().map(|key| (key.clone(), None)));
+    }
+}
+
+pub fn change(operation: &Operation) -> (String, Option<Vec<u8>>) {
+    match operation {
+        Operation::Put(key, value) | Operation::PutLeased(key, value) => (text(key), Some(value.clone())),
+        Operation::Delete(key) => (text(key), None),
+        Operation::DeletePrefix(key) => panic!("promise 3: all of {} is deleted", text(key)),
+    }
+}
+
+fn text(key: &[u8]) -> String {
+    String::from_utf8_lossy(key).into_owned()
 }
 
 impl Store {
@@ -36,17 +66,18 @@ impl Store {
         self.keys.range(prefix.to_owned()..).map_while(move |(key, value)| Some((key.strip_prefix(prefix)?, value)))
     }
 
-    pub fn end_lease(&mut self) {
-        (self.leader, self.fence) = (None, self.fence + 1);
-        let leased: Vec<_> =
-            self.keys.keys().filter(|key| key.ends_with("/live")).map(|key| (key.clone(), None)).collect();
-        self.commit(leased);
+    pub fn holds(&self, premise: &Premise) -> bool {
+        match premise {
+            Premise::Exists(key) => self.keys.contains_key(&text(key)),
+            Premise::Absent(key) => !self.keys.contains_key(&text(key)),
+            Premise::NoneBetween(start, end) => self.keys.range(text(start)..text(end)).next().is_none(),
+            Premise::NoneNewer(..) => unreachable!("only `purge` asks this"),
+        }
     }
 
     /// It comes back with these contents, and lower revisions.
     pub fn replace(&mut self, keys: Contents) {
-        *self = Self { keys, fence: self.fence, ..Self::default() };
-        self.end_lease();
+        *self = Self { keys, ..Self::default() };
     }
 
     pub fn progress(&self, prefix: &str) -> HashMap<String, u64> {

@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::config::OnError;
 use crate::keyspace::{self, Home, Layout};
 use crate::messages::contiv::{Label, Protocol};
 use crate::reflector::definition::{Columns, PrefixKind, Reflector, Resource};
 use crate::reflector::fields::{self, downcast, to_json};
+use crate::reflector::index::NoKey;
 use crate::reflector::per_object::{Converted, per_object};
 use crate::source::{Slim, Target, slim};
 
@@ -24,6 +26,9 @@ pub trait Kind: 'static {
     /// Its names in `/stats` and in `status/gauges`.
     const STATS: (&str, &str);
     const COLUMNS: Columns = &[];
+    const WIDE_COLUMNS: Columns = &[];
+    /// Why `convert` gives `None`.
+    const NO_KEY: &str = "";
 
     /// `None` if the object has no key.
     fn convert(
@@ -44,7 +49,9 @@ pub fn reflector<K: Kind>() -> Reflector {
         let metadata = object.metadata().ok_or("it has no metadata")?;
         if let Some(message) = K::convert(object, metadata, &mut converted.lost)? {
             let (key, value) = (K::LAYOUT.key(&metadata.namespace, &metadata.name), to_json(&message)?);
-            converted.entries.extend(key.map(|key| (key, value)));
+            converted.entries.extend(key.map(|key| (key, value.into())));
+        } else {
+            converted.no_key = Some(NoKey::Rule(K::NO_KEY));
         }
         converted.lost.sort_unstable();
         converted.lost.dedup();
@@ -53,12 +60,14 @@ pub fn reflector<K: Kind>() -> Reflector {
     Reflector {
         name: format!("contiv/{}", K::NAME),
         resources: vec![Resource::all(Target::BuiltIn(K::Object::RESOURCE))],
-        new_index: per_object(K::LAYOUT, convert),
+        new_index: per_object(K::LAYOUT.into(), convert),
         prefix: [keyspace::contiv::OBJECTS, K::FOLDER].concat(),
         layout: K::LAYOUT,
         home: Home::contiv(),
         markers: None,
         owners: None,
+        sharer: None,
+        on_error: OnError::Keep,
         prefix_kind: PrefixKind::BuiltIn,
         cleans_up_nodes: K::NAME == "nodes",
         contiv_stats: Some(K::STATS),
@@ -66,6 +75,7 @@ pub fn reflector<K: Kind>() -> Reflector {
         canonical: Some(|value| to_json(&decode::<K>(value).ok()?).ok()),
         show: |value| decode::<K>(value).and_then(serde_json::to_value).map_err(|error| error.to_string()),
         columns: K::COLUMNS,
+        wide_columns: K::WIDE_COLUMNS,
     }
 }
 

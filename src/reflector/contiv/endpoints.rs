@@ -11,7 +11,12 @@ impl Kind for Endpoints {
     type Message = Message;
     const FOLDER: &str = "k8s/endpoints/";
     const STATS: (&str, &str) = ("Endpoints", "endpointsStats");
-    const COLUMNS: Columns = &[("PORTS", "endpoint_subsets.ports.port"), ("READY", "endpoint_subsets.addresses.ip")];
+    const COLUMNS: Columns = &[
+        ("PORTS", "endpoint_subsets.ports.port"),
+        ("READY", "endpoint_subsets.addresses.ip"),
+        ("NOT-READY", "endpoint_subsets.not_ready_addresses.ip"),
+    ];
+    const WIDE_COLUMNS: Columns = &[("NODE", "endpoint_subsets.addresses.node_name")];
 
     fn convert(
         endpoints: &slim::Endpoints,

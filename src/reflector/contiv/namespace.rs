@@ -1,5 +1,6 @@
 use super::define::{Kind, Lost, labels};
 use crate::messages::contiv::{Label, Namespace};
+use crate::reflector::definition::Columns;
 use crate::source::slim;
 
 pub struct Namespaces;
@@ -9,6 +10,7 @@ impl Kind for Namespaces {
     type Message = Namespace;
     const FOLDER: &str = "k8s/namespace/";
     const STATS: (&str, &str) = ("Namespace", "namespaceStats");
+    const WIDE_COLUMNS: Columns = &[("LABELS", "label")];
 
     fn convert(_: &slim::Namespace, metadata: &slim::Metadata, _: &mut Lost) -> Result<Option<Namespace>, String> {
         Ok(Some(Namespace { name: metadata.name.clone(), label: labels(&metadata.labels) }))

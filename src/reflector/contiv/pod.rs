@@ -13,6 +13,7 @@ impl Kind for Pods {
     const FOLDER: &str = "k8s/pod/";
     const STATS: (&str, &str) = ("Pod", "podStats");
     const COLUMNS: Columns = &[("IP", "ip_address"), ("HOST-IP", "host_ip_address")];
+    const WIDE_COLUMNS: Columns = &[("LABELS", "label")];
 
     fn convert(pod: &slim::Pod, metadata: &slim::Metadata, lost: &mut Lost) -> Result<Option<Pod>, String> {
         let status = part(&pod.status);

@@ -15,6 +15,7 @@ impl Kind for Policies {
     const FOLDER: &str = "k8s/policy/";
     const STATS: (&str, &str) = ("NetworkPolicy", "policyStats");
     const COLUMNS: Columns = &[("TYPE", "policy_type")];
+    const WIDE_COLUMNS: Columns = &[("LABELS", "label")];
 
     fn convert(
         policy: &slim::NetworkPolicy,

@@ -16,6 +16,7 @@ impl Kind for SfcPods {
     const LAYOUT: Layout = Layout::Sfc;
     const STATS: (&str, &str) = ("SfcPod", "sfcPodStats");
     const COLUMNS: Columns = &[("NODE", "node")];
+    const NO_KEY: &str = "it does not have the label sfc=true";
 
     fn convert(pod: &slim::Pod, metadata: &slim::Metadata, _: &mut Lost) -> Result<Option<Sfc>, String> {
         let in_chain = metadata.labels.get("sfc").is_some_and(|value| value == "true");

@@ -3,13 +3,16 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::config::{Encoding, Settings};
+use crate::config::{Encoding, OnError, Settings};
 use crate::keyspace::Layout;
 use crate::messages::{self, v1::Metadata};
 use crate::reflector::definition::{Columns, PrefixKind, Reflector, Resource};
 use crate::reflector::fields::{annotations, downcast, to_json};
+use crate::reflector::index::NoKey;
 use crate::reflector::per_object::{Converted, per_object};
 use crate::source::{Slim, Target, slim};
+
+pub const LABELS: (&str, &str) = ("LABELS", "metadata.labels");
 
 pub trait Stored: prost::Message + Default + Serialize + DeserializeOwned + 'static {}
 impl<M: prost::Message + Default + Serialize + DeserializeOwned + 'static> Stored for M {}
@@ -29,17 +32,19 @@ pub fn reflector<O: Slim, M: Stored>(
     convert: fn(&O, Metadata) -> M,
     columns: Columns,
 ) -> Reflector {
-    let key =
-        |object: &O| object.metadata().and_then(|metadata| Layout::Plain.key(&metadata.namespace, &metadata.name));
+    let key = |object: &O| {
+        let key = object.metadata().and_then(|metadata| Layout::Plain.key(&metadata.namespace, &metadata.name));
+        key.ok_or("it has no name")
+    };
     with_keys(settings, O::RESOURCE.plural, Layout::Plain, key, convert, columns)
 }
 
-/// `key` gives an object's key, if it has one.
+/// `key` gives an object's key, or says why it has none.
 pub fn with_keys<O: Slim, M: Stored>(
     settings: &Settings,
     name: &str,
     layout: Layout,
-    key: fn(&O) -> Option<String>,
+    key: fn(&O) -> Result<String, &'static str>,
     convert: fn(&O, Metadata) -> M,
     columns: Columns,
 ) -> Reflector {
@@ -47,20 +52,25 @@ pub fn with_keys<O: Slim, M: Stored>(
     let convert = move |object: &dyn std::any::Any| {
         let (object, mut converted) = (downcast::<O>(object)?, Converted::default());
         let source = object.metadata().ok_or("it has no metadata")?;
-        if let Some(key) = key(object) {
-            converted.entries.push((key, encoding.encode(&convert(object, metadata(source, &allowed)))?));
+        match key(object) {
+            Ok(key) => {
+                converted.entries.push((key, encoding.encode(&convert(object, metadata(source, &allowed)))?.into()))
+            }
+            Err(rule) => converted.no_key = Some(NoKey::Rule(rule)),
         }
         Ok(converted)
     };
     Reflector {
         name: format!("v1/{name}"),
         resources: vec![Resource::all(Target::BuiltIn(O::RESOURCE))],
-        new_index: per_object(layout, convert),
+        new_index: per_object(layout.into(), convert),
         prefix: settings.home.objects(name),
         layout,
         home: settings.home.clone(),
         markers: Some(settings.home.status(name)),
         owners: None,
+        sharer: None,
+        on_error: OnError::Keep,
         prefix_kind: PrefixKind::BuiltIn,
         cleans_up_nodes: false,
         contiv_stats: None,
@@ -68,6 +78,7 @@ pub fn with_keys<O: Slim, M: Stored>(
         canonical: None,
         show: |value| serde_json::to_value(messages::decode::<M>(value)?).map_err(|error| error.to_string()),
         columns,
+        wide_columns: &[LABELS],
     }
 }
 

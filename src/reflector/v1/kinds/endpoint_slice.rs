@@ -3,7 +3,7 @@ use crate::messages::v1::endpoint_slice::{AddressType, Endpoint};
 use crate::messages::v1::{EndpointSlice, Metadata};
 use crate::reflector::definition::Reflector;
 use crate::reflector::v1::addresses::ip;
-use crate::reflector::v1::define::reflector;
+use crate::reflector::v1::define::{LABELS, reflector};
 use crate::reflector::v1::values::{endpoint_port, pick, target};
 use crate::source::{BuiltIn, Slim, slim};
 
@@ -16,8 +16,14 @@ impl Slim for slim::EndpointSlice {
 }
 
 pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
-    let columns = &[("SERVICE", "service"), ("PORTS", "ports.port"), ("ENDPOINTS", "endpoints.addresses")];
-    vec![reflector(settings, slice, columns).on_by_default()]
+    let columns = &[
+        ("SERVICE", "service"),
+        ("PORTS", "ports.port"),
+        ("READY", "endpoints.?ready.addresses"),
+        ("NOT-READY", "endpoints.!ready.addresses"),
+    ];
+    let wide = &[("NODE", "endpoints.node"), ("ZONE", "endpoints.zone"), LABELS];
+    vec![reflector(settings, slice, columns).on_by_default().with_wide_columns(wide)]
 }
 
 fn slice(slice: &slim::EndpointSlice, metadata: Metadata) -> EndpointSlice {

@@ -3,7 +3,7 @@ use crate::messages::v1::Endpoints;
 use crate::messages::v1::endpoints::{Address, Subset};
 use crate::reflector::definition::Reflector;
 use crate::reflector::v1::addresses::ip;
-use crate::reflector::v1::define::reflector;
+use crate::reflector::v1::define::{LABELS, reflector};
 use crate::reflector::v1::values::{endpoint_port, target};
 use crate::source::{BuiltIn, Slim, slim};
 
@@ -20,7 +20,12 @@ pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
         metadata: Some(metadata),
         subsets: endpoints.subsets.iter().cloned().map(subset).collect(),
     };
-    vec![reflector(settings, endpoints, &[("PORTS", "subsets.ports.port"), ("ADDRESSES", "subsets.addresses.ip")])]
+    let columns = &[
+        ("PORTS", "subsets.ports.port"),
+        ("READY", "subsets.addresses.?ready.ip"),
+        ("NOT-READY", "subsets.addresses.!ready.ip"),
+    ];
+    vec![reflector(settings, endpoints, columns).with_wide_columns(&[("NODE", "subsets.addresses.node"), LABELS])]
 }
 
 fn subset(subset: slim::endpoints::Subset) -> Subset {

@@ -1,7 +1,7 @@
 use crate::config::Settings;
 use crate::messages::v1::Namespace;
 use crate::reflector::definition::Reflector;
-use crate::reflector::v1::define::reflector;
+use crate::reflector::v1::define::{LABELS, reflector};
 use crate::source::{BuiltIn, Slim, slim};
 
 impl Slim for slim::Namespace {
@@ -14,5 +14,5 @@ impl Slim for slim::Namespace {
 
 pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
     let namespace = |_: &slim::Namespace, metadata| Namespace { metadata: Some(metadata) };
-    vec![reflector(settings, namespace, &[("LABELS", "metadata.labels")]).on_by_default()]
+    vec![reflector(settings, namespace, &[LABELS]).on_by_default().with_wide_columns(&[])]
 }

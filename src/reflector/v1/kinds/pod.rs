@@ -5,7 +5,7 @@ use crate::messages::v1::{Metadata, Pod};
 use crate::reflector::definition::{Columns, Reflector};
 use crate::reflector::fields::part;
 use crate::reflector::v1::addresses::ip;
-use crate::reflector::v1::define::{reflector, with_keys};
+use crate::reflector::v1::define::{LABELS, reflector, with_keys};
 use crate::reflector::v1::values::{all_or_first, is_ready, pick, protocol};
 use crate::source::{BuiltIn, Slim, slim};
 
@@ -22,10 +22,13 @@ impl Slim for slim::Pod {
 pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
     let key = |pod: &slim::Pod| {
         let (node, metadata) = (&part(&pod.spec).node_name, part(&pod.metadata));
-        (!node.is_empty()).then(|| Layout::key_by_node(node, &metadata.namespace, &metadata.name))
+        (!node.is_empty())
+            .then(|| Layout::key_by_node(node, &metadata.namespace, &metadata.name))
+            .ok_or("it is on no node yet")
     };
     let by_node = with_keys(settings, PODS_BY_NODE, Layout::ByNode, key, pod, COLUMNS);
-    vec![reflector(settings, pod, COLUMNS).on_by_default(), by_node]
+    let wide = &[("HOST-IPS", "hostIps"), ("PORTS", "ports.port"), LABELS];
+    vec![reflector(settings, pod, COLUMNS).on_by_default().with_wide_columns(wide), by_node.with_wide_columns(wide)]
 }
 
 fn pod(pod: &slim::Pod, metadata: Metadata) -> Pod {

@@ -6,7 +6,7 @@ use crate::messages::v1::{Metadata, Service};
 use crate::reflector::definition::Reflector;
 use crate::reflector::fields::{affinity_seconds, part};
 use crate::reflector::v1::addresses::{cidr, ip};
-use crate::reflector::v1::define::reflector;
+use crate::reflector::v1::define::{LABELS, reflector};
 use crate::reflector::v1::values::{all_or_first, pick, protocol};
 use crate::source::{BuiltIn, Slim, slim};
 
@@ -39,7 +39,11 @@ impl Slim for slim::Service {
 
 pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
     let columns = &[("TYPE", "type"), ("CLUSTER-IPS", "clusterIps"), ("PORTS", "ports.port")];
-    vec![reflector(settings, service, columns).on_by_default()]
+    vec![reflector(settings, service, columns).on_by_default().with_wide_columns(&[
+        ("NODE-PORTS", "ports.nodePort"),
+        ("EXTERNAL-IPS", "externalIps"),
+        LABELS,
+    ])]
 }
 
 fn service(service: &slim::Service, metadata: Metadata) -> Service {

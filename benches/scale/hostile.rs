@@ -1,0 +1,127 @@
+//! What objects that are made to be costly can do to other kinds, to memory and to the lease.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use harness::objects::namespaced;
+use harness::reqwest::Method;
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use crate::cluster::Cluster;
+use crate::custom::install;
+use crate::landings::Landings;
+use crate::outcome::Outcome;
+use crate::report::Figure;
+use crate::target::Expected;
+use crate::trial::{Program, Trial};
+
+const CONFIG: &str = r#"
+custom:
+  - {name: probes, resource: configmaps, prefix: /probes/, entries: "object.?data.orValue({})", field-selector: metadata.namespace=default}
+  - name: sites
+    resource: sites.example.com
+    prefix: /sites/
+    filter: >-
+      !has(object.spec.unique) || object.spec.hosts.all(a, object.spec.hosts.exists_one(b, a == b))
+    entries: >-
+      object.spec.hosts.map(host, {
+        string(host): has(object.spec.copied) ? object.spec : object.spec.?text.orValue("").replace("a", string(host))
+      })
+"#;
+const ROUNDS: usize = 40;
+const PAUSE: Duration = Duration::from_millis(10);
+
+/// Over the limit on work, on the result, on memory while it is evaluated, and on memory while it is read.
+fn specs() -> [Value; 4] {
+    let nested: Vec<_> = (0..150_000).map(|_| json!([[[]]])).collect();
+    [
+        json!({"hosts": hosts(5000), "unique": true}),
+        json!({"hosts": hosts(5000), "copied": true}),
+        json!({"hosts": hosts(5000), "text": "a".repeat(20_000)}),
+        json!({"hosts": nested}),
+    ]
+}
+
+fn hosts(count: usize) -> Vec<String> {
+    (0..count).map(|index| format!("host-{index}.example.com")).collect()
+}
+
+fn site(name: &str, spec: &Value) -> Value {
+    namespaced("example.com/v1", "Site", "default", name, json!({"spec": spec}))
+}
+
+pub async fn measure(cluster: &Cluster, program: &Program) -> Outcome<Vec<Figure>> {
+    let kube = &cluster.api.admin;
+    install(cluster, "sites", "Site").await;
+    kube.send(Method::DELETE, "/apis/example.com/v1/namespaces/default/sites", None).await?;
+    let (trial, _) = Trial::sync(cluster, program, Some(CONFIG), Expected::contiv(cluster.shape)).await?;
+    let (ksr, landings) = (&trial.process, trial.rest().await?);
+    let (before, is_over) = (ksr.resident_mib(), Cell::new(false));
+    let wait_until = async |reported: usize, keys: usize| {
+        while ksr.reflector("custom/sites").await["not_stored"] != reported
+            || trial.target.store.count("/sites/").await != keys
+        {
+            sleep(10 * PAUSE).await;
+        }
+    };
+    let attack = async {
+        let specs = specs();
+        for number in 0..ROUNDS * specs.len() {
+            kube.create(&site(&format!("costly-{number}"), &specs[number % specs.len()])).await;
+        }
+        // The most that one object may have stored.
+        let largest = site("largest", &json!({"hosts": hosts(20_000)}));
+        kube.create(&largest).await;
+        wait_until(ROUNDS * specs.len(), 20_000).await;
+        kube.delete(&largest).await;
+        wait_until(ROUNDS * specs.len(), 0).await;
+        // A list brings them all at once.
+        let errors = r#"ksr_errors_total{reflector="custom/sites",stage="convert"}"#;
+        let failed_again = ksr.metric(errors).await + (ROUNDS * specs.len()) as f64;
+        ksr.request(Method::POST, "/debug/resync").await;
+        while ksr.metric(errors).await < failed_again {
+            sleep(10 * PAUSE).await;
+        }
+        is_over.set(true);
+        Ok(())
+    };
+    let work = async {
+        tokio::try_join!(attack, slowest_pod(cluster, &landings, &is_over), slowest_probe(cluster, &trial, &is_over))
+    };
+    let ((), pod, probe) = trial.run(work).await?;
+    Ok(vec![
+        Figure::millis("Beside costly objects, the slowest change to a pod", pod),
+        Figure::millis("Beside costly objects, the slowest change to another custom resource", probe),
+        Figure::mib("Beside costly objects, the rise in memory", ksr.peak_mib() - before),
+        Figure::count("Beside costly objects, leases lost", ksr.log().matches("leading").count() - 1),
+    ])
+}
+
+async fn slowest_pod(cluster: &Cluster, landings: &Landings, is_over: &Cell<bool>) -> Outcome<Duration> {
+    let mut slowest = Duration::ZERO;
+    while !is_over.get() {
+        let change = cluster.changes.make(0).await?;
+        slowest = slowest.max(landings.of(&change).await?.saturating_duration_since(change.written));
+        sleep(PAUSE).await;
+    }
+    Ok(slowest)
+}
+
+async fn slowest_probe(cluster: &Cluster, trial: &Trial, is_over: &Cell<bool>) -> Outcome<Duration> {
+    let probe = namespaced("v1", "ConfigMap", "default", &format!("probe-{}", trial.process.id()), json!({}));
+    let (mut slowest, mut serial) = (Duration::ZERO, 0);
+    cluster.api.admin.create(&probe).await;
+    while !is_over.get() {
+        serial += 1;
+        cluster.api.admin.patch(&probe, json!({"data": {"serial": serial.to_string()}})).await;
+        let written = Instant::now();
+        while trial.target.store.json("/probes/serial").await != serial {
+            sleep(PAUSE / 2).await;
+        }
+        slowest = slowest.max(written.elapsed());
+        sleep(5 * PAUSE).await;
+    }
+    cluster.api.admin.delete(&probe).await;
+    Ok(slowest)
+}

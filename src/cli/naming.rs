@@ -1,0 +1,64 @@
+//! Finds the reflectors that a word on the command line stands for.
+
+use std::rc::Rc;
+
+use anyhow::{Error, Result, anyhow, ensure};
+
+use crate::config::{Schema, Settings};
+use crate::reflector::{Reflector, every_built_in};
+use crate::source::Target;
+use crate::spelling::suggestion;
+
+/// Takes `pod/web-0` apart, and leaves `v1/pods` whole.
+pub fn split_name(
+    reflectors: &[Rc<Reflector>],
+    resource: &str,
+    name: Option<&str>,
+) -> Result<(String, Option<String>)> {
+    match resource.split_once('/').filter(|_| reflectors.iter().all(|reflector| reflector.name != resource)) {
+        Some((resource, given)) => {
+            ensure!(name.is_none(), "give the name once: `{resource}/{given}` or `{resource} {given}`");
+            Ok((resource.to_lowercase(), Some(given.to_owned())))
+        }
+        None => Ok((resource.to_lowercase(), name.map(str::to_owned))),
+    }
+}
+
+/// Those that have this name, or read the resource that has it.
+pub fn matching(settings: &Settings, reflectors: &[Rc<Reflector>], word: &str) -> Vec<Rc<Reflector>> {
+    let word = word.to_lowercase();
+    let has_alias = |target: &Target| matches!(target, Target::BuiltIn(kind) if kind.aliases.contains(&&*word));
+    let built_in = every_built_in(Schema::V1, settings).into_iter().find(|reflector| has_alias(reflector.target()));
+    let resource = built_in.map_or_else(|| word.clone(), |reflector| reflector.target().to_string());
+    let (name, group) = resource.split_once('.').map_or((&*resource, None), |(name, group)| (name, Some(group)));
+    let is_meant = |reflector: &&Rc<Reflector>| {
+        let target = reflector.target();
+        let reads_it = is_plural_of(target.plural(), name) && group.is_none_or(|group| group == target.group());
+        reads_it || reflector.name == word || reflector.short_name() == word
+    };
+    reflectors.iter().filter(is_meant).cloned().collect()
+}
+
+/// All of them if there are no words.
+pub fn choose(settings: &Settings, reflectors: &[Rc<Reflector>], words: &[String]) -> Result<Vec<Rc<Reflector>>> {
+    let mut names = Vec::new();
+    for word in words.iter().flat_map(|words| words.split(',')) {
+        let found = matching(settings, reflectors, word);
+        ensure!(!found.is_empty(), unknown(reflectors, word));
+        names.extend(found.iter().map(|reflector| reflector.name.clone()));
+    }
+    Ok(reflectors.iter().filter(|reflector| words.is_empty() || names.contains(&reflector.name)).cloned().collect())
+}
+
+pub fn unknown(reflectors: &[Rc<Reflector>], word: &str) -> Error {
+    let mut known: Vec<_> = reflectors.iter().map(|reflector| reflector.short_name()).collect();
+    known.sort_unstable();
+    known.dedup();
+    anyhow!("no reflector of these settings is called {word:?}; {}", suggestion(word, &known))
+}
+
+/// By the rules of English, which nearly every resource follows. A plural is also its own.
+pub fn is_plural_of(plural: &str, name: &str) -> bool {
+    let is_regular = plural.strip_prefix(name).is_some_and(|ending| ["", "s", "es"].contains(&ending));
+    is_regular || name.strip_suffix('y').is_some_and(|stem| plural.strip_suffix("ies") == Some(stem))
+}

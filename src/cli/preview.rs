@@ -1,0 +1,141 @@
+//! `ksr preview`: the keys and values that the settings give, for a file's objects or the cluster's.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::answer::Answer;
+use super::manifest::{self, Manifest};
+use super::naming;
+use super::output::{self, Output, Table};
+use super::survey::Survey;
+use crate::config::{Schema, Settings};
+use crate::engine::Reflections;
+use crate::reflector::{Reflector, every_built_in};
+use crate::source::{Event, Target};
+
+#[derive(Args)]
+pub struct Request {
+    /// Only these, such as pods, svc, v1/pods, or a custom reflector's name [default: all]
+    #[arg(value_name = "RESOURCE")]
+    only: Vec<String>,
+    /// Take the objects from this YAML or JSON file, and use no server; - is standard input
+    #[arg(short, long = "filename", alias = "file", value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// For the objects in a file that name none; '' for a kind that has no namespaces [default: default]
+    #[arg(short, long, requires = "files")]
+    namespace: Option<String>,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+struct Entry {
+    reflector: String,
+    key: String,
+    value: Value,
+}
+
+#[derive(Serialize)]
+struct Problem {
+    reflector: String,
+    /// `not_stored` or `conflict`.
+    kind: &'static str,
+    object: String,
+    reason: String,
+}
+
+pub async fn preview(settings: &Settings, reflectors: &[Rc<Reflector>], request: Request) -> Result<Answer> {
+    let reflectors = naming::choose(settings, reflectors, &request.only)?;
+    let reflections = match request.files[..] {
+        [] => Survey::new(settings, &reflectors).await?.finish(),
+        _ => reflect_files(settings, &reflectors, &request)?,
+    };
+    let (mut entries, mut problems) = (Vec::new(), Vec::new());
+    for reflection in &reflections.all {
+        let Reflector { name, show, .. } = &*reflection.reflector;
+        for (key, value) in reflection.objects.all_wanted() {
+            let value = show(value).map_err(anyhow::Error::msg)?;
+            entries.push(Entry { reflector: name.clone(), key: reflection.full_key(key), value });
+        }
+        let problem = |kind, (object, reason)| Problem { reflector: name.clone(), kind, object, reason };
+        problems.extend(reflection.not_stored().map(|found| problem("not_stored", found)));
+        problems
+            .extend(reflection.conflicts().iter().map(|key| problem("conflict", reflection.describe_conflict(key))));
+        if reflection.is_waiting() {
+            output::note(&format!("{name}: the cluster does not serve {}", reflection.reflector.target()));
+        }
+    }
+    entries.sort_by(|a, b| (&a.key, &a.reflector).cmp(&(&b.key, &b.reflector)));
+    let answer = problems.iter().all(|problem| problem.kind == "conflict").into();
+    if request.output.is_json() {
+        output::json(&json!({"items": entries, "problems": problems}))?;
+        return Ok(answer);
+    }
+    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    match entries[..] {
+        [] => output::note("No object gives a key."),
+        _ => Table::default()
+            .print(&["KEY", "VALUE"], entries.iter().map(|entry| vec![entry.key.clone(), text(&entry.value)]))?,
+    }
+    for Problem { reflector, object, reason, .. } in problems {
+        output::note(&format!("{reflector}: {object}: {reason}"));
+    }
+    Ok(answer)
+}
+
+fn reflect_files(settings: &Settings, reflectors: &[Rc<Reflector>], request: &Request) -> Result<Reflections> {
+    let mut manifests = Vec::new();
+    for path in &request.files {
+        manifests.extend(manifest::read(path).with_context(|| path.display().to_string())?);
+    }
+    let mut notes = BTreeSet::new();
+    manifests.retain(|manifest| {
+        let is_read = reflectors.iter().any(|reflector| manifest.is_of(reflector.target()));
+        notes.extend((!is_read).then(|| format!("No reflector of these settings reads the kind {}.", manifest.kind)));
+        is_read
+    });
+    notes.extend(fill_in_namespaces(settings, &mut manifests, request.namespace.as_deref()));
+
+    let mut reflections = Reflections::new(reflectors, settings.encoding);
+    let mut is_selected = vec![false; manifests.len()];
+    for (input, selection) in reflections.selections().to_vec().iter().enumerate() {
+        reflections.hear(input, &Event::Init(0));
+        for (manifest, is_selected) in manifests.iter().zip(&mut is_selected) {
+            if manifest.is_in(selection).with_context(|| settings.origin())? {
+                reflections.hear(input, &Event::InitApply(manifest.item(&selection.target)));
+                *is_selected = true;
+            }
+        }
+        reflections.hear(input, &Event::InitDone);
+    }
+    for (manifest, _) in manifests.iter().zip(is_selected).filter(|(_, is_selected)| !is_selected) {
+        notes.insert(format!("{} {} is left out by `namespaces` or a selector.", manifest.kind, manifest.id()));
+    }
+    notes.iter().for_each(|note| output::note(note));
+    Ok(reflections)
+}
+
+/// Gives a note if that was a guess: with no server, only the built-in kinds are known to have namespaces or not.
+fn fill_in_namespaces(settings: &Settings, manifests: &mut [Manifest], given: Option<&str>) -> Option<String> {
+    let (built_in, mut note) = (every_built_in(Schema::V1, settings), None);
+    for manifest in manifests.iter_mut().filter(|manifest| manifest.namespace().is_empty() && given != Some("")) {
+        match built_in.iter().map(Reflector::target).find(|target| manifest.is_of(target)) {
+            Some(Target::BuiltIn(kind)) if !kind.namespaced => continue,
+            None if given.is_none() => {
+                note = Some(format!(
+                    "Taking a {} to be in the namespace default. If the kind has none, pass -n ''.",
+                    manifest.kind
+                ));
+            }
+            _ => {}
+        }
+        manifest.set_namespace(given.unwrap_or("default"));
+    }
+    note
+}

@@ -1,0 +1,72 @@
+//! Fills the ledgers as `ksr run` would, for the commands that write nothing.
+
+use std::rc::Rc;
+
+use anyhow::{Result, bail};
+
+use super::output::Progress;
+use crate::config::Settings;
+use crate::engine::{Feeds, Folder, Reflection, Reflections};
+use crate::etcd::{self, Connection, Observation};
+use crate::reflector::Reflector;
+use crate::source::{Api, Identity, Source};
+
+pub struct Survey {
+    feeds: Feeds,
+    pub reflections: Reflections,
+    pub progress: Progress,
+}
+
+impl Survey {
+    /// Lists the cluster.
+    pub async fn new(settings: &Settings, reflectors: &[Rc<Reflector>]) -> Result<Self> {
+        let reflections = Reflections::new(reflectors, settings.encoding);
+        let inputs = reflections.selections().len();
+        let api = Rc::new(Api::new(settings.kubernetes.clone(), inputs).await?);
+        let identity = Identity::read(&api).await?;
+        let feeds = Feeds::start(&Source::new(api, identity, inputs), &reflections);
+        let mut survey = Self { feeds, reflections, progress: Progress::new() };
+        survey.follow(|reflection| reflection.is_listed() || reflection.is_waiting()).await?;
+        Ok(survey)
+    }
+
+    /// Takes in the cluster's events until every reflector is `done`.
+    pub async fn follow(&mut self, done: impl Fn(&Reflection) -> bool) -> Result<()> {
+        while !self.reflections.all.iter().all(&done) {
+            self.feeds.wait().await;
+            self.feeds.drain().for_each(|(input, event)| self.reflections.hear(input, &event));
+            self.reflections.relists.drain(..).for_each(|input| self.feeds.relist(input));
+            self.reflections.review();
+            let (all, inputs) = (&self.reflections.all, self.reflections.inputs());
+            for reflection in all {
+                if let Some(failure) = reflection.source_failure(inputs) {
+                    bail!("{}: {failure}", reflection.reflector.name);
+                }
+            }
+            let objects = || all.iter().map(|reflection| reflection.object_count(inputs)).sum::<usize>();
+            self.progress.show(|| format!("reading the cluster: {} objects", objects()));
+        }
+        Ok(())
+    }
+
+    /// Gives the revision that it was read at.
+    pub async fn read_store(&mut self, connection: &Connection) -> Result<i64> {
+        let (mut revision, mut read) = (0, 0);
+        for (id, prefix) in self.reflections.folders().into_iter().filter(|(id, _)| id.folder != Folder::Markers) {
+            let mut observe = async |observation| {
+                if let Observation::Keys(keys) = &observation {
+                    read += keys.len();
+                    self.progress.show(|| format!("reading etcd: {read} keys"));
+                }
+                self.reflections.observe(id, &observation);
+            };
+            revision = etcd::read(connection, &prefix, revision, &mut observe).await?;
+        }
+        self.reflections.review();
+        Ok(revision)
+    }
+
+    pub fn finish(self) -> Reflections {
+        self.reflections
+    }
+}

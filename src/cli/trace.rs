@@ -1,0 +1,114 @@
+//! Follows one object from the API server through one reflector, as far as its keys.
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::config::{OnError, Settings};
+use crate::keyspace::{Key, Value, object_id};
+use crate::reflector::{Changes, Giver, NoKey, ObjectName, Reflector};
+use crate::source::{Api, Failure, Item, Scope, Served, list_once, resolve};
+
+/// Why an object has no key.
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    Off,
+    NotServed,
+    Namespace,
+    NotInCluster,
+    Selector,
+    Filter,
+    NoEntries,
+    Error,
+}
+
+pub struct Trace {
+    /// `namespace/name`, or `name`.
+    pub id: String,
+    /// With the reason in words.
+    pub keys: Result<Vec<(Key, Value)>, (Reason, String)>,
+}
+
+pub async fn trace(
+    settings: &Settings,
+    api: &Api,
+    reflector: &Reflector,
+    namespace: &str,
+    name: &str,
+) -> Result<Trace> {
+    let served = match resolve(api, reflector.target()).await {
+        Err(failure @ Failure::NotServed(_)) => {
+            return Ok(Trace { id: object_id(namespace, name), keys: Err((Reason::NotServed, failure.to_string())) });
+        }
+        outcome => outcome?,
+    };
+    let namespace = if served.namespaced { namespace } else { "" };
+    let item = find(api, &served, reflector, namespace, name).await?;
+    Ok(Trace { id: object_id(namespace, name), keys: item.and_then(|item| convert(settings, reflector, &item)) })
+}
+
+/// The server applies each selector, as it does for ksr, and no permission is needed but `list`.
+async fn find(
+    api: &Api,
+    served: &Served,
+    reflector: &Reflector,
+    namespace: &str,
+    name: &str,
+) -> Result<Result<Item, (Reason, String)>> {
+    let scopes = &reflector.resources[0].scopes;
+    let Scope { excluded_namespaces, label_selector, field_selector, .. } = &scopes[0];
+    let place = if served.target.is_namespaces() { name } else { namespace }.to_owned();
+    if excluded_namespaces.contains(&place) {
+        return Ok(Err((Reason::Namespace, format!("the namespace {place} is in `namespaces.exclude`"))));
+    }
+    if served.follows_namespaces()
+        && !scopes.iter().any(|scope| scope.namespace.as_ref().is_none_or(|included| *included == place))
+    {
+        return Ok(Err((Reason::Namespace, format!("the namespace {place} is not in `namespaces.include`"))));
+    }
+    let escaped = name.replace('\\', "\\\\").replace(',', "\\,").replace('=', "\\=");
+    let namespace = Some(namespace.to_owned()).filter(|namespace| !namespace.is_empty());
+    let by_name = Scope { namespace, field_selector: format!("metadata.name={escaped}"), ..Scope::default() };
+    let look = async |scope: &Scope| {
+        list_once(api, served, scope).await.map(|items| items.into_iter().find(|item| item.name == name))
+    };
+    let Some(item) = look(&by_name).await? else {
+        let place = by_name.namespace.map(|namespace| format!(" in the namespace {namespace}")).unwrap_or_default();
+        return Ok(Err((Reason::NotInCluster, format!("it is not in the cluster{place}"))));
+    };
+    let with_labels = Scope { label_selector: label_selector.clone(), ..by_name.clone() };
+    let with_fields =
+        Scope { field_selector: format!("{},{field_selector}", by_name.field_selector), ..by_name.clone() };
+    for (setting, selector, scope) in
+        [("label-selector", label_selector, with_labels), ("field-selector", field_selector, with_fields)]
+    {
+        if !selector.is_empty() && look(&scope).await?.is_none() {
+            return Ok(Err((Reason::Selector, format!("it does not match the {setting} `{selector}`"))));
+        }
+    }
+    Ok(Ok(item))
+}
+
+fn convert(settings: &Settings, reflector: &Reflector, item: &Item) -> Result<Vec<(Key, Value)>, (Reason, String)> {
+    let giver = Giver { created: item.created, name: ObjectName { resource: 0, id: item.id().into() } };
+    let mut changes = Changes::default();
+    let outcome = match &item.object {
+        Ok(object) => (reflector.new_index)().apply(&giver, object.as_ref(), &mut changes),
+        Err(why) => Err(format!("it cannot be decoded: {why}")),
+    };
+    match (outcome, changes.no_key) {
+        (Err(why), _) if reflector.on_error == OnError::Keep => {
+            Err((Reason::Error, format!("{why} (any last good keys stay)")))
+        }
+        (Err(why), _) => Err((Reason::Error, why)),
+        (_, Some(NoKey::Filter)) => {
+            let entry = settings.custom.iter().find(|entry| entry.name == reflector.short_name());
+            let filter: Vec<_> =
+                entry.iter().flat_map(|entry| &entry.filter).flat_map(|filter| filter.lines()).map(str::trim).collect();
+            Err((Reason::Filter, format!("the filter `{}` is false for it", filter.join(" "))))
+        }
+        (_, Some(NoKey::NoEntries)) => Err((Reason::NoEntries, "`entries` gives no key for it".to_owned())),
+        (_, Some(NoKey::Rule(rule))) => Err((Reason::NoEntries, rule.to_owned())),
+        (_, None) => Ok(changes.values.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()),
+    }
+}

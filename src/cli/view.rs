@@ -1,0 +1,195 @@
+//! What `ksr get` and `ksr watch` share: which keys are asked for, as with kubectl, and how each is shown.
+
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+use clap::{Args, ValueEnum};
+use serde_json::{Value, json};
+
+use super::columns::{self, LABELS, NODE};
+use super::naming;
+use crate::config::Settings;
+use crate::keyspace::Layout;
+use crate::reflector::{Columns, Reflector};
+use crate::selector::LabelSelector;
+use crate::source::Target;
+
+#[derive(Args)]
+pub struct Query {
+    /// Such as pods, svc, pod/web-0, or a custom reflector's name
+    resource: String,
+    /// One object's name; for a reflector with `entries`, the start of a key
+    pub name: Option<String>,
+    /// The namespace
+    #[arg(short, long, default_value = "default")]
+    namespace: String,
+    /// Look in all namespaces
+    #[arg(short = 'A', long)]
+    all_namespaces: bool,
+    /// Only objects with these labels, such as app=web
+    #[arg(short = 'l', long)]
+    selector: Option<LabelSelector>,
+    /// Only what is on this node
+    #[arg(long)]
+    node: Option<String>,
+    /// The form of the output
+    #[arg(short, long, default_value = "table", value_name = "FORMAT")]
+    pub output: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Format {
+    Table,
+    Wide,
+    Json,
+    Yaml,
+    Name,
+}
+
+pub struct View {
+    pub reflector: Rc<Reflector>,
+    pub query: Query,
+}
+
+pub struct Item {
+    pub key: String,
+    pub namespace: String,
+    pub name: String,
+    /// `None` once deleted.
+    pub value: Option<Result<Value, String>>,
+}
+
+impl View {
+    pub fn new(settings: &Settings, reflectors: &[Rc<Reflector>], mut query: Query) -> Result<Self> {
+        (query.resource, query.name) = naming::split_name(reflectors, &query.resource, query.name.as_deref())?;
+        let found = naming::matching(settings, reflectors, &query.resource);
+        // Where both schemas are written, v1 comes later and wins.
+        let by_name = found.iter().rfind(|each| each.short_name() == query.resource || each.name == query.resource);
+        let is_main =
+            |each: &&Rc<Reflector>| matches!(each.target(), Target::BuiltIn(kind) if kind.plural == each.short_name());
+        let reflector = by_name.or_else(|| found.iter().rfind(is_main)).or(found.first());
+        let view =
+            Self { reflector: reflector.ok_or_else(|| naming::unknown(reflectors, &query.resource))?.clone(), query };
+        for (is_given, flag, heading) in
+            [(view.query.selector.is_some(), "-l", LABELS), (view.query.node.is_some(), "--node", NODE)]
+        {
+            if is_given {
+                let (name, what) = (&view.reflector.name, heading.to_lowercase());
+                view.path_of(heading)
+                    .with_context(|| format!("{flag}: the values of {name} have no {what}; leave it out"))?;
+            }
+        }
+        Ok(view)
+    }
+
+    fn path_of(&self, heading: &str) -> Option<&'static str> {
+        let mut all = self.reflector.columns.iter().chain(self.reflector.wide_columns);
+        all.find(|(other, _)| *other == heading).map(|(_, path)| *path)
+    }
+
+    fn columns(&self) -> impl Iterator<Item = (&'static str, &'static str)> {
+        let wide: Columns = if self.query.output == Format::Wide { self.reflector.wide_columns } else { &[] };
+        self.reflector.columns.iter().chain(wide).copied()
+    }
+
+    fn is_selected(&self, value: &Result<Value, String>) -> bool {
+        let value = value.as_ref().unwrap_or(&Value::Null);
+        let path = |heading| self.path_of(heading).unwrap_or_default();
+        self.query.selector.as_ref().is_none_or(|selector| selector.matches(&columns::labels(value, path(LABELS))))
+            && self
+                .query
+                .node
+                .as_ref()
+                .is_none_or(|node| columns::find(value, path(NODE)).iter().any(|found| *found == node))
+    }
+
+    /// As `-o name` has it.
+    pub fn name(&self, item: &Item) -> String {
+        format!("{}/{}", self.reflector.short_name(), item.name)
+    }
+
+    /// The keys of an expression, and of objects without a namespace, say nothing of one.
+    fn has_namespaces(&self) -> bool {
+        let is_cluster_scoped = matches!(self.reflector.target(), Target::BuiltIn(kind) if !kind.namespaced);
+        self.reflector.layout != Layout::Free && !is_cluster_scoped
+    }
+
+    fn shows_namespaces(&self) -> bool {
+        self.query.all_namespaces && self.has_namespaces()
+    }
+
+    /// As little of the key space as holds the answer.
+    pub fn prefix(&self) -> String {
+        let one_namespace =
+            matches!(self.reflector.target(), Target::BuiltIn(kind) if kind.namespaced) && !self.query.all_namespaces;
+        match self.reflector.layout {
+            Layout::Plain if one_namespace => format!("{}{}/", self.reflector.prefix, self.query.namespace),
+            _ => self.reflector.prefix.clone(),
+        }
+    }
+
+    /// `None` for one that is not asked for.
+    pub fn item(&self, key: &[u8], value: Option<&[u8]>) -> Option<Item> {
+        let key = String::from_utf8_lossy(key).into_owned();
+        let (namespace, name) = self.reflector.layout.split(key.strip_prefix(&self.reflector.prefix)?);
+        let is_named = |asked: &String| {
+            if self.reflector.layout == Layout::Free { name.starts_with(asked) } else { name == asked }
+        };
+        let in_namespace = namespace.is_empty() || self.query.all_namespaces || namespace == self.query.namespace;
+        if !in_namespace || !self.query.name.as_ref().is_none_or(is_named) {
+            return None;
+        }
+        let value = value.map(self.reflector.show);
+        value.as_ref().is_none_or(|value| self.is_selected(value)).then(|| Item {
+            namespace: namespace.to_owned(),
+            name: name.to_owned(),
+            value,
+            key: key.clone(),
+        })
+    }
+
+    pub fn nothing_found(&self, all_keys: i64) -> String {
+        match all_keys {
+            0 => format!(
+                "There are no keys under {}. Are --schema and --cluster those of the reflector?",
+                self.reflector.prefix
+            ),
+            keys if self.query.all_namespaces || !self.has_namespaces() => format!("None of the {keys} keys matches."),
+            keys => format!("None of the {keys} keys matches in namespace {}; -A looks in all.", self.query.namespace),
+        }
+    }
+
+    pub fn headings(&self) -> Vec<&'static str> {
+        let name = if self.reflector.layout == Layout::Free { "KEY" } else { "NAME" };
+        let names = self.shows_namespaces().then_some("NAMESPACE").into_iter().chain([name]);
+        names.chain(self.columns().map(|(heading, _)| heading)).collect()
+    }
+
+    pub fn row(&self, item: &Item) -> Vec<String> {
+        let mut row: Vec<_> = self.shows_namespaces().then(|| item.namespace.clone()).into_iter().collect();
+        row.push(item.name.clone());
+        match &item.value {
+            Some(Ok(value)) => {
+                let cells = self.columns().map(|column| columns::cell(value, column));
+                row.extend(
+                    cells.map(|cell| if self.query.output == Format::Wide { cell } else { columns::shorten(cell) }),
+                );
+            }
+            Some(Err(why)) => row.push(format!("undecodable: {why}")),
+            None => {}
+        }
+        row
+    }
+}
+
+impl Item {
+    pub fn to_json(&self) -> Value {
+        let mut json = json!({"key": self.key, "namespace": self.namespace, "name": self.name});
+        match &self.value {
+            Some(Ok(value)) => json["value"] = value.clone(),
+            Some(Err(why)) => json["error"] = why.as_str().into(),
+            None => {}
+        }
+        json
+    }
+}

@@ -1,0 +1,66 @@
+//! Takes one reflector out of a shared prefix, as it would itself if all its objects went.
+
+use std::collections::BTreeSet;
+
+use crate::etcd::{Connection, Error, Premise, Span};
+use crate::keyspace::{owner_record, split_owner_record};
+use crate::sharing::Sharer;
+
+/// Each has two premises and up to two deletes.
+const KEYS_PER_TRANSACTION: usize = 60;
+
+/// What lets go of one key.
+pub struct Step {
+    premises: Vec<Premise>,
+    spans: Vec<Span>,
+    /// No other sharer has it or takes it over.
+    pub deletes_key: bool,
+}
+
+pub async fn plan(connection: &Connection, sharer: &Sharer) -> Result<Vec<Step>, Error> {
+    let (all, _) = connection.read_all(&sharer.folder).await?;
+    let records: BTreeSet<&[u8]> = all.iter().map(|kv| &kv.key()[sharer.folder.len()..]).collect();
+    let bids = records.iter().filter_map(|record| Some((split_owner_record(str::from_utf8(record).ok()?)?, *record)));
+    let mut own: Vec<_> = bids.filter(|((_, owner), _)| owner.starts_with(&sharer.signature)).collect();
+    own.dedup_by_key(|((key, _), _)| *key);
+
+    let mut steps = Vec::new();
+    for ((key, _), record) in own {
+        let start = owner_record(key, "");
+        let bids = records.range(start.as_bytes()..).copied().take_while(|record| record.starts_with(start.as_bytes()));
+        let mut spans = vec![Span::Prefix(format!("{}{}", sharer.folder, sharer.own_bids(key)))];
+        steps.push(match sharer.rival(key, bids).filter(|rival| rival.is_heir(|record| records.contains(record))) {
+            Some(heir) => Step { premises: sharer.has_heir(heir), spans, deletes_key: false },
+            None => {
+                spans.push(Span::Key(format!("{}{key}", sharer.prefix)));
+                Step {
+                    premises: vec![sharer.is_not_outranked(key), sharer.has_record(record)],
+                    spans,
+                    deletes_key: true,
+                }
+            }
+        });
+    }
+    Ok(steps)
+}
+
+/// Gives false if `is_stopped` ceases to hold.
+pub async fn withdraw(connection: &Connection, sharer: &Sharer, is_stopped: &Premise) -> Result<bool, Error> {
+    let mut batch = KEYS_PER_TRANSACTION;
+    // Another sharer's write can fail a transaction, and then the next plan has its keys again.
+    while connection.delete_if(std::slice::from_ref(is_stopped), &[]).await? {
+        let steps = plan(connection, sharer).await?;
+        if steps.is_empty() {
+            return Ok(true);
+        }
+        for steps in steps.chunks(batch) {
+            let premises: Vec<_> = steps.iter().flat_map(|step| &step.premises).chain([is_stopped]).cloned().collect();
+            let spans: Vec<_> = steps.iter().flat_map(|step| &step.spans).cloned().collect();
+            match connection.delete_if(&premises, &spans).await {
+                Err(Error::TooManyOperations) if steps.len() > 1 => batch = steps.len() / 2,
+                outcome => _ = outcome?,
+            }
+        }
+    }
+    Ok(false)
+}

@@ -1,0 +1,92 @@
+//! Applies the rule in `sharing.rs` to what a reflector knows of the common folder of records.
+
+use crate::etcd::Premise;
+use crate::keyspace::{Key, owner_record};
+use crate::ledger::{Change, Ledger, Stage, Verdict};
+use crate::reflector::{PrefixKind, Reflector};
+use crate::sharing::{Rival, Sharer};
+
+pub struct Bids<'a> {
+    sharer: &'a Sharer,
+    adopts: bool,
+    records: &'a Ledger,
+}
+
+/// Who has a key, where that is not this reflector.
+pub enum Holder<'a> {
+    Rival(Rival<'a>),
+    /// No sharer has bid for it, so it is another writer's.
+    Outsider,
+}
+
+impl<'a> Bids<'a> {
+    /// `None` for a reflector that has its prefix to itself.
+    pub fn of(reflector: &'a Reflector, records: Option<&'a Ledger>) -> Option<Self> {
+        let adopts = reflector.prefix_kind == PrefixKind::Custom { adopt: true };
+        Some(Self { sharer: reflector.sharer.as_ref()?, adopts, records: records? })
+    }
+
+    /// For a key that is wanted, and needs this change.
+    pub fn holder(&self, key: &str, change: Change) -> Option<Holder<'a>> {
+        match self.rival(key) {
+            Some(rival) => rival.outranks.then_some(Holder::Rival(rival)),
+            None => (change == Change::Update && !self.adopts && !self.has_own(key)).then_some(Holder::Outsider),
+        }
+    }
+
+    pub fn has_own(&self, key: &str) -> bool {
+        self.own(key).next().is_some()
+    }
+
+    /// The other sharer that has the key, or will have it when this one lets go.
+    pub fn heir(&self, key: &str) -> Option<Rival<'a>> {
+        self.rival(key).filter(|rival| rival.is_heir(|record| self.records.is_stored(record)))
+    }
+
+    /// On the removal of one of its own bids.
+    pub fn withdrawal(&self, key: &str, record: &[u8], objects: &Ledger) -> Verdict {
+        match objects.stage(key.as_bytes()) {
+            _ if self.lasting_own(key, record).is_some() => Verdict::Write,
+            _ if self.rival(key).is_some_and(|rival| rival.outranks) => Verdict::Write,
+            Some(Stage::Held) => Verdict::Hold,
+            // Another of its objects gives the key, and its bid is on the way.
+            _ if objects.wanted(key.as_bytes()).is_some() && objects.is_stored(key.as_bytes()) => Verdict::Block,
+            _ if !objects.is_stored(key.as_bytes()) || self.heir(key).is_some() => Verdict::Write,
+            _ => Verdict::Block,
+        }
+    }
+
+    pub fn premises_of_write(&self, key: &str) -> Vec<Premise> {
+        let own = self.lasting_own(key, b"").or_else(|| self.own(key).next());
+        // With none, the premise fails, and the key is judged again.
+        let own = own.map_or_else(|| self.sharer.own_bids(key).into_bytes(), |record| record.to_vec());
+        vec![self.sharer.is_not_outranked(key), self.sharer.has_record(&own)]
+    }
+
+    /// No key is ever left without a bid.
+    pub fn premises_of_withdrawal(&self, key: &str, record: &[u8]) -> Vec<Premise> {
+        match (self.lasting_own(key, record), self.heir(key)) {
+            (Some(own), _) => vec![self.sharer.has_record(own)],
+            (None, Some(heir)) => self.sharer.has_heir(heir),
+            (None, None) => vec![Premise::Absent([&self.sharer.prefix, key].concat().into())],
+        }
+    }
+
+    fn rival(&self, key: &str) -> Option<Rival<'a>> {
+        self.sharer.rival(key, self.stored(owner_record(key, "")).map(|record| &**record))
+    }
+
+    fn own(&self, key: &str) -> impl Iterator<Item = &'a Key> + use<'a> {
+        self.stored(self.sharer.own_bids(key))
+    }
+
+    /// One that is not on its way out.
+    fn lasting_own(&self, key: &str, except: &[u8]) -> Option<&'a Key> {
+        self.own(key).find(|record| ***record != *except && !self.records.is_pending(record))
+    }
+
+    fn stored(&self, start: String) -> impl Iterator<Item = &'a Key> + use<'a> {
+        let records = self.records;
+        records.keys_under(start).filter(|record| records.is_stored(record))
+    }
+}

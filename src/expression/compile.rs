@@ -1,0 +1,202 @@
+//! Parses an expression, and turns the parser's tree into ours.
+
+use cel::IdedExpr;
+use cel::common::ast::{CallExpr, ComprehensionExpr, EntryExpr, Expr, LiteralValue, operators};
+
+use super::budget::{Budget, Outcome};
+use super::evaluate::Evaluator;
+use super::library::{self, Function};
+use super::operators::Operator;
+use super::pattern::Pattern;
+use super::tree::{Access, Element, Loop, Node};
+use super::value::Value;
+
+/// The parser's name for the item of a loop that only binds a variable.
+const NO_ITEM: &str = "#unused";
+/// Before a dot, these name a function and not a value.
+const NAMESPACES: [&str; 6] = ["base64", "dns", "lists", "math", "optional", "strings"];
+
+pub struct Program(Node);
+
+impl Program {
+    pub fn compile(source: &str, variables: &[&str]) -> Result<Self, String> {
+        let parsed = library::ENV.compile(source).map_err(|errors| match errors.errors.first() {
+            Some(error) => format!("line {}, column {}: {}; mend the CEL", error.pos.0, error.pos.1, error.msg),
+            None => "it is not CEL".to_owned(),
+        })?;
+        let mut compiler = Compiler { scope: variables.iter().map(|name| (*name).to_owned()).collect() };
+        compiler.node(parsed.expression()).map(Self)
+    }
+
+    /// `variables` are the values of those that it was compiled with.
+    pub fn run<'a>(&'a self, variables: &[Value<'a>], budget: &'a Budget) -> Outcome<Value<'a>> {
+        let outcome = Evaluator::new(variables, budget).evaluate(&self.0);
+        budget.check().and(outcome)
+    }
+}
+
+struct Compiler {
+    scope: Vec<String>,
+}
+
+type Compiled<T> = Result<T, String>;
+
+impl Compiler {
+    fn node(&mut self, expr: &IdedExpr) -> Compiled<Node> {
+        Ok(match &expr.expr {
+            Expr::Literal(literal) => Node::Literal(literal.clone()),
+            Expr::Ident(name) => self.variable(name).map_or_else(|| left_to_library(expr), Node::Variable),
+            // Such as the type google.protobuf.Timestamp.
+            Expr::Select(_) if self.is_undeclared(expr) => left_to_library(expr),
+            Expr::Select(select) => Node::Access(
+                if select.test { Access::Test } else { Access::Required },
+                self.boxed(&select.operand)?,
+                Box::new(Node::Literal(LiteralValue::String(select.field.clone().into()))),
+            ),
+            Expr::List(list) => {
+                let mut elements = Vec::new();
+                for (index, element) in list.elements.iter().enumerate() {
+                    elements.push(self.element(element, list.optional_indices.contains(&index))?);
+                }
+                Node::List(elements)
+            }
+            Expr::Map(map) => {
+                let mut entries = Vec::new();
+                for entry in &map.entries {
+                    let EntryExpr::MapEntry(entry) = &entry.expr else { return Err(unsupported()) };
+                    entries.push((self.node(&entry.key)?, self.element(&entry.value, entry.optional)?));
+                }
+                Node::Map(entries)
+            }
+            Expr::Call(call) => self.call(call)?,
+            Expr::Comprehension(comprehension) => self.comprehension(comprehension)?,
+            // No message type is known, so this fails before it looks at a field.
+            Expr::Struct(_) => left_to_library(expr),
+            Expr::Unspecified => return Err(unsupported()),
+        })
+    }
+
+    fn call(&mut self, call: &CallExpr) -> Compiled<Node> {
+        let namespace = match call.target.as_deref().map(|target| &target.expr) {
+            Some(Expr::Ident(name)) if self.variable(name).is_none() => Some(name.as_str()),
+            _ => None,
+        };
+        if (namespace, call.func_name.as_str()) == (Some("cel"), "bind") {
+            let [IdedExpr { expr: Expr::Ident(name), .. }, value, body] = &call.args[..] else {
+                return Err("write cel.bind(name, value, expression), with a plain name".to_owned());
+            };
+            return self.bind(name, value, body);
+        }
+        let (name, receiver) = match namespace.filter(|namespace| NAMESPACES.contains(namespace)) {
+            Some(namespace) => (format!("{namespace}.{}", call.func_name), None),
+            None => (call.func_name.clone(), call.target.as_deref()),
+        };
+        let arguments: Vec<_> = receiver.into_iter().chain(&call.args).collect();
+        Ok(match (name.as_str(), &arguments[..]) {
+            (operators::CONDITIONAL, [test, then, otherwise]) => {
+                Node::If { test: self.boxed(test)?, then: self.boxed(then)?, otherwise: self.boxed(otherwise)? }
+            }
+            (operators::LOGICAL_AND | operators::LOGICAL_OR, [left, right]) => Node::Logic {
+                deciding: name == operators::LOGICAL_OR,
+                sides: Box::new([self.node(left)?, self.node(right)?]),
+            },
+            (operators::INDEX, [of, index]) => Node::Access(Access::Required, self.boxed(of)?, self.boxed(index)?),
+            (operators::OPT_INDEX | operators::OPT_SELECT, [of, index]) => {
+                Node::Access(Access::Optional, self.boxed(of)?, self.boxed(index)?)
+            }
+            ("or" | "orValue", [optional, fallback]) => Node::Fallback {
+                optional: self.boxed(optional)?,
+                fallback: self.boxed(fallback)?,
+                unwraps: name == "orValue",
+            },
+            ("matches", [text, pattern]) => {
+                let compiled = match &pattern.expr {
+                    Expr::Literal(LiteralValue::String(source)) => Pattern::of_operator(source.inner()).map(Box::new),
+                    _ => None,
+                };
+                Node::Matches { text: self.boxed(text)?, pattern: self.boxed(pattern)?, compiled }
+            }
+            _ => Node::Call(
+                Operator::named(&name),
+                Function::call(&name, receiver.is_some(), arguments.len()),
+                arguments.iter().map(|argument| self.node(argument)).collect::<Compiled<_>>()?,
+            ),
+        })
+    }
+
+    /// The parser expands each macro to a fold. Its step shows which macro it was.
+    fn comprehension(&mut self, fold: &ComprehensionExpr) -> Compiled<Node> {
+        if fold.iter_var == NO_ITEM {
+            return self.bind(&fold.accu_var, &fold.accu_init, &fold.result);
+        }
+        let range = self.boxed(&fold.iter_range)?;
+        self.scope.push(fold.iter_var.clone());
+        let (test, step) = match as_call(&fold.loop_step) {
+            Some((operators::CONDITIONAL, [test, step, _])) => (Some(self.node(test)?), step),
+            _ => (None, &fold.loop_step),
+        };
+        let body = match (as_call(step), test) {
+            (Some((operators::LOGICAL_AND, [_, test])), None) => {
+                Loop::Quantify { deciding: false, test: self.node(test)? }
+            }
+            (Some((operators::LOGICAL_OR, [_, test])), None) => {
+                Loop::Quantify { deciding: true, test: self.node(test)? }
+            }
+            (Some((operators::ADD, [_, added])), test) => match (&added.expr, test) {
+                (Expr::List(list), test) if list.elements.len() == 1 => {
+                    Loop::Collect { test, item: self.node(&list.elements[0])? }
+                }
+                (Expr::Literal(_), Some(test)) => Loop::ExistsOne(test),
+                _ => return Err(unsupported()),
+            },
+            _ => return Err(unsupported()),
+        };
+        self.scope.pop();
+        Ok(Node::Loop(range, Box::new(body)))
+    }
+
+    fn bind(&mut self, name: &str, value: &IdedExpr, body: &IdedExpr) -> Compiled<Node> {
+        let value = self.boxed(value)?;
+        self.scope.push(name.to_owned());
+        let body = self.boxed(body)?;
+        self.scope.pop();
+        Ok(Node::Bind { value, body })
+    }
+
+    fn boxed(&mut self, expr: &IdedExpr) -> Compiled<Box<Node>> {
+        self.node(expr).map(Box::new)
+    }
+
+    fn element(&mut self, expr: &IdedExpr, is_optional: bool) -> Compiled<Element> {
+        Ok(Element { node: self.node(expr)?, is_optional })
+    }
+
+    /// A leading dot asks for the outermost variable of that name.
+    fn variable(&self, name: &str) -> Option<usize> {
+        match name.strip_prefix('.') {
+            Some(name) => self.scope.iter().position(|known| known == name),
+            None => self.scope.iter().rposition(|known| known == name),
+        }
+    }
+
+    /// Whether it is a dotted name that starts with no variable.
+    fn is_undeclared(&self, expr: &IdedExpr) -> bool {
+        match &expr.expr {
+            Expr::Ident(name) => self.variable(name).is_none(),
+            Expr::Select(select) => self.is_undeclared(&select.operand),
+            _ => false,
+        }
+    }
+}
+
+fn left_to_library(expr: &IdedExpr) -> Node {
+    Node::Call(None, Function::constant(expr), Vec::new())
+}
+
+fn as_call(expr: &IdedExpr) -> Option<(&str, &[IdedExpr])> {
+    if let Expr::Call(call) = &expr.expr { Some((&call.func_name, &call.args)) } else { None }
+}
+
+fn unsupported() -> String {
+    "it has a construct that ksr cannot evaluate; write it another way".to_owned()
+}

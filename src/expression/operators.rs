@@ -1,0 +1,198 @@
+//! The operators and functions that are common, or whose cost cannot be known before they run.
+
+use std::cmp::Ordering;
+use std::net::IpAddr;
+
+use cel::common::ast::operators;
+
+use super::budget::{Budget, Fault, Outcome};
+use super::value::{Held, Value};
+
+/// A search within text can be this many times slower than a copy.
+const SEARCH_COST: usize = 4;
+
+#[derive(Clone, Copy)]
+pub enum Operator {
+    Not,
+    Equals,
+    NotEquals,
+    Compare(fn(Ordering) -> bool),
+    Add,
+    In,
+    Size,
+    StartsWith,
+    EndsWith,
+    Contains,
+    Flatten,
+    Distinct,
+    Some,
+    None,
+    HasValue,
+    Unwrap,
+    ReverseName,
+}
+
+impl Operator {
+    pub fn named(name: &str) -> Option<Self> {
+        Some(match name {
+            operators::LOGICAL_NOT => Self::Not,
+            operators::EQUALS => Self::Equals,
+            operators::NOT_EQUALS => Self::NotEquals,
+            operators::LESS => Self::Compare(Ordering::is_lt),
+            operators::LESS_EQUALS => Self::Compare(Ordering::is_le),
+            operators::GREATER => Self::Compare(Ordering::is_gt),
+            operators::GREATER_EQUALS => Self::Compare(Ordering::is_ge),
+            operators::ADD => Self::Add,
+            operators::IN => Self::In,
+            "size" => Self::Size,
+            "startsWith" => Self::StartsWith,
+            "endsWith" => Self::EndsWith,
+            "contains" => Self::Contains,
+            "flatten" => Self::Flatten,
+            "distinct" => Self::Distinct,
+            "optional.of" => Self::Some,
+            "optional.none" => Self::None,
+            "hasValue" => Self::HasValue,
+            "value" => Self::Unwrap,
+            "dns.reverseName" => Self::ReverseName,
+            _ => return None,
+        })
+    }
+
+    /// `None` for arguments that it leaves to the library, which includes those of the wrong type.
+    pub fn apply<'a>(self, arguments: &[Value<'a>], budget: &'a Budget) -> Outcome<Option<Value<'a>>> {
+        use Value::{Bool, Int, List, Map, Optional};
+        Ok(Some(match (self, arguments) {
+            (Self::Not, [Bool(value)]) => Bool(!value),
+            (Self::Equals, [one, other]) => Bool(equals(one, other, budget)?),
+            (Self::NotEquals, [one, other]) => Bool(!equals(one, other, budget)?),
+            (Self::Compare(holds), [Int(one), Int(other)]) => Bool(holds(one.cmp(other))),
+            (Self::Add, [Int(one), Int(other)]) => return Ok(one.checked_add(*other).map(Int)),
+            (Self::Add, [List(_), List(_)]) => flatten(arguments, 1, budget)?,
+            (Self::In, [item, List(items)]) => Bool(contains(items, item, budget)?),
+            (Self::In, [key, map @ Map(_)]) if key.key().is_some() => Bool(map.get(key, budget)?.is_some()),
+            (Self::Size, [List(items)]) => Int(items.len() as i64),
+            (Self::Size, [Map(entries)]) => Int(entries.len() as i64),
+            (Self::Flatten, [List(items)]) => flatten(items, 1, budget)?,
+            (Self::Flatten, [List(items), Int(depth @ 0..)]) => flatten(items, *depth, budget)?,
+            (Self::Distinct, [List(items)]) => distinct(items, budget)?,
+            (Self::Some, [value]) => Value::optional(budget, Some(value.clone()))?,
+            (Self::None, []) => Optional(None),
+            (Self::HasValue, [Optional(inner)]) => Bool(inner.is_some()),
+            (Self::Unwrap, [Optional(Some(inner))]) => (***inner).clone(),
+            (Self::ReverseName, [address]) => reverse_name(address, budget)?,
+            (Self::Size, [value]) => {
+                let Some(text) = value.text() else { return Ok(None) };
+                budget.scan(text.len())?;
+                Int(text.chars().count() as i64)
+            }
+            (_, [one, other]) => {
+                let (Some(one), Some(other)) = (one.text(), other.text()) else { return Ok(None) };
+                return self.apply_to_text(one, other, budget);
+            }
+            _ => return Ok(None),
+        }))
+    }
+
+    fn apply_to_text<'a>(self, one: &str, other: &str, budget: &'a Budget) -> Outcome<Option<Value<'a>>> {
+        budget.scan(one.len().min(other.len()))?;
+        Ok(Some(match self {
+            Self::Add => Value::joined(budget, &[one, other])?,
+            Self::Compare(holds) => Value::Bool(holds(one.cmp(other))),
+            Self::StartsWith => Value::Bool(one.starts_with(other)),
+            Self::EndsWith => Value::Bool(one.ends_with(other)),
+            Self::Contains => {
+                budget.scan((one.len() + other.len()) * SEARCH_COST)?;
+                Value::Bool(one.contains(other))
+            }
+            _ => return Ok(None),
+        }))
+    }
+}
+
+fn equals(one: &Value, other: &Value, budget: &Budget) -> Outcome<bool> {
+    use Value::{Bytes, Double, Int, List, Map, Null, Opaque, Optional, UInt};
+    budget.spend(1)?;
+    Ok(match (one, other) {
+        (Null, Null) | (Optional(None), Optional(None)) => true,
+        (Double(one), Double(other)) => one == other,
+        (Double(one), Int(other)) | (Int(other), Double(one)) => *one == *other as f64,
+        (Double(one), UInt(other)) | (UInt(other), Double(one)) => *one == *other as f64,
+        (Bytes(one), Bytes(other)) => budget.scan(one.len()).map(|()| ***one == ***other)?,
+        (Optional(Some(one)), Optional(Some(other))) => equals(one, other, budget)?,
+        (Opaque(one), Opaque(other)) => one.equals(&****other),
+        (List(one), List(other)) if one.len() == other.len() => all_equal(one.iter().zip(other.iter()), budget)?,
+        (Map(one), Map(other)) if one.len() == other.len() => {
+            let pairs = one.iter().zip(other.iter()).flat_map(|(one, other)| [(&one.0, &other.0), (&one.1, &other.1)]);
+            all_equal(pairs, budget)?
+        }
+        _ => {
+            if let Some(text) = one.text().filter(|text| text.len() > 32) {
+                budget.scan(text.len().min(other.text().map_or(0, str::len)))?;
+            }
+            one.key().is_some_and(|key| Some(key) == other.key())
+        }
+    })
+}
+
+fn all_equal<'v, 'a: 'v, 'b: 'v>(
+    pairs: impl Iterator<Item = (&'v Value<'a>, &'v Value<'b>)>,
+    budget: &Budget,
+) -> Outcome<bool> {
+    for (one, other) in pairs {
+        if !equals(one, other, budget)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn contains(items: &[Value], wanted: &Value, budget: &Budget) -> Outcome<bool> {
+    for item in items {
+        if equals(item, wanted, budget)? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+fn distinct<'a>(items: &[Value<'a>], budget: &'a Budget) -> Outcome<Value<'a>> {
+    let mut unique = Held::empty(budget)?;
+    for item in items {
+        if !contains(&unique, item, budget)? {
+            unique.push(item.clone())?;
+        }
+    }
+    Ok(unique.into_list())
+}
+
+fn flatten<'a>(items: &[Value<'a>], depth: i64, budget: &'a Budget) -> Outcome<Value<'a>> {
+    fn add<'a>(items: &[Value<'a>], depth: i64, flat: &mut Held<'a, Vec<Value<'a>>>, budget: &Budget) -> Outcome<()> {
+        budget.spend(1)?;
+        items.iter().try_for_each(|item| match item {
+            Value::List(inner) if depth > 0 => add(inner, depth - 1, flat, budget),
+            _ => flat.push(item.clone()),
+        })
+    }
+    let mut flat = Held::empty(budget)?;
+    add(items, depth, &mut flat, budget)?;
+    Ok(flat.into_list())
+}
+
+/// The name that a PTR query for the address asks about.
+fn reverse_name<'a>(address: &Value, budget: &'a Budget) -> Outcome<Value<'a>> {
+    let text = address.text().unwrap_or(address.type_name());
+    budget.scan(text.len() + 1000)?;
+    let name = match text.parse() {
+        Ok(IpAddr::V4(address)) => {
+            let [a, b, c, d] = address.octets();
+            format!("{d}.{c}.{b}.{a}.in-addr.arpa")
+        }
+        Ok(IpAddr::V6(address)) => {
+            let digits = format!("{:032x}", address.to_bits());
+            digits.chars().rev().flat_map(|digit| [digit, '.']).chain("ip6.arpa".chars()).collect()
+        }
+        Err(_) => return Err(Fault::new(format_args!("dns.reverseName needs an IP address, and got {text}"))),
+    };
+    Value::joined(budget, &[&name])
+}

@@ -1,0 +1,178 @@
+//! Runs a custom entry's expressions on one object, and holds their result to its limits.
+
+use std::any::Any;
+use std::collections::{BTreeMap, HashSet};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+
+use super::fields::downcast;
+use super::index::NoKey;
+use super::per_object::Converted;
+use crate::config::CustomEntry;
+use crate::expression::{Budget, Fault, Program, Size, Value, read_object, write_json};
+use crate::keyspace::{self, Layout};
+use crate::source::{Converter, Json};
+
+const MAX_KEYS: usize = 20_000;
+const MAX_KEY_BYTES: usize = 1024;
+/// Within etcd's default limit on a request, and above a full ConfigMap in base64.
+const MAX_VALUE_BYTES: usize = 1500 << 10;
+const MAX_RESULT_BYTES: usize = 8 << 20;
+/// A result stays in memory, so a small object must not have a large one.
+const MAX_GROWTH: usize = 100;
+const FREE_BYTES: usize = 64 << 10;
+/// What a key counts for in that limit, beside its text.
+const BYTES_PER_KEY: usize = 256;
+
+pub struct Shaper {
+    name: String,
+    cluster: String,
+    filter: Option<Program>,
+    entries: Option<Program>,
+    /// CEL's errors can quote the object.
+    hides_errors: bool,
+}
+
+/// What each shaper that reads an input has made of one object.
+struct Shaped(Vec<(Arc<Shaper>, Result<Converted, String>)>);
+
+/// Lets the shapers do their work before the engine gets an object.
+pub fn converter(shapers: Vec<Arc<Shaper>>) -> Converter {
+    Arc::new(move |json| {
+        let results: Vec<_> = shapers.iter().map(|shaper| (shaper.clone(), shaper.shape(json))).collect();
+        let entries = results.iter().flat_map(|(_, result)| result).flat_map(|converted| &converted.entries);
+        let bytes = entries.map(|(key, value)| BYTES_PER_KEY + key.len() + value.len()).sum();
+        (Box::new(Shaped(results)), bytes)
+    })
+}
+
+impl Shaper {
+    pub fn new(entry: &CustomEntry, cluster: &str, hides_errors: bool) -> Result<Self> {
+        let compile = |field, source: &Option<String>| {
+            let program = source.as_ref().map(|source| Program::compile(source, &["object", "cluster"]));
+            program.transpose().map_err(|why| anyhow!("{field}: {why}"))
+        };
+        let (filter, entries) = (compile("filter", &entry.filter)?, compile("entries", &entry.entries)?);
+        Ok(Self { name: entry.name.clone(), cluster: cluster.to_owned(), filter, entries, hides_errors })
+    }
+
+    /// Picks its own result from an object that has been through [`converter`], or else works it out.
+    pub fn result(&self, object: &dyn Any) -> Result<Converted, String> {
+        let mut results = object.downcast_ref().into_iter().flat_map(|Shaped(results)| results);
+        match results.find(|(shaper, _)| shaper.name == self.name) {
+            Some((_, result)) => result.clone(),
+            None => self.shape(downcast(object)?),
+        }
+    }
+
+    fn shape(&self, json: &Json) -> Result<Converted, String> {
+        // CEL's library runs on text that anyone who can create an object chooses.
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.evaluate(json, &Budget::default())));
+        match outcome.unwrap_or_else(|_| Err(Fault::new("a CEL function failed on it"))) {
+            Err(_) if self.hides_errors => Err("it cannot be converted; why is hidden for a Secret".to_owned()),
+            outcome => outcome.map_err(|Fault(why)| why),
+        }
+    }
+
+    fn evaluate(&self, json: &Json, budget: &Budget) -> Result<Converted, Fault> {
+        let object = read_object(&json.bytes, &json.api_version, &json.kind, budget)?;
+        let variables = [object.clone(), Value::Str(&self.cluster)];
+        let in_field = |field| move |Fault(why)| Fault(format!("{field}: {why}"));
+        match self
+            .filter
+            .as_ref()
+            .map(|filter| filter.run(&variables, budget))
+            .transpose()
+            .map_err(in_field("filter"))?
+        {
+            None | Some(Value::Bool(true)) => {}
+            Some(Value::Bool(false)) => return Ok(Converted { no_key: Some(NoKey::Filter), ..Converted::default() }),
+            Some(other) => return Err(Fault(format!("filter gave a {}, not true or false", other.type_name()))),
+        }
+        let Some(entries) = &self.entries else {
+            let metadata = object.get(&Value::Str("metadata"), budget)?.unwrap_or(&Value::Null);
+            let text = |field| Ok(metadata.get(&Value::Str(field), budget)?.and_then(Value::text).unwrap_or_default());
+            let key = Layout::Plain.key(text("namespace")?, text("name")?).unwrap_or_default();
+            return encode(BTreeMap::from([(&*key, &object)]), &object, budget);
+        };
+        let result = entries.run(&variables, budget).map_err(in_field("entries"))?;
+        encode(merge(&result, budget)?, &object, budget)
+    }
+}
+
+/// A map, or a list of maps of which the later wins.
+fn merge<'v, 'a>(result: &'v Value<'a>, budget: &Budget) -> Result<BTreeMap<&'v str, &'v Value<'a>>, Fault> {
+    let mut all = BTreeMap::new();
+    for map in if let Value::List(maps) = result { maps } else { std::slice::from_ref(result) } {
+        let Value::Map(map) = map else { return Err(Fault(format!("entries gave a {}, not a map", map.type_name()))) };
+        for (key, value) in map.iter() {
+            let key = key.text().ok_or_else(|| Fault::new("entries gave a key that is not a string"))?;
+            budget.spend(10 + key.len() / 4)?;
+            check_key(key).map_err(|why| bad_key(key, &why))?;
+            all.insert(key, value);
+            if all.len() > MAX_KEYS {
+                return Err(Fault(format!("entries gave too many keys; the limit is {MAX_KEYS}")));
+            }
+        }
+    }
+    Ok(all)
+}
+
+fn encode(entries: BTreeMap<&str, &Value>, object: &Value, budget: &Budget) -> Result<Converted, Fault> {
+    let mut converted = Converted { no_key: entries.is_empty().then_some(NoKey::NoEntries), ..Converted::default() };
+    // Equal values share their memory.
+    let (mut values, mut total, mut kept) = (HashSet::<keyspace::Value>::new(), 0, 0);
+    for (key, value) in entries {
+        check_key(key).map_err(|why| bad_key(key, &why))?;
+        let bytes: Option<keyspace::Value> = match value.printed() {
+            Some(text) => (text.len() <= MAX_VALUE_BYTES).then(|| text.as_bytes().into()),
+            None => write_json(value, MAX_VALUE_BYTES, budget)?.map(Into::into),
+        };
+        let bytes = bytes
+            .ok_or_else(|| Fault(format!("the value of {key:?} is too large; the limit is {MAX_VALUE_BYTES} bytes")))?;
+        total += key.len() + bytes.len();
+        if total > MAX_RESULT_BYTES {
+            return Err(Fault(format!(
+                "its keys and values are too large together; the limit is {} MiB",
+                MAX_RESULT_BYTES >> 20
+            )));
+        }
+        let bytes = values.get(&bytes).cloned().unwrap_or_else(|| {
+            kept += bytes.len();
+            values.insert(bytes.clone());
+            bytes
+        });
+        kept += BYTES_PER_KEY + key.len();
+        converted.entries.push((key.to_owned(), bytes));
+    }
+    if kept > FREE_BYTES {
+        // Not the length of its JSON, which differs between a list and a watch.
+        let mut size = Size::default();
+        object.measure(&mut size, budget)?;
+        if kept > FREE_BYTES + MAX_GROWTH * (size.bytes + 2 * size.values) {
+            return Err(Fault(format!(
+                "its keys and values are too large for it; the limit is {MAX_GROWTH} times its own size"
+            )));
+        }
+    }
+    Ok(converted)
+}
+
+fn bad_key(key: &str, why: &str) -> Fault {
+    Fault(format!("the key {:?} {why}", &key[..key.floor_char_boundary(200)]))
+}
+
+/// etcd takes any bytes, but readers that treat keys as paths could be led out of the prefix.
+pub fn check_key(key: &str) -> Result<(), String> {
+    if key.len() > MAX_KEY_BYTES {
+        Err(format!("is longer than {MAX_KEY_BYTES} bytes"))
+    } else if key.split('/').any(|part| matches!(part, "" | "." | "..")) {
+        Err("has a part that is empty, \".\" or \"..\"".to_owned())
+    } else if key.contains(char::is_control) {
+        Err("has a control character".to_owned())
+    } else {
+        Ok(())
+    }
+}
