@@ -30,6 +30,7 @@ custom:
       })
 "#;
 const ROUNDS: usize = 40;
+const ALIKE: usize = 400;
 const PAUSE: Duration = Duration::from_millis(10);
 
 /// Over the limit on work, on the result, on memory while it is evaluated, and on memory while it is read.
@@ -76,6 +77,12 @@ pub async fn measure(cluster: &Cluster, program: &Program) -> Outcome<Vec<Figure
         wait_until(ROUNDS * specs.len(), 20_000).await;
         kube.delete(&largest).await;
         wait_until(ROUNDS * specs.len(), 0).await;
+        // Many that give the same keys.
+        let alike = |number| site(&format!("alike-{number}"), &json!({"hosts": hosts(50)}));
+        for number in 0..ALIKE {
+            kube.create(&alike(number)).await;
+        }
+        wait_until(ROUNDS * specs.len(), 50).await;
         // A list brings them all at once.
         let errors = r#"ksr_errors_total{reflector="custom/sites",stage="convert"}"#;
         let failed_again = ksr.metric(errors).await + (ROUNDS * specs.len()) as f64;
@@ -83,6 +90,10 @@ pub async fn measure(cluster: &Cluster, program: &Program) -> Outcome<Vec<Figure
         while ksr.metric(errors).await < failed_again {
             sleep(10 * PAUSE).await;
         }
+        for number in 0..ALIKE {
+            kube.delete(&alike(number)).await;
+        }
+        wait_until(ROUNDS * specs.len(), 0).await;
         is_over.set(true);
         Ok(())
     };

@@ -16,7 +16,7 @@ custom:
     prefix: traefik/
     on-error: delete
     label-selector: traefik.example.com/host,kubernetes.io/service-name
-    filter: object.addressType != "FQDN"
+    filter: object.addressType != "FQDN" && object.?ports.orValue([]) != []
     # Each slice of a Service gives the same router, which is no conflict. Traefik wants a number for each
     # server, and no slice knows the others, so the number is the address's text in hexadecimal. A 'p' is 70.
     entries: |

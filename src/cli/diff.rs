@@ -102,7 +102,7 @@ fn differing_keys(survey: &Survey) -> Keys {
     let mut keys = Keys::new();
     for (index, reflection) in survey.reflections.all.iter().enumerate() {
         let pending = Stage::PENDING.into_iter().flat_map(|stage| reflection.objects.keys(stage));
-        keys.extend(pending.chain(reflection.keys_of_outsiders()).map(|key| (index, key.to_vec())));
+        keys.extend(pending.chain(reflection.unserved_keys()).map(|key| (index, key.to_vec())));
     }
     keys
 }

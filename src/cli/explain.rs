@@ -1,5 +1,6 @@
 //! `ksr explain`: for each reflector, the keys of one object and whether etcd has them, or why it has none.
 
+use std::collections::HashSet;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
@@ -127,10 +128,9 @@ async fn compare(
     if keys.iter().any(|key| key.state != State::Stored) {
         find_causes(settings, connection, reflector, &given, &mut keys).await?;
     }
+    let given: HashSet<&[u8]> = given.iter().map(|(key, _)| &**key).collect();
     for key in earlier_keys(connection, reflector, &trace.id).await? {
-        if given.iter().all(|(given, _)| **given != *key.as_bytes())
-            && connection.get(full_key(key.as_bytes())).await?.is_some()
-        {
+        if !given.contains(key.as_bytes()) && connection.get(full_key(key.as_bytes())).await?.is_some() {
             keys.push(KeyState { key: full_key(key.as_bytes()), state: State::LeftOver, detail: String::new() });
         }
     }

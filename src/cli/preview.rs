@@ -72,6 +72,15 @@ pub async fn preview(settings: &Settings, reflectors: &[Rc<Reflector>], request:
         }
     }
     entries.sort_by(|a, b| (&a.key, &a.reflector).cmp(&(&b.key, &b.reflector)));
+    // Of the entries that share a key, the first by name has it.
+    entries.dedup_by(|loser, winner| {
+        if loser.key == winner.key && loser.value != winner.value {
+            let (reflector, object) = (loser.reflector.clone(), loser.key.clone());
+            let reason = format!("it is also given by {}, whose name sorts first", winner.reflector);
+            problems.push(Problem { reflector, kind: "conflict", object, reason });
+        }
+        loser.key == winner.key
+    });
     let answer = problems.iter().all(|problem| problem.kind == "conflict").into();
     if request.output.is_json() {
         output::json(&json!({"items": entries, "problems": problems}))?;

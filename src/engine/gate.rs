@@ -79,7 +79,7 @@ impl Gate<'_> {
         }
         // The record goes first, so that no later leader finds the key without it.
         if let Some(owners) = owners
-            && let Some(winner) = self.index.givers(difference.key).first()
+            && let Some(winner) = self.index.givers(difference.key).next()
             && owners.is_pending(self.reflector.owner_record(difference.key, &winner.name.id).as_bytes())
         {
             return Verdict::Block;
@@ -149,6 +149,6 @@ impl Gate<'_> {
     /// Whether the key may hold the last good value of an object that now fails.
     fn is_kept(&self, key: &[u8], ids: &[String]) -> bool {
         let Some(keeper) = ids.iter().filter_map(|id| self.problems.keeper(id)).min() else { return false };
-        self.index.givers(key).first().is_none_or(|winner| keeper < *winner)
+        self.index.givers(key).next().is_none_or(|winner| keeper < *winner)
     }
 }

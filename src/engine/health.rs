@@ -77,7 +77,7 @@ impl Reflection {
 
     /// The object that gives the key, and the cure.
     pub(super) fn describe_too_large(&self, key: &[u8]) -> (String, String) {
-        let by_index = self.index.givers(key).first().map(|giver| giver.name.id.to_string());
+        let by_index = self.index.givers(key).next().map(|giver| giver.name.id.to_string());
         let by_layout = || self.reflector.layout.object_ids(&String::from_utf8_lossy(key)).pop();
         let bytes = self.objects.wanted(key).map_or(0, <[u8]>::len);
         (
@@ -97,14 +97,18 @@ impl Reflection {
         keys
     }
 
-    /// The keys that it wants, and leaves to a writer that is not among the sharers.
-    pub fn keys_of_outsiders(&self) -> impl Iterator<Item = &Key> {
-        self.yielded.iter().filter(|key| matches!(self.holder(key), Some(Holder::Outsider)))
+    /// The keys that it wants and may not write, and that no other sharer has written either.
+    pub fn unserved_keys(&self) -> impl Iterator<Item = &Key> {
+        self.yielded.iter().filter(|key| match self.holder(key) {
+            Some(Holder::Rival(_)) => !self.objects.is_stored(key),
+            Some(Holder::Outsider) => true,
+            None => false,
+        })
     }
 
     /// Why a key is not meant to hold the value that an object gives it, if it is not.
     pub fn overruled(&self, key: &[u8], value: &[u8]) -> Option<String> {
-        let is_overruled = self.objects.wanted(key) != Some(value) && self.index.givers(key).len() > 1;
+        let is_overruled = self.objects.wanted(key) != Some(value) && self.index.givers(key).nth(1).is_some();
         (is_overruled || self.holder(key).is_some()).then(|| self.describe_conflict(key).1)
     }
 
@@ -115,17 +119,17 @@ impl Reflection {
 
     /// The object that loses a key which several give, and what has happened.
     pub fn describe_conflict(&self, key: &[u8]) -> (String, String) {
-        let givers = self.index.givers(key);
-        if let (Some(holder), Some(giver)) = (self.holder(key), givers.first()) {
+        let givers = || self.index.givers(key);
+        if let (Some(holder), Some(giver)) = (self.holder(key), givers().next()) {
             let why = match holder {
                 Holder::Rival(rival) => format!("is also given by {}, whose name sorts first", rival.describe()),
                 Holder::Outsider => "was put there by another writer; delete it, or set `adopt: true`".to_owned(),
             };
             return (giver.name.id.to_string(), format!("{} {why}", self.full_key(key)));
         }
-        let names: Vec<&str> = givers.iter().take(5).map(|giver| &*giver.name.id).collect();
+        let names: Vec<&str> = givers().take(5).map(|giver| &*giver.name.id).collect();
         (
-            givers.last().map(|giver| giver.name.id.to_string()).unwrap_or_default(),
+            givers().next_back().map(|giver| giver.name.id.to_string()).unwrap_or_default(),
             format!(
                 "{} is given by {}; the first, which is the oldest, has it",
                 self.full_key(key),

@@ -55,6 +55,8 @@ pub struct Reflection {
     awaited: Awaited,
     /// The keys of a shared prefix that were wanted and left to somebody else. Some may be so no longer.
     pub(super) yielded: BTreeSet<Key>,
+    /// The keys of a shared prefix that must be judged again, with their bids.
+    touched: BTreeSet<Key>,
     /// Its resource has been served, to this process or, by the record in etcd, to an earlier one.
     was_ever_served: bool,
     /// Reused for each event.
@@ -79,6 +81,7 @@ impl Reflection {
             may_release_kept: false,
             awaited: Awaited::default(),
             yielded: BTreeSet::new(),
+            touched: BTreeSet::new(),
             was_ever_served: false,
             changes: Changes::default(),
             reflector,
@@ -199,14 +202,14 @@ impl Reflection {
     pub(super) fn unblock(&mut self, folder: Folder, written: &[u8]) {
         let waiting = if folder == Folder::Owners { Some(&self.objects) } else { self.owners.as_ref() };
         if self.reflector.sharer.is_none() && waiting.is_some_and(|ledger| ledger.count(Stage::Blocked) > 0) {
-            self.reconsider_with_records(folder, written, &[Stage::Blocked]);
+            self.reconsider_with_records(key_of(folder, written), &[Stage::Blocked]);
         }
     }
 
     /// In a shared prefix, any news of a key or of a bid for it can change the verdict on both.
     pub(super) fn touch(&mut self, folder: Folder, name: &[u8]) {
         if self.reflector.sharer.is_some() && self.is_read() {
-            self.reconsider_with_records(folder, name, &[Stage::Held, Stage::Kept, Stage::Blocked, Stage::Queued]);
+            self.touched.insert(key_of(folder, name).into());
         }
     }
 
@@ -217,13 +220,8 @@ impl Reflection {
         }
     }
 
-    fn reconsider_with_records(&mut self, folder: Folder, name: &[u8], stages: &[Stage]) {
-        let text = String::from_utf8_lossy(name);
-        let (key, owners) = match (folder, split_owner_record(&text), &mut self.owners) {
-            (Folder::Owners, Some((key, _)), Some(owners)) => (key.as_bytes(), owners),
-            (Folder::Objects, _, Some(owners)) => (name, owners),
-            _ => return,
-        };
+    fn reconsider_with_records(&mut self, key: &[u8], stages: &[Stage]) {
+        let Some(owners) = &mut self.owners else { return };
         self.objects.reconsider_key(key, stages);
         let records: Vec<_> = owners.keys_under(self.reflector.owner_record(key, "")).cloned().collect();
         records.iter().for_each(|record| owners.reconsider_key(record, stages));
@@ -256,6 +254,9 @@ impl Reflection {
 
     /// Brings the overview up to date, and has each new difference judged.
     pub(super) fn review(&mut self, inputs: &[Input]) {
+        for key in std::mem::take(&mut self.touched) {
+            self.reconsider_with_records(&key, &[Stage::Held, Stage::Kept, Stage::Blocked, Stage::Queued]);
+        }
         if std::mem::take(&mut self.is_overview_old) {
             self.overview = self.dependencies.overview(inputs, self.was_ever_served);
             if self.overview.all_current && self.may_release_held.take().is_some() {
@@ -360,6 +361,15 @@ impl Reflection {
     fn reconsider(&mut self, stage: Stage) {
         self.objects.reconsider(stage);
         self.owners.iter_mut().for_each(|owners| owners.reconsider(stage));
+    }
+}
+
+/// The key that an owner record is for, or the key itself. Empty for anything else.
+fn key_of(folder: Folder, name: &[u8]) -> &[u8] {
+    match folder {
+        Folder::Objects => name,
+        Folder::Owners => str::from_utf8(name).ok().and_then(split_owner_record).map_or(b"", |(key, _)| key.as_bytes()),
+        Folder::Markers => b"",
     }
 }
 

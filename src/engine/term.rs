@@ -23,6 +23,7 @@ const LIMITS: BatchLimits = BatchLimits { writes: 128, bytes: 1 << 20 };
 const SHARED_WRITES: usize = 60;
 /// Transactions in flight for one folder.
 const LANES: usize = 4;
+const RETRY_WHEN_OVERTAKEN: Duration = Duration::from_millis(100);
 pub const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(2);
 
 /// One fenced write.
@@ -61,6 +62,8 @@ struct Outlet {
     prefix: String,
     lanes: [Lane; LANES],
     paused_until: Duration,
+    /// How many transactions in a row have failed on a premise.
+    times_overtaken: usize,
     commit_seconds: Histogram,
 }
 
@@ -86,7 +89,14 @@ impl Term {
     ) -> Self {
         let outlet = |(id, prefix): (FolderId, String)| {
             let commit_seconds = commit_seconds.with_label_values(&[&reflections.all[id.reflection].reflector.name]);
-            Outlet { id, prefix, lanes: Default::default(), paused_until: Duration::ZERO, commit_seconds }
+            Outlet {
+                id,
+                prefix,
+                lanes: Default::default(),
+                paused_until: Duration::ZERO,
+                times_overtaken: 0,
+                commit_seconds,
+            }
         };
         // Each resource has a progress key in the transaction.
         let resources = reflections.all.iter().map(|each| each.reflector.resources.len()).max().unwrap_or(0);
@@ -141,6 +151,7 @@ impl Term {
                     reflection.touch(folder, &write.key);
                 }
                 reflection.store_errors[folder as usize] = None;
+                outlet.times_overtaken = 0;
                 count(&mut reflection.counters.writes, counted);
                 counted
                     .iter()
@@ -151,8 +162,14 @@ impl Term {
         };
         outlet.lanes[lane.lane].progress.clear();
         match (&error, &writes[..]) {
-            // What was missed is on its way through the watches.
-            (Error::Overtaken, _) => reflection.ledger(folder).rejected(&writes, Cause::Change),
+            // Another sharer wrote first, or the lead is lost. Either news is on its way through a watch.
+            (Error::Overtaken, _) => {
+                outlet.times_overtaken += 1;
+                if outlet.times_overtaken > LANES {
+                    outlet.paused_until = now + RETRY_WHEN_OVERTAKEN;
+                }
+                reflection.ledger(folder).rejected(&writes, Cause::Change);
+            }
             (Error::Etcd(etcd::Error::TooManyOperations), [_, _, ..]) => {
                 self.limits.writes = self.limits.writes.min(writes.len() / 2);
                 reflection.ledger(folder).rejected(&writes, Cause::Change);

@@ -1,8 +1,8 @@
 //! CEL within a budget, because whoever can create an object chooses what an expression runs on.
 //!
 //! The `cel` crate parses, and has the library of functions. Its interpreter counts nothing and copies
-//! values freely, so the tree is evaluated here. Nothing depends on a clock or on the order of a hash
-//! table, so every replica reaches the same verdict.
+//! values freely, so the tree is evaluated here. No verdict depends on a clock or on the order of a hash
+//! table, so every replica reaches the same one.
 //!
 //! ```text
 //! text ──▶ compile.rs ──▶ tree.rs ──▶ evaluate.rs ──▶ operators.rs, library.rs, pattern.rs

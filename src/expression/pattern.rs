@@ -1,9 +1,12 @@
 //! Regular expressions whose cost is known before they are compiled or run.
 
+use std::convert::Infallible;
+
 use regex_automata::Input;
 use regex_automata::dfa::{Automaton, dense};
 use regex_automata::nfa::thompson::pikevm::PikeVM;
 use regex_automata::nfa::thompson::{self, WhichCaptures};
+use regex_syntax::ast::{self, Ast};
 use regex_syntax::hir::{Hir, HirKind};
 
 use super::budget::{Budget, Fault, Outcome};
@@ -42,7 +45,8 @@ impl Pattern {
     /// One that an expression has worked out.
     pub fn of_object<'a>(source: &str, budget: &'a Budget) -> Outcome<Held<'a, Self>> {
         let _parsing = budget.hold(source.len() * PARSING_BYTES + 4 * MAX_OBJECT_PATTERN_BYTES)?;
-        budget.spend((source.len() + 1) * PARSING_STEPS + folded_classes(source) * CASE_FOLDING_STEPS)?;
+        budget.spend((source.len() + 1) * PARSING_STEPS)?;
+        budget.spend(folded_classes(source) * CASE_FOLDING_STEPS)?;
         let pattern = Self::search(source, MAX_OBJECT_PATTERN_BYTES);
         let bytes = match &pattern {
             Ok(Self::Search { machine, .. }) => machine.get_nfa().memory_usage(),
@@ -92,9 +96,27 @@ fn positions(syntax: &Hir) -> usize {
 
 /// At least as many as the classes whose case the parser may have to fold.
 fn folded_classes(source: &str) -> usize {
-    let sets_flag = |group: &str| group.split([':', ')', '<']).next().is_some_and(|flags| flags.contains('i'));
-    if !source.split("(?").skip(1).any(sets_flag) {
-        return 0;
+    struct IgnoresCase(bool);
+    impl ast::Visitor for IgnoresCase {
+        type Output = bool;
+        type Err = Infallible;
+
+        fn visit_pre(&mut self, part: &Ast) -> Result<(), Infallible> {
+            let flags = match part {
+                Ast::Flags(set) => Some(&set.flags),
+                Ast::Group(group) => group.flags(),
+                _ => None,
+            };
+            self.0 |= flags.is_some_and(|flags| flags.flag_state(ast::Flag::CaseInsensitive) == Some(true));
+            Ok(())
+        }
+
+        fn finish(self) -> Result<bool, Infallible> {
+            Ok(self.0)
+        }
     }
-    ["[", "\\p", "\\P", "&&", "--", "~~"].iter().map(|start| source.matches(start).count()).sum()
+    match ast::parse::Parser::new().parse(source).map(|tree| ast::visit(&tree, IgnoresCase(false))) {
+        Ok(Ok(true)) => ["[", "\\p", "\\P", "&&", "--", "~~"].iter().map(|start| source.matches(start).count()).sum(),
+        _ => 0,
+    }
 }

@@ -141,6 +141,7 @@ fn try_each_way_to_blow_up() {
         "object.text.matches('(a{1,50}){1,50}' + 'b')".to_owned(),
         "'a'.matches(object.text)".to_owned(),
         r"object.hosts.exists(a, a.matches('(?i)\\p{Any}\\p{Any}\\p{Any}' + a))".to_owned(),
+        r"'a'.matches('(?x)( ?i)' + lists.range(20).map(n, '\\p{Any}').join(''))".to_owned(),
         doubled("'a'", "x + x", "x"),
         doubled("1", "[x, x]", "x == x"),
         doubled("[]", "[x, x]", "x.flatten(99)"),

@@ -20,6 +20,8 @@ pub struct Giver {
     pub name: ObjectName,
 }
 
+pub type Givers<'a> = Box<dyn DoubleEndedIterator<Item = &'a Giver> + 'a>;
+
 /// What a change to one object does to the keys.
 #[derive(Default)]
 pub struct Changes {
@@ -61,8 +63,8 @@ pub trait Index {
     fn lose_track(&mut self, giver: &Giver, changes: &mut Changes);
 
     /// The objects that give a key, the winner first, if the key itself does not say.
-    fn givers(&self, _key: &[u8]) -> Vec<Giver> {
-        Vec::new()
+    fn givers(&self, _key: &[u8]) -> Givers<'_> {
+        Box::new(std::iter::empty())
     }
 
     /// The keys that several objects give different values.

@@ -12,6 +12,7 @@ mod custom;
 mod definition;
 mod fields;
 mod index;
+mod offers;
 mod per_object;
 mod registry;
 mod shaper;

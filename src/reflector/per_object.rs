@@ -7,7 +7,8 @@ use std::rc::Rc;
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::index::{Changes, Giver, Index, NoKey, ObjectName};
+use super::index::{Changes, Giver, Givers, Index, NoKey, ObjectName};
+use super::offers::Offers;
 use crate::keyspace::{Key, Layout, Value, split_id};
 
 /// A key, relative to the reflector's prefix, and its value.
@@ -86,34 +87,30 @@ impl Index for ByName {
 /// An object's keys can change with it, and two objects can give the same one.
 struct ByContents {
     convert: Convert,
-    /// Sorted.
-    keys_of: HashMap<ObjectName, SmallVec<[Key; 1]>>,
-    /// Sorted by giver.
-    offers: HashMap<Key, SmallVec<[(Giver, Value); 1]>>,
+    /// When each object was created, and its keys in order.
+    keys_of: HashMap<ObjectName, (i64, SmallVec<[Key; 1]>)>,
+    offers: HashMap<Key, Offers>,
     conflicts: BTreeSet<Key>,
 }
 
 impl ByContents {
-    /// Replaces or withdraws what an object offers for a key.
-    fn offer(&mut self, key: &Key, name: &ObjectName, offer: Option<(Giver, Value)>, changes: &mut Changes) {
+    fn edit_offers(&mut self, key: &Key, changes: &mut Changes, edit: impl FnOnce(&mut Offers)) {
         let offers = self.offers.entry(key.clone()).or_default();
-        offers.retain(|(giver, _)| giver.name != *name);
-        if let Some(offer) = offer {
-            offers.insert(offers.partition_point(|(giver, _)| *giver < offer.0), offer);
-        }
-        changes.values.push((key.clone(), offers.first().map(|(_, value)| value.clone())));
-        if offers.iter().skip(1).any(|(_, value)| *value != offers[0].1) {
+        edit(offers);
+        let winning = offers.iter().next().map(|(_, value)| value.clone());
+        if offers.disagree() {
             self.conflicts.insert(key.clone());
         } else if !self.conflicts.is_empty() {
             self.conflicts.remove(key);
         }
-        if offers.is_empty() {
+        if winning.is_none() {
             self.offers.remove(key);
         }
+        changes.values.push((key.clone(), winning));
     }
 
-    fn release(&mut self, key: Key, name: &ObjectName, changes: &mut Changes) {
-        self.offer(&key, name, None, changes);
+    fn release(&mut self, key: Key, giver: &Giver, changes: &mut Changes) {
+        self.edit_offers(&key, changes, |offers| offers.remove(giver));
         changes.released.push(key);
     }
 }
@@ -121,15 +118,19 @@ impl ByContents {
 impl Index for ByContents {
     fn apply(&mut self, giver: &Giver, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
         let Converted { entries, lost, no_key } = (self.convert)(object)?;
-        let old_keys = self.keys_of.remove(&giver.name).unwrap_or_default();
+        let (created, old_keys) = self.keys_of.remove(&giver.name).unwrap_or((giver.created, SmallVec::new()));
+        // It may have been deleted and created again.
+        let former = Giver { created, name: giver.name.clone() };
         let mut keys: SmallVec<[Key; 1]> = SmallVec::new();
         for (key, value) in entries {
             let known = self.offers.get_key_value(key.as_bytes()).map(|(key, _)| key.clone());
             let key = known.unwrap_or_else(|| key.as_bytes().into());
-            // Shares the bytes that the ledger already holds, if they have not changed.
-            let same = self.offers.get(&key).into_iter().flatten().find(|(_, offered)| **offered == *value);
-            let value = same.map_or(value.clone(), |(_, offered)| offered.clone());
-            self.offer(&key, &giver.name, Some((giver.clone(), value)), changes);
+            self.edit_offers(&key, changes, |offers| {
+                if former.created != giver.created {
+                    offers.remove(&former);
+                }
+                offers.insert(giver, value);
+            });
             if old_keys.binary_search(&key).is_err() {
                 changes.given.push(key.clone());
             }
@@ -137,10 +138,10 @@ impl Index for ByContents {
         }
         keys.sort_unstable();
         for key in old_keys.into_iter().filter(|key| keys.binary_search(key).is_err()) {
-            self.release(key, &giver.name, changes);
+            self.release(key, &former, changes);
         }
         if !keys.is_empty() {
-            self.keys_of.insert(giver.name.clone(), keys);
+            self.keys_of.insert(giver.name.clone(), (giver.created, keys));
         }
         (changes.lost, changes.no_key) = (lost, no_key);
         Ok(())
@@ -151,13 +152,15 @@ impl Index for ByContents {
     }
 
     fn delete(&mut self, name: &ObjectName, changes: &mut Changes) {
-        for key in self.keys_of.remove(name).unwrap_or_default() {
-            self.release(key, name, changes);
+        let Some((created, keys)) = self.keys_of.remove(name) else { return };
+        let giver = Giver { created, name: name.clone() };
+        for key in keys {
+            self.release(key, &giver, changes);
         }
     }
 
-    fn givers(&self, key: &[u8]) -> Vec<Giver> {
-        self.offers.get(key).into_iter().flatten().map(|(giver, _)| giver.clone()).collect()
+    fn givers(&self, key: &[u8]) -> Givers<'_> {
+        Box::new(self.offers.get(key).into_iter().flat_map(Offers::iter).map(|(giver, _)| giver))
     }
 
     fn conflicts(&self) -> Vec<Key> {

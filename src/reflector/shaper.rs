@@ -20,11 +20,13 @@ const MAX_KEY_BYTES: usize = 1024;
 /// Within etcd's default limit on a request, and above a full ConfigMap in base64.
 const MAX_VALUE_BYTES: usize = 1500 << 10;
 const MAX_RESULT_BYTES: usize = 8 << 20;
-/// A result stays in memory, so a small object must not have a large one.
+/// A result stays in memory and in etcd, so a small object must not have a large one.
 const MAX_GROWTH: usize = 100;
 const FREE_BYTES: usize = 64 << 10;
 /// What a key counts for in that limit, beside its text.
 const BYTES_PER_KEY: usize = 256;
+/// What each field or item of the object counts for, beside its text.
+const BYTES_PER_FIELD: usize = 16;
 
 pub struct Shaper {
     name: String,
@@ -122,8 +124,7 @@ fn merge<'v, 'a>(result: &'v Value<'a>, budget: &Budget) -> Result<BTreeMap<&'v 
 
 fn encode(entries: BTreeMap<&str, &Value>, object: &Value, budget: &Budget) -> Result<Converted, Fault> {
     let mut converted = Converted { no_key: entries.is_empty().then_some(NoKey::NoEntries), ..Converted::default() };
-    // Equal values share their memory.
-    let (mut values, mut total, mut kept) = (HashSet::<keyspace::Value>::new(), 0, 0);
+    let (mut values, mut total) = (HashSet::<keyspace::Value>::new(), 0);
     for (key, value) in entries {
         check_key(key).map_err(|why| bad_key(key, &why))?;
         let bytes: Option<keyspace::Value> = match value.printed() {
@@ -139,19 +140,17 @@ fn encode(entries: BTreeMap<&str, &Value>, object: &Value, budget: &Budget) -> R
                 MAX_RESULT_BYTES >> 20
             )));
         }
-        let bytes = values.get(&bytes).cloned().unwrap_or_else(|| {
-            kept += bytes.len();
-            values.insert(bytes.clone());
-            bytes
-        });
-        kept += BYTES_PER_KEY + key.len();
+        // Equal values share their memory.
+        let bytes = values.get(&bytes).cloned().unwrap_or(bytes);
+        values.insert(bytes.clone());
         converted.entries.push((key.to_owned(), bytes));
     }
+    let kept = total + BYTES_PER_KEY * converted.entries.len();
     if kept > FREE_BYTES {
         // Not the length of its JSON, which differs between a list and a watch.
         let mut size = Size::default();
         object.measure(&mut size, budget)?;
-        if kept > FREE_BYTES + MAX_GROWTH * (size.bytes + 2 * size.values) {
+        if kept > FREE_BYTES + MAX_GROWTH * (size.bytes + BYTES_PER_FIELD * size.values) {
             return Err(Fault(format!(
                 "its keys and values are too large for it; the limit is {MAX_GROWTH} times its own size"
             )));

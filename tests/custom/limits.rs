@@ -23,15 +23,17 @@ async fn an_object_over_the_budget_is_reported_by_every_replica_and_the_rest_flo
     ]);
     let launch = || tenant.ksr_with(&format!("schemas: [v1]\ncustom: {entries}"));
     tenant.kube.create(&site("huge", 5000)).await;
+    tenant.kube.create(&site("large", 400)).await;
     let replicas = [launch().ready().await, launch().ready().await];
 
     tenant.kube.create(&site("small", 2)).await;
     tenant.kube.create(&pod(&tenant.namespace, "web")).await;
     wait_for_keys(&tenant.store, PREFIX, &["small-0.example.com", "small-1.example.com"]).await;
-    wait_for_keys(&tenant.store, "/unique/", &[&format!("{}/small", tenant.namespace)]).await;
+    tenant.store.wait_for(&format!("/unique/{}/small", tenant.namespace)).await;
     tenant.store.wait_for(&format!("{V1}pods/{}/web", tenant.namespace)).await;
     for ksr in &replicas {
         assert_says(&problem(ksr, "huge").await["reason"], "too large together");
+        assert_says(&problem(ksr, "large").await["reason"], "100 times");
         assert_says(
             &ksr.reflector("custom/unique").await["problems"][0]["reason"],
             "filter: it needs more than 4000000 steps",
@@ -87,10 +89,7 @@ async fn a_full_config_map_is_stored_whole() {
 #[tokio::test]
 async fn the_dns_recipe_takes_a_full_slice_with_many_ports() {
     let tenant = Tenant::start(KSR).await;
-    let endpoint = |index: usize| {
-        let target = json!({"kind": "Pod", "namespace": tenant.namespace, "name": format!("db-{index}")});
-        json!({"addresses": [format!("2001:db8::1:{index:x}")], "conditions": {"ready": true}, "nodeName": "n", "targetRef": target})
-    };
+    let endpoint = |index: usize| json!({"addresses": [format!("2001:db8::1:{index:x}")]});
     let port = |index| json!({"name": format!("port-{index}"), "port": 8000 + index});
     let labels = json!({"service.kubernetes.io/headless": "", "kubernetes.io/service-name": "db"});
     let (endpoints, ports): (Value, Value) = ((0..1000).map(endpoint).collect(), (0..10).map(port).collect());

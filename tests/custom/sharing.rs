@@ -60,10 +60,12 @@ async fn a_key_is_not_left_to_a_cluster_that_is_down() {
     let tenant = Tenant::start(KSR).await;
     let a = create(&tenant, "a", json!({"both": "1"})).await;
     create(&tenant, "b", json!({"both": "2"})).await;
-    let _first = start(&tenant, "a").await;
+    create(&tenant, "c", json!({"both": "3"})).await;
+    let _others = (start(&tenant, "a").await, start(&tenant, "c").await);
     start(&tenant, "b").await.terminate().await;
     tenant.kube.delete(&a).await;
     wait_for_texts(&tenant.store, json!({})).await;
+    assert_eq!(member(&tenant, "c", json!({})).args(&["diff"]).run().await.code, 1);
     let _second = start(&tenant, "b").await;
     wait_for_texts(&tenant.store, json!({"both": "2"})).await;
 }

@@ -15,18 +15,14 @@ const ELECTION: &str = "/contiv-ksr/election/";
 #[tokio::test]
 async fn with_a_log_that_nobody_reads_it_carries_on_counts_the_lines_and_stops() {
     let tenant = Tenant::start(KSR).await;
-    // Each key that two objects give is a warning.
-    for pair in 0..24 {
-        let data: serde_json::Value = (0..250).map(|key| (format!("k{pair}-{key}"), "")).collect();
-        for name in [format!("a{pair}"), format!("b{pair}")] {
-            tenant.kube.create(&namespaced("v1", "ConfigMap", &tenant.namespace, &name, json!({"data": data}))).await;
-        }
+    // Each object that an entry fails on is a warning.
+    for name in 0..150 {
+        tenant.kube.create(&namespaced("v1", "ConfigMap", &tenant.namespace, &format!("c{name}"), json!({}))).await;
     }
+    let entry = |name| json!({"name": format!("c{name}"), "resource": "configmaps", "prefix": format!("/c{name}/"), "filter": "1"});
+    let entries: serde_json::Value = (0..40).map(entry).collect();
     let ((_reader, writer), port) = (std::io::pipe().unwrap(), free_port());
-    let launch = tenant.ksr_with(&format!(
-        "http: {{listen: '127.0.0.1:{port}'}}\n\
-         custom: [{{name: c, resource: configmaps, prefix: /c/, entries: object.data}}]"
-    ));
+    let launch = tenant.ksr_with(&format!("http: {{listen: '127.0.0.1:{port}'}}\ncustom: {entries}"));
     let mut ksr = launch.spawn_as_is(port, Some(Stdio::from(writer)));
     ksr.wait_until_ready().await;
     eventually("lines are dropped", async || ksr.metric("ksr_log_lines_dropped_total").await > 0.0).await;

@@ -113,3 +113,12 @@ async fn the_manuals_first_entry_gives_what_the_manual_shows() {
     world.store.wait_until_gone("/flags/web/theme").await;
     assert_eq!(run(world.ksr().config(config), "explain configmaps web", 1).await.stdout, shown(4));
 }
+
+#[tokio::test]
+async fn of_entries_that_share_a_key_it_shows_the_winner() {
+    let entry = |name| json!({"name": name, "resource": "pods", "prefix": "/t/", "shared": true, "entries": format!("{{'k': '{name}'}}")});
+    let config = json!({"schemas": [], "custom": [entry("b"), entry("a")]}).to_string();
+    let ran = run(offline(&config, pod("shop", "web").to_string()), "preview -f objects", 0).await;
+    assert_eq!(rows(&ran.stdout), ["KEY VALUE", "/t/k a"]);
+    assert_has(&ran.stderr, "custom/b: /t/k: it is also given by custom/a");
+}
