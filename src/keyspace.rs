@@ -124,6 +124,12 @@ impl Home {
         format!("{}status/{folder}/", self.0)
     }
 
+    /// The key that says that `pods` is behind. It lies apart from the other markers, because a released
+    /// agent reads everything again whenever one of those is written.
+    pub fn behind(&self, folder: &str) -> String {
+        format!("{}{folder}", self.status("behind"))
+    }
+
     /// The markers of all custom reflectors.
     pub fn custom_status(&self) -> String {
         self.status("custom")

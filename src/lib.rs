@@ -16,6 +16,11 @@ mod tls;
 
 pub use messages::{contiv, v1};
 
+// So that the programs in it are compiled with the tests.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/agents.md")]
+struct AgentsPage;
+
 #[cfg(feature = "reflector")]
 mod admin;
 #[cfg(feature = "reflector")]

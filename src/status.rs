@@ -1,5 +1,7 @@
 //! A snapshot of how things stand, which the engine publishes and everything else reads.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use crate::keyspace::Home;
@@ -63,6 +65,9 @@ pub struct Summary {
     pub not_stored: usize,
     pub pending_keys: usize,
     pub lag_seconds: f64,
+    /// A change has waited for more than a second to be written.
+    #[serde(default)]
+    pub behind: bool,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -79,6 +84,9 @@ pub struct ReflectorStatus {
     pub prefix: String,
     #[serde(skip)]
     pub home: Home,
+    /// The key that tells readers when it is behind, and how long its oldest change has waited.
+    #[serde(skip)]
+    pub lag_marker: Option<(String, Duration)>,
     /// Its `reflectorType` in `/stats`, and its field in `status/gauges`.
     #[serde(skip)]
     pub contiv_stats: Option<(&'static str, &'static str)>,

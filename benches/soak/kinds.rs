@@ -105,8 +105,8 @@ pub fn stamp_in(bytes: &[u8]) -> u64 {
     text.split("stamp-").skip(1).filter_map(|rest| rest.get(..9)?.parse().ok()).max().unwrap_or(0)
 }
 
-/// The number of keys that there should be, and each that is wrong, missing or extra.
-pub async fn compare(world: &World) -> (usize, Vec<String>) {
+/// The keys that there should be with their stamps, and each that is wrong, missing or extra.
+pub async fn compare(world: &World) -> (BTreeMap<String, u64>, Vec<String>) {
     let (mut wanted, mut stored, kube) = (BTreeMap::new(), BTreeMap::new(), world.api.new_client());
     for kind in &KINDS {
         let path = objects::collection_path(&(kind.base)("any"));
@@ -125,5 +125,6 @@ pub async fn compare(world: &World) -> (usize, Vec<String>) {
     let keys: std::collections::BTreeSet<_> = wanted.keys().chain(stored.keys()).collect();
     let differing = keys.into_iter().filter(|key| wanted.get(*key) != stored.get(*key));
     let describe = |key: &String| format!("{key} holds {:?}, and should hold {:?}", stored.get(key), wanted.get(key));
-    (wanted.len(), differing.map(describe).collect())
+    let violations = differing.map(describe).collect();
+    (wanted, violations)
 }

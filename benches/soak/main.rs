@@ -1,10 +1,12 @@
 //! Steady churn on every kind, two replicas, and random faults. An observer on etcd checks each change
-//! as it happens, and at the end the store is compared with the cluster. None of it uses ksr's code.
+//! as it happens, and at the end the store is compared with the cluster. None of that uses ksr's code.
+//! Two agents watch as well, one of them through etcd's gRPC proxy.
 
 mod churn;
 mod faults;
 mod kinds;
 mod observer;
+mod views;
 
 use std::collections::BTreeMap;
 use std::process::ExitCode;
@@ -12,6 +14,8 @@ use std::time::{Duration, Instant};
 
 use clap::Parser;
 use faults::{Fault, Rig};
+use harness::GrpcProxy;
+use views::Agent;
 
 #[derive(Parser)]
 #[command(name = "scripts/soak", bin_name = "scripts/soak")]
@@ -29,12 +33,17 @@ struct Options {
 
 /// Allocators round up, and buffers grow once to their working size.
 const MEMORY_GROWTH_ALLOWED: f64 = 1.15;
+/// The last fault may have been a wipe, which takes a probe to notice and a wait to read again.
+const AGENTS_PATIENCE: Duration = Duration::from_secs(90);
 
 #[tokio::main]
 async fn main() -> ExitCode {
     let options = Options::parse();
     let mut random = fastrand::Rng::with_seed(options.seed);
     let mut rig = Rig::start().await;
+    let proxy = GrpcProxy::to(&rig.world.etcd).await;
+    let agents = [("the direct view", rig.world.etcd.endpoint()), ("the view behind the proxy", proxy.endpoint())]
+        .map(|(name, endpoint)| Agent::start(name, &endpoint, rig.observer.deletes()));
     let churn = churn::Churn::start(rig.world.api.new_client(), random.fork(), rig.observer.deletes());
 
     let (started, mut deck) = (Instant::now(), Vec::new());
@@ -53,7 +62,12 @@ async fn main() -> ExitCode {
 
     let changes = churn.stop().await;
     rig.settle().await;
-    let (keys, mut violations) = kinds::compare(&rig.world).await;
+    let (wanted, mut violations) = kinds::compare(&rig.world).await;
+    let (keys, settled) = (wanted.len(), Instant::now());
+    while !agents.iter().all(|agent| agent.is_equal_to(&wanted)) && settled.elapsed() < AGENTS_PATIENCE {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    violations.extend(agents.iter().flat_map(|agent| agent.finish(&wanted)));
     let (observed, seen) = rig.observer.finish();
     violations.extend(seen);
     println!("\nseed {}, {} s, {} faults, {changes} changes", options.seed, started.elapsed().as_secs(), memory.len());

@@ -22,7 +22,7 @@ impl Deletes {
         keys.into_iter().for_each(|key| deletes.entry(key).or_default().push(stamp));
     }
 
-    fn first_since(&self, key: &str, stamp: u64) -> Option<u64> {
+    pub fn first_since(&self, key: &str, stamp: u64) -> Option<u64> {
         self.0.lock().unwrap().get(key)?.iter().copied().find(|at| *at >= stamp)
     }
 }

@@ -118,6 +118,15 @@ impl Etcd {
         self.connect().await.unwrap()
     }
 
+    /// How many calls of a method such as `Range` it has had since it started.
+    pub async fn calls(&self, method: &str) -> u64 {
+        let http = reqwest::Client::builder().no_proxy().build().unwrap();
+        let metrics =
+            http.get(format!("http://{}/metrics", self.endpoint())).send().await.unwrap().text().await.unwrap();
+        let series = format!("grpc_server_started_total{{grpc_method=\"{method}\"");
+        metrics.lines().find(|line| line.starts_with(&series)).unwrap().rsplit(' ').next().unwrap().parse().unwrap()
+    }
+
     async fn connect(&self) -> Result<Store, etcd_client::Error> {
         let url = format!("{}://{}", self.scheme, self.endpoint());
         Client::connect([url], Some(self.options.clone().with_timeout(Duration::from_secs(30)))).await.map(Store)

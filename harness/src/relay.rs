@@ -35,6 +35,7 @@ struct Rules {
 struct Counts {
     accepted: AtomicUsize,
     held_request_bytes: AtomicUsize,
+    reply_bytes: AtomicUsize,
 }
 
 impl Relay {
@@ -69,6 +70,11 @@ impl Relay {
     /// What clients have sent that is being held back.
     pub fn held_request_bytes(&self) -> usize {
         self.counts.held_request_bytes.load(SeqCst)
+    }
+
+    /// All that the server has sent.
+    pub fn reply_bytes(&self) -> usize {
+        self.counts.reply_bytes.load(SeqCst)
     }
 
     /// Closes the open connections, and new ones until [`Self::mend`].
@@ -158,6 +164,7 @@ impl Link {
             }
             for chunk in chunks {
                 passed += chunk.len();
+                self.counts.reply_bytes.fetch_add(if is_request { 0 } else { chunk.len() }, SeqCst);
                 let rules = self.rules.borrow().clone();
                 if !is_request && rules.stall_limit.is_some_and(|limit| passed > limit) {
                     return std::future::pending().await;

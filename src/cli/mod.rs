@@ -1,11 +1,13 @@
 //! The command line. Every command loads the same settings, and so sees the same reflectors.
 
 mod answer;
+mod backends;
 mod check;
 mod columns;
 mod diff;
 mod explain;
 mod fields;
+mod freshness;
 mod get;
 mod manifest;
 mod naming;
@@ -63,6 +65,8 @@ enum Command {
     Get(view::Query),
     /// Show decoded values from etcd, and then each change
     Watch(view::Query),
+    /// Show where one node sends the traffic of each service
+    Backends(backends::Request),
     /// Show the leader, and each reflector's state, count and lag
     Status(Output),
     /// Remove what ksr owns in etcd
@@ -107,6 +111,7 @@ fn execute(cli: Cli) -> Result<Answer> {
             Command::Preview(request) => preview::preview(&settings, &reflectors, request).await,
             Command::Get(query) => get::get(&settings, &reflectors, query).await,
             Command::Watch(query) => watch::watch(&settings, &reflectors, query).await,
+            Command::Backends(request) => backends::backends(&settings, request).await,
             Command::Status(output) => status::status(&settings, &reflectors, output).await,
             Command::Purge(request) => purge::purge(&settings, &reflectors, request).await,
             Command::Run | Command::Completions { .. } => run::run(&settings, &reflectors).await,

@@ -51,7 +51,7 @@ pub async fn status(settings: &Settings, reflectors: &[Rc<Reflector>], output: O
     }
     output::line("")?;
     let row = |summary: &Summary| {
-        let Summary { name, state, reason, objects, not_stored, pending_keys, lag_seconds } = summary;
+        let Summary { name, state, reason, objects, not_stored, pending_keys, lag_seconds, .. } = summary;
         let numbers = [objects, not_stored, pending_keys].map(ToString::to_string);
         let rest = [format!("{lag_seconds:.1}s"), reason.clone().unwrap_or_default()];
         [name.clone(), state.name().to_owned()].into_iter().chain(numbers).chain(rest).collect()

@@ -1,18 +1,24 @@
 //! `ksr watch`: decoded values from etcd, and then each change, with its time and the fields that it touched.
 
 use std::collections::HashMap;
+use std::future::poll_fn;
 use std::rc::Rc;
 use std::time::SystemTime;
 
 use anyhow::{Result, anyhow};
 
 use super::answer::Answer;
+use super::freshness::{Freshness, UP_TO_DATE};
 use super::output::{self, Table};
 use super::view::{Format, Item, Query, View};
 use super::{columns, fields};
-use crate::client::follow::{Follower, Update};
+use crate::client::{Scope, Session};
 use crate::config::Settings;
+use crate::etcd::Span;
 use crate::reflector::Reflector;
+
+const NO_MARKERS: &str = "warning: reading again. This schema has no markers, so if etcd was wiped, \
+    live objects show as deleted until ksr has written them again";
 
 struct Event {
     kind: &'static str,
@@ -32,29 +38,27 @@ pub async fn watch(settings: &Settings, reflectors: &[Rc<Reflector>], query: Que
     let view = View::new(settings, reflectors, query)?;
     // A wrong address should be an error, not a wait.
     settings.etcd.connect(&view.reflector.prefix).await?;
-    let (follower, mut updates) = Follower::new(settings.etcd.clone(), view.prefix(), view.reflector.markers.clone());
-    tokio::spawn(follower.run());
-    let (mut watch, mut was_stale) = (Watch { view, shown: HashMap::new(), table: Table::default() }, false);
-    while output::has_reader()
-        && let Some(update) = updates.recv().await
-    {
-        let is_snapshot = matches!(update, Update::Snapshot(_));
-        let events = match update {
-            Update::Snapshot(all) => {
-                watch.shown.clear();
-                all.into_iter().filter_map(|(key, value)| watch.put("EXISTS", key, value)).collect()
-            }
-            Update::Put(key, value) => Vec::from_iter(watch.put("PUT", key, value)),
-            Update::Delete(key) => Vec::from_iter(watch.delete(&key)),
-            Update::Staleness(stale) => {
-                if std::mem::replace(&mut was_stale, stale.is_some()) || was_stale {
-                    output::note(
-                        &stale.map_or("up to date again".to_owned(), |why| format!("may be out of date: {why}")),
-                    );
-                }
-                continue;
-            }
-        };
+    let writers = Vec::from_iter(view.reflector.status_folder().map(str::to_owned));
+    let has_markers = !writers.is_empty();
+    let scope = Scope { span: Span::Prefix(view.prefix()), writers };
+    let mut session = Session::start(settings.etcd.clone(), settings.home.clone(), vec![scope]);
+    let mut watch = Watch { view, shown: HashMap::new(), table: Table::default() };
+    let (mut freshness, mut has_started) = (Freshness::default(), false);
+    while output::has_reader() {
+        let update = poll_fn(|context| session.poll_update(context)).await;
+        let is_snapshot = !has_started && update.revision.is_some();
+        has_started |= is_snapshot;
+        let mut events = Vec::new();
+        for (key, value) in update.delta.into_edits() {
+            events.extend(match value {
+                Some(value) => watch.put(if is_snapshot { "EXISTS" } else { "PUT" }, key, value),
+                None => watch.delete(&key),
+            });
+        }
+        if is_snapshot {
+            events.sort_by(|one, other| one.item.key.cmp(&other.item.key));
+        }
+        freshness.tell(update.staleness.as_ref(), if has_markers { UP_TO_DATE } else { NO_MARKERS });
         watch.print(&events, is_snapshot)?;
     }
     Err(anyhow!("the watch has stopped"))
@@ -63,6 +67,9 @@ pub async fn watch(settings: &Settings, reflectors: &[Rc<Reflector>], query: Que
 impl Watch {
     /// An object that leaves the selection shows as deleted.
     fn put(&mut self, kind: &'static str, key: Vec<u8>, value: Vec<u8>) -> Option<Event> {
+        if self.shown.get(&key) == Some(&value) {
+            return None;
+        }
         let Some(item) = self.view.item(&key, Some(&value)) else { return self.delete(&key) };
         let changed = match (self.shown.insert(key, value).map(|old| (self.view.reflector.show)(&old)), &item.value) {
             (Some(Ok(old)), Some(Ok(new))) => {

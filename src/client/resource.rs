@@ -1,13 +1,13 @@
 //! The kinds that can be watched.
 
-use crate::messages::v1;
+use crate::messages::{decode, v1};
 
 /// A kind of the `v1` schema.
 pub trait Resource: prost::Message + Default + PartialEq + serde::de::DeserializeOwned + sealed::Sealed {
     /// Its folder in the key space.
     const PLURAL: &str;
 
-    /// Always present on an object that a `Watch` gives.
+    /// Always present on an object that the client gives.
     fn metadata(&self) -> Option<&v1::Metadata>;
 }
 
@@ -15,7 +15,17 @@ pub trait Resource: prost::Message + Default + PartialEq + serde::de::Deserializ
 pub trait Namespaced: Resource {}
 
 mod sealed {
-    pub trait Sealed {}
+    pub trait Sealed: std::fmt::Debug + 'static {}
+}
+
+/// `id` is `namespace/name`, or `name`.
+pub fn decode_object<R: Resource>(id: &str, value: Vec<u8>) -> Result<R, String> {
+    let object: R = decode(&value)?;
+    // Junk often parses as a message with nothing in it.
+    if object.metadata().is_none_or(|metadata| id.rsplit('/').next() != Some(&metadata.name)) {
+        return Err("it is not the object that its key names".to_owned());
+    }
+    Ok(object)
 }
 
 macro_rules! resources {

@@ -24,6 +24,11 @@ const HELD_KEYS_PER_TICK: usize = 10_000;
 /// More than this many wait for the writes that they are blocked by, and not for a tick.
 const BLOCKED_KEYS_PER_TICK: usize = 2000;
 
+/// Readers are told when a change has waited this long, and again when none has waited for the shorter time.
+/// The gap keeps a store at the limit from sending every reader a message on every tick.
+const BEHIND_AFTER: Duration = Duration::from_secs(1);
+const CAUGHT_UP_WITHIN: Duration = Duration::from_millis(500);
+
 /// One of a reflector's places in etcd.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Folder {
@@ -43,6 +48,7 @@ pub struct Reflection {
     pub(super) ownership: Ownership,
     /// Why etcd refuses to read or write each folder.
     pub(super) store_errors: [Option<String>; 3],
+    pub(super) is_behind: bool,
 
     pub(super) dependencies: Dependencies,
     pub(super) overview: Overview,
@@ -74,6 +80,7 @@ impl Reflection {
             counters: Counters::default(),
             ownership: ownership_at_start(&reflector),
             store_errors: Default::default(),
+            is_behind: false,
             dependencies,
             overview: Overview::default(),
             is_overview_old: true,
@@ -242,6 +249,8 @@ impl Reflection {
         }
         self.yielded.retain(|key| self.objects.wanted(key).is_some() && self.objects.change(key).is_some());
         self.markers.iter_mut().for_each(Markers::tick);
+        let limit = if self.is_behind { CAUGHT_UP_WITHIN } else { BEHIND_AFTER };
+        self.is_behind = self.objects.is_read() && self.objects.unwritten_for() > limit;
         match std::mem::take(&mut self.awaited) {
             Awaited { all: true, .. } => self.dependencies.all().collect(),
             Awaited { some, .. } => some.into_iter().collect(),
@@ -331,7 +340,7 @@ impl Reflection {
     }
 
     pub(super) fn forget_store(&mut self) {
-        self.store_errors = Default::default();
+        (self.store_errors, self.is_behind) = Default::default();
         self.ownership = ownership_at_start(&self.reflector);
         self.objects.forget_store();
         self.owners.iter_mut().for_each(Ledger::forget_store);

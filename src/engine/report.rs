@@ -7,6 +7,7 @@ use crate::status::{Link, Problem, ProblemKind, ReflectorStatus, State, Status, 
 
 /// Of each sort, for each reflector.
 const PROBLEMS_SHOWN: usize = 20;
+const BEHIND: &str = "the store is behind: changes come faster than etcd or etcd.writes-per-second takes them";
 
 /// What a snapshot says that the engine does not know.
 pub struct Surroundings {
@@ -83,10 +84,12 @@ impl Engine {
         let outage = reflection.source_failure(inputs).filter(|failure| failure.is_outage());
         // Only the instance that is to write the keys has a backlog.
         let ledger = Some(&reflection.objects).filter(|_| self.rival.is_none() && barred.is_none());
+        let behind = reflection.is_behind.then(|| BEHIND.to_owned());
         Summary {
             name: reflection.reflector.name.clone(),
             state: self.state(reflection),
-            reason: outage.map(ToString::to_string).or(barred).or_else(|| reflection.reason(inputs)),
+            reason: outage.map(ToString::to_string).or(barred).or_else(|| reflection.reason(inputs)).or(behind),
+            behind: reflection.is_behind,
             objects: reflection.object_count(inputs),
             not_stored: reflection.skipped_objects(),
             pending_keys: ledger.map_or(0, |ledger| ledger.pending()),
@@ -109,6 +112,10 @@ impl Engine {
         ReflectorStatus {
             summary: self.summary(reflection),
             prefix: reflection.reflector.prefix.clone(),
+            lag_marker: reflection
+                .reflector
+                .status_folder()
+                .map(|folder| (reflection.reflector.home.behind(folder), reflection.objects.unwritten_for())),
             home: reflection.reflector.home.clone(),
             contiv_stats: reflection.reflector.contiv_stats,
             counters: reflection.counters,

@@ -181,6 +181,7 @@ impl Loop<'_> {
             session.claim(*reflection, claimant.clone());
         }
         session.report(controls.status.subscribe());
+        session.mark_lag(settings.encoding, controls.status.subscribe());
         session
     }
 

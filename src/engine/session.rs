@@ -14,6 +14,7 @@ use super::feeds::pass_on_panic;
 use super::machine::StoreEvent;
 use super::reflections::FolderId;
 use super::term::{RETRY_AFTER_REFUSAL, Transaction, burst};
+use crate::config::Encoding;
 use crate::etcd;
 use crate::leader::{self, Claimant, Error, Lead};
 use crate::status::Status;
@@ -63,6 +64,14 @@ impl Session {
         let (leadership, sender) = (self.lead.leadership.clone(), self.sender.clone());
         self.tasks.spawn_local(async move {
             let Err(error) = leader::keep_reporting(&leadership, || status.borrow().0.clone()).await;
+            drop(sender.send(StoreEvent::Failed(error)).await);
+        });
+    }
+
+    pub fn mark_lag(&mut self, encoding: Encoding, status: watch::Receiver<(Status, Instant)>) {
+        let (leadership, sender) = (self.lead.leadership.clone(), self.sender.clone());
+        self.tasks.spawn_local(async move {
+            let Err(error) = leader::keep_lag_markers(&leadership, encoding, status).await;
             drop(sender.send(StoreEvent::Failed(error)).await);
         });
     }

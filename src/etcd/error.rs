@@ -11,6 +11,8 @@ pub enum Error {
     Unavailable(String),
     #[error("etcd has compacted the revision that was being read")]
     Compacted,
+    #[error("etcd has not reached the revision that was being read, so it has been wiped or restored")]
+    FutureRevision,
     #[error("a transaction has more operations than etcd's --max-txn-ops allows; it must be at least 3")]
     TooManyOperations,
     #[error("a request is larger than etcd's --max-request-bytes allows")]
@@ -34,6 +36,7 @@ impl Error {
         let has = |text| message.contains(text);
         Some(match () {
             () if has("has been compacted") => Self::Compacted,
+            () if has("future revision") => Self::FutureRevision,
             () if has("too many operations") => Self::TooManyOperations,
             () if has("request is too large") || has("message larger than max") => Self::TooLarge,
             () if has("database space exceeded") => Self::NoSpace,

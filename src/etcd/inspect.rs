@@ -5,12 +5,7 @@ use etcd_client::{AlarmAction, AlarmMember, AlarmType, Compare, CompareOp, Delet
 use super::connection::Connection;
 use super::error::Error;
 use super::premise::Premise;
-
-#[derive(Clone)]
-pub enum Span {
-    Key(String),
-    Prefix(String),
-}
+use super::span::Span;
 
 impl Span {
     fn delete(&self) -> TxnOp {
@@ -29,7 +24,7 @@ impl Connection {
     /// Finds out whether the user may compact, and changes nothing: no revision is that high.
     pub async fn try_compaction(&self) -> Result<(), Error> {
         match self.call(|| async { self.kv.clone().compact(i64::MAX, None).await }).await {
-            Err(Error::Unavailable(why)) if why.contains("future revision") => Ok(()),
+            Err(Error::FutureRevision) => Ok(()),
             outcome => outcome.map(drop),
         }
     }

@@ -7,15 +7,19 @@ mod inspect;
 mod login;
 mod mirror;
 mod premise;
+mod query;
 mod read;
+mod span;
+mod watchers;
 
 pub use connection::{Connection, Etcd, no_answer};
 pub use endpoint::Endpoint;
 pub use error::Error;
-pub use inspect::Span;
 pub use login::Password;
 #[cfg(test)]
 pub use mirror::Observed;
 pub use mirror::{Observation, mirror, read};
 pub use premise::Premise;
-pub use read::{Watch, changes, range_end};
+pub use query::{Question, Record};
+pub use span::{Span, range_end};
+pub use watchers::{Notice, Route, Watchers};

@@ -4,6 +4,7 @@ use etcd_client::{EventType, GetOptions, GetResponse, KeyValue, WatchOptions, Wa
 
 use super::connection::Connection;
 use super::error::Error;
+use super::span::Span;
 
 const FIRST_PAGE_KEYS: usize = 64;
 const PAGE_BYTES: usize = 2 << 20;
@@ -39,7 +40,11 @@ impl Connection {
 
     /// Reads a prefix as of one revision; 0 is the latest.
     pub fn pages(&self, prefix: &str, revision: i64) -> Pages<'_> {
-        Pages { connection: self, next: Some(prefix.into()), end: range_end(prefix), keys: FIRST_PAGE_KEYS, revision }
+        self.pages_of(&Span::Prefix(prefix.to_owned()), revision)
+    }
+
+    pub(super) fn pages_of(&self, span: &Span, revision: i64) -> Pages<'_> {
+        Pages { connection: self, next: Some(span.start().into()), end: span.end(), keys: FIRST_PAGE_KEYS, revision }
     }
 
     /// All of a small prefix, and the revision that it was read at.
@@ -57,12 +62,18 @@ impl Connection {
 
     /// Watches for what happens after `revision`.
     pub async fn watch(&self, prefix: &str, revision: i64) -> Result<Watch, Error> {
+        let options = WatchOptions::new().with_prefix().with_start_revision(revision + 1).with_fragment();
+        Ok(Watch(self.open_watch(prefix, options).await?.0))
+    }
+
+    /// A stream with one watcher, and that watcher's id.
+    pub(super) async fn open_watch(&self, key: &str, options: WatchOptions) -> Result<(WatchStream, i64), Error> {
+        let options = &options;
         self.call(|| async move {
-            let options = WatchOptions::new().with_prefix().with_start_revision(revision + 1).with_fragment();
             let mut client = self.client.watch_client().max_decoding_message_size(usize::MAX);
-            let mut watch = Watch(client.watch(prefix, Some(options)).await?);
+            let mut stream = client.watch(key, Some(options.clone())).await?;
             // The first reply has no events, and says whether the token and the role are good.
-            watch.reply().await.map(|_| watch)
+            checked(stream.message().await?).map(|reply| (stream, reply.watch_id()))
         })
         .await
     }
@@ -102,24 +113,25 @@ impl Watch {
     /// The next reply that has events. Safe to cancel.
     pub async fn next(&mut self) -> Result<WatchResponse, Error> {
         loop {
-            let reply = self.reply().await?;
+            let reply = checked(self.0.message().await?)?;
             if !reply.events().is_empty() {
                 return Ok(reply);
             }
         }
     }
+}
 
-    async fn reply(&mut self) -> Result<WatchResponse, Error> {
-        let reply = self.0.message().await?.ok_or_else(|| Error::Unavailable("etcd closed a watch".to_owned()))?;
-        if reply.compact_revision() > 0 {
-            return Err(Error::Compacted);
-        }
-        if reply.canceled() {
-            let reason = reply.cancel_reason();
-            return Err(Error::from_message(reason).unwrap_or(Error::Unavailable(format!("a watch ended: {reason}"))));
-        }
-        Ok(reply)
+/// Turns a reply that ends a watcher into an error.
+pub(super) fn checked(reply: Option<WatchResponse>) -> Result<WatchResponse, Error> {
+    let reply = reply.ok_or_else(|| Error::Unavailable("etcd closed a watch".to_owned()))?;
+    if reply.compact_revision() > 0 {
+        return Err(Error::Compacted);
     }
+    if reply.canceled() {
+        let reason = reply.cancel_reason();
+        return Err(Error::from_message(reason).unwrap_or(Error::Unavailable(format!("a watch ended: {reason}"))));
+    }
+    Ok(reply)
 }
 
 /// Each event's key, its value unless it was deleted, and its revision.
@@ -128,14 +140,4 @@ pub fn changes(reply: &WatchResponse) -> impl Iterator<Item = (&[u8], Option<&[u
         let kv = event.kv()?;
         Some((kv.key(), (event.event_type() == EventType::Put).then(|| kv.value()), kv.mod_revision()))
     })
-}
-
-/// The first key after all that start with `prefix`.
-pub fn range_end(prefix: &str) -> Vec<u8> {
-    let mut end = prefix.as_bytes().to_vec();
-    // No byte of UTF-8 is 0xff.
-    if let Some(last) = end.last_mut() {
-        *last += 1;
-    }
-    end
 }

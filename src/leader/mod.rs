@@ -16,6 +16,7 @@ mod error;
 mod fence;
 mod heartbeat;
 mod identity;
+mod lag;
 mod node_cleanup;
 mod reports;
 
@@ -27,5 +28,6 @@ pub use election::{Candidacy, Candidate, candidates};
 pub use error::Error;
 pub use fence::{Condition, Operation};
 pub use identity::Guard;
+pub use lag::keep_lag_markers;
 pub use node_cleanup::clean_up_nodes;
 pub use reports::keep_reporting;

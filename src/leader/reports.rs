@@ -11,7 +11,7 @@ use super::error::Error;
 use super::fence::{Leadership, Operation};
 use crate::etcd;
 use crate::keyspace::contiv;
-use crate::status::{Report, Status};
+use crate::status::{Report, State, Status};
 
 const PERIOD: Duration = Duration::from_secs(1);
 
@@ -38,7 +38,12 @@ pub async fn keep_reporting(leadership: &Leadership, status: impl Fn() -> Status
 fn reports(status: &Status, lease: i64) -> Vec<(String, Vec<u8>)> {
     let (mut summaries, mut gauges) = (BTreeMap::<_, Vec<_>>::new(), Map::new());
     for reflector in &status.reflectors {
-        summaries.entry(&reflector.home).or_default().push(reflector.summary.clone());
+        let mut summary = reflector.summary.clone();
+        // So `ksr status` says no, in every release. Readiness stays, because a restart would not help.
+        if summary.behind && summary.state == State::Synced {
+            summary.state = State::Syncing;
+        }
+        summaries.entry(&reflector.home).or_default().push(summary);
         if let Some((_, gauge)) = reflector.contiv_stats {
             // `contiv.Stats` in proto3 JSON: 64-bit numbers as strings, and zeros left out.
             let counters = reflector.counters.as_contiv().into_iter().filter(|(.., value)| *value > 0);

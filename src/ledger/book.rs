@@ -140,8 +140,17 @@ impl Ledger {
 
     /// How long the oldest key that is not yet being written has waited.
     pub fn lag(&self) -> Duration {
-        let oldest = [Stage::Unreviewed, Stage::Blocked, Stage::Queued].map(|stage| self.backlog.oldest(stage));
-        let since = oldest.into_iter().flatten().map(|(_, since)| since.max(self.waits_from)).min();
+        self.longest_wait(&[Stage::Unreviewed, Stage::Blocked, Stage::Queued])
+    }
+
+    /// How long the oldest change that has not landed has waited.
+    pub fn unwritten_for(&self) -> Duration {
+        self.longest_wait(&Stage::PENDING)
+    }
+
+    fn longest_wait(&self, stages: &[Stage]) -> Duration {
+        let oldest = stages.iter().filter_map(|stage| self.backlog.oldest(*stage));
+        let since = oldest.map(|(_, since)| since.max(self.waits_from)).min();
         since.map_or(Duration::ZERO, |since| self.now.saturating_sub(since))
     }
 

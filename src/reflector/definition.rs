@@ -106,6 +106,11 @@ impl Reflector {
         self.name.split_once('/').map_or(&self.name, |(_, name)| name)
     }
 
+    /// What [`Home::status`] calls it, if it has markers.
+    pub fn status_folder(&self) -> Option<&str> {
+        self.markers.as_ref().map(|_| self.name.strip_prefix("v1/").unwrap_or(&self.name))
+    }
+
     pub fn target(&self) -> &Target {
         &self.resources[0].target
     }

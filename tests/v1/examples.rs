@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use harness::objects::{pod, service, with};
-use harness::{Process, eventually, repository, tool};
+use harness::{Process, Relay, eventually, repository, tool};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -31,17 +31,48 @@ async fn the_rust_agent_follows_its_node() {
     says(&agent, &format!(r#"delete "{}/web""#, tenant.namespace), 1).await;
 }
 
+fn python_agent(endpoint: &str) -> (Process, TempDir) {
+    let generated = TempDir::new().unwrap();
+    let mut protoc = Command::new(tool("protoc"));
+    protoc.current_dir(repository()).args(["-I", "proto"]);
+    protoc.args(["common", "service", "status"].map(|name| format!("ksr/v1/{name}.proto")));
+    assert!(protoc.arg("--python_out").arg(generated.path()).status().unwrap().success());
+    let mut python = Command::new(tool("python"));
+    python.env_clear().env("PYTHONPATH", generated.path()).arg("-B").arg(repository().join("examples/python/agent.py"));
+    (Process::spawn(python.arg(endpoint)), generated)
+}
+
+#[tokio::test]
+async fn the_python_agent_reads_no_object_again_for_a_delete_a_hand_over_or_a_reconnect() {
+    const BALLAST: usize = 200_000;
+    let (tenant, mut ksr) = reflected("annotations: [ballast]").await;
+    let ballast = json!({"metadata": {"annotations": {"ballast": "x".repeat(BALLAST)}}});
+    tenant.kube.create(&with(service(&tenant.namespace, "large"), ballast)).await;
+    let web = tenant.kube.create(&service(&tenant.namespace, "web")).await;
+    let relay = Relay::to(tenant.etcd.port).await;
+    let (agent, _generated) = python_agent(&relay.endpoint());
+    says(&agent, "put", 2).await;
+    let before = relay.reply_bytes();
+
+    tenant.kube.delete(&web).await;
+    says(&agent, "delete", 1).await;
+    ksr.terminate().await;
+    says(&agent, "stale: no reflector", 1).await;
+    tenant.kube.create(&service(&tenant.namespace, "db")).await;
+    let _ksr = start(&tenant, "annotations: [ballast]").await;
+    says(&agent, "put", 3).await;
+    relay.cut();
+    says(&agent, "stale: disconnected", 1).await;
+    tenant.kube.delete(&service(&tenant.namespace, "db")).await;
+    relay.mend();
+    says(&agent, "delete", 2).await;
+    assert!(before > BALLAST && relay.reply_bytes() - before < BALLAST);
+}
+
 #[tokio::test]
 async fn the_python_agent_follows_services_through_a_wipe() {
     let (mut tenant, _ksr) = reflected("").await;
-    let generated = TempDir::new().unwrap();
-    let mut protoc = Command::new(tool("protoc"));
-    protoc.current_dir(repository()).args(["-I", "proto", "ksr/v1/common.proto", "ksr/v1/service.proto"]);
-    assert!(protoc.arg("--python_out").arg(generated.path()).status().unwrap().success());
-    let mut python = Command::new(tool("python"));
-    python.env_clear().env("PYTHONPATH", generated.path()).arg(repository().join("examples/python/agent.py"));
-    let agent = Process::spawn(python.arg(tenant.etcd.endpoint()));
-
+    let (agent, _generated) = python_agent(&tenant.etcd.endpoint());
     let mut services = Vec::new();
     for name in ["web", "db"] {
         let created = tenant.kube.create(&service(&tenant.namespace, name)).await;
@@ -55,5 +86,10 @@ async fn the_python_agent_follows_services_through_a_wipe() {
     tenant.etcd.start().await;
     says(&agent, &format!("delete '{}/db'", tenant.namespace), 1).await;
     says(&agent, "fresh", 2).await;
+
+    tenant.etcd.store().await.delete_prefix("/ksr/").await;
+    tenant.kube.create(&service(&tenant.namespace, "cache")).await;
+    says(&agent, "/cache", 1).await;
+    says(&agent, "fresh", 3).await;
     assert_eq!(agent.log().matches("delete").count(), 1);
 }

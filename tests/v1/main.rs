@@ -1,14 +1,18 @@
 //! The `v1` schema, its markers, and its readers.
 
+mod backends;
 mod client;
 mod client_faults;
 mod cluster_kinds;
 mod endpoints;
 mod examples;
+mod freshness;
 mod key_space;
 mod markers;
 mod pods;
 mod policies;
+mod reader_cost;
 mod samples;
 mod services;
 mod support;
+mod view;

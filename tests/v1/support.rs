@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use harness::objects::id;
 use harness::{Ksr, Kube, Store, Tenant, V1, eventually_eq};
-use ksr::client::{Event, Resource, Watch};
+use ksr::client::{Batch, Event, Resource, Stale, State, View, Watch};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -82,4 +82,29 @@ pub fn told<R>(events: &[Event<R>]) -> Vec<String> {
         _ => None,
     };
     events.iter().filter_map(short).collect()
+}
+
+/// The batches up to and including the one after which `done` holds.
+pub async fn batches_until(view: &mut View, done: impl Fn(Option<&State>, &Batch) -> bool) -> Vec<Batch> {
+    let mut batches = Vec::new();
+    while !batches.last().is_some_and(|batch| done(view.state(), batch)) {
+        let batch = tokio::time::timeout(Duration::from_secs(90), view.next()).await;
+        batches.push(batch.unwrap_or_else(|_| panic!("gave up waiting, after {:?}", batches.last())));
+    }
+    batches
+}
+
+/// Until the view is current and `done` holds.
+pub async fn until_current(view: &mut View, done: impl Fn(&State) -> bool) -> Vec<Batch> {
+    batches_until(view, |state, _| state.is_some_and(|state| state.staleness().is_none() && done(state))).await
+}
+
+pub async fn until_stale(view: &mut View, is_reason: impl Fn(&Stale) -> bool) -> Vec<Batch> {
+    batches_until(view, |_, batch| batch.staleness().is_some_and(|staleness| is_reason(&staleness.reason))).await
+}
+
+/// The names of the objects that the batches removed.
+pub fn removed<R: Resource>(batches: &[Batch]) -> Vec<&str> {
+    let changes = batches.iter().flat_map(Batch::changes::<R>).filter(|change| change.new.is_none());
+    changes.map(|change| change.key.rsplit('/').next().unwrap()).collect()
 }

@@ -1,0 +1,108 @@
+//! For one node, every front end of every service with the back ends that kube-proxy would use.
+
+mod frontend;
+mod rules;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+pub use frontend::{Frontend, FrontendKind, HealthCheck};
+use rules::Place;
+
+use super::batch::{Batch, Change};
+use crate::keyspace::{object_id, split_id};
+use crate::messages::v1::{EndpointSlice, Node, Service};
+
+const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+
+/// For one node, every front end of every service with the back ends that kube-proxy would use.
+///
+/// It has no I/O. Give it every batch of a view that has [`ViewBuilder::backends`](super::ViewBuilder::backends).
+#[derive(Debug)]
+pub struct Backends {
+    place: Place,
+    services: HashMap<String, Arc<Service>>,
+    /// By their service, and then by their own name.
+    slices: HashMap<String, BTreeMap<String, Arc<EndpointSlice>>>,
+    frontends: BTreeMap<String, Vec<Arc<Frontend>>>,
+}
+
+impl Backends {
+    pub fn new(node: &str) -> Self {
+        let place = Place { node: node.to_owned(), zone: String::new() };
+        Self { place, services: HashMap::new(), slices: HashMap::new(), frontends: BTreeMap::new() }
+    }
+
+    /// Gives the front ends that the batch changes, removals first. A change's key is the service.
+    /// Only the services that the batch touches are worked out again.
+    pub fn apply(&mut self, batch: &Batch) -> Vec<Change<Frontend>> {
+        let mut touched = BTreeSet::new();
+        for Change { key, new, .. } in batch.changes::<Service>() {
+            match new {
+                Some(service) => self.services.insert(key.clone(), service.clone()),
+                None => self.services.remove(key),
+            };
+            touched.insert(key.clone());
+        }
+        for change in batch.changes::<EndpointSlice>() {
+            self.move_slice(change, &mut touched);
+        }
+        if let Some(change) = batch.changes::<Node>().iter().find(|change| change.key == self.place.node) {
+            let zone = change.new.as_ref().and_then(|node| node.metadata.as_ref()?.labels.get(ZONE_LABEL).cloned());
+            if std::mem::replace(&mut self.place.zone, zone.unwrap_or_default()) != self.place.zone {
+                touched.extend(self.services.keys().cloned());
+            }
+        }
+        let mut changes = Vec::new();
+        touched.into_iter().for_each(|service| self.work_out(service, &mut changes));
+        changes.sort_by_key(|change| change.new.is_some());
+        changes
+    }
+
+    /// All front ends, by service.
+    pub fn frontends(&self) -> impl Iterator<Item = &Arc<Frontend>> {
+        self.frontends.values().flatten()
+    }
+
+    /// The front ends of the service `namespace/name`.
+    pub fn of_service(&self, service: &str) -> &[Arc<Frontend>] {
+        self.frontends.get(service).map_or(&[], Vec::as_slice)
+    }
+
+    /// A slice can pass from one service to another.
+    fn move_slice(&mut self, change: &Change<EndpointSlice>, touched: &mut BTreeSet<String>) {
+        let service = |slice: &EndpointSlice| object_id(split_id(&change.key).0, &slice.service);
+        if let Some(service) = change.old.as_deref().map(service) {
+            let slices = self.slices.entry(service.clone()).or_default();
+            slices.remove(&change.key);
+            if slices.is_empty() {
+                self.slices.remove(&service);
+            }
+            touched.insert(service);
+        }
+        if let Some(slice) = &change.new {
+            self.slices.entry(service(slice)).or_default().insert(change.key.clone(), slice.clone());
+            touched.insert(service(slice));
+        }
+    }
+
+    fn work_out(&mut self, id: String, changes: &mut Vec<Change<Frontend>>) {
+        let slices: Vec<_> = self.slices.get(&id).into_iter().flatten().map(|(_, slice)| slice.as_ref()).collect();
+        let now = self.services.get(&id).map(|service| rules::frontends(&id, service, &slices, &self.place));
+        let now: Vec<_> = now.into_iter().flatten().map(Arc::new).collect();
+        let before = self.frontends.remove(&id).into_iter().flatten();
+        let mut before: BTreeMap<_, _> = before.map(|frontend| (frontend.identity(), frontend)).collect();
+        for new in &now {
+            let old = before.remove(&new.identity());
+            if old.as_ref() != Some(new) {
+                changes.push(Change { key: id.clone(), old, new: Some(new.clone()) });
+            }
+        }
+        changes.extend(before.into_values().map(|old| Change { key: id.clone(), old: Some(old), new: None }));
+        if !now.is_empty() {
+            self.frontends.insert(id, now);
+        }
+    }
+}

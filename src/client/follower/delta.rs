@@ -1,0 +1,83 @@
+//! Changes that have not been passed on. Each key is there once, so they never outgrow the state.
+
+use std::collections::{BTreeSet, HashMap};
+
+use crate::client::staleness::Staleness;
+
+/// A key and its new value, which is `None` for a delete.
+pub type Edit = (Vec<u8>, Option<Vec<u8>>);
+
+#[derive(Debug, Default)]
+pub struct Delta {
+    puts: HashMap<Vec<u8>, Put>,
+    deletes: BTreeSet<Vec<u8>>,
+}
+
+#[derive(Debug)]
+struct Put {
+    value: Vec<u8>,
+    revision: i64,
+    /// Whoever gets the delta does not have the key.
+    is_new: bool,
+}
+
+impl Delta {
+    pub fn put(&mut self, key: Vec<u8>, value: Vec<u8>, revision: i64, is_new: bool) {
+        let is_new = match self.puts.get(&key) {
+            Some(earlier) => earlier.is_new,
+            None => !self.deletes.remove(&key) && is_new,
+        };
+        self.puts.insert(key, Put { value, revision, is_new });
+    }
+
+    pub fn delete(&mut self, key: Vec<u8>) {
+        if !self.puts.remove(&key).is_some_and(|put| put.is_new) {
+            self.deletes.insert(key);
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.puts.is_empty() && self.deletes.is_empty()
+    }
+
+    pub fn deletes(&self) -> impl Iterator<Item = &[u8]> {
+        self.deletes.iter().map(Vec::as_slice)
+    }
+
+    /// Takes all puts, and the deletes that may be believed.
+    pub fn take(&mut self, is_vouched_for: impl Fn(&[u8]) -> bool) -> Self {
+        let deletes = self.deletes.extract_if(.., |key| is_vouched_for(key)).collect();
+        Self { puts: std::mem::take(&mut self.puts), deletes }
+    }
+
+    fn append(&mut self, later: Self) {
+        later.deletes.into_iter().for_each(|key| self.delete(key));
+        later.puts.into_iter().for_each(|(key, put)| self.put(key, put.value, put.revision, put.is_new));
+    }
+
+    /// Deletes come first and puts in the order of their writing, because a new object may have been
+    /// given the address of another.
+    pub fn into_edits(self) -> impl Iterator<Item = Edit> {
+        let mut puts: Vec<_> = self.puts.into_iter().map(|(key, put)| (put.revision, key, put.value)).collect();
+        puts.sort_unstable();
+        let deletes = self.deletes.into_iter().map(|key| (key, None));
+        deletes.chain(puts.into_iter().map(|(_, key, value)| (key, Some(value))))
+    }
+}
+
+/// What a reader is told.
+#[derive(Debug)]
+pub struct Update {
+    pub delta: Delta,
+    /// The revision that the reader's state is at after the delta. `None` until it has a state.
+    pub revision: Option<i64>,
+    /// `None` for current.
+    pub staleness: Option<Staleness>,
+}
+
+impl Update {
+    pub fn append(&mut self, later: Self) {
+        self.delta.append(later.delta);
+        (self.revision, self.staleness) = (later.revision, later.staleness);
+    }
+}

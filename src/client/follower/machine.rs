@@ -1,0 +1,459 @@
+//! The follower itself: a step function from the outcome of one request to the next request.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use super::delta::{Delta, Update};
+use super::markers::{Doubt, Markers};
+use super::mirror::{Detail, Effect, Fact, Mirror, OtherHistory};
+use super::pace::{Due, Pace};
+use super::reload::{Cause, Reload};
+use crate::client::scope::Scope;
+use crate::client::staleness::{Stale, Staleness};
+use crate::etcd::{Error, Notice, Question, Record, Route, Span};
+use crate::keyspace::Home;
+use crate::retry::Retry;
+
+/// A connection that lasts this long starts the waits between attempts anew.
+const STEADY: Duration = Duration::from_secs(10);
+
+/// Each is answered by the event of the same place in [`Event`], or by [`Event::Failed`].
+#[derive(Debug)]
+pub enum Request {
+    /// Close the connection, and make another at this time.
+    Connect(Duration),
+    /// At the latest revision.
+    Read(Vec<Span>),
+    /// Each question as of the revision beside it, where 0 is the latest.
+    Ask(Vec<(Question, i64)>),
+    /// Replace all watchers. Each starts after the revision beside it.
+    Watch(Vec<(Span, i64)>),
+    Listen {
+        until: Duration,
+        request_progress: bool,
+    },
+}
+
+#[derive(Debug)]
+pub enum Event {
+    /// With whether the etcd role covers the `behind` markers.
+    Connected {
+        sees_lag: bool,
+    },
+    Read(Vec<Record>, i64),
+    /// With the store's revision.
+    Answered(Vec<i64>, i64),
+    Watching(Route),
+    /// `None` when the time is up.
+    Heard(Option<Notice>),
+    Failed(Error),
+}
+
+/// What the request under way is for.
+enum Phase {
+    Connecting,
+    ReadingMarkers,
+    ReadingAll,
+    /// The facts are asked after those of the checkpoint.
+    Verifying(Purpose, Vec<Fact>),
+    /// The watchers start where a read ended.
+    Opening,
+    /// They start in the past.
+    Reopening,
+    Listening,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    /// To go on from where the watchers were.
+    Resume,
+    /// To find a store that was replaced behind the proxy.
+    Probe,
+    /// The same, when etcd has compacted the revision of the last probe.
+    ProbeLatest,
+    /// To believe deletes that came through the proxy, where the markers may be early or late.
+    Confirm,
+}
+
+pub struct Follower {
+    scopes: Vec<Scope>,
+    markers: Markers,
+    objects: Mirror,
+    /// From what the reader was told to what `objects` has.
+    delta: Delta,
+    /// While this is set, only the markers are followed.
+    reload: Option<Reload>,
+
+    phase: Phase,
+    pace: Pace,
+    /// Behind the proxy: what held at the last probe, and the store's revision then.
+    checkpoint: Vec<Fact>,
+    probed_revision: i64,
+    must_confirm: bool,
+
+    /// What the reader was last told.
+    revision: Option<i64>,
+    staleness: Option<Staleness>,
+    update: Option<Update>,
+
+    /// All times count from the Unix epoch.
+    now: Duration,
+    started: Duration,
+    connected: Option<Duration>,
+    quick_retry: Retry,
+    slow_retry: Retry,
+    random: fastrand::Rng,
+}
+
+impl Follower {
+    /// The first request is always to connect.
+    pub fn new(home: Home, scopes: Vec<Scope>, now: Duration, seed: u64) -> Self {
+        let scopes = Scope::merge(scopes);
+        Self {
+            markers: Markers::new(home, &scopes),
+            objects: Mirror::new(scopes.iter().map(|scope| scope.span.clone())),
+            scopes,
+            delta: Delta::default(),
+            reload: Some(Reload::new(Cause::Start, now)),
+            phase: Phase::Connecting,
+            pace: Pace::new(Route::Direct, now),
+            checkpoint: Vec::new(),
+            probed_revision: 0,
+            must_confirm: false,
+            revision: None,
+            staleness: None,
+            update: None,
+            now,
+            started: now,
+            connected: None,
+            quick_retry: Retry::seeded(Duration::from_millis(50), Duration::from_secs(2), seed),
+            slow_retry: Retry::seeded(Duration::from_secs(1), Duration::from_secs(20), seed),
+            random: fastrand::Rng::with_seed(seed),
+        }
+    }
+
+    pub fn step(&mut self, now: Duration, event: Event) -> (Request, Option<Update>) {
+        self.now = now;
+        let request = match (std::mem::replace(&mut self.phase, Phase::Listening), event) {
+            (phase, Event::Failed(error)) => self.fail(phase, error),
+            (_, Event::Connected { sees_lag }) => self.connected(sees_lag),
+            (Phase::ReadingAll, Event::Read(records, revision)) => self.load(records, revision),
+            (_, Event::Read(records, revision)) => {
+                self.load_markers(records, revision);
+                self.await_reload()
+            }
+            (Phase::Verifying(purpose, facts), Event::Answered(answers, revision)) => {
+                self.verified(purpose, facts, &answers, revision)
+            }
+            (phase, Event::Watching(route)) => {
+                self.pace = Pace::new(route, now);
+                if let Phase::Reopening = phase {
+                    self.pace.catch_up(now);
+                }
+                if route == Route::Direct {
+                    self.checkpoint.clear();
+                }
+                self.listen()
+            }
+            (_, Event::Heard(Some(notice))) => match self.hear(notice) {
+                Ok(()) => self.listen(),
+                Err(OtherHistory) => self.start_over(Cause::Replaced),
+            },
+            (_, Event::Heard(None) | Event::Answered(..)) => self.listen(),
+        };
+        (request, self.update.take())
+    }
+
+    fn connected(&mut self, sees_lag: bool) -> Request {
+        self.connected = Some(self.now);
+        self.markers.forget_work();
+        if let Some(reload) = &mut self.reload {
+            reload.markers_changed(self.now);
+        }
+        self.resume_with(sees_lag)
+    }
+
+    fn resume_with(&mut self, sees_lag: bool) -> Request {
+        if sees_lag != self.markers.sees_lag() {
+            self.markers.see_lag(sees_lag);
+            self.reload.get_or_insert(Reload::new(Cause::LostPlace, self.now));
+        }
+        if self.reload.is_some() { self.read_markers() } else { self.verify(Purpose::Resume) }
+    }
+
+    fn resume(&mut self) -> Request {
+        self.resume_with(self.markers.sees_lag())
+    }
+
+    fn fail(&mut self, phase: Phase, error: Error) -> Request {
+        self.reload.iter_mut().for_each(Reload::failed);
+        match (phase, error) {
+            (Phase::Verifying(purpose, _), Error::Compacted) if !self.checkpoint.is_empty() => {
+                self.checkpoint.clear();
+                self.verify(purpose)
+            }
+            (Phase::Verifying(Purpose::Probe, _), Error::Compacted) => self.verify(Purpose::ProbeLatest),
+            (Phase::Verifying(Purpose::Resume, _), Error::Compacted) => self.start_over(Cause::LostPlace),
+            (Phase::Verifying(..), Error::FutureRevision) => self.start_over(Cause::Replaced),
+            (Phase::Verifying(..) | Phase::ReadingMarkers | Phase::ReadingAll, Error::Compacted) => self.resume(),
+            (_, Error::Compacted) => self.start_over(Cause::LostPlace),
+            // A stream keeps the token that it was opened with.
+            (Phase::Listening, Error::Token(_)) => self.resume(),
+            (_, error) => self.reconnect(&error),
+        }
+    }
+
+    fn reconnect(&mut self, error: &Error) -> Request {
+        if self.connected.take().is_some_and(|since| self.now > since + STEADY) {
+            self.quick_retry.reset();
+            self.slow_retry.reset();
+        }
+        let wait = if let Error::Unavailable(_) = error { self.quick_retry.next() } else { self.slow_retry.next() };
+        let reason = if *error == Error::Denied { self.needed_permissions() } else { error.to_string() };
+        self.tell_doubt(Stale::Disconnected(reason).into());
+        self.phase = Phase::Connecting;
+        Request::Connect(self.now + wait)
+    }
+
+    fn needed_permissions(&self) -> String {
+        let spans = self.scopes.iter().map(|scope| &scope.span).chain(self.markers.mirror.spans());
+        let prefixes: Vec<_> = spans.map(Span::start).collect();
+        format!("etcd denies access: the user's role must be able to read {}", prefixes.join(" and "))
+    }
+
+    fn start_over(&mut self, cause: Cause) -> Request {
+        // A reader that has no state yet has nothing to lose, and one that distrusts the store goes on doing so.
+        let cause =
+            self.reload.as_ref().map(|reload| reload.cause).filter(|old| *old != Cause::LostPlace).unwrap_or(cause);
+        self.reload = Some(Reload::new(cause, self.now));
+        self.markers.forget_work();
+        self.read_markers()
+    }
+
+    fn read_markers(&mut self) -> Request {
+        self.phase = Phase::ReadingMarkers;
+        Request::Read(self.markers.mirror.spans().cloned().collect())
+    }
+
+    fn load_markers(&mut self, records: Vec<Record>, revision: i64) {
+        if self.markers.load(records, revision).any {
+            self.reload.iter_mut().for_each(|reload| reload.markers_changed(self.now));
+        }
+    }
+
+    /// Reads everything if that is due, and else watches the markers until it is.
+    fn await_reload(&mut self) -> Request {
+        if self.reload_due().is_some_and(|due| due <= self.now) {
+            return self.read_all();
+        }
+        self.tell_why_waiting();
+        self.phase = Phase::Opening;
+        Request::Watch(self.markers.mirror.cursors().collect())
+    }
+
+    fn reload_due(&mut self) -> Option<Duration> {
+        self.reload.as_mut()?.due(&self.markers, self.objects.key_count(), self.now, &mut self.random)
+    }
+
+    fn tell_why_waiting(&mut self) {
+        let incomplete = self.markers.doubt(&self.scopes).filter(|doubt| doubt.reason == Stale::Incomplete);
+        let has_lost_place = self.reload.as_ref().is_some_and(|reload| reload.cause == Cause::LostPlace);
+        self.tell_doubt(incomplete.unwrap_or(if has_lost_place { Stale::Behind } else { Stale::Incomplete }.into()));
+    }
+
+    fn read_all(&mut self) -> Request {
+        self.phase = Phase::ReadingAll;
+        Request::Read(self.markers.mirror.spans().chain(self.objects.spans()).cloned().collect())
+    }
+
+    fn load(&mut self, records: Vec<Record>, revision: i64) -> Request {
+        let (objects, markers): (Vec<_>, _) =
+            records.into_iter().partition(|record| self.objects.contains(&record.key));
+        self.load_markers(markers, revision);
+        let Some(reload) = &mut self.reload else { return self.resume() };
+        if reload.cause == Cause::LostPlace && self.objects.is_contradicted(&objects, revision) {
+            reload.cause = Cause::Replaced;
+        }
+        if !reload.may_read(&self.markers, self.now) {
+            return self.await_reload();
+        }
+        self.reload = None;
+        // Another store may have the same revision for another value, so nothing counts as unchanged.
+        self.objects.load(objects, revision, |record, effect| note(&mut self.delta, record, effect));
+        self.markers.trust_terms();
+        self.probed_revision = revision;
+        self.checkpoint = self.facts(Purpose::Probe);
+        self.settle();
+        self.phase = Phase::Opening;
+        Request::Watch(self.markers.mirror.cursors().chain(self.objects.cursors()).collect())
+    }
+
+    fn verify(&mut self, purpose: Purpose) -> Request {
+        let facts = self.facts(purpose);
+        let questions =
+            self.checkpoint.iter().chain(&facts).map(|fact| (fact.question.clone(), fact.revision)).collect();
+        self.phase = Phase::Verifying(purpose, facts);
+        Request::Ask(questions)
+    }
+
+    fn facts(&self, purpose: Purpose) -> Vec<Fact> {
+        let at_least = match purpose {
+            Purpose::Resume => 0,
+            Purpose::Confirm => self.highest_revision(),
+            // What had happened by the last probe has long arrived.
+            Purpose::Probe | Purpose::ProbeLatest => self.probed_revision,
+        };
+        let mut facts = self.markers.mirror.facts(Detail::AlsoCount, at_least);
+        match purpose {
+            Purpose::Resume => facts.extend(self.objects.facts(Detail::AlsoCount, at_least)),
+            Purpose::Probe | Purpose::ProbeLatest => facts.extend(self.objects.facts(Detail::LatestKey, at_least)),
+            Purpose::Confirm => facts.extend(self.believed_deletes().map(|key| Fact::absent(key, at_least))),
+        }
+        if purpose == Purpose::ProbeLatest {
+            facts.iter_mut().for_each(|fact| fact.revision = 0);
+        }
+        facts
+    }
+
+    fn verified(&mut self, purpose: Purpose, mut facts: Vec<Fact>, answers: &[i64], revision: i64) -> Request {
+        let hold = |facts: &[Fact], answers: &[i64]| facts.iter().map(|fact| &fact.answer).eq(answers);
+        let (then, now) = answers.split_at(self.checkpoint.len().min(answers.len()));
+        if !hold(&self.checkpoint, then) || revision < self.highest_revision() {
+            return self.start_over(Cause::Replaced);
+        }
+        match (purpose, hold(&facts, now)) {
+            (Purpose::Resume, false) => self.start_over(Cause::Replaced),
+            (Purpose::Resume, true) => {
+                self.phase = Phase::Reopening;
+                // Later releases of etcd give no progress while a watcher's start lies in the future.
+                let cursors = self.markers.mirror.cursors().chain(self.objects.cursors());
+                Request::Watch(cursors.map(|(span, cursor)| (span, cursor.min(revision - 1))).collect())
+            }
+            (Purpose::Probe | Purpose::ProbeLatest, false) => self.resume(),
+            (Purpose::Probe | Purpose::ProbeLatest, true) => {
+                facts.iter_mut().filter(|fact| fact.revision == 0).for_each(|fact| fact.revision = revision);
+                (self.checkpoint, self.probed_revision) = (facts, revision);
+                self.markers.trust_terms();
+                self.listen()
+            }
+            (Purpose::Confirm, false) => {
+                self.pace.postpone(self.now);
+                self.listen()
+            }
+            (Purpose::Confirm, true) => {
+                self.settle();
+                self.listen()
+            }
+        }
+    }
+
+    fn hear(&mut self, notice: Notice) -> Result<(), OtherHistory> {
+        let is_following = self.reload.is_none();
+        match notice {
+            Notice::Changes(records) => {
+                let key = records.first().map(|record| record.key.clone()).unwrap_or_default();
+                if !self.objects.contains(&key) {
+                    let news = self.markers.apply(records)?;
+                    self.must_confirm |= news.became_complete;
+                    if let Some(reload) = self.reload.as_mut().filter(|_| news.any) {
+                        reload.markers_changed(self.now);
+                    }
+                } else if is_following {
+                    self.objects.apply(records, |record, effect| {
+                        // So a wipe looks, if the markers' delete is late.
+                        self.must_confirm |= effect == Effect::Emptied;
+                        note(&mut self.delta, record, effect);
+                    })?;
+                }
+                if is_following {
+                    self.pace.heard_changes(self.now);
+                }
+            }
+            Notice::Progress(revision) if is_following => {
+                self.markers.mirror.advance(revision);
+                self.objects.advance(revision);
+                self.markers.trust_terms();
+                self.settle();
+            }
+            Notice::Reached(span, revision) if is_following => {
+                self.markers.mirror.advance_span(&span, revision);
+                self.objects.advance_span(&span, revision);
+            }
+            Notice::Progress(_) | Notice::Reached(..) => {}
+        }
+        Ok(())
+    }
+
+    fn listen(&mut self) -> Request {
+        let reload_due = self.reload_due();
+        if reload_due.is_some_and(|due| due <= self.now) {
+            return self.read_all();
+        }
+        if self.pace.is_late(self.now) && self.staleness.is_none() {
+            self.tell_doubt(Stale::Behind.into());
+        }
+        let due = self.pace.due(self.now);
+        match due {
+            Due::Restart => return self.resume(),
+            Due::Probe if self.reload.is_some() => return self.read_markers(),
+            Due::Probe => return self.verify(Purpose::Probe),
+            Due::Lull if self.has_doubtful_deletes() => return self.verify(Purpose::Confirm),
+            Due::Lull => self.settle(),
+            Due::Progress | Due::Nothing => {}
+        }
+        let until = self.pace.wake_at().min(reload_due.unwrap_or(Duration::MAX));
+        Request::Listen { until, request_progress: matches!(due, Due::Progress) }
+    }
+
+    fn has_doubtful_deletes(&self) -> bool {
+        (self.must_confirm || self.pace.is_catching_up()) && self.believed_deletes().next().is_some()
+    }
+
+    fn believed_deletes(&self) -> impl Iterator<Item = &[u8]> {
+        self.delta.deletes().filter(|key| is_vouched_for(key, &self.scopes, &self.markers))
+    }
+
+    /// All watchers are at one revision, so the reader gets the state there.
+    fn settle(&mut self) {
+        self.pace.settled();
+        self.must_confirm = false;
+        let delta = self.delta.take(|key| is_vouched_for(key, &self.scopes, &self.markers));
+        self.tell(delta, Some(self.highest_revision()), self.markers.doubt(&self.scopes));
+    }
+
+    fn highest_revision(&self) -> i64 {
+        self.objects.revision().max(self.markers.mirror.revision())
+    }
+
+    fn tell_doubt(&mut self, doubt: Doubt) {
+        self.tell(Delta::default(), self.revision, Some(doubt));
+    }
+
+    fn tell(&mut self, delta: Delta, revision: Option<i64>, doubt: Option<Doubt>) {
+        let staleness = doubt.map(|Doubt { reason, prefix, since_unix_ms }| {
+            let noticed = if self.revision.is_some() { self.now } else { self.started };
+            let said = since_unix_ms.and_then(|since| since.try_into().ok()).map(Duration::from_millis);
+            let since = UNIX_EPOCH + said.map_or(noticed, |said| said.min(noticed));
+            Staleness { reason, prefix, since: self.staleness.as_ref().map_or(since, |earlier| earlier.since) }
+        });
+        if delta.is_empty() && staleness == self.staleness && revision.is_some() == self.revision.is_some() {
+            return;
+        }
+        (self.revision, self.staleness) = (revision, staleness.clone());
+        let update = Update { delta, revision, staleness };
+        match &mut self.update {
+            Some(earlier) => earlier.append(update),
+            None => self.update = Some(update),
+        }
+    }
+}
+
+fn note(delta: &mut Delta, record: Record, effect: Effect) {
+    match record.value {
+        Some(value) => delta.put(record.key, value, record.revision, effect == Effect::Added),
+        None => delta.delete(record.key),
+    }
+}
+
+fn is_vouched_for(key: &[u8], scopes: &[Scope], markers: &Markers) -> bool {
+    scopes.iter().filter(|scope| scope.span.contains(key)).all(|scope| markers.vouch_for(scope))
+}

@@ -1,0 +1,205 @@
+//! What etcd holds in some spans, without the values, and the facts that would show another store.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Bound;
+
+use crate::etcd::{Question, Record, Span};
+
+/// The spans do not overlap.
+#[derive(Default)]
+pub struct Mirror {
+    parts: BTreeMap<Vec<u8>, Part>,
+    /// All parts have reached this revision.
+    progress: i64,
+}
+
+struct Part {
+    span: Span,
+    /// It has every change up to this revision.
+    cursor: i64,
+    keys: HashMap<Vec<u8>, Seen>,
+    /// The key that changed last, which is what a restored backup is surest to differ in.
+    latest: Option<Vec<u8>>,
+}
+
+struct Seen {
+    revision: i64,
+    version: i64,
+}
+
+/// What a record did to a mirror.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Effect {
+    Added,
+    Changed,
+    Deleted,
+    /// The last key of its span was deleted.
+    Emptied,
+    /// A read found it as it was.
+    None,
+}
+
+/// A change cannot follow what is known of its key, so it comes from another store.
+pub struct OtherHistory;
+
+/// What etcd must answer, if it is the store that was followed.
+#[derive(Clone, Debug)]
+pub struct Fact {
+    pub question: Question,
+    pub revision: i64,
+    pub answer: i64,
+}
+
+impl Fact {
+    pub fn absent(key: &[u8], revision: i64) -> Self {
+        Self { question: Question::ModRevision(key.to_vec()), revision, answer: 0 }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Detail {
+    /// Costs etcd the same for any span.
+    LatestKey,
+    AlsoCount,
+}
+
+impl Mirror {
+    pub fn new(spans: impl IntoIterator<Item = Span>) -> Self {
+        let mut mirror = Self::default();
+        for span in spans {
+            mirror.parts.insert(span.start().into(), Part { span, cursor: 0, keys: HashMap::new(), latest: None });
+        }
+        mirror
+    }
+
+    pub fn spans(&self) -> impl Iterator<Item = &Span> {
+        self.parts.values().map(|part| &part.span)
+    }
+
+    pub fn contains(&self, key: &[u8]) -> bool {
+        self.part(key).is_some()
+    }
+
+    pub fn key_count(&self) -> usize {
+        self.parts.values().map(|part| part.keys.len()).sum()
+    }
+
+    /// The highest revision that any part has reached.
+    pub fn revision(&self) -> i64 {
+        self.parts.values().map(|part| part.cursor).fold(self.progress, i64::max)
+    }
+
+    /// Each span with the revision after which its new watcher must start.
+    pub fn cursors(&mut self) -> impl Iterator<Item = (Span, i64)> {
+        let progress = self.progress;
+        self.parts.values_mut().map(move |part| {
+            part.cursor = part.cursor.max(progress);
+            (part.span.clone(), part.cursor)
+        })
+    }
+
+    pub fn advance(&mut self, revision: i64) {
+        self.progress = self.progress.max(revision);
+    }
+
+    pub fn advance_span(&mut self, span: &Span, revision: i64) {
+        if let Some(part) = self.parts.get_mut(span.start().as_bytes()) {
+            part.cursor = part.cursor.max(revision);
+        }
+    }
+
+    /// Takes one watcher's reply, and tells of each record.
+    pub fn apply(&mut self, records: Vec<Record>, mut tell: impl FnMut(Record, Effect)) -> Result<(), OtherHistory> {
+        let Some(part) = records.first().and_then(|first| self.part_mut(&first.key)) else { return Ok(()) };
+        let known_until = part.cursor;
+        for record in records.into_iter().filter(|record| record.revision > known_until) {
+            let version = part.keys.get(&record.key).map_or(0, |seen| seen.version);
+            if if record.value.is_some() { record.version != version + 1 } else { version == 0 } {
+                return Err(OtherHistory);
+            }
+            let effect = part.set(&record);
+            (part.cursor, part.latest) = (record.revision, Some(record.key.clone()));
+            tell(record, effect);
+        }
+        Ok(())
+    }
+
+    /// Replaces all with what was read at `revision`. Tells of each record, and of each key that has gone.
+    pub fn load(&mut self, records: Vec<Record>, revision: i64, mut tell: impl FnMut(Record, Effect)) {
+        let mut old = std::mem::replace(self, Self::new(self.spans().cloned().collect::<Vec<_>>()));
+        self.parts.values_mut().for_each(|part| part.cursor = revision);
+        for record in records {
+            let Some(part) = self.part_mut(&record.key) else { continue };
+            let latest = part.latest.as_ref().and_then(|key| part.keys.get(key));
+            if latest.is_none_or(|latest| latest.revision < record.revision) {
+                part.latest = Some(record.key.clone());
+            }
+            part.set(&record);
+            let effect = match old.part_mut(&record.key).and_then(|part| part.keys.remove(&record.key)) {
+                None => Effect::Added,
+                Some(seen) if seen.revision == record.revision => Effect::None,
+                Some(_) => Effect::Changed,
+            };
+            tell(record, effect);
+        }
+        for key in old.parts.into_values().flat_map(|part| part.keys.into_keys()) {
+            tell(Record { key, value: None, revision, version: 0, has_lease: false }, Effect::Deleted);
+        }
+    }
+
+    /// Whether a read shows a past that is not the one that was followed.
+    pub fn is_contradicted(&self, records: &[Record], revision: i64) -> bool {
+        let was_never_seen = |record: &Record| {
+            self.part(&record.key).is_some_and(|part| {
+                let seen = part.keys.get(&record.key);
+                record.revision <= part.cursor.max(self.progress)
+                    && seen.is_none_or(|seen| seen.revision != record.revision)
+            })
+        };
+        revision < self.revision() || records.iter().any(was_never_seen)
+    }
+
+    /// What holds at each part's own revision, or at `at_least` if nothing has happened there since.
+    pub fn facts(&self, detail: Detail, at_least: i64) -> Vec<Fact> {
+        let mut facts = Vec::new();
+        for part in self.parts.values() {
+            let revision = part.cursor.max(self.progress).max(at_least);
+            // With no key to ask about, there is little to count.
+            if detail == Detail::AlsoCount || part.latest.is_none() {
+                facts.push(Fact {
+                    question: Question::Count(part.span.clone()),
+                    revision,
+                    answer: part.keys.len() as i64,
+                });
+            }
+            if let Some(key) = &part.latest {
+                let answer = part.keys.get(key).map_or(0, |seen| seen.revision);
+                facts.push(Fact { question: Question::ModRevision(key.clone()), revision, answer });
+            }
+        }
+        facts
+    }
+
+    fn part(&self, key: &[u8]) -> Option<&Part> {
+        let (_, part) = self.parts.range::<[u8], _>((Bound::Unbounded, Bound::Included(key))).next_back()?;
+        part.span.contains(key).then_some(part)
+    }
+
+    fn part_mut(&mut self, key: &[u8]) -> Option<&mut Part> {
+        let (_, part) = self.parts.range_mut::<[u8], _>((Bound::Unbounded, Bound::Included(key))).next_back()?;
+        part.span.contains(key).then_some(part)
+    }
+}
+
+impl Part {
+    fn set(&mut self, record: &Record) -> Effect {
+        if record.value.is_none() {
+            self.keys.remove(&record.key);
+            return if self.keys.is_empty() { Effect::Emptied } else { Effect::Deleted };
+        }
+        match self.keys.insert(record.key.clone(), Seen { revision: record.revision, version: record.version }) {
+            Some(_) => Effect::Changed,
+            None => Effect::Added,
+        }
+    }
+}

@@ -1,0 +1,334 @@
+//! A model of etcd, of its gRPC proxy and of a reflector, which answers a follower's requests.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use prost::Message;
+
+use super::{Event, Request};
+use crate::etcd::{Error, Notice, Question, Record, Route, Span};
+use crate::keyspace::Home;
+use crate::messages::v1::Live;
+
+pub const FOLDERS: [&str; 2] = ["pods", "services"];
+
+pub fn home() -> Home {
+    Home::v1("/ksr", "default").unwrap()
+}
+
+/// Every value is a number that rises with each change in the cluster.
+pub fn stamp(value: &[u8]) -> u64 {
+    u64::from_be_bytes(value.try_into().unwrap())
+}
+
+#[derive(Clone, Default)]
+pub struct Store {
+    log: Vec<Record>,
+    current: BTreeMap<Vec<u8>, Record>,
+    revision: i64,
+    compacted: i64,
+}
+
+impl Store {
+    fn new() -> Self {
+        Self { revision: 1, ..Self::default() }
+    }
+
+    pub fn at(&self, revision: i64) -> BTreeMap<Vec<u8>, Record> {
+        let latest = self.log.iter().take_while(|record| record.revision <= revision);
+        let mut keys: BTreeMap<_, _> = latest.map(|record| (record.key.clone(), record.clone())).collect();
+        keys.retain(|_, record| record.value.is_some());
+        keys
+    }
+
+    fn commit(&mut self, writes: Vec<(Vec<u8>, Option<Vec<u8>>)>) {
+        let revision = self.revision + 1;
+        for (key, value) in writes {
+            let version = self.current.remove(&key).map_or(0, |old| old.version);
+            if value.is_some() || version > 0 {
+                let (version, has_lease) = (if value.is_some() { version + 1 } else { 0 }, key.ends_with(b"live"));
+                let record = Record { key, value, revision, version, has_lease };
+                self.current.extend(record.value.is_some().then(|| (record.key.clone(), record.clone())));
+                self.log.push(record);
+                self.revision = revision;
+            }
+        }
+    }
+
+    fn answer(&self, question: &Question, revision: i64) -> Result<i64, Error> {
+        let keys = match revision {
+            0 => self.current.clone(),
+            _ if revision > self.revision => return Err(Error::FutureRevision),
+            _ if revision < self.compacted => return Err(Error::Compacted),
+            _ => self.at(revision),
+        };
+        Ok(match question {
+            Question::Count(span) => keys.keys().filter(|key| span.contains(key)).count() as i64,
+            Question::ModRevision(key) => keys.get(key).map_or(0, |record| record.revision),
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    Disconnect,
+    HandOver,
+    ReflectorStops,
+    /// Somebody deletes all of ksr's keys at once.
+    DeleteAll,
+    Compact,
+    Wipe,
+    BackUp,
+    Restore,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Reflector {
+    Down,
+    Starting,
+    Mending,
+    Following,
+}
+
+pub struct World {
+    pub now: Duration,
+    pub store: Store,
+    pub cluster: BTreeMap<Vec<u8>, u64>,
+    /// For each key, the stamp at which its object was last deleted.
+    pub deleted: BTreeMap<Vec<u8>, u64>,
+    /// With none, the cluster stays as it is too.
+    pub faults: &'static [Fault],
+    /// How often the store has been wiped or restored.
+    pub replacements: usize,
+    route: Route,
+    random: fastrand::Rng,
+    stamp: u64,
+    reflector: Reflector,
+    term: i64,
+    backup: Option<Store>,
+    is_connected: bool,
+    /// Each with the last revision that it has given.
+    watchers: Vec<(Span, i64)>,
+    /// Later releases of etcd give no progress until they have reached this revision.
+    latest_start: i64,
+    owes_progress: bool,
+}
+
+impl World {
+    pub fn new(route: Route, seed: u64) -> Self {
+        Self {
+            now: Duration::from_secs(1),
+            store: Store::new(),
+            cluster: BTreeMap::new(),
+            deleted: BTreeMap::new(),
+            faults: &[],
+            replacements: 0,
+            route,
+            random: fastrand::Rng::with_seed(seed),
+            stamp: 0,
+            reflector: Reflector::Down,
+            term: 0,
+            backup: None,
+            is_connected: false,
+            watchers: Vec::new(),
+            latest_start: 0,
+            owes_progress: false,
+        }
+    }
+
+    pub fn carry_out(&mut self, request: Request) -> Event {
+        self.tick();
+        if let Request::Connect(time) = request {
+            while self.now < time {
+                self.tick();
+            }
+            (self.is_connected, self.watchers) = (true, Vec::new());
+            return Event::Connected { sees_lag: true };
+        }
+        self.answer(request).unwrap_or_else(Event::Failed)
+    }
+
+    fn answer(&mut self, request: Request) -> Result<Event, Error> {
+        self.check_connection()?;
+        Ok(match request {
+            Request::Connect(_) => unreachable!(),
+            Request::Read(spans) => {
+                let found =
+                    self.store.current.values().filter(|each| spans.iter().any(|span| span.contains(&each.key)));
+                Event::Read(found.cloned().collect(), self.store.revision)
+            }
+            Request::Ask(questions) => {
+                let answers = questions.iter().map(|(question, revision)| self.store.answer(question, *revision));
+                Event::Answered(answers.collect::<Result<_, _>>()?, self.store.revision)
+            }
+            Request::Watch(watchers) => {
+                if watchers.iter().any(|(_, after)| after + 1 < self.store.compacted) {
+                    return Err(Error::Compacted);
+                }
+                self.latest_start = watchers.iter().map(|(_, after)| after + 1).max().unwrap_or(0);
+                (self.watchers, self.owes_progress) = (watchers, false);
+                Event::Watching(self.route)
+            }
+            Request::Listen { until, request_progress } => {
+                self.owes_progress |= request_progress && self.route == Route::Direct;
+                loop {
+                    let notice = self.notice();
+                    if notice.is_some() || self.now >= until {
+                        break Event::Heard(notice);
+                    }
+                    self.tick();
+                    self.check_connection()?;
+                }
+            }
+        })
+    }
+
+    fn check_connection(&self) -> Result<(), Error> {
+        if self.is_connected { Ok(()) } else { Err(Error::Unavailable("cut".to_owned())) }
+    }
+
+    fn unsent(&self, watcher: usize) -> impl Iterator<Item = &Record> {
+        let (span, after) = &self.watchers[watcher];
+        let start = self.store.log.partition_point(|record| record.revision <= *after);
+        self.store.log[start..].iter().filter(|record| span.contains(&record.key))
+    }
+
+    fn is_behind(&self) -> bool {
+        (0..self.watchers.len()).any(|watcher| self.unsent(watcher).next().is_some())
+    }
+
+    /// From any one watcher, so the others are late.
+    fn notice(&mut self) -> Option<Notice> {
+        let has_all_started = self.latest_start <= self.store.revision;
+        if std::mem::take(&mut self.owes_progress) && !self.is_behind() && has_all_started {
+            return Some(Notice::Progress(self.store.revision));
+        }
+        let watcher = self.random.usize(..self.watchers.len().max(1));
+        self.watchers.get(watcher)?;
+        let revisions = self.random.i64(0..4);
+        let Some(first) = self.unsent(watcher).next().map(|record| record.revision) else {
+            let (span, after) = &mut self.watchers[watcher];
+            (self.random.u16(..2000) == 0 && *after < self.store.revision).then_some(())?;
+            *after = self.store.revision;
+            return Some(Notice::Reached(span.clone(), *after));
+        };
+        let records: Vec<_> =
+            self.unsent(watcher).take_while(|each| each.revision <= first + revisions).cloned().collect();
+        self.watchers[watcher].1 = records.last()?.revision;
+        Some(Notice::Changes(records))
+    }
+
+    fn tick(&mut self) {
+        let is_hurried = self.is_connected && (self.is_behind() || self.owes_progress);
+        self.now += Duration::from_millis(self.random.u64(..if is_hurried { 15 } else { 300 }));
+        match self.random.u8(..40) {
+            0..12 => self.reflect(),
+            _ if self.faults.is_empty() => {}
+            12..16 => self.change_cluster(),
+            16 => self.write_others(1),
+            17 if self.random.bool() => {
+                let fault = self.faults[self.random.usize(..self.faults.len())];
+                self.inject(fault);
+            }
+            _ => {}
+        }
+    }
+
+    fn change_cluster(&mut self) {
+        let folder = FOLDERS[self.random.usize(..2)];
+        let key = format!("{}{}", home().objects(folder), self.random.u8(..4)).into_bytes();
+        self.stamp += 1;
+        if self.random.u8(..3) > 0 {
+            self.cluster.insert(key, self.stamp);
+        } else if self.cluster.remove(&key).is_some() {
+            self.deleted.insert(key, self.stamp);
+        }
+    }
+
+    fn write_others(&mut self, times: usize) {
+        (0..times).for_each(|_| self.store.commit(vec![(b"/other".to_vec(), Some(Vec::new()))]));
+    }
+
+    fn mark(&mut self, names: &[&str], is_there: bool) {
+        let live = Live { leader: String::new(), since_unix_ms: self.term }.encode_to_vec();
+        for folder in FOLDERS {
+            let write = |name: &&str| ((home().status(folder) + name).into_bytes(), is_there.then(|| live.clone()));
+            self.store.commit(names.iter().map(write).collect());
+        }
+    }
+
+    fn reflect(&mut self) {
+        let stored = |key: &Vec<u8>| self.store.current.get(key).and_then(|record| record.value.as_deref()).map(stamp);
+        let is_object =
+            |key: &&Vec<u8>| FOLDERS.iter().any(|folder| key.starts_with(home().objects(folder).as_bytes()));
+        let keys = self.cluster.keys().chain(self.store.current.keys().filter(is_object));
+        let differing = keys.filter(|key| stored(key) != self.cluster.get(*key).copied());
+        let writes: BTreeMap<_, _> = differing
+            .map(|key| (key.clone(), self.cluster.get(key).map(|stamp| stamp.to_be_bytes().to_vec())))
+            .collect();
+        let has_complete = self.store.current.contains_key((home().status(FOLDERS[0]) + "complete").as_bytes());
+        self.reflector = match self.reflector {
+            Reflector::Down if self.faults.is_empty() || self.random.u8(..4) == 0 => {
+                self.term = self.now.as_millis() as i64;
+                Reflector::Starting
+            }
+            // Its lease runs out, also in a restored backup.
+            Reflector::Down => {
+                self.mark(&["live"], false);
+                Reflector::Down
+            }
+            Reflector::Starting | Reflector::Mending if writes.is_empty() => {
+                self.mark(if has_complete { &["live"] } else { &["complete", "live"] }, true);
+                Reflector::Following
+            }
+            Reflector::Starting => {
+                self.mark(&["live", "complete"], false);
+                Reflector::Mending
+            }
+            state => {
+                let mut writes = Vec::from_iter(writes);
+                self.random.shuffle(&mut writes);
+                writes.truncate(self.random.usize(1..4));
+                self.store.commit(writes);
+                state
+            }
+        };
+    }
+
+    fn inject(&mut self, fault: Fault) {
+        match fault {
+            Fault::Disconnect => self.is_connected = false,
+            Fault::HandOver => (self.reflector, self.term) = (Reflector::Starting, self.now.as_millis() as i64),
+            Fault::ReflectorStops => self.reflector = Reflector::Down,
+            Fault::DeleteAll => {
+                self.store.commit(self.store.current.keys().map(|key| (key.clone(), None)).collect());
+                self.reflector = Reflector::Down;
+            }
+            Fault::Compact => {
+                self.store.compacted = self.store.revision;
+                // etcd would cancel such a watcher.
+                self.is_connected &= !self.is_behind();
+            }
+            Fault::Wipe => self.replace(Store::new()),
+            Fault::BackUp => self.backup = Some(self.store.clone()),
+            Fault::Restore => self.backup.take().into_iter().for_each(|backup| self.replace(backup)),
+        }
+    }
+
+    pub fn wipe_and_refill(&mut self) {
+        self.inject(Fault::Wipe);
+        while self.reflector != Reflector::Following {
+            self.reflect();
+        }
+    }
+
+    /// Others may write so much that the revision does not seem to fall.
+    fn replace(&mut self, store: Store) {
+        let lost = (self.store.revision - store.revision).max(0) as usize;
+        (self.store, self.reflector) = (store, Reflector::Down);
+        let times = if self.random.bool() { self.random.usize(..lost + 10) } else { 0 };
+        self.write_others(times);
+        self.is_connected &= self.route == Route::Proxy;
+        self.replacements += 1;
+    }
+}

@@ -1,0 +1,90 @@
+//! Decides when a follower that must read everything may do so.
+
+use std::time::Duration;
+
+use super::markers::{Markers, Writer};
+
+/// Longer than a lease, so a `live` that lasts this long is no copy from a backup.
+const LONGEST_DISTRUST: Duration = Duration::from_secs(60);
+/// All readers lose their place together, so each waits for a random part of a time that grows with its state.
+const SHORTEST_SPREAD: Duration = Duration::from_secs(2);
+const SPREAD_PER_KEY: Duration = Duration::from_millis(1);
+const LONGEST_SPREAD: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cause {
+    Start,
+    /// The store seems the same, and no longer has the changes that were missed.
+    LostPlace,
+    /// The store was wiped or restored, so even its markers may be old.
+    Replaced,
+}
+
+pub struct Reload {
+    pub cause: Cause,
+    /// Since when the markers have been as they are, on one connection.
+    steady_since: Duration,
+    turn: Turn,
+}
+
+#[derive(Clone, Copy)]
+enum Turn {
+    /// Readers do not start all at once, so there is nothing to spread.
+    Now,
+    NotDrawn,
+    At(Duration),
+}
+
+impl Reload {
+    pub fn new(cause: Cause, now: Duration) -> Self {
+        Self { cause, steady_since: now, turn: if cause == Cause::Start { Turn::Now } else { Turn::NotDrawn } }
+    }
+
+    pub fn markers_changed(&mut self, now: Duration) {
+        self.steady_since = now;
+    }
+
+    /// Whether the store is fit to be read.
+    pub fn may_read(&self, markers: &Markers, now: Duration) -> bool {
+        let is_steady = now >= self.steady_since + LONGEST_DISTRUST;
+        // Without `complete` no delete is believed, and a store that stays so must still give its puts.
+        let is_trusted =
+            |writer: &Writer| writer.is_at_work() || (is_steady && (writer.live.is_some() || !writer.is_complete));
+        match self.cause {
+            Cause::Start => markers.writers().all(|writer| writer.is_complete),
+            Cause::LostPlace => true,
+            Cause::Replaced => markers.writers().all(is_trusted),
+        }
+    }
+
+    /// When to read or to ask again, unless only a change of the markers can help.
+    pub fn due(
+        &mut self,
+        markers: &Markers,
+        keys: usize,
+        now: Duration,
+        random: &mut fastrand::Rng,
+    ) -> Option<Duration> {
+        if !self.may_read(markers, now) {
+            self.turn = Turn::NotDrawn;
+            return Some(self.steady_since + LONGEST_DISTRUST).filter(|end| *end > now);
+        }
+        let turn = match self.turn {
+            Turn::Now => now,
+            Turn::At(turn) => turn,
+            Turn::NotDrawn => {
+                let spread = SHORTEST_SPREAD + SPREAD_PER_KEY.saturating_mul(keys.try_into().unwrap_or(u32::MAX));
+                now + spread.min(LONGEST_SPREAD).mul_f64(random.f64())
+            }
+        };
+        self.turn = Turn::At(turn);
+        Some(turn)
+    }
+
+    /// A read has failed, perhaps because too many were reading.
+    pub fn failed(&mut self) {
+        if let Turn::At(_) = self.turn {
+            self.turn = Turn::NotDrawn;
+        }
+    }
+}

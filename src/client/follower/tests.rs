@@ -1,0 +1,168 @@
+//! Seeded histories of a follower against the model. `KSR_HISTORIES` sets how many of each sort.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::delta::Delta;
+use super::model::Fault::*;
+use super::model::{FOLDERS, Fault, World, home, stamp};
+use super::{Follower, Request, Update};
+use crate::client::scope::Scope;
+use crate::etcd::Route;
+
+const GENTLE: &[Fault] = &[Disconnect, HandOver, ReflectorStops, DeleteAll];
+const COMPACTING: &[Fault] = &[Disconnect, HandOver, ReflectorStops, DeleteAll, Wipe, Compact, Compact];
+const RESTORING: &[Fault] = &[Disconnect, HandOver, ReflectorStops, DeleteAll, Wipe, BackUp, BackUp, Restore];
+/// A restore can hide behind a compaction, so only the end of such a history is checked.
+const ALL: &[Fault] = &[Disconnect, HandOver, Wipe, Compact, BackUp, Restore];
+
+struct Reader {
+    world: World,
+    follower: Follower,
+    request: Request,
+    route: Route,
+    faults: &'static [Fault],
+    objects: BTreeMap<Vec<u8>, u64>,
+    /// The highest stamp that each key has had, also if it is gone.
+    highest: BTreeMap<Vec<u8>, u64>,
+    /// The last revision, with the number of stores that there had been.
+    revision: Option<(usize, i64)>,
+    is_current: bool,
+}
+
+impl Reader {
+    fn new(route: Route, faults: &'static [Fault], seed: u64) -> Self {
+        let world = World::new(route, seed);
+        let scopes = FOLDERS.iter().map(|folder| Scope::under(&home(), folder, "")).collect();
+        let (follower, request) = (Follower::new(home(), scopes, world.now, seed), Request::Connect(world.now));
+        let (objects, highest) = Default::default();
+        Self { world, follower, request, route, faults, objects, highest, revision: None, is_current: false }
+    }
+
+    fn run_for(&mut self, time: Duration) {
+        let end = self.world.now + time;
+        while self.world.now < end {
+            let request = std::mem::replace(&mut self.request, Request::Connect(end));
+            let was_connecting = matches!(request, Request::Connect(_));
+            let event = self.world.carry_out(request);
+            let update;
+            (self.request, update) = self.follower.step(self.world.now, event);
+            if self.faults == GENTLE && self.revision.is_some() {
+                assert!(!matches!(self.request, Request::Read(_)), "it read again");
+                let asks = matches!(self.request, Request::Ask(_));
+                assert!(!asks || was_connecting || self.route == Route::Proxy, "it asked on a sound connection");
+            }
+            update.into_iter().for_each(|update| self.take(update));
+        }
+    }
+
+    fn take(&mut self, update: Update) {
+        let has_changes = !update.delta.is_empty();
+        for (key, value) in update.delta.into_edits() {
+            let (name, highest) =
+                (String::from_utf8_lossy(&key).into_owned(), self.highest.entry(key.clone()).or_default());
+            let is_sound = match value.as_deref().map(stamp) {
+                Some(stamp) => {
+                    self.objects.insert(key, stamp);
+                    std::mem::replace(highest, stamp) <= stamp
+                }
+                None => {
+                    assert!(self.objects.remove(&key).is_some(), "{name} was deleted, and was not there");
+                    self.world.deleted.get(&key).is_some_and(|deleted| *deleted > *highest)
+                }
+            };
+            assert!(is_sound || self.faults == ALL, "{name} went back, or was deleted while it lived: {value:?}");
+        }
+        self.is_current = update.staleness.is_none();
+        let Some(revision) = update.revision else { return assert!(!self.is_current && !has_changes) };
+        if self.route == Route::Direct && self.is_current {
+            let mut stored = self.world.store.at(revision);
+            stored.retain(|key, _| FOLDERS.iter().any(|folder| key.starts_with(home().objects(folder).as_bytes())));
+            let stored = stored.into_iter().map(|(key, record)| (key, stamp(&record.value.unwrap())));
+            assert_eq!(self.objects, stored.collect(), "the state is not that of revision {revision}");
+        }
+        let before = self.revision.replace((self.world.replacements, revision));
+        if self.faults == GENTLE && self.route == Route::Direct && has_changes {
+            assert!(before < self.revision, "the revision did not rise");
+        }
+    }
+}
+
+fn histories(route: Route, faults: &'static [Fault]) {
+    let count = std::env::var("KSR_HISTORIES").map_or(12, |count| count.parse().unwrap());
+    for seed in 0..count {
+        let history = || {
+            let mut reader = Reader::new(route, faults, seed);
+            for _ in 0..3 {
+                reader.world.faults = faults;
+                reader.run_for(Duration::from_secs(40));
+                reader.world.faults = &[];
+                reader.run_for(Duration::from_secs(100));
+                assert!(reader.is_current, "it did not recover");
+                assert_eq!(reader.objects, reader.world.cluster);
+            }
+        };
+        assert!(std::panic::catch_unwind(history).is_ok(), "{route:?}, seed {seed}");
+    }
+}
+
+#[test]
+fn hand_overs_and_reconnects_cost_no_read() {
+    histories(Route::Direct, GENTLE);
+    histories(Route::Proxy, GENTLE);
+}
+
+#[test]
+fn compactions_and_wipes_delete_no_live_object() {
+    histories(Route::Direct, COMPACTING);
+    histories(Route::Proxy, COMPACTING);
+}
+
+#[test]
+fn restores_take_no_object_back() {
+    histories(Route::Direct, RESTORING);
+    histories(Route::Proxy, RESTORING);
+}
+
+#[test]
+fn every_mix_of_faults_ends_equal_to_the_cluster() {
+    histories(Route::Direct, ALL);
+    histories(Route::Proxy, ALL);
+}
+
+#[test]
+fn what_waits_for_a_slow_reader_does_not_outgrow_the_state() {
+    let update = |change: &dyn Fn(&mut Delta)| {
+        let mut delta = Delta::default();
+        change(&mut delta);
+        Update { delta, revision: Some(1), staleness: None }
+    };
+    let mut waiting = update(&|delta| delta.delete(b"old".to_vec()));
+    for round in 0..100u8 {
+        waiting.append(update(&|delta| delta.put(vec![round], vec![], 1, true)));
+        waiting.append(update(&|delta| delta.put(b"old".to_vec(), vec![], 1, true)));
+        waiting.append(update(&|delta| delta.put(b"hot".to_vec(), vec![round], 1, false)));
+        waiting.append(update(&|delta| [vec![round], b"old".to_vec()].into_iter().for_each(|key| delta.delete(key))));
+    }
+    assert_eq!(
+        Vec::from_iter(waiting.delta.into_edits()),
+        [(b"old".to_vec(), None), (b"hot".to_vec(), Some(vec![99]))]
+    );
+}
+
+#[test]
+fn readers_that_lose_their_store_together_do_not_read_together() {
+    let time_of_reading = |seed| {
+        let mut reader = Reader::new(Route::Direct, ALL, seed);
+        reader.run_for(Duration::from_secs(20));
+        reader.world.wipe_and_refill();
+        let wiped = reader.world.now;
+        while reader.revision.is_some_and(|(replacements, _)| replacements == 0) || !reader.is_current {
+            reader.run_for(Duration::from_millis(1));
+        }
+        reader.world.now - wiped
+    };
+    let mut times: Vec<_> = (0..40).map(time_of_reading).collect();
+    times.sort();
+    assert!(times[35] - times[5] > Duration::from_millis(1200), "{times:?}");
+}

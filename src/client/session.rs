@@ -1,0 +1,200 @@
+//! The task that carries out a follower's requests, and the mailbox in which its updates wait.
+
+use std::future::pending;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep_until, timeout_at};
+
+use super::follower::{Event, Follower, Request, Update};
+use super::scope::Scope;
+use super::staleness::{Stale, Staleness};
+use crate::etcd::{Connection, Error, Etcd, Watchers};
+use crate::keyspace::{Home, is_dns_name};
+
+const CLUSTERS_NAMED: usize = 20;
+
+/// Dropping it stops the task.
+#[derive(Debug)]
+pub struct Session {
+    task: JoinHandle<()>,
+    mailbox: Shared,
+    revision: Option<i64>,
+}
+
+#[derive(Debug, Default)]
+struct Mailbox {
+    /// Updates are merged here, so a slow reader holds up nothing.
+    update: Option<Update>,
+    reader: Option<Waker>,
+    has_stopped: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Shared(Arc<Mutex<Mailbox>>);
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, Mailbox> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Mailbox)) {
+        let mut mailbox = self.lock();
+        change(&mut mailbox);
+        let reader = mailbox.reader.take();
+        drop(mailbox);
+        reader.into_iter().for_each(Waker::wake);
+    }
+}
+
+impl Session {
+    /// There must be at least one scope.
+    pub fn start(etcd: Etcd, home: Home, scopes: Vec<Scope>) -> Self {
+        let mailbox = Shared::default();
+        let task = Task {
+            etcd,
+            home,
+            probe: scopes[0].span.start().to_owned(),
+            mailbox: mailbox.clone(),
+            started: (Instant::now(), SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()),
+            connection: None,
+            watchers: None,
+        };
+        Self { task: tokio::spawn(task.run(scopes)), mailbox, revision: None }
+    }
+
+    /// All that has happened since the last update.
+    pub fn poll_update(&mut self, context: &mut Context) -> Poll<Update> {
+        let mut mailbox = self.mailbox.lock();
+        if let Some(update) = mailbox.update.take() {
+            self.revision = update.revision;
+            return Poll::Ready(update);
+        }
+        if std::mem::take(&mut mailbox.has_stopped) {
+            let reason = Stale::Disconnected("the runtime has stopped".to_owned());
+            let staleness = Some(Staleness { reason, prefix: None, since: SystemTime::now() });
+            return Poll::Ready(Update { delta: Default::default(), revision: self.revision, staleness });
+        }
+        mailbox.reader = Some(context.waker().clone());
+        Poll::Pending
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+struct Task {
+    etcd: Etcd,
+    home: Home,
+    /// A key that the role can read.
+    probe: String,
+    mailbox: Shared,
+    /// One moment, on the steady clock and since the Unix epoch.
+    started: (Instant, Duration),
+    connection: Option<Connection>,
+    watchers: Option<Watchers>,
+}
+
+impl Task {
+    async fn run(mut self, scopes: Vec<Scope>) {
+        let has_markers = scopes.iter().any(|scope| !scope.writers.is_empty());
+        let mut follower = Follower::new(self.home.clone(), scopes, self.now(), fastrand::u64(..));
+        let mut request = Request::Connect(self.now());
+        loop {
+            let event = self.carry_out(request, has_markers).await.unwrap_or_else(Event::Failed);
+            let update;
+            (request, update) = follower.step(self.now(), event);
+            if let Some(mut update) = update {
+                self.look_for_other_clusters(&mut update).await;
+                self.mailbox.change(|mailbox| match &mut mailbox.update {
+                    Some(earlier) => earlier.append(update),
+                    None => mailbox.update = Some(update),
+                });
+            }
+        }
+    }
+
+    fn now(&self) -> Duration {
+        self.started.1 + self.started.0.elapsed()
+    }
+
+    fn instant(&self, time: Duration) -> Instant {
+        self.started.0 + time.saturating_sub(self.started.1)
+    }
+
+    fn connection(&self) -> Result<&Connection, Error> {
+        self.connection.as_ref().ok_or_else(|| Error::Unavailable("not connected".to_owned()))
+    }
+
+    async fn carry_out(&mut self, request: Request, has_markers: bool) -> Result<Event, Error> {
+        match request {
+            Request::Connect(time) => {
+                (self.watchers, self.connection) = (None, None);
+                sleep_until(self.instant(time)).await;
+                let connection = self.connection.insert(self.etcd.connect(&self.probe).await?);
+                // The roles that people made before there were such markers do not cover them.
+                let sees_lag = has_markers
+                    && match connection.count(&self.home.behind("")).await {
+                        Err(Error::Denied) => false,
+                        outcome => outcome.map(|_| true)?,
+                    };
+                Ok(Event::Connected { sees_lag })
+            }
+            Request::Read(spans) => {
+                let (records, revision) = self.connection()?.read_spans(&spans, 0).await?;
+                Ok(Event::Read(records, revision))
+            }
+            Request::Ask(questions) => {
+                let (answers, revision) = self.connection()?.ask(&questions).await?;
+                Ok(Event::Answered(answers, revision))
+            }
+            Request::Watch(cursors) => {
+                self.watchers = None;
+                for (span, revision) in cursors {
+                    match &mut self.watchers {
+                        Some(watchers) => watchers.add(span, revision),
+                        None => self.watchers = Some(Watchers::open(self.connection()?, &span, revision).await?),
+                    }
+                }
+                Ok(Event::Watching(self.watchers.as_ref().map(|watchers| watchers.route).unwrap_or_default()))
+            }
+            Request::Listen { until, request_progress } => {
+                let until = self.instant(until);
+                let next = async {
+                    let Some(watchers) = &mut self.watchers else { return pending().await };
+                    if request_progress {
+                        watchers.request_progress();
+                    }
+                    watchers.next().await
+                };
+                Ok(Event::Heard(timeout_at(until, next).await.ok().transpose()?))
+            }
+        }
+    }
+
+    /// A store that is incomplete from the start may be that of a misspelt cluster.
+    async fn look_for_other_clusters(&self, update: &mut Update) {
+        let staleness = update.staleness.as_mut().filter(|staleness| staleness.reason == Stale::Incomplete);
+        let (None, Some(staleness), Some(connection)) = (update.revision, staleness, &self.connection) else { return };
+        if connection.folders(self.home.path(), 1).await != Ok(Vec::new()) {
+            return;
+        }
+        let mut clusters = connection.folders(self.home.siblings(), CLUSTERS_NAMED).await.unwrap_or_default();
+        clusters.retain(|name| is_dns_name(name));
+        if !clusters.is_empty() && !clusters.iter().any(|name| name == self.home.cluster()) {
+            staleness.reason = Stale::UnknownCluster { prefix: self.home.path().to_owned(), clusters };
+            staleness.prefix = None;
+        }
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.mailbox.change(|mailbox| mailbox.has_stopped = true);
+    }
+}

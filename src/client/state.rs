@@ -1,0 +1,72 @@
+//! All that a view holds, at one revision.
+
+use std::any::{Any, type_name};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::batch::Batch;
+use super::follower::Update;
+use super::resource::Resource;
+use super::staleness::Staleness;
+use super::table::{AnyTable, Table};
+
+/// All that a view holds, as etcd had it at one revision.
+///
+/// That is not one moment in Kubernetes: each kind reaches etcd on its own, so a slice may name a pod
+/// that is not here yet.
+#[derive(Debug, Default)]
+pub struct State {
+    pub(super) tables: Vec<Box<dyn AnyTable>>,
+    pub(super) revision: Option<i64>,
+    staleness: Option<Staleness>,
+}
+
+impl State {
+    /// The objects of a kind, by `namespace/name`, or by `name`.
+    ///
+    /// # Panics
+    ///
+    /// If the view was not started with that kind. An empty answer would pass for "there are none".
+    pub fn objects<R: Resource>(&self) -> &BTreeMap<String, Arc<R>> {
+        self.values()
+    }
+
+    /// The values under the custom prefixes, by their whole keys.
+    ///
+    /// # Panics
+    ///
+    /// If the view was started with none.
+    pub fn custom(&self) -> &BTreeMap<String, Arc<Vec<u8>>> {
+        self.values()
+    }
+
+    /// The revision of etcd. It falls only when the store is replaced.
+    pub fn revision(&self) -> i64 {
+        self.revision.unwrap_or(0)
+    }
+
+    /// Why the state is not current, if it is not.
+    pub fn staleness(&self) -> Option<&Staleness> {
+        self.staleness.as_ref()
+    }
+
+    fn values<T: 'static>(&self) -> &BTreeMap<String, Arc<T>> {
+        let table = self.tables.iter().find_map(|table| (table.as_ref() as &dyn Any).downcast_ref::<Table<T>>());
+        &table.unwrap_or_else(|| panic!("this view was not started with {}", type_name::<T>())).values
+    }
+
+    /// `None` if an agent would see no difference.
+    pub(super) fn apply(&mut self, update: Update) -> Option<Batch> {
+        let mut batch = Batch {
+            is_first_state: self.revision.is_none() && update.revision.is_some(),
+            staleness: update.staleness.clone(),
+            changes: Vec::new(),
+            undecodable: Vec::new(),
+        };
+        let mut edits = update.delta.into_edits().collect();
+        self.tables.iter_mut().for_each(|table| table.apply(&mut edits, &mut batch));
+        let is_same = batch.changes.is_empty() && batch.undecodable.is_empty() && self.staleness == update.staleness;
+        (self.revision, self.staleness) = (update.revision, update.staleness);
+        (batch.is_first_state || !is_same).then_some(batch)
+    }
+}

@@ -1,0 +1,175 @@
+//! Several kinds on one connection, as one state and then batches.
+
+use std::any::{Any, type_name};
+use std::fmt::Debug;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use futures_util::Stream;
+
+use super::batch::Batch;
+use super::error::Error;
+use super::resource::{Namespaced, Resource, decode_object};
+use super::scope::Scope;
+use super::session::Session;
+use super::state::State;
+use super::table::{Decode, Table};
+use crate::etcd::{Etcd, Span};
+use crate::keyspace::{Home, PODS_BY_NODE, is_dns_name, overlap};
+use crate::messages::v1;
+
+/// Says what a [`View`] holds. [`Client::view`](super::Client::view) gives one.
+#[derive(Debug)]
+#[must_use]
+pub struct ViewBuilder {
+    etcd: Etcd,
+    home: Home,
+    scopes: Vec<Scope>,
+    state: State,
+    /// The first thing that was wrong.
+    error: Option<String>,
+}
+
+/// A state that follows etcd, and the batches that change it. It never ends, and dropping it stops it.
+#[derive(Debug)]
+pub struct View {
+    session: Session,
+    state: State,
+}
+
+impl ViewBuilder {
+    pub(super) fn new(etcd: Etcd, home: Home) -> Self {
+        Self { etcd, home, scopes: Vec::new(), state: State::default(), error: None }
+    }
+
+    /// Every object of a kind.
+    pub fn all<R: Resource>(self) -> Self {
+        let scope = Scope::under(&self.home, R::PLURAL, "");
+        self.objects::<R>(scope)
+    }
+
+    /// The objects of a kind in one namespace. Call it again for more namespaces.
+    pub fn in_namespace<R: Namespaced>(self, namespace: &str) -> Self {
+        let scope = Scope::under(&self.home, R::PLURAL, &format!("{namespace}/"));
+        self.check_name("namespace", namespace).objects::<R>(scope)
+    }
+
+    /// The pods of one node, as the view's only pods. The reflector must have `pods-by-node` turned on.
+    pub fn pods_on_node(self, node: &str) -> Self {
+        let scope = Scope::under(&self.home, PODS_BY_NODE, &format!("{node}/"));
+        let hidden = scope.span.start().len();
+        if self.scopes.iter().any(|other| other.writers == scope.writers && other.span != scope.span) {
+            return self.refuse("a view holds the pods of one node; start another for the second".to_owned());
+        }
+        self.check_name("node", node).add(scope, hidden, decode_object::<v1::Pod>)
+    }
+
+    /// One `Node` object.
+    pub fn node(self, node: &str) -> Self {
+        let plural = v1::Node::PLURAL;
+        let scope = Scope { span: Span::Key(self.home.objects(plural) + node), writers: vec![plural.to_owned()] };
+        self.check_name("node", node).objects::<v1::Node>(scope)
+    }
+
+    /// What [`Backends`](super::Backends) needs: all services and slices, and the node itself for its zone.
+    pub fn backends(self, node: &str) -> Self {
+        self.all::<v1::Service>().all::<v1::EndpointSlice>().node(node)
+    }
+
+    /// The keys under `prefix`, which the custom reflector `name` writes. Call it once for each reflector
+    /// that shares the prefix.
+    pub fn custom(self, name: &str, prefix: &str) -> Self {
+        if overlap(prefix, self.home.path()) {
+            let home = self.home.path().to_owned();
+            return self
+                .refuse(format!("the prefix {prefix:?} overlaps {home}; give the custom reflector's own prefix"));
+        }
+        if name.is_empty() || name.contains('/') {
+            return self.refuse(format!("{name:?} is not a custom reflector's name; give its `name` setting"));
+        }
+        let scope = Scope { span: Span::Prefix(prefix.to_owned()), writers: vec![format!("custom/{name}")] };
+        self.add(scope, 0, |_, value| Ok(value))
+    }
+
+    /// Connects in the background. It must be called within a tokio runtime.
+    pub fn start(self) -> Result<View, Error> {
+        if let Some(error) = self.error {
+            return Err(Error(error));
+        }
+        if self.scopes.is_empty() {
+            return Err(Error("the view is empty; name a kind, such as with all::<Service>()".to_owned()));
+        }
+        Ok(View { session: Session::start(self.etcd, self.home, self.scopes), state: self.state })
+    }
+
+    fn objects<R: Resource>(self, scope: Scope) -> Self {
+        let hidden = self.home.objects(R::PLURAL).len();
+        self.add(scope, hidden, decode_object::<R>)
+    }
+
+    fn add<T: Debug + PartialEq + Send + Sync + 'static>(
+        mut self,
+        scope: Scope,
+        hidden: usize,
+        decode: Decode<T>,
+    ) -> Self {
+        let mut tables = self.state.tables.iter_mut();
+        match tables.find_map(|table| (table.as_mut() as &mut dyn Any).downcast_mut::<Table<T>>()) {
+            Some(table) if table.hidden == hidden => table.spans.push(scope.span.clone()),
+            Some(_) => {
+                let kind = type_name::<T>();
+                return self.refuse(format!("a view has {kind} either by node or by namespace; start another view"));
+            }
+            None => {
+                let mut table = Table::new(hidden, decode);
+                table.spans.push(scope.span.clone());
+                self.state.tables.push(Box::new(table));
+            }
+        }
+        self.scopes.push(scope);
+        self
+    }
+
+    /// With a name that nothing can have, a view would be current and empty for ever.
+    fn check_name(self, what: &str, name: &str) -> Self {
+        match is_dns_name(name) {
+            true => self,
+            false => self.refuse(format!("no {what} can be called {name:?}; give its name as kubectl shows it")),
+        }
+    }
+
+    fn refuse(mut self, error: String) -> Self {
+        self.error.get_or_insert(error);
+        self
+    }
+}
+
+impl View {
+    /// Waits for a change, and applies it to the state. An agent that is slow to ask gets a larger batch.
+    /// Safe to cancel, so it can be a branch of `tokio::select!`.
+    pub async fn next(&mut self) -> Batch {
+        poll_fn(|context| self.poll_batch(context)).await
+    }
+
+    /// The state as of the last batch. `None` until every kind has been complete, which is not the same as empty.
+    pub fn state(&self) -> Option<&State> {
+        self.state.revision.map(|_| &self.state)
+    }
+
+    fn poll_batch(&mut self, context: &mut Context) -> Poll<Batch> {
+        loop {
+            if let Some(batch) = self.state.apply(ready!(self.session.poll_update(context))) {
+                return Poll::Ready(batch);
+            }
+        }
+    }
+}
+
+impl Stream for View {
+    type Item = Batch;
+
+    fn poll_next(self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Batch>> {
+        self.get_mut().poll_batch(context).map(Some)
+    }
+}

@@ -1,0 +1,116 @@
+//! What a reader asks: several spans at one revision, and questions about the past that need no values.
+
+use etcd_client::{GetOptions, KeyValue, Txn, TxnOp, TxnOpResponse};
+use futures_util::stream::{self, StreamExt};
+
+use super::connection::Connection;
+use super::error::Error;
+use super::span::{Span, range_end};
+
+const READS_AT_ONCE: usize = 16;
+/// etcd's default limit. It is halved if etcd objects.
+const QUESTIONS_AT_ONCE: usize = 128;
+
+/// A key as it was read, or a change to it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Record {
+    pub key: Vec<u8>,
+    /// `None` for a delete.
+    pub value: Option<Vec<u8>>,
+    pub revision: i64,
+    /// How often the key has been written since it was created.
+    pub version: i64,
+    pub has_lease: bool,
+}
+
+impl From<KeyValue> for Record {
+    fn from(kv: KeyValue) -> Self {
+        let (revision, version, has_lease) = (kv.mod_revision(), kv.version(), kv.lease() != 0);
+        let (key, value) = kv.into_key_value();
+        // The event of a delete has version 0.
+        Self { key, value: (version > 0).then_some(value), revision, version, has_lease }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Question {
+    Count(Span),
+    /// The answer is 0 if the key is not there.
+    ModRevision(Vec<u8>),
+}
+
+impl Connection {
+    /// All the keys of the spans as of one revision, and that revision. 0 is the latest.
+    pub async fn read_spans(&self, spans: &[Span], mut revision: i64) -> Result<(Vec<Record>, i64), Error> {
+        let (mut records, mut rest) = (Vec::new(), spans);
+        if let (0, [first, others @ ..]) = (revision, spans) {
+            (records, revision) = self.read_span(first, 0).await?;
+            rest = others;
+        }
+        let reads: Vec<_> = rest.iter().map(|span| self.read_span(span, revision)).collect();
+        let mut reads = stream::iter(reads).buffer_unordered(READS_AT_ONCE);
+        while let Some(read) = reads.next().await {
+            records.extend(read?.0);
+        }
+        Ok((records, revision))
+    }
+
+    async fn read_span(&self, span: &Span, revision: i64) -> Result<(Vec<Record>, i64), Error> {
+        let (mut pages, mut records) = (self.pages_of(span, revision), Vec::new());
+        while let Some(page) = pages.next().await? {
+            records.extend(page.into_iter().map(Record::from));
+        }
+        Ok((records, pages.revision))
+    }
+
+    /// Answers each question as of the revision beside it, and gives the store's revision.
+    pub async fn ask(&self, questions: &[(Question, i64)]) -> Result<(Vec<i64>, i64), Error> {
+        let (mut answers, mut revision, mut at_once) = (Vec::new(), 0, QUESTIONS_AT_ONCE);
+        while answers.len() < questions.len() {
+            let asked = &questions[answers.len()..questions.len().min(answers.len() + at_once)];
+            let transaction = &Txn::new().and_then(asked.iter().map(operation).collect::<Vec<_>>());
+            let reply = match self.call(|| async move { self.kv.clone().txn(transaction.clone()).await }).await {
+                Err(Error::TooManyOperations) if asked.len() > 1 => {
+                    at_once = asked.len() / 2;
+                    continue;
+                }
+                reply => reply?,
+            };
+            revision = reply.header().map_or(0, |header| header.revision());
+            let mut responses = reply.op_responses().into_iter();
+            for (question, _) in asked {
+                let Some(TxnOpResponse::Get(found)) = responses.next() else {
+                    return Err(Error::Unavailable("etcd left a question unanswered".to_owned()));
+                };
+                answers.push(match question {
+                    Question::Count(_) => found.count(),
+                    Question::ModRevision(_) => found.kvs().first().map_or(0, KeyValue::mod_revision),
+                });
+            }
+        }
+        Ok((answers, revision))
+    }
+
+    /// The names of the first `most` folders in `parent`.
+    pub async fn folders(&self, parent: &str, most: usize) -> Result<Vec<String>, Error> {
+        let (mut names, mut start, end) = (Vec::new(), parent.as_bytes().to_vec(), range_end(parent));
+        for _ in 0..most {
+            let Some(key) = self.keys_between(&start, &end, 1).await?.pop() else { break };
+            start = [&key[..], b"\0"].concat();
+            if let Some((name, _)) = str::from_utf8(&key).ok().and_then(|key| key.strip_prefix(parent)?.split_once('/'))
+            {
+                start = range_end(&format!("{parent}{name}/"));
+                names.push(name.to_owned());
+            }
+        }
+        Ok(names)
+    }
+}
+
+fn operation((question, revision): &(Question, i64)) -> TxnOp {
+    let options = GetOptions::new().with_revision(*revision);
+    match question {
+        Question::Count(span) => TxnOp::get(span.start(), Some(options.with_range(span.end()).with_count_only())),
+        Question::ModRevision(key) => TxnOp::get(&key[..], Some(options.with_keys_only())),
+    }
+}

@@ -1,0 +1,127 @@
+//! Several watchers on one stream, which is what lets etcd say that all of them have reached a revision.
+
+use std::collections::{HashMap, VecDeque};
+
+use etcd_client::{WatchOptions, WatchRequestSender, WatchResponse, WatchResponseStream};
+
+use super::connection::Connection;
+use super::error::Error;
+use super::query::Record;
+use super::read::checked;
+use super::span::Span;
+
+/// etcd gives a watcher the id that is asked for. The gRPC proxy counts from 0 instead.
+const FIRST_ID: i64 = 1;
+/// The id of a reply that speaks for the whole stream.
+const ALL_WATCHERS: i64 = -1;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Route {
+    #[default]
+    Direct,
+    /// etcd's gRPC proxy. It answers no request for progress, and a stream outlives the store behind it.
+    Proxy,
+}
+
+#[derive(Debug)]
+pub enum Notice {
+    /// From one watcher, in order, and with all of each revision.
+    Changes(Vec<Record>),
+    /// Every watcher has given all up to this revision.
+    Progress(i64),
+    /// One watcher has.
+    Reached(Span, i64),
+}
+
+enum Order {
+    Watch(i64, Span, i64),
+    Progress,
+}
+
+pub struct Watchers {
+    pub route: Route,
+    requests: WatchRequestSender,
+    replies: WatchResponseStream,
+    /// Sent while replies are read, because etcd takes no more requests from a client that does not read.
+    orders: VecDeque<Order>,
+    spans: HashMap<i64, Span>,
+    last_id: i64,
+    unconfirmed: usize,
+}
+
+impl Watchers {
+    /// Watches for what happens in `span` after `revision`.
+    pub async fn open(connection: &Connection, span: &Span, revision: i64) -> Result<Self, Error> {
+        let (stream, id) = connection.open_watch(span.start(), options(FIRST_ID, span, revision)).await?;
+        let (requests, replies) = stream.split();
+        Ok(Self {
+            route: if id == FIRST_ID { Route::Direct } else { Route::Proxy },
+            requests,
+            replies,
+            orders: VecDeque::new(),
+            spans: [(id, span.clone())].into(),
+            last_id: id,
+            unconfirmed: 0,
+        })
+    }
+
+    pub fn add(&mut self, span: Span, revision: i64) {
+        self.last_id += 1;
+        self.unconfirmed += 1;
+        self.spans.insert(self.last_id, span.clone());
+        self.orders.push_back(Order::Watch(self.last_id, span, revision));
+    }
+
+    /// etcd ignores this while a watcher is catching up.
+    pub fn request_progress(&mut self) {
+        self.orders.push_back(Order::Progress);
+    }
+
+    /// Safe to cancel.
+    pub async fn next(&mut self) -> Result<Notice, Error> {
+        loop {
+            tokio::select! {
+                biased;
+                sent = send(&mut self.requests, self.orders.front()) => {
+                    sent?;
+                    self.orders.pop_front();
+                }
+                reply = self.replies.message() => {
+                    if let Some(notice) = self.hear(&checked(reply?)?) {
+                        return Ok(notice);
+                    }
+                }
+            }
+        }
+    }
+
+    fn hear(&mut self, reply: &WatchResponse) -> Option<Notice> {
+        let revision = reply.header().map_or(0, |header| header.revision());
+        if reply.created() {
+            self.unconfirmed = self.unconfirmed.saturating_sub(1);
+            None
+        } else if reply.watch_id() == ALL_WATCHERS {
+            // etcd holds back a watcher's events until it has confirmed the watcher, and lets progress overtake them.
+            (self.unconfirmed == 0).then_some(Notice::Progress(revision))
+        } else if reply.events().is_empty() {
+            Some(Notice::Reached(self.spans.get(&reply.watch_id())?.clone(), revision))
+        } else {
+            Some(Notice::Changes(reply.events().iter().filter_map(|event| Some(event.kv()?.clone().into())).collect()))
+        }
+    }
+}
+
+async fn send(requests: &mut WatchRequestSender, order: Option<&Order>) -> Result<(), etcd_client::Error> {
+    match order {
+        Some(Order::Watch(id, span, revision)) => {
+            requests.watch(span.start(), Some(options(*id, span, *revision))).await
+        }
+        Some(Order::Progress) => requests.request_progress().await,
+        None => std::future::pending().await,
+    }
+}
+
+fn options(id: i64, span: &Span, revision: i64) -> WatchOptions {
+    let options = WatchOptions::new().with_watch_id(id).with_range(span.end());
+    options.with_start_revision(revision + 1).with_progress_notify()
+}

@@ -1,0 +1,51 @@
+//! Tells readers which reflectors are behind. These writes do not wait in the queue that they report on.
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+use std::time::SystemTime;
+
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::error::Error;
+use super::fence::{Leadership, Operation};
+use crate::config::Encoding;
+use crate::etcd;
+use crate::messages::v1::Behind;
+use crate::status::Status;
+use crate::text::unix_millis;
+
+pub async fn keep_lag_markers(
+    leadership: &Leadership,
+    encoding: Encoding,
+    mut statuses: watch::Receiver<(Status, Instant)>,
+) -> Result<Infallible, Error> {
+    // A lease can outlive a term, and with it the markers of that term.
+    let (mut marked, mut is_first) = (HashSet::new(), true);
+    statuses.mark_unchanged();
+    while statuses.changed().await.is_ok() {
+        let markers: Vec<_> = {
+            let reflectors = &statuses.borrow_and_update().0.reflectors;
+            reflectors.iter().filter_map(|each| Some((each.lag_marker.clone()?, each.summary.behind))).collect()
+        };
+        for ((key, waited), is_behind) in markers {
+            if is_behind == marked.contains(&key) && !is_first {
+                continue;
+            }
+            let operation = if is_behind {
+                let marker = Behind { since_unix_ms: unix_millis(SystemTime::now() - waited) };
+                Operation::PutLeased(key.clone().into(), encoding.encode(&marker).unwrap_or_default())
+            } else {
+                Operation::Delete(key.clone().into())
+            };
+            match leadership.write([operation]).await {
+                // Objects do not depend on it.
+                Ok(_) | Err(Error::Etcd(etcd::Error::Denied)) => {}
+                Err(error) => return Err(error),
+            }
+            _ = if is_behind { marked.insert(key) } else { marked.remove(&key) };
+        }
+        is_first = false;
+    }
+    std::future::pending().await
+}

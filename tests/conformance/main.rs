@@ -1,0 +1,9 @@
+//! Comparisons with the real data plane. They change the network, so `scripts/conformance` runs them in a
+//! network namespace of their own.
+
+mod backends;
+mod kube_proxy;
+mod network;
+mod services;
+
+const KSR: &str = env!("CARGO_BIN_EXE_ksr");

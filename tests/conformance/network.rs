@@ -1,0 +1,15 @@
+//! Commands that change the network.
+
+use std::process::Command;
+
+/// Gives the output.
+pub fn run(line: &str) -> String {
+    let output = Command::new("sh").args(["-ec", line]).output().unwrap();
+    assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+pub fn assert_is_own_namespace() {
+    let outside = std::env::var("KSR_OUTER_NETWORK").expect("run scripts/conformance");
+    assert_ne!(std::fs::read_link("/proc/self/ns/net").unwrap(), std::path::Path::new(&outside));
+}

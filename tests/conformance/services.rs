@@ -1,0 +1,120 @@
+//! Seeded random services and their slices.
+
+use fastrand::Rng;
+use harness::objects::{endpoint_slice, service, with};
+use serde_json::{Value, json};
+
+pub const NODE: &str = "here";
+const PORTS: [(&str, &str); 4] = [("http", "TCP"), ("dns", "UDP"), ("admin", "TCP"), ("signal", "SCTP")];
+
+fn pick<T: Clone>(random: &mut Rng, all: &[T]) -> T {
+    all[random.usize(..all.len())].clone()
+}
+
+fn rarely(random: &mut Rng) -> bool {
+    random.u8(..15) == 0
+}
+
+fn hiding_labels(random: &mut Rng) -> Value {
+    let label = pick(random, &["service.kubernetes.io/service-proxy-name", "service.kubernetes.io/headless"]);
+    if rarely(random) { json!({label: "other"}) } else { json!({}) }
+}
+
+/// Its addresses outside the cluster hold `number`, so no two services have the same.
+pub fn random_service(random: &mut Rng, number: u8) -> Value {
+    let ports: Vec<_> = (0..random.usize(1..=PORTS.len()))
+        .map(|index| json!({"name": PORTS[index].0, "protocol": PORTS[index].1, "port": 80 + index}))
+        .collect();
+    let kind = pick(random, &["ClusterIP", "NodePort", "LoadBalancer", "LoadBalancer"]);
+    let mut spec = json!({
+        "type": kind, "ports": ports,
+        "ipFamilyPolicy": pick(random, &["SingleStack", "RequireDualStack"]), "ipFamilies": [pick(random, &["IPv4", "IPv6"])],
+        "internalTrafficPolicy": pick(random, &["Cluster", "Cluster", "Local"]),
+    });
+    let has_external_ips = random.u8(..3) == 0;
+    if has_external_ips {
+        spec["externalIPs"] = json!([format!("198.51.100.{number}"), format!("2001:db8:1::1:{number}")]);
+    }
+    if has_external_ips || kind != "ClusterIP" {
+        spec["externalTrafficPolicy"] = pick(random, &["Cluster", "Local"]).into();
+    } else if rarely(random) {
+        spec["clusterIP"] = "None".into();
+    } else if rarely(random) {
+        spec = json!({"type": "ExternalName", "externalName": "example.com", "ports": ports});
+    }
+    if random.u8(..5) == 0 && spec["type"] == kind {
+        spec["sessionAffinity"] = "ClientIP".into();
+        spec["sessionAffinityConfig"] = json!({"clientIP": {"timeoutSeconds": random.u32(1..5000)}});
+    }
+    let mut status = Value::Null;
+    if kind == "LoadBalancer" {
+        spec["allocateLoadBalancerNodePorts"] = (random.u8(..4) > 0).into();
+        let ranges = [
+            &[][..],
+            &["172.16.0.0/12"],
+            &["172.16.0.0/12", "100.64.0.0/10", "fd01::/32"],
+            &["0.0.0.0/0", "172.16.0.0/12"],
+        ];
+        spec["loadBalancerSourceRanges"] = json!(pick(random, &ranges));
+        let mut entrance = |ip: String| json!({"ip": ip, "ipMode": pick(random, &["VIP", "VIP", "Proxy"])});
+        let (four, six) = (entrance(format!("203.0.113.{number}")), entrance(format!("2001:db8:2::1:{number}")));
+        status = json!({"loadBalancer": {"ingress": [four, six, {"hostname": "lb.example.com"}]}});
+    }
+    let more = json!({"metadata": {"labels": hiding_labels(random)}, "spec": spec, "status": status});
+    with(service("default", &format!("s{number}")), more)
+}
+
+#[derive(Clone, Copy)]
+enum Hints {
+    None,
+    Zones,
+    NodesAndZones,
+}
+
+fn random_endpoint(random: &mut Rng, address: &str, hints: Hints, readiness: u8) -> Value {
+    let mut flag = |chance: u8| if random.u8(..8) == 0 { Value::Null } else { (random.u8(..4) < chance).into() };
+    let conditions = json!({"ready": flag(readiness), "serving": flag(3), "terminating": flag(2)});
+    let mut endpoint = json!({"addresses": [address], "conditions": conditions});
+    endpoint["nodeName"] = pick(random, &[json!(NODE), json!("there"), json!("there"), Value::Null]);
+    let mut hint = |names: &[&str]| if rarely(random) { json!([]) } else { json!([{"name": pick(random, names)}]) };
+    endpoint["hints"] = match hints {
+        Hints::None => Value::Null,
+        Hints::Zones => json!({"forZones": hint(&["a", "b"])}),
+        Hints::NodesAndZones => json!({"forZones": hint(&["a", "b"]), "forNodes": hint(&[NODE, "there", "yonder"])}),
+    };
+    endpoint
+}
+
+/// Always the same names for one number.
+pub fn random_slices(random: &mut Rng, number: u8) -> Vec<Value> {
+    let (hints, readiness) = (pick(random, &[Hints::None, Hints::Zones, Hints::NodesAndZones]), random.u8(..=4));
+    let mut slices = Vec::new();
+    for (family, stem) in [("IPv4", format!("10.1.{number}.")), ("IPv6", format!("fd00:1::1:{number}:"))] {
+        let endpoint = |random: &mut Rng, last: u8| random_endpoint(random, &format!("{stem}{last}"), hints, readiness);
+        let first: Vec<_> = (1..random.u8(1..5)).map(|last| endpoint(random, last)).collect();
+        // Within a slice an address may come twice. Across slices kube-proxy takes either, unless one is local.
+        let mut second = Vec::new();
+        for _ in 0..random.u8(..4) {
+            let last = random.u8(10..13);
+            second.push(endpoint(random, last));
+        }
+        if let Some(again) = first.first().filter(|_| random.bool()) {
+            let local = with(endpoint(random, 1), json!({"nodeName": NODE}));
+            second.push(if again["nodeName"] != NODE && random.bool() { local } else { again.clone() });
+        }
+        for (index, endpoints) in [first, second].into_iter().enumerate() {
+            let mut ports = Vec::new();
+            for (name, protocol) in PORTS {
+                let number = if rarely(random) { Value::Null } else { pick(random, &[8080, 8080, 9090]).into() };
+                ports.push(
+                    json!({"name": name, "protocol": if rarely(random) { "UDP" } else { protocol }, "port": number}),
+                );
+            }
+            let labels = with(hiding_labels(random), json!({"kubernetes.io/service-name": format!("s{number}")}));
+            let more =
+                json!({"metadata": {"labels": labels}, "addressType": family, "ports": ports, "endpoints": endpoints});
+            slices.push(with(endpoint_slice("default", &format!("s{number}-{}-{index}", family.to_lowercase())), more));
+        }
+    }
+    slices
+}

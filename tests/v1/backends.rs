@@ -1,0 +1,63 @@
+//! `ksr backends`, and the example load balancer. `scripts/conformance` compares the rules with kube-proxy.
+
+use std::path::Path;
+use std::process::Command;
+
+use harness::objects::{endpoint_slice, service, with};
+use harness::{Process, Tenant, eventually};
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+async fn create_web(tenant: &Tenant) -> (Value, Value) {
+    let spec = json!({"spec": {"type": "NodePort", "externalTrafficPolicy": "Local"}});
+    let slice = json!({
+        "metadata": {"labels": {"kubernetes.io/service-name": "web"}}, "ports": [{"name": "", "port": 8080}],
+        "endpoints": [{"addresses": ["10.1.0.4"], "nodeName": "n1"}, {"addresses": ["10.1.0.5"], "nodeName": "n2"}],
+    });
+    let slice = tenant.kube.create(&with(endpoint_slice(&tenant.namespace, "web-1"), slice)).await;
+    (tenant.kube.create(&with(service(&tenant.namespace, "web"), spec)).await, slice)
+}
+
+#[tokio::test]
+async fn the_command_shows_a_row_for_each_front_end() {
+    let tenant = Tenant::start(KSR).await;
+    let (web, _) = create_web(&tenant).await;
+    let id = format!("{}/web", tenant.namespace);
+    let run = async |args: &[&str]| tenant.ksr().args(&["backends", "--node", "n1"]).args(args).run().await;
+    let early = run(&[]).await;
+    assert!(early.code == 2 && early.stderr.contains("not complete, for /ksr/v1/default/"), "{early:?}");
+
+    let _ksr = start(&tenant, "").await;
+    let ran = run(&[&id, "-o", "json"]).await;
+    let short = |row: &Value| json!(["service", "address", "protocol", "port", "backends"].map(|field| &row[field]));
+    let (address, node_port) = (&web["spec"]["clusterIP"], &web["spec"]["ports"][0]["nodePort"]);
+    let expected = [
+        json!([id, address, "TCP", 80, ["10.1.0.4:8080", "10.1.0.5:8080"]]),
+        json!([id, null, "TCP", node_port, ["10.1.0.4:8080"]]),
+    ];
+    assert_eq!(ran.json().as_array().unwrap().iter().map(short).collect::<Vec<_>>(), expected);
+    assert!(ran.code == 0 && ran.stderr.contains("does not have the nodes"));
+    assert!(run(&["web", "-n", &tenant.namespace]).await.stdout.contains(&format!("0.0.0.0:{node_port}/TCP")));
+    let missing = run(&["web"]).await;
+    assert!(missing.code == 1 && missing.stderr.contains("no service default/web"), "{missing:?}");
+}
+
+#[tokio::test]
+async fn the_command_and_the_example_follow_changes() {
+    let (tenant, _ksr) = reflected("resources: {nodes: true}").await;
+    let example = Path::new(KSR).with_file_name("examples/load_balancer");
+    let example = Process::spawn(Command::new(example).args([&tenant.etcd.endpoint(), "n1"]));
+    let command = tenant.ksr().args(&["backends", "--node", "n1", "--watch"]).spawn();
+    let (web, slice) = create_web(&tenant).await;
+    let both_say = async |by_example: &str, by_command: &str| {
+        eventually(by_example, async || example.log().contains(by_example)).await;
+        command.wait_for_log(by_command).await;
+    };
+    let frontend = format!("{}:80/TCP", web["spec"]["clusterIP"].as_str().unwrap());
+    both_say(&format!("send {frontend} to [10.1.0.4:8080, 10.1.0.5:8080]"), "10.1.0.4:8080,10.1.0.5:8080").await;
+    tenant.kube.delete(&slice).await;
+    both_say(&format!("send {frontend} to []"), "none").await;
+    tenant.kube.delete(&web).await;
+    both_say(&format!("remove {frontend}"), "(removed)").await;
+}
