@@ -12,7 +12,7 @@ use crate::kube_proxy::{self, Answer, Answers};
 use crate::network::{assert_is_own_namespace, run};
 use crate::services::{NODE, random_service, random_slices};
 
-const SERVICES: u8 = 160;
+const SERVICES: u8 = 240;
 const NODE_ADDRESSES: [&str; 2] = ["192.0.2.10", "2001:db8::10"];
 const ZONE: &str = "topology.kubernetes.io/zone";
 
@@ -44,7 +44,7 @@ async fn until_both_agree(rows: impl AsyncFn() -> Value) -> Vec<Value> {
             theirs.get(*key)
         ))
     };
-    let rows = eventually_within(Duration::from_secs(120), "ksr and kube-proxy agree", agree).await;
+    let rows = eventually_within(Duration::from_secs(90), "ksr and kube-proxy agree", agree).await;
     let with_backends = rows.iter().filter(|row| row["backends"] != json!([])).count();
     println!("{} front ends agree, {with_backends} of them with back ends", rows.len());
     assert!(with_backends >= 1000);

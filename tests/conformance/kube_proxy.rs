@@ -25,7 +25,7 @@ pub type Answers = BTreeMap<String, Answer>;
 pub fn start(api: &ApiServer) -> Process {
     let mut command = Command::new(tool("kube-proxy"));
     command.args(["--proxy-mode=nftables", "--hostname-override", NODE, "--kubeconfig"]).arg(api.kubeconfig());
-    command.args(["--healthz-bind-address=", "--metrics-bind-address=127.0.0.1:0", "--oom-score-adj=0"]);
+    command.args(["--healthz-bind-address=", "--metrics-bind-address=127.0.0.1:10249", "--oom-score-adj=0"]);
     // These would change the whole machine.
     command.args(
         ["max-per-core", "tcp-timeout-established", "tcp-timeout-close-wait"]
