@@ -69,6 +69,14 @@ class Mirror:
             facts.append(self.fact_of(self.latest, revision))
         return facts
 
+    def facts_of_quiet(self, revision: int) -> list[Fact]:
+        """What holds if nothing has happened between the cursor and `revision`."""
+        if self.cursor >= revision:
+            return []
+        span = {**self.span(), "revision": revision}
+        later = {**span, "min_mod_revision": self.cursor + 1, "keys_only": True, "limit": 1}
+        return [({**span, "count_only": True}, len(self.keys)), (later, 0)]
+
     def fact_of(self, key: str, revision: int) -> Fact:
         return {"key": encode(key), "revision": revision, "keys_only": True}, revision_of(self.keys.get(key, {}))
 
@@ -105,7 +113,7 @@ def check(etcd: Etcd3Client, facts: list[Fact]) -> tuple[bool, int]:
 @contextmanager
 def watch(etcd: Etcd3Client, mirrors: list[Mirror]) -> Iterator["SimpleQueue[Json]"]:
     """A watcher for each mirror, with its index as the id. The last reply says `canceled`."""
-    creates = [{**each.span(), "start_revision": each.cursor + 1, "progress_notify": True} for each in mirrors]
+    creates = [{**each.span(), "start_revision": each.cursor + 1} for each in mirrors]
     body = "\n".join(json.dumps({"create_request": create}) for create in creates)
     stream = etcd.session.post(etcd.get_url("/watch"), data=body, stream=True, timeout=(3, None))
     replies: SimpleQueue[Json] = SimpleQueue()

@@ -97,7 +97,8 @@ pub async fn backends(settings: &Settings, request: Request) -> Result<Answer> {
 async fn start(settings: &Settings, node: &str) -> Result<(View, bool)> {
     // A wrong address should be an error, not a wait.
     let connection = settings.etcd.connect(&settings.home.objects(Service::PLURAL)).await?;
-    let has_nodes = connection.get(settings.home.status(Node::PLURAL) + COMPLETE).await?.is_some();
+    let has_nodes = connection.get(settings.home.status(Node::PLURAL) + COMPLETE).await?.is_some()
+        || connection.count(&settings.home.objects(Node::PLURAL)).await? > 0;
     let view = Client::at(settings.etcd.clone(), settings.home.clone()).view();
     if !has_nodes {
         output::note("warning: etcd does not have the nodes, so hints for zones are not followed");

@@ -17,7 +17,7 @@ use crate::config::Settings;
 use crate::etcd::Span;
 use crate::reflector::Reflector;
 
-const NO_MARKERS: &str = "warning: reading again. This schema has no markers, so if etcd was wiped, \
+const NO_MARKERS: &str = "warning: this schema has no markers, so if etcd was wiped, \
     live objects show as deleted until ksr has written them again";
 
 struct Event {
@@ -38,7 +38,7 @@ pub async fn watch(settings: &Settings, reflectors: &[Rc<Reflector>], query: Que
     let view = View::new(settings, reflectors, query)?;
     // A wrong address should be an error, not a wait.
     settings.etcd.connect(&view.reflector.prefix).await?;
-    let writers = Vec::from_iter(view.reflector.status_folder().map(str::to_owned));
+    let writers = Vec::from_iter(view.reflector.status_folder().map(|name| (settings.home.clone(), name.to_owned())));
     let has_markers = !writers.is_empty();
     let scope = Scope { span: Span::Prefix(view.prefix()), writers };
     let mut session = Session::start(settings.etcd.clone(), settings.home.clone(), vec![scope]);
@@ -58,7 +58,8 @@ pub async fn watch(settings: &Settings, reflectors: &[Rc<Reflector>], query: Que
         if is_snapshot {
             events.sort_by(|one, other| one.item.key.cmp(&other.item.key));
         }
-        freshness.tell(update.staleness.as_ref(), if has_markers { UP_TO_DATE } else { NO_MARKERS });
+        let may_be_wipe = !has_markers && events.iter().any(|event| event.kind == "DELETE");
+        freshness.tell(update.staleness.as_ref(), if may_be_wipe { NO_MARKERS } else { UP_TO_DATE });
         watch.print(&events, is_snapshot)?;
     }
     Err(anyhow!("the watch has stopped"))

@@ -6,14 +6,17 @@ use crate::keyspace::Home;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Scope {
     pub span: Span,
-    /// The reflectors that write there, as [`Home::status`] names them. With none, etcd is taken at its word.
-    pub writers: Vec<String>,
+    /// With none, etcd is taken at its word.
+    pub writers: Vec<WriterName>,
 }
+
+/// A reflector: its cluster's home, and what [`Home::status`] calls it.
+pub type WriterName = (Home, String);
 
 impl Scope {
     /// The keys of a `v1` reflector that start with `start`.
     pub fn under(home: &Home, folder: &str, start: &str) -> Self {
-        Self { span: Span::Prefix(home.objects(folder) + start), writers: vec![folder.to_owned()] }
+        Self { span: Span::Prefix(home.objects(folder) + start), writers: vec![(home.clone(), folder.to_owned())] }
     }
 
     /// Scopes that cover the same keys, and of which no two overlap.

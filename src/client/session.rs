@@ -1,5 +1,6 @@
 //! The task that carries out a follower's requests, and the mailbox in which its updates wait.
 
+use std::collections::BTreeSet;
 use std::future::pending;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
@@ -102,11 +103,12 @@ struct Task {
 
 impl Task {
     async fn run(mut self, scopes: Vec<Scope>) {
-        let has_markers = scopes.iter().any(|scope| !scope.writers.is_empty());
-        let mut follower = Follower::new(self.home.clone(), scopes, self.now(), fastrand::u64(..));
+        let writers = scopes.iter().flat_map(|scope| &scope.writers);
+        let lag_folders: BTreeSet<_> = writers.map(|(home, _)| home.behind("")).collect();
+        let mut follower = Follower::new(scopes, self.now(), fastrand::u64(..));
         let mut request = Request::Connect(self.now());
         loop {
-            let event = self.carry_out(request, has_markers).await.unwrap_or_else(Event::Failed);
+            let event = self.carry_out(request, &lag_folders).await.unwrap_or_else(Event::Failed);
             let update;
             (request, update) = follower.step(self.now(), event);
             if let Some(mut update) = update {
@@ -131,18 +133,20 @@ impl Task {
         self.connection.as_ref().ok_or_else(|| Error::Unavailable("not connected".to_owned()))
     }
 
-    async fn carry_out(&mut self, request: Request, has_markers: bool) -> Result<Event, Error> {
+    async fn carry_out(&mut self, request: Request, lag_folders: &BTreeSet<String>) -> Result<Event, Error> {
         match request {
             Request::Connect(time) => {
                 (self.watchers, self.connection) = (None, None);
                 sleep_until(self.instant(time)).await;
                 let connection = self.connection.insert(self.etcd.connect(&self.probe).await?);
                 // The roles that people made before there were such markers do not cover them.
-                let sees_lag = has_markers
-                    && match connection.count(&self.home.behind("")).await {
-                        Err(Error::Denied) => false,
-                        outcome => outcome.map(|_| true)?,
-                    };
+                let mut sees_lag = true;
+                for folder in lag_folders {
+                    match connection.count(folder).await {
+                        Err(Error::Denied) => sees_lag = false,
+                        outcome => _ = outcome?,
+                    }
+                }
                 Ok(Event::Connected { sees_lag })
             }
             Request::Read(spans) => {

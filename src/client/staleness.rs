@@ -16,11 +16,11 @@ pub enum Stale {
     /// The store is complete as of some time, and nothing is keeping it current.
     #[error("no reflector is following the cluster")]
     NoReflector,
-    /// A change has been on its way for more than a second, in the reflector or in etcd.
-    #[error("the store is behind the cluster")]
+    /// A change has waited for more than a second: in the reflector, in etcd, or for this reader's turn to read.
+    #[error("behind the cluster: changes have waited for more than a second")]
     Behind,
-    /// etcd has nothing of this cluster, and has the keys of these others.
-    #[error("etcd has no keys under {prefix}, and has these clusters: {}; check the cluster's name", clusters.join(", "))]
+    /// When the reader connected, etcd had nothing of this cluster, and had the keys of these others.
+    #[error("found no keys under {prefix} in etcd, and found these clusters: {}; check the cluster's name", clusters.join(", "))]
     UnknownCluster { prefix: String, clusters: Vec<String> },
 }
 

@@ -68,7 +68,10 @@ impl ViewBuilder {
     /// One `Node` object.
     pub fn node(self, node: &str) -> Self {
         let plural = v1::Node::PLURAL;
-        let scope = Scope { span: Span::Key(self.home.objects(plural) + node), writers: vec![plural.to_owned()] };
+        let scope = Scope {
+            span: Span::Key(self.home.objects(plural) + node),
+            writers: vec![(self.home.clone(), plural.to_owned())],
+        };
         self.check_name("node", node).objects::<v1::Node>(scope)
     }
 
@@ -77,18 +80,23 @@ impl ViewBuilder {
         self.all::<v1::Service>().all::<v1::EndpointSlice>().node(node)
     }
 
-    /// The keys under `prefix`, which the custom reflector `name` writes. Call it once for each reflector
-    /// that shares the prefix.
+    /// The keys under `prefix`, which the custom reflector `name` writes. Name every reflector that shares the
+    /// prefix, or its keys seem deleted after a wipe. One of another cluster is `cluster/name`.
     pub fn custom(self, name: &str, prefix: &str) -> Self {
-        if overlap(prefix, self.home.path()) {
-            let home = self.home.path().to_owned();
+        let (cluster, name) = name.split_once('/').unwrap_or((self.home.cluster(), name));
+        let home = match Home::v1(self.home.siblings().trim_end_matches("v1/"), cluster) {
+            Ok(home) => home,
+            Err(why) => return self.refuse(why),
+        };
+        if overlap(prefix, self.home.siblings()) {
+            let home = self.home.siblings().to_owned();
             return self
                 .refuse(format!("the prefix {prefix:?} overlaps {home}; give the custom reflector's own prefix"));
         }
         if name.is_empty() || name.contains('/') {
             return self.refuse(format!("{name:?} is not a custom reflector's name; give its `name` setting"));
         }
-        let scope = Scope { span: Span::Prefix(prefix.to_owned()), writers: vec![format!("custom/{name}")] };
+        let scope = Scope { span: Span::Prefix(prefix.to_owned()), writers: vec![(home, format!("custom/{name}"))] };
         self.add(scope, 0, |_, value| Ok(value))
     }
 

@@ -20,6 +20,6 @@ pub use login::Password;
 pub use mirror::Observed;
 pub use mirror::{Observation, mirror, read};
 pub use premise::Premise;
-pub use query::{Question, Record};
+pub use query::{Question, Record, checksum};
 pub use span::{Span, range_end};
 pub use watchers::{Notice, Route, Watchers};

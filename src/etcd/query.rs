@@ -1,4 +1,6 @@
-//! What a reader asks: several spans at one revision, and questions about the past that need no values.
+//! What a reader asks: several spans at one revision, and small questions about the past.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use etcd_client::{GetOptions, KeyValue, Txn, TxnOp, TxnOpResponse};
 use futures_util::stream::{self, StreamExt};
@@ -37,6 +39,14 @@ pub enum Question {
     Count(Span),
     /// The answer is 0 if the key is not there.
     ModRevision(Vec<u8>),
+    /// The [`checksum`] of its value, which is sent for that.
+    Checksum(Vec<u8>),
+    /// 1 if a key was written after this revision, and else 0. etcd must load the span to answer.
+    WrittenAfter(Span, i64),
+}
+
+pub fn checksum(value: Option<&[u8]>) -> i64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(value) as i64
 }
 
 impl Connection {
@@ -84,6 +94,8 @@ impl Connection {
                 };
                 answers.push(match question {
                     Question::Count(_) => found.count(),
+                    Question::Checksum(_) => checksum(found.kvs().first().map(KeyValue::value)),
+                    Question::WrittenAfter(..) => found.kvs().len() as i64,
                     Question::ModRevision(_) => found.kvs().first().map_or(0, KeyValue::mod_revision),
                 });
             }
@@ -111,6 +123,11 @@ fn operation((question, revision): &(Question, i64)) -> TxnOp {
     let options = GetOptions::new().with_revision(*revision);
     match question {
         Question::Count(span) => TxnOp::get(span.start(), Some(options.with_range(span.end()).with_count_only())),
+        Question::WrittenAfter(span, after) => {
+            let options = options.with_range(span.end()).with_min_mod_revision(after + 1);
+            TxnOp::get(span.start(), Some(options.with_keys_only().with_limit(1)))
+        }
+        Question::Checksum(key) => TxnOp::get(&key[..], Some(options)),
         Question::ModRevision(key) => TxnOp::get(&key[..], Some(options.with_keys_only())),
     }
 }

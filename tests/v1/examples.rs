@@ -90,6 +90,8 @@ async fn the_python_agent_follows_services_through_a_wipe() {
     tenant.etcd.store().await.delete_prefix("/ksr/").await;
     tenant.kube.create(&service(&tenant.namespace, "cache")).await;
     says(&agent, "/cache", 1).await;
-    says(&agent, "fresh", 3).await;
+    tenant.kube.create(&service(&tenant.namespace, "queue")).await;
+    says(&agent, "/queue", 1).await;
+    eventually("it ends fresh", async || agent.log().rfind("fresh") > agent.log().rfind("stale")).await;
     assert_eq!(agent.log().matches("delete").count(), 1);
 }

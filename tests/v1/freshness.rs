@@ -56,7 +56,7 @@ async fn a_misspelt_cluster_is_told_the_clusters_that_are_there() {
     tenant.store.put("/ksr/v1/staging/identity", "").await;
     let client = Client::new([tenant.etcd.endpoint()]).unwrap().with_cluster("/ksr", "prd").unwrap();
     let Event::Stale(reason) = client.watch::<Pod>().next().await else { panic!("not stale") };
-    assert!(reason.to_string().contains("/ksr/v1/prd/, and has these clusters: prod, staging"), "{reason}");
+    assert!(reason.to_string().contains("/ksr/v1/prd/ in etcd, and found these clusters: prod, staging"), "{reason}");
     let watch = tenant.ksr().args(&["watch", "pods", "--schema", "v1", "--cluster", "prd"]).spawn();
     watch.wait_for_log("prod, staging").await;
 }

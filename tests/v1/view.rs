@@ -117,10 +117,33 @@ async fn a_view_that_cannot_work_is_refused() {
         (view().backends(""), "no node can be called"),
         (view().all::<Pod>().pods_on_node("n1"), "either by node or by namespace"),
         (view().pods_on_node("n1").pods_on_node("n2"), "one node"),
-        (view().custom("notes", "/"), "overlaps /ksr/v1/default/"),
-        (view().custom("custom/notes", "/notes/"), "its `name` setting"),
+        (view().custom("notes", "/"), "overlaps /ksr/v1/"),
+        (view().custom("west/custom/notes", "/notes/"), "its `name` setting"),
     ] {
         let error = view.start().unwrap_err().to_string();
         assert!(error.contains(says), "{error}");
     }
+}
+
+#[tokio::test]
+async fn a_shared_prefix_is_whole_only_when_every_cluster_says_so_of_that_prefix() {
+    let etcd = Etcd::started(&[]).await;
+    let store = etcd.store().await;
+    let mark = async |cluster: &str, prefix: &str| {
+        store.put(&format!("/ksr/v1/{cluster}/status/custom/dns/complete"), json!({"prefix": prefix}).to_string()).await
+    };
+    mark("default", "/dns/").await;
+    mark("west", "/elsewhere/").await;
+    let view = Client::new([etcd.endpoint()]).unwrap().view().custom("dns", "/dns/").custom("west/dns", "/dns/");
+    let mut view = view.start().unwrap();
+    assert_eq!(view.next().await.staleness().unwrap().to_string(), "the store is not complete, for /dns/");
+    store.put("/dns/west", "").await;
+    mark("west", "/dns/").await;
+    batches_until(&mut view, |state, _| state.is_some_and(|state| state.custom().len() == 1)).await;
+
+    store.delete("/ksr/v1/west/status/custom/dns/complete").await;
+    store.delete("/dns/west").await;
+    store.put("/dns/later", "").await;
+    batches_until(&mut view, |state, _| state.unwrap().custom().contains_key("/dns/later")).await;
+    assert!(view.state().unwrap().custom().contains_key("/dns/west"));
 }

@@ -34,6 +34,7 @@ pub struct Frontend {
     pub affinity: Option<Duration>,
     /// The clients that a load balancer's address admits. Empty for all.
     pub source_ranges: Vec<IpNet>,
+    /// The same for all of a service's front ends of one family.
     pub health_check: Option<HealthCheck>,
 }
 

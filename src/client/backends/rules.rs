@@ -40,7 +40,7 @@ pub fn frontends(id: &str, service: &Service, slices: &[&EndpointSlice], place: 
         let health_check = health_check(service, &slices, place);
 
         for port in service.ports.iter().filter(|port| port.protocol() != Protocol::Unrecognized) {
-            let endpoints = endpoints(port, &slices, place);
+            let endpoints = endpoints(&port.name, port.protocol, &slices, place);
             let (anywhere, local) = (cluster_wide(&endpoints, place), on_node(&endpoints, place));
             for (kind, address, number) in entrances(service, port, cluster_ip) {
                 let is_local = match kind {
@@ -66,7 +66,7 @@ pub fn frontends(id: &str, service: &Service, slices: &[&EndpointSlice], place: 
                     } else {
                         Vec::new()
                     },
-                    health_check: health_check.filter(|_| kind != FrontendKind::ClusterIp),
+                    health_check,
                 };
                 all.entry(frontend.identity()).or_insert(frontend);
             }
@@ -105,10 +105,10 @@ fn entrances(service: &Service, port: &Port, cluster_ip: IpAddr) -> Vec<(Fronten
     entrances
 }
 
-fn endpoints<'a>(port: &Port, slices: &[&'a EndpointSlice], place: &Place) -> Endpoints<'a> {
+fn endpoints<'a>(port_name: &str, protocol: i32, slices: &[&'a EndpointSlice], place: &Place) -> Endpoints<'a> {
     let mut endpoints = Endpoints::new();
     for slice in slices {
-        let serving = slice.ports.iter().filter(|each| each.name == port.name && each.protocol == port.protocol);
+        let serving = slice.ports.iter().filter(|each| each.name == port_name && each.protocol == protocol);
         for number in serving.filter_map(|each| port_number(each.port?)) {
             for endpoint in &slice.endpoints {
                 let Some(address) = endpoint.ip_addr().map(|ip| SocketAddr::new(ip, number)) else { continue };
@@ -160,8 +160,15 @@ fn source_ranges(service: &Service, family: IpFamily) -> Vec<IpNet> {
 fn health_check(service: &Service, slices: &[&EndpointSlice], place: &Place) -> Option<HealthCheck> {
     let is_needed = service.r#type() == Type::LoadBalancer && service.external_traffic_policy() == TrafficPolicy::Local;
     let port = port_number(service.health_check_node_port).filter(|_| is_needed)?;
-    let with_ports =
-        slices.iter().filter(|slice| slice.ports.iter().any(|port| port.port.is_some_and(|port| port != 0)));
-    let ready = with_ports.flat_map(|slice| &slice.endpoints).filter(|each| each.ready && each.node == place.node);
-    Some(HealthCheck { port, local_endpoints: ready.filter_map(Endpoint::ip_addr).collect::<BTreeSet<_>>().len() })
+    let mut ready = BTreeSet::new();
+    // Ports that the service lacks count too.
+    let served: BTreeSet<_> =
+        slices.iter().flat_map(|slice| &slice.ports).map(|port| (&port.name, port.protocol)).collect();
+    for (name, protocol) in served {
+        let endpoints = endpoints(name, protocol, slices, place).into_iter();
+        ready.extend(
+            endpoints.filter(|(_, each)| each.ready && each.node == place.node).map(|(address, _)| address.ip()),
+        );
+    }
+    Some(HealthCheck { port, local_endpoints: ready.len() })
 }

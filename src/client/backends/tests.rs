@@ -90,7 +90,7 @@ fn a_load_balancer_has_every_front_end_of_both_families() {
         "loadBalancerSourceRanges": ["198.51.100.0/24", "2001:db8::/32"],
         "loadBalancerIngress": [{"ip": "192.0.2.2", "ipMode": "IP_MODE_VIP"}, {"ip": "192.0.2.3", "ipMode": "IP_MODE_PROXY"}],
     }));
-    let all = frontends(&service, &[slice(&["1 local", "2"]), slice(&["1 local"])]);
+    let all = frontends(&service, &[slice(&["1 local", "2", "3 local", "3 local unready"]), slice(&["1 local"])]);
     let short = all.iter().map(|each| format!("{:?} {each} {:?}", each.kind, numbers(&each.backends)));
     let expected = [
         "ClusterIp 10.96.0.7:80/TCP [1, 2]",

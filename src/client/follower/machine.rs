@@ -4,13 +4,13 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use super::delta::{Delta, Update};
 use super::markers::{Doubt, Markers};
-use super::mirror::{Detail, Effect, Fact, Mirror, OtherHistory};
+use super::mirror::{Effect, Mirror, OtherHistory};
 use super::pace::{Due, Pace};
 use super::reload::{Cause, Reload};
+use super::verifier::{Purpose, Verdict, Verifier};
 use crate::client::scope::Scope;
 use crate::client::staleness::{Stale, Staleness};
 use crate::etcd::{Error, Notice, Question, Record, Route, Span};
-use crate::keyspace::Home;
 use crate::retry::Retry;
 
 /// A connection that lasts this long starts the waits between attempts anew.
@@ -53,25 +53,12 @@ enum Phase {
     Connecting,
     ReadingMarkers,
     ReadingAll,
-    /// The facts are asked after those of the checkpoint.
-    Verifying(Purpose, Vec<Fact>),
+    Verifying(Purpose),
     /// The watchers start where a read ended.
     Opening,
     /// They start in the past.
     Reopening,
     Listening,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Purpose {
-    /// To go on from where the watchers were.
-    Resume,
-    /// To find a store that was replaced behind the proxy.
-    Probe,
-    /// The same, when etcd has compacted the revision of the last probe.
-    ProbeLatest,
-    /// To believe deletes that came through the proxy, where the markers may be early or late.
-    Confirm,
 }
 
 pub struct Follower {
@@ -85,9 +72,7 @@ pub struct Follower {
 
     phase: Phase,
     pace: Pace,
-    /// Behind the proxy: what held at the last probe, and the store's revision then.
-    checkpoint: Vec<Fact>,
-    probed_revision: i64,
+    verifier: Verifier,
     must_confirm: bool,
 
     /// What the reader was last told.
@@ -106,18 +91,17 @@ pub struct Follower {
 
 impl Follower {
     /// The first request is always to connect.
-    pub fn new(home: Home, scopes: Vec<Scope>, now: Duration, seed: u64) -> Self {
+    pub fn new(scopes: Vec<Scope>, now: Duration, seed: u64) -> Self {
         let scopes = Scope::merge(scopes);
         Self {
-            markers: Markers::new(home, &scopes),
+            markers: Markers::new(&scopes),
             objects: Mirror::new(scopes.iter().map(|scope| scope.span.clone())),
             scopes,
             delta: Delta::default(),
             reload: Some(Reload::new(Cause::Start, now)),
             phase: Phase::Connecting,
             pace: Pace::new(Route::Direct, now),
-            checkpoint: Vec::new(),
-            probed_revision: 0,
+            verifier: Verifier::default(),
             must_confirm: false,
             revision: None,
             staleness: None,
@@ -141,8 +125,8 @@ impl Follower {
                 self.load_markers(records, revision);
                 self.await_reload()
             }
-            (Phase::Verifying(purpose, facts), Event::Answered(answers, revision)) => {
-                self.verified(purpose, facts, &answers, revision)
+            (Phase::Verifying(purpose), Event::Answered(answers, revision)) => {
+                self.verified(purpose, &answers, revision)
             }
             (phase, Event::Watching(route)) => {
                 self.pace = Pace::new(route, now);
@@ -150,7 +134,7 @@ impl Follower {
                     self.pace.catch_up(now);
                 }
                 if route == Route::Direct {
-                    self.checkpoint.clear();
+                    self.verifier.drop_checkpoint();
                 }
                 self.listen()
             }
@@ -187,12 +171,9 @@ impl Follower {
     fn fail(&mut self, phase: Phase, error: Error) -> Request {
         self.reload.iter_mut().for_each(Reload::failed);
         match (phase, error) {
-            (Phase::Verifying(purpose, _), Error::Compacted) if !self.checkpoint.is_empty() => {
-                self.checkpoint.clear();
-                self.verify(purpose)
-            }
-            (Phase::Verifying(Purpose::Probe, _), Error::Compacted) => self.verify(Purpose::ProbeLatest),
-            (Phase::Verifying(Purpose::Resume, _), Error::Compacted) => self.start_over(Cause::LostPlace),
+            (Phase::Verifying(purpose), Error::Compacted) if self.verifier.drop_checkpoint() => self.verify(purpose),
+            (Phase::Verifying(Purpose::Probe), Error::Compacted) => self.verify(Purpose::ProbeLatest),
+            (Phase::Verifying(Purpose::Resume), Error::Compacted) => self.start_over(Cause::LostPlace),
             (Phase::Verifying(..), Error::FutureRevision) => self.start_over(Cause::Replaced),
             (Phase::Verifying(..) | Phase::ReadingMarkers | Phase::ReadingAll, Error::Compacted) => self.resume(),
             (_, Error::Compacted) => self.start_over(Cause::LostPlace),
@@ -255,9 +236,12 @@ impl Follower {
     }
 
     fn tell_why_waiting(&mut self) {
-        let incomplete = self.markers.doubt(&self.scopes).filter(|doubt| doubt.reason == Stale::Incomplete);
-        let has_lost_place = self.reload.as_ref().is_some_and(|reload| reload.cause == Cause::LostPlace);
-        self.tell_doubt(incomplete.unwrap_or(if has_lost_place { Stale::Behind } else { Stale::Incomplete }.into()));
+        let Some(reload) = &self.reload else { return };
+        let incomplete = self
+            .markers
+            .find(&self.scopes, Stale::Incomplete, |writer| !writer.is_complete || !reload.accepts(writer, self.now));
+        let reason = if reload.cause == Cause::LostPlace { Stale::Behind } else { Stale::Incomplete };
+        self.tell_doubt(incomplete.unwrap_or(reason.into()));
     }
 
     fn read_all(&mut self) -> Request {
@@ -277,76 +261,63 @@ impl Follower {
             return self.await_reload();
         }
         self.reload = None;
-        // Another store may have the same revision for another value, so nothing counts as unchanged.
+        // Another store may have the same revision for another value, so every value is passed on.
         self.objects.load(objects, revision, |record, effect| note(&mut self.delta, record, effect));
         self.markers.trust_terms();
-        self.probed_revision = revision;
-        self.checkpoint = self.facts(Purpose::Probe);
+        self.verifier.loaded(&self.markers.mirror, &self.objects, revision);
         self.settle();
         self.phase = Phase::Opening;
         Request::Watch(self.markers.mirror.cursors().chain(self.objects.cursors()).collect())
     }
 
     fn verify(&mut self, purpose: Purpose) -> Request {
-        let facts = self.facts(purpose);
-        let questions =
-            self.checkpoint.iter().chain(&facts).map(|fact| (fact.question.clone(), fact.revision)).collect();
-        self.phase = Phase::Verifying(purpose, facts);
+        let deletes = self.delta.deletes().filter(|key| is_vouched_for(key, &self.scopes, &self.markers));
+        let questions = self.verifier.questions(purpose, &self.markers.mirror, &self.objects, deletes);
+        if questions.is_empty() {
+            return self.verified(purpose, &[], self.highest_revision());
+        }
+        self.phase = Phase::Verifying(purpose);
         Request::Ask(questions)
     }
 
-    fn facts(&self, purpose: Purpose) -> Vec<Fact> {
-        let at_least = match purpose {
-            Purpose::Resume => 0,
-            Purpose::Confirm => self.highest_revision(),
-            // What had happened by the last probe has long arrived.
-            Purpose::Probe | Purpose::ProbeLatest => self.probed_revision,
-        };
-        let mut facts = self.markers.mirror.facts(Detail::AlsoCount, at_least);
-        match purpose {
-            Purpose::Resume => facts.extend(self.objects.facts(Detail::AlsoCount, at_least)),
-            Purpose::Probe | Purpose::ProbeLatest => facts.extend(self.objects.facts(Detail::LatestKey, at_least)),
-            Purpose::Confirm => facts.extend(self.believed_deletes().map(|key| Fact::absent(key, at_least))),
-        }
-        if purpose == Purpose::ProbeLatest {
-            facts.iter_mut().for_each(|fact| fact.revision = 0);
-        }
-        facts
-    }
-
-    fn verified(&mut self, purpose: Purpose, mut facts: Vec<Fact>, answers: &[i64], revision: i64) -> Request {
-        let hold = |facts: &[Fact], answers: &[i64]| facts.iter().map(|fact| &fact.answer).eq(answers);
-        let (then, now) = answers.split_at(self.checkpoint.len().min(answers.len()));
-        if !hold(&self.checkpoint, then) || revision < self.highest_revision() {
+    fn verified(&mut self, purpose: Purpose, answers: &[i64], revision: i64) -> Request {
+        if revision < self.highest_revision() {
             return self.start_over(Cause::Replaced);
         }
-        match (purpose, hold(&facts, now)) {
-            (Purpose::Resume, false) => self.start_over(Cause::Replaced),
-            (Purpose::Resume, true) => {
+        match (self.verifier.verdict(purpose, answers, revision), purpose) {
+            (Verdict::Replaced, _) | (Verdict::Differs, Purpose::Resume) => return self.start_over(Cause::Replaced),
+            (Verdict::Differs, Purpose::Probe | Purpose::ProbeLatest) => return self.resume(),
+            (Verdict::Differs, Purpose::CatchUp | Purpose::Confirm) => {
+                self.pace.postpone(self.now);
+                return self.listen();
+            }
+            (Verdict::Reached(revision), _) => self.advance(revision),
+            (Verdict::Holds, _) => {}
+        }
+        match purpose {
+            Purpose::Resume => {
                 self.phase = Phase::Reopening;
                 // Later releases of etcd give no progress while a watcher's start lies in the future.
                 let cursors = self.markers.mirror.cursors().chain(self.objects.cursors());
-                Request::Watch(cursors.map(|(span, cursor)| (span, cursor.min(revision - 1))).collect())
+                return Request::Watch(cursors.map(|(span, cursor)| (span, cursor.min(revision - 1))).collect());
             }
-            (Purpose::Probe | Purpose::ProbeLatest, false) => self.resume(),
-            (Purpose::Probe | Purpose::ProbeLatest, true) => {
-                facts.iter_mut().filter(|fact| fact.revision == 0).for_each(|fact| fact.revision = revision);
-                (self.checkpoint, self.probed_revision) = (facts, revision);
-                self.markers.trust_terms();
-                self.listen()
+            Purpose::CatchUp => {
+                self.pace.caught_up(self.now);
+                self.must_confirm = true;
             }
-            (Purpose::Confirm, false) => {
-                self.pace.postpone(self.now);
-                self.listen()
-            }
-            (Purpose::Confirm, true) => {
-                self.settle();
-                self.listen()
-            }
+            Purpose::Probe | Purpose::ProbeLatest => self.markers.trust_terms(),
+            Purpose::Confirm => self.settle(),
         }
+        self.listen()
+    }
+
+    fn advance(&mut self, revision: i64) {
+        self.markers.mirror.advance(revision);
+        self.objects.advance(revision);
     }
 
     fn hear(&mut self, notice: Notice) -> Result<(), OtherHistory> {
+        self.pace.heard_anything();
         let is_following = self.reload.is_none();
         match notice {
             Notice::Changes(records) => {
@@ -369,8 +340,7 @@ impl Follower {
                 }
             }
             Notice::Progress(revision) if is_following => {
-                self.markers.mirror.advance(revision);
-                self.objects.advance(revision);
+                self.advance(revision);
                 self.markers.trust_terms();
                 self.settle();
             }
@@ -396,6 +366,7 @@ impl Follower {
             Due::Restart => return self.resume(),
             Due::Probe if self.reload.is_some() => return self.read_markers(),
             Due::Probe => return self.verify(Purpose::Probe),
+            Due::Lull if self.pace.is_catching_up() => return self.verify(Purpose::CatchUp),
             Due::Lull if self.has_doubtful_deletes() => return self.verify(Purpose::Confirm),
             Due::Lull => self.settle(),
             Due::Progress | Due::Nothing => {}
@@ -405,11 +376,7 @@ impl Follower {
     }
 
     fn has_doubtful_deletes(&self) -> bool {
-        (self.must_confirm || self.pace.is_catching_up()) && self.believed_deletes().next().is_some()
-    }
-
-    fn believed_deletes(&self) -> impl Iterator<Item = &[u8]> {
-        self.delta.deletes().filter(|key| is_vouched_for(key, &self.scopes, &self.markers))
+        self.must_confirm && self.delta.deletes().any(|key| is_vouched_for(key, &self.scopes, &self.markers))
     }
 
     /// All watchers are at one revision, so the reader gets the state there.

@@ -3,23 +3,24 @@
 use std::collections::BTreeMap;
 
 use super::mirror::{Effect, Mirror, OtherHistory};
-use crate::client::scope::Scope;
+use crate::client::scope::{Scope, WriterName};
 use crate::client::staleness::Stale;
 use crate::etcd::{Record, Span};
-use crate::keyspace::Home;
 use crate::keyspace::marker::{COMPLETE, LIVE};
+use crate::keyspace::overlap;
 use crate::messages::{decode, v1};
 
 pub struct Markers {
     pub mirror: Mirror,
-    home: Home,
-    writers: BTreeMap<String, Writer>,
+    writers: BTreeMap<WriterName, Writer>,
     sees_lag: bool,
 }
 
 /// One reflector.
 #[derive(Default)]
 pub struct Writer {
+    /// Where the reader takes it to write.
+    starts: Vec<String>,
     pub is_complete: bool,
     /// When the term of the live reflector began.
     pub live: Option<i64>,
@@ -60,9 +61,13 @@ pub struct News {
 }
 
 impl Markers {
-    pub fn new(home: Home, scopes: &[Scope]) -> Self {
-        let writers = scopes.iter().flat_map(|scope| &scope.writers).map(|name| (name.clone(), Writer::default()));
-        let mut markers = Self { mirror: Mirror::default(), home, writers: writers.collect(), sees_lag: false };
+    pub fn new(scopes: &[Scope]) -> Self {
+        let mut markers = Self { mirror: Mirror::default(), writers: BTreeMap::new(), sees_lag: false };
+        for scope in scopes {
+            for name in &scope.writers {
+                markers.writers.entry(name.clone()).or_default().starts.push(scope.span.start().to_owned());
+            }
+        }
         markers.see_lag(false);
         markers
     }
@@ -73,11 +78,19 @@ impl Markers {
 
     /// Says whether the etcd role covers the `behind` markers. The markers must be loaded after this.
     pub fn see_lag(&mut self, sees_lag: bool) {
-        let lag = (sees_lag && !self.writers.is_empty()).then(|| self.home.behind(""));
-        self.mirror = Mirror::new(self.writers.keys().map(|name| self.home.status(name)).chain(lag).map(Span::Prefix));
+        let mut spans = Vec::new();
+        for (home, name) in self.writers.keys() {
+            spans.push(Span::Prefix(home.status(name)));
+            spans.extend(sees_lag.then(|| Span::Prefix(home.behind(""))));
+        }
+        self.mirror = Mirror::new(spans);
         self.sees_lag = sees_lag;
         for writer in self.writers.values_mut() {
-            *writer = Writer { known_term: writer.known_term, ..Writer::default() };
+            *writer = Writer {
+                starts: std::mem::take(&mut writer.starts),
+                known_term: writer.known_term,
+                ..Writer::default()
+            };
         }
     }
 
@@ -127,18 +140,17 @@ impl Markers {
 
     /// The gravest one.
     pub fn doubt(&self, scopes: &[Scope]) -> Option<Doubt> {
-        let find = |reason, applies: fn(&Writer) -> bool| {
-            let mut all = scopes.iter().flat_map(|scope| scope.writers.iter().map(move |name| (scope, name)));
-            let (scope, name) = all.find(|(_, name)| applies(&self.writers[*name]))?;
-            Some(Doubt {
-                reason,
-                prefix: Some(scope.span.start().to_owned()),
-                since_unix_ms: self.writers[name].behind,
-            })
-        };
-        find(Stale::Incomplete, |writer| !writer.is_complete)
-            .or_else(|| find(Stale::NoReflector, |writer| writer.live.is_none()))
-            .or_else(|| find(Stale::Behind, |writer| writer.behind.is_some()))
+        self.find(scopes, Stale::Incomplete, |writer| !writer.is_complete)
+            .or_else(|| self.find(scopes, Stale::NoReflector, |writer| writer.live.is_none()))
+            .or_else(|| self.find(scopes, Stale::Behind, |writer| writer.behind.is_some()))
+    }
+
+    /// A doubt about the first scope with a writer that it applies to.
+    pub fn find(&self, scopes: &[Scope], reason: Stale, applies: impl Fn(&Writer) -> bool) -> Option<Doubt> {
+        let mut all =
+            scopes.iter().flat_map(|scope| scope.writers.iter().map(move |name| (scope, &self.writers[name])));
+        let (scope, writer) = all.find(|(_, writer)| applies(writer))?;
+        Some(Doubt { reason, prefix: Some(scope.span.start().to_owned()), since_unix_ms: writer.behind })
     }
 
     /// Gives the writer, if the record is its `complete` or its `live`.
@@ -146,19 +158,22 @@ impl Markers {
         let key = str::from_utf8(&record.key).ok()?;
         // Without a lease it is a copy, which would never go.
         let leased = record.value.as_deref().filter(|_| record.has_lease);
-        if let Some(name) = key.strip_prefix(&self.home.behind("")) {
+        if let Some((_, writer)) = self.writers.iter_mut().find(|((home, name), _)| home.behind(name) == key) {
             let behind = leased.and_then(|value| decode::<v1::Behind>(value).ok());
-            self.writers.get_mut(name)?.behind = behind.map(|behind| behind.since_unix_ms);
+            writer.behind = behind.map(|behind| behind.since_unix_ms);
             return None;
         }
-        let (marker, writer) = self
-            .writers
-            .iter_mut()
-            .find_map(|(name, writer)| Some((key.strip_prefix(&self.home.status(name))?, writer)))?;
+        let mut writers = self.writers.iter_mut();
+        let (marker, writer) =
+            writers.find_map(|((home, name), writer)| Some((key.strip_prefix(&home.status(name))?, writer)))?;
         match marker {
             COMPLETE => {
-                news.became_complete |= effect == Effect::Added;
-                writer.is_complete = record.value.is_some();
+                let prefix =
+                    record.value.as_ref().map(|value| decode::<v1::Complete>(value).unwrap_or_default().prefix);
+                let is_complete =
+                    prefix.is_some_and(|prefix| writer.starts.iter().all(|start| overlap(start, &prefix)));
+                news.became_complete |= is_complete && !writer.is_complete;
+                writer.is_complete = is_complete;
             }
             LIVE => {
                 writer.live = leased.and_then(|value| decode::<v1::Live>(value).ok()).map(|live| live.since_unix_ms)

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Bound;
 
-use crate::etcd::{Question, Record, Span};
+use crate::etcd::{Question, Record, Span, checksum};
 
 /// The spans do not overlap.
 #[derive(Default)]
@@ -20,6 +20,7 @@ struct Part {
     keys: HashMap<Vec<u8>, Seen>,
     /// The key that changed last, which is what a restored backup is surest to differ in.
     latest: Option<Vec<u8>>,
+    latest_checksum: i64,
 }
 
 struct Seen {
@@ -61,13 +62,18 @@ pub enum Detail {
     /// Costs etcd the same for any span.
     LatestKey,
     AlsoCount,
+    /// A small store can be refilled at the very same revisions, and then only the value of `live` differs.
+    AlsoValue,
 }
 
 impl Mirror {
     pub fn new(spans: impl IntoIterator<Item = Span>) -> Self {
         let mut mirror = Self::default();
         for span in spans {
-            mirror.parts.insert(span.start().into(), Part { span, cursor: 0, keys: HashMap::new(), latest: None });
+            mirror.parts.insert(
+                span.start().into(),
+                Part { span, cursor: 0, keys: HashMap::new(), latest: None, latest_checksum: 0 },
+            );
         }
         mirror
     }
@@ -118,7 +124,8 @@ impl Mirror {
                 return Err(OtherHistory);
             }
             let effect = part.set(&record);
-            (part.cursor, part.latest) = (record.revision, Some(record.key.clone()));
+            part.cursor = record.revision;
+            part.set_latest(&record);
             tell(record, effect);
         }
         Ok(())
@@ -131,8 +138,8 @@ impl Mirror {
         for record in records {
             let Some(part) = self.part_mut(&record.key) else { continue };
             let latest = part.latest.as_ref().and_then(|key| part.keys.get(key));
-            if latest.is_none_or(|latest| latest.revision < record.revision) {
-                part.latest = Some(record.key.clone());
+            if latest.is_none_or(|latest| latest.revision <= record.revision) {
+                part.set_latest(&record);
             }
             part.set(&record);
             let effect = match old.part_mut(&record.key).and_then(|part| part.keys.remove(&record.key)) {
@@ -165,7 +172,7 @@ impl Mirror {
         for part in self.parts.values() {
             let revision = part.cursor.max(self.progress).max(at_least);
             // With no key to ask about, there is little to count.
-            if detail == Detail::AlsoCount || part.latest.is_none() {
+            if detail != Detail::LatestKey || part.latest.is_none() {
                 facts.push(Fact {
                     question: Question::Count(part.span.clone()),
                     revision,
@@ -175,7 +182,25 @@ impl Mirror {
             if let Some(key) = &part.latest {
                 let answer = part.keys.get(key).map_or(0, |seen| seen.revision);
                 facts.push(Fact { question: Question::ModRevision(key.clone()), revision, answer });
+                if detail == Detail::AlsoValue {
+                    facts.push(Fact {
+                        question: Question::Checksum(key.clone()),
+                        revision,
+                        answer: part.latest_checksum,
+                    });
+                }
             }
+        }
+        facts
+    }
+
+    /// What holds if the parts that have not reached `revision` have missed nothing on the way.
+    pub fn facts_of_quiet(&self, revision: i64) -> Vec<Fact> {
+        let mut facts = Vec::new();
+        for part in self.parts.values().filter(|part| part.cursor.max(self.progress) < revision) {
+            let cursor = part.cursor.max(self.progress);
+            facts.push(Fact { question: Question::Count(part.span.clone()), revision, answer: part.keys.len() as i64 });
+            facts.push(Fact { question: Question::WrittenAfter(part.span.clone(), cursor), revision, answer: 0 });
         }
         facts
     }
@@ -192,6 +217,10 @@ impl Mirror {
 }
 
 impl Part {
+    fn set_latest(&mut self, record: &Record) {
+        (self.latest, self.latest_checksum) = (Some(record.key.clone()), checksum(record.value.as_deref()));
+    }
+
     fn set(&mut self, record: &Record) -> Effect {
         if record.value.is_none() {
             self.keys.remove(&record.key);

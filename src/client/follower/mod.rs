@@ -2,7 +2,8 @@
 //!
 //! ```text
 //! Event ──▶ machine.rs ──▶ Request, and perhaps an Update
-//!             ├─ mirror.rs: what etcd holds, and how to test that it is still the same store
+//!             ├─ mirror.rs: what etcd holds
+//!             ├─ verifier.rs: whether it is still the same store
 //!             ├─ markers.rs: how far that can be trusted
 //!             ├─ reload.rs: when to read everything
 //!             └─ pace.rs: when changes from several watchers make one state
@@ -18,6 +19,7 @@ mod pace;
 mod reload;
 #[cfg(test)]
 mod tests;
+mod verifier;
 
 pub use delta::{Edit, Update};
 pub use machine::{Event, Follower, Request};

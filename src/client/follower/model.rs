@@ -6,7 +6,7 @@ use std::time::Duration;
 use prost::Message;
 
 use super::{Event, Request};
-use crate::etcd::{Error, Notice, Question, Record, Route, Span};
+use crate::etcd::{Error, Notice, Question, Record, Route, Span, checksum};
 use crate::keyspace::Home;
 use crate::messages::v1::Live;
 
@@ -25,7 +25,7 @@ pub fn stamp(value: &[u8]) -> u64 {
 pub struct Store {
     log: Vec<Record>,
     current: BTreeMap<Vec<u8>, Record>,
-    revision: i64,
+    pub revision: i64,
     compacted: i64,
 }
 
@@ -64,6 +64,10 @@ impl Store {
         };
         Ok(match question {
             Question::Count(span) => keys.keys().filter(|key| span.contains(key)).count() as i64,
+            Question::WrittenAfter(span, after) => {
+                keys.values().any(|record| span.contains(&record.key) && record.revision > *after).into()
+            }
+            Question::Checksum(key) => checksum(keys.get(key).and_then(|record| record.value.as_deref())),
             Question::ModRevision(key) => keys.get(key).map_or(0, |record| record.revision),
         })
     }
@@ -100,6 +104,8 @@ pub struct World {
     pub faults: &'static [Fault],
     /// How often the store has been wiped or restored.
     pub replacements: usize,
+    /// Since the watchers were started.
+    pub has_given_progress: bool,
     route: Route,
     random: fastrand::Rng,
     stamp: u64,
@@ -111,6 +117,8 @@ pub struct World {
     watchers: Vec<(Span, i64)>,
     /// Later releases of etcd give no progress until they have reached this revision.
     latest_start: i64,
+    /// etcd can be slow to catch new watchers up.
+    silent_until: Duration,
     owes_progress: bool,
 }
 
@@ -123,6 +131,7 @@ impl World {
             deleted: BTreeMap::new(),
             faults: &[],
             replacements: 0,
+            has_given_progress: false,
             route,
             random: fastrand::Rng::with_seed(seed),
             stamp: 0,
@@ -132,6 +141,7 @@ impl World {
             is_connected: false,
             watchers: Vec::new(),
             latest_start: 0,
+            silent_until: Duration::ZERO,
             owes_progress: false,
         }
     }
@@ -166,11 +176,13 @@ impl World {
                     return Err(Error::Compacted);
                 }
                 self.latest_start = watchers.iter().map(|(_, after)| after + 1).max().unwrap_or(0);
+                self.silent_until = self.now + Duration::from_secs(if self.random.u8(..4) == 0 { 2 } else { 0 });
                 (self.watchers, self.owes_progress) = (watchers, false);
+                self.has_given_progress = false;
                 Event::Watching(self.route)
             }
             Request::Listen { until, request_progress } => {
-                self.owes_progress |= request_progress && self.route == Route::Direct;
+                self.owes_progress |= request_progress;
                 loop {
                     let notice = self.notice();
                     if notice.is_some() || self.now >= until {
@@ -181,6 +193,10 @@ impl World {
                 }
             }
         })
+    }
+
+    fn gives_progress(&self) -> bool {
+        self.route == Route::Direct && self.latest_start <= self.store.revision
     }
 
     fn check_connection(&self) -> Result<(), Error> {
@@ -199,8 +215,11 @@ impl World {
 
     /// From any one watcher, so the others are late.
     fn notice(&mut self) -> Option<Notice> {
-        let has_all_started = self.latest_start <= self.store.revision;
-        if std::mem::take(&mut self.owes_progress) && !self.is_behind() && has_all_started {
+        if self.now < self.silent_until && self.is_behind() {
+            return None;
+        }
+        if std::mem::take(&mut self.owes_progress) && !self.is_behind() && self.gives_progress() {
+            self.has_given_progress = true;
             return Some(Notice::Progress(self.store.revision));
         }
         let watcher = self.random.usize(..self.watchers.len().max(1));
@@ -245,7 +264,7 @@ impl World {
         }
     }
 
-    fn write_others(&mut self, times: usize) {
+    pub fn write_others(&mut self, times: usize) {
         (0..times).for_each(|_| self.store.commit(vec![(b"/other".to_vec(), Some(Vec::new()))]));
     }
 
@@ -295,7 +314,7 @@ impl World {
         };
     }
 
-    fn inject(&mut self, fault: Fault) {
+    pub fn inject(&mut self, fault: Fault) {
         match fault {
             Fault::Disconnect => self.is_connected = false,
             Fault::HandOver => (self.reflector, self.term) = (Reflector::Starting, self.now.as_millis() as i64),

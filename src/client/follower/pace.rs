@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::etcd::Route;
 
-/// With etcd's 3 s to answer, a replaced or silent store is noticed within 15 s.
+/// With 1 s for progress and etcd's 3 s to answer, a replaced or silent store is noticed within 15 s.
 const PROBE_EVERY: Duration = Duration::from_secs(10);
 /// etcd catches its watchers up this often, and ignores requests for progress until it has.
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(100);
@@ -18,6 +18,8 @@ const STUCK_AFTER: Duration = Duration::from_secs(10);
 pub struct Pace {
     pub route: Route,
     next_probe: Duration,
+    /// When a request for progress on a quiet stream counts as unanswered.
+    answer_due: Option<Duration>,
     gathering: Option<Gathering>,
 }
 
@@ -43,12 +45,22 @@ pub enum Due {
 
 impl Pace {
     pub fn new(route: Route, now: Duration) -> Self {
-        Self { route, next_probe: now + PROBE_EVERY, gathering: None }
+        Self { route, next_probe: now + PROBE_EVERY, answer_due: None, gathering: None }
     }
 
     /// The watchers start in the past.
     pub fn catch_up(&mut self, now: Duration) {
         self.gathering = Some(Gathering { since: now, last_heard: now, not_before: now, is_catching_up: true });
+    }
+
+    pub fn caught_up(&mut self, now: Duration) {
+        if let Some(gathering) = &mut self.gathering {
+            (gathering.is_catching_up, gathering.not_before) = (false, now);
+        }
+    }
+
+    pub fn heard_anything(&mut self) {
+        self.answer_due = None;
     }
 
     pub fn is_catching_up(&self) -> bool {
@@ -67,7 +79,9 @@ impl Pace {
     /// More changes are on their way.
     pub fn postpone(&mut self, now: Duration) {
         if let Some(gathering) = &mut self.gathering {
-            gathering.not_before = now + ASK_AGAIN_AFTER;
+            // To ask whether the watchers have caught up costs etcd more behind the proxy.
+            let is_costly = gathering.is_catching_up && self.route == Route::Proxy;
+            gathering.not_before = now + if is_costly { LATE_AFTER } else { ASK_AGAIN_AFTER };
         }
     }
 
@@ -85,17 +99,26 @@ impl Pace {
                 return if self.route == Route::Direct { Due::Progress } else { Due::Lull };
             }
         }
+        // A proxy that is not etcd's own may answer the pings.
+        if self.answer_due.take_if(|due| now >= *due).is_some() {
+            return Due::Probe;
+        }
         if now < self.next_probe {
             return Due::Nothing;
         }
         self.next_probe = now + PROBE_EVERY;
-        // A direct connection breaks with its store. Progress keeps a quiet reader's place within etcd's history.
-        if self.route == Route::Direct { Due::Progress } else { Due::Probe }
+        // A direct connection breaks with its store, and progress keeps a quiet reader's place within etcd's history.
+        if self.route == Route::Proxy {
+            return Due::Probe;
+        }
+        self.answer_due = Some(now + LATE_AFTER);
+        Due::Progress
     }
 
     /// When something may next be due.
     pub fn wake_at(&self) -> Duration {
-        self.gathering.as_ref().map_or(self.next_probe, |gathering| gathering.end(self.route).min(self.next_probe))
+        let end = self.gathering.as_ref().map(|gathering| gathering.end(self.route));
+        end.into_iter().chain(self.answer_due).fold(self.next_probe, Duration::min)
     }
 }
 

@@ -46,14 +46,16 @@ impl Reload {
 
     /// Whether the store is fit to be read.
     pub fn may_read(&self, markers: &Markers, now: Duration) -> bool {
+        markers.writers().all(|writer| self.accepts(writer, now))
+    }
+
+    pub fn accepts(&self, writer: &Writer, now: Duration) -> bool {
         let is_steady = now >= self.steady_since + LONGEST_DISTRUST;
-        // Without `complete` no delete is believed, and a store that stays so must still give its puts.
-        let is_trusted =
-            |writer: &Writer| writer.is_at_work() || (is_steady && (writer.live.is_some() || !writer.is_complete));
         match self.cause {
-            Cause::Start => markers.writers().all(|writer| writer.is_complete),
+            Cause::Start => writer.is_complete,
             Cause::LostPlace => true,
-            Cause::Replaced => markers.writers().all(is_trusted),
+            // Without `complete` no delete is believed, and a store that stays so must still give its puts.
+            Cause::Replaced => writer.is_at_work() || (is_steady && (writer.live.is_some() || !writer.is_complete)),
         }
     }
 

@@ -28,15 +28,28 @@ struct Reader {
     /// The last revision, with the number of stores that there had been.
     revision: Option<(usize, i64)>,
     is_current: bool,
+    /// The store's revision at the last connection.
+    connected_at: i64,
 }
 
 impl Reader {
     fn new(route: Route, faults: &'static [Fault], seed: u64) -> Self {
         let world = World::new(route, seed);
         let scopes = FOLDERS.iter().map(|folder| Scope::under(&home(), folder, "")).collect();
-        let (follower, request) = (Follower::new(home(), scopes, world.now, seed), Request::Connect(world.now));
+        let (follower, request) = (Follower::new(scopes, world.now, seed), Request::Connect(world.now));
         let (objects, highest) = Default::default();
-        Self { world, follower, request, route, faults, objects, highest, revision: None, is_current: false }
+        Self {
+            world,
+            follower,
+            request,
+            route,
+            faults,
+            objects,
+            highest,
+            revision: None,
+            is_current: false,
+            connected_at: 0,
+        }
     }
 
     fn run_for(&mut self, time: Duration) {
@@ -44,13 +57,20 @@ impl Reader {
         while self.world.now < end {
             let request = std::mem::replace(&mut self.request, Request::Connect(end));
             let was_connecting = matches!(request, Request::Connect(_));
+            let was_asking = matches!(request, Request::Ask(_));
             let event = self.world.carry_out(request);
+            if was_connecting {
+                self.connected_at = self.world.store.revision;
+            }
             let update;
             (self.request, update) = self.follower.step(self.world.now, event);
             if self.faults == GENTLE && self.revision.is_some() {
                 assert!(!matches!(self.request, Request::Read(_)), "it read again");
                 let asks = matches!(self.request, Request::Ask(_));
-                assert!(!asks || was_connecting || self.route == Route::Proxy, "it asked on a sound connection");
+                assert!(
+                    !asks || was_connecting || was_asking || !self.world.has_given_progress,
+                    "it asked for no reason"
+                );
             }
             update.into_iter().for_each(|update| self.take(update));
         }
@@ -80,6 +100,15 @@ impl Reader {
             stored.retain(|key, _| FOLDERS.iter().any(|folder| key.starts_with(home().objects(folder).as_bytes())));
             let stored = stored.into_iter().map(|(key, record)| (key, stamp(&record.value.unwrap())));
             assert_eq!(self.objects, stored.collect(), "the state is not that of revision {revision}");
+        }
+        if self.faults == GENTLE && self.is_current {
+            for (key, record) in self.world.store.at(self.connected_at) {
+                let is_object = FOLDERS.iter().any(|folder| key.starts_with(home().objects(folder).as_bytes()));
+                let is_missed = || self.highest.get(&key).copied().unwrap_or(0) < stamp(record.value.as_ref().unwrap());
+                let is_gone =
+                    || self.world.deleted.get(&key).is_some_and(|at| *at > stamp(record.value.as_ref().unwrap()));
+                assert!(!is_object || !is_missed() || is_gone(), "it is current before it has caught up");
+            }
         }
         let before = self.revision.replace((self.world.replacements, revision));
         if self.faults == GENTLE && self.route == Route::Direct && has_changes {
@@ -165,4 +194,35 @@ fn readers_that_lose_their_store_together_do_not_read_together() {
     let mut times: Vec<_> = (0..40).map(time_of_reading).collect();
     times.sort();
     assert!(times[35] - times[5] > Duration::from_millis(1200), "{times:?}");
+}
+
+#[test]
+fn a_replaced_store_is_noticed_within_fifteen_seconds() {
+    for (route, seed) in
+        [Route::Direct, Route::Proxy].into_iter().flat_map(|route| (0..20).map(move |seed| (route, seed)))
+    {
+        let mut reader = Reader::new(route, ALL, seed);
+        reader.run_for(Duration::from_secs(20 + seed));
+        assert!(reader.is_current);
+        reader.world.wipe_and_refill();
+        let deadline = reader.world.now + Duration::from_secs(15);
+        while reader.is_current && reader.revision.is_some_and(|(replacements, _)| replacements == 0) {
+            reader.run_for(Duration::from_millis(1));
+            assert!(reader.world.now < deadline, "{route:?}, seed {seed}");
+        }
+    }
+}
+
+#[test]
+fn a_quiet_reader_keeps_its_place_within_the_history() {
+    for route in [Route::Direct, Route::Proxy] {
+        // With these faults, any further read fails the test.
+        let mut reader = Reader::new(route, GENTLE, 0);
+        reader.run_for(Duration::from_secs(20));
+        reader.world.write_others(10);
+        reader.run_for(Duration::from_secs(90));
+        [Compact, Disconnect].into_iter().for_each(|fault| reader.world.inject(fault));
+        reader.run_for(Duration::from_secs(10));
+        assert!(reader.is_current && reader.connected_at == reader.world.store.revision);
+    }
 }
