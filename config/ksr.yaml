@@ -28,7 +28,7 @@ namespaces:
 # Each built-in reflector takes true, false, or selectors.
 #   Both schemas: namespaces, nodes, pods, services, endpoints (off in v1), networkpolicies
 #   contiv:       sfc-pods
-#   v1:           endpointslices, servicecidrs, pods-by-node (off)
+#   v1:           endpointslices, servicecidrs, pods-by-node (off), firewall (off)
 resources:
   #networkpolicies: false
   #pods: {label-selector: "tier=front", field-selector: "status.phase=Running"}

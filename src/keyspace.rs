@@ -25,6 +25,19 @@ pub mod marker {
     pub const RESOURCE: &str = "resource";
 }
 
+/// The keys of the `firewall` reflector, within its folder.
+pub mod firewall {
+    pub const FOLDER: &str = "firewall";
+    /// Then `<node>/<namespace>/<name>`.
+    pub const NODES: &str = "nodes/";
+    /// What all nodes share: the next two.
+    pub const SETS: &str = "sets/";
+    /// Then `<set>/<name>`.
+    pub const POLICIES: &str = "sets/policies/";
+    /// Then `<set>/<namespace>/<name>`.
+    pub const PEERS: &str = "sets/peers/";
+}
+
 /// The keys of Contiv-VPP.
 pub mod contiv {
     pub const HOME: &str = "/contiv-ksr/";

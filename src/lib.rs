@@ -16,10 +16,13 @@ mod tls;
 
 pub use messages::{contiv, v1};
 
-// So that the programs in it are compiled with the tests.
+// So that the programs in them are compiled with the tests.
 #[cfg(doctest)]
 #[doc = include_str!("../docs/agents.md")]
 struct AgentsPage;
+#[cfg(doctest)]
+#[doc = include_str!("../docs/firewall.md")]
+struct FirewallPage;
 
 #[cfg(feature = "reflector")]
 mod admin;

@@ -61,7 +61,7 @@ fn describe(shape: Shape) -> String {
     format!("{}; a pod is {} bytes of JSON; {cores} cores", counts.join(", "), pod::pod(shape, 0).to_string().len())
 }
 
-async fn seed(storage: &Store, folder: &'static str, shape: Shape, count: usize, make: fn(Shape, usize) -> Value) {
+pub async fn seed(storage: &Store, folder: &'static str, shape: Shape, count: usize, make: fn(Shape, usize) -> Value) {
     let write_from = |first: usize| {
         let mut kv = storage.0.kv_client();
         tokio::spawn(async move {

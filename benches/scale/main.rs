@@ -6,6 +6,7 @@ mod api;
 mod changes;
 mod cluster;
 mod custom;
+mod firewall;
 mod floor;
 mod hostile;
 mod kinds;
@@ -40,11 +41,18 @@ async fn main() -> ExitCode {
     let options = Options::parse();
     let (shape, programs) = (Shape { pods: options.pods as usize }, options.programs());
     let mut report = Report::new(programs.iter().map(|program| program.name.clone()).collect());
-    let cluster = Cluster::start(shape, options.wants(Step::Custom)).await;
-    for program in &programs {
-        measure(&cluster, program, &options, &mut report).await;
+    if !options.steps_for(&programs[0]).is_empty() {
+        let cluster = Cluster::start(shape, options.wants(Step::Custom)).await;
+        for program in &programs {
+            measure(&cluster, program, &options, &mut report).await;
+        }
+        println!("\n{}", cluster.description);
     }
-    println!("\n{}\n\n{}", cluster.description, report.table());
+    if options.wants(Step::Firewall) {
+        let outcome = firewall::measure(&programs[0], options.runs(&programs[0])).await;
+        report.record(&programs[0].name, Step::Firewall, outcome);
+    }
+    println!("\n{}", report.table());
     if report.only_peers_failed() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
@@ -87,7 +95,9 @@ async fn measure(cluster: &Cluster, program: &Program, options: &Options, report
                 Step::Burst => steps::burst(cluster, &trial).await,
                 Step::Restart => steps::restart(cluster, program, &mut trial).await,
                 Step::Refill => steps::refill(&mut trial).await,
-                Step::Cold | Step::Lists | Step::Custom | Step::Hostile | Step::Agents => unreachable!(),
+                Step::Cold | Step::Lists | Step::Custom | Step::Hostile | Step::Agents | Step::Firewall => {
+                    unreachable!()
+                }
             }?;
             trial.verify().await?;
             synced = Some(trial);

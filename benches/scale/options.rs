@@ -54,12 +54,14 @@ impl Options {
         self.steps.is_empty() || self.steps.contains(&step)
     }
 
+    /// Those that run on the one large cluster.
     pub fn steps_for(&self, program: &Program) -> Vec<Step> {
         let is_shared = |step| {
             !matches!(step, Step::Floor | Step::Relist | Step::Lists | Step::Custom | Step::Hostile | Step::Agents)
         };
         let all = Step::value_variants().iter().copied();
-        all.filter(|&step| self.wants(step) && (!program.is_peer || is_shared(step))).collect()
+        all.filter(|&step| step != Step::Firewall && self.wants(step) && (!program.is_peer || is_shared(step)))
+            .collect()
     }
 
     pub fn runs(&self, program: &Program) -> u32 {

@@ -33,6 +33,8 @@ pub enum Step {
     Hostile,
     /// 500 agents, each watching its own node (ksr only)
     Agents,
+    /// The firewall, on clusters of its own with many policies (ksr only)
+    Firewall,
 }
 
 impl fmt::Display for Step {

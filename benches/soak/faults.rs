@@ -80,7 +80,7 @@ pub struct Rig {
 
 fn launch(world: &World, to_etcd: &Relay, to_api: &Relay) -> Ksr {
     let kubeconfig = world.api.kubeconfig_for(json!({"token": world.kube.token}), to_api.port);
-    let launch = world.ksr().config("resources: {endpoints: true}").env("KSR_KUBECONFIG", kubeconfig);
+    let launch = world.ksr().config("resources: {endpoints: true, firewall: true}").env("KSR_KUBECONFIG", kubeconfig);
     launch.env("KSR_ETCD_ENDPOINTS", to_etcd.endpoint()).args(&["--schema", "contiv,v1"]).spawn()
 }
 

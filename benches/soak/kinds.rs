@@ -11,6 +11,8 @@ use serde_json::{Value, json};
 pub const CLUSTERS: [&str; 2] = ["default", "survivor"];
 /// The survivor lists these, and holds a Role in each. It can lose the second.
 pub const NAMESPACES: [&str; 2] = ["default", "annex"];
+/// The firewall's namespace and node. Its objects carry no stamps, and are checked on their own.
+pub const GUARDED: &str = "guarded";
 const SFC: &str = "sfc-controller/v2/status/network-pod-to-node-map/";
 
 pub struct Kind {
@@ -107,7 +109,7 @@ pub fn stamp_in(bytes: &[u8]) -> u64 {
 
 /// The keys that there should be with their stamps, and each that is wrong, missing or extra.
 pub async fn compare(world: &World) -> (BTreeMap<String, u64>, Vec<String>) {
-    let (mut wanted, mut stored, kube) = (BTreeMap::new(), BTreeMap::new(), world.api.new_client());
+    let (mut wanted, mut stored, kube) = (BTreeMap::<String, _>::new(), BTreeMap::new(), world.api.new_client());
     for kind in &KINDS {
         let path = objects::collection_path(&(kind.base)("any"));
         for object in kube.get(&path).await["items"].as_array().unwrap() {
@@ -122,6 +124,7 @@ pub async fn compare(world: &World) -> (BTreeMap<String, u64>, Vec<String>) {
             stored.extend(world.store.all(&prefix).await.into_iter().map(|(key, kv)| (key, stamp_in(kv.value()))));
         }
     }
+    [&mut wanted, &mut stored].into_iter().for_each(|keys| keys.retain(|key, _| !key.contains(GUARDED)));
     let keys: std::collections::BTreeSet<_> = wanted.keys().chain(stored.keys()).collect();
     let differing = keys.into_iter().filter(|key| wanted.get(*key) != stored.get(*key));
     let describe = |key: &String| format!("{key} holds {:?}, and should hold {:?}", stored.get(key), wanted.get(key));

@@ -1,9 +1,10 @@
 //! Steady churn on every kind, two replicas, and random faults. An observer on etcd checks each change
 //! as it happens, and at the end the store is compared with the cluster. None of that uses ksr's code.
-//! Two agents watch as well, one of them through etcd's gRPC proxy.
+//! Agents watch as well, directly and through etcd's gRPC proxy.
 
 mod churn;
 mod faults;
+mod firewall;
 mod kinds;
 mod observer;
 mod views;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 
 use clap::Parser;
 use faults::{Fault, Rig};
+use firewall::FirewallAgent;
 use harness::GrpcProxy;
 use views::Agent;
 
@@ -44,6 +46,8 @@ async fn main() -> ExitCode {
     let proxy = GrpcProxy::to(&rig.world.etcd).await;
     let agents = [("the direct view", rig.world.etcd.endpoint()), ("the view behind the proxy", proxy.endpoint())]
         .map(|(name, endpoint)| Agent::start(name, &endpoint, rig.observer.deletes()));
+    let firewalls = [rig.world.etcd.endpoint(), proxy.endpoint()].map(|endpoint| FirewallAgent::start(&endpoint));
+    let guarded_churn = firewall::start(rig.world.api.new_client(), random.fork()).await;
     let churn = churn::Churn::start(rig.world.api.new_client(), random.fork(), rig.observer.deletes());
 
     let (started, mut deck) = (Instant::now(), Vec::new());
@@ -60,14 +64,20 @@ async fn main() -> ExitCode {
         eprintln!("{:5} s  {:44} {:6.2} s", started.elapsed().as_secs(), fault.describe().0, took.as_secs_f64());
     }
 
+    guarded_churn.abort();
     let changes = churn.stop().await;
     rig.settle().await;
     let (wanted, mut violations) = kinds::compare(&rig.world).await;
     let (keys, settled) = (wanted.len(), Instant::now());
-    while !agents.iter().all(|agent| agent.is_equal_to(&wanted)) && settled.elapsed() < AGENTS_PATIENCE {
+    let allowed = firewall::allowed_by_the_cluster(&rig.world.kube).await;
+    let are_equal = || {
+        agents.iter().all(|each| each.is_equal_to(&wanted)) && firewalls.iter().all(|each| each.is_equal_to(&allowed))
+    };
+    while !are_equal() && settled.elapsed() < AGENTS_PATIENCE {
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
     violations.extend(agents.iter().flat_map(|agent| agent.finish(&wanted)));
+    violations.extend(firewalls.iter().flat_map(|agent| agent.finish(&allowed)));
     let (observed, seen) = rig.observer.finish();
     violations.extend(seen);
     println!("\nseed {}, {} s, {} faults, {changes} changes", options.seed, started.elapsed().as_secs(), memory.len());

@@ -8,7 +8,7 @@ use harness::V1;
 use ksr::client::{Batch, Client, Resource};
 use ksr::v1::{EndpointSlice, Endpoints, Namespace, NetworkPolicy, Node, Pod, Service};
 
-use crate::kinds::stamp_in;
+use crate::kinds::{GUARDED, stamp_in};
 use crate::observer::{Deletes, VICTIM};
 
 pub struct Agent {
@@ -67,7 +67,7 @@ impl Agent {
 
 impl Seen {
     fn check<R: Resource>(&mut self, batch: &Batch, deletes: &Deletes) {
-        for change in batch.changes::<R>() {
+        for change in batch.changes::<R>().iter().filter(|change| !change.key.contains(GUARDED)) {
             let key = format!("{V1}{}/{}", R::PLURAL, change.key);
             let before = self.stamps.remove(&key).unwrap_or(0);
             let after = change.new.as_ref().map(|object| stamp_in(&object.encode_to_vec()));

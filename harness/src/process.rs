@@ -1,11 +1,13 @@
 use std::fs::File;
 use std::net::TcpListener;
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::Mutex;
 use std::time::Duration;
 
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use tempfile::NamedTempFile;
 
 use crate::eventually_within;
@@ -99,6 +101,16 @@ impl Process {
     pub fn limit_descriptors(&self, limit: u64) {
         let limit = Rlimit { current: Some(limit), maximum: Some(limit) };
         prlimit(Some(Pid::from_child(&self.child)), Resource::Nofile, limit).unwrap();
+    }
+
+    /// Runs `work` in its network namespace. A socket stays in the namespace where it was made.
+    pub fn in_its_network<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        let namespace = File::open(format!("/proc/{}/ns/net", self.id())).unwrap();
+        let enter_and_work = || {
+            move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
+            work()
+        };
+        std::thread::scope(|scope| scope.spawn(enter_and_work).join().unwrap())
     }
 
     pub fn descriptors(&self) -> usize {

@@ -51,6 +51,6 @@ fn items(value: &Value) -> &[Value] {
 
 /// Under the heading PHASE, RUNNING reads better than PHASE_RUNNING.
 fn without_enum_prefix(text: &str, path: &str) -> String {
-    let prefixes = ["PHASE_", "TYPE_"].into_iter().filter(|_| !path.is_empty());
+    let prefixes = ["PHASE_", "TYPE_", "ACTION_"].into_iter().filter(|_| !path.is_empty());
     prefixes.filter_map(|prefix| text.strip_prefix(prefix)).next().unwrap_or(text).to_owned()
 }

@@ -83,8 +83,9 @@ pub async fn explain(settings: &Settings, reflectors: &[Rc<Reflector>], request:
         let api = Api::new(settings.kubernetes.clone(), on.len()).await?;
         let connection = settings.etcd.connect(&first.prefix).await?;
         for reflector in &on {
-            let trace =
-                trace(settings, &api, reflector, namespace, &name).await.with_context(|| reflector.name.clone())?;
+            let resource = naming::resource_meant(settings, reflector, &resource).unwrap_or(0);
+            let trace = trace(settings, &api, reflector, resource, namespace, &name).await;
+            let trace = trace.with_context(|| reflector.name.clone())?;
             explanations.push(compare(settings, &connection, reflector, trace).await?);
         }
     }
@@ -146,7 +147,7 @@ async fn find_causes(
     keys: &mut [KeyState],
 ) -> Result<()> {
     let mut everything = None;
-    if reflector.layout.keys_can_clash() || reflector.sharer.is_some() {
+    if (reflector.layout.keys_can_clash() && !reflector.is_join()) || reflector.sharer.is_some() {
         let mut survey = Survey::new(settings, std::slice::from_ref(reflector)).await?;
         survey.read_store(connection).await?;
         everything = survey.finish().all.pop();

@@ -12,8 +12,10 @@ mod get;
 mod manifest;
 mod naming;
 mod output;
+mod ports;
 mod preview;
 mod purge;
+mod reach;
 mod run;
 mod status;
 mod survey;
@@ -36,7 +38,7 @@ use crate::text::printable;
 const EXIT_CODES: &str = "\
 Exit codes:
   0  done, and all is well
-  1  the answer is no: a check failed, keys differ, no key, nothing matched, not synced, or not purged
+  1  the answer is no: a check failed, keys differ, no key, nothing matched, not synced, not allowed, or not purged
   2  an error: bad usage or settings, or a server that is needed cannot be reached";
 
 /// Keeps an etcd key space equal to a Kubernetes cluster, for data-plane agents.
@@ -67,6 +69,8 @@ enum Command {
     Watch(view::Query),
     /// Show where one node sends the traffic of each service
     Backends(backends::Request),
+    /// Show which ports one pod or address may reach on another, and by which policies
+    Reach(reach::Request),
     /// Show the leader, and each reflector's state, count and lag
     Status(Output),
     /// Remove what ksr owns in etcd
@@ -112,6 +116,7 @@ fn execute(cli: Cli) -> Result<Answer> {
             Command::Get(query) => get::get(&settings, &reflectors, query).await,
             Command::Watch(query) => watch::watch(&settings, &reflectors, query).await,
             Command::Backends(request) => backends::backends(&settings, request).await,
+            Command::Reach(request) => reach::reach(&settings, request).await,
             Command::Status(output) => status::status(&settings, &reflectors, output).await,
             Command::Purge(request) => purge::purge(&settings, &reflectors, request).await,
             Command::Run | Command::Completions { .. } => run::run(&settings, &reflectors).await,

@@ -26,17 +26,21 @@ pub fn split_name(
 
 /// Those that have this name, or read the resource that has it.
 pub fn matching(settings: &Settings, reflectors: &[Rc<Reflector>], word: &str) -> Vec<Rc<Reflector>> {
+    let is_meant = |reflector: &&Rc<Reflector>| resource_meant(settings, reflector, word).is_some();
+    reflectors.iter().filter(is_meant).cloned().collect()
+}
+
+/// Which of a reflector's resources the word stands for. The reflector's own name stands for the first.
+pub fn resource_meant(settings: &Settings, reflector: &Reflector, word: &str) -> Option<usize> {
     let word = word.to_lowercase();
     let has_alias = |target: &Target| matches!(target, Target::BuiltIn(kind) if kind.aliases.contains(&&*word));
     let built_in = every_built_in(Schema::V1, settings).into_iter().find(|reflector| has_alias(reflector.target()));
     let resource = built_in.map_or_else(|| word.clone(), |reflector| reflector.target().to_string());
     let (name, group) = resource.split_once('.').map_or((&*resource, None), |(name, group)| (name, Some(group)));
-    let is_meant = |reflector: &&Rc<Reflector>| {
-        let target = reflector.target();
-        let reads_it = is_plural_of(target.plural(), name) && group.is_none_or(|group| group == target.group());
-        reads_it || reflector.name == word || reflector.short_name() == word
-    };
-    reflectors.iter().filter(is_meant).cloned().collect()
+    let is_meant =
+        |target: &Target| is_plural_of(target.plural(), name) && group.is_none_or(|group| group == target.group());
+    let is_named = reflector.name == word || reflector.short_name() == word;
+    reflector.targets().position(is_meant).or(is_named.then_some(0))
 }
 
 /// All of them if there are no words.

@@ -105,7 +105,7 @@ fn reflect_files(settings: &Settings, reflectors: &[Rc<Reflector>], request: &Re
     }
     let mut notes = BTreeSet::new();
     manifests.retain(|manifest| {
-        let is_read = reflectors.iter().any(|reflector| manifest.is_of(reflector.target()));
+        let is_read = reflectors.iter().flat_map(|reflector| reflector.targets()).any(|target| manifest.is_of(target));
         notes.extend((!is_read).then(|| format!("No reflector of these settings reads the kind {}.", manifest.kind)));
         is_read
     });

@@ -1,8 +1,11 @@
 //! Follows one object from the API server through one reflector, as far as its keys.
 
+use std::rc::Rc;
+
 use anyhow::Result;
 use serde::Serialize;
 
+use super::survey::Survey;
 use crate::config::{OnError, Settings};
 use crate::keyspace::{Key, Value, object_id};
 use crate::reflector::{Changes, Giver, NoKey, ObjectName, Reflector};
@@ -32,30 +35,40 @@ pub struct Trace {
 pub async fn trace(
     settings: &Settings,
     api: &Api,
-    reflector: &Reflector,
+    reflector: &Rc<Reflector>,
+    resource: usize,
     namespace: &str,
     name: &str,
 ) -> Result<Trace> {
-    let served = match resolve(api, reflector.target()).await {
+    let served = match resolve(api, &reflector.resources[resource].target).await {
         Err(failure @ Failure::NotServed(_)) => {
             return Ok(Trace { id: object_id(namespace, name), keys: Err((Reason::NotServed, failure.to_string())) });
         }
         outcome => outcome?,
     };
     let namespace = if served.namespaced { namespace } else { "" };
-    let item = find(api, &served, reflector, namespace, name).await?;
-    Ok(Trace { id: object_id(namespace, name), keys: item.and_then(|item| convert(settings, reflector, &item)) })
+    let item = find(api, &served, &reflector.resources[resource].scopes, namespace, name).await?;
+    let id = object_id(namespace, name);
+    let name = ObjectName { resource, id: id.as_str().into() };
+    if reflector.is_join() && item.is_ok() {
+        // Its keys depend on all the other objects.
+        let survey = Survey::new(settings, std::slice::from_ref(reflector)).await?;
+        let keys = survey.finish().all[0].values_of(&name);
+        if !keys.is_empty() {
+            return Ok(Trace { id, keys: Ok(keys) });
+        }
+    }
+    Ok(Trace { id, keys: item.and_then(|item| convert(settings, reflector, name, &item)) })
 }
 
 /// The server applies each selector, as it does for ksr, and no permission is needed but `list`.
 async fn find(
     api: &Api,
     served: &Served,
-    reflector: &Reflector,
+    scopes: &[Scope],
     namespace: &str,
     name: &str,
 ) -> Result<Result<Item, (Reason, String)>> {
-    let scopes = &reflector.resources[0].scopes;
     let Scope { excluded_namespaces, label_selector, field_selector, .. } = &scopes[0];
     let place = if served.target.is_namespaces() { name } else { namespace }.to_owned();
     if excluded_namespaces.contains(&place) {
@@ -89,15 +102,20 @@ async fn find(
     Ok(Ok(item))
 }
 
-fn convert(settings: &Settings, reflector: &Reflector, item: &Item) -> Result<Vec<(Key, Value)>, (Reason, String)> {
-    let giver = Giver { created: item.created, name: ObjectName { resource: 0, id: item.id().into() } };
+fn convert(
+    settings: &Settings,
+    reflector: &Reflector,
+    name: ObjectName,
+    item: &Item,
+) -> Result<Vec<(Key, Value)>, (Reason, String)> {
+    let giver = Giver { created: item.created, name };
     let mut changes = Changes::default();
     let outcome = match &item.object {
         Ok(object) => (reflector.new_index)().apply(&giver, object.as_ref(), &mut changes),
         Err(why) => Err(format!("it cannot be decoded: {why}")),
     };
     match (outcome, changes.no_key) {
-        (Err(why), _) if reflector.on_error == OnError::Keep => {
+        (Err(why), _) if reflector.on_error == OnError::Keep && !reflector.is_join() => {
             Err((Reason::Error, format!("{why} (any last good keys stay)")))
         }
         (Err(why), _) => Err((Reason::Error, why)),

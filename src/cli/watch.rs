@@ -40,7 +40,7 @@ pub async fn watch(settings: &Settings, reflectors: &[Rc<Reflector>], query: Que
     settings.etcd.connect(&view.reflector.prefix).await?;
     let writers = Vec::from_iter(view.reflector.status_folder().map(|name| (settings.home.clone(), name.to_owned())));
     let has_markers = !writers.is_empty();
-    let scope = Scope { span: Span::Prefix(view.prefix()), writers };
+    let scope = Scope::new(Span::Prefix(view.prefix()), writers);
     let mut session = Session::start(settings.etcd.clone(), settings.home.clone(), vec![scope]);
     let mut watch = Watch { view, shown: HashMap::new(), table: Table::default() };
     let (mut freshness, mut has_started) = (Freshness::default(), false);

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use crate::messages::v1::selector::Operator;
-use crate::messages::v1::{Node, Pod, Protocol, Selector, Service, endpoint_slice, network_policy};
+use crate::messages::v1::{Node, Pod, Protocol, Selector, Service, endpoint_slice, firewall_entry, network_policy};
 
 pub(crate) fn addresses<'a>(texts: impl IntoIterator<Item = &'a String>) -> impl Iterator<Item = IpAddr> {
     texts.into_iter().filter_map(|text| text.parse().ok())
@@ -54,6 +54,13 @@ impl Pod {
     /// `host_ips`, parsed.
     pub fn host_ip_addrs(&self) -> impl Iterator<Item = IpAddr> {
         addresses(&self.host_ips)
+    }
+}
+
+impl firewall_entry::Pod {
+    /// `ips`, parsed.
+    pub fn ip_addrs(&self) -> impl Iterator<Item = IpAddr> {
+        addresses(&self.ips)
     }
 }
 

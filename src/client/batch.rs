@@ -11,7 +11,7 @@ use super::staleness::Staleness;
 pub struct Batch {
     pub(super) is_first_state: bool,
     pub(super) staleness: Option<Staleness>,
-    /// A `Vec<Change<T>>` for each table that changed.
+    /// For each table that changed, a `Vec<Change<T>>` or a `FirewallChanges`.
     pub(super) changes: Vec<Box<dyn Any + Send + Sync>>,
     pub(super) undecodable: Vec<Undecodable>,
 }
@@ -26,7 +26,7 @@ pub struct Change<T> {
     pub new: Option<Arc<T>>,
 }
 
-/// A value that could not be decoded. Its object stays as it was.
+/// A value that could not be decoded. Its object stays as it was, but in the firewall it closes what it is about.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Undecodable {

@@ -149,8 +149,8 @@ impl Task {
                 }
                 Ok(Event::Connected { sees_lag })
             }
-            Request::Read(spans) => {
-                let (records, revision) = self.connection()?.read_spans(&spans, 0).await?;
+            Request::Read(spans, revision) => {
+                let (records, revision) = self.connection()?.read_spans(&spans, revision).await?;
                 Ok(Event::Read(records, revision))
             }
             Request::Ask(questions) => {
@@ -166,6 +166,10 @@ impl Task {
                     }
                 }
                 Ok(Event::Watching(self.watchers.as_ref().map(|watchers| watchers.route).unwrap_or_default()))
+            }
+            Request::Amend(cursors) => {
+                self.watchers.iter_mut().for_each(|watchers| watchers.amend(&cursors));
+                Ok(Event::Heard(None))
             }
             Request::Listen { until, request_progress } => {
                 let until = self.instant(until);

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::batch::Batch;
+use super::firewall::Firewall;
 use super::follower::Update;
 use super::resource::Resource;
 use super::staleness::Staleness;
@@ -40,6 +41,15 @@ impl State {
         self.values()
     }
 
+    /// The node's pods and their rules.
+    ///
+    /// # Panics
+    ///
+    /// If the view was not started with a firewall.
+    pub fn firewall(&self) -> &Firewall {
+        self.table().expect("this view was not started with a firewall")
+    }
+
     /// The revision of etcd. It falls only when the store is replaced.
     pub fn revision(&self) -> i64 {
         self.revision.unwrap_or(0)
@@ -51,8 +61,14 @@ impl State {
     }
 
     fn values<T: 'static>(&self) -> &BTreeMap<String, Arc<T>> {
-        let table = self.tables.iter().find_map(|table| (table.as_ref() as &dyn Any).downcast_ref::<Table<T>>());
-        &table.unwrap_or_else(|| panic!("this view was not started with {}", type_name::<T>())).values
+        &self
+            .table::<Table<T>>()
+            .unwrap_or_else(|| panic!("this view was not started with {}", type_name::<T>()))
+            .values
+    }
+
+    pub(super) fn table<T: 'static>(&self) -> Option<&T> {
+        self.tables.iter().find_map(|table| (table.as_ref() as &dyn Any).downcast_ref())
     }
 
     /// `None` if an agent would see no difference.

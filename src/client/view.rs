@@ -10,6 +10,7 @@ use futures_util::Stream;
 
 use super::batch::Batch;
 use super::error::Error;
+use super::firewall::Firewall;
 use super::resource::{Namespaced, Resource, decode_object};
 use super::scope::Scope;
 use super::session::Session;
@@ -68,16 +69,24 @@ impl ViewBuilder {
     /// One `Node` object.
     pub fn node(self, node: &str) -> Self {
         let plural = v1::Node::PLURAL;
-        let scope = Scope {
-            span: Span::Key(self.home.objects(plural) + node),
-            writers: vec![(self.home.clone(), plural.to_owned())],
-        };
+        let scope = Scope::new(Span::Key(self.home.objects(plural) + node), [(self.home.clone(), plural.to_owned())]);
         self.check_name("node", node).objects::<v1::Node>(scope)
     }
 
     /// What [`Backends`](super::Backends) needs: all services and slices, and the node itself for its zone.
     pub fn backends(self, node: &str) -> Self {
         self.all::<v1::Service>().all::<v1::EndpointSlice>().node(node)
+    }
+
+    /// One node's pods with their rules, and the sets that those name. The reflector must have `firewall` turned on.
+    pub fn firewall(mut self, node: &str) -> Self {
+        if self.state.table::<Firewall>().is_some() {
+            return self.refuse("a view holds the firewall of one node; start another for the second".to_owned());
+        }
+        let firewall = Firewall::new(&self.home, node);
+        self.scopes.push(firewall.scope(&self.home));
+        self.state.tables.push(Box::new(firewall));
+        self.check_name("node", node)
     }
 
     /// The keys under `prefix`, which the custom reflector `name` writes. Name every reflector that shares the
@@ -96,7 +105,7 @@ impl ViewBuilder {
         if name.is_empty() || name.contains('/') {
             return self.refuse(format!("{name:?} is not a custom reflector's name; give its `name` setting"));
         }
-        let scope = Scope { span: Span::Prefix(prefix.to_owned()), writers: vec![(home, format!("custom/{name}"))] };
+        let scope = Scope::new(Span::Prefix(prefix.to_owned()), [(home, format!("custom/{name}"))]);
         self.add(scope, 0, |_, value| Ok(value))
     }
 

@@ -36,9 +36,10 @@ pub enum Schema {
     V1,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Encoding {
+    #[default]
     Protobuf,
     Json,
 }

@@ -118,7 +118,7 @@ impl Gate<'_> {
 
     /// The ids of the objects that give the key or may have given it. Empty if nothing says.
     fn possible_givers(&self, key: &str, owners: Option<&Ledger>) -> Vec<String> {
-        if self.reflector.resources.len() > 1 {
+        if self.reflector.is_join() {
             return Vec::new();
         }
         let Some(owners) = owners else { return self.reflector.layout.object_ids(key) };

@@ -130,7 +130,7 @@ impl Reflection {
                 if self.problems.failed(&giver, item.version.number(), heard, &why) {
                     journal.not_stored(&self.reflector, &giver.name.id, &why);
                 }
-                if self.problems.has_unknown_past(&giver.name) {
+                if self.problems.has_unknown_past(&giver.name) || self.reflector.is_join() {
                     self.index.lose_track(&giver, &mut self.changes);
                     self.want_changes(&giver.name, cause);
                 }
@@ -146,6 +146,16 @@ impl Reflection {
             return self.drop_keys(&giver, &why, Cause::Change, journal);
         }
         journal.not_stored(&self.reflector, &object, &why);
+        // An old value does not fit the other keys of a join. In the firewall it could leave a pod open.
+        if self.reflector.is_join() && self.objects.stage(key) == Some(Stage::TooLarge) && self.objects.is_stored(key) {
+            self.objects.want(&key.into(), None, Cause::Change);
+        }
+    }
+
+    /// For a join, the keys that are about one object, with what they should hold.
+    pub fn values_of(&self, name: &ObjectName) -> Vec<(Key, Value)> {
+        let with_value = |key: Key| Some((key.clone(), self.objects.wanted(&key)?.into()));
+        self.index.keys_of(name).into_iter().filter_map(with_value).collect()
     }
 
     fn drop_keys(&mut self, giver: &Giver, why: &str, cause: Cause, journal: &mut Journal) {

@@ -1,6 +1,6 @@
 //! Several watchers on one stream, which is what lets etcd say that all of them have reached a revision.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use etcd_client::{WatchOptions, WatchRequestSender, WatchResponse, WatchResponseStream};
 
@@ -35,6 +35,7 @@ pub enum Notice {
 
 enum Order {
     Watch(i64, Span, i64),
+    Cancel(i64),
     Progress,
 }
 
@@ -72,6 +73,14 @@ impl Watchers {
         self.orders.push_back(Order::Watch(self.last_id, span, revision));
     }
 
+    /// Leaves a watcher for each of these spans, and for no other. A new one starts after the revision beside it.
+    pub fn amend(&mut self, wanted: &[(Span, i64)]) {
+        let mut new: BTreeMap<_, _> = wanted.iter().map(|(span, revision)| (span, *revision)).collect();
+        let unwanted = self.spans.extract_if(|_, span| new.remove(span).is_none());
+        self.orders.extend(unwanted.map(|(id, _)| Order::Cancel(id)));
+        new.into_iter().for_each(|(span, revision)| self.add(span.clone(), revision));
+    }
+
     /// etcd ignores this while a watcher is catching up.
     pub fn request_progress(&mut self) {
         self.orders.push_back(Order::Progress);
@@ -87,12 +96,20 @@ impl Watchers {
                     self.orders.pop_front();
                 }
                 reply = self.replies.message() => {
-                    if let Some(notice) = self.hear(&checked(reply?)?) {
+                    let reply = reply?;
+                    if reply.as_ref().is_some_and(|reply| self.is_from_cancelled(reply)) {
+                        continue;
+                    }
+                    if let Some(notice) = self.hear(&checked(reply)?) {
                         return Ok(notice);
                     }
                 }
             }
         }
+    }
+
+    fn is_from_cancelled(&self, reply: &WatchResponse) -> bool {
+        !reply.created() && reply.watch_id() != ALL_WATCHERS && !self.spans.contains_key(&reply.watch_id())
     }
 
     fn hear(&mut self, reply: &WatchResponse) -> Option<Notice> {
@@ -116,6 +133,7 @@ async fn send(requests: &mut WatchRequestSender, order: Option<&Order>) -> Resul
         Some(Order::Watch(id, span, revision)) => {
             requests.watch(span.start(), Some(options(*id, span, *revision))).await
         }
+        Some(Order::Cancel(id)) => requests.cancel(*id).await,
         Some(Order::Progress) => requests.request_progress().await,
         None => std::future::pending().await,
     }

@@ -39,7 +39,10 @@ fn the_chart_knows_what_each_reflector_watches() {
     let mut lines = Vec::new();
     for reflector in built_in(&[Schema::Contiv, Schema::V1]) {
         let (resource, namespaced) = (reflector.target().to_string(), is_namespaced(&reflector));
-        let facts = json!({"resource": resource, "namespaced": namespaced, "default": reflector.is_on_by_default});
+        let mut facts = json!({"resource": resource, "namespaced": namespaced, "default": reflector.is_on_by_default});
+        if reflector.is_join() {
+            facts["also"] = reflector.targets().skip(1).map(ToString::to_string).collect();
+        }
         lines.push(format!("  {:?}: {facts}", reflector.name));
     }
     keep_in_step("deploy/helm/ksr/files/reflectors.json", &format!("{{\n{}\n}}\n", lines.join(",\n")));

@@ -111,6 +111,15 @@ impl Reflector {
         self.markers.as_ref().map(|_| self.name.strip_prefix("v1/").unwrap_or(&self.name))
     }
 
+    /// Its keys are made from several resources, so none belongs to one object.
+    pub fn is_join(&self) -> bool {
+        self.resources.len() > 1
+    }
+
+    pub fn targets(&self) -> impl Iterator<Item = &Target> {
+        self.resources.iter().map(|resource| &resource.target)
+    }
+
     pub fn target(&self) -> &Target {
         &self.resources[0].target
     }

@@ -59,12 +59,18 @@ pub trait Index {
     /// missed. What the index has of it may be older than etcd, so it must not be used.
     ///
     /// The engine leaves the stored keys of such an object alone only where a key's name or owner
-    /// record leads to it. A join has to give values that are safe without it.
+    /// record leads to it. A join has to give values that are safe without it, and is told of every
+    /// object that fails.
     fn lose_track(&mut self, giver: &Giver, changes: &mut Changes);
 
     /// The objects that give a key, the winner first, if the key itself does not say.
     fn givers(&self, _key: &[u8]) -> Givers<'_> {
         Box::new(std::iter::empty())
+    }
+
+    /// For a join, the keys that are about this object.
+    fn keys_of(&self, _name: &ObjectName) -> Vec<Key> {
+        Vec::new()
     }
 
     /// The keys that several objects give different values.

@@ -24,4 +24,7 @@ pub use index::{Changes, Giver, Index, NoKey, ObjectName};
 pub use registry::{every_built_in, reflectors};
 pub use shaper::converter;
 #[cfg(test)]
-pub use {definition::Resource, per_object::Converted, per_object::Keys, per_object::per_object};
+pub use {
+    definition::Resource, per_object::Converted, per_object::Keys, per_object::per_object,
+    v1::firewall::model as firewall_model,
+};

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::definition::Reflector;
 use super::{contiv, custom, v1};
 use crate::config::{Namespaces, Schema, Settings};
+use crate::keyspace::firewall;
 use crate::source::Target;
 use crate::spelling::suggestion;
 
@@ -24,6 +25,9 @@ pub fn reflectors(settings: &Settings) -> Result<Vec<Rc<Reflector>>> {
     let mut chosen: Vec<_> = built_in.filter(|reflector| is_on(reflector, settings)).collect();
     let everywhere = Namespaces::default();
     for reflector in &mut chosen {
+        if reflector.short_name() == firewall::FOLDER {
+            v1::firewall::check_sees_everything(reflector, settings).with_context(|| settings.origin())?;
+        }
         for resource in &mut reflector.resources {
             let choice = settings.resources.get(resource.target.plural()).cloned().unwrap_or_default();
             let has_namespaces = matches!(resource.target, Target::BuiltIn(kind) if kind.namespaced);
@@ -74,6 +78,7 @@ fn check_resource_names(settings: &Settings) -> Result<()> {
     for reflector in &all {
         let (name, watched) = (reflector.short_name(), reflector.target().plural());
         if name != watched && settings.resources.get(name).is_some_and(|choice| choice.has_selector()) {
+            ensure!(!reflector.is_join(), "resources.{name}: it must see every object, so write true or false");
             bail!("resources.{name}: it shares the watch of {watched}, so put the selector on resources.{watched}");
         }
     }

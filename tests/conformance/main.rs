@@ -2,6 +2,8 @@
 //! network namespace of their own.
 
 mod backends;
+mod firewall;
+mod host;
 mod kube_proxy;
 mod network;
 mod services;

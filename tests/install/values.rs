@@ -1,5 +1,6 @@
 //! What values do to the rendered objects. Bad ones stop Helm, with a message that names them.
 
+use harness::objects::with;
 use serde_json::json;
 
 use crate::chart::{NAME, find, render, text};
@@ -8,6 +9,7 @@ use crate::chart::{NAME, find, render, text};
 fn mistakes_are_refused_by_name() {
     let tls = json!({"secretName": "tls", "keyKey": ""});
     let no_files = json!({"secretName": "tls", "caKey": "", "certKey": "", "keyKey": ""});
+    let firewall = |more| json!({"config": with(json!({"schemas": ["v1"], "resources": {"firewall": true}}), more)});
     for (values, named) in [
         (json!({"replica": 2}), "'replica'"),
         (json!({"etcd": {"endpoint": ["etcd.example:2379"]}}), "'endpoint'"),
@@ -23,6 +25,8 @@ fn mistakes_are_refused_by_name() {
         (json!({"etcd": {"endpoints": ["etcd.example:2379"], "tls": no_files}}), "write https://"),
         (json!({"etcd": {"bundled": {"tls": {"secretName": "server"}}}}), "etcd.tls.secretName"),
         (json!({"hostNetwork": true, "networkPolicy": {"enabled": true}}), "add an ipBlock"),
+        (firewall(json!({"namespaces": {"exclude": ["shop"]}})), "would hide objects from the firewall"),
+        (firewall(json!({"resources": {"networkpolicies": {"label-selector": "a"}}})), "on networkpolicies"),
         (json!({"dnsPolicy": "default"}), "/dnsPolicy"),
         (json!({"serviceAccount": {"create": false}}), "serviceAccount.name"),
     ] {

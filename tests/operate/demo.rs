@@ -15,9 +15,11 @@ async fn its_hints_work_and_it_leaves_nothing_behind() {
     eventually("it waits for changes", async || demo.log().contains("Waiting for changes")).await;
     let shown = demo.log();
     assert_has(&shown, "pods/shop/web-0");
+    assert_has(&shown, "Allowed: TCP 5432");
+    assert_has(&shown, "10.1.1.5:8080");
     let hints: Vec<_> =
         shown.lines().filter(|line| line.contains("kubectl ") || line.contains(" --schema v1 --etcd")).collect();
-    assert_eq!(hints.len(), 5);
+    assert_eq!(hints.len(), 7);
     for hint in hints {
         // `ksr status` reads reports that are up to a second old.
         eventually(hint, async || Command::new("sh").args(["-c", hint]).output().unwrap().status.success()).await;

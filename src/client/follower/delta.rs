@@ -44,13 +44,19 @@ impl Delta {
         self.deletes.iter().map(Vec::as_slice)
     }
 
+    /// In no order.
+    pub fn edits(&self) -> impl Iterator<Item = (&[u8], Option<&[u8]>)> {
+        let puts = self.puts.iter().map(|(key, put)| (key.as_slice(), Some(put.value.as_slice())));
+        puts.chain(self.deletes().map(|key| (key, None)))
+    }
+
     /// Takes all puts, and the deletes that may be believed.
     pub fn take(&mut self, is_vouched_for: impl Fn(&[u8]) -> bool) -> Self {
         let deletes = self.deletes.extract_if(.., |key| is_vouched_for(key)).collect();
         Self { puts: std::mem::take(&mut self.puts), deletes }
     }
 
-    fn append(&mut self, later: Self) {
+    pub fn append(&mut self, later: Self) {
         later.deletes.into_iter().for_each(|key| self.delete(key));
         later.puts.into_iter().for_each(|(key, put)| self.put(key, put.value, put.revision, put.is_new));
     }

@@ -1,32 +1,36 @@
 //! The follower itself: a step function from the outcome of one request to the next request.
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use super::delta::{Delta, Update};
+use super::links::LinkCounts;
 use super::markers::{Doubt, Markers};
 use super::mirror::{Effect, Mirror, OtherHistory};
+use super::outbox::Outbox;
 use super::pace::{Due, Pace};
 use super::reload::{Cause, Reload};
 use super::verifier::{Purpose, Verdict, Verifier};
 use crate::client::scope::Scope;
-use crate::client::staleness::{Stale, Staleness};
+use crate::client::staleness::Stale;
 use crate::etcd::{Error, Notice, Question, Record, Route, Span};
 use crate::retry::Retry;
 
 /// A connection that lasts this long starts the waits between attempts anew.
 const STEADY: Duration = Duration::from_secs(10);
 
-/// Each is answered by the event of the same place in [`Event`], or by [`Event::Failed`].
+/// Each is answered by one [`Event`].
 #[derive(Debug)]
 pub enum Request {
     /// Close the connection, and make another at this time.
     Connect(Duration),
-    /// At the latest revision.
-    Read(Vec<Span>),
+    /// At one revision, where 0 is the latest.
+    Read(Vec<Span>, i64),
     /// Each question as of the revision beside it, where 0 is the latest.
     Ask(Vec<(Question, i64)>),
     /// Replace all watchers. Each starts after the revision beside it.
     Watch(Vec<(Span, i64)>),
+    /// The same, but keep the watchers that there are for these spans.
+    Amend(Vec<(Span, i64)>),
     Listen {
         until: Duration,
         request_progress: bool,
@@ -43,7 +47,7 @@ pub enum Event {
     /// With the store's revision.
     Answered(Vec<i64>, i64),
     Watching(Route),
-    /// `None` when the time is up.
+    /// `None` when the time is up, and after an amendment.
     Heard(Option<Notice>),
     Failed(Error),
 }
@@ -53,6 +57,7 @@ enum Phase {
     Connecting,
     ReadingMarkers,
     ReadingAll,
+    ReadingLinked(Vec<Span>),
     Verifying(Purpose),
     /// The watchers start where a read ended.
     Opening,
@@ -61,12 +66,23 @@ enum Phase {
     Listening,
 }
 
+/// How the watchers stand to the spans.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Watchers {
+    Right,
+    Outdated,
+    Missing,
+}
+
 pub struct Follower {
     scopes: Vec<Scope>,
     markers: Markers,
     objects: Mirror,
-    /// From what the reader was told to what `objects` has.
+    /// From what the reader was told, to the last state at one revision, and on to what `objects` has.
+    settled: Delta,
     delta: Delta,
+    links: LinkCounts,
+    watchers: Watchers,
     /// While this is set, only the markers are followed.
     reload: Option<Reload>,
 
@@ -75,14 +91,10 @@ pub struct Follower {
     verifier: Verifier,
     must_confirm: bool,
 
-    /// What the reader was last told.
-    revision: Option<i64>,
-    staleness: Option<Staleness>,
-    update: Option<Update>,
+    outbox: Outbox,
 
     /// All times count from the Unix epoch.
     now: Duration,
-    started: Duration,
     connected: Option<Duration>,
     quick_retry: Retry,
     slow_retry: Retry,
@@ -97,17 +109,17 @@ impl Follower {
             markers: Markers::new(&scopes),
             objects: Mirror::new(scopes.iter().map(|scope| scope.span.clone())),
             scopes,
+            settled: Delta::default(),
             delta: Delta::default(),
+            links: LinkCounts::default(),
+            watchers: Watchers::Missing,
             reload: Some(Reload::new(Cause::Start, now)),
             phase: Phase::Connecting,
             pace: Pace::new(Route::Direct, now),
             verifier: Verifier::default(),
             must_confirm: false,
-            revision: None,
-            staleness: None,
-            update: None,
+            outbox: Outbox::new(now),
             now,
-            started: now,
             connected: None,
             quick_retry: Retry::seeded(Duration::from_millis(50), Duration::from_secs(2), seed),
             slow_retry: Retry::seeded(Duration::from_secs(1), Duration::from_secs(20), seed),
@@ -121,6 +133,7 @@ impl Follower {
             (phase, Event::Failed(error)) => self.fail(phase, error),
             (_, Event::Connected { sees_lag }) => self.connected(sees_lag),
             (Phase::ReadingAll, Event::Read(records, revision)) => self.load(records, revision),
+            (Phase::ReadingLinked(spans), Event::Read(records, revision)) => self.load_linked(spans, records, revision),
             (_, Event::Read(records, revision)) => {
                 self.load_markers(records, revision);
                 self.await_reload()
@@ -138,13 +151,12 @@ impl Follower {
                 }
                 self.listen()
             }
-            (_, Event::Heard(Some(notice))) => match self.hear(notice) {
-                Ok(()) => self.listen(),
-                Err(OtherHistory) => self.start_over(Cause::Replaced),
-            },
+            (_, Event::Heard(Some(notice))) => {
+                self.hear(notice).unwrap_or_else(|OtherHistory| self.start_over(Cause::Replaced))
+            }
             (_, Event::Heard(None) | Event::Answered(..)) => self.listen(),
         };
-        (request, self.update.take())
+        (request, self.outbox.take())
     }
 
     fn connected(&mut self, sees_lag: bool) -> Request {
@@ -174,8 +186,11 @@ impl Follower {
             (Phase::Verifying(purpose), Error::Compacted) if self.verifier.drop_checkpoint() => self.verify(purpose),
             (Phase::Verifying(Purpose::Probe), Error::Compacted) => self.verify(Purpose::ProbeLatest),
             (Phase::Verifying(Purpose::Resume), Error::Compacted) => self.start_over(Cause::LostPlace),
-            (Phase::Verifying(..), Error::FutureRevision) => self.start_over(Cause::Replaced),
-            (Phase::Verifying(..) | Phase::ReadingMarkers | Phase::ReadingAll, Error::Compacted) => self.resume(),
+            (_, Error::FutureRevision) => self.start_over(Cause::Replaced),
+            (
+                Phase::Verifying(..) | Phase::ReadingMarkers | Phase::ReadingAll | Phase::ReadingLinked(_),
+                Error::Compacted,
+            ) => self.resume(),
             (_, Error::Compacted) => self.start_over(Cause::LostPlace),
             // A stream keeps the token that it was opened with.
             (Phase::Listening, Error::Token(_)) => self.resume(),
@@ -197,7 +212,8 @@ impl Follower {
 
     fn needed_permissions(&self) -> String {
         let spans = self.scopes.iter().map(|scope| &scope.span).chain(self.markers.mirror.spans());
-        let prefixes: Vec<_> = spans.map(Span::start).collect();
+        let linked = self.scopes.iter().filter_map(|scope| Some(scope.links.as_ref()?.prefix.as_str()));
+        let prefixes: Vec<_> = spans.map(Span::start).chain(linked).collect();
         format!("etcd denies access: the user's role must be able to read {}", prefixes.join(" and "))
     }
 
@@ -212,7 +228,7 @@ impl Follower {
 
     fn read_markers(&mut self) -> Request {
         self.phase = Phase::ReadingMarkers;
-        Request::Read(self.markers.mirror.spans().cloned().collect())
+        Request::Read(self.markers.mirror.spans().cloned().collect(), 0)
     }
 
     fn load_markers(&mut self, records: Vec<Record>, revision: i64) {
@@ -246,7 +262,7 @@ impl Follower {
 
     fn read_all(&mut self) -> Request {
         self.phase = Phase::ReadingAll;
-        Request::Read(self.markers.mirror.spans().chain(self.objects.spans()).cloned().collect())
+        Request::Read(self.markers.mirror.spans().chain(self.objects.spans()).cloned().collect(), 0)
     }
 
     fn load(&mut self, records: Vec<Record>, revision: i64) -> Request {
@@ -265,9 +281,8 @@ impl Follower {
         self.objects.load(objects, revision, |record, effect| note(&mut self.delta, record, effect));
         self.markers.trust_terms();
         self.verifier.loaded(&self.markers.mirror, &self.objects, revision);
-        self.settle();
-        self.phase = Phase::Opening;
-        Request::Watch(self.markers.mirror.cursors().chain(self.objects.cursors()).collect())
+        self.watchers = Watchers::Missing;
+        self.settle()
     }
 
     fn verify(&mut self, purpose: Purpose) -> Request {
@@ -296,9 +311,9 @@ impl Follower {
         }
         match purpose {
             Purpose::Resume => {
-                self.phase = Phase::Reopening;
+                (self.phase, self.watchers) = (Phase::Reopening, Watchers::Right);
                 // Later releases of etcd give no progress while a watcher's start lies in the future.
-                let cursors = self.markers.mirror.cursors().chain(self.objects.cursors());
+                let cursors = self.cursors().into_iter();
                 return Request::Watch(cursors.map(|(span, cursor)| (span, cursor.min(revision - 1))).collect());
             }
             Purpose::CatchUp => {
@@ -306,7 +321,7 @@ impl Follower {
                 self.must_confirm = true;
             }
             Purpose::Probe | Purpose::ProbeLatest => self.markers.trust_terms(),
-            Purpose::Confirm => self.settle(),
+            Purpose::Confirm => return self.settle(),
         }
         self.listen()
     }
@@ -316,7 +331,7 @@ impl Follower {
         self.objects.advance(revision);
     }
 
-    fn hear(&mut self, notice: Notice) -> Result<(), OtherHistory> {
+    fn hear(&mut self, notice: Notice) -> Result<Request, OtherHistory> {
         self.pace.heard_anything();
         let is_following = self.reload.is_none();
         match notice {
@@ -342,7 +357,7 @@ impl Follower {
             Notice::Progress(revision) if is_following => {
                 self.advance(revision);
                 self.markers.trust_terms();
-                self.settle();
+                return Ok(self.settle());
             }
             Notice::Reached(span, revision) if is_following => {
                 self.markers.mirror.advance_span(&span, revision);
@@ -350,7 +365,7 @@ impl Follower {
             }
             Notice::Progress(_) | Notice::Reached(..) => {}
         }
-        Ok(())
+        Ok(self.listen())
     }
 
     fn listen(&mut self) -> Request {
@@ -358,7 +373,7 @@ impl Follower {
         if reload_due.is_some_and(|due| due <= self.now) {
             return self.read_all();
         }
-        if self.pace.is_late(self.now) && self.staleness.is_none() {
+        if self.pace.is_late(self.now) && self.outbox.is_current() {
             self.tell_doubt(Stale::Behind.into());
         }
         let due = self.pace.due(self.now);
@@ -368,7 +383,7 @@ impl Follower {
             Due::Probe => return self.verify(Purpose::Probe),
             Due::Lull if self.pace.is_catching_up() => return self.verify(Purpose::CatchUp),
             Due::Lull if self.has_doubtful_deletes() => return self.verify(Purpose::Confirm),
-            Due::Lull => self.settle(),
+            Due::Lull => return self.settle(),
             Due::Progress | Due::Nothing => {}
         }
         let until = self.pace.wake_at().min(reload_due.unwrap_or(Duration::MAX));
@@ -380,11 +395,53 @@ impl Follower {
     }
 
     /// All watchers are at one revision, so the reader gets the state there.
-    fn settle(&mut self) {
+    fn settle(&mut self) -> Request {
         self.pace.settled();
         self.must_confirm = false;
         let delta = self.delta.take(|key| is_vouched_for(key, &self.scopes, &self.markers));
-        self.tell(delta, Some(self.highest_revision()), self.markers.doubt(&self.scopes));
+        delta.edits().for_each(|(key, value)| self.links.note(&self.scopes, key, value));
+        self.settled.append(delta);
+        self.follow_links()
+    }
+
+    fn load_linked(&mut self, spans: Vec<Span>, records: Vec<Record>, revision: i64) -> Request {
+        self.objects.add_linked(spans, &records, revision);
+        self.watchers = self.watchers.max(Watchers::Outdated);
+        for record in records {
+            self.links.note(&self.scopes, &record.key, record.value.as_deref());
+            note(&mut self.settled, record, Effect::Added);
+        }
+        self.follow_links()
+    }
+
+    /// No event is taken in meanwhile, so the spans that the state names are read at its own revision.
+    fn follow_links(&mut self) -> Request {
+        let (missing, revision) = (self.links.missing(&self.objects), self.highest_revision());
+        if !missing.is_empty() {
+            self.phase = Phase::ReadingLinked(missing.clone());
+            return Request::Read(missing, revision);
+        }
+        while let Some(span) = self.links.pop_unused() {
+            let held = self.delta.take(|key| span.contains(key));
+            for key in self.objects.remove(&span).into_iter().chain(held.deletes().map(<[u8]>::to_vec)) {
+                self.links.note(&self.scopes, &key, None);
+                self.settled.delete(key);
+            }
+            self.watchers = self.watchers.max(Watchers::Outdated);
+        }
+        self.outbox.tell(std::mem::take(&mut self.settled), Some(revision), self.markers.doubt(&self.scopes), self.now);
+        match std::mem::replace(&mut self.watchers, Watchers::Right) {
+            Watchers::Right => self.listen(),
+            Watchers::Outdated => Request::Amend(self.cursors()),
+            Watchers::Missing => {
+                self.phase = Phase::Opening;
+                Request::Watch(self.cursors())
+            }
+        }
+    }
+
+    fn cursors(&mut self) -> Vec<(Span, i64)> {
+        self.markers.mirror.cursors().chain(self.objects.cursors()).collect()
     }
 
     fn highest_revision(&self) -> i64 {
@@ -392,25 +449,7 @@ impl Follower {
     }
 
     fn tell_doubt(&mut self, doubt: Doubt) {
-        self.tell(Delta::default(), self.revision, Some(doubt));
-    }
-
-    fn tell(&mut self, delta: Delta, revision: Option<i64>, doubt: Option<Doubt>) {
-        let staleness = doubt.map(|Doubt { reason, prefix, since_unix_ms }| {
-            let noticed = if self.revision.is_some() { self.now } else { self.started };
-            let said = since_unix_ms.and_then(|since| since.try_into().ok()).map(Duration::from_millis);
-            let since = UNIX_EPOCH + said.map_or(noticed, |said| said.min(noticed));
-            Staleness { reason, prefix, since: self.staleness.as_ref().map_or(since, |earlier| earlier.since) }
-        });
-        if delta.is_empty() && staleness == self.staleness && revision.is_some() == self.revision.is_some() {
-            return;
-        }
-        (self.revision, self.staleness) = (revision, staleness.clone());
-        let update = Update { delta, revision, staleness };
-        match &mut self.update {
-            Some(earlier) => earlier.append(update),
-            None => self.update = Some(update),
-        }
+        self.outbox.tell_doubt(doubt, self.now);
     }
 }
 
@@ -422,5 +461,5 @@ fn note(delta: &mut Delta, record: Record, effect: Effect) {
 }
 
 fn is_vouched_for(key: &[u8], scopes: &[Scope], markers: &Markers) -> bool {
-    scopes.iter().filter(|scope| scope.span.contains(key)).all(|scope| markers.vouch_for(scope))
+    scopes.iter().filter(|scope| scope.contains(key)).all(|scope| markers.vouch_for(scope))
 }

@@ -15,6 +15,7 @@ pub struct Mirror {
 
 struct Part {
     span: Span,
+    is_linked: bool,
     /// It has every change up to this revision.
     cursor: i64,
     keys: HashMap<Vec<u8>, Seen>,
@@ -68,14 +69,21 @@ pub enum Detail {
 
 impl Mirror {
     pub fn new(spans: impl IntoIterator<Item = Span>) -> Self {
-        let mut mirror = Self::default();
-        for span in spans {
-            mirror.parts.insert(
-                span.start().into(),
-                Part { span, cursor: 0, keys: HashMap::new(), latest: None, latest_checksum: 0 },
-            );
+        let parts = spans.into_iter().map(|span| (span.start().into(), Part::new(span, 0, false)));
+        Self { parts: parts.collect(), progress: 0 }
+    }
+
+    /// Adds spans that values name, with what was read of them at `revision`.
+    pub fn add_linked(&mut self, spans: Vec<Span>, records: &[Record], revision: i64) {
+        self.parts.extend(spans.into_iter().map(|span| (span.start().into(), Part::new(span, revision, true))));
+        for record in records {
+            self.part_mut(&record.key).into_iter().for_each(|part| part.load(record));
         }
-        mirror
+    }
+
+    /// Gives the keys that it had.
+    pub fn remove(&mut self, span: &Span) -> Vec<Vec<u8>> {
+        self.parts.remove(span.start().as_bytes()).into_iter().flat_map(|part| part.keys.into_keys()).collect()
     }
 
     pub fn spans(&self) -> impl Iterator<Item = &Span> {
@@ -133,15 +141,15 @@ impl Mirror {
 
     /// Replaces all with what was read at `revision`. Tells of each record, and of each key that has gone.
     pub fn load(&mut self, records: Vec<Record>, revision: i64, mut tell: impl FnMut(Record, Effect)) {
-        let mut old = std::mem::replace(self, Self::new(self.spans().cloned().collect::<Vec<_>>()));
-        self.parts.values_mut().for_each(|part| part.cursor = revision);
+        let parts = self
+            .parts
+            .iter()
+            .map(|(start, part)| (start.clone(), Part::new(part.span.clone(), revision, part.is_linked)));
+        let empty = Self { parts: parts.collect(), progress: 0 };
+        let mut old = std::mem::replace(self, empty);
         for record in records {
             let Some(part) = self.part_mut(&record.key) else { continue };
-            let latest = part.latest.as_ref().and_then(|key| part.keys.get(key));
-            if latest.is_none_or(|latest| latest.revision <= record.revision) {
-                part.set_latest(&record);
-            }
-            part.set(&record);
+            part.load(&record);
             let effect = match old.part_mut(&record.key).and_then(|part| part.keys.remove(&record.key)) {
                 None => Effect::Added,
                 Some(seen) if seen.revision == record.revision => Effect::None,
@@ -169,7 +177,8 @@ impl Mirror {
     /// What holds at each part's own revision, or at `at_least` if nothing has happened there since.
     pub fn facts(&self, detail: Detail, at_least: i64) -> Vec<Fact> {
         let mut facts = Vec::new();
-        for part in self.parts.values() {
+        // Linked spans are many, and share their markers with the span that names them.
+        for part in self.parts.values().filter(|part| !part.is_linked || detail != Detail::LatestKey) {
             let revision = part.cursor.max(self.progress).max(at_least);
             // With no key to ask about, there is little to count.
             if detail != Detail::LatestKey || part.latest.is_none() {
@@ -217,6 +226,18 @@ impl Mirror {
 }
 
 impl Part {
+    fn new(span: Span, cursor: i64, is_linked: bool) -> Self {
+        Self { span, is_linked, cursor, keys: HashMap::new(), latest: None, latest_checksum: 0 }
+    }
+
+    fn load(&mut self, record: &Record) {
+        let latest = self.latest.as_ref().and_then(|key| self.keys.get(key));
+        if latest.is_none_or(|latest| latest.revision <= record.revision) {
+            self.set_latest(record);
+        }
+        self.set(record);
+    }
+
     fn set_latest(&mut self, record: &Record) {
         (self.latest, self.latest_checksum) = (Some(record.key.clone()), checksum(record.value.as_deref()));
     }

@@ -5,16 +5,19 @@
 //!             ├─ mirror.rs: what etcd holds
 //!             ├─ verifier.rs: whether it is still the same store
 //!             ├─ markers.rs: how far that can be trusted
+//!             ├─ links.rs: which further spans the values name
 //!             ├─ reload.rs: when to read everything
 //!             └─ pace.rs: when changes from several watchers make one state
 //! ```
 
 mod delta;
+mod links;
 mod machine;
 mod markers;
 mod mirror;
 #[cfg(test)]
 mod model;
+mod outbox;
 mod pace;
 mod reload;
 #[cfg(test)]

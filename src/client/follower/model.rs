@@ -162,10 +162,18 @@ impl World {
         self.check_connection()?;
         Ok(match request {
             Request::Connect(_) => unreachable!(),
-            Request::Read(spans) => {
-                let found =
-                    self.store.current.values().filter(|each| spans.iter().any(|span| span.contains(&each.key)));
-                Event::Read(found.cloned().collect(), self.store.revision)
+            Request::Read(_, revision) if revision > self.store.revision => return Err(Error::FutureRevision),
+            Request::Read(_, revision) if (1..self.store.compacted).contains(&revision) => {
+                return Err(Error::Compacted);
+            }
+            Request::Read(spans, revision) => {
+                let revision = if revision == 0 { self.store.revision } else { revision };
+                let found = self
+                    .store
+                    .at(revision)
+                    .into_values()
+                    .filter(|each| spans.iter().any(|span| span.contains(&each.key)));
+                Event::Read(found.collect(), revision)
             }
             Request::Ask(questions) => {
                 let answers = questions.iter().map(|(question, revision)| self.store.answer(question, *revision));
@@ -180,6 +188,17 @@ impl World {
                 (self.watchers, self.owes_progress) = (watchers, false);
                 self.has_given_progress = false;
                 Event::Watching(self.route)
+            }
+            Request::Amend(mut watchers) => {
+                for (span, after) in &mut watchers {
+                    match self.watchers.iter().find(|(watched, _)| watched == span) {
+                        Some((_, given)) => *after = *given,
+                        None if *after + 1 < self.store.compacted => self.is_connected = false,
+                        None => self.latest_start = self.latest_start.max(*after + 1),
+                    }
+                }
+                self.watchers = watchers;
+                Event::Heard(None)
             }
             Request::Listen { until, request_progress } => {
                 self.owes_progress |= request_progress;
@@ -255,7 +274,7 @@ impl World {
 
     fn change_cluster(&mut self) {
         let folder = FOLDERS[self.random.usize(..2)];
-        let key = format!("{}{}", home().objects(folder), self.random.u8(..4)).into_bytes();
+        let key = format!("{}{}/key", home().objects(folder), self.random.u8(..4)).into_bytes();
         self.stamp += 1;
         if self.random.u8(..3) > 0 {
             self.cluster.insert(key, self.stamp);

@@ -7,8 +7,8 @@ use super::delta::Delta;
 use super::model::Fault::*;
 use super::model::{FOLDERS, Fault, World, home, stamp};
 use super::{Follower, Request, Update};
-use crate::client::scope::Scope;
-use crate::etcd::Route;
+use crate::client::scope::{Links, Scope};
+use crate::etcd::{Route, Span};
 
 const GENTLE: &[Fault] = &[Disconnect, HandOver, ReflectorStops, DeleteAll];
 const COMPACTING: &[Fault] = &[Disconnect, HandOver, ReflectorStops, DeleteAll, Wipe, Compact, Compact];
@@ -65,7 +65,7 @@ impl Reader {
             let update;
             (self.request, update) = self.follower.step(self.world.now, event);
             if self.faults == GENTLE && self.revision.is_some() {
-                assert!(!matches!(self.request, Request::Read(_)), "it read again");
+                assert!(!matches!(self.request, Request::Read(..)), "it read again");
                 let asks = matches!(self.request, Request::Ask(_));
                 assert!(
                     !asks || was_connecting || was_asking || !self.world.has_given_progress,
@@ -117,9 +117,12 @@ impl Reader {
     }
 }
 
+fn count() -> u64 {
+    std::env::var("KSR_HISTORIES").map_or(12, |count| count.parse().unwrap())
+}
+
 fn histories(route: Route, faults: &'static [Fault]) {
-    let count = std::env::var("KSR_HISTORIES").map_or(12, |count| count.parse().unwrap());
-    for seed in 0..count {
+    for seed in 0..count() {
         let history = || {
             let mut reader = Reader::new(route, faults, seed);
             for _ in 0..3 {
@@ -224,5 +227,53 @@ fn a_quiet_reader_keeps_its_place_within_the_history() {
         [Compact, Disconnect].into_iter().for_each(|fault| reader.world.inject(fault));
         reader.run_for(Duration::from_secs(10));
         assert!(reader.is_current && reader.connected_at == reader.world.store.revision);
+    }
+}
+
+/// The first pod names two services by its stamp, and the others name one.
+fn named_services(prefix: &str, key: &[u8], value: &[u8]) -> Vec<Span> {
+    let count = if key.starts_with(prefix.as_bytes()) { 0 } else { 1 + u64::from(key.ends_with(b"0/key")) };
+    (0..count).map(|more| Span::Prefix(format!("{prefix}{}/", (stamp(value) + more) % 4))).collect()
+}
+
+#[test]
+fn a_reader_holds_exactly_the_spans_that_its_values_name() {
+    let [pods, services] = FOLDERS.map(|folder| home().objects(folder));
+    let named = |mut all: BTreeMap<Vec<u8>, u64>| {
+        let spans: Vec<_> =
+            all.iter().flat_map(|(key, stamp)| named_services(&services, key, &stamp.to_be_bytes())).collect();
+        all.retain(|key, _| key.starts_with(pods.as_bytes()) || spans.iter().any(|span| span.contains(key)));
+        all
+    };
+    for (route, seed) in
+        [Route::Direct, Route::Proxy].into_iter().flat_map(|route| (0..count()).map(move |seed| (route, seed)))
+    {
+        let (mut world, mut objects) = (World::new(route, seed), BTreeMap::new());
+        let links = Some(Links { prefix: services.clone(), find: named_services });
+        let mut follower =
+            Follower::new(vec![Scope { links, ..Scope::under(&home(), FOLDERS[0], "") }], world.now, seed);
+        let mut request = Request::Connect(world.now);
+        while world.now < Duration::from_secs(200) {
+            world.faults =
+                if world.now < Duration::from_secs(100) { [GENTLE, COMPACTING][seed as usize % 2] } else { &[] };
+            let event = world.carry_out(request);
+            let update;
+            (request, update) = follower.step(world.now, event);
+            let Some(Update { delta, revision: Some(revision), staleness }) = update else { continue };
+            for (key, value) in delta.into_edits() {
+                assert!(objects.remove(&key).is_some() || value.is_some());
+                objects.extend(value.map(|value| (key, stamp(&value))));
+            }
+            assert_eq!(objects, named(objects.clone()), "{route:?}, seed {seed}");
+            if route == Route::Direct && staleness.is_none() {
+                let stored = world.store.at(revision).into_iter().filter(|(key, _)| key.ends_with(b"/key"));
+                assert_eq!(
+                    objects,
+                    named(stored.map(|(key, record)| (key, stamp(&record.value.unwrap()))).collect()),
+                    "seed {seed}"
+                );
+            }
+        }
+        assert_eq!(objects, named(world.cluster), "{route:?}, seed {seed}");
     }
 }

@@ -9,6 +9,7 @@
 mod cluster;
 mod examples;
 mod feed;
+mod firewall;
 mod history;
 mod instance;
 mod oracle;
@@ -16,6 +17,7 @@ mod reflectors;
 mod sharing;
 mod store;
 
+use firewall::FirewallHistory;
 use history::History;
 use sharing::SharedHistory;
 
@@ -57,4 +59,9 @@ fn the_promises_hold_in_every_history() {
 #[test]
 fn clusters_share_a_prefix_in_every_history() {
     for_each_seed(1500, |seed, is_printed| SharedHistory::new(seed, is_printed).run());
+}
+
+#[test]
+fn the_firewall_fails_closed_in_every_history() {
+    for_each_seed(150, |seed, _| FirewallHistory::new(seed).run());
 }

@@ -8,7 +8,7 @@ use crate::keyspace::Layout;
 use crate::messages::{self, v1::Metadata};
 use crate::reflector::definition::{Columns, PrefixKind, Reflector, Resource};
 use crate::reflector::fields::{annotations, downcast, to_json};
-use crate::reflector::index::NoKey;
+use crate::reflector::index::{Index, NoKey};
 use crate::reflector::per_object::{Converted, per_object};
 use crate::source::{Slim, Target, slim};
 
@@ -60,10 +60,23 @@ pub fn with_keys<O: Slim, M: Stored>(
         }
         Ok(converted)
     };
+    let resources = vec![Resource::all(Target::BuiltIn(O::RESOURCE))];
+    base::<M>(settings, name, layout, resources, per_object(layout.into(), convert), columns)
+}
+
+/// A reflector that stores messages of one type in the folder `name`.
+pub fn base<M: Stored>(
+    settings: &Settings,
+    name: &str,
+    layout: Layout,
+    resources: Vec<Resource>,
+    new_index: Box<dyn Fn() -> Box<dyn Index>>,
+    columns: Columns,
+) -> Reflector {
     Reflector {
         name: format!("v1/{name}"),
-        resources: vec![Resource::all(Target::BuiltIn(O::RESOURCE))],
-        new_index: per_object(layout.into(), convert),
+        resources,
+        new_index,
         prefix: settings.home.objects(name),
         layout,
         home: settings.home.clone(),

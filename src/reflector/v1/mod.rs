@@ -2,7 +2,13 @@
 
 mod addresses;
 mod define;
+pub mod firewall;
 mod kinds;
 mod values;
 
-pub use kinds::reflectors;
+use super::definition::Reflector;
+use crate::config::Settings;
+
+pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
+    kinds::reflectors(settings).into_iter().chain([firewall::reflector(settings)]).collect()
+}

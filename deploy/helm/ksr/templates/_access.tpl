@@ -30,7 +30,14 @@ scripts/manifests generates files/reflectors.json.
   {{- end -}}
   {{- /* Selectors turn it on, even when there are none. */ -}}
   {{- if or (kindIs "map" $choice) $choice -}}
-    {{- $watches = append $watches (dict "resource" $reflector.resource "in" $included) -}}
+    {{- range $resource := prepend ($reflector.also | default list) $reflector.resource -}}
+      {{- $watches = append $watches (dict "resource" $resource "in" $included) -}}
+      {{- $selectors := get $choices (splitList "." $resource | first) -}}
+      {{- $hasSelector := and (kindIs "map" $selectors) (values $selectors | compact) -}}
+      {{- if and $reflector.also (or $included (dig "namespaces" "exclude" list $config) $hasSelector) -}}
+        {{- fail (printf "config: namespaces or a selector on %s would hide objects from the %s; remove that, or give the %s a release of its own" $resource $name $name) -}}
+      {{- end -}}
+    {{- end -}}
   {{- end -}}
 {{- end -}}
 {{- range $entry := $config.custom -}}

@@ -21,6 +21,8 @@ Read etcd with ksr:
 
   {ksr} get pods -n shop
   {ksr} status
+  {ksr} reach shop/web-0 shop/db-0
+  {ksr} backends --node worker-1 shop/web
 
 The status page is at {status_page}/
 

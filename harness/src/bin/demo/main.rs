@@ -36,11 +36,16 @@ async fn demo() -> Infallible {
         world.kube.create(object).await;
     }
 
-    println!("Starting ksr --schema v1 --encoding json. Its keys arrive:\n");
+    println!("Starting ksr --schema v1 --encoding json, with the firewall on. Its keys arrive:\n");
     let mut changes = Changes::watch(&world.store).await;
-    let ksr = world.ksr().args(&["--schema", "v1", "--encoding", "json"]).ready().await;
+    let ksr =
+        world.ksr().config("resources: {firewall: true}").args(&["--schema", "v1", "--encoding", "json"]).ready().await;
     ksr.wait_until_leading().await;
     changes.show_keys_so_far(&world.store).await;
+    for command in ["reach shop/web-0 shop/db-0", "backends --node worker-1 shop/web"] {
+        let ran = world.ksr().args(&command.split(' ').collect::<Vec<_>>()).run().await;
+        print!("\n$ ksr {command}\n{}{}", ran.stdout, ran.stderr);
+    }
     hints::print(&world, &program, &ksr.url);
     changes.show_for_ever().await
 }

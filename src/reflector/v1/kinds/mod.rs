@@ -23,3 +23,6 @@ kinds! {
     network_policy,
     service_cidr,
 }
+
+pub use network_policy::policy as convert_policy;
+pub use pod::pod as convert_pod;

@@ -32,7 +32,7 @@ pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
     vec![reflector(settings, policy, columns).on_by_default()]
 }
 
-fn policy(policy: &slim::NetworkPolicy, metadata: Metadata) -> NetworkPolicy {
+pub fn policy(policy: &slim::NetworkPolicy, metadata: Metadata) -> NetworkPolicy {
     let spec = part(&policy.spec).into_owned();
     NetworkPolicy {
         metadata: Some(metadata),

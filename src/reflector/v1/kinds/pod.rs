@@ -31,7 +31,7 @@ pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
     vec![reflector(settings, pod, COLUMNS).on_by_default().with_wide_columns(wide), by_node.with_wide_columns(wide)]
 }
 
-fn pod(pod: &slim::Pod, metadata: Metadata) -> Pod {
+pub fn pod(pod: &slim::Pod, metadata: Metadata) -> Pod {
     let (spec, status) = (part(&pod.spec), part(&pod.status));
     let phases = [
         ("", Phase::Pending),

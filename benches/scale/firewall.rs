@@ -1,0 +1,173 @@
+//! What the firewall costs on clusters that are hard for it, beside a plain sync of the three kinds that it reads.
+
+use std::time::{Duration, Instant};
+
+use harness::etcd_client::WatchOptions;
+use harness::objects::{self, with};
+use harness::{ApiServer, Ksr, Launch, V1};
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use crate::api::wait_for_cache;
+use crate::cluster::seed;
+use crate::objects::Shape;
+use crate::outcome::Outcome;
+use crate::report::{Figure, medians, show_run};
+use crate::target::Target;
+use crate::trial::Program;
+use crate::wait::{bounded, while_running};
+
+const PLAIN: [&str; 3] = ["pods", "namespaces", "networkpolicies"];
+const PODS_PER_NODE: usize = 30;
+
+type Make = fn(Shape, usize) -> Value;
+
+struct Case {
+    name: String,
+    /// For each of [`PLAIN`], how many there are and how each is made.
+    objects: [(usize, Make); 3],
+}
+
+fn pod(namespace: &str, index: usize, labels: Value) -> Value {
+    let address = std::net::Ipv4Addr::from_bits(0x0a00_0001 + index as u32);
+    let more = json!({
+        "metadata": {"labels": labels, "uid": format!("{index:036}")},
+        "spec": {"nodeName": format!("node-{}", index / PODS_PER_NODE)},
+        "status": {"phase": "Running", "podIP": address, "podIPs": [{"ip": address}]},
+    });
+    with(objects::pod(namespace, &format!("pod-{index}")), more)
+}
+
+/// The pods with these labels may talk to each other, and to nothing else.
+fn among(namespace: &str, index: usize, labels: Value) -> Value {
+    let (selector, port) = (json!({"matchLabels": labels}), json!([{"port": 1 + index % 60_000}]));
+    let spec = json!({
+        "podSelector": selector, "policyTypes": ["Ingress", "Egress"],
+        "ingress": [{"from": [{"podSelector": selector}], "ports": port}], "egress": [{"to": [{"podSelector": selector}]}],
+    });
+    with(objects::policy(namespace, &format!("policy-{index}")), json!({"spec": spec}))
+}
+
+fn small_namespaces(count: usize) -> Case {
+    let policy: Make = |_, index| match index % 3 {
+        0 => with(
+            objects::policy(&format!("team-{}", index / 3), "deny-all"),
+            json!({"spec": {"policyTypes": ["Ingress", "Egress"]}}),
+        ),
+        pair => among(&format!("team-{}", index / 3), index, json!({"app": format!("pair-{}", pair - 1)})),
+    };
+    let pod: Make =
+        |_, index| pod(&format!("team-{}", index / 4), index, json!({"app": format!("pair-{}", index % 2)}));
+    let namespace: Make = |_, index| objects::namespace(&format!("team-{index}"));
+    Case { name: format!("{count} namespaces"), objects: [(4 * count, pod), (count, namespace), (3 * count, policy)] }
+}
+
+fn one_namespace(name: &str, count: usize, policy: Make) -> Case {
+    let pod: Make = |_, index| pod("team", index, json!({"app": "all", "number": index.to_string()}));
+    Case {
+        name: format!("{count} pods, {name}"),
+        objects: [(count, pod), (1, |_, _| objects::namespace("team")), (count, policy)],
+    }
+}
+
+pub async fn measure(program: &Program, runs: u32) -> Outcome<Vec<Figure>> {
+    let mut figures = Vec::new();
+    // Two sizes, to show how the cost grows.
+    for count in [5_000, 10_000] {
+        let case = one_namespace("each in every policy", count, |_, index| among("team", index, json!({"app": "all"})));
+        let api = start(&case).await;
+        figures.extend(compare(program, &api, &case, runs).await?);
+        figures.extend(bounded(single_changes(program, &api, count)).await?);
+        let own: Make = |_, index| among("team", index, json!({"app": "all", "number": index.to_string()}));
+        let case = one_namespace("a policy for each", count, own);
+        figures.extend(compare(program, &start(&case).await, &case, runs).await?);
+    }
+    let case = small_namespaces(25_000);
+    figures.extend(compare(program, &start(&case).await, &case, runs).await?);
+    Ok(figures)
+}
+
+async fn start(case: &Case) -> ApiServer {
+    eprintln!("  seeding {}", case.name);
+    let mut api = ApiServer::new().await;
+    let storage = api.storage.store().await;
+    for (folder, (count, make)) in PLAIN.into_iter().zip(case.objects) {
+        seed(&storage, folder, Shape { pods: 0 }, count, make).await;
+    }
+    api.start().await;
+    for path in ["/api/v1/pods", "/api/v1/namespaces", "/apis/networking.k8s.io/v1/networkpolicies"] {
+        wait_for_cache(&api, path, 0).await;
+    }
+    api
+}
+
+async fn sync(program: &Program, api: &ApiServer, reflectors: &[&str]) -> Outcome<(Ksr, Target, Duration)> {
+    let target = Target::empty().await;
+    let launch = Launch::new(&program.path).env("KSR_KUBECONFIG", api.kubeconfig());
+    let launch = launch.env("KSR_ETCD_ENDPOINTS", target.etcd.endpoint());
+    let (started, ksr) =
+        (Instant::now(), launch.args(&["--schema", "v1", "--resources", &reflectors.join(",")]).spawn());
+    let live = async {
+        for name in reflectors {
+            while target.store.get(&format!("{V1}status/{name}/live")).await.is_none() {
+                sleep(Duration::from_millis(10)).await;
+            }
+        }
+        Ok(started.elapsed())
+    };
+    let took = while_running(&ksr, live).await?;
+    Ok((ksr, target, took))
+}
+
+async fn compare(program: &Program, api: &ApiServer, case: &Case, runs: u32) -> Outcome<Vec<Figure>> {
+    let mut all = Vec::new();
+    for run in 1..=runs {
+        let plain = sync(program, api, &PLAIN).await?.2;
+        let (ksr, target, took) = sync(program, api, &["firewall"]).await?;
+        let label = |what| format!("Firewall, {}: {what}", case.name);
+        let figures = vec![
+            Figure::seconds(label("a plain sync"), plain),
+            Figure::seconds(label("cold sync"), took),
+            Figure::seconds(label("CPU"), ksr.cpu()),
+            Figure::mib(label("peak memory"), ksr.peak_mib()),
+            Figure::count(label("keys"), target.store.count(&format!("{V1}firewall/")).await),
+        ];
+        show_run(run, runs, &figures);
+        all.push(figures);
+    }
+    Ok(medians(&all))
+}
+
+/// Every pod is a peer of the pods on every node.
+async fn single_changes(program: &Program, api: &ApiServer, pods: usize) -> Outcome<Vec<Figure>> {
+    let (_ksr, target, _) = sync(program, api, &["firewall"]).await?;
+    let options = WatchOptions::new().with_prefix().with_start_revision(target.store.revision().await + 1);
+    let mut watch = target.store.0.watch_client().watch(V1, Some(options)).await.map_err(|error| error.to_string())?;
+    // Changes are written in order, so a last pod's key ends the count. Its transactions are left out.
+    let mut written_until = async |last: &str| {
+        let mut sizes = Vec::new();
+        api.admin.create(&with(objects::pod("default", last), json!({"spec": {"nodeName": "node-0"}}))).await;
+        loop {
+            let reply = watch.message().await.unwrap().unwrap();
+            let keys = reply.events().iter().filter_map(|event| event.kv()).map(|kv| (kv.key_str().unwrap(), kv));
+            let keys: Vec<_> = keys.filter(|(key, _)| key.contains("/firewall/")).collect();
+            let end = keys.iter().find(|(key, _)| key.ends_with(last)).map(|(_, kv)| kv.mod_revision());
+            let counted = keys.iter().filter(|(key, kv)| Some(kv.mod_revision()) != end || key.contains("/team/"));
+            sizes.extend(counted.map(|(key, kv)| key.len() + kv.value().len()));
+            if end.is_some() {
+                return sizes;
+            }
+        }
+    };
+    let added = api.admin.create(&pod("team", pods, json!({"app": "all"}))).await;
+    let for_a_peer = written_until("first-end").await;
+    api.admin.label(&added, "unseen", "by-any-policy").await;
+    api.admin.set_status(&added, json!({"conditions": [{"type": "Ready", "status": "True"}]})).await;
+    let for_nothing = written_until("second-end").await;
+    let label = |what| format!("Firewall, {pods} pods: {what}");
+    Ok(vec![
+        Figure::count(label("writes for a new peer of all"), for_a_peer.len()),
+        Figure::count(label("bytes for a new peer of all"), for_a_peer.iter().sum()),
+        Figure::count(label("writes for changes that no policy sees"), for_nothing.len()),
+    ])
+}

@@ -1,0 +1,108 @@
+//! A firewall for one node, which keeps an nftables table equal to the cluster's network policy.
+//! It judges what the node forwards to and from the interfaces whose names start with a prefix. It needs root.
+//!
+//!     cargo run --no-default-features --example firewall -- 127.0.0.1:2379 node-1 veth
+
+use std::collections::BTreeMap;
+use std::error::Error;
+use std::io::Write;
+use std::net::IpAddr;
+use std::process::{Command, Stdio};
+
+use ksr::client::{Client, Direction, Firewall, Rule};
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<(), Box<dyn Error>> {
+    let [_, endpoint, node, interfaces] = &std::env::args().collect::<Vec<_>>()[..] else {
+        return Err("usage: firewall ETCD-ENDPOINT NODE INTERFACE-PREFIX".into());
+    };
+    let mut view = Client::new([endpoint])?.view().firewall(node).start()?;
+    // Until there is a state, an earlier run's rules stay. With none, every pod is closed.
+    if !Command::new("nft").args(["list", "table", "inet", "ksr"]).output()?.status.success() {
+        install(&table(None, interfaces))?;
+    }
+    loop {
+        let batch = view.next().await;
+        if let Some(staleness) = batch.staleness() {
+            eprintln!("may be out of date: {staleness}");
+        }
+        if let Some(state) = view.state().filter(|_| batch.is_first_state() || batch.firewall_changes().is_some()) {
+            install(&table(Some(state.firewall()), interfaces))?;
+            println!("{} pods at revision {}", state.firewall().pods().count(), state.revision());
+        }
+    }
+}
+
+/// Replaces the table in one step.
+fn install(table: &str) -> Result<(), Box<dyn Error>> {
+    let mut nft = Command::new("nft").args(["-f", "-"]).stdin(Stdio::piped()).spawn()?;
+    write!(
+        nft.stdin.take().ok_or("no pipe")?,
+        "add table inet ksr\ndelete table inet ksr\ntable inet ksr {{\n{table}}}\n"
+    )?;
+    if nft.wait()?.success() { Ok(()) } else { Err("nft refused the rules".into()) }
+}
+
+/// Only addresses and numbers go into it, and no text from the cluster.
+fn table(firewall: Option<&Firewall>, interfaces: &str) -> String {
+    let (mut chains, mut sets) = (String::new(), BTreeMap::new());
+    for (direction, name, interface, own, peer) in [
+        (Direction::Egress, "egress", "iifname", "saddr", "daddr"),
+        (Direction::Ingress, "ingress", "oifname", "daddr", "saddr"),
+    ] {
+        let mut jumps = String::new();
+        for (number, (firewall, pod)) in
+            firewall.iter().flat_map(|each| each.pods().map(move |pod| (each, pod))).enumerate()
+        {
+            let rules = firewall.rules(pod, direction);
+            let lines: String = rules.iter().flat_map(|rule| lines(rule, peer, &mut sets)).collect();
+            chains += &format!("chain {name}_{number} {{\n{lines}}}\n");
+            jumps.extend(
+                pod.ip_addrs().map(|address| format!("{} {own} {address} goto {name}_{number}\n", family(address))),
+            );
+        }
+        // A packet that one of the two chains accepts still meets the other. An unknown pod meets the drop.
+        chains += &format!(
+            "chain pod_{name} {{\ntype filter hook forward priority 0\nct state established,related accept\n\
+             {interface} != \"{interfaces}*\" accept\n{jumps}drop\n}}\n"
+        );
+    }
+    let mut declarations = String::new();
+    for (set, number) in sets {
+        for (ip, kind) in [("ip", "ipv4_addr"), ("ip6", "ipv6_addr")] {
+            let members = firewall.iter().flat_map(|each| each.members(&set)).filter(|address| family(*address) == ip);
+            let elements = list(members).map(|list| format!("elements = {list}")).unwrap_or_default();
+            declarations += &format!("set peers_{number}_{ip} {{\ntype {kind}\n{elements}\n}}\n");
+        }
+    }
+    declarations + &chains
+}
+
+/// `sets` numbers the sets as they come up.
+fn lines(rule: &Rule, peer: &str, sets: &mut BTreeMap<String, usize>) -> Vec<String> {
+    let mut peers = Vec::new();
+    for ip in ["ip", "ip6"] {
+        let ranges = rule.ranges.iter().filter(|range| family(range.addr()) == ip);
+        peers.extend(list(ranges).map(|list| format!("{ip} {peer} {list}")));
+        for set in &rule.sets {
+            let next = sets.len();
+            peers.push(format!("{ip} {peer} @peers_{}_{ip}", sets.entry(set.clone()).or_insert(next)));
+        }
+    }
+    let ports = rule.ports.as_ref().map_or(vec![String::new()], |ranges| {
+        let protocol = |range: &ksr::v1::firewall_entry::PortRange| range.protocol().short_name().to_lowercase();
+        ranges.iter().map(|range| format!("{} dport {}-{}", protocol(range), range.first, range.last)).collect()
+    });
+    let verdict = if rule.allows { "accept" } else { "drop" };
+    peers.iter().flat_map(|peer| ports.iter().map(move |ports| format!("{peer} {ports} {verdict}\n"))).collect()
+}
+
+/// `None` for an empty one, which nft does not take.
+fn list(items: impl Iterator<Item = impl ToString>) -> Option<String> {
+    let items: Vec<_> = items.map(|item| item.to_string()).collect();
+    (!items.is_empty()).then(|| format!("{{ {} }}", items.join(", ")))
+}
+
+fn family(address: IpAddr) -> &'static str {
+    if address.is_ipv4() { "ip" } else { "ip6" }
+}

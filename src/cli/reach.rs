@@ -1,0 +1,204 @@
+//! `ksr reach`: which ports one end may reach on another, by the firewall's keys, as agents would judge it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use anyhow::{Result, bail, ensure};
+use clap::Args;
+use serde::Serialize;
+use serde_json::json;
+
+use super::answer::Answer;
+use super::output::{self, Output};
+use super::ports::{Asked, Ports};
+use crate::client::{Client, Direction, Rule, View};
+use crate::config::Settings;
+use crate::etcd::Connection;
+use crate::keyspace::firewall::{FOLDER, NODES};
+use crate::keyspace::marker::COMPLETE;
+use crate::messages::decode;
+use crate::messages::v1::FirewallEntry;
+use crate::messages::v1::firewall_entry::{Entry, Pod};
+
+#[derive(Args)]
+pub struct Request {
+    /// The source: namespace/pod, or an address
+    from: End,
+    /// The destination, likewise
+    to: End,
+    /// Such as TCP/80, UDP, or 80 for TCP [default: all]
+    #[arg(value_name = "PROTOCOL/PORT")]
+    port: Option<Asked>,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Clone)]
+enum End {
+    Pod(String),
+    Address(IpAddr),
+}
+
+/// One end, and what its own policies say.
+#[derive(Default, Serialize)]
+struct Side {
+    pod: Option<String>,
+    addresses: Vec<IpAddr>,
+    isolated_by: BTreeSet<String>,
+    /// What each policy lets through of what was asked about, at this end alone.
+    allowed_by: BTreeMap<String, Ports>,
+    denied_by: BTreeMap<String, Ports>,
+    #[serde(skip)]
+    view: Option<View>,
+}
+
+pub async fn reach(settings: &Settings, request: Request) -> Result<Answer> {
+    let connection = settings.etcd.connect(&settings.home.objects(FOLDER)).await?;
+    let [from, to] = find_pods(settings, &connection, [&request.from, &request.to]).await?;
+    let (mut from, mut to) =
+        (Side::new(settings, &request.from, from).await?, Side::new(settings, &request.to, to).await?);
+    let (mut allowed, mut has_common_family) = (Ports::default(), false);
+    for source in from.addresses.clone() {
+        for destination in to.addresses.clone().into_iter().filter(|each| each.is_ipv4() == source.is_ipv4()) {
+            let asked = Ports::of(request.port);
+            let (out, into) =
+                (from.judge(Direction::Egress, destination, &asked), to.judge(Direction::Ingress, source, &asked));
+            allowed.add(&out.common_with(&into));
+            has_common_family = true;
+        }
+    }
+    if !has_common_family && !from.addresses.is_empty() && !to.addresses.is_empty() {
+        output::note("The two ends have no address family in common.");
+    }
+    if request.output.is_json() {
+        output::json(&json!({"allowed": allowed, "from": from, "to": to}))?;
+    } else {
+        output::line(&if allowed.is_empty() { "Denied".to_owned() } else { format!("Allowed: {allowed}") })?;
+        if has_common_family {
+            from.print("Egress of")?;
+            to.print("Ingress of")?;
+        }
+    }
+    Ok((!allowed.is_empty()).into())
+}
+
+/// The keys are by node, so all are looked through.
+async fn find_pods(settings: &Settings, connection: &Connection, ends: [&End; 2]) -> Result<[Option<Pod>; 2]> {
+    let complete = settings.home.status(FOLDER) + COMPLETE;
+    let (marker, revision) = connection.get_with_revision(complete.clone()).await?;
+    ensure!(
+        marker.is_some(),
+        "etcd has no {complete}. Is ksr running with --schema v1 and `resources: {{firewall: true}}`, and has it synced?"
+    );
+    let (mut pages, mut found) = (connection.pages(&(settings.home.objects(FOLDER) + NODES), revision), [None, None]);
+    while let Some(page) = pages.next().await? {
+        for entry in page.iter().filter_map(|kv| decode::<FirewallEntry>(kv.value()).ok()?.entry) {
+            let Entry::Pod(pod) = entry else { continue };
+            for (_, found) in ends.iter().zip(&mut found).filter(|(end, _)| end.is(&pod)) {
+                *found = Some(pod.clone());
+            }
+        }
+    }
+    Ok(found)
+}
+
+impl End {
+    fn is(&self, pod: &Pod) -> bool {
+        match self {
+            Self::Pod(name) => pod.name == *name,
+            Self::Address(address) => pod.ip_addrs().any(|each| each == *address),
+        }
+    }
+}
+
+impl std::str::FromStr for End {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let address = |text: &str| text.trim_matches(['[', ']']).parse::<IpAddr>();
+        match text.split_once('/') {
+            None => address(text).map(|address| Self::Address(address.to_canonical())).ok(),
+            Some((namespace, name)) if address(namespace).is_err() && !name.is_empty() && !name.contains('/') => {
+                Some(Self::Pod(text.to_owned()))
+            }
+            Some(_) => None,
+        }
+        .ok_or_else(|| "write namespace/pod, or one address such as 192.0.2.1".to_owned())
+    }
+}
+
+impl Side {
+    async fn new(settings: &Settings, end: &End, pod: Option<Pod>) -> Result<Self> {
+        let mut side = match end {
+            End::Address(address) => Self { addresses: vec![*address], ..Self::default() },
+            End::Pod(name) => Self { pod: Some(name.clone()), ..Self::default() },
+        };
+        match (end, &pod) {
+            (End::Pod(name), None) => output::note(&format!(
+                "The firewall has no pod {name}, so agents keep it closed. It may be misspelt or not scheduled; \
+                 for a pod on the host network, give its node's address."
+            )),
+            (End::Pod(name), Some(pod)) if pod.ips.is_empty() => output::note(&format!("{name} has no address.")),
+            (End::Pod(_), Some(pod)) => side.addresses = pod.ip_addrs().collect(),
+            (End::Address(_), _) => {}
+        }
+        let Some(pod) = pod else { return Ok(side) };
+        let mut view = Client::at(settings.etcd.clone(), settings.home.clone()).view().firewall(&pod.node).start()?;
+        let batch = view.next().await;
+        match (batch.staleness(), view.state()) {
+            (Some(staleness), None) => bail!("{staleness}"),
+            (Some(staleness), Some(_)) => {
+                output::note(&format!("warning: {} may be out of date: {staleness}", pod.name))
+            }
+            (None, _) => {}
+        }
+        Ok(Self { pod: Some(pod.name), view: Some(view), ..side })
+    }
+
+    /// What it lets through of `asked`.
+    fn judge(&mut self, direction: Direction, peer: IpAddr, asked: &Ports) -> Ports {
+        let (Some(name), Some(state)) = (&self.pod, self.view.as_ref().and_then(View::state)) else {
+            return asked.clone();
+        };
+        let firewall = state.firewall();
+        let Some(pod) = firewall.pod(name) else { return Ports::default() };
+        let isolating = firewall.policies_of(pod).filter(|policy| match direction {
+            Direction::Ingress => policy.isolates_ingress,
+            Direction::Egress => policy.isolates_egress,
+        });
+        self.isolated_by.extend(isolating.map(|policy| policy.name.clone()));
+
+        let (mut allowed, mut denied) = (Ports::default(), Ports::default());
+        for Rule { policy, allows, ports, .. } in
+            firewall.rules(pod, direction).into_iter().filter(|rule| firewall.has_peer(rule, peer))
+        {
+            let matched = ports.map_or_else(|| asked.clone(), |ranges| Ports::from(&ranges[..]).common_with(asked));
+            let (decided, others, names) = match allows {
+                true => (&mut allowed, &denied, &mut self.allowed_by),
+                false => (&mut denied, &allowed, &mut self.denied_by),
+            };
+            let matched = matched.without(others);
+            decided.add(&matched);
+            if let Some(policy) = policy.filter(|_| !matched.is_empty()) {
+                names.entry(policy).or_default().add(&matched);
+            }
+        }
+        allowed
+    }
+
+    fn print(&self, heading: &str) -> std::io::Result<()> {
+        let addresses: Vec<_> = self.addresses.iter().map(ToString::to_string).collect();
+        let Some(pod) = &self.pod else {
+            return output::line(&format!("{} is no pod's address, so it has no policy", addresses.join(", ")));
+        };
+        let isolation = match Vec::from_iter(self.isolated_by.iter().map(String::as_str)).join(", ") {
+            names if names.is_empty() => "no policy isolates it".to_owned(),
+            names => format!("isolated by {names}"),
+        };
+        output::line(&format!("{heading} {pod} ({}): {isolation}", addresses.join(", ")))?;
+        for (verb, policies) in [("allows", &self.allowed_by), ("denies", &self.denied_by)] {
+            policies.iter().try_for_each(|(policy, ports)| output::line(&format!("  {policy} {verb} {ports}")))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,218 @@
+//! One node's pods, with the policies and the peers that they name.
+
+mod rules;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::IpAddr;
+
+pub use rules::{Direction, Rule};
+
+use super::accessors::addresses;
+use super::batch::{Batch, Undecodable};
+use super::follower::Edit;
+use super::scope::{Links, Scope};
+use super::table::AnyTable;
+use crate::etcd::Span;
+use crate::keyspace::Home;
+use crate::keyspace::firewall::{FOLDER, NODES, PEERS, POLICIES, SETS};
+use crate::messages::decode;
+use crate::messages::v1::firewall_entry::{Entry, Member, Pod, Policy};
+use crate::messages::v1::{FirewallEntry, Protocol};
+
+/// One node's pods and their rules. `State::firewall` gives it.
+///
+/// A pod that is not here is not known yet, and must be kept closed.
+#[derive(Debug)]
+pub struct Firewall {
+    /// The reflector's folder, and the node's within it.
+    prefix: String,
+    node_folder: String,
+    pods: BTreeMap<String, Pod>,
+    /// By set, and then by name.
+    policies: HashMap<String, BTreeMap<String, Policy>>,
+    peers: HashMap<String, PeerSet>,
+}
+
+#[derive(Debug, Default)]
+struct PeerSet {
+    members: HashMap<String, Member>,
+    /// With how many members have each. For a moment, two can.
+    addresses: BTreeMap<IpAddr, usize>,
+}
+
+/// What a batch did to a [`Firewall`].
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct FirewallChanges {
+    /// The pods that have come or gone, or whose rules may have changed, as `namespace/name`.
+    pub pods: BTreeSet<String>,
+    /// The sets whose members have changed.
+    pub sets: BTreeSet<String>,
+}
+
+impl Firewall {
+    pub(crate) fn new(home: &Home, node: &str) -> Self {
+        let (pods, policies, peers) = Default::default();
+        Self { prefix: home.objects(FOLDER), node_folder: format!("{NODES}{node}/"), pods, policies, peers }
+    }
+
+    pub(super) fn scope(&self, home: &Home) -> Scope {
+        let links = Links { prefix: format!("{}{SETS}", self.prefix), find: named_sets };
+        Scope { links: Some(links), ..Scope::under(home, FOLDER, &self.node_folder) }
+    }
+
+    /// In the order of their names.
+    pub fn pods(&self) -> impl Iterator<Item = &Pod> {
+        self.pods.values()
+    }
+
+    /// By `namespace/name`.
+    pub fn pod(&self, name: &str) -> Option<&Pod> {
+        self.pods.get(name)
+    }
+
+    /// The first rule that matches decides, and the last matches everything.
+    pub fn rules(&self, pod: &Pod, direction: Direction) -> Vec<Rule> {
+        let members = |set: &str| self.peers.get(set).into_iter().flat_map(|set| set.members.values()).collect();
+        rules::resolve(pod, self.policies_of(pod), direction, &members)
+    }
+
+    /// The addresses in a set that a [`Rule`] names, in order.
+    pub fn members(&self, set: &str) -> impl Iterator<Item = IpAddr> {
+        self.peers.get(set).into_iter().flat_map(|set| set.addresses.keys().copied())
+    }
+
+    /// Whether the pod `namespace/name` may take a connection from `peer`, or make one to it. `port` is the
+    /// destination's. A flow between two pods needs the egress of one and the ingress of the other.
+    pub fn allows(&self, pod: &str, direction: Direction, peer: IpAddr, protocol: Protocol, port: u16) -> bool {
+        let rules = self.pod(pod).map(|pod| self.rules(pod, direction)).unwrap_or_default();
+        let rule = rules.iter().find(|rule| rule.has_port(protocol, port) && self.has_peer(rule, peer));
+        rule.is_some_and(|rule| rule.allows)
+    }
+
+    pub(crate) fn has_peer(&self, rule: &Rule, peer: IpAddr) -> bool {
+        let peer = peer.to_canonical();
+        rule.ranges.iter().any(|range| range.contains(&peer))
+            || rule.sets.iter().filter_map(|set| self.peers.get(set)).any(|set| set.addresses.contains_key(&peer))
+    }
+
+    /// Those that select the pod.
+    pub(crate) fn policies_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Policy> {
+        pod.policy_sets.iter().filter_map(|set| self.policies.get(set)).flat_map(BTreeMap::values)
+    }
+
+    /// Takes keys of any node and set. A value that cannot be decoded closes whatever it is about.
+    pub(crate) fn edit(
+        &mut self,
+        edits: impl Iterator<Item = Edit>,
+        undecodable: &mut Vec<Undecodable>,
+    ) -> FirewallChanges {
+        let (mut changes, mut policy_sets) = (FirewallChanges::default(), BTreeSet::new());
+        for (key, value) in edits {
+            let whole_key = String::from_utf8_lossy(&key).into_owned();
+            let key = &whole_key[self.prefix.len()..];
+            let entry = value.map(|value| decode_entry(key, &value)).transpose().unwrap_or_else(|reason| {
+                undecodable.push(Undecodable { key: whole_key.clone(), reason });
+                key.starts_with(POLICIES).then(|| Entry::Policy(rules::denying_all(&whole_key)))
+            });
+            let in_set = |folder| key.strip_prefix(folder).and_then(|rest: &str| rest.split_once('/'));
+            if let Some(name) = key.strip_prefix(&self.node_folder) {
+                changes.pods.extend(self.set_pod(name, entry).then(|| name.to_owned()));
+            } else if let Some((set, name)) = in_set(POLICIES) {
+                policy_sets.extend(self.set_policy(set, name, entry).then(|| set.to_owned()));
+            } else if let Some((set, name)) = in_set(PEERS) {
+                changes.sets.extend(self.set_member(set, name, entry).then(|| set.to_owned()));
+            }
+        }
+        if !changes.sets.is_empty() {
+            let resolves = |policy: &Policy| rules::resolves_members(policy, &changes.sets);
+            let sets = self.policies.iter().filter(|(_, policies)| policies.values().any(resolves));
+            policy_sets.extend(sets.map(|(set, _)| set.clone()));
+        }
+        let ruled = self.pods.values().filter(|pod| pod.policy_sets.iter().any(|set| policy_sets.contains(set)));
+        changes.pods.extend(ruled.map(|pod| pod.name.clone()));
+        changes
+    }
+
+    /// Like the next two, it gives whether anything changed.
+    fn set_pod(&mut self, name: &str, entry: Option<Entry>) -> bool {
+        match entry {
+            Some(Entry::Pod(pod)) => self.pods.insert(name.to_owned(), pod).as_ref() != self.pods.get(name),
+            _ => self.pods.remove(name).is_some(),
+        }
+    }
+
+    fn set_policy(&mut self, set: &str, name: &str, entry: Option<Entry>) -> bool {
+        let policies = self.policies.entry(set.to_owned()).or_default();
+        let has_changed = match entry {
+            Some(Entry::Policy(policy)) => policies.insert(name.to_owned(), policy).as_ref() != policies.get(name),
+            _ => policies.remove(name).is_some(),
+        };
+        if policies.is_empty() {
+            self.policies.remove(set);
+        }
+        has_changed
+    }
+
+    fn set_member(&mut self, set: &str, name: &str, entry: Option<Entry>) -> bool {
+        let PeerSet { members, addresses: counts } = self.peers.entry(set.to_owned()).or_default();
+        let old = members.remove(name);
+        for address in old.iter().flat_map(|member| addresses(&member.ips)) {
+            if let Some(count) = counts.remove(&address).filter(|count| *count > 1) {
+                counts.insert(address, count - 1);
+            }
+        }
+        if let Some(Entry::Member(member)) = entry {
+            addresses(&member.ips).for_each(|address| *counts.entry(address).or_default() += 1);
+            members.insert(name.to_owned(), member);
+        }
+        let has_changed = old.as_ref() != members.get(name);
+        if members.is_empty() {
+            self.peers.remove(set);
+        }
+        has_changed
+    }
+}
+
+impl Batch {
+    /// `None` if the view's firewall is as it was.
+    pub fn firewall_changes(&self) -> Option<&FirewallChanges> {
+        self.changes.iter().find_map(|changes| changes.downcast_ref())
+    }
+}
+
+impl AnyTable for Firewall {
+    fn apply(&mut self, edits: &mut Vec<Edit>, batch: &mut Batch) {
+        let prefix = self.prefix.clone();
+        let changes =
+            self.edit(edits.extract_if(.., |(key, _)| key.starts_with(prefix.as_bytes())), &mut batch.undecodable);
+        if !changes.pods.is_empty() || !changes.sets.is_empty() {
+            batch.changes.push(Box::new(changes));
+        }
+    }
+}
+
+/// `key` is within the reflector's folder.
+fn decode_entry(key: &str, value: &[u8]) -> Result<Entry, String> {
+    let entry = decode::<FirewallEntry>(value)?.entry.filter(|entry| match entry {
+        Entry::Pod(pod) => key.starts_with(NODES) && key.splitn(3, '/').nth(2) == Some(&pod.name),
+        Entry::Policy(_) => key.starts_with(POLICIES),
+        Entry::Member(_) => key.starts_with(PEERS),
+    });
+    entry.ok_or_else(|| "it is not the entry that its key names".to_owned())
+}
+
+/// A pod names sets of policies, and a policy names sets of peers.
+fn named_sets(sets_prefix: &str, key: &[u8], value: &[u8]) -> Vec<Span> {
+    let prefix = sets_prefix.trim_end_matches(SETS);
+    let key = String::from_utf8_lossy(&key[prefix.len()..]);
+    let (folder, mut sets) = match (!key.starts_with(PEERS)).then(|| decode_entry(&key, value)) {
+        Some(Ok(Entry::Pod(pod))) => (POLICIES, pod.policy_sets),
+        Some(Ok(Entry::Policy(Policy { ingress, egress, .. }))) => {
+            (PEERS, ingress.into_iter().chain(egress).flat_map(|rule| rule.peers).map(|peer| peer.set).collect())
+        }
+        _ => return Vec::new(),
+    };
+    sets.retain(|set| !set.is_empty() && !set.contains('/'));
+    sets.iter().map(|set| Span::Prefix(format!("{prefix}{folder}{set}/"))).collect()
+}

@@ -1,0 +1,351 @@
+//! Joins pods, namespaces and policies, and gives the keys that each change touches.
+
+use std::any::Any;
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use foldhash::HashMap;
+use slab::Slab;
+
+use super::addresses::Addresses;
+use super::pod::Pod;
+use super::policy::Compiled;
+use super::selection::{Candidate, Labels, NAME_LABEL, Selection, SetId};
+use super::tokens::{self, Token, TokenIndex};
+use crate::config::Encoding;
+use crate::keyspace::firewall::{NODES, PEERS, POLICIES};
+use crate::keyspace::{Key, Value, split_id};
+use crate::messages::v1::firewall_entry::{self as message, Action, Entry};
+use crate::messages::v1::{FirewallEntry, Metadata};
+use crate::reflector::fields::{downcast, part};
+use crate::reflector::index::{Changes, Giver, Index, NoKey, ObjectName};
+use crate::reflector::v1::kinds::convert_policy;
+use crate::source::slim;
+
+const PODS: usize = 0;
+const NAMESPACES: usize = 1;
+/// Within what etcd takes by default.
+const LARGEST_POLICY: usize = 1 << 20;
+
+type Values = Vec<(Key, Option<Value>)>;
+
+#[derive(Default)]
+pub struct Firewall {
+    encoding: Encoding,
+    namespaces: HashMap<Rc<str>, Labels>,
+    pods: Slab<Pod>,
+    pod_numbers: HashMap<Rc<str>, usize>,
+    pods_by_token: TokenIndex,
+    addresses: Addresses,
+    groups: Slab<Group>,
+    group_numbers: HashMap<SetId, usize>,
+    groups_by_token: TokenIndex,
+    policies: HashMap<Rc<str>, Policy>,
+}
+
+/// A selection that some policy has, for its own pods or for peers.
+struct Group {
+    id: SetId,
+    selection: Selection,
+    filed_under: Box<[Token]>,
+    uses: Uses,
+}
+
+/// Counts of policies.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Uses {
+    subject: i32,
+    ingress: i32,
+    egress: i32,
+    peers: i32,
+}
+
+struct Policy {
+    key: Key,
+    /// What it adds to the uses of each group.
+    uses: Box<[(usize, Uses)]>,
+}
+
+impl Uses {
+    fn plus(self, other: Self, times: i32) -> Self {
+        Self {
+            subject: self.subject + times * other.subject,
+            ingress: self.ingress + times * other.ingress,
+            egress: self.egress + times * other.egress,
+            peers: self.peers + times * other.peers,
+        }
+    }
+
+    fn as_entries_show(self) -> [bool; 3] {
+        [self.subject > 0, self.ingress > 0, self.egress > 0]
+    }
+}
+
+impl Index for Firewall {
+    fn apply(&mut self, giver: &Giver, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
+        let id = &giver.name.id;
+        match giver.name.resource {
+            PODS => {
+                let pod = Pod::new(giver, downcast(object)?);
+                changes.no_key = Some(NoKey::Rule(match pod {
+                    Some(_) => "it is on no node yet",
+                    None => "it is on the host network, where policies do not apply",
+                }));
+                self.set_pod(id, pod, &mut changes.values);
+            }
+            NAMESPACES => {
+                let metadata = part(&downcast::<slim::Namespace>(object)?.metadata);
+                let labels = metadata.labels.iter().map(|(key, value)| (&**key, &**value));
+                changes.no_key =
+                    Some(NoKey::Rule("a namespace has no key here; its labels choose the sets of its pods"));
+                self.set_namespace(
+                    id,
+                    Some(Labels::new(labels.filter(|(key, _)| *key != NAME_LABEL))),
+                    &mut changes.values,
+                );
+            }
+            _ => self.set_policy(
+                id,
+                Some(Compiled::new(id, &convert_policy(downcast(object)?, Metadata::default()))),
+                changes,
+            ),
+        }
+        Ok(())
+    }
+
+    fn delete(&mut self, name: &ObjectName, changes: &mut Changes) {
+        match name.resource {
+            PODS => self.set_pod(&name.id, None, &mut changes.values),
+            NAMESPACES => self.set_namespace(&name.id, None, &mut changes.values),
+            _ => self.set_policy(&name.id, None, changes),
+        }
+    }
+
+    /// A pod without an entry is closed, and a namespace without labels meets no selector.
+    fn lose_track(&mut self, Giver { name, .. }: &Giver, changes: &mut Changes) {
+        match name.resource {
+            PODS | NAMESPACES => self.delete(name, changes),
+            _ => self.set_policy(&name.id, Some(Compiled::unreadable(&name.id)), changes),
+        }
+    }
+
+    fn keys_of(&self, name: &ObjectName) -> Vec<Key> {
+        match name.resource {
+            PODS => self.pod_numbers.get(&name.id).map(|number| self.keys(*number)).unwrap_or_default(),
+            NAMESPACES => Vec::new(),
+            _ => Vec::from_iter(self.policies.get(&name.id).map(|policy| policy.key.clone())),
+        }
+    }
+}
+
+impl Firewall {
+    pub fn new(encoding: Encoding) -> Self {
+        Self { encoding, ..Self::default() }
+    }
+
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        let counts =
+            [self.namespaces.len(), self.pods.len(), self.groups.len(), self.group_numbers.len(), self.policies.len()];
+        counts == [0; 5] && self.pods_by_token.is_empty() && self.groups_by_token.is_empty()
+    }
+
+    fn set_pod(&mut self, id: &Rc<str>, new: Option<Pod>, values: &mut Values) {
+        let old = self.pod_numbers.get(id).copied();
+        let both = old.map(|number| &self.pods[number]).into_iter().chain(&new);
+        let addresses: Vec<_> = both.flat_map(|pod| pod.addresses.iter().copied()).collect();
+        // An address may pass between this pod and another.
+        let concerned = |index: &Self| {
+            let owners = addresses.iter().filter_map(|address| index.addresses.owner(*address));
+            owners.chain([id]).filter_map(|id| index.pod_numbers.get(id).copied()).collect::<BTreeSet<_>>()
+        };
+        let mut touched = concerned(self);
+        let old_keys = touched.iter().flat_map(|number| self.keys(*number)).collect();
+
+        if let Some(number) = self.pod_numbers.remove(id) {
+            touched.remove(&number);
+            self.pods_by_token.remove(&self.tokens(number), number);
+            self.addresses.remove(&self.pods.remove(number));
+        }
+        if let Some(pod) = new {
+            self.addresses.insert(&pod);
+            let number = self.pods.insert(pod);
+            self.pods_by_token.insert(&self.tokens(number), number);
+            self.pod_numbers.insert(id.clone(), number);
+        }
+        touched.extend(concerned(self));
+        self.rewrite(touched, old_keys, values);
+    }
+
+    fn set_namespace(&mut self, name: &Rc<str>, labels: Option<Labels>, values: &mut Values) {
+        if self.namespaces.get(name) == labels.as_ref() {
+            return;
+        }
+        let mut numbers = self.pods_by_token.find(&[tokens::of_namespace(name)]);
+        numbers.retain(|number| split_id(&self.pods[*number].id).0 == &**name);
+        let old_keys = numbers.iter().flat_map(|number| self.keys(*number)).collect();
+        for number in &numbers {
+            self.pods_by_token.remove(&self.tokens(*number), *number);
+        }
+        match labels {
+            Some(labels) => self.namespaces.insert(name.clone(), labels),
+            None => self.namespaces.remove(name),
+        };
+        for number in &numbers {
+            self.pods_by_token.insert(&self.tokens(*number), *number);
+        }
+        self.rewrite(numbers, old_keys, values);
+    }
+
+    /// Sets come first, then the policy, then the pods, and what is no longer used goes last. So what is
+    /// allowed both before and after is seldom refused in between.
+    fn set_policy(&mut self, id: &Rc<str>, new: Option<Compiled>, changes: &mut Changes) {
+        let old = self.policies.remove(id);
+        if let Some(mut compiled) = new {
+            let mut value = self.encode(Entry::Policy(compiled.message.clone()));
+            if value.len() > LARGEST_POLICY {
+                compiled.allow_nothing("its rules take more than 1 MiB, so it allows nothing; split it");
+                value = self.encode(Entry::Policy(compiled.message.clone()));
+            }
+            let Compiled { subject, message, peers, lost } = compiled;
+            let mut uses = Vec::new();
+            for (set, selection) in peers {
+                uses.push(self.add_use(set, selection, Uses { peers: 1, ..Uses::default() }, &mut changes.values));
+            }
+            let set = subject.id();
+            let key = key(format!("{POLICIES}{set}/{}", split_id(id).1));
+            changes.values.push((key.clone(), Some(value)));
+            let (ingress, egress) = (message.isolates_ingress.into(), message.isolates_egress.into());
+            uses.push(self.add_use(set, subject, Uses { subject: 1, ingress, egress, peers: 0 }, &mut changes.values));
+            self.policies.insert(id.clone(), Policy { key, uses: uses.into() });
+            changes.lost.extend(lost);
+        }
+        if let Some(old) = old {
+            if self.policies.get(id).is_none_or(|new| new.key != old.key) {
+                changes.values.push((old.key, None));
+            }
+            for (group, uses) in old.uses.into_iter().rev() {
+                self.set_uses(group, self.groups[group].uses.plus(uses, -1), &mut changes.values);
+            }
+        }
+    }
+
+    fn add_use(&mut self, id: SetId, selection: Selection, uses: Uses, values: &mut Values) -> (usize, Uses) {
+        let number = *self.group_numbers.entry(id).or_insert_with(|| {
+            let filed_under = self.groups_by_token.rarest(&selection).into_boxed_slice();
+            self.groups_by_token.insert(&filed_under, self.groups.vacant_key());
+            self.groups.insert(Group { id, selection, filed_under, uses: Uses::default() })
+        });
+        self.set_uses(number, self.groups[number].uses.plus(uses, 1), values);
+        (number, uses)
+    }
+
+    /// Touches the group's pods only if a count passes to or from zero.
+    fn set_uses(&mut self, number: usize, uses: Uses, values: &mut Values) {
+        let before = std::mem::replace(&mut self.groups[number].uses, uses);
+        let group = &self.groups[number];
+        let (changes_members, changes_entries) =
+            ((before.peers > 0) != (uses.peers > 0), before.as_entries_show() != uses.as_entries_show());
+        if changes_members || changes_entries {
+            let candidates = self.pods_by_token.find(&self.pods_by_token.rarest(&group.selection));
+            for pod in candidates.into_iter().filter(|pod| self.matches(group, *pod)) {
+                if changes_members && let Some(member) = self.member(pod) {
+                    values.push((self.member_key(group, pod), (uses.peers > 0).then_some(member)));
+                }
+                if changes_entries {
+                    values.extend(self.entry(pod, &self.groups_of(pod)).map(|(key, value)| (key, Some(value))));
+                }
+            }
+        }
+        if uses == Uses::default() {
+            let group = self.groups.remove(number);
+            self.groups_by_token.remove(&group.filed_under, number);
+            self.group_numbers.remove(&group.id);
+        }
+    }
+
+    /// Gives all keys of these pods, and deletes those of `old_keys` that are not among them.
+    fn rewrite(&self, pods: impl IntoIterator<Item = usize>, old_keys: Vec<Key>, values: &mut Values) {
+        let mut all: BTreeMap<_, _> = old_keys.into_iter().map(|key| (key, None)).collect();
+        for pod in pods {
+            all.extend(self.values(pod).into_iter().map(|(key, value)| (key, Some(value))));
+        }
+        // Backwards, because the sets sort after the nodes.
+        values.extend(all.into_iter().rev());
+    }
+
+    fn keys(&self, pod: usize) -> Vec<Key> {
+        self.values(pod).into_iter().map(|(key, _)| key).collect()
+    }
+
+    fn values(&self, pod: usize) -> Vec<(Key, Value)> {
+        let groups = self.groups_of(pod);
+        let mut values = Vec::from_iter(self.entry(pod, &groups));
+        let mut sets = groups.iter().filter(|group| group.uses.peers > 0).peekable();
+        if let Some(member) = sets.peek().and_then(|_| self.member(pod)) {
+            values.extend(sets.map(|group| (self.member_key(group, pod), member.clone())));
+        }
+        values
+    }
+
+    /// `groups` are those that select it.
+    fn entry(&self, number: usize, groups: &[&Group]) -> Option<(Key, Value)> {
+        let pod = Some(&self.pods[number]).filter(|pod| !pod.node.is_empty())?;
+        let mut policy_sets: Vec<_> =
+            groups.iter().filter(|group| group.uses.subject > 0).map(|group| group.id).collect();
+        policy_sets.sort();
+        let default = |count: fn(Uses) -> i32| match groups.iter().any(|group| count(group.uses) > 0) {
+            true => Action::Deny.into(),
+            false => Action::Allow.into(),
+        };
+        let entry = message::Pod {
+            name: pod.id.to_string(),
+            uid: pod.uid.clone(),
+            node: pod.node.clone(),
+            ips: self.addresses.owned_by(pod),
+            ports: pod.ports.to_vec(),
+            policy_sets: policy_sets.iter().map(ToString::to_string).collect(),
+            ingress_default: default(|uses| uses.ingress),
+            egress_default: default(|uses| uses.egress),
+        };
+        Some((key(format!("{NODES}{}/{}", pod.node, pod.id)), self.encode(Entry::Pod(entry))))
+    }
+
+    /// `None` for a pod without an address.
+    fn member(&self, number: usize) -> Option<Value> {
+        let pod = &self.pods[number];
+        let ips = Some(self.addresses.owned_by(pod)).filter(|ips| !ips.is_empty())?;
+        Some(self.encode(Entry::Member(message::Member { ips, ports: pod.ports.to_vec() })))
+    }
+
+    fn member_key(&self, group: &Group, pod: usize) -> Key {
+        key(format!("{PEERS}{}/{}", group.id, self.pods[pod].id))
+    }
+
+    fn encode(&self, entry: Entry) -> Value {
+        // It fails only for an enum number that has no name. Readers take an empty value as closed.
+        self.encoding.encode(&FirewallEntry { entry: Some(entry) }).unwrap_or_default().into()
+    }
+
+    fn groups_of(&self, pod: usize) -> Vec<&Group> {
+        let candidates = self.groups_by_token.find(&self.tokens(pod));
+        candidates.into_iter().map(|group| &self.groups[group]).filter(|group| self.matches(group, pod)).collect()
+    }
+
+    fn matches(&self, group: &Group, pod: usize) -> bool {
+        group.selection.matches(&self.candidate(pod), self.pods[pod].ports.iter().map(|port| &port.name))
+    }
+
+    fn tokens(&self, pod: usize) -> Vec<Token> {
+        tokens::of_pod(&self.candidate(pod))
+    }
+
+    fn candidate(&self, number: usize) -> Candidate<'_> {
+        let (pod, namespace) = (&self.pods[number], split_id(&self.pods[number].id).0);
+        Candidate { labels: &pod.labels, namespace, namespace_labels: self.namespaces.get(namespace) }
+    }
+}
+
+fn key(text: String) -> Key {
+    text.into_bytes().into()
+}

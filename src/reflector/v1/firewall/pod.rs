@@ -1,0 +1,54 @@
+//! What the firewall keeps of a pod.
+
+use std::net::IpAddr;
+use std::rc::Rc;
+
+use super::selection::Labels;
+use crate::messages::v1::Metadata;
+use crate::messages::v1::firewall_entry::NamedPort;
+use crate::reflector::fields::part;
+use crate::reflector::index::Giver;
+use crate::reflector::v1::kinds::convert_pod;
+use crate::source::slim;
+
+pub struct Pod {
+    pub id: Rc<str>,
+    pub uid: String,
+    pub node: String,
+    pub labels: Labels,
+    /// Another pod may have a better claim to them.
+    pub addresses: Box<[IpAddr]>,
+    pub ports: Box<[NamedPort]>,
+    pub newness: Newness,
+}
+
+/// Of the pods that show one address, the greatest has it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Newness {
+    created: i64,
+    // Times are whole seconds, so these two decide within one.
+    is_staying: bool,
+    version: u64,
+}
+
+impl Pod {
+    /// `None` for one on the host network, which policies neither protect nor select.
+    pub fn new(giver: &Giver, source: &slim::Pod) -> Option<Self> {
+        let (metadata, pod) = (part(&source.metadata), convert_pod(source, Metadata::default()));
+        let named = pod.ports.iter().filter(|port| !port.name.is_empty());
+        let ports = named.map(|port| NamedPort { name: port.name.clone(), protocol: port.protocol, number: port.port });
+        (!pod.host_network).then(|| Self {
+            id: giver.name.id.clone(),
+            uid: metadata.uid.clone(),
+            node: pod.node.clone(),
+            labels: Labels::new(metadata.labels.iter().map(|(key, value)| (&**key, &**value))),
+            addresses: pod.ip_addrs().collect(),
+            ports: ports.collect(),
+            newness: Newness {
+                created: giver.created,
+                is_staying: metadata.deletion_timestamp.is_none(),
+                version: metadata.resource_version.parse().unwrap_or(0),
+            },
+        })
+    }
+}

@@ -1,0 +1,164 @@
+//! Turns a NetworkPolicy into rules. Whatever is not understood allows nothing, and still isolates.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ipnet::IpNet;
+
+use super::selection::{Selection, SetId, Subject};
+use crate::keyspace::split_id;
+use crate::messages::v1::firewall_entry::{Action, NamedPort, Peer, Policy, PortRange, Rule};
+use crate::messages::v1::network_policy::{self as source, Type, port};
+use crate::messages::v1::{NetworkPolicy, Protocol};
+
+/// Leaves room on both sides for policies of the whole cluster.
+const ORDER: u32 = 1_000_000;
+const EVERYWHERE: [&str; 2] = ["0.0.0.0/0", "::/0"];
+
+pub struct Compiled {
+    /// The pods that it applies to.
+    pub subject: Selection,
+    pub message: Policy,
+    /// The sets that its rules name.
+    pub peers: BTreeMap<SetId, Selection>,
+    /// What was not understood.
+    pub lost: BTreeSet<&'static str>,
+}
+
+/// Who a rule is about: pods, a range, or the pods within a range.
+struct Party {
+    pods: Option<Selection>,
+    block: source::IpBlock,
+}
+
+impl Compiled {
+    /// Nothing is known of the policy but its name, so it may select any pod of its namespace.
+    pub fn unreadable(id: &str) -> Self {
+        Self {
+            subject: Selection::in_namespace(split_id(id).0),
+            message: Policy { name: id.to_owned(), isolates_ingress: true, isolates_egress: true, ..Policy::default() },
+            peers: BTreeMap::new(),
+            lost: BTreeSet::new(),
+        }
+    }
+
+    pub fn new(id: &str, policy: &NetworkPolicy) -> Self {
+        let (mut compiled, namespace) = (Self::unreadable(id), split_id(id).0);
+        let types: Vec<_> = policy.policy_types.iter().map(|each| Type::try_from(*each).unwrap_or_default()).collect();
+        if types.contains(&Type::Unrecognized) {
+            compiled.lost.insert("a policy type is not recognised, so it isolates in both directions");
+        } else if types.is_empty() {
+            // The API server's default, for a policy from a file.
+            compiled.message.isolates_egress = !policy.egress.is_empty();
+        } else {
+            compiled.message.isolates_ingress = types.contains(&Type::Ingress);
+            compiled.message.isolates_egress = types.contains(&Type::Egress);
+        }
+        if !compiled.subject.require(Subject::Pod, &policy.pod_selector.clone().unwrap_or_default()) {
+            compiled
+                .lost
+                .insert("its pod selector is not understood, so it isolates all that it may select and allows nothing");
+            return compiled;
+        }
+        let applies = |direction| types.is_empty() || types.contains(&direction);
+        for rule in policy.ingress.iter().filter(|_| applies(Type::Ingress)) {
+            let (parties, rule) = (compiled.parties(namespace, rule), compiled.ports(rule));
+            let rule = compiled.with_peers(rule, &parties);
+            compiled.message.ingress.push(rule);
+        }
+        for rule in policy.egress.iter().filter(|_| applies(Type::Egress)) {
+            compiled.add_egress(namespace, rule);
+        }
+        compiled
+    }
+
+    pub fn allow_nothing(&mut self, why: &'static str) {
+        (self.message.ingress, self.message.egress, self.peers) = Default::default();
+        self.lost.insert(why);
+    }
+
+    /// A port's name means something only at a pod, so names get a rule in which every peer is a set.
+    fn add_egress(&mut self, namespace: &str, source: &source::Rule) {
+        let (mut parties, mut by_number) = (self.parties(namespace, source), self.ports(source));
+        let named_ports = std::mem::take(&mut by_number.named_ports);
+        if by_number.all_ports || !by_number.ports.is_empty() {
+            let rule = self.with_peers(by_number, &parties);
+            self.message.egress.push(rule);
+        }
+        if !named_ports.is_empty() {
+            let names: BTreeSet<_> = named_ports.iter().map(|port| port.name.clone()).collect();
+            for party in &mut parties {
+                party.pods.get_or_insert_default().port_names = names.iter().cloned().collect();
+            }
+            let rule = self.with_peers(Rule { named_ports, ..allowing() }, &parties);
+            self.message.egress.push(rule);
+        }
+    }
+
+    fn with_peers(&mut self, mut rule: Rule, parties: &[Party]) -> Rule {
+        for Party { pods, block } in parties {
+            let id = pods.as_ref().map(Selection::id);
+            self.peers.extend(id.zip(pods.clone()));
+            let set = id.map(|id| id.to_string()).unwrap_or_default();
+            rule.peers.push(Peer { set, cidr: block.cidr.clone(), except: block.except.clone() });
+        }
+        rule
+    }
+
+    fn parties(&mut self, namespace: &str, rule: &source::Rule) -> Vec<Party> {
+        if rule.peers.is_empty() {
+            let block = |cidr: &str| source::IpBlock { cidr: cidr.to_owned(), except: Vec::new() };
+            return EVERYWHERE.map(|cidr| Party { pods: None, block: block(cidr) }).into();
+        }
+        let parties: Vec<_> = rule.peers.iter().filter_map(|peer| party(namespace, peer)).collect();
+        if parties.len() < rule.peers.len() {
+            self.lost.insert("a peer is not understood, and matches nothing");
+        }
+        parties
+    }
+
+    /// A rule with no peers yet.
+    fn ports(&mut self, source: &source::Rule) -> Rule {
+        let mut rule = Rule { all_ports: source.ports.is_empty(), ..allowing() };
+        for each in &source.ports {
+            let range = |first, last| PortRange { protocol: each.protocol, first, last };
+            match (&each.port, each.end_port) {
+                _ if each.protocol() == Protocol::Unrecognized => {}
+                (None, None) => rule.ports.push(range(1, 65535)),
+                (Some(port::Port::Number(first)), last)
+                    if *first > 0 && (*first..=65535).contains(&last.unwrap_or(*first)) =>
+                {
+                    rule.ports.push(range(*first, last.unwrap_or(*first)))
+                }
+                (Some(port::Port::Name(name)), None) => {
+                    rule.named_ports.push(NamedPort { name: name.clone(), protocol: each.protocol, number: 0 })
+                }
+                _ => {}
+            }
+        }
+        if rule.ports.len() + rule.named_ports.len() < source.ports.len() {
+            self.lost.insert("a port is not understood, and matches nothing");
+        }
+        rule
+    }
+}
+
+fn allowing() -> Rule {
+    Rule { action: Action::Allow.into(), order: ORDER, ..Rule::default() }
+}
+
+fn party(namespace: &str, peer: &source::Peer) -> Option<Party> {
+    match (&peer.ip_block, &peer.namespace_selector, &peer.pod_selector) {
+        (Some(block), None, None) => {
+            let is_readable = block.except.iter().chain([&block.cidr]).all(|range| range.parse::<IpNet>().is_ok());
+            is_readable.then(|| Party { pods: None, block: block.clone() })
+        }
+        (Some(_), ..) | (None, None, None) => None,
+        (None, namespaces, pods) => {
+            let mut selection =
+                if namespaces.is_some() { Selection::default() } else { Selection::in_namespace(namespace) };
+            let is_understood = namespaces.iter().all(|selector| selection.require(Subject::Namespace, selector))
+                && pods.iter().all(|selector| selection.require(Subject::Pod, selector));
+            is_understood.then(|| Party { pods: Some(selection), block: source::IpBlock::default() })
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! The index and the client together, against the plain evaluator. `KSR_HISTORIES` sets how many histories.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use prost::Message;
+use serde_json::{Value, json};
+
+use super::index::Firewall;
+use super::model::{Agents, IDS, Objects, decoded, random_object};
+use crate::client::{self, Direction};
+use crate::config::Encoding;
+use crate::keyspace::{self, Home, Key};
+use crate::messages::v1::firewall_entry::{Entry, Policy, Rule};
+use crate::messages::v1::{FirewallEntry, Protocol};
+use crate::reflector::{Changes, Giver, Index, ObjectName};
+
+type Writes = Vec<(Key, Option<keyspace::Value>)>;
+
+struct Reflection {
+    index: Firewall,
+    keys: BTreeMap<Key, keyspace::Value>,
+}
+
+fn home() -> Home {
+    Home::v1("/ksr", "default").unwrap()
+}
+
+impl Reflection {
+    fn new(encoding: Encoding) -> Self {
+        Self { index: Firewall::new(encoding), keys: BTreeMap::new() }
+    }
+
+    /// Gives the keys that must be written.
+    fn set(&mut self, resource: usize, id: &str, object: Option<&(i64, Value)>) -> Writes {
+        let (name, mut changes) = (ObjectName { resource, id: id.into() }, Changes::default());
+        match object
+            .map(|(created, object)| (Giver { created: *created, name: name.clone() }, decoded(resource, object)))
+        {
+            Some((giver, Some(object))) => self.index.apply(&giver, object.as_ref(), &mut changes).unwrap(),
+            Some((giver, None)) => self.index.lose_track(&giver, &mut changes),
+            None => self.index.delete(&name, &mut changes),
+        }
+        // The engine takes in all of one change before it writes.
+        let mut writes: Writes = BTreeMap::from_iter(changes.values).into_iter().collect();
+        writes.retain(|(key, value)| match value {
+            Some(value) => self.keys.insert(key.clone(), value.clone()).as_ref() != Some(value),
+            None => self.keys.remove(key).is_some(),
+        });
+        writes
+    }
+
+    fn put(&mut self, resource: usize, id: &str, object: Value) -> Writes {
+        self.set(resource, id, Some(&(0, object)))
+    }
+}
+
+fn history(seed: u64) {
+    let mut random = Rng::with_seed(seed);
+    let encoding = if seed.is_multiple_of(4) { Encoding::Json } else { Encoding::Protobuf };
+    let (mut reflection, mut agents, mut objects) =
+        (Reflection::new(encoding), Agents::new(&home()), Objects::default());
+    let mut before = objects.admitted();
+    for version in 1..50 {
+        let resource = [0, 0, 0, 1, 2, 2][random.usize(..6)];
+        let id = (*random.choice(IDS[resource]).unwrap()).to_owned();
+        let created =
+            objects.0[resource].remove(&id).filter(|_| random.u8(..4) > 0).map_or(version, |(created, _)| created);
+        match random.u8(..16) {
+            0 | 1 => None,
+            2 => objects.0[resource].insert(id.clone(), (created, Value::Null)),
+            _ => {
+                objects.0[resource].insert(id.clone(), (created, random_object(resource, version as u64, &mut random)))
+            }
+        };
+        let (mut writes, after) = (reflection.set(resource, &id, objects.0[resource].get(&id)), objects.admitted());
+        random.shuffle(&mut writes);
+        for (key, value) in writes {
+            agents.hear(&[home().objects("firewall").as_bytes(), &key].concat(), value.as_deref());
+            let leak = agents.admitted().into_iter().find(|flow| !before.contains(flow) && !after.contains(flow));
+            assert_eq!(leak, None, "seed {seed}: change {version}, to {id}, fails open");
+        }
+        let wrong = agents.admitted().symmetric_difference(&after).next().cloned();
+        assert_eq!(wrong, None, "seed {seed}: after change {version}, to {id}");
+        before = after;
+    }
+
+    // Another replica gets the same objects in another order.
+    let mut all: Vec<_> =
+        (0..3).flat_map(|resource| objects.0[resource].iter().map(move |each| (resource, each))).collect();
+    random.shuffle(&mut all);
+    let mut replica = Reflection::new(encoding);
+    all.iter().for_each(|(resource, (id, object))| drop(replica.set(*resource, id, Some(object))));
+    assert_eq!(replica.keys, reflection.keys, "seed {seed}");
+    all.iter().for_each(|(resource, (id, _))| drop(reflection.set(*resource, id, None)));
+    assert!(reflection.keys.is_empty() && reflection.index.is_empty(), "seed {seed}");
+}
+
+#[test]
+fn every_change_gives_what_the_specification_says_and_no_write_fails_open() {
+    (0..std::env::var("KSR_HISTORIES").map_or(40, |count| count.parse().unwrap())).for_each(history);
+}
+
+fn pod(labels: Value, address: &str, version: u64) -> Value {
+    let metadata = json!({"labels": labels, "resourceVersion": version.to_string()});
+    json!({"metadata": metadata, "spec": {"nodeName": "n1"}, "status": {"podIP": address}})
+}
+
+fn from_web(selector: Value) -> Value {
+    json!({"spec": {"podSelector": selector, "ingress": [{"from": [{"podSelector": {"matchLabels": {"app": "web"}}}]}]}})
+}
+
+#[test]
+fn writes_follow_the_change_and_not_the_cluster() {
+    let mut reflection = Reflection::new(Encoding::Protobuf);
+    for number in 0..100 {
+        reflection.put(0, &format!("a/p{number}"), pod(json!({"app": "web"}), &format!("10.0.0.{number}"), 1));
+    }
+    assert_eq!(reflection.put(2, "a/first", from_web(json!({"matchLabels": {"app": "web"}}))).len(), 201);
+    let same = json!({"matchExpressions": [{"key": "app", "operator": "In", "values": ["web", "web"]}]});
+    assert_eq!(reflection.put(2, "a/second", from_web(same)).len(), 1);
+    assert_eq!(reflection.put(0, "a/new", pod(json!({"app": "web"}), "10.0.1.1", 1)).len(), 2);
+    assert_eq!(reflection.put(0, "a/new", pod(json!({"app": "web", "unseen": ""}), "10.0.1.1", 2)), []);
+    assert_eq!(reflection.put(1, "a", json!({"metadata": {"labels": {"unseen": ""}}})), []);
+}
+
+#[test]
+fn within_one_second_an_address_goes_to_the_pod_that_stays_and_then_to_the_later_write() {
+    let mut reflection = Reflection::new(Encoding::Json);
+    let mut owner = |id: &str, pod: Value| {
+        reflection.put(0, id, pod);
+        let owners = reflection.keys.iter().filter(|(_, value)| String::from_utf8_lossy(value).contains("10.0.0.1"));
+        owners.map(|(key, _)| String::from_utf8_lossy(key).into_owned()).collect::<String>()
+    };
+    assert_eq!(owner("a/old", pod(json!({}), "10.0.0.1", 9)), "nodes/n1/a/old");
+    assert_eq!(owner("a/new", pod(json!({}), "10.0.0.1", 10)), "nodes/n1/a/new");
+    let mut leaving = pod(json!({}), "10.0.0.1", 11);
+    leaving["metadata"]["deletionTimestamp"] = "2026-01-01T00:00:00Z".into();
+    assert_eq!(owner("a/old", leaving), "nodes/n1/a/new");
+}
+
+#[test]
+fn a_policy_that_is_too_large_allows_nothing_and_still_isolates() {
+    let mut reflection = Reflection::new(Encoding::Json);
+    let peers: Vec<_> = (0..60_000).map(|_| json!({"ipBlock": {"cidr": "10.0.0.0/8"}})).collect();
+    let writes = reflection.put(2, "a/large", json!({"spec": {"ingress": [{"from": peers}]}}));
+    assert_eq!(&**writes[0].1.as_ref().unwrap(), br#"{"policy":{"name":"a/large","isolatesIngress":true}}"#);
+}
+
+#[test]
+fn a_set_keeps_its_id_from_release_to_release() {
+    let writes = Reflection::new(Encoding::Json).put(2, "a/x", from_web(json!({})));
+    assert_eq!(String::from_utf8_lossy(&writes[0].0), "sets/policies/8461a287bcc5116ab36ee3cce8d9e3c7/x");
+}
+
+#[test]
+fn order_decides_and_what_a_reader_does_not_know_is_a_denial() {
+    let key = |key: &str| (home().objects("firewall") + key).into_bytes();
+    let entry =
+        json!({"pod": {"name": "a/p", "policySets": ["s"], "ingressDefault": "ACTION_ALLOW"}}).to_string().into_bytes();
+    let rule = |action: i32, order: u32, first: u32, last: u32| {
+        let ports = json!([{"protocol": "PROTOCOL_TCP", "first": first, "last": last}]);
+        let rule = json!({"order": order, "peers": [{"cidr": "0.0.0.0/0"}], "ports": ports});
+        Rule { action, ..serde_json::from_value(rule).unwrap() }
+    };
+    let ingress = vec![rule(2, 20, 1, 3), rule(1, 10, 1, 1), rule(1, 20, 2, 2), rule(77, 30, 4, 4)];
+    let policy = Policy { ingress, ..Default::default() };
+    let policy = FirewallEntry { entry: Some(Entry::Policy(policy)) }.encode_to_vec();
+
+    let allowed = |entry: &[u8], policy: &[u8], direction| {
+        let (mut firewall, mut undecodable) = (client::Firewall::new(&home(), "n1"), Vec::new());
+        let edits = [(key("nodes/n1/a/p"), Some(entry.to_vec())), (key("sets/policies/s/x"), Some(policy.to_vec()))];
+        firewall.edit(edits.into_iter(), &mut undecodable);
+        let allows = |port: &u16| firewall.allows("a/p", direction, [192, 0, 2, 1].into(), Protocol::Tcp, *port);
+        ((1..=5).filter(allows).collect::<Vec<_>>(), undecodable.len())
+    };
+    assert_eq!(allowed(&entry, &policy, Direction::Ingress), (vec![1, 5], 0));
+    assert_eq!(allowed(&entry, &policy, Direction::Egress), (vec![], 0));
+    assert_eq!(allowed(&entry, b"", Direction::Ingress), (vec![], 1));
+    assert_eq!(allowed(b"junk", &policy, Direction::Ingress), (vec![], 1));
+}

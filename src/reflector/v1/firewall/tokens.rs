@@ -1,0 +1,97 @@
+//! Finds the pods that a selection may match, and the selections that a pod may match, without trying all.
+//!
+//! A token is the hash of something that a pod has: a label, or just a label's key. A pod is filed under all
+//! of its tokens, and a selection under those of one condition. A collision only gives one more to try.
+
+use std::collections::BTreeSet;
+use std::hash::BuildHasher;
+
+use foldhash::fast::FixedState;
+
+use super::selection::{Candidate, NAME_LABEL, Selection, Subject};
+use crate::messages::v1::selector::Operator;
+
+pub type Token = u32;
+
+/// Every pod has it.
+const ANY: Token = 0;
+
+fn token(subject: Subject, key: &str, value: Option<&str>) -> Token {
+    FixedState::default().hash_one((subject, key, value)) as Token
+}
+
+pub fn of_namespace(name: &str) -> Token {
+    token(Subject::Namespace, NAME_LABEL, Some(name))
+}
+
+pub fn of_pod(pod: &Candidate) -> Vec<Token> {
+    let mut tokens = vec![ANY, of_namespace(pod.namespace)];
+    for (subject, labels) in [(Subject::Pod, Some(pod.labels)), (Subject::Namespace, pod.namespace_labels)] {
+        for (key, value) in labels.iter().flat_map(|labels| labels.iter()) {
+            tokens.extend([token(subject, key, Some(value)), token(subject, key, None)]);
+        }
+    }
+    tokens
+}
+
+/// Lists of tokens. A pod that matches has a token from each list.
+fn choices(selection: &Selection) -> Vec<Vec<Token>> {
+    let mut choices = Vec::new();
+    for each in &selection.requirements {
+        match each.operator {
+            Operator::In => {
+                choices.push(each.values.iter().map(|value| token(each.subject, &each.key, Some(value))).collect())
+            }
+            Operator::Exists if &*each.key != NAME_LABEL => choices.push(vec![token(each.subject, &each.key, None)]),
+            _ => {}
+        }
+    }
+    if choices.is_empty() { vec![vec![ANY]] } else { choices }
+}
+
+/// The numbers of pods, or of selections, by token.
+#[derive(Default)]
+pub struct TokenIndex(BTreeSet<(Token, u32)>);
+
+impl TokenIndex {
+    pub fn insert(&mut self, tokens: &[Token], number: usize) {
+        self.0.extend(tokens.iter().map(|token| (*token, number as u32)));
+    }
+
+    pub fn remove(&mut self, tokens: &[Token], number: usize) {
+        tokens.iter().for_each(|token| _ = self.0.remove(&(*token, number as u32)));
+    }
+
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// What is filed under any of the tokens, once each.
+    pub fn find(&self, tokens: &[Token]) -> Vec<usize> {
+        let mut numbers: Vec<_> = self.filed_under(tokens).collect();
+        numbers.sort_unstable();
+        numbers.dedup();
+        numbers
+    }
+
+    /// The tokens of that one of the selection's conditions which has the least filed under it.
+    pub fn rarest(&self, selection: &Selection) -> Vec<Token> {
+        let mut choices = choices(selection);
+        if choices.len() == 1 {
+            return choices.swap_remove(0);
+        }
+        // In step, so that this costs no more than the shortest.
+        let mut walks: Vec<_> = choices.iter().map(|tokens| self.filed_under(tokens)).collect();
+        loop {
+            if let Some(ended) = walks.iter_mut().position(|walk| walk.next().is_none()) {
+                return choices[ended].clone();
+            }
+        }
+    }
+
+    fn filed_under(&self, tokens: &[Token]) -> impl Iterator<Item = usize> {
+        let entries = tokens.iter().flat_map(|token| self.0.range((*token, 0)..=(*token, u32::MAX)));
+        entries.map(|(_, number)| *number as usize)
+    }
+}

@@ -1,0 +1,107 @@
+//! The example agent programs nftables, and real packets pass or not as the policies say.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::process::Command;
+
+use futures_util::future::join_all;
+use harness::objects::{pod, policy, with};
+use harness::{Process, World, eventually_eq};
+use serde_json::{Value, json};
+
+use crate::host::{Host, PORTS};
+use crate::network::{assert_is_own_namespace, run};
+
+/// The first three are pods. `unknown` is on a pod's interface, and Kubernetes has not heard of it.
+const NAMES: [&str; 5] = ["db", "web", "cache", "unknown", "outside"];
+
+/// The source, the destination, whether it is IPv6, the protocol and the port.
+type Flow = (&'static str, &'static str, bool, &'static str, u16);
+
+fn flows() -> Vec<Flow> {
+    let mut flows = Vec::new();
+    for (from, to) in NAMES.iter().flat_map(|from| NAMES.map(|to| (*from, to))).filter(|(from, to)| from != to) {
+        for (is_six, protocol) in [(false, "TCP"), (false, "UDP"), (true, "TCP"), (true, "UDP")] {
+            flows.extend(PORTS.map(|port| (from, to, is_six, protocol, port)));
+        }
+    }
+    flows
+}
+
+async fn until_packets_pass_as(hosts: &[Host], what: &str, is_allowed: impl Fn(Flow) -> bool) {
+    let host = |name| &hosts[NAMES.iter().position(|each| *each == name).unwrap()];
+    let try_flow = async |flow @ (from, to, is_six, protocol, port): Flow| {
+        let passes = host(from).reaches(protocol, SocketAddr::new(host(to).addresses[usize::from(is_six)], port)).await;
+        (passes != is_allowed(flow)).then_some((flow, passes))
+    };
+    let wrong =
+        async || join_all(flows().into_iter().map(try_flow)).await.into_iter().flatten().collect::<BTreeSet<_>>();
+    eventually_eq(what, wrong, BTreeSet::new()).await;
+    println!(
+        "{what}: {} of {} flows pass",
+        flows().into_iter().filter(|flow| is_allowed(*flow)).count(),
+        flows().len()
+    );
+}
+
+fn app(name: &str) -> Value {
+    json!({"matchLabels": {"app": name}})
+}
+
+#[tokio::test]
+async fn packets_pass_as_the_policies_say() {
+    assert_is_own_namespace();
+    run("echo 1 >/proc/sys/net/ipv4/ip_forward; echo 1 >/proc/sys/net/ipv6/conf/all/forwarding");
+    let (world, mut hosts) = (World::start(crate::KSR).await, Vec::new());
+    for (number, name) in (1..).zip(NAMES) {
+        hosts.push(
+            Host::start(&if name == "outside" { "uplink".to_owned() } else { format!("pod{number}") }, number).await,
+        );
+    }
+    until_packets_pass_as(&hosts, "with no agent", |_| true).await;
+    let program = Path::new(crate::KSR).with_file_name("examples/firewall");
+    let _agent = Process::spawn(Command::new(program).args([&world.etcd.endpoint(), "n1", "pod"]));
+    until_packets_pass_as(&hosts, "before any pod is known", |_| false).await;
+
+    let _ksr = world.ksr().args(&["--schema", "v1", "--resources", "firewall"]).ready().await;
+    for (name, host) in NAMES[..3].iter().zip(&hosts) {
+        let port = json!({"name": "main", "containerPort": if *name == "db" { 80 } else { 81 }});
+        let more = json!({
+            "metadata": {"labels": {"app": name}},
+            "spec": {"nodeName": "n1", "containers": [{"name": "app", "image": "app", "ports": [port]}]},
+            "status": {"podIP": host.addresses[0], "podIPs": host.addresses.map(|ip| json!({"ip": ip}))},
+        });
+        world.kube.create(&with(pod("default", name), more)).await;
+    }
+    let are_known = |(from, to, ..): Flow| from != "unknown" && to != "unknown";
+    until_packets_pass_as(&hosts, "with no policy", are_known).await;
+
+    let block = json!({"ipBlock": {"cidr": "10.50.0.0/16", "except": ["10.50.2.0/24"]}});
+    let ingress = json!([
+        {"from": [{"podSelector": app("web")}], "ports": [{"port": "main"}]},
+        {"from": [block], "ports": [{"protocol": "UDP", "port": 81, "endPort": 90}]},
+    ]);
+    let egress = json!([{"ports": [{"port": "main"}]}, {"to": [{"ipBlock": {"cidr": "fd00:50:5::/48"}}]}]);
+    for (name, spec) in
+        [("db", json!({"ingress": ingress})), ("web", json!({"policyTypes": ["Egress"], "egress": egress}))]
+    {
+        world
+            .kube
+            .create(&with(policy("default", name), json!({"spec": with(spec, json!({"podSelector": app(name)}))})))
+            .await;
+    }
+    let with_web_label_on = |labelled: &'static str| {
+        move |flow @ (from, to, is_six, protocol, port): Flow| {
+            let is_main = protocol == "TCP" && to != "outside" && port == if to == "db" { 80 } else { 81 };
+            let may_leave = from != labelled || is_main || (to == "outside" && is_six);
+            let may_enter =
+                (from == labelled && is_main) || (from != "web" && !is_six && (protocol, port) == ("UDP", 81));
+            are_known(flow) && may_leave && (to != "db" || may_enter)
+        }
+    };
+    until_packets_pass_as(&hosts, "with two policies", with_web_label_on("web")).await;
+    world.kube.label(&pod("default", "web"), "app", "retired").await;
+    world.kube.label(&pod("default", "cache"), "app", "web").await;
+    until_packets_pass_as(&hosts, "after the label has moved", with_web_label_on("cache")).await;
+}

@@ -1,0 +1,142 @@
+//! `ksr reach`, and the other commands on the firewall's keys.
+
+use harness::objects::{namespaced, pod, policy, with};
+use harness::{Launch, Ran, V1, World, eventually};
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+async fn run(world: &World, line: &str, code: i32) -> Ran {
+    let ran = firewall(world).args(&line.split(' ').collect::<Vec<_>>()).run().await;
+    println!("$ ksr {line}\n{}{}", ran.stdout, ran.stderr);
+    assert_eq!(ran.code, code, "the exit code of `ksr {line}`");
+    ran
+}
+
+async fn becomes_allowed(world: &World, ends: &str, expected: Value) {
+    let args: Vec<_> = ["reach", "-o", "json"].into_iter().chain(ends.split(' ')).collect();
+    let allowed = async || firewall(world).args(&args).run().await.json()["allowed"].clone();
+    harness::eventually_eq(&format!("`reach {ends}` is right"), allowed, expected).await;
+}
+
+#[tokio::test]
+async fn reach_names_the_ports_and_the_policies() {
+    let world = shop().await;
+    assert!(run(&world, "reach shop/web shop/db", 2).await.stderr.contains("firewall: true"));
+    let _ksr = firewall(&world).ready().await;
+    let expected = "Allowed: TCP 5432\n\
+        Egress of shop/web (10.2.0.1, fd00::2): no policy isolates it\n\
+        Ingress of shop/db (10.1.0.1, fd00::1): isolated by shop/db\n  shop/db allows TCP 5432\n";
+    assert_eq!(run(&world, "reach shop/web shop/db", 0).await.stdout, expected);
+    run(&world, "reach fd00::2 fd00::1 tcp/5432", 0).await;
+    run(&world, "reach shop/db shop/db UDP", 0).await;
+    run(&world, "reach shop/web shop/db UDP/5432", 1).await;
+    let denied = run(&world, "reach shop/cache shop/db -o json", 1).await.json();
+    assert_eq!((&denied["allowed"], &denied["to"]["isolated_by"]), (&json!({}), &json!(["shop/db"])));
+    assert!(run(&world, "reach shop/wbe shop/db", 1).await.stderr.contains("has no pod shop/wbe"));
+    assert!(run(&world, "reach shop/cache 2001:db8::1", 1).await.stderr.contains("no address family in common"));
+    for bad in ["reach web shop/db", "reach 10.0.0.0/8 shop/db", "reach shop/web shop/db ICMP"] {
+        assert!(run(&world, bad, 2).await.stderr.contains("write "));
+    }
+
+    // Egress by a port's name, which each destination gives its own number, to a block that has pods in it.
+    let block = json!({"ipBlock": {"cidr": "10.0.0.0/8", "except": ["10.9.0.0/16"]}});
+    let ports = json!([{"port": "main"}, {"protocol": "SCTP", "port": 100, "endPort": 200}]);
+    let spec =
+        json!({"podSelector": app("web"), "policyTypes": ["Egress"], "egress": [{"to": [block], "ports": ports}]});
+    world.kube.create(&with(policy("shop", "web"), json!({"spec": spec}))).await;
+    becomes_allowed(&world, "shop/web shop/cache", json!({"TCP": [[6379, 6379]], "SCTP": [[100, 200]]})).await;
+    becomes_allowed(&world, "shop/web shop/db", json!({"TCP": [[5432, 5432]]})).await;
+    becomes_allowed(&world, "shop/web 10.8.0.1", json!({"SCTP": [[100, 200]]})).await;
+    becomes_allowed(&world, "shop/web 10.9.0.1", json!({})).await;
+
+    // A newer pod is given the web's address, and then finishes.
+    let heir = world.kube.create(&running("shop/heir", "n2", &["10.2.0.1"], 80)).await;
+    becomes_allowed(&world, "10.2.0.1 shop/db", json!({})).await;
+    world.kube.set_status(&heir, json!({"phase": "Succeeded"})).await;
+    becomes_allowed(&world, "10.2.0.1 shop/db", json!({"TCP": [[5432, 5432]]})).await;
+}
+
+#[tokio::test]
+async fn the_other_commands_know_it() {
+    let world = shop().await;
+    world.kube.create(&with(pod("shop", "agent"), json!({"spec": {"nodeName": "n1", "hostNetwork": true}}))).await;
+    assert!(run(&world, "diff", 1).await.stdout.contains("firewall/nodes/n1/shop/db"));
+    run(&world, "check", 0).await;
+    let mut ksr = firewall(&world).ready().await;
+    assert_eq!(ksr.metric("ksr_writes_total{operation=\"add\",reflector=\"v1/firewall\"}").await, 5.0);
+    run(&world, "diff firewall", 0).await;
+
+    let on_node = run(&world, "get firewall --node n1", 0).await.stdout;
+    assert!(on_node.lines().count() == 2 && on_node.contains("nodes/n1/shop/db") && on_node.contains("DENY"));
+    let keys = async |line| run(&world, line, 0).await.json()["reflectors"].as_array().unwrap()[0]["keys"].clone();
+    let of_web = keys("explain pod web -n shop -o json").await;
+    assert!(of_web[0]["key"] == format!("{V1}firewall/nodes/n2/shop/web") && of_web[1]["state"] == "stored");
+    assert!(keys("explain netpol db -n shop -o json").await[0]["key"].as_str().unwrap().contains("/sets/policies/"));
+    assert!(run(&world, "explain firewall agent -n shop", 1).await.stdout.contains("host network"));
+
+    let file = json!({"kind": "List", "apiVersion": "v1", "items": [running("shop/db", "n1", &["10.1.0.1"], 1), db_policy(json!({}))]});
+    let preview =
+        Launch::new(KSR).args(&ONLY_FIREWALL).file("app.json", file.to_string()).args(&["preview", "-f", "app.json"]);
+    assert!(preview.run().await.stdout.contains("\"ingressDefault\":\"ACTION_DENY\""));
+
+    ksr.terminate().await;
+    run(&world, "purge v1/firewall --yes", 0).await;
+    assert!(world.store.keys(V1).await.iter().all(|key| !key.contains("firewall")));
+}
+
+#[tokio::test]
+async fn a_selection_that_would_hide_an_object_is_refused() {
+    for (config, named) in [
+        ("namespaces: {include: [shop]}", "namespaces.include"),
+        ("namespaces: {exclude: [shop]}", "namespaces.exclude"),
+        ("resources: {pods: {field-selector: spec.nodeName=n1}}", "resources.pods"),
+        ("resources: {namespaces: {label-selector: a}}", "resources.namespaces"),
+        ("resources: {networkpolicies: {label-selector: a}}", "resources.networkpolicies"),
+        ("resources: {firewall: {label-selector: a}}", "resources.firewall"),
+    ] {
+        let ran = Launch::new(KSR).config(config).args(&ONLY_FIREWALL).run().await;
+        assert!(ran.code == 2 && ran.stderr.contains(named), "{ran:?}");
+    }
+}
+
+#[tokio::test]
+async fn nothing_is_written_until_the_policies_are_listed() {
+    const RBAC: &str = "rbac.authorization.k8s.io/v1";
+    let world = shop().await;
+    let rules =
+        |resources: Value| json!({"rules": [{"apiGroups": ["*"], "resources": resources, "verbs": ["list", "watch"]}]});
+    let named = |kind| json!({"apiVersion": RBAC, "kind": kind, "metadata": {"name": "ksr"}});
+    let subjects = json!([{"kind": "ServiceAccount", "namespace": "shop", "name": "ksr"}]);
+    for object in [
+        namespaced("v1", "ServiceAccount", "shop", "ksr", json!({})),
+        with(named("ClusterRole"), rules(json!(["pods", "namespaces"]))),
+        with(
+            named("ClusterRoleBinding"),
+            json!({"subjects": subjects, "roleRef": {"kind": "ClusterRole", "name": "ksr"}}),
+        ),
+    ] {
+        world.kube.create(&object).await;
+    }
+    let kubeconfig = world.api.kubeconfig_for(json!({"token": world.api.token("shop", "ksr").await}), world.api.port);
+    let ksr =
+        world.ksr().env("KSR_KUBECONFIG", kubeconfig).args(&["--schema", "v1", "--resources", "firewall,pods"]).spawn();
+    ksr.wait_for_state("v1/pods", "synced").await;
+    ksr.wait_for_state("v1/firewall", "failed").await;
+    assert_eq!(world.store.count(&format!("{V1}firewall/")).await, 0);
+    world.kube.patch(&named("ClusterRole"), rules(json!(["*"]))).await;
+    ksr.wait_for_state("v1/firewall", "synced").await;
+}
+
+#[tokio::test]
+async fn a_policy_that_is_not_understood_still_isolates() {
+    let world = shop().await;
+    let selector = json!({"matchLabels": {"app": "cache"}, "matchExpressions": [{"key": "zone", "operator": "Near"}]});
+    let spec = json!({"podSelector": selector, "policyTypes": ["Ingress"], "ingress": [{}]});
+    world.api.smuggle("networkpolicies", &with(policy("shop", "odd"), json!({"spec": spec}))).await;
+    let ksr = firewall(&world).ready().await;
+    becomes_allowed(&world, "shop/web shop/cache", json!({})).await;
+    run(&world, "reach shop/cache shop/web", 0).await;
+    eventually("it is reported", async || ksr.reflector("v1/firewall").await["problems"][0]["object"] == "shop/odd")
+        .await;
+}

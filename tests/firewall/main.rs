@@ -1,0 +1,5 @@
+//! The `firewall` reflector, its client and its commands.
+
+mod agents;
+mod commands;
+mod support;

@@ -1,0 +1,47 @@
+//! A small application with policies.
+
+use harness::objects::{namespace, pod, policy, with};
+use harness::{Launch, World};
+use serde_json::{Value, json};
+
+pub const KSR: &str = env!("CARGO_BIN_EXE_ksr");
+pub const ONLY_FIREWALL: [&str; 4] = ["--schema", "v1", "--resources", "firewall"];
+
+pub fn firewall(world: &World) -> Launch {
+    world.ksr().args(&ONLY_FIREWALL)
+}
+
+/// Its `app` label is its name, and it has the port `main`.
+pub fn running(id: &str, node: &str, addresses: &[&str], port: u16) -> Value {
+    let (namespace, name) = id.split_once('/').unwrap();
+    let container = json!({"name": "app", "image": "app", "ports": [{"name": "main", "containerPort": port}]});
+    let ips: Vec<_> = addresses.iter().map(|ip| json!({"ip": ip})).collect();
+    let more = json!({
+        "metadata": {"labels": {"app": name}}, "spec": {"nodeName": node, "containers": [container]},
+        "status": {"phase": "Running", "podIP": addresses[0], "podIPs": ips},
+    });
+    with(pod(namespace, name), more)
+}
+
+pub fn app(name: &str) -> Value {
+    json!({"matchLabels": {"app": name}})
+}
+
+pub fn db_policy(spec: Value) -> Value {
+    with(policy("shop", "db"), json!({"spec": with(json!({"podSelector": app("db")}), spec)}))
+}
+
+/// `shop/db` on n1 takes its port `main` from `shop/web` on n2, and nothing from `shop/cache`.
+pub async fn shop() -> World {
+    let world = World::start(KSR).await;
+    for object in [
+        namespace("shop"),
+        running("shop/db", "n1", &["10.1.0.1", "fd00::1"], 5432),
+        running("shop/web", "n2", &["10.2.0.1", "fd00::2"], 8080),
+        running("shop/cache", "n2", &["10.2.0.2"], 6379),
+        db_policy(json!({"ingress": [{"from": [{"podSelector": app("web")}], "ports": [{"port": "main"}]}]})),
+    ] {
+        world.kube.create(&object).await;
+    }
+    world
+}
