@@ -1,4 +1,5 @@
 //! A firewall for one node, which keeps an nftables table equal to the cluster's network policy.
+//! It is written to be short, and rewrites the whole table for each change.
 //! It judges what the node forwards to and from the interfaces whose names start with a prefix. It needs root.
 //!
 //!     cargo run --no-default-features --example firewall -- 127.0.0.1:2379 node-1 veth
@@ -45,7 +46,10 @@ fn install(table: &str) -> Result<(), Box<dyn Error>> {
 
 /// Only addresses and numbers go into it, and no text from the cluster.
 fn table(firewall: Option<&Firewall>, interfaces: &str) -> String {
-    let (mut chains, mut sets) = (String::new(), BTreeMap::new());
+    // Rules go by address, so a pod may send only from its own.
+    let forged = format!("iifname \"{interfaces}*\" fib saddr . iif oif missing drop");
+    let mut chains = format!("chain forged {{\ntype filter hook prerouting priority 0\n{forged}\n}}\n");
+    let mut sets = BTreeMap::new();
     for (direction, name, interface, own, peer) in [
         (Direction::Egress, "egress", "iifname", "saddr", "daddr"),
         (Direction::Ingress, "ingress", "oifname", "daddr", "saddr"),
@@ -57,9 +61,9 @@ fn table(firewall: Option<&Firewall>, interfaces: &str) -> String {
             let rules = firewall.rules(pod, direction);
             let lines: String = rules.iter().flat_map(|rule| lines(rule, peer, &mut sets)).collect();
             chains += &format!("chain {name}_{number} {{\n{lines}}}\n");
-            jumps.extend(
-                pod.ip_addrs().map(|address| format!("{} {own} {address} goto {name}_{number}\n", family(address))),
-            );
+            let addresses = pod.ip_addrs().filter(|address| firewall.pod_at(*address).is_some());
+            jumps
+                .extend(addresses.map(|address| format!("{} {own} {address} goto {name}_{number}\n", family(address))));
         }
         // A packet that one of the two chains accepts still meets the other. An unknown pod meets the drop.
         chains += &format!(

@@ -101,7 +101,9 @@ fn key_count(reflection: &Reflection) -> usize {
 fn differing_keys(survey: &Survey) -> Keys {
     let mut keys = Keys::new();
     for (index, reflection) in survey.reflections.all.iter().enumerate() {
-        let pending = Stage::PENDING.into_iter().flat_map(|stage| reflection.objects.keys(stage));
+        // A join holds its new keys until its watches are open.
+        let held = reflection.reflector.is_join().then_some(Stage::Held);
+        let pending = Stage::PENDING.into_iter().chain(held).flat_map(|stage| reflection.objects.keys(stage));
         keys.extend(pending.chain(reflection.unserved_keys()).map(|key| (index, key.to_vec())));
     }
     keys

@@ -48,6 +48,8 @@ struct Side {
     /// What each policy lets through of what was asked about, at this end alone.
     allowed_by: BTreeMap<String, Ports>,
     denied_by: BTreeMap<String, Ports>,
+    /// Why its policies may be out of date.
+    stale: Option<String>,
     #[serde(skip)]
     view: Option<View>,
 }
@@ -134,10 +136,10 @@ impl Side {
             End::Pod(name) => Self { pod: Some(name.clone()), ..Self::default() },
         };
         match (end, &pod) {
-            (End::Pod(name), None) => output::note(&format!(
-                "The firewall has no pod {name}, so agents keep it closed. It may be misspelt or not scheduled; \
-                 for a pod on the host network, give its node's address."
-            )),
+            (End::Pod(name), None) => bail!(
+                "the firewall has no pod {name}. It may be misspelt or not scheduled yet; \
+                 for a pod on the host network, give its node's address"
+            ),
             (End::Pod(name), Some(pod)) if pod.ips.is_empty() => output::note(&format!("{name} has no address.")),
             (End::Pod(_), Some(pod)) => side.addresses = pod.ip_addrs().collect(),
             (End::Address(_), _) => {}
@@ -152,7 +154,7 @@ impl Side {
             }
             (None, _) => {}
         }
-        Ok(Self { pod: Some(pod.name), view: Some(view), ..side })
+        Ok(Self { pod: Some(pod.name), stale: batch.staleness().map(ToString::to_string), view: Some(view), ..side })
     }
 
     /// What it lets through of `asked`.

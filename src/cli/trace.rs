@@ -50,7 +50,7 @@ pub async fn trace(
     let item = find(api, &served, &reflector.resources[resource].scopes, namespace, name).await?;
     let id = object_id(namespace, name);
     let name = ObjectName { resource, id: id.as_str().into() };
-    if reflector.is_join() && item.is_ok() {
+    if reflector.is_join() && item.as_ref().is_ok_and(|item| item.object.is_ok()) {
         // Its keys depend on all the other objects.
         let survey = Survey::new(settings, std::slice::from_ref(reflector)).await?;
         let keys = survey.finish().all[0].values_of(&name);

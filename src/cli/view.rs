@@ -62,7 +62,9 @@ pub struct Item {
 impl View {
     pub fn new(settings: &Settings, reflectors: &[Rc<Reflector>], mut query: Query) -> Result<Self> {
         (query.resource, query.name) = naming::split_name(reflectors, &query.resource, query.name.as_deref())?;
-        let found = naming::matching(settings, reflectors, &query.resource);
+        let mut found = naming::matching(settings, reflectors, &query.resource);
+        // A join's keys are not those of any kind that it reads.
+        found.retain(|each| !each.is_join() || [each.short_name(), &each.name].contains(&&*query.resource));
         // Where both schemas are written, v1 comes later and wins.
         let by_name = found.iter().rfind(|each| each.short_name() == query.resource || each.name == query.resource);
         let is_main =

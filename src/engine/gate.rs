@@ -62,6 +62,10 @@ impl Gate<'_> {
 
     fn own_key(&mut self, difference: &Difference, owners: Option<&Ledger>) -> Verdict {
         let key = || String::from_utf8_lossy(difference.key);
+        // A new pod could be written open, for lack of a policy that is known not to be arriving.
+        if self.reflector.is_join() && difference.change == Change::Add && !self.overview.all_following {
+            return Verdict::Hold;
+        }
         if !self.overview.all_current || self.problems.keeps_any_keys() {
             let ids = self.possible_givers(&key(), owners);
             let need = match difference.change {

@@ -72,14 +72,15 @@ impl Reflection {
     /// The objects that could not be stored, and why.
     pub fn not_stored(&self) -> impl Iterator<Item = (String, String)> {
         let failing = self.problems.failing().map(|(id, why)| (id.to_owned(), why.to_owned()));
-        failing.chain(self.objects.keys(Stage::TooLarge).map(|key| self.describe_too_large(key)))
+        let too_large = self.objects.keys(Stage::TooLarge).chain(self.set_aside.keys());
+        failing.chain(too_large.map(|key| self.describe_too_large(key)))
     }
 
     /// The object that gives the key, and the cure.
     pub(super) fn describe_too_large(&self, key: &[u8]) -> (String, String) {
         let by_index = self.index.givers(key).next().map(|giver| giver.name.id.to_string());
         let by_layout = || self.reflector.layout.object_ids(&String::from_utf8_lossy(key)).pop();
-        let bytes = self.objects.wanted(key).map_or(0, <[u8]>::len);
+        let bytes = self.objects.wanted(key).or(self.set_aside.get(key).map(|value| &**value)).map_or(0, <[u8]>::len);
         (
             by_index.or_else(by_layout).unwrap_or_else(|| self.full_key(key)),
             format!("its {bytes} bytes are more than etcd takes in one request; raise etcd's --max-request-bytes"),

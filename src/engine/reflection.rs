@@ -1,7 +1,7 @@
 //! One reflector at work: its objects go through its index into its ledgers, and the gate and the
 //! markers follow from how its inputs stand.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -63,6 +63,8 @@ pub struct Reflection {
     pub(super) yielded: BTreeSet<Key>,
     /// The keys of a shared prefix that must be judged again, with their bids.
     touched: BTreeSet<Key>,
+    /// The values of a join that etcd found too large. They are tried again in the next term.
+    pub(super) set_aside: BTreeMap<Key, Value>,
     /// Its resource has been served, to this process or, by the record in etcd, to an earlier one.
     was_ever_served: bool,
     /// Reused for each event.
@@ -89,6 +91,7 @@ impl Reflection {
             awaited: Awaited::default(),
             yielded: BTreeSet::new(),
             touched: BTreeSet::new(),
+            set_aside: BTreeMap::new(),
             was_ever_served: false,
             changes: Changes::default(),
             reflector,
@@ -148,6 +151,7 @@ impl Reflection {
         journal.not_stored(&self.reflector, &object, &why);
         // An old value does not fit the other keys of a join. In the firewall it could leave a pod open.
         if self.reflector.is_join() && self.objects.stage(key) == Some(Stage::TooLarge) && self.objects.is_stored(key) {
+            self.set_aside.extend(self.objects.wanted(key).map(|value| (key.into(), value.into())));
             self.objects.want(&key.into(), None, Cause::Change);
         }
     }
@@ -191,6 +195,7 @@ impl Reflection {
             owners.want(&self.reflector.owner_record(&key, &name.id).as_bytes().into(), value, cause);
         }
         for (key, value) in changes.values.drain(..) {
+            self.set_aside.remove(&key);
             self.objects.want(&key, value, cause);
             self.touch(Folder::Objects, &key);
         }
@@ -277,7 +282,11 @@ impl Reflection {
             self.reconsider_with_records(&key, &[Stage::Held, Stage::Kept, Stage::Blocked, Stage::Queued]);
         }
         if std::mem::take(&mut self.is_overview_old) {
+            let was_following = self.overview.all_following;
             self.overview = self.dependencies.overview(inputs, self.was_ever_served);
+            if self.reflector.is_join() && self.overview.all_following && !was_following {
+                self.may_release_held.get_or_insert(0);
+            }
             if self.overview.all_current && self.may_release_held.take().is_some() {
                 self.reconsider(Stage::Held);
             }
@@ -352,6 +361,9 @@ impl Reflection {
     pub(super) fn forget_store(&mut self) {
         (self.store_errors, self.is_behind) = Default::default();
         self.ownership = ownership_at_start(&self.reflector);
+        for (key, value) in std::mem::take(&mut self.set_aside) {
+            self.objects.want(&key, Some(value), Cause::Change);
+        }
         self.objects.forget_store();
         self.owners.iter_mut().for_each(Ledger::forget_store);
         self.markers.iter_mut().for_each(Markers::forget_store);
@@ -364,7 +376,7 @@ impl Reflection {
     }
 
     pub(super) fn skipped_objects(&self) -> usize {
-        self.problems.failing().len() + self.objects.count(Stage::TooLarge)
+        self.problems.failing().len() + self.objects.count(Stage::TooLarge) + self.set_aside.len()
     }
 
     fn is_read(&self) -> bool {

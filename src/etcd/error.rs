@@ -13,7 +13,9 @@ pub enum Error {
     Compacted,
     #[error("etcd has not reached the revision that was being read, so it has been wiped or restored")]
     FutureRevision,
-    #[error("a transaction has more operations than etcd's --max-txn-ops allows; it must be at least 3, or 4 for the firewall")]
+    #[error(
+        "a transaction has more operations than etcd's --max-txn-ops allows; it must be at least 3, or 4 for the firewall"
+    )]
     TooManyOperations,
     #[error("a request is larger than etcd's --max-request-bytes allows")]
     TooLarge,

@@ -1,7 +1,7 @@
 //! `ksr reach`, and the other commands on the firewall's keys.
 
 use harness::objects::{namespaced, pod, policy, with};
-use harness::{Launch, Ran, V1, World, eventually};
+use harness::{Launch, Ran, Relay, V1, World, eventually};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -15,7 +15,10 @@ async fn run(world: &World, line: &str, code: i32) -> Ran {
 
 async fn becomes_allowed(world: &World, ends: &str, expected: Value) {
     let args: Vec<_> = ["reach", "-o", "json"].into_iter().chain(ends.split(' ')).collect();
-    let allowed = async || firewall(world).args(&args).run().await.json()["allowed"].clone();
+    let allowed = async || {
+        let output = firewall(world).args(&args).run().await.stdout;
+        serde_json::from_str::<Value>(&output).unwrap_or_default()["allowed"].clone()
+    };
     harness::eventually_eq(&format!("`reach {ends}` is right"), allowed, expected).await;
 }
 
@@ -33,7 +36,7 @@ async fn reach_names_the_ports_and_the_policies() {
     run(&world, "reach shop/web shop/db UDP/5432", 1).await;
     let denied = run(&world, "reach shop/cache shop/db -o json", 1).await.json();
     assert_eq!((&denied["allowed"], &denied["to"]["isolated_by"]), (&json!({}), &json!(["shop/db"])));
-    assert!(run(&world, "reach shop/wbe shop/db", 1).await.stderr.contains("has no pod shop/wbe"));
+    assert!(run(&world, "reach shop/wbe shop/db", 2).await.stderr.contains("has no pod shop/wbe"));
     assert!(run(&world, "reach shop/cache 2001:db8::1", 1).await.stderr.contains("no address family in common"));
     for bad in ["reach web shop/db", "reach 10.0.0.0/8 shop/db", "reach shop/web shop/db ICMP"] {
         assert!(run(&world, bad, 2).await.stderr.contains("write "));
@@ -69,6 +72,7 @@ async fn the_other_commands_know_it() {
 
     let on_node = run(&world, "get firewall --node n1", 0).await.stdout;
     assert!(on_node.lines().count() == 2 && on_node.contains("nodes/n1/shop/db") && on_node.contains("DENY"));
+    run(&world, "get netpol", 2).await;
     let keys = async |line| run(&world, line, 0).await.json()["reflectors"].as_array().unwrap()[0]["keys"].clone();
     let of_web = keys("explain pod web -n shop -o json").await;
     assert!(of_web[0]["key"] == format!("{V1}firewall/nodes/n2/shop/web") && of_web[1]["state"] == "stored");
@@ -118,14 +122,65 @@ async fn nothing_is_written_until_the_policies_are_listed() {
     ] {
         world.kube.create(&object).await;
     }
-    let kubeconfig = world.api.kubeconfig_for(json!({"token": world.api.token("shop", "ksr").await}), world.api.port);
-    let ksr =
-        world.ksr().env("KSR_KUBECONFIG", kubeconfig).args(&["--schema", "v1", "--resources", "firewall,pods"]).spawn();
+    let relay = Relay::to(world.api.port).await;
+    let kubeconfig = world.api.kubeconfig_for(json!({"token": world.api.token("shop", "ksr").await}), relay.port);
+    let ksr = world
+        .ksr()
+        .env("KSR_KUBECONFIG", kubeconfig)
+        .args(&["--schema", "v1", "--resources", "firewall,pods", "--encoding", "json"])
+        .spawn();
     ksr.wait_for_state("v1/pods", "synced").await;
     ksr.wait_for_state("v1/firewall", "failed").await;
     assert_eq!(world.store.count(&format!("{V1}firewall/")).await, 0);
     world.kube.patch(&named("ClusterRole"), rules(json!(["*"]))).await;
     ksr.wait_for_state("v1/firewall", "synced").await;
+
+    // Nor is a new pod, while policies are known not to arrive. A watch that is open outlasts its permission.
+    world.kube.patch(&named("ClusterRole"), rules(json!(["pods", "namespaces"]))).await;
+    eventually("the policies are forbidden", async || {
+        let why = ksr.reflector("v1/firewall").await["reason"].to_string();
+        if why == "null" {
+            relay.reset();
+        }
+        why.contains("forbidden")
+    })
+    .await;
+    world.kube.create(&with(policy("shop", "vault"), json!({"spec": {"podSelector": app("vault")}}))).await;
+    world.kube.create(&running("shop/vault", "n1", &["10.1.0.2"], 8200)).await;
+    world.store.wait_for(&format!("{V1}pods/shop/vault")).await;
+    world.kube.patch(&named("ClusterRole"), rules(json!(["*"]))).await;
+    let key = format!("{V1}firewall/nodes/n1/shop/vault");
+    world.store.wait_for(&key).await;
+    let history = world.store.history(&key).await;
+    assert!(history.iter().flatten().all(|entry| entry["pod"]["ingressDefault"] == "ACTION_DENY"), "{history:?}");
+}
+
+#[tokio::test]
+async fn a_policy_that_etcd_finds_too_large_loses_its_old_rules_until_etcd_takes_it() {
+    let mut world = shop().await;
+    let restart_etcd = async |world: &mut World, limit: usize| {
+        world.etcd.stop();
+        world.etcd.flags = vec![format!("--max-request-bytes={limit}")];
+        world.etcd.start().await;
+    };
+    restart_etcd(&mut world, 10_000).await;
+    let ksr = firewall(&world).ready().await;
+    becomes_allowed(&world, "shop/web shop/db", json!({"TCP": [[5432, 5432]]})).await;
+    let blocks: Vec<_> = (0..1000)
+        .map(|number| json!({"ipBlock": {"cidr": format!("10.{}.{}.0/24", 2 + number / 256, number % 256)}}))
+        .collect();
+    world
+        .kube
+        .patch(&policy("shop", "db"), json!({"spec": {"ingress": [{"from": blocks, "ports": [{"port": 1}]}]}}))
+        .await;
+    becomes_allowed(&world, "shop/web shop/db", json!({})).await;
+    eventually("it is reported", async || ksr.reflector("v1/firewall").await["not_stored"] == 1).await;
+    restart_etcd(&mut world, 1_000_000).await;
+    eventually("it is stored", async || {
+        ksr.reflector("v1/firewall").await["state"] == "synced" && ksr.reflector("v1/firewall").await["not_stored"] == 0
+    })
+    .await;
+    becomes_allowed(&world, "shop/web shop/db", json!({"TCP": [[1, 1]]})).await;
 }
 
 #[tokio::test]

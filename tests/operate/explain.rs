@@ -80,7 +80,7 @@ async fn follows_a_pod_through_each_built_in_reflector() {
         column(&found, "reflector"),
         json!(["contiv/pods", "contiv/sfc-pods", "v1/pods", "v1/pods-by-node", "v1/firewall"])
     );
-    assert_eq!(column(&found, "reason"), json!([null, "no_entries", null, "off"]));
+    assert_eq!(column(&found, "reason"), json!([null, "no_entries", null, "off", "off"]));
     assert_eq!(
         found[2]["keys"],
         json!([{"key": format!("{V1}pods/{namespace}/web"), "state": "stored", "detail": ""}])

@@ -71,6 +71,12 @@ impl Firewall {
         self.pods.get(name)
     }
 
+    /// The pod that has an address. While it passes from one pod to another, both can show it, and then it is `None`.
+    pub fn pod_at(&self, address: IpAddr) -> Option<&Pod> {
+        let mut claimants = self.pods().filter(|pod| pod.ip_addrs().any(|each| each == address.to_canonical()));
+        claimants.next().filter(|_| claimants.next().is_none())
+    }
+
     /// The first rule that matches decides, and the last matches everything.
     pub fn rules(&self, pod: &Pod, direction: Direction) -> Vec<Rule> {
         let members = |set: &str| self.peers.get(set).into_iter().flat_map(|set| set.members.values()).collect();
@@ -84,6 +90,8 @@ impl Firewall {
 
     /// Whether the pod `namespace/name` may take a connection from `peer`, or make one to it. `port` is the
     /// destination's. A flow between two pods needs the egress of one and the ingress of the other.
+    ///
+    /// Each call resolves the pod's rules, so a data plane should program [`Self::rules`] instead.
     pub fn allows(&self, pod: &str, direction: Direction, peer: IpAddr, protocol: Protocol, port: u16) -> bool {
         let rules = self.pod(pod).map(|pod| self.rules(pod, direction)).unwrap_or_default();
         let rule = rules.iter().find(|rule| rule.has_port(protocol, port) && self.has_peer(rule, peer));

@@ -97,6 +97,10 @@ pub fn resolve<'a>(
             ranges: IpNet::aggregate(&ranges),
             ports,
         };
+        if !allows && !is_understood(rule) {
+            rules.push(new(Vec::new(), everywhere().into(), None));
+            continue;
+        }
         let mut ports: Vec<_> = rule.ports.iter().copied().filter(is_sound).collect();
         if direction == Direction::Ingress {
             ports.extend(numbers(&rule.named_ports, &pod.ports));
@@ -114,6 +118,17 @@ pub fn resolve<'a>(
         rule.sets.len() + rule.ranges.len() > 0 && rule.ports.as_ref().is_none_or(|ports| !ports.is_empty())
     });
     rules
+}
+
+/// What is not understood matches nothing, which is safe only in a rule that allows.
+fn is_understood(rule: &stored::Rule) -> bool {
+    let is_readable = |peer: &Peer| match peer.cidr.is_empty() {
+        true => !peer.set.is_empty(),
+        false => peer.except.iter().chain([&peer.cidr]).all(|range| range.parse::<IpNet>().is_ok()),
+    };
+    rule.peers.iter().all(is_readable)
+        && rule.ports.iter().all(is_sound)
+        && rule.named_ports.iter().all(|port| port.protocol() != Protocol::Unrecognized)
 }
 
 fn is_sound(range: &PortRange) -> bool {

@@ -432,7 +432,9 @@ impl Follower {
         self.outbox.tell(std::mem::take(&mut self.settled), Some(revision), self.markers.doubt(&self.scopes), self.now);
         match std::mem::replace(&mut self.watchers, Watchers::Right) {
             Watchers::Right => self.listen(),
-            Watchers::Outdated => Request::Amend(self.cursors()),
+            Watchers::Outdated => {
+                Request::Amend(self.markers.mirror.own_cursors().chain(self.objects.own_cursors()).collect())
+            }
             Watchers::Missing => {
                 self.phase = Phase::Opening;
                 Request::Watch(self.cursors())

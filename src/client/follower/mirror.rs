@@ -112,6 +112,11 @@ impl Mirror {
         })
     }
 
+    /// The same, for watchers that stay. Progress can come early, so their late events must still count.
+    pub fn own_cursors(&self) -> impl Iterator<Item = (Span, i64)> {
+        self.parts.values().map(|part| (part.span.clone(), part.cursor))
+    }
+
     pub fn advance(&mut self, revision: i64) {
         self.progress = self.progress.max(revision);
     }

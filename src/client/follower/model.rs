@@ -106,6 +106,8 @@ pub struct World {
     pub replacements: usize,
     /// Since the watchers were started.
     pub has_given_progress: bool,
+    /// As in etcd before 3.4.31 and 3.5.13.
+    pub gives_progress_early: bool,
     route: Route,
     random: fastrand::Rng,
     stamp: u64,
@@ -131,6 +133,7 @@ impl World {
             deleted: BTreeMap::new(),
             faults: &[],
             replacements: 0,
+            gives_progress_early: false,
             has_given_progress: false,
             route,
             random: fastrand::Rng::with_seed(seed),
@@ -237,7 +240,10 @@ impl World {
         if self.now < self.silent_until && self.is_behind() {
             return None;
         }
-        if std::mem::take(&mut self.owes_progress) && !self.is_behind() && self.gives_progress() {
+        if std::mem::take(&mut self.owes_progress)
+            && (self.gives_progress_early || !self.is_behind())
+            && self.gives_progress()
+        {
             self.has_given_progress = true;
             return Some(Notice::Progress(self.store.revision));
         }

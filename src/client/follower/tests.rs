@@ -249,13 +249,17 @@ fn a_reader_holds_exactly_the_spans_that_its_values_name() {
         [Route::Direct, Route::Proxy].into_iter().flat_map(|route| (0..count()).map(move |seed| (route, seed)))
     {
         let (mut world, mut objects) = (World::new(route, seed), BTreeMap::new());
+        world.gives_progress_early = seed % 3 == 2;
         let links = Some(Links { prefix: services.clone(), find: named_services });
         let mut follower =
             Follower::new(vec![Scope { links, ..Scope::under(&home(), FOLDERS[0], "") }], world.now, seed);
         let mut request = Request::Connect(world.now);
         while world.now < Duration::from_secs(200) {
-            world.faults =
-                if world.now < Duration::from_secs(100) { [GENTLE, COMPACTING][seed as usize % 2] } else { &[] };
+            world.faults = if world.now < Duration::from_secs(100) {
+                [GENTLE, COMPACTING, &[HandOver]][seed as usize % 3]
+            } else {
+                &[]
+            };
             let event = world.carry_out(request);
             let update;
             (request, update) = follower.step(world.now, event);
@@ -265,7 +269,7 @@ fn a_reader_holds_exactly_the_spans_that_its_values_name() {
                 objects.extend(value.map(|value| (key, stamp(&value))));
             }
             assert_eq!(objects, named(objects.clone()), "{route:?}, seed {seed}");
-            if route == Route::Direct && staleness.is_none() {
+            if route == Route::Direct && staleness.is_none() && !world.gives_progress_early {
                 let stored = world.store.at(revision).into_iter().filter(|(key, _)| key.ends_with(b"/key"));
                 assert_eq!(
                     objects,
