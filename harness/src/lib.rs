@@ -2,6 +2,7 @@
 //! panics, so a test whose server is missing fails. Dropping a server kills it.
 
 mod apiserver;
+pub mod cases;
 mod etcd;
 mod ksr;
 pub mod objects;

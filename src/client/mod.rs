@@ -28,6 +28,8 @@ mod session;
 mod staleness;
 mod state;
 mod table;
+#[cfg(test)]
+mod tests;
 mod view;
 mod watch;
 

@@ -27,7 +27,7 @@ pub struct ViewBuilder {
     etcd: Etcd,
     home: Home,
     scopes: Vec<Scope>,
-    state: State,
+    pub(super) state: State,
     /// The first thing that was wrong.
     error: Option<String>,
 }

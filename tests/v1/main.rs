@@ -7,6 +7,8 @@ mod cluster_kinds;
 mod endpoints;
 mod examples;
 mod freshness;
+mod go_client;
+mod histories;
 mod key_space;
 mod markers;
 mod pods;

@@ -3,16 +3,12 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use prost::Message;
 use serde_json::{Value, json};
 
 use super::index::Firewall;
 use super::model::{Agents, IDS, Objects, decoded, random_object};
-use crate::client::{self, Direction};
 use crate::config::Encoding;
 use crate::keyspace::{self, Home, Key};
-use crate::messages::v1::firewall_entry::{Entry, Policy, Rule};
-use crate::messages::v1::{FirewallEntry, Protocol};
 use crate::reflector::{Changes, Giver, Index, ObjectName};
 
 type Writes = Vec<(Key, Option<keyspace::Value>)>;
@@ -151,31 +147,4 @@ fn a_policy_that_is_too_large_allows_nothing_and_still_isolates() {
 fn a_set_keeps_its_id_from_release_to_release() {
     let writes = Reflection::new(Encoding::Json).put(2, "a/x", from_web(json!({})));
     assert_eq!(String::from_utf8_lossy(&writes[0].0), "sets/policies/8461a287bcc5116ab36ee3cce8d9e3c7/x");
-}
-
-#[test]
-fn order_decides_and_what_a_reader_does_not_know_is_a_denial() {
-    let key = |key: &str| (home().objects("firewall") + key).into_bytes();
-    let entry =
-        json!({"pod": {"name": "a/p", "policySets": ["s"], "ingressDefault": "ACTION_ALLOW"}}).to_string().into_bytes();
-    let rule = |action: i32, order: u32, first: u32, last: u32| {
-        let ports = json!([{"protocol": "PROTOCOL_TCP", "first": first, "last": last}]);
-        let rule = json!({"order": order, "peers": [{"cidr": "0.0.0.0/0"}], "ports": ports});
-        Rule { action, ..serde_json::from_value(rule).unwrap() }
-    };
-    let ingress = vec![rule(2, 20, 1, 3), rule(1, 10, 1, 1), rule(1, 20, 2, 2), rule(77, 30, 4, 4)];
-    let policy = Policy { ingress, ..Default::default() };
-    let policy = FirewallEntry { entry: Some(Entry::Policy(policy)) }.encode_to_vec();
-
-    let allowed = |entry: &[u8], policy: &[u8], direction| {
-        let (mut firewall, mut undecodable) = (client::Firewall::new(&home(), "n1"), Vec::new());
-        let edits = [(key("nodes/n1/a/p"), Some(entry.to_vec())), (key("sets/policies/s/x"), Some(policy.to_vec()))];
-        firewall.edit(edits.into_iter(), &mut undecodable);
-        let allows = |port: &u16| firewall.allows("a/p", direction, [192, 0, 2, 1].into(), Protocol::Tcp, *port);
-        ((1..=5).filter(allows).collect::<Vec<_>>(), undecodable.len())
-    };
-    assert_eq!(allowed(&entry, &policy, Direction::Ingress), (vec![1, 5], 0));
-    assert_eq!(allowed(&entry, &policy, Direction::Egress), (vec![], 0));
-    assert_eq!(allowed(&entry, b"", Direction::Ingress), (vec![], 1));
-    assert_eq!(allowed(b"junk", &policy, Direction::Ingress), (vec![], 1));
 }

@@ -1,0 +1,198 @@
+package ksr
+
+import (
+	"errors"
+	"iter"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"google.golang.org/protobuf/proto"
+
+	"example.com/ksr/ksrv1"
+)
+
+const (
+	policySets = "sets/policies/"
+	peerSets   = "sets/peers/"
+)
+
+// A Firewall holds one node's pods and their rules. A pod that is not here is not known yet, and must be kept
+// closed.
+type Firewall struct {
+	prefix, nodePrefix string
+	pods               map[string]*ksrv1.FirewallEntry_Pod
+	// These are by set, and then by name.
+	policies map[string]map[string]*ksrv1.FirewallEntry_Policy
+	members  map[string]map[string]*ksrv1.FirewallEntry_Member
+	// addresses counts the members of a set that have each. For a moment, two can.
+	addresses map[string]map[netip.Addr]int
+}
+
+func newFirewall(prefix, node string) *Firewall {
+	return &Firewall{
+		prefix:     prefix,
+		nodePrefix: prefix + "nodes/" + node + "/",
+		pods:       map[string]*ksrv1.FirewallEntry_Pod{},
+		policies:   map[string]map[string]*ksrv1.FirewallEntry_Policy{},
+		members:    map[string]map[string]*ksrv1.FirewallEntry_Member{},
+		addresses:  map[string]map[netip.Addr]int{},
+	}
+}
+
+// Pods gives them by "namespace/name", in no order.
+func (f *Firewall) Pods() iter.Seq2[string, *ksrv1.FirewallEntry_Pod] { return maps.All(f.pods) }
+
+// Pod gives "namespace/name", or nil.
+func (f *Firewall) Pod(name string) *ksrv1.FirewallEntry_Pod { return f.pods[name] }
+
+// PodAt gives the pod that has an address. While it passes from one pod to another, both can show it, and then
+// there is none.
+func (f *Firewall) PodAt(addr netip.Addr) (found *ksrv1.FirewallEntry_Pod) {
+	for _, pod := range f.pods {
+		if slices.Contains(Addrs(pod.Ips), addr.Unmap()) {
+			if found != nil {
+				return nil
+			}
+			found = pod
+		}
+	}
+	return found
+}
+
+// Members gives the addresses in a set that a [Rule] names, in no order.
+func (f *Firewall) Members(set string) iter.Seq[netip.Addr] { return maps.Keys(f.addresses[set]) }
+
+// Allows reports whether the pod "namespace/name" may take a connection from peer, or make one to it. The port
+// is the destination's. A flow between two pods needs the egress of one and the ingress of the other.
+//
+// Each call resolves the pod's rules, so a data plane should program [Firewall.Rules] instead.
+func (f *Firewall) Allows(pod string, direction Direction, peer netip.Addr, protocol ksrv1.Protocol, port uint16) bool {
+	peer = peer.Unmap().WithZone("")
+	for _, rule := range f.Rules(pod, direction) {
+		hasPort := rule.AllPorts || slices.ContainsFunc(rule.Ports, func(r PortRange) bool {
+			return r.Protocol == protocol && r.First <= port && port <= r.Last
+		})
+		inSet := slices.ContainsFunc(rule.Sets, func(set string) bool { return f.addresses[set][peer] > 0 })
+		if hasPort && (inSet || anyContains(rule.Ranges, peer)) {
+			return rule.Allow
+		}
+	}
+	return false
+}
+
+func (f *Firewall) apply(edits []edit, batch *Batch) {
+	pods, ruled, sets := map[string]bool{}, map[string]bool{}, map[string]bool{}
+	for _, e := range edits {
+		if !strings.HasPrefix(e.key, f.prefix) {
+			continue
+		}
+		var entry *ksrv1.FirewallEntry
+		var err error
+		if !e.deleted {
+			if entry, err = f.decode(e.key, e.value); err != nil {
+				batch.Undecodable = append(batch.Undecodable, &DecodeError{e.key, err})
+			}
+		}
+		if name, ok := strings.CutPrefix(e.key, f.nodePrefix); ok && !proto.Equal(f.pods[name], entry.GetPod()) {
+			if f.pods[name], pods[name] = entry.GetPod(), true; entry == nil {
+				delete(f.pods, name)
+			}
+		} else if set, name, ok := inSet(e.key, f.prefix+policySets); ok {
+			policy := entry.GetPolicy()
+			if err != nil {
+				policy = denyingAll(e.key)
+			}
+			if replace(f.policies, set, name, policy) {
+				ruled[set] = true
+			}
+		} else if set, name, ok := inSet(e.key, f.prefix+peerSets); ok {
+			f.count(set, f.members[set][name], -1)
+			f.count(set, entry.GetMember(), 1)
+			if replace(f.members, set, name, entry.GetMember()) {
+				sets[set] = true
+			}
+		}
+	}
+	for set, policies := range f.policies {
+		for _, policy := range policies {
+			ruled[set] = ruled[set] || len(sets) > 0 && resolvesMembers(policy, sets)
+		}
+	}
+	for name, pod := range f.pods {
+		if slices.ContainsFunc(pod.PolicySets, func(set string) bool { return ruled[set] }) {
+			pods[name] = true
+		}
+	}
+	batch.FirewallPods, batch.FirewallSets = slices.Sorted(maps.Keys(pods)), slices.Sorted(maps.Keys(sets))
+}
+
+func inSet(key, folder string) (set, name string, ok bool) {
+	if rest, ok := strings.CutPrefix(key, folder); ok {
+		return strings.Cut(rest, "/")
+	}
+	return "", "", false
+}
+
+// replace deletes for nil, and reports whether anything changed.
+func replace[M proto.Message](all map[string]map[string]M, set, name string, message M) bool {
+	old := all[set][name]
+	if message.ProtoReflect().IsValid() {
+		setNested(all, set, name, message)
+	} else {
+		deleteNested(all, set, name)
+	}
+	return !proto.Equal(old, message)
+}
+
+func (f *Firewall) count(set string, member *ksrv1.FirewallEntry_Member, step int) {
+	for _, addr := range Addrs(member.GetIps()) {
+		if f.addresses[set] == nil {
+			f.addresses[set] = map[netip.Addr]int{}
+		}
+		if f.addresses[set][addr] += step; f.addresses[set][addr] == 0 {
+			delete(f.addresses[set], addr)
+		}
+	}
+	if len(f.addresses[set]) == 0 {
+		delete(f.addresses, set)
+	}
+}
+
+func (f *Firewall) decode(key string, value []byte) (*ksrv1.FirewallEntry, error) {
+	entry := &ksrv1.FirewallEntry{}
+	if err := decode(value, entry); err != nil {
+		return nil, err
+	}
+	if entry.GetPod() != nil && key == f.nodePrefix+entry.GetPod().Name ||
+		entry.GetPolicy() != nil && strings.HasPrefix(key, f.prefix+policySets) ||
+		entry.GetMember() != nil && strings.HasPrefix(key, f.prefix+peerSets) {
+		return entry, nil
+	}
+	return nil, errors.New("it is not the entry that its key names")
+}
+
+// namedSets gives the sets of policies that a pod names, or the sets of peers that a policy does. The follower
+// calls it, so it uses only what never changes.
+func (f *Firewall) namedSets(key string, value []byte) (prefixes []string) {
+	if strings.HasPrefix(key, f.prefix+peerSets) {
+		return nil
+	}
+	add := func(folder, set string) {
+		if set != "" && !strings.Contains(set, "/") {
+			prefixes = append(prefixes, f.prefix+folder+set+"/")
+		}
+	}
+	// The view reports an error.
+	entry, _ := f.decode(key, value)
+	for _, set := range entry.GetPod().GetPolicySets() {
+		add(policySets, set)
+	}
+	for _, rule := range slices.Concat(entry.GetPolicy().GetIngress(), entry.GetPolicy().GetEgress()) {
+		for _, peer := range rule.Peers {
+			add(peerSets, peer.Set)
+		}
+	}
+	return prefixes
+}

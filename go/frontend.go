@@ -1,0 +1,235 @@
+package ksr
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"example.com/ksr/ksrv1"
+)
+
+// A Frontend is one address and port that a service is reached on, and where one node sends its traffic.
+type Frontend struct {
+	// Service is "namespace/name".
+	Service, PortName string
+	Kind              FrontendKind
+	// Addr is, for a node port, the unspecified address of its family.
+	Addr     netip.AddrPort
+	Protocol ksrv1.Protocol
+	// Backends are in order. For all but a cluster IP, they are for traffic from outside the cluster.
+	Backends []netip.AddrPort
+	// InternalBackends are for traffic from pods and from the node, which the external policy does not confine.
+	InternalBackends []netip.AddrPort
+	// Local says that the traffic policy is Local, so Backends are on this node.
+	Local bool
+	// Affinity is for how long a client keeps its back end, or 0.
+	Affinity time.Duration
+	// SourceRanges are the clients that a load balancer's address admits. With none, it admits all.
+	SourceRanges []netip.Prefix
+	// HealthCheckPort is where a load balancer asks whether this node has endpoints, or 0. LocalEndpoints then
+	// counts the service's ready addresses of this family on this node.
+	HealthCheckPort uint16
+	LocalEndpoints  int
+}
+
+// A FrontendKind is a way to reach a service.
+type FrontendKind string
+
+// The kinds of front end.
+const (
+	ClusterIP    FrontendKind = "ClusterIP"
+	NodePort     FrontendKind = "NodePort"
+	ExternalIP   FrontendKind = "ExternalIP"
+	LoadBalancer FrontendKind = "LoadBalancer"
+)
+
+// String gives a text such as "10.96.0.7:80/TCP".
+func (f *Frontend) String() string {
+	return fmt.Sprintf("%v/%s", f.Addr, strings.TrimPrefix(f.Protocol.String(), "PROTOCOL_"))
+}
+
+type identity struct {
+	addr     netip.AddrPort
+	protocol ksrv1.Protocol
+}
+
+func (f *Frontend) identity() identity { return identity{f.Addr, f.Protocol} }
+
+// A place is the node that kube-proxy's rules are applied for.
+type place struct{ node, zone string }
+
+type (
+	endpoint  = ksrv1.EndpointSlice_Endpoint
+	endpoints = map[netip.AddrPort]*endpoint
+)
+
+func (p place) frontends(name string, service *ksrv1.Service, all []*ksrv1.EndpointSlice) (frontends []*Frontend) {
+	if service == nil || isHidden(service.Metadata) || service.Type == ksrv1.Service_TYPE_EXTERNAL_NAME {
+		return nil
+	}
+	seen := map[identity]bool{}
+	for _, clusterIP := range Addrs(service.ClusterIps) {
+		family := ksrv1.EndpointSlice_ADDRESS_TYPE_IPV6
+		if clusterIP.Is4() {
+			family = ksrv1.EndpointSlice_ADDRESS_TYPE_IPV4
+		}
+		visible := slices.DeleteFunc(slices.Clone(all), func(slice *ksrv1.EndpointSlice) bool {
+			return slice.AddressType != family || isHidden(slice.Metadata)
+		})
+		common := Frontend{Service: name}
+		if service.SessionAffinity == ksrv1.Service_SESSION_AFFINITY_CLIENT_IP {
+			common.Affinity = time.Duration(service.SessionAffinitySeconds) * time.Second
+		}
+		isLocal := service.ExternalTrafficPolicy == ksrv1.Service_TRAFFIC_POLICY_LOCAL
+		if service.Type == ksrv1.Service_TYPE_LOAD_BALANCER && isLocal && isPort(service.HealthCheckNodePort) {
+			common.HealthCheckPort, common.LocalEndpoints = uint16(service.HealthCheckNodePort), p.countLocal(visible)
+		}
+		for _, port := range service.Ports {
+			found := p.endpoints(visible, port.Name, port.Protocol)
+			anywhere, local := p.clusterWide(found), p.onNode(found)
+			for _, way := range entrances(service, port, clusterIP) {
+				f := common
+				f.PortName, f.Protocol, f.Kind, f.Addr, f.Local = port.Name, port.Protocol, way.kind, way.addr, isLocal
+				if f.Kind == ClusterIP {
+					f.Local = service.InternalTrafficPolicy == ksrv1.Service_TRAFFIC_POLICY_LOCAL
+				} else if f.Kind == LoadBalancer {
+					f.SourceRanges = sourceRanges(service, clusterIP)
+				}
+				if f.Backends, f.InternalBackends = anywhere, anywhere; f.Local {
+					f.Backends = local
+				}
+				if f.Kind == ClusterIP {
+					f.InternalBackends = f.Backends
+				}
+				if knownProtocol(f.Protocol) && !seen[f.identity()] {
+					seen[f.identity()], frontends = true, append(frontends, &f)
+				}
+			}
+		}
+	}
+	return frontends
+}
+
+// isHidden reports whether kube-proxy does not see a service or a slice.
+func isHidden(metadata *ksrv1.Metadata) bool {
+	_, hasOtherProxy := metadata.GetLabels()["service.kubernetes.io/service-proxy-name"]
+	_, isHeadless := metadata.GetLabels()["service.kubernetes.io/headless"]
+	return hasOtherProxy || isHeadless
+}
+
+func isPort(number uint32) bool { return 0 < number && number <= 65535 }
+
+type entrance struct {
+	kind FrontendKind
+	addr netip.AddrPort
+}
+
+// entrances gives the ways to one port in one family. Where an address has two roles the first counts, so that
+// a load balancer's source ranges hold.
+func entrances(service *ksrv1.Service, port *ksrv1.Service_Port, clusterIP netip.Addr) (all []entrance) {
+	add := func(kind FrontendKind, number uint32, addrs ...netip.Addr) {
+		for _, addr := range addrs {
+			if addr.Is4() == clusterIP.Is4() && isPort(number) {
+				all = append(all, entrance{kind, netip.AddrPortFrom(addr, uint16(number))})
+			}
+		}
+	}
+	add(ClusterIP, port.Port, clusterIP)
+	add(NodePort, port.NodePort, netip.IPv4Unspecified(), netip.IPv6Unspecified())
+	for _, ingress := range service.LoadBalancerIngress {
+		if ingress.IpMode == ksrv1.Service_Ingress_IP_MODE_VIP {
+			add(LoadBalancer, port.Port, Addrs([]string{ingress.Ip})...)
+		}
+	}
+	add(ExternalIP, port.Port, Addrs(service.ExternalIps)...)
+	return all
+}
+
+func (p place) endpoints(all []*ksrv1.EndpointSlice, portName string, protocol ksrv1.Protocol) endpoints {
+	found := endpoints{}
+	for _, slice := range all {
+		for _, port := range slice.Ports {
+			if port.Name != portName || port.Protocol != protocol || !isPort(port.GetPort()) {
+				continue
+			}
+			for _, each := range slice.Endpoints {
+				for _, addr := range Addrs(each.Addresses[:min(1, len(each.Addresses))]) {
+					// Of two entries for one address, a local one counts, and else the first.
+					if key := netip.AddrPortFrom(addr, uint16(port.GetPort())); found[key] == nil || each.Node == p.node {
+						found[key] = each
+					}
+				}
+			}
+		}
+	}
+	return found
+}
+
+func (p place) clusterWide(found endpoints) []netip.AddrPort {
+	// Hints count only if every ready endpoint has them.
+	hinted := func(hints func(*endpoint) []string, name string) func(*endpoint) bool {
+		for _, each := range found {
+			if each.Ready && len(hints(each)) == 0 {
+				return func(*endpoint) bool { return false }
+			}
+		}
+		return func(each *endpoint) bool { return each.Ready && slices.Contains(hints(each), name) }
+	}
+	forNode, forZone := hinted((*endpoint).GetForNodes, p.node), hinted((*endpoint).GetForZones, p.zone)
+	return firstChoice(found, forNode, forZone, (*endpoint).GetReady, isDraining)
+}
+
+func (p place) onNode(found endpoints) []netip.AddrPort {
+	return firstChoice(found, p.isReadyHere, func(each *endpoint) bool { return each.Node == p.node && isDraining(each) })
+}
+
+func (p place) isReadyHere(each *endpoint) bool { return each.Node == p.node && each.Ready }
+
+func isDraining(each *endpoint) bool { return each.Serving && each.Terminating }
+
+// firstChoice gives the endpoints of the first choice that has any.
+func firstChoice(found endpoints, choices ...func(*endpoint) bool) (chosen []netip.AddrPort) {
+	for i := 0; i < len(choices) && len(chosen) == 0; i++ {
+		for addr, each := range found {
+			if choices[i](each) {
+				chosen = append(chosen, addr)
+			}
+		}
+	}
+	slices.SortFunc(chosen, netip.AddrPort.Compare)
+	return chosen
+}
+
+// countLocal also looks at ports that the service lacks, as kube-proxy does.
+func (p place) countLocal(all []*ksrv1.EndpointSlice) int {
+	type served struct {
+		name     string
+		protocol ksrv1.Protocol
+	}
+	ports, ready := map[served]bool{}, map[netip.Addr]bool{}
+	for _, slice := range all {
+		for _, port := range slice.Ports {
+			ports[served{port.Name, port.Protocol}] = true
+		}
+	}
+	for port := range ports {
+		for _, backend := range firstChoice(p.endpoints(all, port.name, port.protocol), p.isReadyHere) {
+			ready[backend.Addr()] = true
+		}
+	}
+	return len(ready)
+}
+
+func sourceRanges(service *ksrv1.Service, clusterIP netip.Addr) (ranges []netip.Prefix) {
+	for _, text := range service.LoadBalancerSourceRanges {
+		if prefix, err := netip.ParsePrefix(strings.TrimSpace(text)); err == nil && prefix.Addr().Is4() == clusterIP.Is4() {
+			if prefix.Bits() == 0 {
+				return nil
+			}
+			ranges = append(ranges, prefix)
+		}
+	}
+	return ranges
+}

@@ -1,0 +1,54 @@
+package ksr
+
+import (
+	"errors"
+	"fmt"
+	"time"
+)
+
+// The reasons why a view may be out of date. Test for them with [errors.Is].
+var (
+	// ErrDisconnected means that etcd is out of reach, silent, or refuses. It comes with etcd's own error.
+	ErrDisconnected = errors.New("not following etcd")
+	// ErrIncomplete means that the store is being filled or mended, or that nothing reflects a kind.
+	// Deletes are held back meanwhile.
+	ErrIncomplete = errors.New("the store is not complete")
+	// ErrNoReflector means that the store was complete, and that nothing is keeping it current.
+	ErrNoReflector = errors.New("no reflector is following the cluster")
+	// ErrBehind means that a change has waited for more than a second.
+	ErrBehind = errors.New("behind the cluster")
+	// ErrUnknownCluster means that etcd has nothing of this cluster. Its text names those that it has.
+	ErrUnknownCluster = errors.New("etcd has no such cluster")
+)
+
+// A StaleError says why a view is not current, and since when.
+type StaleError struct {
+	Err error
+	// Prefix names the keys that the reason is about. It is empty if it is about all.
+	Prefix string
+	Since  time.Time
+}
+
+func (e *StaleError) Error() string {
+	if e.Prefix == "" {
+		return e.Err.Error()
+	}
+	return fmt.Sprintf("%v, for %s", e.Err, e.Prefix)
+}
+
+func (e *StaleError) Unwrap() error { return e.Err }
+
+// A DecodeError reports a value that could not be decoded.
+type DecodeError struct {
+	// Key is the whole key in etcd.
+	Key string
+	Err error
+}
+
+func (e *DecodeError) Error() string { return fmt.Sprintf("cannot decode %q: %v", e.Key, e.Err) }
+
+func (e *DecodeError) Unwrap() error { return e.Err }
+
+func sameReason(a, b *StaleError) bool {
+	return a == b || a != nil && b != nil && a.Error() == b.Error()
+}

@@ -1,0 +1,56 @@
+package ksr
+
+import "slices"
+
+type anyTable interface{ apply([]edit, *Batch) }
+
+// A table holds the decoded values of one type.
+type table[T any] struct {
+	ranges []keyRange
+	// base is the part of a key that is not the value's name.
+	base   string
+	decode func(name string, value []byte) (T, error)
+	equal  func(a, b T) bool
+	values map[string]T
+}
+
+func (t *table[T]) apply(edits []edit, batch *Batch) {
+	var changes []Change[T]
+	for _, e := range edits {
+		if !slices.ContainsFunc(t.ranges, func(r keyRange) bool { return r.contains(e.key) }) {
+			continue
+		}
+		name := e.key[len(t.base):]
+		old, existed := t.values[name]
+		if e.deleted {
+			if existed {
+				delete(t.values, name)
+				changes = append(changes, Change[T]{Key: name, Old: old})
+			}
+			continue
+		}
+		value, err := t.decode(name, e.value)
+		if err != nil {
+			batch.Undecodable = append(batch.Undecodable, &DecodeError{e.key, err})
+			continue
+		}
+		// A repair or a change of encoding rewrites a value and changes no object.
+		if !existed || !t.equal(old, value) {
+			t.values[name] = value
+			changes = append(changes, Change[T]{name, old, value})
+		}
+	}
+	if changes != nil {
+		batch.changes = append(batch.changes, changes)
+	}
+}
+
+// find gives the item of type T, or else T's zero value.
+func find[T, E any](items []E) (found T) {
+	for _, item := range items {
+		if found, ok := any(item).(T); ok {
+			return found
+		}
+	}
+	return found
+}

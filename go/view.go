@@ -1,0 +1,171 @@
+package ksr
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+	"log/slog"
+	"maps"
+	"strings"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+// A View is a state that follows etcd. The state changes only in [View.Next], so one goroutine can use it
+// without locks. Do not change the objects that it gives.
+type View struct {
+	settings
+	scopes   []scope
+	tables   []anyTable
+	firewall *Firewall
+	mailbox  *mailbox
+	ctx      context.Context
+	revision int64
+	stale    *StaleError
+}
+
+// A Batch is all that changed between one state of a view and the next. See [Changes].
+type Batch struct {
+	// First says that the view has just got its first state, in which every object is new.
+	First bool
+	// Stale is a [*StaleError] if the view is not current after this batch.
+	Stale error
+	// Undecodable lists values that could not be decoded. Such an object stays as it was, but in the
+	// firewall it closes what it is about.
+	Undecodable []*DecodeError
+	// FirewallPods have come or gone, or their rules may have changed. FirewallSets have other members.
+	FirewallPods, FirewallSets []string
+	changes                    []any
+}
+
+// A Change is one thing that was added, changed or removed. Old is nil for the first, and New for the last.
+type Change[T any] struct {
+	// Key is "namespace/name", or "name". Under a custom prefix, it is the whole key.
+	Key      string
+	Old, New T
+}
+
+// Follow starts a view, which follows etcd until ctx ends. An error means an option that cannot work;
+// trouble with etcd comes as [Batch.Stale].
+//
+// Give the client a DialKeepAliveTime, or it cannot replace a connection that has gone silent.
+func Follow(ctx context.Context, etcd *clientv3.Client, options ...Option) (*View, error) {
+	v, err := newView(ctx, options)
+	if err != nil {
+		return nil, fmt.Errorf("ksr: %w", err)
+	}
+	go newFollower(etcd, v.settings, v.scopes, v.mailbox).run(ctx)
+	return v, nil
+}
+
+func newView(ctx context.Context, options []Option) (*View, error) {
+	v := &View{settings: settings{"/ksr", "default", slog.Default()}, mailbox: newMailbox(), ctx: ctx}
+	for _, option := range options {
+		if option.set != nil {
+			option.set(&v.settings)
+		}
+	}
+	err := checkName("cluster", v.cluster)
+	if !strings.HasPrefix(v.root, "/") {
+		err = fmt.Errorf(`the root %q must be a path, such as "/ksr"`, v.root)
+	}
+	for _, option := range options {
+		if option.hold != nil {
+			err = errors.Join(err, option.hold(v))
+		}
+	}
+	if err == nil && len(v.scopes) == 0 {
+		err = errors.New("the view is empty; name a kind, such as with All")
+	}
+	return v, err
+}
+
+// Next waits for a change and applies it to the state. A caller that is slow gets a larger batch. It fails
+// only when ctx or the view's own context has ended.
+func (v *View) Next(ctx context.Context) (*Batch, error) {
+	for v.ctx.Err() == nil {
+		select {
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		case <-v.ctx.Done():
+		case <-v.mailbox.ready:
+			if batch := v.apply(v.mailbox.take()); batch != nil {
+				return batch, nil
+			}
+		}
+	}
+	return nil, v.ctx.Err()
+}
+
+// Batches calls [View.Next] until the view's context ends.
+func (v *View) Batches() iter.Seq[*Batch] {
+	return func(yield func(*Batch) bool) {
+		for {
+			if batch, err := v.Next(v.ctx); err != nil || !yield(batch) {
+				return
+			}
+		}
+	}
+}
+
+// HasSynced reports whether there is a state. Until every kind has been complete there is none, which is
+// not the same as an empty one.
+func (v *View) HasSynced() bool { return v.revision > 0 }
+
+// Revision is that of etcd. It falls only when the store is replaced.
+func (v *View) Revision() int64 { return v.revision }
+
+// Stale returns a [*StaleError] if the state is not current.
+func (v *View) Stale() error {
+	if v.stale == nil {
+		return nil
+	}
+	return v.stale
+}
+
+// Firewall is nil unless the view was started with [ForFirewall].
+func (v *View) Firewall() *Firewall { return v.firewall }
+
+// Objects gives the objects of a kind in no order, or with []byte, the custom keys. It panics if the view
+// was not started with that kind, because an empty answer would pass for "there are none".
+func Objects[T any](v *View) iter.Seq2[string, T] { return maps.All(values[T](v)) }
+
+// Get gives one of the [Objects].
+func Get[T any](v *View, key string) (T, bool) {
+	value, ok := values[T](v)[key]
+	return value, ok
+}
+
+// Changes gives what a batch did to one kind, removals first. With []byte, it gives the custom keys.
+func Changes[T any](batch *Batch) []Change[T] { return find[[]Change[T]](batch.changes) }
+
+func values[T any](v *View) map[string]T {
+	t := find[*table[T]](v.tables)
+	if t == nil {
+		panic(fmt.Sprintf("ksr: this view was not started with %T", *new(T)))
+	}
+	return t.values
+}
+
+// apply returns nil if the caller would see no difference.
+func (v *View) apply(u update) *Batch {
+	batch := &Batch{First: v.revision == 0 && u.revision > 0}
+	for _, t := range v.tables {
+		t.apply(u.edits, batch)
+	}
+	if v.firewall != nil {
+		v.firewall.apply(u.edits, batch)
+	}
+	for _, err := range batch.Undecodable {
+		v.log.Warn("ksr: a value cannot be decoded", "key", err.Key, "err", err.Err)
+	}
+	asBefore := sameReason(v.stale, u.stale)
+	v.revision, v.stale = u.revision, u.stale
+	batch.Stale = v.Stale()
+	news := len(batch.changes) + len(batch.Undecodable) + len(batch.FirewallPods) + len(batch.FirewallSets)
+	if asBefore && news == 0 && !batch.First {
+		return nil
+	}
+	return batch
+}

@@ -1,0 +1,37 @@
+//! The cases that both clients' tests read. `tests/data/clients/README.md` describes them.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::Value;
+
+use crate::{V1, repository};
+
+pub fn read(file: &str) -> Vec<Value> {
+    let text = std::fs::read(repository().join("tests/data/clients").join(file)).unwrap();
+    let cases: Vec<Value> = serde_json::from_slice(&text).unwrap();
+    assert!(!cases.is_empty());
+    cases
+}
+
+/// Empty for a list that is left out.
+pub fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
+}
+
+pub fn sorted_texts(list: &Value) -> Vec<String> {
+    let mut texts: Vec<_> = items(list).iter().map(|text| text.as_str().unwrap().to_owned()).collect();
+    texts.sort();
+    texts
+}
+
+/// A step's whole keys, with `None` for a delete.
+pub fn writes(step: &Value) -> Vec<(String, Option<Vec<u8>>)> {
+    let bytes = |value: &Value| match value {
+        Value::Null => None,
+        Value::String(text) => Some(text.clone().into_bytes()),
+        _ => Some(match value["base64"].as_str() {
+            Some(encoded) => BASE64_STANDARD.decode(encoded).unwrap(),
+            None => value.to_string().into_bytes(),
+        }),
+    };
+    step["write"].as_object().unwrap().iter().map(|(key, value)| (format!("{V1}{key}"), bytes(value))).collect()
+}

@@ -1,0 +1,74 @@
+//! The cases for back ends and the firewall, which the Go client's tests read too.
+
+use harness::cases::{self, items, sorted_texts};
+use serde_json::Value;
+
+use super::follower::Update;
+use super::{Backends, Batch, Change, Client, Direction, Frontend, State};
+use crate::messages::v1::Protocol;
+
+/// `None` if an agent would see no difference.
+fn apply(state: &mut State, step: &Value) -> Option<Batch> {
+    let mut update = Update { delta: Default::default(), revision: Some(1), staleness: None };
+    for (key, value) in cases::writes(step) {
+        match value {
+            Some(value) => update.delta.put(key.into(), value, 1, false),
+            None => update.delta.delete(key.into()),
+        }
+    }
+    state.apply(update)
+}
+
+fn client() -> Client {
+    Client::new(["never-dialled.invalid"]).unwrap()
+}
+
+fn describe(change: &Change<Frontend>) -> String {
+    let Some(new) = &change.new else { return format!("remove {} {}", change.key, change.old.as_ref().unwrap()) };
+    let kind = format!("{:?}", new.kind).replace("Ip", "IP");
+    let mut parts = vec![format!("{} {kind} {new} {:?}", change.key, new.backends)];
+    parts.extend((new.internal_backends != new.backends).then(|| format!("internal {:?}", new.internal_backends)));
+    parts.extend(new.is_local.then(|| "local".to_owned()));
+    parts.extend(new.affinity.map(|time| format!("affinity {}", time.as_secs())));
+    parts.extend((!new.source_ranges.is_empty()).then(|| format!("from {:?}", new.source_ranges)));
+    parts.extend(new.health_check.map(|check| format!("health {}:{}", check.port, check.local_endpoints)));
+    parts.join(" ").replace(',', "")
+}
+
+#[test]
+fn the_cases_for_back_ends_hold() {
+    for case in cases::read("backends.json") {
+        let (mut state, mut backends) = (client().view().backends("here").state, Backends::new("here"));
+        for (number, step) in items(&case["steps"]).iter().enumerate() {
+            let changes = apply(&mut state, step).map(|batch| backends.apply(&batch));
+            let mut changes: Vec<_> = changes.iter().flatten().map(describe).collect();
+            changes.sort();
+            assert_eq!(changes, sorted_texts(&step["changes"]), "{}, step {number}", case["name"]);
+        }
+    }
+}
+
+#[test]
+fn the_cases_for_the_firewall_hold() {
+    for case in cases::read("firewall.json") {
+        let mut state = client().view().firewall("n1").state;
+        for (number, step) in items(&case["steps"]).iter().enumerate() {
+            let (what, batch) = (format!("{}, step {number}", case["name"]), apply(&mut state, step).unwrap());
+            let (changes, firewall) = (batch.firewall_changes().unwrap(), state.firewall());
+            assert!(changes.pods.iter().eq(&sorted_texts(&step["pods"])), "{what}: {changes:?}");
+            assert!(changes.sets.iter().eq(&sorted_texts(&step["sets"])), "{what}: {changes:?}");
+            assert_eq!(batch.undecodable().len() as u64, step["undecodable"].as_u64().unwrap_or(0), "{what}");
+            for (address, owner) in step["owners"].as_object().into_iter().flatten() {
+                assert_eq!(firewall.pod_at(address.parse().unwrap()).map_or("", |pod| &pod.name), owner, "{what}");
+            }
+            for probe in items(&step["probes"]) {
+                let [pod, direction, peer, protocol] = [0, 1, 2, 3].map(|index| probe[index].as_str().unwrap());
+                let direction = if direction == "ingress" { Direction::Ingress } else { Direction::Egress };
+                let protocol = Protocol::from_str_name(&format!("PROTOCOL_{protocol}")).unwrap();
+                let allows =
+                    firewall.allows(pod, direction, peer.parse().unwrap(), protocol, probe[4].as_u64().unwrap() as u16);
+                assert_eq!(allows, probe[5], "{what}: {probe}");
+            }
+        }
+    }
+}

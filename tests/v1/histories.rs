@@ -1,0 +1,118 @@
+//! The follower's histories on a real etcd. The Go client's tests read them too.
+
+use std::collections::BTreeMap;
+
+use futures_util::{StreamExt, stream};
+use harness::cases::{self, items, sorted_texts};
+use harness::etcd_client::{PutOptions, Txn, TxnOp};
+use harness::{Etcd, GrpcProxy, Relay, Store, V1};
+use ksr::client::{Client, Direction, Stale, State, View};
+use ksr::v1::{Pod, Protocol};
+use serde_json::{Value, json};
+
+const BALLAST: usize = 100_000;
+
+/// One transaction. The large pod comes with every `complete`.
+async fn write(store: &Store, step: &Value) {
+    let (mut operations, large) = (Vec::new(), format!("{V1}pods/large/pod"));
+    for (key, value) in cases::writes(step) {
+        let (name, mut options) = (key.rsplit('/').next().unwrap(), None);
+        let Some(mut value) = value else {
+            operations.push(TxnOp::delete(key, None));
+            continue;
+        };
+        if name == "live" || key.contains("/behind/") {
+            options = Some(PutOptions::new().with_lease(store.0.lease_client().grant(600, None).await.unwrap().id()));
+        } else if name == "complete" && store.get(&large).await.is_none() {
+            let pod = json!({"metadata": {"name": "pod"}, "hostname": "x".repeat(BALLAST)});
+            operations.push(TxnOp::put(&*large, pod.to_string(), None));
+        } else if let Some(node) = step["write"][&key[V1.len()..]].as_str() {
+            value = json!({"metadata": {"name": name}, "node": node}).to_string().into();
+        }
+        operations.push(TxnOp::put(key, value, options));
+    }
+    store.0.kv_client().txn(Txn::new().and_then(operations)).await.unwrap();
+}
+
+fn objects(state: Option<&State>, is_firewall: bool) -> BTreeMap<String, String> {
+    let Some(state) = state else { return BTreeMap::new() };
+    let short = |name: &str| Some(name.strip_prefix("shop/")?.to_owned());
+    if !is_firewall {
+        return state.objects::<Pod>().iter().filter_map(|(key, pod)| Some((short(key)?, pod.node.clone()))).collect();
+    }
+    let admitted = |pod: &str| {
+        let allows =
+            |last: &u8| state.firewall().allows(pod, Direction::Ingress, [10, 0, 0, *last].into(), Protocol::Tcp, 1);
+        (0..5).filter(allows).map(|last| format!("10.0.0.{last}")).collect::<Vec<_>>().join(",")
+    };
+    state.firewall().pods().filter_map(|pod| Some((short(&pod.name)?, admitted(&pod.name)))).collect()
+}
+
+async fn expect(view: &mut View, step: &Value, is_firewall: bool, what: &str) {
+    let (mut before, mut removed) = (objects(view.state(), is_firewall), Vec::new());
+    loop {
+        let batch = tokio::time::timeout(std::time::Duration::from_secs(90), view.next()).await;
+        let batch = batch.unwrap_or_else(|_| panic!("{what}: gave up waiting for {step}, at {before:?}"));
+        let now = objects(view.state(), is_firewall);
+        removed.extend(before.into_keys().filter(|name| !now.contains_key(name)));
+        assert!(now.values().all(|value| !sorted_texts(&step["never"]).contains(value)), "{what}: {now:?}");
+        let reason = match batch.staleness().map(|staleness| &staleness.reason) {
+            None => "",
+            Some(Stale::Disconnected(_)) => "disconnected",
+            Some(Stale::NoReflector) => "no reflector",
+            Some(Stale::Behind) => "behind",
+            Some(_) => "incomplete",
+        };
+        if step["stale"] == reason && step.get("objects").is_none_or(|expected| *expected == json!(now)) {
+            removed.sort();
+            return assert_eq!(removed, sorted_texts(&step["removed"]), "{what}: {step}");
+        }
+        before = now;
+    }
+}
+
+async fn run(history: Value, is_behind_proxy: bool) {
+    let mut etcd = Etcd::started(&["--heartbeat-interval=20", "--election-timeout=200"]).await;
+    let proxy = if is_behind_proxy { Some(GrpcProxy::to(&etcd).await) } else { None };
+    let relay = Relay::to(proxy.as_ref().map_or(etcd.port, |proxy| proxy.port)).await;
+    let (view, is_firewall) = (Client::new([relay.endpoint()]).unwrap().view(), history["firewall"] == true);
+    let mut view = if is_firewall { view.firewall("n1") } else { view.all::<Pod>() }.start().unwrap();
+    let (what, mut backup) = (history["name"].to_string(), None);
+    for step in items(&history["steps"]) {
+        let store = etcd.store().await;
+        match step["do"].as_str() {
+            None if step["write"].is_object() => write(&store, step).await,
+            None => expect(&mut view, step, is_firewall, &what).await,
+            Some("cut") => relay.cut(),
+            Some("mend") => relay.mend(),
+            Some("compact") => _ = store.0.kv_client().compact(store.revision().await, None).await.unwrap(),
+            Some("back up") => backup = Some(etcd.back_up()),
+            Some("delete all") => store.delete_prefix("/ksr/").await,
+            Some("pad") => stream::iter(0..50).for_each(|_| store.put("/other", "")).await,
+            Some("wipe") => {
+                etcd.wipe();
+                etcd.start().await;
+            }
+            Some("restore") => {
+                etcd.restore(backup.as_ref().unwrap());
+                etcd.start().await;
+            }
+            Some(other) => panic!("there is no step {other:?}"),
+        }
+    }
+    assert!(history["reads_once"] != true || relay.reply_bytes() / BALLAST == 1, "{what}: it read again");
+}
+
+async fn run_all(is_behind_proxy: bool) {
+    stream::iter(cases::read("histories.json")).for_each_concurrent(4, |history| run(history, is_behind_proxy)).await;
+}
+
+#[tokio::test]
+async fn every_history_holds_directly() {
+    run_all(false).await;
+}
+
+#[tokio::test]
+async fn every_history_holds_behind_the_grpc_proxy() {
+    run_all(true).await;
+}
