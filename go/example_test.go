@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log"
-	"net/netip"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
@@ -13,11 +12,13 @@ import (
 	"example.com/ksr/ksrv1"
 )
 
-// The caller makes the client, with its own TLS and login.
-var etcd *clientv3.Client
+// connect stands for clientv3.New, with your own endpoints, TLS and login.
+func connect() *clientv3.Client { return ksr.SampleStore }
 
 func ExampleFollow() {
-	view, err := ksr.Follow(context.Background(), etcd, ksr.All[*ksrv1.Service](), ksr.InNamespace[*ksrv1.Pod]("shop"))
+	ctx, stop := context.WithCancel(context.Background())
+	defer stop()
+	view, err := ksr.Follow(ctx, connect(), ksr.All[*ksrv1.Service](), ksr.InNamespace[*ksrv1.Pod]("shop"))
 	if err != nil {
 		log.Fatal(err)
 	}
@@ -28,11 +29,19 @@ func ExampleFollow() {
 		for _, change := range ksr.Changes[*ksrv1.Pod](batch) {
 			fmt.Println(change.Key, "is at", ksr.Addrs(change.New.GetIps()))
 		}
+		if batch.First {
+			break // An agent would go on.
+		}
 	}
+	// Output:
+	// ksr is down, so these objects are getting older
+	// shop/web-0 is at [10.1.1.5]
 }
 
 func ExampleBackends() {
-	view, err := ksr.Follow(context.Background(), etcd, ksr.ForBackends("node-1"))
+	ctx, stop := context.WithCancel(context.Background())
+	defer stop()
+	view, err := ksr.Follow(ctx, connect(), ksr.ForBackends("node-1"))
 	if err != nil {
 		log.Fatal(err)
 	}
@@ -45,21 +54,31 @@ func ExampleBackends() {
 				fmt.Println("remove", change.Old)
 			}
 		}
+		if batch.First {
+			break // An agent would go on.
+		}
 	}
+	// Output: send 10.96.0.7:80/TCP to [10.1.1.5:8080]
 }
 
 func ExampleFirewall() {
-	view, err := ksr.Follow(context.Background(), etcd, ksr.ForFirewall("node-1"))
+	ctx, stop := context.WithCancel(context.Background())
+	defer stop()
+	view, err := ksr.Follow(ctx, connect(), ksr.ForFirewall("node-1"))
 	if err != nil {
 		log.Fatal(err)
 	}
-	for batch := range view.Batches() {
-		for _, pod := range batch.FirewallPods {
-			fmt.Println(pod, view.Firewall().Rules(pod, ksr.Ingress))
+	for !view.HasState() {
+		if _, err := view.Next(ctx); err != nil {
+			log.Fatal(err)
 		}
-		from := netip.MustParseAddr("10.1.1.5")
-		fmt.Println(view.Firewall().Allows("shop/db-0", ksr.Ingress, from, ksrv1.Protocol_PROTOCOL_TCP, 5432))
 	}
+	for _, from := range ksr.Addrs([]string{"10.1.1.5", "10.1.1.9"}) {
+		fmt.Println(from, view.Firewall().Allows("shop/db-0", ksr.Ingress, from, ksrv1.Protocol_PROTOCOL_TCP, 5432))
+	}
+	// Output:
+	// 10.1.1.5 true
+	// 10.1.1.9 false
 }
 
 func ExampleMatches() {

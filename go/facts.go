@@ -10,6 +10,8 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 )
 
 // A fact is a question about etcd's past that reads no object, and the answer of the store that was followed.
@@ -68,6 +70,19 @@ func sameContents(a, b contents) bool {
 	})
 }
 
+// askAll tries a few members. clientv3 does that for a read, but not for a transaction.
+func askAll(ctx context.Context, etcd clientv3.KV, questions []clientv3.Op) (reply *clientv3.TxnResponse, err error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	for range 5 {
+		reply, err = etcd.Txn(ctx).Then(questions...).Commit()
+		if !errors.Is(err, rpctypes.ErrNoLeader) && status.Code(err) != codes.Unavailable {
+			break
+		}
+	}
+	return reply, err
+}
+
 // check reports whether all the facts hold, and gives the store's revision if there were any.
 func check(ctx context.Context, etcd clientv3.KV, facts []fact) (hold bool, revision int64, err error) {
 	// etcd's default limit on a transaction.
@@ -76,9 +91,7 @@ func check(ctx context.Context, etcd clientv3.KV, facts []fact) (hold bool, revi
 		for _, each := range facts[:min(atOnce, len(facts))] {
 			questions = append(questions, each.question)
 		}
-		patience, cancel := context.WithTimeout(ctx, requestTimeout)
-		reply, err := etcd.Txn(patience).Then(questions...).Commit()
-		cancel()
+		reply, err := askAll(ctx, etcd, questions)
 		if errors.Is(err, rpctypes.ErrTooManyOps) && len(questions) > 1 {
 			atOnce = len(questions) / 2
 			continue

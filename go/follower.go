@@ -9,8 +9,12 @@ import (
 	"slices"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/connectivity"
+	"google.golang.org/grpc/status"
 )
 
 // errRestart asks for new watchers, and says nothing against the state.
@@ -65,9 +69,12 @@ func (f *follower) run(ctx context.Context) {
 	for failures := 0; ; {
 		began := time.Now()
 		var err error
-		if f.reload != none {
+		if f.reload != none || failures > 0 {
+			err = f.checkRole(ctx)
+		}
+		if err == nil && f.reload != none {
 			err = f.load(ctx)
-		} else {
+		} else if err == nil {
 			err = f.follow(ctx)
 		}
 		if time.Since(began) > probeEvery {
@@ -83,17 +90,40 @@ func (f *follower) run(ctx context.Context) {
 			f.startOver(lostPlace)
 		default:
 			f.distrustMarkers()
-			f.tellDoubt(&StaleError{Err: fmt.Errorf("%w: %w", ErrDisconnected, err)})
+			f.tellDoubt(&StaleError{Err: fmt.Errorf("%w: %w", ErrDisconnected, f.explain(ctx, err))})
 			longest := 2 * time.Second
 			if errors.Is(err, rpctypes.ErrPermissionDenied) {
 				longest = 20 * time.Second
 			}
 			sleep(ctx, rand.N(min(100*time.Millisecond<<min(failures, 10), longest)))
 			failures++
-			// gRPC's own waits between attempts grow to two minutes.
-			f.etcd.ActiveConnection().ResetConnectBackoff()
 		}
 	}
+}
+
+// explain adds what an error leaves out.
+func (f *follower) explain(ctx context.Context, err error) error {
+	if errors.Is(err, rpctypes.ErrPermissionDenied) {
+		var needed []string
+		for _, s := range f.scopes {
+			if needed = append(needed, s.keys.start); s.links != nil {
+				needed = append(needed, f.home(f.cluster)+"firewall/sets/")
+			}
+		}
+		for _, w := range f.writers {
+			needed = append(needed, w.status.start)
+		}
+		return fmt.Errorf("%w; the user's role must be able to read %q", err, needed)
+	}
+	if conn := f.etcd.ActiveConnection(); conn.GetState() == connectivity.TransientFailure {
+		// clientv3's calls wait for a connection, and then say only that their time is up.
+		ctx, cancel := context.WithTimeout(ctx, askAgainAfter)
+		defer cancel()
+		if _, cause := pb.NewMaintenanceClient(conn).Status(ctx, &pb.StatusRequest{}); status.Code(cause) == codes.Unavailable {
+			return cause
+		}
+	}
+	return err
 }
 
 func sleep(ctx context.Context, duration time.Duration) {

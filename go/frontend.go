@@ -11,6 +11,7 @@ import (
 )
 
 // A Frontend is one address and port that a service is reached on, and where one node sends its traffic.
+// Front ends share their slices, so do not change or sort them.
 type Frontend struct {
 	// Service is "namespace/name".
 	Service, PortName string

@@ -99,16 +99,25 @@ func (f *follower) load(ctx context.Context) error {
 	return f.settle(ctx, nil)
 }
 
-func (f *follower) readMarkers(ctx context.Context) error {
+// checkRole finds out which lag markers the etcd role covers. Roles from before there were any do not.
+func (f *follower) checkRole(ctx context.Context) error {
 	for _, w := range f.writers {
-		// The roles that people made before there was such a marker do not cover it.
 		_, err := get(ctx, f.etcd, w.lag.start)
-		if w.seeLag = err == nil; errors.Is(err, rpctypes.ErrPermissionDenied) {
-			w.lag.replace(contents{}, 0)
-		} else if err != nil {
+		if err != nil && !errors.Is(err, rpctypes.ErrPermissionDenied) {
 			return err
 		}
+		if seeLag := err == nil; seeLag != w.seeLag {
+			w.seeLag, f.checkpoint = seeLag, nil
+			w.lag.replace(contents{}, 0)
+			if seeLag {
+				f.reload = max(f.reload, lostPlace)
+			}
+		}
 	}
+	return nil
+}
+
+func (f *follower) readMarkers(ctx context.Context) error {
 	found, revision, err := read(ctx, f.etcd, f.markers(), 0)
 	if err == nil {
 		f.takeMarkers(found, revision)

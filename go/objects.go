@@ -21,6 +21,12 @@ type Object interface {
 	GetMetadata() *ksrv1.Metadata
 }
 
+// Value is an [Object], or the bytes of a custom key.
+type Value interface {
+	*ksrv1.Namespace | *ksrv1.Node | *ksrv1.ServiceCidr |
+		*ksrv1.Pod | *ksrv1.Service | *ksrv1.EndpointSlice | *ksrv1.Endpoints | *ksrv1.NetworkPolicy | []byte
+}
+
 // Namespaced is a kind whose objects are in namespaces.
 type Namespaced interface {
 	Object

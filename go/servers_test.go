@@ -12,7 +12,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
-	"testing"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -23,9 +22,17 @@ import (
 // scripts/test installs it.
 const etcdProgram = "../.tools/bin/etcd"
 
+// An owner is a test, or for the examples, the whole run.
+type owner interface {
+	Cleanup(func())
+	Context() context.Context
+	TempDir() string
+	Fatal(...any)
+}
+
 // freeAddress gives a port that stays the test's while its server is down. It is below those that the kernel
 // hands out, and other tests see the neighbour that reserves it.
-func freeAddress(t *testing.T) string {
+func freeAddress(t owner) string {
 	for {
 		port := 2 * (6_000 + rand.N(10_000))
 		marker, err := net.Listen("tcp", fmt.Sprintf("127.0.0.1:%d", port+1))
@@ -40,9 +47,11 @@ func freeAddress(t *testing.T) string {
 	}
 }
 
-func startEtcdProgram(t *testing.T, args ...string) *exec.Cmd {
+func startEtcdProgram(t owner, args ...string) *exec.Cmd {
 	command := exec.Command(must(filepath.Abs(etcdProgram)), args...)
 	command.Dir, command.Env = t.TempDir(), []string{}
+	// Also after a panic.
+	command.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	if err := command.Start(); err != nil {
 		t.Fatal(err)
 	}
@@ -55,14 +64,14 @@ func kill(command *exec.Cmd) {
 	_ = command.Wait()
 }
 
-func connect(t *testing.T, address string, options ...grpc.DialOption) *clientv3.Client {
+func connect(t owner, address string, options ...grpc.DialOption) *clientv3.Client {
 	client := must(clientv3.New(clientv3.Config{Endpoints: []string{address}, Logger: zap.NewNop(), DialOptions: options}))
 	t.Cleanup(func() { client.Close() })
 	return client
 }
 
 // patient is generous, because tests share the machine.
-func patient(t *testing.T) context.Context {
+func patient(t owner) context.Context {
 	ctx, cancel := context.WithTimeout(t.Context(), 90*time.Second)
 	t.Cleanup(cancel)
 	return ctx
@@ -70,13 +79,13 @@ func patient(t *testing.T) context.Context {
 
 // A server is a real etcd on loopback.
 type server struct {
-	t                           *testing.T
+	t                           owner
 	address, peer, data, backup string
 	process                     *exec.Cmd
 	client                      *clientv3.Client
 }
 
-func startServer(t *testing.T) *server {
+func startServer(t owner) *server {
 	s := &server{t: t, address: freeAddress(t), peer: "http://" + freeAddress(t), data: t.TempDir() + "/data"}
 	s.start()
 	return s
@@ -91,7 +100,7 @@ func (s *server) start() {
 	must(s.client.Get(patient(s.t), "health"))
 }
 
-func awaitListener(t *testing.T, address string) {
+func awaitListener(t owner, address string) {
 	for ctx := patient(t); ; sleep(ctx, 20*time.Millisecond) {
 		if connection, err := net.Dial("tcp", address); err == nil {
 			connection.Close()
@@ -136,7 +145,7 @@ type relay struct {
 	open  []net.Conn
 }
 
-func startRelay(t *testing.T, target string) *relay {
+func startRelay(t owner, target string) *relay {
 	listener := must(net.Listen("tcp", "127.0.0.1:0"))
 	r := &relay{address: listener.Addr().String()}
 	t.Cleanup(func() { listener.Close(); r.setCut(true) })

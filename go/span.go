@@ -13,7 +13,8 @@ import (
 
 const (
 	requestTimeout = 3 * time.Second
-	pageKeys       = 1000
+	firstPageKeys  = 64
+	pageBytes      = 2 << 20
 )
 
 var errReplaced = errors.New("the store has been wiped or restored")
@@ -144,14 +145,17 @@ func read(ctx context.Context, etcd clientv3.KV, spans []*span, revision int64) 
 	all := make([]contents, len(spans))
 	for i, s := range spans {
 		all[i] = contents{}
-		for start, more := s.start, true; more; {
-			page, err := get(ctx, etcd, start, clientv3.WithRange(s.end), clientv3.WithRev(revision), clientv3.WithLimit(pageKeys))
+		for start, limit, more := s.start, firstPageKeys, true; more; {
+			page, err := get(ctx, etcd, start, clientv3.WithRange(s.end), clientv3.WithRev(revision), clientv3.WithLimit(int64(limit)))
 			if err != nil {
 				return nil, 0, err
 			}
+			size := 1
 			for _, kv := range page.Kvs {
+				size += len(kv.Key) + len(kv.Value)
 				all[i][string(kv.Key)], start = kv, string(kv.Key)+"\x00"
 			}
+			limit = min(1+pageBytes*len(page.Kvs)/size, 10_000)
 			revision, more = cmp.Or(revision, page.Header.Revision), page.More
 		}
 	}

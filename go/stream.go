@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"math"
+	"slices"
+	"strings"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -146,6 +148,9 @@ func (s *stream) next(deadline time.Time) (*notice, error) {
 		case reply := <-s.replies:
 			each, isForAll := s.watchers[reply.WatchId], reply.WatchId == clientv3.InvalidWatchID
 			switch err := ending(reply); {
+			// A stream keeps the token that it was opened with.
+			case slices.Contains(tokenErrors, err):
+				return nil, errRestart
 			case err != nil && (each != nil || isForAll):
 				return nil, err
 			case reply.Created:
@@ -158,11 +163,18 @@ func (s *stream) next(deadline time.Time) (*notice, error) {
 	}
 }
 
+var tokenErrors = []error{rpctypes.ErrInvalidAuthToken, rpctypes.ErrAuthOldRevision, rpctypes.ErrUserEmpty}
+
 func ending(reply *pb.WatchResponse) error {
 	if reply.CompactRevision > 0 {
 		return rpctypes.ErrCompacted
-	} else if reply.Canceled {
-		return fmt.Errorf("a watch ended: %s", reply.CancelReason)
+	} else if !reply.Canceled {
+		return nil
 	}
-	return nil
+	for _, known := range append([]error{rpctypes.ErrPermissionDenied}, tokenErrors...) {
+		if strings.Contains(reply.CancelReason, known.Error()) {
+			return known
+		}
+	}
+	return fmt.Errorf("a watch ended: %s", reply.CancelReason)
 }

@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"maps"
 	"strings"
+	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
@@ -21,6 +22,7 @@ type View struct {
 	firewall *Firewall
 	mailbox  *mailbox
 	ctx      context.Context
+	started  time.Time
 	revision int64
 	stale    *StaleError
 }
@@ -46,7 +48,7 @@ type Change[T any] struct {
 	Old, New T
 }
 
-// Follow starts a view, which follows etcd until ctx ends. An error means an option that cannot work;
+// Follow starts a view, which follows etcd until ctx ends or the client is closed. An error means an option that cannot work;
 // trouble with etcd comes as [Batch.Stale].
 //
 // Give the client a DialKeepAliveTime, or it cannot replace a connection that has gone silent.
@@ -55,12 +57,18 @@ func Follow(ctx context.Context, etcd *clientv3.Client, options ...Option) (*Vie
 	if err != nil {
 		return nil, fmt.Errorf("ksr: %w", err)
 	}
-	go newFollower(etcd, v.settings, v.scopes, v.mailbox).run(ctx)
+	ctx, cancel := context.WithCancel(ctx)
+	v.ctx = ctx
+	stop := context.AfterFunc(etcd.Ctx(), cancel)
+	go func() {
+		defer stop()
+		newFollower(etcd, v.settings, v.scopes, v.mailbox).run(ctx)
+	}()
 	return v, nil
 }
 
 func newView(ctx context.Context, options []Option) (*View, error) {
-	v := &View{settings: settings{"/ksr", "default", slog.Default()}, mailbox: newMailbox(), ctx: ctx}
+	v := &View{settings: settings{"/ksr", "default", slog.Default()}, mailbox: newMailbox(), ctx: ctx, started: time.Now()}
 	for _, option := range options {
 		if option.set != nil {
 			option.set(&v.settings)
@@ -109,19 +117,21 @@ func (v *View) Batches() iter.Seq[*Batch] {
 	}
 }
 
-// HasSynced reports whether there is a state. Until every kind has been complete there is none, which is
+// HasState reports whether [View.Next] has given a state. Until every kind has been complete there is none, which is
 // not the same as an empty one.
-func (v *View) HasSynced() bool { return v.revision > 0 }
+func (v *View) HasState() bool { return v.revision > 0 }
 
 // Revision is that of etcd. It falls only when the store is replaced.
 func (v *View) Revision() int64 { return v.revision }
 
 // Stale returns a [*StaleError] if the state is not current.
 func (v *View) Stale() error {
-	if v.stale == nil {
-		return nil
+	if v.stale != nil {
+		return v.stale
+	} else if v.revision == 0 {
+		return &StaleError{Err: ErrDisconnected, Since: v.started}
 	}
-	return v.stale
+	return nil
 }
 
 // Firewall is nil unless the view was started with [ForFirewall].
@@ -129,16 +139,17 @@ func (v *View) Firewall() *Firewall { return v.firewall }
 
 // Objects gives the objects of a kind in no order, or with []byte, the custom keys. It panics if the view
 // was not started with that kind, because an empty answer would pass for "there are none".
-func Objects[T any](v *View) iter.Seq2[string, T] { return maps.All(values[T](v)) }
+func Objects[T Value](v *View) iter.Seq2[string, T] { return maps.All(values[T](v)) }
 
 // Get gives one of the [Objects].
-func Get[T any](v *View, key string) (T, bool) {
+func Get[T Value](v *View, key string) (T, bool) {
 	value, ok := values[T](v)[key]
 	return value, ok
 }
 
 // Changes gives what a batch did to one kind, removals first. With []byte, it gives the custom keys.
-func Changes[T any](batch *Batch) []Change[T] { return find[[]Change[T]](batch.changes) }
+// A kind that the view does not hold has no changes.
+func Changes[T Value](batch *Batch) []Change[T] { return find[[]Change[T]](batch.changes) }
 
 func values[T any](v *View) map[string]T {
 	t := find[*table[T]](v.tables)

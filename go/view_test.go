@@ -14,7 +14,9 @@ import (
 	"syscall"
 	"testing"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
 	"google.golang.org/grpc"
 
 	"example.com/ksr/ksrv1"
@@ -77,7 +79,7 @@ func (s *server) do(what string, r *relay) {
 			must(s.client.Put(ctx, "/other", ""))
 		}
 	default:
-		s.t.Fatalf("there is no step %q", what)
+		s.t.Fatal("there is no such step:", what)
 	}
 }
 
@@ -240,7 +242,7 @@ func TestScopesHoldOnlyTheirObjects(t *testing.T) {
 	}
 
 	misspelt := must(Follow(t.Context(), etcd.client, All[*ksrv1.Node](), WithCluster("/ksr", "defualt"), quiet))
-	if err := must(misspelt.Next(patient(t))).Stale; !errors.Is(err, ErrUnknownCluster) || !strings.Contains(err.Error(), `["default"]`) || misspelt.HasSynced() {
+	if err := must(misspelt.Next(patient(t))).Stale; !errors.Is(err, ErrUnknownCluster) || !strings.Contains(err.Error(), `["default"]`) || misspelt.HasState() {
 		t.Errorf("a misspelt cluster gives %v", err)
 	}
 }
@@ -257,11 +259,69 @@ func TestASilentStoreIsNoticed(t *testing.T) {
 	for _, signal := range []syscall.Signal{syscall.SIGCONT, syscall.SIGSTOP, syscall.SIGCONT} {
 		must(0, etcd.process.Process.Signal(signal))
 		for _, view := range views {
-			until(t, view, func(batch *Batch) bool { return (batch.Stale != nil) == (signal == syscall.SIGSTOP) })
+			until(t, view, func(batch *Batch) bool {
+				return errors.Is(batch.Stale, map[syscall.Signal]error{syscall.SIGSTOP: ErrDisconnected}[signal])
+			})
 		}
 	}
 	stop()
 	for range views[0].Batches() {
 		t.Error("a batch came after the context had ended")
+	}
+}
+
+func TestAViewWithoutEtcdSaysWhyAndEndsWithItsClient(t *testing.T) {
+	t.Parallel()
+	client := connect(t, freeAddress(t))
+	view := must(Follow(t.Context(), client, All[*ksrv1.Pod](), quiet))
+	if view.Stale() == nil {
+		t.Error("it is current before it has a state")
+	}
+	until(t, view, func(batch *Batch) bool { return strings.Contains(batch.Stale.Error(), "connection refused") })
+	client.Close()
+	for batch := range view.Batches() {
+		t.Log(batch.Stale)
+	}
+}
+
+func TestANarrowRoleAndALostTokenCostNoFreshness(t *testing.T) {
+	t.Parallel()
+	etcd, ctx := startServer(t), patient(t)
+	history := cases[historyStep](t, "histories.json")
+	steps := history[len(history)-1].Steps
+	etcd.write(steps[0].Write)
+	login := func(user string) *clientv3.Client {
+		client := must(clientv3.New(clientv3.Config{Endpoints: []string{etcd.address}, Username: user, Password: "secret", Logger: zap.NewNop()}))
+		t.Cleanup(func() { client.Close() })
+		return client
+	}
+	for _, name := range []string{"root", "agent"} {
+		must(etcd.client.UserAdd(ctx, name, "secret"))
+		must(etcd.client.RoleAdd(ctx, name))
+		must(etcd.client.UserGrantRole(ctx, name, name))
+	}
+	for _, prefix := range []string{"firewall/nodes/n1/", "firewall/sets/", "status/firewall/"} {
+		keys := prefixRange(home + prefix)
+		must(etcd.client.RoleGrantPermission(ctx, "agent", keys.start, keys.end, clientv3.PermissionType(clientv3.PermRead)))
+	}
+	must(etcd.client.AuthEnable(ctx))
+	etcd.client = login("root")
+	view := must(Follow(t.Context(), login("agent"), ForFirewall("n1"), quiet))
+	expectStep(t, view, steps[1])
+
+	// This ends the user's tokens. The next step names a new set, which needs a new watcher.
+	must(etcd.client.UserChangePassword(ctx, "agent", "secret"))
+	etcd.write(steps[2].Write)
+	etcd.write(steps[4].Write)
+	until(t, view, func(batch *Batch) bool {
+		if errors.Is(batch.Stale, ErrDisconnected) {
+			t.Error(batch.Stale)
+		}
+		return maps.Equal(objectsOf(view), steps[5].Objects)
+	})
+
+	denied := must(Follow(t.Context(), login("agent"), ForFirewall("n2"), quiet))
+	if err := must(denied.Next(ctx)).Stale; !errors.Is(err, rpctypes.ErrPermissionDenied) || !strings.Contains(err.Error(), "nodes/n2/") {
+		t.Errorf("another node gives %v", err)
 	}
 }

@@ -33,6 +33,7 @@ type session struct {
 
 	// gatheringSince is zero while there is nothing to pass on. due is when to try.
 	gatheringSince, due, lastHeard time.Time
+	hasProbed                      bool
 	// These two matter only behind the proxy.
 	hasCaughtUp, mustConfirm bool
 }
@@ -149,7 +150,7 @@ func (s *session) tryToSettle() error {
 	}
 	if s.due = time.Now().Add(askAgainAfter); !s.viaProxy {
 		s.requestProgress()
-		return s.settleIfIdle()
+		return s.probeOnce()
 	}
 	if !s.hasCaughtUp {
 		var err error
@@ -164,15 +165,19 @@ func (s *session) tryToSettle() error {
 	return s.pass()
 }
 
-// settleIfIdle is for later releases of etcd, which give no progress until they have reached every watcher's start.
-func (s *session) settleIfIdle() error {
-	revision := s.revision()
-	if s.latestStart <= revision || time.Since(s.lastHeard) < 2*askAgainAfter {
+// probeOnce is for a request for progress that has no answer. etcd may be silent. Or it is idle, and of a later
+// release, which gives no progress until it has reached every watcher's start.
+func (s *session) probeOnce() error {
+	revision, patience := s.revision(), lateAfter
+	if s.latestStart > revision {
+		patience = 2 * askAgainAfter
+	}
+	if s.hasProbed || time.Since(s.lastHeard) < patience {
 		return nil
 	}
+	s.hasProbed = true
 	reply, err := get(s.ctx, s.etcd, s.scopes[0].keys.start, clientv3.WithCountOnly())
 	if err != nil || reply.Header.Revision != revision {
-		s.latestStart = 0
 		return err
 	}
 	if hold, err := s.reach(revision); !hold {
@@ -182,7 +187,7 @@ func (s *session) settleIfIdle() error {
 }
 
 func (s *session) pass() error {
-	s.gatheringSince, s.mustConfirm = time.Time{}, false
+	s.gatheringSince, s.hasProbed, s.mustConfirm = time.Time{}, false, false
 	return restartIfCompacted(s.settle(s.ctx, s.stream))
 }
 

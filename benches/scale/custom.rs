@@ -1,8 +1,9 @@
 //! The cold sync of a custom reflector, with a CEL filter and CEL entries.
 
+use harness::reqwest::Method;
 use serde_json::{Value, json};
 
-use crate::api::{self, wait_for_cache};
+use crate::api::wait_for_cache;
 use crate::cluster::Cluster;
 use crate::objects::Shape;
 use crate::outcome::Outcome;
@@ -26,7 +27,7 @@ custom:
 /// Defines a resource in example.com, unless that has been done.
 pub async fn install(cluster: &Cluster, plural: &str, kind: &str) {
     let path = format!("/apis/example.com/v1/{plural}");
-    if api::get(&cluster.api.admin, &format!("{path}?limit=1")).await.is_err() {
+    if cluster.api.admin.send(Method::GET, &format!("{path}?limit=1"), None).await.is_err() {
         cluster.api.admin.create(&definition(plural, kind)).await;
         wait_for_cache(&cluster.api, &path, 0).await;
     }

@@ -29,7 +29,8 @@ custom:
         string(host): has(object.spec.copied) ? object.spec : object.spec.?text.orValue("").replace("a", string(host))
       })
 "#;
-const ROUNDS: usize = 40;
+/// The API server needs seconds to take each of the nested objects.
+const ROUNDS: usize = 8;
 const ALIKE: usize = 400;
 const PAUSE: Duration = Duration::from_millis(10);
 
@@ -59,7 +60,9 @@ pub async fn measure(cluster: &Cluster, program: &Program) -> Outcome<Vec<Figure
     let (trial, _) = Trial::sync(cluster, program, Some(CONFIG), Expected::contiv(cluster.shape)).await?;
     let (ksr, landings) = (&trial.process, trial.rest().await?);
     let (before, is_over) = (ksr.resident_mib(), Cell::new(false));
+    let started = Instant::now();
     let wait_until = async |reported: usize, keys: usize| {
+        eprintln!("  waiting for {reported} objects to be reported, and {keys} keys (at {:.0?})", started.elapsed());
         while ksr.reflector("custom/sites").await["not_stored"] != reported
             || trial.target.store.count("/sites/").await != keys
         {
@@ -71,10 +74,10 @@ pub async fn measure(cluster: &Cluster, program: &Program) -> Outcome<Vec<Figure
         for number in 0..ROUNDS * specs.len() {
             kube.create(&site(&format!("costly-{number}"), &specs[number % specs.len()])).await;
         }
-        // The most that one object may have stored.
-        let largest = site("largest", &json!({"hosts": hosts(20_000)}));
+        // Near the most that one object may have stored.
+        let largest = site("largest", &json!({"hosts": hosts(15_000)}));
         kube.create(&largest).await;
-        wait_until(ROUNDS * specs.len(), 20_000).await;
+        wait_until(ROUNDS * specs.len(), 15_000).await;
         kube.delete(&largest).await;
         wait_until(ROUNDS * specs.len(), 0).await;
         // Many that give the same keys.

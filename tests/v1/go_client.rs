@@ -86,6 +86,9 @@ async fn the_go_agent_and_the_rust_one_end_equal_to_the_cluster_after_every_faul
     add_agents(&mut scene, port).await;
     scene.change(&["large", "a", "b", "c", "d", "e"], &[]).await;
     scene.catch_up("the start").await;
+    // By this change, every agent is watching.
+    scene.change(&["first"], &[]).await;
+    scene.catch_up("the first change").await;
     let reads = scene.tenant.etcd.calls("Range").await;
     scene.change(&["f"], &["a"]).await;
     scene.catch_up("ordinary changes").await;
