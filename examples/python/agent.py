@@ -10,10 +10,11 @@ It needs only ksr's .proto files and a stock etcd client:
 import sys
 
 from etcd3gw.client import Etcd3Client
-from follower import Follower, decode
 from google.protobuf.json_format import ParseError
 from google.protobuf.message import DecodeError
 from ksr.v1.service_pb2 import Service
+
+from follower import Follower, decode
 
 records: dict[str, list[str]] = {}
 

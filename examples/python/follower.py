@@ -13,6 +13,7 @@ from etcd3gw.exceptions import Etcd3Exception
 from google.protobuf import json_format
 from google.protobuf.message import Message
 from ksr.v1.status_pb2 import Live
+
 from mirror import Fact, Json, Mirror, OtherHistory, ask, check, key_of, read, revision_of, watch
 
 PROBE_SECONDS = 10

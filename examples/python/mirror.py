@@ -120,7 +120,7 @@ def watch(etcd: Etcd3Client, mirrors: list[Mirror]) -> Iterator["SimpleQueue[Jso
 
     def pass_on() -> None:
         with suppress(OSError, ValueError, KeyError), stream:
-            for line in stream.iter_lines(chunk_size=None):
+            for line in stream.iter_lines(chunk_size=65536):
                 replies.put(json.loads(line)["result"])
         replies.put({"canceled": True})
 
