@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"math/rand/v2"
 	"slices"
 	"time"
 
@@ -67,11 +66,13 @@ func newFollower(etcd *clientv3.Client, s settings, scopes []scope, m *mailbox) 
 func (f *follower) run(ctx context.Context) {
 	ctx = clientv3.WithRequireLeader(ctx)
 	for failures := 0; ; {
-		began := time.Now()
 		var err error
 		if f.reload != none || failures > 0 {
-			err = f.checkRole(ctx)
+			if err = f.waitForTurn(ctx); err == nil {
+				err = f.checkRole(ctx)
+			}
 		}
+		began := time.Now()
 		if err == nil && f.reload != none {
 			err = f.load(ctx)
 		} else if err == nil {
@@ -91,11 +92,7 @@ func (f *follower) run(ctx context.Context) {
 		default:
 			f.distrustMarkers()
 			f.tellDoubt(&StaleError{Err: fmt.Errorf("%w: %w", ErrDisconnected, f.explain(ctx, err))})
-			longest := 2 * time.Second
-			if errors.Is(err, rpctypes.ErrPermissionDenied) {
-				longest = 20 * time.Second
-			}
-			sleep(ctx, rand.N(min(100*time.Millisecond<<min(failures, 10), longest)))
+			sleep(ctx, retryAfter(err, f.etcd.ActiveConnection().GetState(), failures))
 			failures++
 		}
 	}

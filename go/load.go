@@ -77,6 +77,9 @@ func (f *follower) load(ctx context.Context) error {
 		sleep(ctx, rand.N(min(2*time.Second+time.Duration(keys)*time.Millisecond, 30*time.Second)))
 	}
 
+	if err := f.waitForTurn(ctx); err != nil {
+		return err
+	}
 	spans, markers := f.spans(), len(f.markers())
 	found, revision, err := read(ctx, f.etcd, spans, 0)
 	if err != nil {

@@ -15,7 +15,8 @@ const (
 	// One probe in this many also moves the cursors of quiet spans, so that they stay within etcd's history.
 	probesPerAdvance = 6
 	// etcd catches its watchers up this often.
-	askAgainAfter = 100 * time.Millisecond
+	askAgainAfter      = 100 * time.Millisecond
+	longestBetweenAsks = 3 * time.Second
 	// Behind the proxy, the changes of one revision are taken to come within a lull of each other.
 	lull       = 10 * time.Millisecond
 	lateAfter  = time.Second
@@ -148,14 +149,16 @@ func (s *session) tryToSettle() error {
 	if time.Since(s.gatheringSince) > lateAfter && s.told.stale == nil {
 		s.tellDoubt(&StaleError{Err: ErrBehind})
 	}
-	if s.due = time.Now().Add(askAgainAfter); !s.viaProxy {
+	// An etcd that is slow to answer is busy, and thousands that keep asking would keep it so.
+	wait := min(max(time.Since(s.gatheringSince)/2, askAgainAfter), longestBetweenAsks)
+	if s.due = time.Now().Add(wait); !s.viaProxy {
 		s.requestProgress()
 		return s.probeOnce()
 	}
 	if !s.hasCaughtUp {
 		var err error
 		if s.hasCaughtUp, err = s.reach(s.probed); !s.hasCaughtUp {
-			s.due = time.Now().Add(lateAfter)
+			s.due = time.Now().Add(max(wait, lateAfter))
 			return restartIfCompacted(err)
 		}
 	}

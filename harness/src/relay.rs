@@ -1,11 +1,13 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::{JoinHandle, JoinSet};
+use tokio::time::sleep;
 
 use crate::free_port;
 
@@ -27,6 +29,8 @@ struct Rules {
     reply_limit: Option<usize>,
     /// Each connection goes silent for good after this many bytes from the server.
     stall_limit: Option<usize>,
+    /// Each piece of a reply is this late.
+    reply_delay: Option<Duration>,
     /// A connection is cut when its client sends this.
     banned: Option<String>,
 }
@@ -113,6 +117,10 @@ impl Relay {
         self.rules.send_modify(|rules| rules.stall_limit = reply_bytes);
     }
 
+    pub fn delay_replies(&self, delay: Duration) {
+        self.rules.send_modify(|rules| rules.reply_delay = Some(delay));
+    }
+
     /// What was held back is delivered now, however late.
     pub fn mend(&self) {
         self.rules.send_modify(|rules| *rules = Rules { cut: rules.cut.min(self.connections()), ..Rules::default() });
@@ -173,11 +181,14 @@ impl Link {
                 if if is_request { banned } else { rules.reply_limit.is_some_and(|limit| passed > limit) } {
                     return None;
                 }
+                if let Some(delay) = rules.reply_delay.filter(|_| !is_request) {
+                    sleep(delay).await;
+                }
                 // The other side may have hung up, and the rest of the bytes must still be drained.
                 let _ = to.write_all(&chunk).await;
                 if counted > 0 {
                     // A slow network: the server acts on a late request before it learns that the client gave up.
-                    tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+                    sleep(Duration::from_millis(100)).await;
                 }
             }
             self.counts.held_request_bytes.fetch_sub(counted, SeqCst);

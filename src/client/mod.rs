@@ -19,6 +19,7 @@
 mod accessors;
 mod backends;
 mod batch;
+mod crowding;
 mod error;
 mod firewall;
 mod follower;

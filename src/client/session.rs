@@ -7,8 +7,9 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use tokio::task::JoinHandle;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
+use super::crowding::Queue;
 use super::follower::{Event, Follower, Request, Update};
 use super::scope::Scope;
 use super::staleness::{Stale, Staleness};
@@ -31,6 +32,7 @@ struct Mailbox {
     update: Option<Update>,
     reader: Option<Waker>,
     has_stopped: bool,
+    full_reads: u64,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -66,6 +68,10 @@ impl Session {
         Self { task: tokio::spawn(task.run(scopes)), mailbox, revision: None }
     }
 
+    pub fn full_reads(&self) -> u64 {
+        self.mailbox.lock().full_reads
+    }
+
     /// All that has happened since the last update.
     pub fn poll_update(&mut self, context: &mut Context) -> Poll<Update> {
         let mut mailbox = self.mailbox.lock();
@@ -92,7 +98,7 @@ impl Drop for Session {
 struct Task {
     etcd: Etcd,
     home: Home,
-    /// A key that the role can read.
+    /// The start of the first scope, which the role can read.
     probe: String,
     mailbox: Shared,
     /// One moment, on the steady clock and since the Unix epoch.
@@ -138,18 +144,14 @@ impl Task {
             Request::Connect(time) => {
                 (self.watchers, self.connection) = (None, None);
                 sleep_until(self.instant(time)).await;
-                let connection = self.connection.insert(self.etcd.connect(&self.probe).await?);
-                // The roles that people made before there were such markers do not cover them.
-                let mut sees_lag = true;
-                for folder in lag_folders {
-                    match connection.count(folder).await {
-                        Err(Error::Denied) => sees_lag = false,
-                        outcome => _ = outcome?,
-                    }
-                }
-                Ok(Event::Connected { sees_lag })
+                self.connect(lag_folders).await
             }
             Request::Read(spans, revision) => {
+                let is_full_read = spans.iter().any(|span| span.start() == self.probe);
+                if is_full_read {
+                    self.wait_for_turn().await?;
+                    self.mailbox.lock().full_reads += 1;
+                }
                 let (records, revision) = self.connection()?.read_spans(&spans, revision).await?;
                 Ok(Event::Read(records, revision))
             }
@@ -181,6 +183,32 @@ impl Task {
                     watchers.next().await
                 };
                 Ok(Event::Heard(timeout_at(until, next).await.ok().transpose()?))
+            }
+        }
+    }
+
+    async fn connect(&mut self, lag_folders: &BTreeSet<String>) -> Result<Event, Error> {
+        self.connection = Some(self.etcd.connect(&self.probe).await?);
+        self.wait_for_turn().await?;
+        // The roles that people made before there were such markers do not cover them.
+        let mut sees_lag = true;
+        for folder in lag_folders {
+            match self.connection()?.count(folder).await {
+                Err(Error::Denied) => sees_lag = false,
+                outcome => _ = outcome?,
+            }
+        }
+        Ok(Event::Connected { sees_lag })
+    }
+
+    async fn wait_for_turn(&self) -> Result<(), Error> {
+        let mut queue = Queue::new(fastrand::u64(..));
+        loop {
+            let asked = Instant::now();
+            self.connection()?.get(self.probe.as_str()).await?;
+            match queue.wait_after(asked.elapsed()) {
+                Some(wait) => sleep(wait).await,
+                None => return Ok(()),
             }
         }
     }

@@ -174,6 +174,12 @@ impl View {
         self.state.revision.map(|_| &self.state)
     }
 
+    /// How often it has begun to read all its keys. For the benchmark.
+    #[doc(hidden)]
+    pub fn full_reads(&self) -> u64 {
+        self.session.full_reads()
+    }
+
     fn poll_batch(&mut self, context: &mut Context) -> Poll<Batch> {
         loop {
             if let Some(batch) = self.state.apply(ready!(self.session.poll_update(context))) {

@@ -16,7 +16,7 @@ use tokio_openssl::SslStream;
 use tokio_util::either::Either;
 
 use super::endpoint::Endpoint;
-use super::error::Error;
+use super::error::{Error, no_answer};
 use super::login::{Login, Password};
 use crate::text::error_chain;
 use crate::tls::{Connector, HTTP2, TlsFiles, late_refusal};
@@ -192,10 +192,6 @@ impl Connection {
 
 fn unavailable(error: &(dyn std::error::Error + 'static)) -> Error {
     Error::Unavailable(error_chain(error))
-}
-
-pub fn no_answer(waited: Duration) -> Error {
-    Error::Unavailable(format!("no answer in {waited:?}"))
 }
 
 async fn dial(

@@ -1,5 +1,7 @@
 //! etcd's failures, sorted by what the caller should do about them.
 
+use std::time::Duration;
+
 use tonic::Code;
 
 use crate::text::error_chain;
@@ -32,7 +34,18 @@ pub enum Error {
     Files(String),
 }
 
+const NO_ANSWER: &str = "no answer in";
+
+pub fn no_answer(waited: Duration) -> Error {
+    Error::Unavailable(format!("{NO_ANSWER} {waited:?}"))
+}
+
 impl Error {
+    /// etcd, or one of its members, has let a deadline pass.
+    pub fn is_timeout(&self) -> bool {
+        matches!(self, Self::Unavailable(why) if why.contains(NO_ANSWER))
+    }
+
     /// etcd tells its errors apart by their text.
     pub(super) fn from_message(message: &str) -> Option<Self> {
         let has = |text| message.contains(text);

@@ -12,9 +12,9 @@ mod read;
 mod span;
 mod watchers;
 
-pub use connection::{Connection, Etcd, no_answer};
+pub use connection::{Connection, Etcd};
 pub use endpoint::Endpoint;
-pub use error::Error;
+pub use error::{Error, no_answer};
 pub use login::Password;
 #[cfg(test)]
 pub use mirror::Observed;

@@ -1,7 +1,9 @@
 //! What readers cost etcd. Each pod is large, so that a second read of the objects would show.
 
+use std::time::Duration;
+
 use harness::objects::{pod, with};
-use harness::{GrpcProxy, Ksr, Relay, Tenant, V1, eventually_eq};
+use harness::{GrpcProxy, Ksr, Relay, Tenant, V1, eventually, eventually_eq};
 use ksr::client::{Client, Stale, View};
 use ksr::v1::Pod;
 use serde_json::json;
@@ -93,4 +95,19 @@ async fn deletes_cost_no_read() {
         events_until(watch, |watch, _| names(watch).is_empty()).await;
     }
     assert_eq!((etcd.calls("Range").await, etcd.calls("Txn").await), before);
+}
+
+#[tokio::test]
+async fn a_reader_asks_a_slow_etcd_for_nothing_large() {
+    let etcd = harness::Etcd::started(&[]).await;
+    etcd.store().await.put(&format!("{V1}status/pods/complete"), "").await;
+    let (relay, before) = (Relay::to(etcd.port).await, etcd.calls("Range").await);
+    relay.delay_replies(Duration::from_millis(500));
+    let mut view = Client::new([relay.endpoint()]).unwrap().view().all::<Pod>().start().unwrap();
+    // A reader that did not wait would be reading the objects by its fifth request.
+    eventually("it has asked five times", async || etcd.calls("Range").await >= before + 5).await;
+    assert_eq!(view.full_reads(), 0);
+    relay.mend();
+    until_stale(&mut view, |reason| *reason == Stale::NoReflector).await;
+    assert_eq!(view.full_reads(), 1);
 }

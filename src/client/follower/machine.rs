@@ -203,7 +203,9 @@ impl Follower {
             self.quick_retry.reset();
             self.slow_retry.reset();
         }
-        let wait = if let Error::Unavailable(_) = error { self.quick_retry.next() } else { self.slow_retry.next() };
+        // A time-out may mean a crowd, which quick retries would keep up for ever.
+        let is_passing = matches!(error, Error::Unavailable(_)) && !error.is_timeout();
+        let wait = if is_passing { self.quick_retry.next() } else { self.slow_retry.next() };
         let reason = if *error == Error::Denied { self.needed_permissions() } else { error.to_string() };
         self.tell_doubt(Stale::Disconnected(reason).into());
         self.phase = Phase::Connecting;

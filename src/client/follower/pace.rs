@@ -8,6 +8,7 @@ use crate::etcd::Route;
 const PROBE_EVERY: Duration = Duration::from_secs(10);
 /// etcd catches its watchers up this often, and ignores requests for progress until it has.
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(100);
+const LONGEST_BETWEEN_ASKS: Duration = Duration::from_secs(3);
 /// Behind the proxy, the changes of one revision are taken to come within this of each other.
 const LULL: Duration = Duration::from_millis(10);
 const LONGEST_GATHERING: Duration = Duration::from_millis(100);
@@ -81,7 +82,9 @@ impl Pace {
         if let Some(gathering) = &mut self.gathering {
             // To ask whether the watchers have caught up costs etcd more behind the proxy.
             let is_costly = gathering.is_catching_up && self.route == Route::Proxy;
-            gathering.not_before = now + if is_costly { LATE_AFTER } else { ASK_AGAIN_AFTER };
+            // An etcd that is slow to answer is busy, and thousands that keep asking would keep it so.
+            let wait = (now.saturating_sub(gathering.since) / 2).clamp(ASK_AGAIN_AFTER, LONGEST_BETWEEN_ASKS);
+            gathering.not_before = now + if is_costly { wait.max(LATE_AFTER) } else { wait };
         }
     }
 

@@ -6,9 +6,10 @@ use std::time::Duration;
 use super::delta::Delta;
 use super::model::Fault::*;
 use super::model::{FOLDERS, Fault, World, home, stamp};
-use super::{Follower, Request, Update};
+use super::pace::{Due, Pace};
+use super::{Event, Follower, Request, Update};
 use crate::client::scope::{Links, Scope};
-use crate::etcd::{Route, Span};
+use crate::etcd::{Error, Route, Span, no_answer};
 
 const GENTLE: &[Fault] = &[Disconnect, HandOver, ReflectorStops, DeleteAll];
 const COMPACTING: &[Fault] = &[Disconnect, HandOver, ReflectorStops, DeleteAll, Wipe, Compact, Compact];
@@ -280,4 +281,26 @@ fn a_reader_holds_exactly_the_spans_that_its_values_name() {
         }
         assert_eq!(objects, named(world.cluster), "{route:?}, seed {seed}");
     }
+}
+
+#[test]
+fn time_outs_are_retried_more_slowly_than_refusals() {
+    let tenth_wait = |error: Error| {
+        let mut follower = Reader::new(Route::Direct, ALL, 0).follower;
+        let requests = (0..10).map(|_| follower.step(Duration::ZERO, Event::Failed(error.clone())).0);
+        let Some(Request::Connect(time)) = Vec::from_iter(requests).pop() else { panic!("it does not connect") };
+        time.as_secs_f64()
+    };
+    assert!(tenth_wait(Error::Unavailable("connection refused".to_owned())) <= 2.0);
+    assert!((10.0..=20.0).contains(&tenth_wait(no_answer(Duration::from_secs(3)))));
+}
+
+#[test]
+fn requests_for_progress_thin_out_while_etcd_ignores_them() {
+    let (mut pace, mut asked) = (Pace::new(Route::Direct, Duration::ZERO), Vec::new());
+    pace.catch_up(Duration::ZERO);
+    for now in (0..9_000).map(Duration::from_millis) {
+        asked.extend(matches!(pace.due(now), Due::Progress).then_some(now.as_millis()));
+    }
+    assert!(asked.starts_with(&[0, 100, 200]) && asked.len() < 15, "{asked:?}");
 }
