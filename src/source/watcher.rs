@@ -110,7 +110,9 @@ impl Watcher {
                 (State::Watching(position.clone(), Start::List), (None, Request::Watch(position)))
             }
             (State::Watching(position, start), Response::WatchEnded { version, lasted, failure }) => {
-                self.watch_ended(Position { version, ..position }, start, lasted, failure)
+                // In a burst, a busy API server ends watches that it cannot keep up with. They must go on at once.
+                let was_healthy = lasted >= STEADY || (failure.is_none() && version != position.version);
+                self.watch_ended(Position { version, ..position }, start, was_healthy, failure)
             }
 
             (State::Watching(position, start), Response::Failed(failure)) => {
@@ -143,13 +145,19 @@ impl Watcher {
         (State::Missing, (event, Request::Wait(DISCOVERY_PERIOD)))
     }
 
-    fn watch_ended(&mut self, at: Position, start: Start, lasted: Duration, failure: Option<Failure>) -> (State, Step) {
-        if lasted >= STEADY {
+    fn watch_ended(
+        &mut self,
+        at: Position,
+        start: Start,
+        was_healthy: bool,
+        failure: Option<Failure>,
+    ) -> (State, Step) {
+        if was_healthy {
             [&mut self.failures, &mut self.refusals, &mut self.wasted_lists].into_iter().for_each(Retry::reset);
         }
         match failure {
             Some(failure) => self.fail(can_resume_after_break(&failure).then_some(at), start, failure),
-            None if lasted >= STEADY => (State::Resolving(Some(at)), (Some(Event::Paused), Request::Resolve)),
+            None if was_healthy => (State::Resolving(Some(at)), (Some(Event::Paused), Request::Resolve)),
             None => (State::Waiting(Some(at)), (Some(Event::Paused), Request::Wait(self.failures.next()))),
         }
     }
@@ -173,4 +181,29 @@ fn can_resume_after_refusal(failure: &Failure) -> bool {
 
 fn can_resume_after_break(failure: &Failure) -> bool {
     matches!(failure, Failure::Unreachable { .. } | Failure::Status { code: 429 | 500 | 503, .. })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::source::{Slim, Target, slim};
+
+    #[test]
+    fn a_watch_that_ends_early_goes_on_at_once_only_if_it_got_further() {
+        let target = Target::BuiltIn(slim::Pod::RESOURCE);
+        let served = Served { target, api_version: "v1".into(), kind: "Pod".into(), namespaced: true };
+        let mut watcher = Watcher::new(true, LONGEST_WAIT, 0);
+        watcher.step(Response::Resolved(served.clone()));
+        watcher.step(Response::Listed(Version::Number(1)));
+        let ended_at =
+            |version| Response::WatchEnded { version: Version::Number(version), lasted: Duration::ZERO, failure: None };
+        for version in 2..10 {
+            assert!(matches!(watcher.step(ended_at(version)).1, Request::Resolve));
+            let Request::Resume(position) = watcher.step(Response::Resolved(served.clone())).1 else {
+                panic!("it lists")
+            };
+            assert_eq!(position.version, Version::Number(version));
+        }
+        assert!(matches!(watcher.step(ended_at(9)).1, Request::Wait(_)));
+    }
 }
