@@ -104,7 +104,7 @@ impl Manifest {
             // One that has not been created yet is the youngest.
             created: created.map_or(i64::MAX, |time| crate::text::unix_millis(time) / 1000),
             version: Version::Number(0),
-            object,
+            object: object.into(),
         }
     }
 }

@@ -104,10 +104,10 @@ fn execute(cli: Cli) -> Result<Answer> {
     if !matches!(command, Command::Run) {
         settings.warnings.iter().for_each(|warning| output::note(&format!("warning: {}", printable(warning))));
     }
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let tasks = tokio::task::LocalSet::new();
-    // A task of its own, or it would be polled whenever any other wakes.
-    let command = tasks.spawn_local(async move {
+    // With a `LocalSet`, each wake-up between its tasks and the connections' would cost two system calls.
+    let runtime = tokio::runtime::LocalRuntime::new()?;
+    // A task of its own, for the same reason.
+    let command = runtime.spawn_local(async move {
         match command {
             Command::Check(output) => check::check(&settings, &reflectors, output).await,
             Command::Diff(request) => diff::diff(&settings, &reflectors, request).await,
@@ -122,9 +122,7 @@ fn execute(cli: Cli) -> Result<Answer> {
             Command::Run | Command::Completions { .. } => run::run(&settings, &reflectors).await,
         }
     });
-    let answer =
-        tasks.block_on(&runtime, command).unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
-    drop(tasks);
+    let answer = runtime.block_on(command).unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     answer

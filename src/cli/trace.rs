@@ -50,7 +50,7 @@ pub async fn trace(
     let item = find(api, &served, &reflector.resources[resource].scopes, namespace, name).await?;
     let id = object_id(namespace, name);
     let name = ObjectName { resource, id: id.as_str().into() };
-    if reflector.is_join() && item.as_ref().is_ok_and(|item| item.object.is_ok()) {
+    if reflector.is_join() && item.as_ref().is_ok_and(|item| item.object.get().is_ok()) {
         // Its keys depend on all the other objects.
         let survey = Survey::new(settings, std::slice::from_ref(reflector)).await?;
         let keys = survey.finish().all[0].values_of(&name);
@@ -110,8 +110,8 @@ fn convert(
 ) -> Result<Vec<(Key, Value)>, (Reason, String)> {
     let giver = Giver { created: item.created, name };
     let mut changes = Changes::default();
-    let outcome = match &item.object {
-        Ok(object) => (reflector.new_index)().apply(&giver, object.as_ref(), &mut changes),
+    let outcome = match item.object.get() {
+        Ok(object) => (reflector.new_index)().apply(&giver, object, &mut changes),
         Err(why) => Err(format!("it cannot be decoded: {why}")),
     };
     match (outcome, changes.no_key) {

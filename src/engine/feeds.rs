@@ -1,15 +1,19 @@
 //! A task for each input, which lists and watches it.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use tokio::sync::{mpsc, watch};
 use tokio::task::{JoinError, JoinSet};
+use tokio::time::sleep;
 
 use super::reflections::Reflections;
 use crate::source::{Event, Feed, Source};
 
-/// Decoded objects that may wait for the engine. Beyond it, the watches wait instead.
-const BACKLOG: usize = 256;
+/// Objects that may wait for the engine. Beyond it, the watches wait instead.
+const BACKLOG: usize = 128;
+/// A list arrives an object at a time, and a step of the engine for each would cost more than the object does.
+const GATHER_LIST: Duration = Duration::from_millis(1);
 
 pub struct Feeds {
     relists: Vec<watch::Sender<()>>,
@@ -31,12 +35,17 @@ impl Feeds {
         feeds
     }
 
-    /// Until there may be something to drain, which must be done before the next wait. Safe to cancel.
+    /// Until there may be something to drain. Safe to cancel.
     pub async fn wait(&mut self) {
-        tokio::select! {
-            Some(event) = self.events.recv() => self.received = Some(event),
-            Some(ended) = self.tasks.join_next() => pass_on_panic(ended),
-            else => std::future::pending().await,
+        if self.received.is_none() {
+            tokio::select! {
+                Some(event) = self.events.recv() => self.received = Some(event),
+                Some(ended) = self.tasks.join_next() => pass_on_panic(ended),
+                else => std::future::pending().await,
+            }
+        }
+        if let Some((_, Event::InitApply(_))) = self.received {
+            sleep(GATHER_LIST).await;
         }
     }
 
@@ -46,7 +55,7 @@ impl Feeds {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.events.is_empty()
+        self.received.is_none() && self.events.is_empty()
     }
 
     pub fn relist(&self, input: usize) {
@@ -67,7 +76,24 @@ pub fn pass_on_panic(ended: Result<(), JoinError>) {
 
 #[cfg(test)]
 mod tests {
+    use futures_util::FutureExt;
+
     use super::*;
+    use crate::source::{Item, Version};
+
+    #[tokio::test]
+    async fn a_wait_that_is_cancelled_in_a_list_loses_no_event() {
+        let (sender, events) = mpsc::channel(2);
+        let mut feeds = Feeds { relists: Vec::new(), tasks: JoinSet::new(), events, received: None };
+        let (namespace, name) = Default::default();
+        let item = Item { namespace, name, created: 0, version: Version::Number(1), object: Err(String::new()).into() };
+        sender.send((0, Event::InitApply(item))).await.unwrap();
+        assert_eq!(feeds.wait().now_or_never(), None);
+        assert!(!feeds.is_empty());
+        sender.send((1, Event::InitDone)).await.unwrap();
+        feeds.wait().await;
+        assert_eq!(feeds.drain().map(|(input, _)| input).collect::<Vec<_>>(), [0, 1]);
+    }
 
     #[tokio::test]
     #[should_panic(expected = "a watcher broke")]

@@ -121,8 +121,8 @@ impl Reflection {
 
     pub(super) fn apply(&mut self, name: ObjectName, item: &Item, heard: Heard, cause: Cause, journal: &mut Journal) {
         let giver = Giver { created: item.created, name };
-        let outcome = match &item.object {
-            Ok(object) => self.index.apply(&giver, object.as_ref(), &mut self.changes),
+        let outcome = match item.object.get() {
+            Ok(object) => self.index.apply(&giver, object, &mut self.changes),
             Err(why) => Err(format!("it cannot be decoded: {why}")),
         };
         match outcome {

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::ops::Bound;
 use std::time::Duration;
 
-use foldhash::HashMap;
+use foldhash::fast::RandomState;
+use indexmap::IndexMap;
 
 use super::backlog::Backlog;
 use super::disputes::Disputes;
@@ -14,7 +15,8 @@ use crate::keyspace::{Canonical, Key, Value};
 #[derive(Default)]
 pub struct Ledger {
     pub(super) canonical: Option<Canonical>,
-    pub(super) slots: HashMap<Key, Slot>,
+    /// Dense, where a plain hash table can be half empty and each of its places has room for a slot.
+    pub(super) slots: IndexMap<Key, Slot, RandomState>,
     /// The keys of `slots` in order, for a ledger that is searched by prefix.
     ordered: Option<BTreeSet<Key>>,
     pub(super) backlog: Backlog,
@@ -180,12 +182,13 @@ impl Ledger {
 
     /// Finds or makes a slot, and gives the copy of its key that the ledger holds.
     pub(super) fn slot(&mut self, key: &[u8], new_key: impl FnOnce() -> Key) -> (Key, &mut Slot) {
-        let key = self.slots.get_key_value(key).map(|(key, _)| key.clone()).unwrap_or_else(|| {
+        let index = self.slots.get_index_of(key).unwrap_or_else(|| {
             let key = new_key();
             self.ordered.iter_mut().for_each(|keys| _ = keys.insert(key.clone()));
-            key
+            self.slots.insert_full(key, Slot::default()).0
         });
-        (key.clone(), self.slots.entry(key).or_default())
+        let (key, slot) = self.slots.get_index_mut(index).expect("it has just been found or made");
+        (key.clone(), slot)
     }
 
     pub(super) fn step(&mut self, key: &Key, step: Step) {
@@ -195,7 +198,7 @@ impl Ledger {
         // A read under way may still show a key that was deleted since it began.
         let is_reading = matches!(self.knowledge, Knowledge::FirstRead(_) | Knowledge::ReadAgain(_));
         if slot.is_unused() && slot.stored.is_none() && !is_reading {
-            self.slots.remove(key);
+            self.slots.swap_remove(key);
             self.ordered.iter_mut().for_each(|keys| _ = keys.remove(key));
         }
     }

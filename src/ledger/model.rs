@@ -151,7 +151,7 @@ impl Instance {
             name: char::from(name).to_string(),
             created: 0,
             version: Version::Number(version),
-            object: Ok(Box::new(())),
+            object: Ok(Box::new(()) as _).into(),
         };
         match &mut self.source {
             Feed::Stopped => {

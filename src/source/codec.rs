@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::event::{Item, Json};
+use super::event::{Item, Json, LazyObject};
 use super::failure::{Failure, malformed};
 use super::json_list::JsonListFrames;
 use super::resource::{Served, Target};
@@ -115,7 +115,7 @@ impl Served {
                 created: header.creation_timestamp.map_or(0, |time| time.seconds),
                 namespace: header.namespace,
                 name: header.name,
-                object: (kind.decode)(bytes).map_err(|error| error.to_string()),
+                object: LazyObject::new(move || (kind.decode)(&bytes).map_err(|error| error.to_string())),
             });
         }
         #[derive(Deserialize)]
@@ -129,7 +129,8 @@ impl Served {
             created: created.map_or(0, |time| crate::text::unix_millis(time) / 1000),
             namespace: header.namespace,
             name: header.name,
-            object: Ok(Box::new(Json { bytes, api_version: self.api_version.clone(), kind: self.kind.clone() })),
+            object: Ok(Box::new(Json { bytes, api_version: self.api_version.clone(), kind: self.kind.clone() }) as _)
+                .into(),
         })
     }
 

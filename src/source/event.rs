@@ -1,6 +1,7 @@
 //! What is heard of one input, in order.
 
 use std::any::Any;
+use std::cell::LazyCell;
 
 use bytes::Bytes;
 
@@ -41,8 +42,29 @@ pub struct Item {
     /// In Unix seconds.
     pub created: i64,
     pub version: Version,
-    /// Or why it could not be decoded.
-    pub object: Result<Object, String>,
+    pub object: LazyObject,
+}
+
+/// An object, or why it cannot be decoded. That is left until it is used, so one that waits for the engine is
+/// a few bytes and not a hundred allocations, and one that is deleted is never decoded.
+pub struct LazyObject(LazyCell<Decoded, Box<dyn FnOnce() -> Decoded + Send>>);
+
+type Decoded = Result<Object, String>;
+
+impl LazyObject {
+    pub fn new(decode: impl FnOnce() -> Decoded + Send + 'static) -> Self {
+        Self(LazyCell::new(Box::new(decode)))
+    }
+
+    pub fn get(&self) -> Result<&dyn Any, &str> {
+        self.0.as_ref().map(|object| &**object as _).map_err(String::as_str)
+    }
+}
+
+impl From<Decoded> for LazyObject {
+    fn from(decoded: Decoded) -> Self {
+        Self::new(|| decoded)
+    }
 }
 
 /// A slim type, a [`Json`], or what a converter has made of that.

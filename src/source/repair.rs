@@ -3,7 +3,6 @@
 
 use std::sync::LazyLock;
 
-use bytes::Bytes;
 use prost::encoding::{WireType, decode_key, decode_varint, encode_key, encode_varint};
 use prost::{DecodeError, Message, Name};
 use prost_types::field_descriptor_proto::Type;
@@ -13,8 +12,8 @@ static SLIM: LazyLock<FileDescriptorProto> = LazyLock::new(|| {
     FileDescriptorProto::decode(&include_bytes!(concat!(env!("OUT_DIR"), "/slim.descriptor"))[..]).unwrap_or_default()
 });
 
-pub fn decode<M: Message + Name + Default>(bytes: &Bytes) -> Result<M, DecodeError> {
-    M::decode(bytes.clone()).or_else(|error| M::decode(&*repair(bytes, &M::full_name()).ok_or(error)?))
+pub fn decode<M: Message + Name + Default>(bytes: &[u8]) -> Result<M, DecodeError> {
+    M::decode(bytes).or_else(|error| M::decode(&*repair(bytes, &M::full_name()).ok_or(error)?))
 }
 
 /// `None` if the bytes are not a message at all.

@@ -4,7 +4,6 @@ use std::any::Any;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
-use bytes::Bytes;
 use prost::{DecodeError, Message, Name};
 use serde::de::DeserializeOwned;
 
@@ -21,14 +20,14 @@ pub struct BuiltIn {
     pub namespaced: bool,
     /// Older clusters do not serve it.
     pub optional: bool,
-    pub(super) decode: fn(Bytes) -> Result<Object, DecodeError>,
+    pub(super) decode: fn(&[u8]) -> Result<Object, DecodeError>,
     /// For an object in a file. It takes no nulls.
     pub from_json: fn(&[u8]) -> serde_json::Result<Object>,
 }
 
 impl BuiltIn {
     pub const fn namespaced<S: Slim>(group: &'static str, plural: &'static str, aliases: &'static [&str]) -> Self {
-        let decode = |bytes| Ok(Box::new(repair::decode::<S>(&bytes)?) as _);
+        let decode = |bytes: &[u8]| Ok(Box::new(repair::decode::<S>(bytes)?) as _);
         let from_json = |bytes: &[u8]| Ok(Box::new(serde_json::from_slice::<S>(bytes)?) as _);
         Self { group, plural, aliases, namespaced: true, optional: false, decode, from_json }
     }

@@ -18,7 +18,7 @@ use super::*;
 /// Compares what the watcher decodes from protobuf with the same fields of what `Full` decodes from JSON.
 async fn agree<S, Full>(server: &ApiServer, api: &Rc<Api>)
 where
-    S: Slim + PartialEq + Debug,
+    S: Slim + Clone + PartialEq + Debug,
     Full: k8s_openapi::ListableResource + DeserializeOwned + Serialize,
 {
     let (events, mut received) = tokio::sync::mpsc::channel(1);
@@ -30,7 +30,7 @@ where
     let collect = async {
         loop {
             match received.recv().await.unwrap().1 {
-                Event::InitApply(item) => decoded.push(*item.object.unwrap().downcast::<S>().unwrap()),
+                Event::InitApply(item) => decoded.push(item.object.get().unwrap().downcast_ref::<S>().unwrap().clone()),
                 Event::Failed(failure) => panic!("{failure}"),
                 Event::InitDone => return true,
                 Event::NotServed => return false,
@@ -171,7 +171,7 @@ fn an_object_that_cannot_be_decoded_is_still_named() {
     let item =
         Served { target, api_version: "v1".into(), kind: "Pod".into(), namespaced: true }.item(pod.into()).unwrap();
     assert_eq!((item.id().as_str(), item.version.number()), ("shop/web", 7));
-    assert!(item.object.unwrap_err().contains("labels"));
+    assert!(item.object.get().unwrap_err().contains("labels"));
 }
 
 #[test]

@@ -35,10 +35,10 @@ pub async fn convert_some(converter: &Converter, events: &mut VecDeque<Event>) -
         let (started, mut bytes, mut done) = (Instant::now(), 0, Vec::new());
         while let Some(mut event) = waiting.pop_front() {
             if let Event::InitApply(item) | Event::Apply(item) = &mut event
-                && let Some(json) = item.object.as_ref().ok().and_then(|object| object.downcast_ref())
+                && let Some(json) = item.object.get().ok().and_then(|object| object.downcast_ref())
             {
                 let (object, size) = converter(json);
-                (item.object, bytes) = (Ok(object), bytes + size);
+                (item.object, bytes) = (Ok(object).into(), bytes + size);
             }
             done.push(event);
             if bytes >= TURN_BYTES || started.elapsed() >= TURN {

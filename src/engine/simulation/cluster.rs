@@ -51,7 +51,7 @@ impl Name {
             name,
             created,
             version: Version::Number(version),
-            object: object.map(|object| Box::new(object) as _).ok_or_else(String::new),
+            object: object.map(|object| Box::new(object) as _).ok_or_else(String::new).into(),
         }
     }
 }

@@ -275,7 +275,12 @@ impl Firewall {
     }
 
     fn keys(&self, pod: usize) -> Vec<Key> {
-        self.values(pod).into_iter().map(|(key, _)| key).collect()
+        let mut keys = Vec::from_iter(self.entry_key(pod));
+        if !self.addresses.owned_by(&self.pods[pod]).is_empty() {
+            let sets = self.groups_of(pod).into_iter().filter(|group| group.uses.peers > 0);
+            keys.extend(sets.map(|group| self.member_key(group, pod)));
+        }
+        keys
     }
 
     fn values(&self, pod: usize) -> Vec<(Key, Value)> {
@@ -290,7 +295,7 @@ impl Firewall {
 
     /// `groups` are those that select it.
     fn entry(&self, number: usize, groups: &[&Group]) -> Option<(Key, Value)> {
-        let pod = Some(&self.pods[number]).filter(|pod| !pod.node.is_empty())?;
+        let (key, pod) = (self.entry_key(number)?, &self.pods[number]);
         let mut policy_sets: Vec<_> =
             groups.iter().filter(|group| group.uses.subject > 0).map(|group| group.id).collect();
         policy_sets.sort();
@@ -308,7 +313,13 @@ impl Firewall {
             ingress_default: default(|uses| uses.ingress),
             egress_default: default(|uses| uses.egress),
         };
-        Some((key(format!("{NODES}{}/{}", pod.node, pod.id)), self.encode(Entry::Pod(entry))))
+        Some((key, self.encode(Entry::Pod(entry))))
+    }
+
+    /// `None` for a pod that is on no node.
+    fn entry_key(&self, number: usize) -> Option<Key> {
+        let pod = &self.pods[number];
+        (!pod.node.is_empty()).then(|| key(format!("{NODES}{}/{}", pod.node, pod.id)))
     }
 
     /// `None` for a pod without an address.
