@@ -5,7 +5,7 @@ use std::time::Duration;
 use harness::reqwest::{Method, Response};
 use harness::{ApiServer, Kube, eventually_within};
 
-use crate::outcome::Outcome;
+use crate::outcome::{Outcome, text};
 
 /// Until the API server has a resource in memory, as of a revision of its storage.
 pub async fn wait_for_cache(api: &ApiServer, path: &str, revision: i64) {
@@ -22,5 +22,5 @@ pub async fn wait_for_cache(api: &ApiServer, path: &str, revision: i64) {
 pub async fn get(kube: &Kube, path: &str) -> Outcome<Response> {
     let request = kube.http.get(format!("{}{path}", kube.url)).bearer_auth(&kube.token);
     let reply = request.header("accept", "application/vnd.kubernetes.protobuf").send().await;
-    reply.and_then(Response::error_for_status).map_err(|error| error.to_string())
+    reply.and_then(Response::error_for_status).map_err(text)
 }

@@ -9,7 +9,7 @@ use harness::{ApiServer, Store};
 
 use crate::api::{self, wait_for_cache};
 use crate::objects::{Place, Shape};
-use crate::outcome::Outcome;
+use crate::outcome::{Outcome, text};
 use crate::serial::{serial_offset, serial_text};
 use crate::wait::bounded;
 
@@ -42,7 +42,7 @@ impl Changes {
         let fetch = async |index| {
             let place = shape.place(index);
             let path = format!("/api/v1/namespaces/{}/pods/{}", place.namespace, place.name);
-            let bytes = api::get(&api.admin, &path).await?.bytes().await.map_err(|error| error.to_string())?.to_vec();
+            let bytes = api::get(&api.admin, &path).await?.bytes().await.map_err(text)?.to_vec();
             Ok(Template { place, serial_offset: serial_offset(&bytes).ok_or("a pod has no serial number")?, bytes })
         };
         let pods = stream::iter((0..shape.pods).rev().take(MOST_PODS)).map(fetch).buffered(WRITERS).try_collect();
@@ -64,18 +64,14 @@ impl Changes {
         self.pods[0].bytes.len()
     }
 
-    pub fn place(&self, pod: usize) -> &Place {
-        &self.pods[pod].place
-    }
-
     pub async fn make(&self, pod: usize) -> Outcome<Change> {
         let (template, serial) = (&self.pods[pod], self.last_serial.get() + 1);
         self.last_serial.set(serial);
-        let (mut bytes, text) = (template.bytes.clone(), serial_text(serial));
-        bytes[template.serial_offset..][..text.len()].copy_from_slice(text.as_bytes());
+        let (mut bytes, label) = (template.bytes.clone(), serial_text(serial));
+        bytes[template.serial_offset..][..label.len()].copy_from_slice(label.as_bytes());
         let key = format!("/registry/pods/{}/{}", template.place.namespace, template.place.name);
         let sent = Instant::now();
-        let reply = self.storage.0.kv_client().put(key, bytes, None).await.map_err(|error| error.to_string())?;
+        let reply = self.storage.0.kv_client().put(key, bytes, None).await.map_err(text)?;
         Ok(Change {
             serial,
             sent,

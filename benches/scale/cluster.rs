@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::api::{self, wait_for_cache};
 use crate::changes::Changes;
 use crate::objects::{self, Shape};
-use crate::outcome::Outcome;
+use crate::outcome::{Outcome, text};
 use crate::target::{FULL_TRANSACTION, IN_FLIGHT};
 use crate::{pod, widgets};
 
@@ -48,8 +48,17 @@ impl Cluster {
 
     /// Since the API server started, by its own metrics.
     pub async fn bytes_of_pods_listed(&self) -> Outcome<f64> {
-        let metrics = api::get(&self.api.admin, "/metrics").await?.text().await.map_err(|error| error.to_string())?;
-        let parts = ["apiserver_response_sizes_sum{", r#"resource="pods""#, r#"verb="LIST""#];
+        self.metric(&["apiserver_response_sizes_sum{", r#"resource="pods""#, r#"verb="LIST""#]).await
+    }
+
+    /// The watches of pods that it has ended because they fell behind.
+    pub async fn watches_cut(&self) -> Outcome<f64> {
+        self.metric(&["apiserver_terminated_watchers_total{", r#"resource="pods""#]).await
+    }
+
+    /// The sum of the lines that have all these parts.
+    async fn metric(&self, parts: &[&str]) -> Outcome<f64> {
+        let metrics = api::get(&self.api.admin, "/metrics").await?.text().await.map_err(text)?;
         let lines = metrics.lines().filter(|line| parts.iter().all(|part| line.contains(part)));
         Ok(lines.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum())
     }
@@ -57,8 +66,11 @@ impl Cluster {
 
 fn describe(shape: Shape) -> String {
     let counts = shape.kinds().map(|kind| format!("{} {}", kind.count(), kind.path.rsplit('/').next().unwrap()));
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    format!("{}; a pod is {} bytes of JSON; {cores} cores", counts.join(", "), pod::pod(shape, 0).to_string().len())
+    format!("{}; a pod is {} bytes of JSON; {} cores", counts.join(", "), pod::pod(shape, 0).to_string().len(), cores())
+}
+
+pub fn cores() -> u32 {
+    std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32)
 }
 
 pub async fn seed(storage: &Store, folder: &'static str, shape: Shape, count: usize, make: fn(Shape, usize) -> Value) {

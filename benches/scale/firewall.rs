@@ -11,7 +11,7 @@ use tokio::time::sleep;
 use crate::api::wait_for_cache;
 use crate::cluster::seed;
 use crate::objects::Shape;
-use crate::outcome::Outcome;
+use crate::outcome::{Outcome, text};
 use crate::report::{Figure, medians, show_run};
 use crate::target::Target;
 use crate::trial::Program;
@@ -92,7 +92,7 @@ async fn start(case: &Case) -> ApiServer {
     let mut api = ApiServer::new().await;
     let storage = api.storage.store().await;
     for (folder, (count, make)) in PLAIN.into_iter().zip(case.objects) {
-        seed(&storage, folder, Shape { pods: 0 }, count, make).await;
+        seed(&storage, folder, Shape::new(0), count, make).await;
     }
     api.start().await;
     for path in ["/api/v1/pods", "/api/v1/namespaces", "/apis/networking.k8s.io/v1/networkpolicies"] {
@@ -101,12 +101,17 @@ async fn start(case: &Case) -> ApiServer {
     api
 }
 
-async fn sync(program: &Program, api: &ApiServer, reflectors: &[&str]) -> Outcome<(Ksr, Target, Duration)> {
-    let target = Target::empty().await;
+/// With these reflectors of the `v1` schema.
+pub fn spawn(program: &Program, api: &ApiServer, target: &Target, reflectors: &[&str]) -> Ksr {
     let launch = Launch::new(&program.path).env("KSR_KUBECONFIG", api.kubeconfig());
     let launch = launch.env("KSR_ETCD_ENDPOINTS", target.etcd.endpoint());
-    let (started, ksr) =
-        (Instant::now(), launch.args(&["--schema", "v1", "--resources", &reflectors.join(",")]).spawn());
+    launch.args(&["--schema", "v1", "--resources", &reflectors.join(",")]).spawn()
+}
+
+/// Fills an empty etcd, and gives how long that took.
+pub async fn sync(program: &Program, api: &ApiServer, reflectors: &[&str]) -> Outcome<(Ksr, Target, Duration)> {
+    let target = Target::empty().await;
+    let (started, ksr) = (Instant::now(), spawn(program, api, &target, reflectors));
     let live = async {
         for name in reflectors {
             while target.store.get(&format!("{V1}status/{name}/live")).await.is_none() {
@@ -142,7 +147,7 @@ async fn compare(program: &Program, api: &ApiServer, case: &Case, runs: u32) -> 
 async fn single_changes(program: &Program, api: &ApiServer, pods: usize) -> Outcome<Vec<Figure>> {
     let (_ksr, target, _) = sync(program, api, &["firewall"]).await?;
     let options = WatchOptions::new().with_prefix().with_start_revision(target.store.revision().await + 1);
-    let mut watch = target.store.0.watch_client().watch(V1, Some(options)).await.map_err(|error| error.to_string())?;
+    let mut watch = target.store.0.watch_client().watch(V1, Some(options)).await.map_err(text)?;
     // Changes are written in order, so a last pod's key ends the count. Its transactions are left out.
     let mut written_until = async |last: &str| {
         let mut sizes = Vec::new();

@@ -1,4 +1,5 @@
-//! The least that a cold sync asks of the two servers.
+//! The least time that a cold sync can take. The API server must send the lists, and the cores must
+//! do the work of both servers.
 
 use std::time::{Duration, Instant};
 
@@ -6,47 +7,42 @@ use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use harness::etcd_client::{KeyValue, Txn, TxnOp};
 
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, cores};
 use crate::lists;
-use crate::outcome::Outcome;
-use crate::report::{FLOOR, Figure, medians, show_run};
-use crate::target::{Expected, FULL_TRANSACTION, IN_FLIGHT, Target, objects_prefix};
-use crate::trial::Trial;
+use crate::outcome::{Outcome, text};
+use crate::report::{COLD_SYNC, Figure};
+use crate::target::{Expected, FULL_TRANSACTION, IN_FLIGHT, Target};
+use crate::trial::Cost;
 use crate::wait::bounded;
 
-/// The values are those that `synced` wrote.
-pub async fn measure(cluster: &Cluster, synced: &Trial, runs: u32) -> Outcome<Vec<Figure>> {
-    let values: Vec<_> = synced.target.store.all(&objects_prefix()).await.into_values().collect();
-    let mut all = Vec::new();
-    for run in 1..=runs {
-        let sending = bounded(send_lists(cluster)).await?;
-        let taking = bounded(take_values(&values, &synced.expected)).await?;
-        let figures = vec![
-            Figure::seconds(FLOOR, sending + taking),
-            Figure::seconds("Floor, the API server sends the lists", sending),
-            Figure::seconds("Floor, etcd takes the values", taking),
-        ];
-        show_run(run, runs, &figures);
-        all.push(figures);
-    }
-    Ok(medians(&all))
+/// The values are those that a reflector wrote.
+pub async fn measure(cluster: &Cluster, values: &[KeyValue]) -> Outcome<Vec<Figure>> {
+    let (sending, api_server_cpu) = bounded(send_lists(cluster)).await?;
+    let etcd_cpu = bounded(take_values(values, &Expected::contiv(cluster.shape))).await?;
+    let wall = sending.max((api_server_cpu + etcd_cpu) / cores());
+    let mut figures =
+        Cost { wall, own_cpu: Duration::ZERO, api_server_cpu, etcd_cpu: Some(etcd_cpu) }.figures(COLD_SYNC);
+    figures.push(Figure::seconds("Cold sync, the API server just sends the lists", sending));
+    Ok(figures)
 }
 
-async fn send_lists(cluster: &Cluster) -> Outcome<Duration> {
-    let (kube, started) = (cluster.api.new_client(), Instant::now());
+/// Gives the time, and the API server's CPU.
+async fn send_lists(cluster: &Cluster) -> Outcome<(Duration, Duration)> {
+    let (kube, started, before) = (cluster.api.new_client(), Instant::now(), cluster.api.process().cpu());
     try_join_all(cluster.shape.kinds().map(|kind| lists::drain(&kube, kind.path, None, kind.count()))).await?;
-    Ok(started.elapsed())
+    Ok((started.elapsed(), cluster.api.process().cpu() - before))
 }
 
+/// Gives etcd's CPU.
 async fn take_values(values: &[KeyValue], expected: &Expected) -> Outcome<Duration> {
     let target = Target::empty().await;
     let write = async |batch: &[KeyValue]| {
         let puts: Vec<_> = batch.iter().map(|kv| TxnOp::put(kv.key(), kv.value(), None)).collect();
-        target.store.0.kv_client().txn(Txn::new().and_then(puts)).await.map(drop).map_err(|error| error.to_string())
+        target.store.0.kv_client().txn(Txn::new().and_then(puts)).await.map(drop).map_err(text)
     };
-    let started = Instant::now();
+    let before = target.etcd.process().cpu();
     stream::iter(values.chunks(FULL_TRANSACTION)).map(write).buffer_unordered(IN_FLIGHT).try_collect::<()>().await?;
-    let taken = started.elapsed();
+    let cpu = target.etcd.process().cpu() - before;
     target.verify(expected).await?;
-    Ok(taken)
+    Ok(cpu)
 }

@@ -37,7 +37,7 @@ impl Shape {
         let (namespaces, policies) = (self.namespaces(), self.policies());
         [
             kind("namespaces", "namespace", "/api/v1/namespaces", namespaces, 4, namespace),
-            kind("minions", "node", "/api/v1/nodes", self.nodes(), 0, node),
+            kind("minions", "node", "/api/v1/nodes", self.nodes, 0, node),
             kind("services/specs", "service", "/api/v1/services", services, 1, service),
             kind("services/endpoints", "endpoints", "/api/v1/endpoints", services, 0, endpoints),
             kind("networkpolicies", "policy", "/apis/networking.k8s.io/v1/networkpolicies", policies, 0, policy),

@@ -8,7 +8,7 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use crate::changes::Change;
-use crate::outcome::Outcome;
+use crate::outcome::{Outcome, text};
 use crate::serial::serial_in;
 use crate::target::{Target, objects_prefix};
 
@@ -28,9 +28,9 @@ impl Landings {
     pub async fn watch(target: &Target) -> Outcome<Self> {
         let mut client = target.store.0.watch_client().max_decoding_message_size(usize::MAX);
         let options = WatchOptions::new().with_prefix();
-        let mut stream = client.watch(objects_prefix(), Some(options)).await.map_err(|error| error.to_string())?;
+        let mut stream = client.watch(objects_prefix(), Some(options)).await.map_err(text)?;
         // The first reply says that the watch is in place.
-        stream.message().await.map_err(|error| error.to_string())?;
+        stream.message().await.map_err(text)?;
         let (sender, seen) = watch::channel(Seen::default());
         let task = tokio::spawn(async move {
             while let Ok(Some(reply)) = stream.message().await {

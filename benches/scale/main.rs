@@ -1,14 +1,18 @@
 //! Takes ksr, and any program with contiv-ksr's command line, through the same steps on a large
-//! cluster, and compares them with what the two servers need by themselves.
+//! cluster, and compares them with client-go's informers and with what the two servers need by themselves.
 
-mod agents;
 mod api;
+mod arrivals;
+mod body;
 mod changes;
 mod cluster;
+mod cold;
 mod custom;
 mod firewall;
+mod fleet;
 mod floor;
 mod hostile;
+mod informer;
 mod kinds;
 mod landings;
 mod lists;
@@ -28,81 +32,87 @@ mod widgets;
 use std::process::ExitCode;
 
 use clap::Parser;
+use tokio::runtime::{Builder, Runtime};
 
 use crate::cluster::Cluster;
 use crate::objects::Shape;
 use crate::options::Options;
-use crate::report::{Report, SERVERS};
+use crate::outcome::Outcome;
+use crate::report::{Figure, KSR, Report, SERVERS};
 use crate::step::Step;
+use crate::target::Expected;
 use crate::trial::{Program, Trial};
 
-#[tokio::main]
-async fn main() -> ExitCode {
+fn main() -> ExitCode {
     let options = Options::parse();
-    let (shape, programs) = (Shape { pods: options.pods as usize }, options.programs());
-    let mut report = Report::new(programs.iter().map(|program| program.name.clone()).collect());
-    if !options.steps_for(&programs[0]).is_empty() {
+    if let [endpoint, node] = &options.be_agent[..] {
+        return Builder::new_current_thread().enable_all().build().unwrap().block_on(fleet::be_agent(endpoint, node));
+    }
+    let report = Runtime::new().unwrap().block_on(measure_all(&options));
+    println!("\n{}", report.table());
+    let is_other_program = |column: &String| options.programs()[1..].iter().any(|other| other.name == *column);
+    if report.failed_columns().all(is_other_program) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+async fn measure_all(options: &Options) -> Report {
+    let (shape, programs, mut report) = (Shape::new(options.pods as usize), options.programs(), Report::default());
+    let ksr = &programs[0];
+    if options.wants(Step::Cold) || options.wants(Step::Agent) || !options.steps_for(ksr).is_empty() {
         let cluster = Cluster::start(shape, options.wants(Step::Custom)).await;
+        if options.wants(Step::Cold) {
+            cold::measure(&cluster, options, &mut report).await;
+        }
         for program in &programs {
-            measure(&cluster, program, &options, &mut report).await;
+            let mut synced = None;
+            for step in options.steps_for(program) {
+                let column = if step == Step::Lists { SERVERS } else { &program.name };
+                eprintln!("{column}: {step}");
+                report.record(column, step, measure(step, &cluster, program, options.runs, &mut synced).await);
+            }
+        }
+        if options.wants(Step::Agent) {
+            fleet::compare_one(&cluster, ksr, options.runs, &mut report).await;
         }
         println!("\n{}", cluster.description);
     }
-    if options.wants(Step::Firewall) {
-        let outcome = firewall::measure(&programs[0], options.runs(&programs[0])).await;
-        report.record(&programs[0].name, Step::Firewall, outcome);
+    if options.wants(Step::Fleet) {
+        let sizes: Vec<_> = options.agents.iter().map(|size| size.get()).collect();
+        let plan =
+            fleet::Plan { sizes, routes: options.routes.clone(), informers: options.informers, runs: options.runs };
+        fleet::grow(shape, ksr, &plan, &mut report).await;
     }
-    println!("\n{}", report.table());
-    if report.only_peers_failed() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    if options.wants(Step::Firewall) {
+        report.record(KSR, Step::Firewall, firewall::measure(ksr, options.runs).await);
+    }
+    report
 }
 
-async fn measure(cluster: &Cluster, program: &Program, options: &Options, report: &mut Report) {
-    // Steps share one synced process, until one fails and leaves it in an unknown state.
-    let mut synced: Option<Trial> = None;
-    let mut can_sync = true;
-    for step in options.steps_for(program) {
-        let column = if matches!(step, Step::Floor | Step::Lists) { SERVERS } else { &program.name };
-        eprintln!("{column}: {step}");
-        let runs = options.runs(program);
-        if step >= Step::Lists {
-            synced = None;
-        }
-        let outcome = async {
-            match step {
-                Step::Cold => {
-                    let (trial, figures) =
-                        steps::cold_sync(cluster, program, runs).await.inspect_err(|_| can_sync = false)?;
-                    synced = Some(trial);
-                    return Ok(figures);
-                }
-                Step::Lists => return lists::compare(cluster, runs).await,
-                Step::Custom => return custom::cold_sync(cluster, program, runs).await,
-                Step::Hostile => return hostile::measure(cluster, program).await,
-                Step::Agents => return agents::fan_out(cluster, program).await,
-                _ if !can_sync => return Err("it has no cold sync to start from".to_owned()),
-                _ => {}
-            }
-            let mut trial = match synced.take() {
-                Some(trial) => trial,
-                None => steps::cold_sync(cluster, program, 1).await.inspect_err(|_| can_sync = false)?.0,
-            };
-            let figures = match step {
-                Step::Floor => floor::measure(cluster, &trial, runs).await,
-                Step::Memory => steps::memory(&trial).await,
-                Step::Relist => steps::relist(cluster, &trial).await,
-                Step::Idle => steps::idle_latency(cluster, &trial).await,
-                Step::Loaded => steps::loaded_latency(cluster, &trial).await,
-                Step::Burst => steps::burst(cluster, &trial).await,
-                Step::Restart => steps::restart(cluster, program, &mut trial).await,
-                Step::Refill => steps::refill(&mut trial).await,
-                Step::Cold | Step::Lists | Step::Custom | Step::Hostile | Step::Agents | Step::Firewall => {
-                    unreachable!()
-                }
-            }?;
-            trial.verify().await?;
-            synced = Some(trial);
-            Ok(figures)
-        };
-        report.record(column, step, outcome.await);
-    }
+/// Steps share one `synced` process, until one fails and leaves it in an unknown state.
+async fn measure(
+    step: Step,
+    cluster: &Cluster,
+    program: &Program,
+    runs: u32,
+    synced: &mut Option<Trial>,
+) -> Outcome<Vec<Figure>> {
+    let earlier = synced.take().filter(|_| step < Step::Lists);
+    let mut trial = match (step, earlier) {
+        (Step::Lists, _) => return lists::compare(cluster, runs).await,
+        (Step::Custom, _) => return custom::cold_sync(cluster, program, runs).await,
+        (Step::Hostile, _) => return hostile::measure(cluster, program).await,
+        (_, Some(trial)) => trial,
+        (_, None) => Trial::sync(cluster, program, None, Expected::contiv(cluster.shape)).await?.0,
+    };
+    let figures = match step {
+        Step::Relist => steps::relist(cluster, &trial).await,
+        Step::Idle => steps::one_at_a_time(cluster, &trial).await,
+        Step::Loaded => steps::loaded_latency(cluster, &trial).await,
+        Step::Burst => steps::burst(cluster, &trial).await,
+        Step::Restart => steps::restart(cluster, program, &mut trial).await,
+        Step::Refill => steps::refill(&mut trial).await,
+        other => unreachable!("{other} needs no synced process"),
+    }?;
+    trial.verify().await?;
+    *synced = Some(trial);
+    Ok(figures)
 }

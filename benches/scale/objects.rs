@@ -9,16 +9,19 @@ const PODS_PER_NODE: usize = 30;
 const PODS_PER_SERVICE: usize = 15;
 const SERVICES_PER_NAMESPACE: usize = 10;
 const SERVICES_PER_POLICY: usize = 5;
+/// One policy in this many admits every pod of the cluster. The others admit those of their own namespace.
+const POLICIES_PER_WIDE_ONE: usize = 20;
 pub const CREATED: &str = "2025-01-06T09:30:00Z";
 
 #[derive(Clone, Copy)]
 pub struct Shape {
     pub pods: usize,
+    pub nodes: usize,
 }
 
 impl Shape {
-    pub fn nodes(self) -> usize {
-        self.pods.div_ceil(PODS_PER_NODE)
+    pub fn new(pods: usize) -> Self {
+        Self { pods, nodes: pods.div_ceil(PODS_PER_NODE) }
     }
 
     pub fn services(self) -> usize {
@@ -33,9 +36,14 @@ impl Shape {
         self.services().div_ceil(SERVICES_PER_POLICY)
     }
 
-    /// Neighbours are on different nodes, as a scheduler would spread them.
+    /// Neighbours are on different nodes, as a scheduler would spread them. Each round of the nodes starts at
+    /// another, or the pods of every twentieth policy would meet on the same few.
+    pub fn node_of(self, pod: usize) -> usize {
+        (pod + fastrand::Rng::with_seed((pod / self.nodes) as u64).usize(..self.nodes)) % self.nodes
+    }
+
     pub fn place(self, pod: usize) -> Place {
-        let (service, node) = (pod / PODS_PER_SERVICE, pod % self.nodes());
+        let (service, node) = (pod / PODS_PER_SERVICE, self.node_of(pod));
         Place {
             name: format!("{}-7d9f8b6c5d-{:05}", service_name(service), pod % PODS_PER_SERVICE),
             namespace: namespace_of(service),
@@ -71,7 +79,7 @@ fn namespace_of(service: usize) -> String {
     namespace_name(service / SERVICES_PER_NAMESPACE)
 }
 
-fn node_name(node: usize) -> String {
+pub fn node_name(node: usize) -> String {
     format!("node-{node:05}")
 }
 
@@ -83,7 +91,7 @@ fn cluster_ip(service: usize) -> String {
     address([10, 96, 1, 0], service)
 }
 
-fn address(first: [u8; 4], offset: usize) -> String {
+pub fn address(first: [u8; 4], offset: usize) -> String {
     Ipv4Addr::from_bits(u32::from_be_bytes(first) + offset as u32).to_string()
 }
 
@@ -172,12 +180,16 @@ pub fn endpoints(shape: Shape, index: usize) -> Value {
 
 pub fn policy(_: Shape, index: usize) -> Value {
     let service = index * SERVICES_PER_POLICY;
+    let pods = match index % POLICIES_PER_WIDE_ONE {
+        0 => json!({"namespaceSelector": {}}),
+        _ => json!({"podSelector": {"matchLabels": {"tier": "backend"}}}),
+    };
     let spec = json!({
         "podSelector": {"matchLabels": {"app": service_name(service)}},
         "policyTypes": ["Ingress"],
         "ingress": [{
             "ports": [{"port": 8080, "protocol": "TCP"}],
-            "from": [{"podSelector": {"matchLabels": {"tier": "backend"}}}, {"ipBlock": {"cidr": "10.0.0.0/16"}}],
+            "from": [pods, {"ipBlock": {"cidr": "10.0.0.0/16"}}],
         }],
     });
     stored(objects::policy(&namespace_of(service), &service_name(service)), index, json!({"spec": spec}))

@@ -1,9 +1,13 @@
 //! The command line.
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::{Parser, ValueEnum, value_parser};
 
+use crate::fleet::Route;
+use crate::outcome::text;
+use crate::report::{KSR, SERVERS};
 use crate::step::Step;
 use crate::trial::Program;
 
@@ -26,9 +30,21 @@ pub struct Options {
     /// Only these steps, separated by commas [default: all]
     #[arg(long, value_delimiter = ',', value_name = "LIST")]
     steps: Vec<Step>,
-    /// Take the median of this many cold syncs and floors [default: 3, and 1 for a peer]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
-    runs: Option<u32>,
+    /// Take the median of this many cold syncs, lists and spells of churn
+    #[arg(long, default_value_t = 3, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    pub runs: u32,
+    /// The sizes of the fleet, separated by commas
+    #[arg(long, default_value = "50,500,5000", value_delimiter = ',', value_name = "LIST")]
+    pub agents: Vec<NonZeroUsize>,
+    /// How the fleet reaches etcd, separated by commas
+    #[arg(long, default_value = "direct,proxy", value_delimiter = ',', value_name = "LIST")]
+    pub routes: Vec<Route>,
+    /// How many agents with informers to compare the fleet with; each holds the whole cluster in memory
+    #[arg(long, default_value_t = 50, value_name = "N")]
+    pub informers: usize,
+    /// Makes this process one firewall agent, so that its memory can be measured.
+    #[arg(long, hide = true, num_args = 2, value_names = ["ENDPOINT", "NODE"])]
+    pub be_agent: Vec<String>,
     /// Cargo passes it.
     #[arg(long = "bench", hide = true)]
     _bench: bool,
@@ -38,11 +54,11 @@ impl Options {
     /// ksr comes first.
     pub fn programs(&self) -> Vec<Program> {
         let path = self.ksr.clone().unwrap_or_else(|| env!("CARGO_BIN_EXE_ksr").into());
-        let mut programs = vec![Program { name: "ksr".to_owned(), path, is_peer: false }];
+        let mut programs = vec![Program { name: KSR.to_owned(), path, is_peer: false }];
         let baselines = self.baseline.iter().map(|path| (path, false));
         for (path, is_peer) in baselines.chain(self.peer.iter().map(|path| (path, true))) {
             let mut name = path.file_name().unwrap_or_default().display().to_string();
-            if name == crate::report::SERVERS || programs.iter().any(|program| program.name == name) {
+            if name == SERVERS || programs.iter().any(|program| program.name == name) {
                 name = format!("{name} #{}", programs.len() + 1);
             }
             programs.push(Program { name, path: path.clone(), is_peer });
@@ -54,23 +70,19 @@ impl Options {
         self.steps.is_empty() || self.steps.contains(&step)
     }
 
-    /// Those that run on the one large cluster.
+    /// Those that each program goes through by itself, on the one large cluster.
     pub fn steps_for(&self, program: &Program) -> Vec<Step> {
-        let is_shared = |step| {
-            !matches!(step, Step::Floor | Step::Relist | Step::Lists | Step::Custom | Step::Hostile | Step::Agents)
+        let applies = |step| match step {
+            Step::Idle | Step::Loaded | Step::Burst | Step::Restart | Step::Refill => true,
+            Step::Relist | Step::Lists | Step::Custom | Step::Hostile => !program.is_peer,
+            Step::Cold | Step::Agent | Step::Fleet | Step::Firewall => false,
         };
-        let all = Step::value_variants().iter().copied();
-        all.filter(|&step| step != Step::Firewall && self.wants(step) && (!program.is_peer || is_shared(step)))
-            .collect()
-    }
-
-    pub fn runs(&self, program: &Program) -> u32 {
-        self.runs.unwrap_or(if program.is_peer { 1 } else { 3 })
+        Step::value_variants().iter().copied().filter(|&step| self.wants(step) && applies(step)).collect()
     }
 }
 
 /// Absolute, because each program runs in a folder of its own.
 fn existing(path: &str) -> Result<PathBuf, String> {
-    let path = std::path::absolute(path).map_err(|error| error.to_string())?;
+    let path = std::path::absolute(path).map_err(text)?;
     if path.is_file() { Ok(path) } else { Err(format!("there is no file at {}", path.display())) }
 }

@@ -2,3 +2,7 @@
 
 /// A figure, or why there is none.
 pub type Outcome<T> = Result<T, String>;
+
+pub fn text(error: impl ToString) -> String {
+    error.to_string()
+}

@@ -5,10 +5,10 @@ use std::time::Duration;
 use crate::outcome::Outcome;
 use crate::step::Step;
 
+pub const KSR: &str = "ksr";
 /// The column for what the servers do with no reflector.
-pub const SERVERS: &str = "servers alone";
+pub const SERVERS: &str = "floor";
 pub const COLD_SYNC: &str = "Cold sync";
-pub const FLOOR: &str = "Floor";
 
 #[derive(Clone)]
 pub struct Figure {
@@ -29,6 +29,22 @@ impl Figure {
 
     pub fn mib(label: impl Into<String>, value: f64) -> Self {
         Self { label: label.into(), value, unit: " MiB", decimals: 1 }
+    }
+
+    pub fn kib(label: impl Into<String>, bytes: usize) -> Self {
+        Self { label: label.into(), value: bytes as f64 / 1024.0, unit: " KiB", decimals: 1 }
+    }
+
+    pub fn number(label: impl Into<String>, value: f64, unit: &'static str) -> Self {
+        Self { label: label.into(), value, unit, decimals: 1 }
+    }
+
+    /// The median and the 99th percentile.
+    pub fn percentiles(label: &str, mut times: Vec<Duration>) -> Vec<Self> {
+        times.sort_unstable();
+        let figure =
+            |rank: usize| Self::millis(format!("{label}, p{rank}"), times[(times.len() * rank).div_ceil(100) - 1]);
+        [50, 99].map(figure).into()
     }
 
     pub fn count(label: impl Into<String>, count: usize) -> Self {
@@ -55,17 +71,34 @@ pub fn show_run(run: u32, runs: u32, figures: &[Figure]) {
     eprintln!("  run {run} of {runs}: {}", values.join(", "));
 }
 
+/// The runs of several columns that take turns.
+#[derive(Default)]
+pub struct Runs(Vec<(String, Outcome<Vec<Figure>>)>);
+
+impl Runs {
+    pub fn add(&mut self, column: &str, outcome: Outcome<Vec<Figure>>) {
+        let values = outcome.as_ref().map(|figures| figures.iter().map(Figure::text).collect::<Vec<_>>().join(", "));
+        eprintln!("  {column}: {}", values.unwrap_or_else(Clone::clone));
+        self.0.push((column.to_owned(), outcome));
+    }
+
+    /// Records the medians of each column.
+    pub fn record(mut self, step: Step, report: &mut Report) {
+        while let Some((column, _)) = self.0.first().cloned() {
+            let runs: Outcome<Vec<_>> =
+                self.0.extract_if(.., |(each, _)| *each == column).map(|(_, run)| run).collect();
+            eprintln!("{column}: {step}");
+            report.record(&column, step, runs.map(|runs| medians(&runs)));
+        }
+    }
+}
+
+#[derive(Default)]
 pub struct Report {
-    /// ksr, and then the peers.
-    programs: Vec<String>,
     results: Vec<(String, Step, Outcome<Vec<Figure>>)>,
 }
 
 impl Report {
-    pub fn new(programs: Vec<String>) -> Self {
-        Self { programs, results: Vec::new() }
-    }
-
     pub fn record(&mut self, column: &str, step: Step, outcome: Outcome<Vec<Figure>>) {
         match &outcome {
             Ok(figures) => figures.iter().for_each(|figure| eprintln!("  {}: {}", figure.label, figure.text())),
@@ -74,24 +107,24 @@ impl Report {
         self.results.push((column.to_owned(), step, outcome));
     }
 
-    pub fn only_peers_failed(&self) -> bool {
-        self.results.iter().all(|(column, _, outcome)| outcome.is_ok() || self.programs[1..].contains(column))
+    pub fn failed_columns(&self) -> impl Iterator<Item = &String> {
+        self.results.iter().filter(|(.., outcome)| outcome.is_err()).map(|(column, ..)| column)
     }
 
+    /// Each figure of another column is followed by its ratio to ksr's.
     pub fn table(&self) -> String {
-        let (ksr, peers) = (&self.programs[0], &self.programs[1..]);
-        let columns: Vec<_> = self.programs.iter().map(String::as_str).chain([SERVERS]).collect();
-        let mut heading = vec![String::new()];
-        heading.extend(columns.iter().map(|&column| column.to_owned()));
-        heading.extend(peers.iter().map(|peer| format!("{peer} / ksr")));
-        heading.push("ksr / floor".to_owned());
-        let mut rows = vec![heading];
+        let mut columns = vec![KSR];
+        for (column, ..) in &self.results {
+            if !columns.contains(&column.as_str()) {
+                columns.push(column);
+            }
+        }
+        let mut rows = vec![[""].iter().chain(&columns).map(|&heading| heading.to_owned()).collect()];
         for (step, label) in self.labels() {
-            let ours = self.figure(ksr, label);
-            let mut row = vec![label.to_owned()];
-            row.extend(columns.iter().map(|column| self.cell(column, step, label)));
-            row.extend(peers.iter().map(|peer| ratio(self.figure(peer, label), ours)));
-            row.push(ratio(ours, self.figure(SERVERS, FLOOR).filter(|_| label == COLD_SYNC)));
+            let mut row = vec![label.to_owned(), self.cell(KSR, step, label)];
+            for column in &columns[1..] {
+                row.push(self.cell(column, step, label) + &ratio(self.figure(column, label), self.figure(KSR, label)));
+            }
             rows.push(row);
         }
         let failures = self.results.iter().filter_map(|(column, step, outcome)| {
@@ -128,7 +161,7 @@ impl Report {
 
 fn ratio(above: Option<&Figure>, below: Option<&Figure>) -> String {
     match (above, below) {
-        (Some(above), Some(below)) if below.value > 0.0 => format!("{:.2}", above.value / below.value),
+        (Some(above), Some(below)) if below.value > 0.0 => format!(" ({:.2}x)", above.value / below.value),
         _ => String::new(),
     }
 }

@@ -7,15 +7,11 @@ use clap::ValueEnum;
 /// In the order that they run.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Step {
-    /// From the start of the process until an empty etcd has every key
+    /// From the start of the process until an empty etcd has every key, beside the floor and the informers
     Cold,
-    /// Peak and steady memory after a cold sync
-    Memory,
-    /// The API server just sending the lists, plus etcd just taking the values
-    Floor,
     /// Peak memory through a forced relist (ksr only)
     Relist,
-    /// From a change to its key, one change at a time
+    /// From a change to its key, for 5,000 changes one at a time
     Idle,
     /// From a change to its key, at 500 changes a second
     Loaded,
@@ -31,8 +27,10 @@ pub enum Step {
     Custom,
     /// Other kinds, while objects that are costly for CEL keep coming (ksr only)
     Hostile,
-    /// 500 agents, each watching its own node (ksr only)
-    Agents,
+    /// One firewall agent, beside one with informers (ksr only)
+    Agent,
+    /// Many firewall agents under churn and through faults, on a cluster with a node for each (ksr only)
+    Fleet,
     /// The firewall, on clusters of its own with many policies (ksr only)
     Firewall,
 }

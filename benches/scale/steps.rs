@@ -6,42 +6,19 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use harness::reqwest::Method;
 use tokio::time::{sleep, sleep_until};
 
+use crate::arrivals;
 use crate::changes::Change;
 use crate::cluster::Cluster;
 use crate::landings::Landings;
-use crate::outcome::Outcome;
-use crate::report::{COLD_SYNC, Figure, medians, show_run};
-use crate::target::Expected;
+use crate::outcome::{Outcome, text};
+use crate::report::Figure;
 use crate::trial::{Program, Trial};
 
-const IDLE_CHANGES: usize = 1_000;
-const IDLE_PAUSE: Duration = Duration::from_millis(10);
+/// Lets the reflector finish with one change before the next is made.
+const IDLE_PAUSE: Duration = Duration::from_millis(1);
 const LOADED_CHANGES: usize = 2_500;
 const CHANGES_PER_SECOND: u32 = 500;
 const GRACE_PERIOD: Duration = Duration::from_secs(30);
-
-/// Also gives the last run, still going.
-pub async fn cold_sync(cluster: &Cluster, program: &Program, runs: u32) -> Outcome<(Trial, Vec<Figure>)> {
-    let (mut all, mut run) = (Vec::new(), 0);
-    loop {
-        run += 1;
-        let (trial, cost) = Trial::sync(cluster, program, None, Expected::contiv(cluster.shape)).await?;
-        let figures = cost.figures(COLD_SYNC);
-        show_run(run, runs, &figures);
-        all.push(figures);
-        if run == runs {
-            return Ok((trial, medians(&all)));
-        }
-    }
-}
-
-pub async fn memory(trial: &Trial) -> Outcome<Vec<Figure>> {
-    trial.rest().await?;
-    Ok(vec![
-        Figure::mib("Memory, peak", trial.process.peak_mib()),
-        Figure::mib("Memory, steady", trial.process.resident_mib()),
-    ])
-}
 
 pub async fn relist(cluster: &Cluster, trial: &Trial) -> Outcome<Vec<Figure>> {
     let (ksr, landings) = (&trial.process, trial.rest().await?);
@@ -65,11 +42,12 @@ pub async fn relist(cluster: &Cluster, trial: &Trial) -> Outcome<Vec<Figure>> {
     Ok(vec![Figure::mib("Memory, peak through a relist", ksr.peak_mib())])
 }
 
-pub async fn idle_latency(cluster: &Cluster, trial: &Trial) -> Outcome<Vec<Figure>> {
+pub async fn one_at_a_time(cluster: &Cluster, trial: &Trial) -> Outcome<Vec<Figure>> {
     let landings = trial.rest().await?;
+    let (count, cpu_before) = (cluster.changes.available(), trial.process.cpu());
     let one_by_one = async {
         let mut changes = Vec::new();
-        for pod in 0..IDLE_CHANGES.min(cluster.changes.available()) {
+        for pod in 0..count {
             let change = cluster.changes.make(pod).await?;
             landings.of(&change).await?;
             changes.push(change);
@@ -77,7 +55,10 @@ pub async fn idle_latency(cluster: &Cluster, trial: &Trial) -> Outcome<Vec<Figur
         }
         percentiles("Change to key, idle", &changes, &landings).await
     };
-    trial.run(one_by_one).await
+    let mut figures = trial.run(one_by_one).await?;
+    figures
+        .push(Figure::seconds(format!("{count} changes one at a time, its own CPU"), trial.process.cpu() - cpu_before));
+    Ok(figures)
 }
 
 pub async fn loaded_latency(cluster: &Cluster, trial: &Trial) -> Outcome<Vec<Figure>> {
@@ -100,29 +81,28 @@ async fn percentiles(label: &str, changes: &[Change], landings: &Landings) -> Ou
     for change in changes {
         times.push(landings.of(change).await? - change.sent);
     }
-    times.sort_unstable();
-    let figure =
-        |rank: usize| Figure::millis(format!("{label}, p{rank}"), times[(times.len() * rank).div_ceil(100) - 1]);
-    Ok([50, 99].map(figure).into())
+    Ok(Figure::percentiles(label, times))
 }
 
+/// A change's lag counts from when a plain watcher got it, so a slow API server is left out.
 pub async fn burst(cluster: &Cluster, trial: &Trial) -> Outcome<Vec<Figure>> {
-    let landings = trial.rest().await?;
-    let (count, cpu_before, started) = (cluster.changes.available(), trial.process.cpu(), Instant::now());
+    let (landings, count) = (trial.rest().await?, cluster.changes.available());
+    let (cut_before, arrivals) = (cluster.watches_cut().await?, arrivals::watch(cluster, count).await?);
+    let cpu_before = trial.process.cpu();
     let all_landed = async {
-        let (mut written, mut landed) = (started, started);
-        for change in cluster.changes.burst(count).await? {
-            written = written.max(change.written);
-            landed = landed.max(landings.of(&change).await?);
+        let changes = cluster.changes.burst(count).await?;
+        let (arrivals, mut lags) = (arrivals.await.map_err(text)??, Vec::new());
+        for change in changes {
+            let arrived = arrivals.get(&change.serial).ok_or("the plain watcher missed a change")?;
+            lags.push(landings.of(&change).await?.saturating_duration_since(*arrived));
         }
-        Ok((written, landed))
+        Ok(lags)
     };
-    let (written, landed) = trial.run(all_landed).await?;
-    Ok(vec![
-        Figure::seconds(format!("Burst of {count}, CPU of the reflector"), trial.process.cpu() - cpu_before),
-        Figure::millis(format!("Burst of {count}, lag at its end"), landed - written),
-        Figure::seconds(format!("Burst of {count}, first change to last key"), landed - started),
-    ])
+    let mut figures = Figure::percentiles(&format!("Burst of {count}, lag"), trial.run(all_landed).await?);
+    figures.push(Figure::seconds(format!("Burst of {count}, its own CPU"), trial.process.cpu() - cpu_before));
+    let cut = cluster.watches_cut().await? - cut_before;
+    figures.push(Figure::count(format!("Burst of {count}, watches that the API server cut"), cut as usize));
+    Ok(figures)
 }
 
 pub async fn restart(cluster: &Cluster, program: &Program, trial: &mut Trial) -> Outcome<Vec<Figure>> {

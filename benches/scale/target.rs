@@ -7,7 +7,7 @@ use harness::{CONTIV, Etcd, Store};
 use tokio::time::sleep;
 
 use crate::objects::Shape;
-use crate::outcome::Outcome;
+use crate::outcome::{Outcome, text};
 
 /// etcd's default limit on the operations in a transaction.
 pub const FULL_TRANSACTION: usize = 128;
@@ -84,6 +84,6 @@ impl Target {
 
     async fn count(&self, key: &str, options: GetOptions) -> Outcome<usize> {
         let reply = self.store.0.kv_client().get(key, Some(options.with_count_only().with_serializable())).await;
-        reply.map(|reply| reply.count() as usize).map_err(|error| error.to_string())
+        reply.map(|reply| reply.count() as usize).map_err(text)
     }
 }

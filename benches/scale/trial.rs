@@ -52,20 +52,21 @@ pub struct Trial {
 
 /// What a cold sync took.
 pub struct Cost {
-    wall: Duration,
-    reflector_cpu: Duration,
-    api_server_cpu: Duration,
-    etcd_cpu: Duration,
+    pub wall: Duration,
+    pub own_cpu: Duration,
+    pub api_server_cpu: Duration,
+    pub etcd_cpu: Option<Duration>,
 }
 
 impl Cost {
     pub fn figures(&self, label: &str) -> Vec<Figure> {
-        vec![
+        let mut figures = vec![
             Figure::seconds(label, self.wall),
-            Figure::seconds(format!("{label}, CPU of the reflector"), self.reflector_cpu),
+            Figure::seconds(format!("{label}, its own CPU"), self.own_cpu),
             Figure::seconds(format!("{label}, CPU of the API server"), self.api_server_cpu),
-            Figure::seconds(format!("{label}, CPU of etcd"), self.etcd_cpu),
-        ]
+        ];
+        figures.extend(self.etcd_cpu.map(|cpu| Figure::seconds(format!("{label}, CPU of etcd"), cpu)));
+        figures
     }
 }
 
@@ -84,9 +85,9 @@ impl Trial {
         while_running(&process, target.filled(&expected)).await?;
         let cost = Cost {
             wall: started.elapsed(),
-            reflector_cpu: process.cpu(),
+            own_cpu: process.cpu(),
             api_server_cpu: cluster.api.process().cpu() - api_server_before,
-            etcd_cpu: target.etcd.process().cpu() - etcd_before,
+            etcd_cpu: Some(target.etcd.process().cpu() - etcd_before),
         };
         let trial = Self { process, target, expected };
         trial.verify().await?;

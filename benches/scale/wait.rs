@@ -7,10 +7,21 @@ use tokio::time::{sleep, timeout};
 
 use crate::outcome::Outcome;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const PATIENCE: Duration = Duration::from_secs(300);
 
 pub async fn bounded<T>(work: impl Future<Output = Outcome<T>>) -> Outcome<T> {
     timeout(PATIENCE, work).await.map_err(|_| format!("not finished in {} s", PATIENCE.as_secs()))?
+}
+
+/// For a process that prints that word on a line.
+pub async fn until_ready(process: &Process) -> Outcome<()> {
+    let ready = async {
+        while !process.log().lines().any(|line| line == "ready") {
+            sleep(Duration::from_millis(10)).await;
+        }
+        Ok(())
+    };
+    while_running(process, ready).await
 }
 
 /// Also gives up as soon as the process that should do the work has gone.

@@ -1,0 +1,115 @@
+//! A hand-over, a restart of etcd and a wipe, each under churn.
+
+use std::cell::Cell;
+use std::time::Instant;
+
+use futures_util::{StreamExt, stream};
+use harness::objects::{self, with};
+use serde_json::{Value, json};
+
+use super::agents::{Agents, ROLL_CALL};
+use super::churn;
+use super::site::{Site, start_standby};
+use crate::cluster::Cluster;
+use crate::objects::node_name;
+use crate::outcome::Outcome;
+use crate::report::Figure;
+use crate::trial::Program;
+
+const WRITERS: usize = 16;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fault {
+    /// The leader gets SIGTERM.
+    HandOver,
+    /// etcd is killed, and started again.
+    Restart,
+    /// The same, without its data.
+    Wipe,
+}
+
+impl Fault {
+    pub const ALL: [Self; 3] = [Self::HandOver, Self::Restart, Self::Wipe];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::HandOver => "a hand-over",
+            Self::Restart => "a restart of etcd",
+            Self::Wipe => "a wipe",
+        }
+    }
+
+    async fn strike(self, site: &mut Site) {
+        match self {
+            Self::HandOver => {
+                site.leader.terminate().await;
+                return;
+            }
+            Self::Restart => site.target.etcd.stop(),
+            Self::Wipe => site.target.etcd.wipe(),
+        }
+        site.target.etcd.start().await;
+    }
+}
+
+/// The fleet has recovered when every agent is current, and has a pod that was made after the fault.
+pub async fn measure(
+    fault: Fault,
+    label: &str,
+    cluster: &Cluster,
+    ksr: &Program,
+    site: &mut Site,
+    agents: &Agents,
+) -> Outcome<Vec<Figure>> {
+    let (storage, leases) = (cluster.api.storage.store().await, site.leases().await?);
+    let (contents, reads) = (agents.each(|agent| agent.contents.clone()), agents.each(|agent| agent.full_reads));
+    let (started, is_over) = (Instant::now(), Cell::new(false));
+    let recover = async {
+        fault.strike(site).await;
+        on_each_node(agents, async |node| storage.put(&roll_call_key(node), roll_call(node).to_string()).await).await;
+        let outcome = agents.until("have recovered", |_, agent| agent.is_current && agent.has_roll_call).await;
+        is_over.set(true);
+        outcome.map(|()| started.elapsed())
+    };
+    let took = tokio::join!(recover, churn::run(cluster, agents.count(), 0, &is_over)).0?;
+    on_each_node(agents, async |node| storage.delete(&roll_call_key(node)).await).await;
+    agents
+        .until("hold what they held before", |node, agent| agent.is_current && agent.contents == contents[node])
+        .await?;
+    if agents.each(|agent| agent.wrong_deletes).iter().any(|count| *count > 0) {
+        return Err(format!("through {}, an agent lost a pod that was never deleted", fault.name()));
+    }
+
+    let label = format!("{label}, {}", fault.name());
+    let reread = agents.each(|agent| agent.full_reads).iter().zip(reads).filter(|(now, before)| *now > before).count();
+    let mut figures = vec![
+        Figure::seconds(format!("{label}: until all have recovered"), took),
+        Figure::count(format!("{label}: agents that read again"), reread),
+    ];
+    // A leader that stops gives up its lease, and a wipe takes both.
+    let should_stay = match fault {
+        Fault::HandOver => 1,
+        Fault::Restart => leases.len(),
+        Fault::Wipe => return Ok(figures),
+    };
+    let kept = site.leases().await?.intersection(&leases).count();
+    figures.push(Figure::count(format!("{label}: leases lost"), should_stay.saturating_sub(kept)));
+    if fault == Fault::HandOver {
+        site.leader = std::mem::replace(&mut site.standby, start_standby(cluster, ksr, &site.target).await?);
+    }
+    Ok(figures)
+}
+
+/// One object a revision, as an API server writes them. A watch that resumes within a revision would skip its rest.
+async fn on_each_node(agents: &Agents, write: impl AsyncFn(usize)) {
+    stream::iter(0..agents.count()).for_each_concurrent(WRITERS, |node| write(node)).await;
+}
+
+fn roll_call_key(node: usize) -> String {
+    format!("/registry/pods/default/{ROLL_CALL}{node}")
+}
+
+/// It has no address, so it is in no set, and only its own node hears of it.
+fn roll_call(node: usize) -> Value {
+    with(objects::pod("default", &format!("{ROLL_CALL}{node}")), json!({"spec": {"nodeName": node_name(node)}}))
+}

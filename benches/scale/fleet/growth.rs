@@ -1,0 +1,99 @@
+//! Fleets of several sizes on one cluster, which has a node for each agent of the largest.
+
+use std::time::Instant;
+
+use super::agents::Agents;
+use super::faults::{self, Fault};
+use super::informers::Informers;
+use super::site::{Route, Site};
+use super::spells::Spell;
+use crate::cluster::Cluster;
+use crate::informer::Listing;
+use crate::objects::Shape;
+use crate::outcome::Outcome;
+use crate::report::{Figure, KSR, Report, medians, show_run};
+use crate::step::Step;
+use crate::trial::Program;
+
+const PROXY_COLUMN: &str = "ksr, proxy";
+
+pub struct Plan {
+    pub sizes: Vec<usize>,
+    pub routes: Vec<Route>,
+    pub informers: usize,
+    pub runs: u32,
+}
+
+pub async fn grow(shape: Shape, ksr: &Program, plan: &Plan, report: &mut Report) {
+    let nodes = plan.sizes.iter().copied().fold(shape.nodes.max(plan.informers), usize::max);
+    let cluster = Cluster::start(Shape { nodes, ..shape }, false).await;
+    for &route in &plan.routes {
+        let column = if route == Route::Direct { KSR } else { PROXY_COLUMN };
+        for &size in &plan.sizes {
+            eprintln!("{column}: {size} agents");
+            let mut record = |outcome| report.record(column, Step::Fleet, outcome);
+            if let Err(why) = on_ksr(&cluster, ksr, route, size, plan.runs, |figures| record(Ok(figures))).await {
+                record(Err(why));
+            }
+        }
+    }
+    if plan.informers > 0 {
+        let column = Listing::Streamed.column();
+        eprintln!("{column}: {} agents", plan.informers);
+        report.record(column, Step::Fleet, on_informers(&cluster, plan.informers, plan.runs).await);
+    }
+    println!("\nThe fleet: {}", cluster.description);
+}
+
+async fn on_ksr(
+    cluster: &Cluster,
+    ksr: &Program,
+    route: Route,
+    size: usize,
+    runs: u32,
+    mut record: impl FnMut(Vec<Figure>),
+) -> Outcome<()> {
+    let (mut site, label) = (Site::start(cluster, ksr, route).await?, format!("{size} agents"));
+    let started = Instant::now();
+    let agents = Agents::start(&site.endpoint(), size).await?;
+    record(vec![Figure::seconds(format!("{label}, until all are ready"), started.elapsed())]);
+    let mut pods = vec![0; cluster.shape.nodes];
+    (0..cluster.shape.pods).for_each(|pod| pods[cluster.shape.node_of(pod)] += 1);
+    agents.until("have their node's pods", |node, agent| agent.contents.pods == pods[node]).await?;
+    let contents = agents.each(|agent| agent.contents.clone());
+
+    let mut all = Vec::new();
+    for run in 1..=runs {
+        let spell = Spell::run(cluster, size, run, &site.processes()).await;
+        let figures = spell.figures(&label, &agents.take_seen());
+        show_run(run, runs, &figures);
+        all.push(figures);
+        agents.until("hold what they held before", |node, agent| agent.contents == contents[node]).await?;
+    }
+    record(medians(&all));
+    record(peaks(&format!("{label}, peak memory"), &site));
+    for fault in Fault::ALL {
+        record(faults::measure(fault, &label, cluster, ksr, &mut site, &agents).await?);
+    }
+    record(peaks(&format!("{label}, peak memory through a wipe"), &site));
+    Ok(())
+}
+
+fn peaks(label: &str, site: &Site) -> Vec<Figure> {
+    let mut figures = vec![Figure::mib(format!("{label}: etcd"), site.target.etcd.process().peak_mib())];
+    figures
+        .extend(site.proxy.as_ref().map(|proxy| Figure::mib(format!("{label}: the proxy"), proxy.process.peak_mib())));
+    figures
+}
+
+async fn on_informers(cluster: &Cluster, size: usize, runs: u32) -> Outcome<Vec<Figure>> {
+    let (started, label) = (Instant::now(), format!("{size} agents"));
+    let informers = Informers::start(cluster, size).await?;
+    let (ready, mut all) = (Figure::seconds(format!("{label}, until all are ready"), started.elapsed()), Vec::new());
+    for run in 1..=runs {
+        let figures = Spell::run(cluster, size, run, &[]).await.figures(&label, &informers.seen());
+        show_run(run, runs, &figures);
+        all.push(figures);
+    }
+    Ok([vec![ready], medians(&all)].concat())
+}

@@ -1,0 +1,14 @@
+//! Firewall agents, on ksr's client and on informers.
+
+mod agents;
+mod churn;
+mod faults;
+mod growth;
+mod informers;
+mod single;
+mod site;
+mod spells;
+
+pub use growth::{Plan, grow};
+pub use single::{be_agent, compare_one};
+pub use site::Route;

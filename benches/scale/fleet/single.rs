@@ -1,0 +1,126 @@
+//! What one more firewall agent costs, on ksr and on informers.
+
+use std::process::{Command, ExitCode};
+
+use harness::{Process, Relay};
+use ksr::client::Client;
+
+use super::agents::Agents;
+use super::informers::Informers;
+use super::site::{Route, Site};
+use super::spells::Spell;
+use crate::cluster::Cluster;
+use crate::informer::{self, FIREWALL_KINDS, Listing};
+use crate::objects::node_name;
+use crate::outcome::{Outcome, text};
+use crate::report::{Figure, KSR, Report, Runs, medians};
+use crate::step::Step;
+use crate::trial::Program;
+use crate::wait::until_ready;
+
+const SAMPLED_NODES: usize = 51;
+/// Enough that their cost stands out from the servers' own.
+const MOST_AGENTS: usize = 500;
+const INFORMERS: usize = 25;
+const BYTES: &str = "One agent, received until ready";
+const MEMORY: &str = "One agent, peak memory";
+
+/// Prints `ready` when it is current, and goes on following.
+pub async fn be_agent(endpoint: &str, node: &str) -> ExitCode {
+    let mut view = Client::new([endpoint]).unwrap().view().firewall(node).start().unwrap();
+    loop {
+        if view.next().await.staleness().is_none() {
+            println!("ready");
+        }
+    }
+}
+
+pub async fn compare_one(cluster: &Cluster, ksr: &Program, runs: u32, report: &mut Report) {
+    eprintln!("{KSR}: {}", Step::Agent);
+    match Site::start(cluster, ksr, Route::Direct).await {
+        Ok(site) => {
+            report.record(KSR, Step::Agent, start_on_ksr(cluster, &site).await);
+            report.record(KSR, Step::Agent, follow_on_ksr(cluster, &site, runs).await);
+        }
+        Err(why) => report.record(KSR, Step::Agent, Err(why)),
+    }
+    let mut starts = Runs::default();
+    for _ in 0..runs {
+        for listing in [Listing::Streamed, Listing::Whole, Listing::Gzipped] {
+            let relay = Relay::to(cluster.api.port).await;
+            let process = informer::spawn(cluster, relay.port, listing, FIREWALL_KINDS, "");
+            starts.add(listing.column(), start(&relay, &process).await.map(|cost| cost.figures("")));
+        }
+    }
+    starts.record(Step::Agent, report);
+    report.record(Listing::Streamed.column(), Step::Agent, follow_on_informers(cluster, runs).await);
+}
+
+struct Start {
+    bytes: usize,
+    peak_mib: f64,
+}
+
+impl Start {
+    fn figures(&self, which: &str) -> Vec<Figure> {
+        vec![Figure::kib(format!("{BYTES}{which}"), self.bytes), Figure::mib(format!("{MEMORY}{which}"), self.peak_mib)]
+    }
+}
+
+async fn start(relay: &Relay, process: &Process) -> Outcome<Start> {
+    until_ready(process).await?;
+    Ok(Start { bytes: relay.reply_bytes(), peak_mib: process.peak_mib() })
+}
+
+/// Nodes differ by whether a pod of theirs admits the whole cluster, so the median is not all there is to say.
+async fn start_on_ksr(cluster: &Cluster, site: &Site) -> Outcome<Vec<Figure>> {
+    let (nodes, mut starts) = (cluster.shape.nodes, Vec::new());
+    for node in (0..nodes).step_by(nodes.div_ceil(SAMPLED_NODES)) {
+        let (relay, mut command) =
+            (Relay::to(site.target.etcd.port).await, Command::new(std::env::current_exe().map_err(text)?));
+        let process = Process::spawn(command.args(["--be-agent", &relay.endpoint(), &node_name(node)]));
+        starts.push(start(&relay, &process).await?);
+    }
+    starts.sort_by_key(|start| start.bytes);
+    let mean = Start {
+        bytes: starts.iter().map(|start| start.bytes).sum::<usize>() / starts.len(),
+        peak_mib: starts.iter().map(|start| start.peak_mib).sum::<f64>() / starts.len() as f64,
+    };
+    let mut figures = starts[starts.len() / 2].figures("");
+    figures.extend(mean.figures(", the mean"));
+    figures.extend(starts[starts.len() - 1].figures(", the most"));
+    Ok(figures)
+}
+
+/// The pods come and go on all nodes, so that an agent has its share of changes and no more.
+async fn follow_on_ksr(cluster: &Cluster, site: &Site, runs: u32) -> Outcome<Vec<Figure>> {
+    let (nodes, servers) = (cluster.shape.nodes, site.processes());
+    let alone = Spell::run(cluster, nodes, 0, &servers).await;
+    let agents = Agents::start(&site.endpoint(), nodes.min(MOST_AGENTS)).await?;
+    Ok(cost_of_following(cluster, &alone, agents.count(), &servers, runs).await)
+}
+
+async fn follow_on_informers(cluster: &Cluster, runs: u32) -> Outcome<Vec<Figure>> {
+    let alone = Spell::run(cluster, cluster.shape.nodes, 0, &[]).await;
+    let _informers = Informers::start(cluster, INFORMERS).await?;
+    Ok(cost_of_following(cluster, &alone, INFORMERS, &[], runs).await)
+}
+
+async fn cost_of_following(
+    cluster: &Cluster,
+    alone: &Spell,
+    agents: usize,
+    servers: &[&Process],
+    runs: u32,
+) -> Vec<Figure> {
+    let mut all = Vec::new();
+    for run in 1..=runs {
+        let spell = Spell::run(cluster, cluster.shape.nodes, run, servers).await;
+        let each = (spell.micros_per_change() - alone.micros_per_change()) / agents as f64;
+        all.push(vec![
+            Figure::number("No agent, server CPU for a pod change", alone.micros_per_change(), " µs"),
+            Figure::number("One agent more, server CPU for a pod change", each, " µs"),
+        ]);
+    }
+    medians(&all)
+}

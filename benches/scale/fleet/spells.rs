@@ -1,0 +1,59 @@
+//! Spells of steady churn: how long a change takes to reach its node, and what it costs the servers.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant, SystemTime};
+
+use harness::Process;
+use tokio::time::sleep;
+
+use super::churn::{self, CHANGES_PER_LIFE, Moment};
+use crate::cluster::Cluster;
+use crate::report::Figure;
+
+/// Long enough for agents' own upkeep to count.
+const SPELL: Duration = Duration::from_secs(20);
+/// For the last change to arrive.
+const GRACE: Duration = Duration::from_secs(1);
+
+pub struct Spell {
+    made: Vec<Moment>,
+    ended: SystemTime,
+    changes: usize,
+    lasted: Duration,
+    /// Of the API server, and of the processes that were named.
+    cpu: Duration,
+}
+
+impl Spell {
+    /// The pods come and go on the first `nodes` nodes.
+    pub async fn run(cluster: &Cluster, nodes: usize, seed: u32, servers: &[&Process]) -> Self {
+        let cpu = || servers.iter().map(|server| server.cpu()).sum::<Duration>() + cluster.api.process().cpu();
+        let (before, started, is_over) = (cpu(), Instant::now(), Cell::new(false));
+        let end = async {
+            sleep(SPELL).await;
+            is_over.set(true);
+        };
+        let ((lives, made), ()) = tokio::join!(churn::run(cluster, nodes, seed.into(), &is_over), end);
+        sleep(GRACE).await;
+        let changes = lives * CHANGES_PER_LIFE;
+        Self { made, ended: SystemTime::now(), changes, lasted: started.elapsed(), cpu: cpu() - before }
+    }
+
+    pub fn micros_per_change(&self) -> f64 {
+        self.cpu.as_secs_f64() * 1e6 / self.changes as f64
+    }
+
+    /// A change that was not `seen` counts as having waited until the spell's end.
+    pub fn figures(&self, label: &str, seen: &[Moment]) -> Vec<Figure> {
+        let wait = |made: &Moment| {
+            let sightings = seen.iter().filter(|seen| seen.pod == made.pod && seen.stage >= made.stage);
+            let first = sightings.map(|seen| seen.time).min().unwrap_or(self.ended);
+            first.duration_since(made.time).unwrap_or_default()
+        };
+        let mut figures =
+            Figure::percentiles(&format!("{label}, change to its node"), self.made.iter().map(wait).collect());
+        let percent = 100.0 * self.cpu.as_secs_f64() / self.lasted.as_secs_f64();
+        figures.push(Figure::number(format!("{label}, CPU of all servers"), percent, "% of a core"));
+        figures
+    }
+}

@@ -1,0 +1,42 @@
+//! The rival, from `benches/informer/`: client-go's informers, as a process.
+
+use std::process::Command;
+
+use harness::{Process, tool};
+
+use crate::cluster::Cluster;
+
+/// What the `contiv` schema reflects.
+pub const ALL_KINDS: &str = "namespaces,nodes,services,endpoints,networkpolicies,pods";
+/// What an agent needs to evaluate policies itself.
+pub const FIREWALL_KINDS: &str = "namespaces,networkpolicies,pods";
+
+/// How the caches are filled. Each way is the best at something.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Listing {
+    /// The least memory.
+    Streamed,
+    /// The least CPU.
+    Whole,
+    /// The fewest bytes.
+    Gzipped,
+}
+
+impl Listing {
+    pub fn column(self) -> &'static str {
+        match self {
+            Self::Streamed => "informers",
+            Self::Whole => "informers, one list",
+            Self::Gzipped => "informers, gzip",
+        }
+    }
+}
+
+/// `port` is the API server's or a relay's. With a `node`, it prints each change to a pod there.
+pub fn spawn(cluster: &Cluster, port: u16, listing: Listing, kinds: &str, node: &str) -> Process {
+    let kubeconfig = cluster.api.kubeconfig_for(serde_json::json!({"token": cluster.api.admin.token}), port);
+    let mut command = Command::new(tool("informer"));
+    command.env_clear().env("KUBE_FEATURE_WatchListClient", (listing == Listing::Streamed).to_string());
+    command.args(["-resources", kinds, "-node", node, &format!("-compress={}", listing == Listing::Gzipped)]);
+    Process::spawn(command.arg("-kubeconfig").arg(kubeconfig))
+}
