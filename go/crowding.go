@@ -16,26 +16,37 @@ const prompt = 100 * time.Millisecond
 // waitForTurn goes on only when etcd answers promptly. Thousands of readers come at one moment, and if all asked
 // for their keys, all would time out, and ksr with them.
 func (f *follower) waitForTurn(ctx context.Context) error {
-	for waits := 0; ; waits++ {
-		asked := time.Now()
+	for ; ; f.turnWaits++ {
+		wasConnected, asked := f.etcd.ActiveConnection().GetState() == connectivity.Ready, time.Now()
 		if _, err := get(ctx, f.etcd, f.scopes[0].keys.start); err != nil {
 			return err
 		}
-		if time.Since(asked) <= prompt*time.Duration(waits+1) {
+		if time.Since(asked) <= prompt*time.Duration(f.turnWaits+1) {
 			return nil
 		}
-		sleep(ctx, backoff(time.Second, 16*time.Second, waits))
+		if f.told.revision > 0 && f.told.stale == nil {
+			f.tellDoubt(&StaleError{Err: ErrBehind})
+		}
+		// Otherwise the time was that of connecting, and the next request tells more.
+		if wasConnected {
+			sleep(ctx, backoff(time.Second, 16*time.Second, f.turnWaits))
+		}
 	}
 }
 
-// retryAfter is how long to wait after an error, which follows this many others.
-func retryAfter(err error, state connectivity.State, failures int) time.Duration {
+// failures counts the errors since the follower last worked well.
+type failures struct{ quick, slow int }
+
+// wait counts an error, and gives how long to wait after it.
+func (f *failures) wait(err error, state connectivity.State) time.Duration {
 	// A time-out on a good connection may mean a crowd, which quick retries would keep up for ever.
 	isCrowded := errors.Is(err, context.DeadlineExceeded) && state == connectivity.Ready
 	if isCrowded || errors.Is(err, rpctypes.ErrPermissionDenied) {
-		return backoff(time.Second, 20*time.Second, failures)
+		f.slow++
+		return backoff(time.Second, 20*time.Second, f.slow-1)
 	}
-	return backoff(50*time.Millisecond, 2*time.Second, failures)
+	f.quick++
+	return backoff(50*time.Millisecond, 2*time.Second, f.quick-1)
 }
 
 // backoff doubles with each attempt, and adds up to as much again.

@@ -3,6 +3,8 @@ package ksr
 import (
 	"context"
 	"errors"
+	"slices"
+	"sync"
 	"testing"
 	"time"
 
@@ -13,32 +15,73 @@ import (
 	"example.com/ksr/ksrv1"
 )
 
-func TestASlowEtcdIsAskedForNothingLarge(t *testing.T) {
-	t.Parallel()
-	etcd := startServer(t)
-	etcd.write(writes{"status/pods/complete": []byte("{}"), "status/pods/live": []byte("{}")})
-	calls := 0
-	slowAtFirst := func(ctx context.Context, method string, request, reply any, c *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
-		if read, isRead := request.(*pb.RangeRequest); isRead && calls < 2 {
-			calls++
-			if len(read.RangeEnd) > 0 || string(read.Key) != home+"pods/" {
-				t.Errorf("request %d is for %s, up to %q", calls, read.Key, read.RangeEnd)
-			}
-			sleep(ctx, 3*prompt)
-		}
-		return invoke(ctx, method, request, reply, c, options...)
+// slowReads holds up as many reads of one key as it is told to, and notes all reads.
+type slowReads struct {
+	sync.Mutex
+	toHold int
+	asked  []string
+}
+
+func (s *slowReads) intercept(ctx context.Context, method string, request, reply any, c *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
+	if read, isRead := request.(*pb.RangeRequest); isRead && s.holds(read) {
+		sleep(ctx, 3*prompt)
 	}
-	client := connect(t, etcd.address, grpc.WithChainUnaryInterceptor(slowAtFirst))
-	view := must(Follow(t.Context(), client, All[*ksrv1.Pod](), quiet))
+	return invoke(ctx, method, request, reply, c, options...)
+}
+
+func (s *slowReads) holds(read *pb.RangeRequest) bool {
+	s.Lock()
+	defer s.Unlock()
+	kind := "other"
+	if string(read.Key) == home+"pods/" && len(read.RangeEnd) > 0 {
+		kind = "all"
+	} else if string(read.Key) == home+"pods/" && s.toHold > 0 {
+		kind, s.toHold = "held", s.toHold-1
+	}
+	s.asked = append(s.asked, kind)
+	return kind == "held"
+}
+
+func TestASlowEtcdIsAskedOnlyForSingleKeys(t *testing.T) {
+	t.Parallel()
+	etcd, reads := startServer(t), &slowReads{toHold: 2}
+	view := must(Follow(t.Context(), connect(t, etcd.address, grpc.WithChainUnaryInterceptor(reads.intercept)), All[*ksrv1.Pod](), quiet))
+	until(t, view, func(batch *Batch) bool { return errors.Is(batch.Stale, ErrIncomplete) })
+	reads.Lock()
+	expectSame(t, "the first requests", reads.asked[:2], []string{"held", "held"})
+	reads.toHold, reads.asked = 1, nil
+	reads.Unlock()
+
+	etcd.write(writes{"status/pods/complete": []byte("{}"), "status/pods/live": []byte("{}")})
 	until(t, view, func(batch *Batch) bool { return batch.First })
+	reads.Lock()
+	defer reads.Unlock()
+	if held := slices.Index(reads.asked, "held"); held < 0 || slices.Index(reads.asked, "all") < held {
+		t.Errorf("it did not time etcd before it read its keys: %v", reads.asked)
+	}
+}
+
+func TestAViewIsNotCurrentWhileItWaitsItsTurn(t *testing.T) {
+	t.Parallel()
+	client := connect(t, startServer(t).address, grpc.WithChainUnaryInterceptor((&slowReads{toHold: 1}).intercept))
+	view := must(newView(t.Context(), []Option{All[*ksrv1.Pod](), quiet}))
+	f := newFollower(client, view.settings, view.scopes, view.mailbox)
+	f.tell(update{revision: 1})
+	must(0, f.waitForTurn(patient(t)))
+	until(t, view, func(batch *Batch) bool { return errors.Is(batch.Stale, ErrBehind) })
 }
 
 func TestOnlyTimeOutsOnAGoodConnectionAreRetriedSlowly(t *testing.T) {
-	if wait := retryAfter(context.DeadlineExceeded, connectivity.Ready, 100); wait < 10*time.Second || wait > 20*time.Second {
-		t.Errorf("in a crowd it waits %v", wait)
+	var failed failures
+	for range 10 {
+		down, broken := failed.wait(context.DeadlineExceeded, connectivity.TransientFailure), failed.wait(errors.New("reset"), connectivity.Ready)
+		if max(down, broken) > 2*time.Second {
+			t.Errorf("it waits %v for an etcd that is down, and %v after a break", down, broken)
+		}
 	}
-	down, broken := retryAfter(context.DeadlineExceeded, connectivity.TransientFailure, 100), retryAfter(errors.New("reset"), connectivity.Ready, 100)
-	if max(down, broken) > 2*time.Second {
-		t.Errorf("it waits %v for an etcd that is down, and %v after a break", down, broken)
+	for _, least := range []time.Duration{1, 2, 4, 8, 10, 10} {
+		if wait := failed.wait(context.DeadlineExceeded, connectivity.Ready); wait < least*time.Second || wait > 2*least*time.Second {
+			t.Errorf("in a crowd it waits %v, and not %d s or up to twice that", wait, least)
+		}
 	}
 }

@@ -37,6 +37,8 @@ type follower struct {
 	steadySince time.Time
 	// checkpoint is what held at the last probe.
 	checkpoint []fact
+	// turnWaits is how often it has found etcd slow since it last followed.
+	turnWaits int
 
 	// ready is part of a state whose links have not all been read.
 	ready        []edit
@@ -65,9 +67,9 @@ func newFollower(etcd *clientv3.Client, s settings, scopes []scope, m *mailbox) 
 
 func (f *follower) run(ctx context.Context) {
 	ctx = clientv3.WithRequireLeader(ctx)
-	for failures := 0; ; {
+	for failed := (failures{}); ; {
 		var err error
-		if f.reload != none || failures > 0 {
+		if f.reload != none || failed != (failures{}) {
 			if err = f.waitForTurn(ctx); err == nil {
 				err = f.checkRole(ctx)
 			}
@@ -76,10 +78,11 @@ func (f *follower) run(ctx context.Context) {
 		if err == nil && f.reload != none {
 			err = f.load(ctx)
 		} else if err == nil {
+			f.turnWaits = 0
 			err = f.follow(ctx)
 		}
 		if time.Since(began) > probeEvery {
-			failures = 0
+			failed = failures{}
 		}
 		switch {
 		case ctx.Err() != nil:
@@ -92,8 +95,7 @@ func (f *follower) run(ctx context.Context) {
 		default:
 			f.distrustMarkers()
 			f.tellDoubt(&StaleError{Err: fmt.Errorf("%w: %w", ErrDisconnected, f.explain(ctx, err))})
-			sleep(ctx, retryAfter(err, f.etcd.ActiveConnection().GetState(), failures))
-			failures++
+			sleep(ctx, failed.wait(err, f.etcd.ActiveConnection().GetState()))
 		}
 	}
 }

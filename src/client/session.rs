@@ -64,6 +64,7 @@ impl Session {
             started: (Instant::now(), SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()),
             connection: None,
             watchers: None,
+            queue: None,
         };
         Self { task: tokio::spawn(task.run(scopes)), mailbox, revision: None }
     }
@@ -105,6 +106,8 @@ struct Task {
     started: (Instant, Duration),
     connection: Option<Connection>,
     watchers: Option<Watchers>,
+    /// It lasts until the watchers are open, so that a reader does not wait for its turn twice over.
+    queue: Option<Queue>,
 }
 
 impl Task {
@@ -142,12 +145,12 @@ impl Task {
     async fn carry_out(&mut self, request: Request, lag_folders: &BTreeSet<String>) -> Result<Event, Error> {
         match request {
             Request::Connect(time) => {
-                (self.watchers, self.connection) = (None, None);
+                (self.watchers, self.connection, self.queue) = (None, None, None);
                 sleep_until(self.instant(time)).await;
                 self.connect(lag_folders).await
             }
             Request::Read(spans, revision) => {
-                let is_full_read = spans.iter().any(|span| span.start() == self.probe);
+                let is_full_read = spans.iter().any(|span| span.contains(self.probe.as_bytes()));
                 if is_full_read {
                     self.wait_for_turn().await?;
                     self.mailbox.lock().full_reads += 1;
@@ -160,7 +163,7 @@ impl Task {
                 Ok(Event::Answered(answers, revision))
             }
             Request::Watch(cursors) => {
-                self.watchers = None;
+                (self.watchers, self.queue) = (None, None);
                 for (span, revision) in cursors {
                     match &mut self.watchers {
                         Some(watchers) => watchers.add(span, revision),
@@ -201,12 +204,11 @@ impl Task {
         Ok(Event::Connected { sees_lag })
     }
 
-    async fn wait_for_turn(&self) -> Result<(), Error> {
-        let mut queue = Queue::new(fastrand::u64(..));
+    async fn wait_for_turn(&mut self) -> Result<(), Error> {
         loop {
             let asked = Instant::now();
             self.connection()?.get(self.probe.as_str()).await?;
-            match queue.wait_after(asked.elapsed()) {
+            match self.queue.get_or_insert_with(|| Queue::new(fastrand::u64(..))).wait_after(asked.elapsed()) {
                 Some(wait) => sleep(wait).await,
                 None => return Ok(()),
             }

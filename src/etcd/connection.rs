@@ -11,12 +11,12 @@ use etcd_client::{Client, Compare, ConnectOptions, KvClient, Txn, TxnOp};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use hyper_util::rt::TokioIo;
 use tokio::net::{TcpStream, lookup_host};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 use tokio_openssl::SslStream;
 use tokio_util::either::Either;
 
 use super::endpoint::Endpoint;
-use super::error::{Error, no_answer};
+use super::error::{Error, no_answer, out_of_reach};
 use super::login::{Login, Password};
 use crate::text::error_chain;
 use crate::tls::{Connector, HTTP2, TlsFiles, late_refusal};
@@ -27,6 +27,8 @@ const PING_EVERY: Duration = Duration::from_secs(7);
 const LOOKUP_PATIENCE: Duration = Duration::from_secs(12);
 /// For one request. Each change of a role outdates the token again, and such changes come in runs.
 const MOST_RENEWALS: usize = 20;
+
+type Stream = Either<TcpStream, SslStream<TcpStream>>;
 
 #[derive(Clone, Debug)]
 pub struct Etcd {
@@ -81,14 +83,14 @@ impl Etcd {
         let secure = endpoint.secure.unwrap_or(self.tls.is_set());
         let tls = secure.then(|| self.tls.load()).transpose().map_err(Error::Files)?;
         let lookup = lookup_host((endpoint.host.trim_matches(['[', ']']), endpoint.port));
-        let addresses = timeout(LOOKUP_PATIENCE, lookup).await.map_err(|_| no_answer(LOOKUP_PATIENCE))?;
+        let addresses = timeout(LOOKUP_PATIENCE, lookup).await.map_err(|_| out_of_reach(LOOKUP_PATIENCE))?;
         let addresses = addresses.map_err(|error| unavailable(&error))?;
         let attempts =
             addresses.map(async |address| match self.connect_at(endpoint, address, tls.as_ref(), probe).await {
                 // gRPC does not say why a connection was closed, so another is made to find out.
                 Err(Error::Unavailable(why)) if tls.is_some() && !why.starts_with("no answer") => {
                     let refusal = async {
-                        let Either::Right(stream) = dial(address, &endpoint.host, tls.as_ref()).await.ok()? else {
+                        let Either::Right(stream) = self.dial(address, &endpoint.host, tls.as_ref()).await.ok()? else {
                             return None;
                         };
                         late_refusal(stream).await
@@ -107,8 +109,7 @@ impl Etcd {
         tls: Option<&Connector>,
         probe: &str,
     ) -> Result<Connection, Error> {
-        let stream = timeout(self.dial_timeout, dial(address, &endpoint.host, tls)).await;
-        let mut stream = Some(stream.map_err(|_| no_answer(self.dial_timeout))?.map_err(|error| unavailable(&error))?);
+        let mut stream = Some(self.dial(address, &endpoint.host, tls).await?);
         let only_once = tower::service_fn(move |_| {
             std::future::ready(
                 stream.take().map(TokioIo::new).ok_or_else(|| io::Error::other("the connection was lost")),
@@ -135,6 +136,18 @@ impl Etcd {
         }
         connection.get(probe).await?;
         Ok(connection)
+    }
+
+    async fn dial(&self, address: SocketAddr, name: &str, tls: Option<&Connector>) -> Result<Stream, Error> {
+        let deadline = Instant::now() + self.dial_timeout;
+        let stream =
+            timeout_at(deadline, TcpStream::connect(address)).await.map_err(|_| out_of_reach(self.dial_timeout))?;
+        let stream =
+            stream.and_then(|stream| stream.set_nodelay(true).map(|()| stream)).map_err(|error| unavailable(&error))?;
+        let Some(tls) = tls else { return Ok(Either::Left(stream)) };
+        let stream =
+            timeout_at(deadline, tls.connect(name, HTTP2, stream)).await.map_err(|_| no_answer(self.dial_timeout))?;
+        stream.map(Either::Right).map_err(|error| unavailable(&error))
     }
 }
 
@@ -192,15 +205,4 @@ impl Connection {
 
 fn unavailable(error: &(dyn std::error::Error + 'static)) -> Error {
     Error::Unavailable(error_chain(error))
-}
-
-async fn dial(
-    address: SocketAddr,
-    name: &str,
-    tls: Option<&Connector>,
-) -> io::Result<Either<TcpStream, SslStream<TcpStream>>> {
-    let stream = TcpStream::connect(address).await?;
-    stream.set_nodelay(true)?;
-    let Some(tls) = tls else { return Ok(Either::Left(stream)) };
-    Ok(Either::Right(tls.connect(name, HTTP2, stream).await?))
 }

@@ -40,8 +40,13 @@ pub fn no_answer(waited: Duration) -> Error {
     Error::Unavailable(format!("{NO_ANSWER} {waited:?}"))
 }
 
+/// Not even the member's machine, or the name server, has answered. That says nothing of how busy etcd is.
+pub fn out_of_reach(waited: Duration) -> Error {
+    Error::Unavailable(format!("no answer from the network in {waited:?}"))
+}
+
 impl Error {
-    /// etcd, or one of its members, has let a deadline pass.
+    /// A member has taken the connection, and then let a deadline pass.
     pub fn is_timeout(&self) -> bool {
         matches!(self, Self::Unavailable(why) if why.contains(NO_ANSWER))
     }

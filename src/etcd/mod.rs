@@ -14,6 +14,8 @@ mod watchers;
 
 pub use connection::{Connection, Etcd};
 pub use endpoint::Endpoint;
+#[cfg(test)]
+pub use error::out_of_reach;
 pub use error::{Error, no_answer};
 pub use login::Password;
 #[cfg(test)]

@@ -98,15 +98,34 @@ async fn deletes_cost_no_read() {
 }
 
 #[tokio::test]
-async fn a_reader_asks_a_slow_etcd_for_nothing_large() {
+async fn a_reader_asks_a_slow_etcd_only_for_single_keys() {
+    const SLOW: Duration = Duration::from_millis(500);
     let etcd = harness::Etcd::started(&[]).await;
-    etcd.store().await.put(&format!("{V1}status/pods/complete"), "").await;
-    let (relay, before) = (Relay::to(etcd.port).await, etcd.calls("Range").await);
-    relay.delay_replies(Duration::from_millis(500));
-    let mut view = Client::new([relay.endpoint()]).unwrap().view().all::<Pod>().start().unwrap();
-    // A reader that did not wait would be reading the objects by its fifth request.
-    eventually("it has asked five times", async || etcd.calls("Range").await >= before + 5).await;
+    let (store, relay) = (etcd.store().await, Relay::to(etcd.port).await);
+    let until_more_reads = async |count| {
+        let enough = etcd.calls("Range").await + count;
+        eventually("it has asked again", async || etcd.calls("Range").await >= enough).await;
+    };
+    // The second scope takes in the first.
+    let mut view =
+        Client::new([relay.endpoint()]).unwrap().view().in_namespace::<Pod>("shop").all::<Pod>().start().unwrap();
+    until_stale(&mut view, |reason| *reason == Stale::Incomplete).await;
+
+    // Before it reads its keys.
+    relay.delay_replies(SLOW);
+    store.put(&format!("{V1}status/pods/complete"), "").await;
+    until_more_reads(2).await;
     assert_eq!(view.full_reads(), 0);
+    relay.mend();
+    until_stale(&mut view, |reason| *reason == Stale::NoReflector).await;
+
+    // Before it tests the store's past, which takes a transaction.
+    relay.delay_replies(SLOW);
+    relay.reset();
+    until_stale(&mut view, |reason| matches!(reason, Stale::Disconnected(_))).await;
+    let transactions = etcd.calls("Txn").await;
+    until_more_reads(3).await;
+    assert_eq!(etcd.calls("Txn").await, transactions);
     relay.mend();
     until_stale(&mut view, |reason| *reason == Stale::NoReflector).await;
     assert_eq!(view.full_reads(), 1);

@@ -85,7 +85,7 @@ impl Firewall {
 
     /// The addresses in a set that a [`Rule`] names, in order.
     pub fn members(&self, set: &str) -> impl Iterator<Item = IpAddr> {
-        self.peers.get(set).into_iter().flat_map(|set| set.addresses.keys().copied())
+        self.peers.get(set).map(|set| set.addresses.keys()).unwrap_or_default().copied()
     }
 
     /// Whether the pod `namespace/name` may take a connection from `peer`, or make one to it. `port` is the

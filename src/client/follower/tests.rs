@@ -9,7 +9,7 @@ use super::model::{FOLDERS, Fault, World, home, stamp};
 use super::pace::{Due, Pace};
 use super::{Event, Follower, Request, Update};
 use crate::client::scope::{Links, Scope};
-use crate::etcd::{Error, Route, Span, no_answer};
+use crate::etcd::{Error, Route, Span, no_answer, out_of_reach};
 
 const GENTLE: &[Fault] = &[Disconnect, HandOver, ReflectorStops, DeleteAll];
 const COMPACTING: &[Fault] = &[Disconnect, HandOver, ReflectorStops, DeleteAll, Wipe, Compact, Compact];
@@ -292,6 +292,7 @@ fn time_outs_are_retried_more_slowly_than_refusals() {
         time.as_secs_f64()
     };
     assert!(tenth_wait(Error::Unavailable("connection refused".to_owned())) <= 2.0);
+    assert!(tenth_wait(out_of_reach(Duration::from_secs(1))) <= 2.0);
     assert!((10.0..=20.0).contains(&tenth_wait(no_answer(Duration::from_secs(3)))));
 }
 
