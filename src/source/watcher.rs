@@ -110,9 +110,7 @@ impl Watcher {
                 (State::Watching(position.clone(), Start::List), (None, Request::Watch(position)))
             }
             (State::Watching(position, start), Response::WatchEnded { version, lasted, failure }) => {
-                // In a burst, a busy API server ends watches that it cannot keep up with. They must go on at once.
-                let was_healthy = lasted >= STEADY || (failure.is_none() && version != position.version);
-                self.watch_ended(Position { version, ..position }, start, was_healthy, failure)
+                self.watch_ended(position, version, start, lasted, failure)
             }
 
             (State::Watching(position, start), Response::Failed(failure)) => {
@@ -147,17 +145,23 @@ impl Watcher {
 
     fn watch_ended(
         &mut self,
-        at: Position,
+        from: Position,
+        version: Version,
         start: Start,
-        was_healthy: bool,
+        lasted: Duration,
         failure: Option<Failure>,
     ) -> (State, Step) {
-        if was_healthy {
+        if lasted >= STEADY {
             [&mut self.failures, &mut self.refusals, &mut self.wasted_lists].into_iter().for_each(Retry::reset);
         }
+        // In a burst, a busy API server ends watches that fall behind. To wait would put them further behind.
+        let got_further = version != from.version;
+        let at = Position { version, ..from };
         match failure {
             Some(failure) => self.fail(can_resume_after_break(&failure).then_some(at), start, failure),
-            None if was_healthy => (State::Resolving(Some(at)), (Some(Event::Paused), Request::Resolve)),
+            None if lasted >= STEADY || got_further => {
+                (State::Resolving(Some(at)), (Some(Event::Paused), Request::Resolve))
+            }
             None => (State::Waiting(Some(at)), (Some(Event::Paused), Request::Wait(self.failures.next()))),
         }
     }
