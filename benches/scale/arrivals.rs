@@ -11,22 +11,31 @@ use crate::cluster::Cluster;
 use crate::outcome::Outcome;
 use crate::serial::serial_in;
 
-/// The task gives when each of the next `count` changes came, by its serial number.
-pub async fn watch(cluster: &Cluster, count: usize) -> Outcome<JoinHandle<Outcome<HashMap<u64, Instant>>>> {
-    let (kube, revision) = (cluster.api.new_client(), cluster.api.storage.store().await.revision().await);
-    let path = format!("/api/v1/pods?watch=1&resourceVersion={revision}");
-    let mut body = Body::new(get(&kube, &path).await?);
+#[derive(Default)]
+pub struct Arrivals {
+    /// By serial number.
+    pub times: HashMap<u64, Instant>,
+    /// How often the API server ended this watch. Each makes some times late, and so a reflector's lag too short.
+    pub cuts: usize,
+}
+
+/// The task ends when `count` changes have come.
+pub async fn watch(cluster: &Cluster, count: usize) -> Outcome<JoinHandle<Outcome<Arrivals>>> {
+    let (kube, start) = (cluster.api.new_client(), cluster.api.storage.store().await.revision().await as usize);
+    // Each change has a revision of its own, so a watch that skips as many revisions as it has changes misses none.
+    let path = move |seen: usize| format!("/api/v1/pods?watch=1&resourceVersion={}", start + seen);
+    let mut body = Body::new(get(&kube, &path(0)).await?);
     Ok(tokio::spawn(async move {
-        let mut times = HashMap::new();
-        while times.len() < count {
+        let mut arrivals = Arrivals::default();
+        while arrivals.times.len() < count {
             let Ok(length) = body.frame_length().await else {
-                // The API server has cut it off. It repeats what it has sent, and the first time counts.
-                body = Body::new(get(&kube, &path).await?);
+                arrivals.cuts += 1;
+                body = Body::new(get(&kube, &path(arrivals.times.len())).await?);
                 continue;
             };
             let serial = serial_in(&body.take(length).await?).ok_or("the plain watcher got an event with no pod")?;
-            times.entry(serial).or_insert_with(Instant::now);
+            arrivals.times.entry(serial).or_insert_with(Instant::now);
         }
-        Ok(times)
+        Ok(arrivals)
     }))
 }

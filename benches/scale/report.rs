@@ -152,10 +152,13 @@ impl Report {
     }
 
     fn cell(&self, column: &str, step: Step, label: &str) -> String {
-        if self.results.iter().any(|(name, each, outcome)| name == column && *each == step && outcome.is_err()) {
-            return "unfinished".to_owned();
+        let has_failed =
+            self.results.iter().any(|(name, each, outcome)| name == column && *each == step && outcome.is_err());
+        match self.figure(column, label) {
+            Some(figure) => figure.text(),
+            None if has_failed => "unfinished".to_owned(),
+            None => String::new(),
         }
-        self.figure(column, label).map(Figure::text).unwrap_or_default()
     }
 }
 

@@ -93,15 +93,17 @@ pub async fn burst(cluster: &Cluster, trial: &Trial) -> Outcome<Vec<Figure>> {
         let changes = cluster.changes.burst(count).await?;
         let (arrivals, mut lags) = (arrivals.await.map_err(text)??, Vec::new());
         for change in changes {
-            let arrived = arrivals.get(&change.serial).ok_or("the plain watcher missed a change")?;
+            let arrived = arrivals.times.get(&change.serial).ok_or("the plain watcher missed a change")?;
             lags.push(landings.of(&change).await?.saturating_duration_since(*arrived));
         }
-        Ok(lags)
+        Ok((lags, arrivals.cuts))
     };
-    let mut figures = Figure::percentiles(&format!("Burst of {count}, lag"), trial.run(all_landed).await?);
+    let (lags, plain_cuts) = trial.run(all_landed).await?;
+    let mut figures = Figure::percentiles(&format!("Burst of {count}, lag"), lags);
     figures.push(Figure::seconds(format!("Burst of {count}, its own CPU"), trial.process.cpu() - cpu_before));
     let cut = cluster.watches_cut().await? - cut_before;
     figures.push(Figure::count(format!("Burst of {count}, watches that the API server cut"), cut as usize));
+    figures.push(Figure::count(format!("Burst of {count}, of those the plain watcher's"), plain_cuts));
     Ok(figures)
 }
 

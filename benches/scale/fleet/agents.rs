@@ -93,6 +93,12 @@ async fn follow(mut view: View, agent: Arc<Mutex<Agent>>) {
     }
 }
 
+impl Contents {
+    pub fn peers(&self) -> usize {
+        self.sets.values().sum()
+    }
+}
+
 impl Agent {
     fn take_in(&mut self, batch: &Batch, firewall: &Firewall) {
         let (Some(changes), time) = (batch.firewall_changes(), SystemTime::now()) else { return };

@@ -60,7 +60,12 @@ async fn on_ksr(
     let mut pods = vec![0; cluster.shape.nodes];
     (0..cluster.shape.pods).for_each(|pod| pods[cluster.shape.node_of(pod)] += 1);
     agents.until("have their node's pods", |node, agent| agent.contents.pods == pods[node]).await?;
-    let contents = agents.each(|agent| agent.contents.clone());
+    let (contents, peers) = (agents.each(|agent| agent.contents.clone()), agents.each(|agent| agent.contents.peers()));
+    let wide = peers.iter().filter(|peers| **peers >= cluster.shape.pods).count();
+    record(vec![
+        Figure::count(format!("{label}, those that hold every pod as a peer"), wide),
+        Figure::count(format!("{label}, peers that they hold in all"), peers.iter().sum()),
+    ]);
 
     let mut all = Vec::new();
     for run in 1..=runs {

@@ -13,7 +13,7 @@ use crate::cluster::Cluster;
 use crate::informer::{self, FIREWALL_KINDS, Listing};
 use crate::objects::node_name;
 use crate::outcome::{Outcome, text};
-use crate::report::{Figure, KSR, Report, Runs, medians};
+use crate::report::{Figure, KSR, Report, Runs};
 use crate::step::Step;
 use crate::trial::Program;
 use crate::wait::until_ready;
@@ -22,6 +22,9 @@ const SAMPLED_NODES: usize = 51;
 /// Enough that their cost stands out from the servers' own.
 const MOST_AGENTS: usize = 500;
 const INFORMERS: usize = 25;
+const MEDIAN: &str = "the median";
+const MEAN: &str = "the mean";
+const MOST: &str = "the most";
 const BYTES: &str = "One agent, received until ready";
 const MEMORY: &str = "One agent, peak memory";
 
@@ -49,7 +52,9 @@ pub async fn compare_one(cluster: &Cluster, ksr: &Program, runs: u32, report: &m
         for listing in [Listing::Streamed, Listing::Whole, Listing::Gzipped] {
             let relay = Relay::to(cluster.api.port).await;
             let process = informer::spawn(cluster, relay.port, listing, FIREWALL_KINDS, "");
-            starts.add(listing.column(), start(&relay, &process).await.map(|cost| cost.figures("")));
+            // They are the same on every node.
+            let figures = |cost: Start| [MEDIAN, MEAN, MOST].iter().flat_map(|which| cost.figures(which)).collect();
+            starts.add(listing.column(), start(&relay, &process).await.map(figures));
         }
     }
     starts.record(Step::Agent, report);
@@ -63,7 +68,10 @@ struct Start {
 
 impl Start {
     fn figures(&self, which: &str) -> Vec<Figure> {
-        vec![Figure::kib(format!("{BYTES}{which}"), self.bytes), Figure::mib(format!("{MEMORY}{which}"), self.peak_mib)]
+        vec![
+            Figure::kib(format!("{BYTES}, {which}"), self.bytes),
+            Figure::mib(format!("{MEMORY}, {which}"), self.peak_mib),
+        ]
     }
 }
 
@@ -86,41 +94,38 @@ async fn start_on_ksr(cluster: &Cluster, site: &Site) -> Outcome<Vec<Figure>> {
         bytes: starts.iter().map(|start| start.bytes).sum::<usize>() / starts.len(),
         peak_mib: starts.iter().map(|start| start.peak_mib).sum::<f64>() / starts.len() as f64,
     };
-    let mut figures = starts[starts.len() / 2].figures("");
-    figures.extend(mean.figures(", the mean"));
-    figures.extend(starts[starts.len() - 1].figures(", the most"));
+    let mut figures = starts[starts.len() / 2].figures(MEDIAN);
+    figures.extend(mean.figures(MEAN));
+    figures.extend(starts[starts.len() - 1].figures(MOST));
     Ok(figures)
 }
 
-/// The pods come and go on all nodes, so that an agent has its share of changes and no more.
 async fn follow_on_ksr(cluster: &Cluster, site: &Site, runs: u32) -> Outcome<Vec<Figure>> {
-    let (nodes, servers) = (cluster.shape.nodes, site.processes());
-    let alone = Spell::run(cluster, nodes, 0, &servers).await;
-    let agents = Agents::start(&site.endpoint(), nodes.min(MOST_AGENTS)).await?;
-    Ok(cost_of_following(cluster, &alone, agents.count(), &servers, runs).await)
+    let (count, servers) = (cluster.shape.nodes.min(MOST_AGENTS), site.processes());
+    let alone = micros_per_change(cluster, &servers, runs).await;
+    let _agents = Agents::start(&site.endpoint(), count).await?;
+    Ok(cost_of_following(alone, micros_per_change(cluster, &servers, runs).await, count))
 }
 
 async fn follow_on_informers(cluster: &Cluster, runs: u32) -> Outcome<Vec<Figure>> {
-    let alone = Spell::run(cluster, cluster.shape.nodes, 0, &[]).await;
+    let alone = micros_per_change(cluster, &[], runs).await;
     let _informers = Informers::start(cluster, INFORMERS).await?;
-    Ok(cost_of_following(cluster, &alone, INFORMERS, &[], runs).await)
+    Ok(cost_of_following(alone, micros_per_change(cluster, &[], runs).await, INFORMERS))
 }
 
-async fn cost_of_following(
-    cluster: &Cluster,
-    alone: &Spell,
-    agents: usize,
-    servers: &[&Process],
-    runs: u32,
-) -> Vec<Figure> {
+/// The median of the spells. The pods come and go on all nodes, so that an agent has its share of changes and no more.
+async fn micros_per_change(cluster: &Cluster, servers: &[&Process], runs: u32) -> f64 {
     let mut all = Vec::new();
     for run in 1..=runs {
-        let spell = Spell::run(cluster, cluster.shape.nodes, run, servers).await;
-        let each = (spell.micros_per_change() - alone.micros_per_change()) / agents as f64;
-        all.push(vec![
-            Figure::number("No agent, server CPU for a pod change", alone.micros_per_change(), " µs"),
-            Figure::number("One agent more, server CPU for a pod change", each, " µs"),
-        ]);
+        all.push(Spell::run(cluster, cluster.shape.nodes, run, servers).await.micros_per_change());
     }
-    medians(&all)
+    all.sort_by(f64::total_cmp);
+    all[all.len() / 2]
+}
+
+fn cost_of_following(alone: f64, with_agents: f64, agents: usize) -> Vec<Figure> {
+    vec![
+        Figure::number("No agent, server CPU for a pod change", alone, " µs"),
+        Figure::number("One agent more, server CPU for a pod change", (with_agents - alone) / agents as f64, " µs"),
+    ]
 }

@@ -43,15 +43,17 @@ impl Spell {
         self.cpu.as_secs_f64() * 1e6 / self.changes as f64
     }
 
-    /// A change that was not `seen` counts as having waited until the spell's end.
+    /// A change that was not `seen` counts as having waited until the spell's end, which is less than it did.
     pub fn figures(&self, label: &str, seen: &[Moment]) -> Vec<Figure> {
-        let wait = |made: &Moment| {
+        let (mut waits, mut unseen) = (Vec::new(), 0);
+        for made in &self.made {
             let sightings = seen.iter().filter(|seen| seen.pod == made.pod && seen.stage >= made.stage);
-            let first = sightings.map(|seen| seen.time).min().unwrap_or(self.ended);
-            first.duration_since(made.time).unwrap_or_default()
-        };
-        let mut figures =
-            Figure::percentiles(&format!("{label}, change to its node"), self.made.iter().map(wait).collect());
+            let first = sightings.map(|seen| seen.time).min();
+            unseen += usize::from(first.is_none());
+            waits.push(first.unwrap_or(self.ended).duration_since(made.time).unwrap_or_default());
+        }
+        let mut figures = Figure::percentiles(&format!("{label}, change to its node"), waits);
+        figures.push(Figure::count(format!("{label}, changes not seen by the spell's end"), unseen));
         let percent = 100.0 * self.cpu.as_secs_f64() / self.lasted.as_secs_f64();
         figures.push(Figure::number(format!("{label}, CPU of all servers"), percent, "% of a core"));
         figures
