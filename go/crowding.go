@@ -16,7 +16,7 @@ const prompt = 100 * time.Millisecond
 // waitForTurn goes on only when etcd answers promptly. Thousands of readers come at one moment, and if all asked
 // for their keys, all would time out, and ksr with them.
 func (f *follower) waitForTurn(ctx context.Context) error {
-	for ; ; f.turnWaits++ {
+	for {
 		wasConnected, asked := f.etcd.ActiveConnection().GetState() == connectivity.Ready, time.Now()
 		if _, err := get(ctx, f.etcd, f.scopes[0].keys.start); err != nil {
 			return err
@@ -27,10 +27,12 @@ func (f *follower) waitForTurn(ctx context.Context) error {
 		if f.told.revision > 0 && f.told.stale == nil {
 			f.tellDoubt(&StaleError{Err: ErrBehind})
 		}
-		// Otherwise the time was that of connecting, and the next request tells more.
-		if wasConnected {
-			sleep(ctx, backoff(time.Second, 16*time.Second, f.turnWaits))
+		if !wasConnected {
+			// The time included connecting, so the next request tells more.
+			continue
 		}
+		sleep(ctx, backoff(time.Second, 16*time.Second, f.turnWaits))
+		f.turnWaits++
 	}
 }
 

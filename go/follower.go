@@ -37,7 +37,7 @@ type follower struct {
 	steadySince time.Time
 	// checkpoint is what held at the last probe.
 	checkpoint []fact
-	// turnWaits is how often it has found etcd slow since it last followed.
+	// turnWaits is how often it has found etcd slow since it last followed or failed.
 	turnWaits int
 
 	// ready is part of a state whose links have not all been read.
@@ -93,6 +93,7 @@ func (f *follower) run(ctx context.Context) {
 		case errors.Is(err, rpctypes.ErrCompacted):
 			f.startOver(lostPlace)
 		default:
+			f.turnWaits = 0
 			f.distrustMarkers()
 			f.tellDoubt(&StaleError{Err: fmt.Errorf("%w: %w", ErrDisconnected, f.explain(ctx, err))})
 			sleep(ctx, failed.wait(err, f.etcd.ActiveConnection().GetState()))

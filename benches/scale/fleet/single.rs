@@ -18,7 +18,7 @@ use crate::step::Step;
 use crate::trial::Program;
 use crate::wait::until_ready;
 
-const SAMPLED_NODES: usize = 51;
+const SAMPLED_NODES: usize = 50;
 /// Enough that their cost stands out from the servers' own.
 const MOST_AGENTS: usize = 500;
 const INFORMERS: usize = 25;
