@@ -16,8 +16,6 @@ use crate::trial::{Cost, Program, Trial};
 use crate::wait::until_ready;
 use crate::{firewall, floor};
 
-const PEAK: &str = "Cold sync, peak memory";
-
 pub async fn measure(cluster: &Cluster, options: &Options, report: &mut Report) {
     let (mut runs, mut values) = (Runs::default(), Vec::new());
     for _ in 0..options.runs {
@@ -40,8 +38,7 @@ pub async fn measure(cluster: &Cluster, options: &Options, report: &mut Report) 
 async fn sync(cluster: &Cluster, program: &Program) -> Outcome<(Trial, Vec<Figure>)> {
     let (trial, cost) = Trial::sync(cluster, program, None, Expected::contiv(cluster.shape)).await?;
     trial.rest().await?;
-    let mut figures = cost.figures(COLD_SYNC);
-    figures.push(Figure::mib(PEAK, trial.process.peak_mib()));
+    let figures = cost.figures(COLD_SYNC, &trial.process);
     Ok((trial, figures))
 }
 
@@ -60,7 +57,5 @@ async fn fill_caches(cluster: &Cluster, listing: Listing) -> Outcome<Vec<Figure>
 
 fn figures(cluster: &Cluster, process: &Process, wall: Duration, api_server_before: Duration) -> Vec<Figure> {
     let api_server_cpu = cluster.api.process().cpu() - api_server_before;
-    let mut figures = Cost { wall, own_cpu: process.cpu(), api_server_cpu, etcd_cpu: None }.figures(COLD_SYNC);
-    figures.push(Figure::mib(PEAK, process.peak_mib()));
-    figures
+    Cost { wall, own_cpu: process.cpu(), api_server_cpu, etcd_cpu: None }.figures(COLD_SYNC, process)
 }

@@ -7,7 +7,7 @@ use crate::api::wait_for_cache;
 use crate::cluster::Cluster;
 use crate::objects::Shape;
 use crate::outcome::Outcome;
-use crate::report::{Figure, medians, show_run};
+use crate::report::{Figure, repeat};
 use crate::target::{Expected, spread};
 use crate::trial::{Program, Trial};
 use crate::widgets::{count, is_enabled};
@@ -59,14 +59,10 @@ fn expected(shape: Shape) -> Expected {
 
 pub async fn cold_sync(cluster: &Cluster, ksr: &Program, runs: u32) -> Outcome<Vec<Figure>> {
     install(cluster, "widgets", "Widget").await;
-    let mut all = Vec::new();
-    for run in 1..=runs {
+    let label = format!("{} custom resources", count(cluster.shape));
+    let sync = async |_| {
         let (trial, cost) = Trial::sync(cluster, ksr, Some(CONFIG), expected(cluster.shape)).await?;
-        let label = format!("{} custom resources", count(cluster.shape));
-        let mut figures = cost.figures(&label);
-        figures.push(Figure::mib(format!("{label}, peak memory"), trial.process.peak_mib()));
-        show_run(run, runs, &figures);
-        all.push(figures);
-    }
-    Ok(medians(&all))
+        Ok(cost.figures(&label, &trial.process))
+    };
+    repeat(runs, sync).await
 }

@@ -12,7 +12,7 @@ use crate::api::wait_for_cache;
 use crate::cluster::seed;
 use crate::objects::Shape;
 use crate::outcome::{Outcome, text};
-use crate::report::{Figure, medians, show_run};
+use crate::report::{Figure, repeat};
 use crate::target::Target;
 use crate::trial::Program;
 use crate::wait::{bounded, while_running};
@@ -125,22 +125,19 @@ pub async fn sync(program: &Program, api: &ApiServer, reflectors: &[&str]) -> Ou
 }
 
 async fn compare(program: &Program, api: &ApiServer, case: &Case, runs: u32) -> Outcome<Vec<Figure>> {
-    let mut all = Vec::new();
-    for run in 1..=runs {
+    let sync_both = async |_| {
         let plain = sync(program, api, &PLAIN).await?.2;
         let (ksr, target, took) = sync(program, api, &["firewall"]).await?;
         let label = |what| format!("Firewall, {}: {what}", case.name);
-        let figures = vec![
+        Ok(vec![
             Figure::seconds(label("a plain sync"), plain),
             Figure::seconds(label("cold sync"), took),
             Figure::seconds(label("CPU"), ksr.cpu()),
             Figure::mib(label("peak memory"), ksr.peak_mib()),
             Figure::count(label("keys"), target.store.count(&format!("{V1}firewall/")).await),
-        ];
-        show_run(run, runs, &figures);
-        all.push(figures);
-    }
-    Ok(medians(&all))
+        ])
+    };
+    repeat(runs, sync_both).await
 }
 
 /// Every pod is a peer of the pods on every node.

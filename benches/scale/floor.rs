@@ -12,7 +12,7 @@ use crate::lists;
 use crate::outcome::{Outcome, text};
 use crate::report::{COLD_SYNC, Figure};
 use crate::target::{Expected, FULL_TRANSACTION, IN_FLIGHT, Target};
-use crate::trial::Cost;
+use crate::trial::servers_cpu;
 use crate::wait::bounded;
 
 /// The values are those that a reflector wrote.
@@ -20,8 +20,8 @@ pub async fn measure(cluster: &Cluster, values: &[KeyValue]) -> Outcome<Vec<Figu
     let (sending, api_server_cpu) = bounded(send_lists(cluster)).await?;
     let etcd_cpu = bounded(take_values(values, &Expected::contiv(cluster.shape))).await?;
     let wall = sending.max((api_server_cpu + etcd_cpu) / cores());
-    let mut figures =
-        Cost { wall, own_cpu: Duration::ZERO, api_server_cpu, etcd_cpu: Some(etcd_cpu) }.figures(COLD_SYNC);
+    let mut figures = vec![Figure::seconds(COLD_SYNC, wall)];
+    figures.extend(servers_cpu(COLD_SYNC, api_server_cpu, Some(etcd_cpu)));
     figures.push(Figure::seconds("Cold sync, the API server just sends the lists", sending));
     Ok(figures)
 }

@@ -8,7 +8,7 @@ use crate::api::get;
 use crate::body::Body;
 use crate::cluster::Cluster;
 use crate::outcome::{Outcome, text};
-use crate::report::{Figure, medians, show_run};
+use crate::report::{Figure, repeat};
 use crate::wait::bounded;
 
 const PODS: &str = "/api/v1/pods";
@@ -17,17 +17,14 @@ const MAGIC_BYTES: usize = 4;
 
 pub async fn compare(cluster: &Cluster, runs: u32) -> Outcome<Vec<Figure>> {
     let (kube, pods) = (&cluster.api.admin, cluster.shape.pods);
-    let mut all = Vec::new();
-    for run in 1..=runs {
-        let figures = vec![
+    let send = async |_| {
+        Ok(vec![
             timed("Sending the pods in one list", drain(kube, PODS, None, pods)).await?,
             timed(&format!("Sending the pods in pages of {PAGE}"), drain(kube, PODS, Some(PAGE), pods)).await?,
             timed("Sending the pods as a streaming list", drain_stream(kube, PODS, pods)).await?,
-        ];
-        show_run(run, runs, &figures);
-        all.push(figures);
-    }
-    Ok(medians(&all))
+        ])
+    };
+    repeat(runs, send).await
 }
 
 async fn timed(label: &str, work: impl Future<Output = Outcome<()>>) -> Outcome<Figure> {

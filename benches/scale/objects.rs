@@ -42,6 +42,11 @@ impl Shape {
         (pod + fastrand::Rng::with_seed((pod / self.nodes) as u64).usize(..self.nodes)) % self.nodes
     }
 
+    /// Nodes from all over the cluster. The first few are not like the rest: a service's pods are on neighbours.
+    pub fn sample_nodes(self, count: usize) -> Vec<usize> {
+        (0..count).map(|position| position * self.nodes / count).collect()
+    }
+
     pub fn place(self, pod: usize) -> Place {
         let (service, node) = (pod / PODS_PER_SERVICE, self.node_of(pod));
         Place {

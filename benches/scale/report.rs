@@ -56,8 +56,19 @@ impl Figure {
     }
 }
 
+/// Measures `runs` times, counting from 1, and gives the medians.
+pub async fn repeat(runs: u32, mut measure: impl AsyncFnMut(u32) -> Outcome<Vec<Figure>>) -> Outcome<Vec<Figure>> {
+    let mut all = Vec::new();
+    for run in 1..=runs {
+        let figures = measure(run).await?;
+        eprintln!("  run {run} of {runs}: {}", in_a_row(&figures));
+        all.push(figures);
+    }
+    Ok(medians(&all))
+}
+
 /// The median of each figure by itself. Of an even number of runs, the worse of the middle two.
-pub fn medians(runs: &[Vec<Figure>]) -> Vec<Figure> {
+fn medians(runs: &[Vec<Figure>]) -> Vec<Figure> {
     let median = |position: usize| {
         let mut figures: Vec<_> = runs.iter().map(|run| &run[position]).collect();
         figures.sort_by(|a, b| a.value.total_cmp(&b.value));
@@ -66,9 +77,8 @@ pub fn medians(runs: &[Vec<Figure>]) -> Vec<Figure> {
     (0..runs[0].len()).map(median).collect()
 }
 
-pub fn show_run(run: u32, runs: u32, figures: &[Figure]) {
-    let values: Vec<_> = figures.iter().map(Figure::text).collect();
-    eprintln!("  run {run} of {runs}: {}", values.join(", "));
+fn in_a_row(figures: &[Figure]) -> String {
+    figures.iter().map(Figure::text).collect::<Vec<_>>().join(", ")
 }
 
 /// The runs of several columns that take turns.
@@ -77,8 +87,7 @@ pub struct Runs(Vec<(String, Outcome<Vec<Figure>>)>);
 
 impl Runs {
     pub fn add(&mut self, column: &str, outcome: Outcome<Vec<Figure>>) {
-        let values = outcome.as_ref().map(|figures| figures.iter().map(Figure::text).collect::<Vec<_>>().join(", "));
-        eprintln!("  {column}: {}", values.unwrap_or_else(Clone::clone));
+        eprintln!("  {column}: {}", outcome.as_deref().map_or_else(Clone::clone, in_a_row));
         self.0.push((column.to_owned(), outcome));
     }
 

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use harness::{Ksr, Launch, free_port};
+use harness::{Ksr, Launch, Process, free_port};
 use tokio::time::sleep;
 
 use crate::cluster::Cluster;
@@ -59,15 +59,22 @@ pub struct Cost {
 }
 
 impl Cost {
-    pub fn figures(&self, label: &str) -> Vec<Figure> {
+    /// The memory is that of `process` up to now.
+    pub fn figures(&self, label: &str, process: &Process) -> Vec<Figure> {
         let mut figures = vec![
             Figure::seconds(label, self.wall),
             Figure::seconds(format!("{label}, its own CPU"), self.own_cpu),
-            Figure::seconds(format!("{label}, CPU of the API server"), self.api_server_cpu),
+            Figure::mib(format!("{label}, peak memory"), process.peak_mib()),
         ];
-        figures.extend(self.etcd_cpu.map(|cpu| Figure::seconds(format!("{label}, CPU of etcd"), cpu)));
+        figures.extend(servers_cpu(label, self.api_server_cpu, self.etcd_cpu));
         figures
     }
+}
+
+pub fn servers_cpu(label: &str, api_server: Duration, etcd: Option<Duration>) -> Vec<Figure> {
+    let mut figures = vec![Figure::seconds(format!("{label}, CPU of the API server"), api_server)];
+    figures.extend(etcd.map(|cpu| Figure::seconds(format!("{label}, CPU of etcd"), cpu)));
+    figures
 }
 
 impl Trial {

@@ -1,4 +1,4 @@
-//! Agents on ksr's client, as one task and one connection for each of the first nodes.
+//! Agents on ksr's client, as one task and one connection for each node.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
@@ -38,26 +38,24 @@ pub struct Contents {
 }
 
 pub struct Agents {
+    /// The node of each.
+    pub nodes: Vec<usize>,
     all: Vec<Arc<Mutex<Agent>>>,
     _tasks: JoinSet<()>,
 }
 
 impl Agents {
     /// Starts all at once, and waits until each is current.
-    pub async fn start(endpoint: &str, count: usize) -> Outcome<Self> {
+    pub async fn start(endpoint: &str, nodes: Vec<usize>) -> Outcome<Self> {
         let (client, mut tasks, mut all) = (Client::new([endpoint]).map_err(text)?, JoinSet::new(), Vec::new());
-        for node in 0..count {
+        for &node in &nodes {
             let (view, agent) = (client.view().firewall(&node_name(node)).start().map_err(text)?, Arc::default());
             all.push(Arc::clone(&agent));
             tasks.spawn(follow(view, agent));
         }
-        let agents = Self { all, _tasks: tasks };
+        let agents = Self { nodes, all, _tasks: tasks };
         agents.until("are current", |_, agent| agent.is_current).await?;
         Ok(agents)
-    }
-
-    pub fn count(&self) -> usize {
-        self.all.len()
     }
 
     /// One value for each agent.
@@ -65,16 +63,16 @@ impl Agents {
         self.all.iter().map(|agent| value(&agent.lock().unwrap())).collect()
     }
 
-    /// Until the condition holds for all at one time. It is given the number of the agent's node.
+    /// Until the condition holds for all at one time. It is given the agent's place among them.
     pub async fn until(&self, what: &str, holds: impl Fn(usize, &Agent) -> bool) -> Outcome<()> {
-        let done = || self.all.iter().enumerate().filter(|(node, agent)| holds(*node, &agent.lock().unwrap())).count();
+        let done = || self.all.iter().enumerate().filter(|(at, agent)| holds(*at, &agent.lock().unwrap())).count();
         let wait = async {
-            while done() < self.count() {
+            while done() < self.all.len() {
                 sleep(POLL).await;
             }
             Ok(())
         };
-        bounded(wait).await.map_err(|why| format!("{why}: only {} of {} agents {what}", done(), self.count()))
+        bounded(wait).await.map_err(|why| format!("{why}: only {} of {} agents {what}", done(), self.all.len()))
     }
 
     pub fn take_seen(&self) -> Vec<Moment> {

@@ -38,9 +38,9 @@ pub struct Moment {
     pub time: SystemTime,
 }
 
-/// Starts lives on the first `nodes` nodes until `is_over`, and lets each end. The same `seed` gives the
+/// Starts lives on these nodes until `is_over`, and lets each end. The same `seed` gives the
 /// same services. Gives the number of lives, and the changes that a node's agent must see.
-pub async fn run(cluster: &Cluster, nodes: usize, seed: u64, is_over: &Cell<bool>) -> (usize, Vec<Moment>) {
+pub async fn run(cluster: &Cluster, nodes: &[usize], seed: u64, is_over: &Cell<bool>) -> (usize, Vec<Moment>) {
     let (storage, started) = (cluster.api.storage.store().await, Instant::now());
     let (mut under_way, mut lives, mut made) = (FuturesUnordered::new(), 0, Vec::new());
     while !is_over.get() {
@@ -57,8 +57,8 @@ pub async fn run(cluster: &Cluster, nodes: usize, seed: u64, is_over: &Cell<bool
     (lives, made)
 }
 
-async fn life(storage: &Store, shape: Shape, nodes: usize, number: usize, mut random: fastrand::Rng) -> Vec<Moment> {
-    let (sibling, node) = (random.usize(..shape.pods), node_name(random.u32(..) as usize % nodes));
+async fn life(storage: &Store, shape: Shape, nodes: &[usize], number: usize, mut random: fastrand::Rng) -> Vec<Moment> {
+    let (sibling, node) = (random.usize(..shape.pods), node_name(nodes[random.u32(..) as usize % nodes.len()]));
     let (ip, unique) = (address([10, 64, 0, 1], number), fastrand::u32(..) as usize);
     let names = json!({"metadata": {"name": format!("{PASSING}{unique:08x}"), "uid": uid("passing", unique)}});
     let ready = with(with(pod(shape, sibling), names), json!({"spec": {"nodeName": node}}));

@@ -71,11 +71,9 @@ pub async fn measure(
         is_over.set(true);
         outcome.map(|()| started.elapsed())
     };
-    let took = tokio::join!(recover, churn::run(cluster, agents.count(), 0, &is_over)).0?;
+    let took = tokio::join!(recover, churn::run(cluster, &agents.nodes, 0, &is_over)).0?;
     on_each_node(agents, async |node| storage.delete(&roll_call_key(node)).await).await;
-    agents
-        .until("hold what they held before", |node, agent| agent.is_current && agent.contents == contents[node])
-        .await?;
+    agents.until("hold what they held before", |at, agent| agent.is_current && agent.contents == contents[at]).await?;
     if agents.each(|agent| agent.wrong_deletes).iter().any(|count| *count > 0) {
         return Err(format!("through {}, an agent lost a pod that was never deleted", fault.name()));
     }
@@ -102,7 +100,7 @@ pub async fn measure(
 
 /// One object a revision, as an API server writes them. A watch that resumes within a revision would skip its rest.
 async fn on_each_node(agents: &Agents, write: impl AsyncFn(usize)) {
-    stream::iter(0..agents.count()).for_each_concurrent(WRITERS, |node| write(node)).await;
+    stream::iter(&agents.nodes).for_each_concurrent(WRITERS, |node| write(*node)).await;
 }
 
 fn roll_call_key(node: usize) -> String {

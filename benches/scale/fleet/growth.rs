@@ -11,7 +11,7 @@ use crate::cluster::Cluster;
 use crate::informer::Listing;
 use crate::objects::Shape;
 use crate::outcome::Outcome;
-use crate::report::{Figure, KSR, Report, medians, show_run};
+use crate::report::{Figure, KSR, Report, repeat};
 use crate::step::Step;
 use crate::trial::Program;
 
@@ -55,27 +55,28 @@ async fn on_ksr(
 ) -> Outcome<()> {
     let (mut site, label) = (Site::start(cluster, ksr, route).await?, format!("{size} agents"));
     let started = Instant::now();
-    let agents = Agents::start(&site.endpoint(), size).await?;
+    let agents = Agents::start(&site.endpoint(), cluster.shape.sample_nodes(size)).await?;
     record(vec![Figure::seconds(format!("{label}, until all are ready"), started.elapsed())]);
     let mut pods = vec![0; cluster.shape.nodes];
     (0..cluster.shape.pods).for_each(|pod| pods[cluster.shape.node_of(pod)] += 1);
-    agents.until("have their node's pods", |node, agent| agent.contents.pods == pods[node]).await?;
+    agents.until("have their node's pods", |at, agent| agent.contents.pods == pods[agents.nodes[at]]).await?;
     let (contents, peers) = (agents.each(|agent| agent.contents.clone()), agents.each(|agent| agent.contents.peers()));
     let wide = peers.iter().filter(|peers| **peers >= cluster.shape.pods).count();
+    if size == cluster.shape.nodes && wide == 0 {
+        return Err("no agent holds every pod as a peer, though a policy admits the whole cluster".to_owned());
+    }
     record(vec![
         Figure::count(format!("{label}, those that hold every pod as a peer"), wide),
         Figure::count(format!("{label}, peers that they hold in all"), peers.iter().sum()),
     ]);
 
-    let mut all = Vec::new();
-    for run in 1..=runs {
-        let spell = Spell::run(cluster, size, run, &site.processes()).await;
-        let figures = spell.figures(&label, &agents.take_seen());
-        show_run(run, runs, &figures);
-        all.push(figures);
-        agents.until("hold what they held before", |node, agent| agent.contents == contents[node]).await?;
-    }
-    record(medians(&all));
+    let spell = async |run| {
+        let figures =
+            Spell::run(cluster, &agents.nodes, run, &site.processes()).await.figures(&label, &agents.take_seen());
+        agents.until("hold what they held before", |at, agent| agent.contents == contents[at]).await?;
+        Ok(figures)
+    };
+    record(repeat(runs, spell).await?);
     record(peaks(&format!("{label}, peak memory"), &site));
     for fault in Fault::ALL {
         record(faults::measure(fault, &label, cluster, ksr, &mut site, &agents).await?);
@@ -93,12 +94,9 @@ fn peaks(label: &str, site: &Site) -> Vec<Figure> {
 
 async fn on_informers(cluster: &Cluster, size: usize, runs: u32) -> Outcome<Vec<Figure>> {
     let (started, label) = (Instant::now(), format!("{size} agents"));
-    let informers = Informers::start(cluster, size).await?;
-    let (ready, mut all) = (Figure::seconds(format!("{label}, until all are ready"), started.elapsed()), Vec::new());
-    for run in 1..=runs {
-        let figures = Spell::run(cluster, size, run, &[]).await.figures(&label, &informers.seen());
-        show_run(run, runs, &figures);
-        all.push(figures);
-    }
-    Ok([vec![ready], medians(&all)].concat())
+    let nodes = cluster.shape.sample_nodes(size);
+    let informers = Informers::start(cluster, &nodes).await?;
+    let ready = Figure::seconds(format!("{label}, until all are ready"), started.elapsed());
+    let spell = async |run| Ok(Spell::run(cluster, &nodes, run, &[]).await.figures(&label, &informers.seen()));
+    Ok([vec![ready], repeat(runs, spell).await?].concat())
 }

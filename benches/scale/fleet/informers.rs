@@ -1,4 +1,4 @@
-//! Agents that each watch the API server, as one process for each of the first nodes.
+//! Agents that each watch the API server, as one process for each node.
 
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -16,10 +16,10 @@ pub struct Informers(Vec<Process>);
 
 impl Informers {
     /// Starts all at once, and waits until each has filled its caches.
-    pub async fn start(cluster: &Cluster, count: usize) -> Outcome<Self> {
+    pub async fn start(cluster: &Cluster, nodes: &[usize]) -> Outcome<Self> {
         let spawn =
             |node| informer::spawn(cluster, cluster.api.port, Listing::Streamed, FIREWALL_KINDS, &node_name(node));
-        let processes: Vec<_> = (0..count).map(spawn).collect();
+        let processes: Vec<_> = nodes.iter().copied().map(spawn).collect();
         try_join_all(processes.iter().map(until_ready)).await?;
         Ok(Self(processes))
     }

@@ -83,7 +83,7 @@ async fn start(relay: &Relay, process: &Process) -> Outcome<Start> {
 /// Nodes differ by whether a pod of theirs admits the whole cluster, so the median is not all there is to say.
 async fn start_on_ksr(cluster: &Cluster, site: &Site) -> Outcome<Vec<Figure>> {
     let (nodes, mut starts) = (cluster.shape.nodes, Vec::new());
-    for node in (0..nodes).step_by(nodes.div_ceil(SAMPLED_NODES)) {
+    for node in cluster.shape.sample_nodes(nodes.min(SAMPLED_NODES)) {
         let (relay, mut command) =
             (Relay::to(site.target.etcd.port).await, Command::new(std::env::current_exe().map_err(text)?));
         let process = Process::spawn(command.args(["--be-agent", &relay.endpoint(), &node_name(node)]));
@@ -103,21 +103,21 @@ async fn start_on_ksr(cluster: &Cluster, site: &Site) -> Outcome<Vec<Figure>> {
 async fn follow_on_ksr(cluster: &Cluster, site: &Site, runs: u32) -> Outcome<Vec<Figure>> {
     let (count, servers) = (cluster.shape.nodes.min(MOST_AGENTS), site.processes());
     let alone = micros_per_change(cluster, &servers, runs).await;
-    let _agents = Agents::start(&site.endpoint(), count).await?;
+    let _agents = Agents::start(&site.endpoint(), cluster.shape.sample_nodes(count)).await?;
     Ok(cost_of_following(alone, micros_per_change(cluster, &servers, runs).await, count))
 }
 
 async fn follow_on_informers(cluster: &Cluster, runs: u32) -> Outcome<Vec<Figure>> {
     let alone = micros_per_change(cluster, &[], runs).await;
-    let _informers = Informers::start(cluster, INFORMERS).await?;
+    let _informers = Informers::start(cluster, &cluster.shape.sample_nodes(INFORMERS)).await?;
     Ok(cost_of_following(alone, micros_per_change(cluster, &[], runs).await, INFORMERS))
 }
 
 /// The median of the spells. The pods come and go on all nodes, so that an agent has its share of changes and no more.
 async fn micros_per_change(cluster: &Cluster, servers: &[&Process], runs: u32) -> f64 {
-    let mut all = Vec::new();
+    let (nodes, mut all) = (Vec::from_iter(0..cluster.shape.nodes), Vec::new());
     for run in 1..=runs {
-        all.push(Spell::run(cluster, cluster.shape.nodes, run, servers).await.micros_per_change());
+        all.push(Spell::run(cluster, &nodes, run, servers).await.micros_per_change());
     }
     all.sort_by(f64::total_cmp);
     all[all.len() / 2]

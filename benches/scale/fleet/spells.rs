@@ -25,8 +25,8 @@ pub struct Spell {
 }
 
 impl Spell {
-    /// The pods come and go on the first `nodes` nodes.
-    pub async fn run(cluster: &Cluster, nodes: usize, seed: u32, servers: &[&Process]) -> Self {
+    /// The pods come and go on these nodes.
+    pub async fn run(cluster: &Cluster, nodes: &[usize], seed: u32, servers: &[&Process]) -> Self {
         let cpu = || servers.iter().map(|server| server.cpu()).sum::<Duration>() + cluster.api.process().cpu();
         let (before, started, is_over) = (cpu(), Instant::now(), Cell::new(false));
         let end = async {
