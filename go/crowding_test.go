@@ -71,6 +71,18 @@ func TestAViewIsNotCurrentWhileItWaitsItsTurn(t *testing.T) {
 	until(t, view, func(batch *Batch) bool { return errors.Is(batch.Stale, ErrBehind) })
 }
 
+func TestWaitingToReadDoesNotCountAsFollowing(t *testing.T) {
+	t.Parallel()
+	etcd := startServer(t)
+	etcd.write(writes{"status/pods/complete": []byte("{}"), "status/pods/live": []byte("{}")})
+	client := connect(t, etcd.address, grpc.WithChainUnaryInterceptor((&slowReads{toHold: 1}).intercept))
+	view := must(newView(t.Context(), []Option{All[*ksrv1.Pod](), quiet}))
+	f := newFollower(client, view.settings, view.scopes, view.mailbox)
+	if followed := must(f.attempt(patient(t), failures{})); followed != 0 || f.reload != none {
+		t.Errorf("a load counted as following for %v, and left the cause %v", followed, f.reload)
+	}
+}
+
 func TestOnlyTimeOutsOnAGoodConnectionAreRetriedSlowly(t *testing.T) {
 	var failed failures
 	for range 10 {

@@ -68,20 +68,8 @@ func newFollower(etcd *clientv3.Client, s settings, scopes []scope, m *mailbox) 
 func (f *follower) run(ctx context.Context) {
 	ctx = clientv3.WithRequireLeader(ctx)
 	for failed := (failures{}); ; {
-		var err error
-		if f.reload != none || failed != (failures{}) {
-			if err = f.waitForTurn(ctx); err == nil {
-				err = f.checkRole(ctx)
-			}
-		}
-		began := time.Now()
-		if err == nil && f.reload != none {
-			err = f.load(ctx)
-		} else if err == nil {
-			f.turnWaits = 0
-			err = f.follow(ctx)
-		}
-		if time.Since(began) > probeEvery {
+		followed, err := f.attempt(ctx, failed)
+		if followed > probeEvery {
 			failed = failures{}
 		}
 		switch {
@@ -99,6 +87,25 @@ func (f *follower) run(ctx context.Context) {
 			sleep(ctx, failed.wait(err, f.etcd.ActiveConnection().GetState()))
 		}
 	}
+}
+
+// attempt loads if it must, and else follows. It gives how long it followed, since waiting is no sign of health.
+func (f *follower) attempt(ctx context.Context, failed failures) (followed time.Duration, err error) {
+	if f.reload != none || failed != (failures{}) {
+		if err := f.waitForTurn(ctx); err != nil {
+			return 0, err
+		}
+		if err := f.checkRole(ctx); err != nil {
+			return 0, err
+		}
+	}
+	if f.reload != none {
+		return 0, f.load(ctx)
+	}
+	f.turnWaits = 0
+	began := time.Now()
+	err = f.follow(ctx)
+	return time.Since(began), err
 }
 
 // explain adds what an error leaves out.

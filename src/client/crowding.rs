@@ -11,12 +11,12 @@ const SHORTEST_WAIT: Duration = Duration::from_secs(1);
 const LONGEST_WAIT: Duration = Duration::from_secs(16);
 
 /// One reader's wait for its turn.
-pub struct Queue {
+pub struct Turn {
     prompt: Duration,
     waits: Retry,
 }
 
-impl Queue {
+impl Turn {
     pub fn new(seed: u64) -> Self {
         Self { prompt: PROMPT, waits: Retry::seeded(SHORTEST_WAIT, LONGEST_WAIT, seed) }
     }
@@ -37,8 +37,8 @@ mod tests {
 
     /// How long a reader waits in all, if every answer takes this long.
     fn waited(seed: u64, took: Duration) -> Duration {
-        let mut queue = Queue::new(seed);
-        std::iter::from_fn(|| queue.wait_after(took)).sum()
+        let mut turn = Turn::new(seed);
+        std::iter::from_fn(|| turn.wait_after(took)).sum()
     }
 
     #[test]

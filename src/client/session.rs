@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
-use super::crowding::Queue;
+use super::crowding::Turn;
 use super::follower::{Event, Follower, Request, Update};
 use super::scope::Scope;
 use super::staleness::{Stale, Staleness};
@@ -64,7 +64,7 @@ impl Session {
             started: (Instant::now(), SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()),
             connection: None,
             watchers: None,
-            queue: None,
+            turn: None,
         };
         Self { task: tokio::spawn(task.run(scopes)), mailbox, revision: None }
     }
@@ -107,7 +107,7 @@ struct Task {
     connection: Option<Connection>,
     watchers: Option<Watchers>,
     /// It lasts until the watchers are open, so that a reader does not wait for its turn twice over.
-    queue: Option<Queue>,
+    turn: Option<Turn>,
 }
 
 impl Task {
@@ -145,7 +145,7 @@ impl Task {
     async fn carry_out(&mut self, request: Request, lag_folders: &BTreeSet<String>) -> Result<Event, Error> {
         match request {
             Request::Connect(time) => {
-                (self.watchers, self.connection, self.queue) = (None, None, None);
+                (self.watchers, self.connection, self.turn) = (None, None, None);
                 sleep_until(self.instant(time)).await;
                 self.connect(lag_folders).await
             }
@@ -163,7 +163,7 @@ impl Task {
                 Ok(Event::Answered(answers, revision))
             }
             Request::Watch(cursors) => {
-                (self.watchers, self.queue) = (None, None);
+                (self.watchers, self.turn) = (None, None);
                 for (span, revision) in cursors {
                     match &mut self.watchers {
                         Some(watchers) => watchers.add(span, revision),
@@ -208,7 +208,7 @@ impl Task {
         loop {
             let asked = Instant::now();
             self.connection()?.get(self.probe.as_str()).await?;
-            match self.queue.get_or_insert_with(|| Queue::new(fastrand::u64(..))).wait_after(asked.elapsed()) {
+            match self.turn.get_or_insert_with(|| Turn::new(fastrand::u64(..))).wait_after(asked.elapsed()) {
                 Some(wait) => sleep(wait).await,
                 None => return Ok(()),
             }

@@ -15,7 +15,7 @@ use crate::client::staleness::Stale;
 use crate::etcd::{Error, Notice, Question, Record, Route, Span};
 use crate::retry::Retry;
 
-/// A connection that lasts this long starts the waits between attempts anew.
+/// Following for this long starts the waits between attempts anew. Waiting for a turn to read does not count.
 const STEADY: Duration = Duration::from_secs(10);
 
 /// Each is answered by one [`Event`].
@@ -95,7 +95,7 @@ pub struct Follower {
 
     /// All times count from the Unix epoch.
     now: Duration,
-    connected: Option<Duration>,
+    following_since: Option<Duration>,
     quick_retry: Retry,
     slow_retry: Retry,
     random: fastrand::Rng,
@@ -120,7 +120,7 @@ impl Follower {
             must_confirm: false,
             outbox: Outbox::new(now),
             now,
-            connected: None,
+            following_since: None,
             quick_retry: Retry::seeded(Duration::from_millis(50), Duration::from_secs(2), seed),
             slow_retry: Retry::seeded(Duration::from_secs(1), Duration::from_secs(20), seed),
             random: fastrand::Rng::with_seed(seed),
@@ -143,6 +143,9 @@ impl Follower {
             }
             (phase, Event::Watching(route)) => {
                 self.pace = Pace::new(route, now);
+                if self.reload.is_none() {
+                    self.following_since.get_or_insert(now);
+                }
                 if let Phase::Reopening = phase {
                     self.pace.catch_up(now);
                 }
@@ -160,7 +163,6 @@ impl Follower {
     }
 
     fn connected(&mut self, sees_lag: bool) -> Request {
-        self.connected = Some(self.now);
         self.markers.forget_work();
         if let Some(reload) = &mut self.reload {
             reload.markers_changed(self.now);
@@ -198,11 +200,15 @@ impl Follower {
         }
     }
 
-    fn reconnect(&mut self, error: &Error) -> Request {
-        if self.connected.take().is_some_and(|since| self.now > since + STEADY) {
+    fn stop_following(&mut self) {
+        if self.following_since.take().is_some_and(|since| self.now > since + STEADY) {
             self.quick_retry.reset();
             self.slow_retry.reset();
         }
+    }
+
+    fn reconnect(&mut self, error: &Error) -> Request {
+        self.stop_following();
         // A time-out may mean a crowd, which quick retries would keep up for ever.
         let is_passing = matches!(error, Error::Unavailable(_)) && !error.is_timeout();
         let wait = if is_passing { self.quick_retry.next() } else { self.slow_retry.next() };
@@ -220,6 +226,7 @@ impl Follower {
     }
 
     fn start_over(&mut self, cause: Cause) -> Request {
+        self.stop_following();
         // A reader that has no state yet has nothing to lose, and one that distrusts the store goes on doing so.
         let cause =
             self.reload.as_ref().map(|reload| reload.cause).filter(|old| *old != Cause::LostPlace).unwrap_or(cause);

@@ -297,6 +297,25 @@ fn time_outs_are_retried_more_slowly_than_refusals() {
 }
 
 #[test]
+fn only_following_starts_the_waits_anew() {
+    let mut reader = Reader::new(Route::Direct, GENTLE, 0);
+    let time_out = |reader: &mut Reader| {
+        let now = reader.world.now;
+        reader.request = reader.follower.step(now, Event::Failed(no_answer(Duration::from_secs(3)))).0;
+        let Request::Connect(time) = reader.request else { panic!("it does not connect") };
+        (time - now).as_secs()
+    };
+    for least in [1, 2, 4, 8, 10] {
+        reader.follower.step(reader.world.now, Event::Connected { sees_lag: true });
+        // It waits for its turn, and then its read times out.
+        reader.world.now += Duration::from_secs(15);
+        assert!(time_out(&mut reader) >= least);
+    }
+    reader.run_for(Duration::from_secs(60));
+    assert!(reader.is_current && time_out(&mut reader) < 2);
+}
+
+#[test]
 fn requests_for_progress_thin_out_while_etcd_ignores_them() {
     let (mut pace, mut asked) = (Pace::new(Route::Direct, Duration::ZERO), Vec::new());
     pace.catch_up(Duration::ZERO);
