@@ -38,7 +38,7 @@ use crate::cluster::Cluster;
 use crate::objects::Shape;
 use crate::options::Options;
 use crate::outcome::Outcome;
-use crate::report::{Figure, KSR, Report, SERVERS};
+use crate::report::{Figure, KSR, Report, SERVERS, repeat};
 use crate::step::Step;
 use crate::target::Expected;
 use crate::trial::{Program, Trial};
@@ -99,7 +99,7 @@ async fn measure(
     let mut trial = match (step, earlier) {
         (Step::Lists, _) => return lists::compare(cluster, runs).await,
         (Step::Custom, _) => return custom::cold_sync(cluster, program, runs).await,
-        (Step::Hostile, _) => return hostile::measure(cluster, program).await,
+        (Step::Hostile, _) => return repeat(runs, async |_| hostile::measure(cluster, program).await).await,
         (_, Some(trial)) => trial,
         (_, None) => Trial::sync(cluster, program, None, Expected::contiv(cluster.shape)).await?.0,
     };

@@ -31,10 +31,6 @@ impl Figure {
         Self { label: label.into(), value, unit: " MiB", decimals: 1 }
     }
 
-    pub fn kib(label: impl Into<String>, bytes: usize) -> Self {
-        Self { label: label.into(), value: bytes as f64 / 1024.0, unit: " KiB", decimals: 1 }
-    }
-
     pub fn number(label: impl Into<String>, value: f64, unit: &'static str) -> Self {
         Self { label: label.into(), value, unit, decimals: 1 }
     }
@@ -67,14 +63,19 @@ pub async fn repeat(runs: u32, mut measure: impl AsyncFnMut(u32) -> Outcome<Vec<
     Ok(medians(&all))
 }
 
-/// The median of each figure by itself. Of an even number of runs, the worse of the middle two.
+/// The median of each figure by itself.
 fn medians(runs: &[Vec<Figure>]) -> Vec<Figure> {
-    let median = |position: usize| {
-        let mut figures: Vec<_> = runs.iter().map(|run| &run[position]).collect();
-        figures.sort_by(|a, b| a.value.total_cmp(&b.value));
-        figures[figures.len() / 2].clone()
-    };
-    (0..runs[0].len()).map(median).collect()
+    let mut figures = runs[0].clone();
+    for (position, figure) in figures.iter_mut().enumerate() {
+        figure.value = median(runs.iter().map(|run| run[position].value).collect());
+    }
+    figures
+}
+
+/// Of an even number of values, the greater of the middle two.
+pub fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
 }
 
 fn in_a_row(figures: &[Figure]) -> String {

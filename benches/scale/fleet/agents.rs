@@ -24,10 +24,12 @@ pub struct Agent {
     pub has_roll_call: bool,
     /// How often it has read all its keys.
     pub full_reads: u64,
-    /// How often it has lost a pod that was never deleted.
+    /// How often it has lost a pod that was never deleted, of its own or among its peers.
     pub wrong_deletes: usize,
     /// Its pods, and the size of each set of peers that they name.
     pub contents: Contents,
+    /// The size of each set before any churn, which only adds to it.
+    first_sets: Option<BTreeMap<String, usize>>,
     seen: Vec<Moment>,
 }
 
@@ -123,6 +125,9 @@ impl Agent {
         for (set, size) in &mut self.contents.sets {
             // The hint is exact, and to count a set of the whole cluster on each change would be the largest cost here.
             *size = firewall.members(set).size_hint().0;
+        }
+        for (set, least) in self.first_sets.get_or_insert_with(|| self.contents.sets.clone()) {
+            self.wrong_deletes += usize::from(self.contents.sets.get(set).unwrap_or(&0) < least);
         }
     }
 }

@@ -78,24 +78,20 @@ pub async fn measure(
         return Err(format!("through {}, an agent lost a pod that was never deleted", fault.name()));
     }
 
-    let label = format!("{label}, {}", fault.name());
-    let reread = agents.each(|agent| agent.full_reads).iter().zip(reads).filter(|(now, before)| *now > before).count();
-    let mut figures = vec![
-        Figure::seconds(format!("{label}: until all have recovered"), took),
-        Figure::count(format!("{label}: agents that read again"), reread),
-    ];
-    // A leader that stops gives up its lease, and a wipe takes both.
-    let should_stay = match fault {
-        Fault::HandOver => 1,
-        Fault::Restart => leases.len(),
-        Fault::Wipe => return Ok(figures),
-    };
-    let kept = site.leases().await?.intersection(&leases).count();
-    figures.push(Figure::count(format!("{label}: leases lost"), should_stay.saturating_sub(kept)));
+    if fault != Fault::Wipe {
+        let reads_now = agents.each(|agent| agent.full_reads);
+        let reread = reads_now.iter().zip(reads).filter(|(now, before)| *now > before).count();
+        // A leader that stops gives up its lease.
+        let should_stay = leases.len() - usize::from(fault == Fault::HandOver);
+        let lost = should_stay.saturating_sub(site.leases().await?.intersection(&leases).count());
+        if reread > 0 || lost > 0 {
+            return Err(format!("through {}, {reread} agents read again and {lost} leases were lost", fault.name()));
+        }
+    }
     if fault == Fault::HandOver {
         site.leader = std::mem::replace(&mut site.standby, start_standby(cluster, ksr, &site.target).await?);
     }
-    Ok(figures)
+    Ok(vec![Figure::seconds(format!("{label}, {}: until all have recovered", fault.name()), took)])
 }
 
 /// One object a revision, as an API server writes them. A watch that resumes within a revision would skip its rest.

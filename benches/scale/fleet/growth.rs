@@ -71,10 +71,9 @@ async fn on_ksr(
     ]);
 
     let spell = async |run| {
-        let figures =
-            Spell::run(cluster, &agents.nodes, run, &site.processes()).await.figures(&label, &agents.take_seen());
+        let spell = Spell::run(cluster, &agents.nodes, run, &site.processes()).await;
         agents.until("hold what they held before", |at, agent| agent.contents == contents[at]).await?;
-        Ok(figures)
+        spell.figures(&label, &agents.take_seen())
     };
     record(repeat(runs, spell).await?);
     record(peaks(&format!("{label}, peak memory"), &site));
@@ -97,6 +96,6 @@ async fn on_informers(cluster: &Cluster, size: usize, runs: u32) -> Outcome<Vec<
     let nodes = cluster.shape.sample_nodes(size);
     let informers = Informers::start(cluster, &nodes).await?;
     let ready = Figure::seconds(format!("{label}, until all are ready"), started.elapsed());
-    let spell = async |run| Ok(Spell::run(cluster, &nodes, run, &[]).await.figures(&label, &informers.seen()));
+    let spell = async |run| Spell::run(cluster, &nodes, run, &[]).await.figures(&label, &informers.seen());
     Ok([vec![ready], repeat(runs, spell).await?].concat())
 }

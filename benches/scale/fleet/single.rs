@@ -13,7 +13,7 @@ use crate::cluster::Cluster;
 use crate::informer::{self, FIREWALL_KINDS, Listing};
 use crate::objects::node_name;
 use crate::outcome::{Outcome, text};
-use crate::report::{Figure, KSR, Report, Runs};
+use crate::report::{Figure, KSR, Report, Runs, median};
 use crate::step::Step;
 use crate::trial::Program;
 use crate::wait::until_ready;
@@ -22,9 +22,6 @@ const SAMPLED_NODES: usize = 50;
 /// Enough that their cost stands out from the servers' own.
 const MOST_AGENTS: usize = 500;
 const INFORMERS: usize = 25;
-const MEDIAN: &str = "the median";
-const MEAN: &str = "the mean";
-const MOST: &str = "the most";
 const BYTES: &str = "One agent, received until ready";
 const MEMORY: &str = "One agent, peak memory";
 
@@ -53,8 +50,7 @@ pub async fn compare_one(cluster: &Cluster, ksr: &Program, runs: u32, report: &m
             let relay = Relay::to(cluster.api.port).await;
             let process = informer::spawn(cluster, relay.port, listing, FIREWALL_KINDS, "");
             // They are the same on every node.
-            let figures = |cost: Start| [MEDIAN, MEAN, MOST].iter().flat_map(|which| cost.figures(which)).collect();
-            starts.add(listing.column(), start(&relay, &process).await.map(figures));
+            starts.add(listing.column(), start(&relay, &process).await.map(|start| summary(&[start])));
         }
     }
     starts.record(Step::Agent, report);
@@ -66,13 +62,15 @@ struct Start {
     peak_mib: f64,
 }
 
-impl Start {
-    fn figures(&self, which: &str) -> Vec<Figure> {
-        vec![
-            Figure::kib(format!("{BYTES}, {which}"), self.bytes),
-            Figure::mib(format!("{MEMORY}, {which}"), self.peak_mib),
-        ]
-    }
+fn summary(starts: &[Start]) -> Vec<Figure> {
+    let spread = |label, unit, values: Vec<f64>| {
+        let mean = values.iter().sum::<f64>() / values.len() as f64;
+        let most = values.iter().copied().fold(0.0, f64::max);
+        let all = [("median", median(values)), ("mean", mean), ("most", most)];
+        all.map(|(which, value)| Figure::number(format!("{label}, the {which}"), value, unit))
+    };
+    let received = spread(BYTES, " KiB", starts.iter().map(|start| start.bytes as f64 / 1024.0).collect());
+    [received, spread(MEMORY, " MiB", starts.iter().map(|start| start.peak_mib).collect())].concat()
 }
 
 async fn start(relay: &Relay, process: &Process) -> Outcome<Start> {
@@ -89,28 +87,26 @@ async fn start_on_ksr(cluster: &Cluster, site: &Site) -> Outcome<Vec<Figure>> {
         let process = Process::spawn(command.args(["--be-agent", &relay.endpoint(), &node_name(node)]));
         starts.push(start(&relay, &process).await?);
     }
-    starts.sort_by_key(|start| start.bytes);
-    let mean = Start {
-        bytes: starts.iter().map(|start| start.bytes).sum::<usize>() / starts.len(),
-        peak_mib: starts.iter().map(|start| start.peak_mib).sum::<f64>() / starts.len() as f64,
-    };
-    let mut figures = starts[starts.len() / 2].figures(MEDIAN);
-    figures.extend(mean.figures(MEAN));
-    figures.extend(starts[starts.len() - 1].figures(MOST));
-    Ok(figures)
+    Ok(summary(&starts))
 }
 
 async fn follow_on_ksr(cluster: &Cluster, site: &Site, runs: u32) -> Outcome<Vec<Figure>> {
     let (count, servers) = (cluster.shape.nodes.min(MOST_AGENTS), site.processes());
     let alone = micros_per_change(cluster, &servers, runs).await;
-    let _agents = Agents::start(&site.endpoint(), cluster.shape.sample_nodes(count)).await?;
-    Ok(cost_of_following(alone, micros_per_change(cluster, &servers, runs).await, count))
+    let agents = Agents::start(&site.endpoint(), cluster.shape.sample_nodes(count)).await?;
+    let with_agents = micros_per_change(cluster, &servers, runs).await;
+    // Agents that had stopped following would look cheap.
+    Spell::run(cluster, &agents.nodes, 0, &[]).await.waits(&agents.take_seen())?;
+    Ok(cost_of_following(alone, with_agents, count))
 }
 
 async fn follow_on_informers(cluster: &Cluster, runs: u32) -> Outcome<Vec<Figure>> {
     let alone = micros_per_change(cluster, &[], runs).await;
-    let _informers = Informers::start(cluster, &cluster.shape.sample_nodes(INFORMERS)).await?;
-    Ok(cost_of_following(alone, micros_per_change(cluster, &[], runs).await, INFORMERS))
+    let nodes = cluster.shape.sample_nodes(INFORMERS);
+    let informers = Informers::start(cluster, &nodes).await?;
+    let with_agents = micros_per_change(cluster, &[], runs).await;
+    Spell::run(cluster, &nodes, 0, &[]).await.waits(&informers.seen())?;
+    Ok(cost_of_following(alone, with_agents, INFORMERS))
 }
 
 /// The median of the spells. The pods come and go on all nodes, so that an agent has its share of changes and no more.
@@ -119,8 +115,7 @@ async fn micros_per_change(cluster: &Cluster, servers: &[&Process], runs: u32) -
     for run in 1..=runs {
         all.push(Spell::run(cluster, &nodes, run, servers).await.micros_per_change());
     }
-    all.sort_by(f64::total_cmp);
-    all[all.len() / 2]
+    median(all)
 }
 
 fn cost_of_following(alone: f64, with_agents: f64, agents: usize) -> Vec<Figure> {

@@ -1,13 +1,14 @@
 //! Spells of steady churn: how long a change takes to reach its node, and what it costs the servers.
 
 use std::cell::Cell;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use harness::Process;
 use tokio::time::sleep;
 
 use super::churn::{self, CHANGES_PER_LIFE, Moment};
 use crate::cluster::Cluster;
+use crate::outcome::Outcome;
 use crate::report::Figure;
 
 /// Long enough for agents' own upkeep to count.
@@ -17,7 +18,6 @@ const GRACE: Duration = Duration::from_secs(1);
 
 pub struct Spell {
     made: Vec<Moment>,
-    ended: SystemTime,
     changes: usize,
     lasted: Duration,
     /// Of the API server, and of the processes that were named.
@@ -36,26 +36,31 @@ impl Spell {
         let ((lives, made), ()) = tokio::join!(churn::run(cluster, nodes, seed.into(), &is_over), end);
         sleep(GRACE).await;
         let changes = lives * CHANGES_PER_LIFE;
-        Self { made, ended: SystemTime::now(), changes, lasted: started.elapsed(), cpu: cpu() - before }
+        Self { made, changes, lasted: started.elapsed(), cpu: cpu() - before }
     }
 
     pub fn micros_per_change(&self) -> f64 {
         self.cpu.as_secs_f64() * 1e6 / self.changes as f64
     }
 
-    /// A change that was not `seen` counts as having waited until the spell's end, which is less than it did.
-    pub fn figures(&self, label: &str, seen: &[Moment]) -> Vec<Figure> {
-        let (mut waits, mut unseen) = (Vec::new(), 0);
+    /// How long each change took to reach its node. It fails if one never did.
+    pub fn waits(&self, seen: &[Moment]) -> Outcome<Vec<Duration>> {
+        let mut waits = Vec::new();
         for made in &self.made {
             let sightings = seen.iter().filter(|seen| seen.pod == made.pod && seen.stage >= made.stage);
             let first = sightings.map(|seen| seen.time).min();
-            unseen += usize::from(first.is_none());
-            waits.push(first.unwrap_or(self.ended).duration_since(made.time).unwrap_or_default());
+            let first = first.ok_or_else(|| format!("a change to {} never reached its node", made.pod))?;
+            waits.push(first.duration_since(made.time).unwrap_or_default());
         }
-        let mut figures = Figure::percentiles(&format!("{label}, change to its node"), waits);
-        figures.push(Figure::count(format!("{label}, changes not seen by the spell's end"), unseen));
-        let percent = 100.0 * self.cpu.as_secs_f64() / self.lasted.as_secs_f64();
+        Ok(waits)
+    }
+
+    pub fn figures(&self, label: &str, seen: &[Moment]) -> Outcome<Vec<Figure>> {
+        let mut figures = Figure::percentiles(&format!("{label}, change to its node"), self.waits(seen)?);
+        let seconds = self.lasted.as_secs_f64();
+        figures.push(Figure::number(format!("{label}, pod changes"), self.changes as f64 / seconds, " a second"));
+        let percent = 100.0 * self.cpu.as_secs_f64() / seconds;
         figures.push(Figure::number(format!("{label}, CPU of all servers"), percent, "% of a core"));
-        figures
+        Ok(figures)
     }
 }
