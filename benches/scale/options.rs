@@ -30,7 +30,7 @@ pub struct Options {
     /// Only these steps, separated by commas [default: all]
     #[arg(long, value_delimiter = ',', value_name = "LIST")]
     steps: Vec<Step>,
-    /// Take the median of this many cold syncs, lists and spells of churn
+    /// Take the median of this many runs of each cold sync, list, spell of churn and the hostile step
     #[arg(long, default_value_t = 3, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     pub runs: u32,
     /// The sizes of the fleet, separated by commas
