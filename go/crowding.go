@@ -36,6 +36,9 @@ func (f *follower) waitForTurn(ctx context.Context) error {
 	}
 }
 
+// Following for this long starts the waits between attempts anew.
+const steady = 10 * time.Second
+
 // failures counts the errors since the follower last worked well.
 type failures struct{ quick, slow int }
 

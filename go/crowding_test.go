@@ -5,12 +5,15 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/connectivity"
+	"google.golang.org/grpc/status"
 
 	"example.com/ksr/ksrv1"
 )
@@ -37,6 +40,8 @@ func (s *slowReads) holds(read *pb.RangeRequest) bool {
 		kind = "all"
 	} else if string(read.Key) == home+"pods/" && s.toHold > 0 {
 		kind, s.toHold = "held", s.toHold-1
+	} else if string(read.Key) == home+"pods/" {
+		kind = "timed"
 	}
 	s.asked = append(s.asked, kind)
 	return kind == "held"
@@ -78,8 +83,31 @@ func TestWaitingToReadDoesNotCountAsFollowing(t *testing.T) {
 	client := connect(t, etcd.address, grpc.WithChainUnaryInterceptor((&slowReads{toHold: 1}).intercept))
 	view := must(newView(t.Context(), []Option{All[*ksrv1.Pod](), quiet}))
 	f := newFollower(client, view.settings, view.scopes, view.mailbox)
-	if followed := must(f.attempt(patient(t), failures{})); followed != 0 || f.reload != none {
+	if followed := must(f.attempt(patient(t))); followed != 0 || f.reload != none {
 		t.Errorf("a load counted as following for %v, and left the cause %v", followed, f.reload)
+	}
+}
+
+func TestAFailureCostsNoSecondTurnAfterTheLoad(t *testing.T) {
+	t.Parallel()
+	etcd, reads := startServer(t), &slowReads{}
+	etcd.write(writes{"status/pods/complete": []byte("{}"), "status/pods/live": []byte("{}")})
+	var hasFailed atomic.Bool
+	failOnce := func(ctx context.Context, method string, request, reply any, c *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
+		if !hasFailed.Swap(true) {
+			return status.Error(codes.Internal, "reset")
+		}
+		return invoke(ctx, method, request, reply, c, options...)
+	}
+	view := must(Follow(t.Context(), connect(t, etcd.address, grpc.WithChainUnaryInterceptor(failOnce, reads.intercept)), All[*ksrv1.Pod](), quiet))
+	until(t, view, func(batch *Batch) bool { return batch.First })
+	// Only a watcher brings this, so the follower is past whatever it does after the load.
+	must(etcd.client.Delete(patient(t), home+"status/pods/live"))
+	until(t, view, func(batch *Batch) bool { return errors.Is(batch.Stale, ErrNoReflector) })
+	reads.Lock()
+	defer reads.Unlock()
+	if slices.Contains(reads.asked[slices.Index(reads.asked, "all"):], "timed") {
+		t.Errorf("it timed etcd again after it had read its keys: %v", reads.asked)
 	}
 }
 

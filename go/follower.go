@@ -37,6 +37,8 @@ type follower struct {
 	steadySince time.Time
 	// checkpoint is what held at the last probe.
 	checkpoint []fact
+	// hasFailed is whether the last attempt failed, so that the next must wait its turn.
+	hasFailed bool
 	// turnWaits is how often it has found etcd slow since it last followed or failed.
 	turnWaits int
 
@@ -68,8 +70,8 @@ func newFollower(etcd *clientv3.Client, s settings, scopes []scope, m *mailbox) 
 func (f *follower) run(ctx context.Context) {
 	ctx = clientv3.WithRequireLeader(ctx)
 	for failed := (failures{}); ; {
-		followed, err := f.attempt(ctx, failed)
-		if followed > probeEvery {
+		followed, err := f.attempt(ctx)
+		if followed > steady {
 			failed = failures{}
 		}
 		switch {
@@ -81,7 +83,7 @@ func (f *follower) run(ctx context.Context) {
 		case errors.Is(err, rpctypes.ErrCompacted):
 			f.startOver(lostPlace)
 		default:
-			f.turnWaits = 0
+			f.hasFailed, f.turnWaits = true, 0
 			f.distrustMarkers()
 			f.tellDoubt(&StaleError{Err: fmt.Errorf("%w: %w", ErrDisconnected, f.explain(ctx, err))})
 			sleep(ctx, failed.wait(err, f.etcd.ActiveConnection().GetState()))
@@ -90,8 +92,9 @@ func (f *follower) run(ctx context.Context) {
 }
 
 // attempt loads if it must, and else follows. It gives how long it followed, since waiting is no sign of health.
-func (f *follower) attempt(ctx context.Context, failed failures) (followed time.Duration, err error) {
-	if f.reload != none || failed != (failures{}) {
+func (f *follower) attempt(ctx context.Context) (followed time.Duration, err error) {
+	if f.reload != none || f.hasFailed {
+		f.hasFailed = false
 		if err := f.waitForTurn(ctx); err != nil {
 			return 0, err
 		}
