@@ -24,11 +24,11 @@ pub struct Reload {
     pub cause: Cause,
     /// Since when the markers have been as they are, on one connection.
     steady_since: Duration,
-    turn: Turn,
+    read_time: ReadTime,
 }
 
 #[derive(Clone, Copy)]
-enum Turn {
+enum ReadTime {
     /// Readers do not start all at once, so there is nothing to spread.
     Now,
     NotDrawn,
@@ -37,7 +37,11 @@ enum Turn {
 
 impl Reload {
     pub fn new(cause: Cause, now: Duration) -> Self {
-        Self { cause, steady_since: now, turn: if cause == Cause::Start { Turn::Now } else { Turn::NotDrawn } }
+        Self {
+            cause,
+            steady_since: now,
+            read_time: if cause == Cause::Start { ReadTime::Now } else { ReadTime::NotDrawn },
+        }
     }
 
     pub fn markers_changed(&mut self, now: Duration) {
@@ -68,25 +72,25 @@ impl Reload {
         random: &mut fastrand::Rng,
     ) -> Option<Duration> {
         if !self.may_read(markers, now) {
-            self.turn = Turn::NotDrawn;
+            self.read_time = ReadTime::NotDrawn;
             return Some(self.steady_since + LONGEST_DISTRUST).filter(|end| *end > now);
         }
-        let turn = match self.turn {
-            Turn::Now => now,
-            Turn::At(turn) => turn,
-            Turn::NotDrawn => {
+        let time = match self.read_time {
+            ReadTime::Now => now,
+            ReadTime::At(time) => time,
+            ReadTime::NotDrawn => {
                 let spread = SHORTEST_SPREAD + SPREAD_PER_KEY.saturating_mul(keys.try_into().unwrap_or(u32::MAX));
                 now + spread.min(LONGEST_SPREAD).mul_f64(random.f64())
             }
         };
-        self.turn = Turn::At(turn);
-        Some(turn)
+        self.read_time = ReadTime::At(time);
+        Some(time)
     }
 
     /// A read has failed, perhaps because too many were reading.
     pub fn failed(&mut self) {
-        if let Turn::At(_) = self.turn {
-            self.turn = Turn::NotDrawn;
+        if let ReadTime::At(_) = self.read_time {
+            self.read_time = ReadTime::NotDrawn;
         }
     }
 }
