@@ -104,8 +104,8 @@ pub async fn measure(cluster: &Cluster, program: &Program) -> Outcome<Vec<Figure
         tokio::try_join!(attack, slowest_pod(cluster, &landings, &is_over), slowest_probe(cluster, &trial, &is_over))
     };
     let ((), pod, probe) = trial.run(work).await?;
-    if ksr.log().matches("leading").count() > 1 {
-        return Err("beside costly objects, ksr lost its lease".to_owned());
+    if ksr.log().matches("leading").count() != 1 {
+        return Err("beside costly objects, ksr did not lead just once".to_owned());
     }
     Ok(vec![
         Figure::millis("Beside costly objects, the slowest change to a pod", pod),

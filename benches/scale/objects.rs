@@ -42,7 +42,7 @@ impl Shape {
         (pod + fastrand::Rng::with_seed((pod / self.nodes) as u64).usize(..self.nodes)) % self.nodes
     }
 
-    /// Nodes from all over the cluster. The first few are not like the rest: a service's pods are on neighbours.
+    /// Evenly spaced, because neighbouring nodes hold the same services.
     pub fn sample_nodes(self, count: usize) -> Vec<usize> {
         (0..count).map(|position| position * self.nodes / count).collect()
     }

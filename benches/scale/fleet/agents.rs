@@ -24,7 +24,7 @@ pub struct Agent {
     pub has_roll_call: bool,
     /// How often it has read all its keys.
     pub full_reads: u64,
-    /// How often it has lost a pod that was never deleted, of its own or among its peers.
+    /// How often it has lost a pod of its own that was never deleted, or had fewer peers than before any churn.
     pub wrong_deletes: usize,
     /// Its pods, and the size of each set of peers that they name.
     pub contents: Contents,

@@ -62,6 +62,9 @@ pub async fn measure(
     agents: &Agents,
 ) -> Outcome<Vec<Figure>> {
     let (storage, leases) = (cluster.api.storage.store().await, site.leases().await?);
+    if leases.len() != 2 {
+        return Err(format!("before {}, the leader and its standby had {} leases", fault.name(), leases.len()));
+    }
     let (contents, reads) = (agents.each(|agent| agent.contents.clone()), agents.each(|agent| agent.full_reads));
     let (started, is_over) = (Instant::now(), Cell::new(false));
     let recover = async {
