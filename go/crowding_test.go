@@ -40,7 +40,7 @@ func (s *slowReads) holds(read *pb.RangeRequest) bool {
 		kind = "all"
 	} else if string(read.Key) == home+"pods/" && s.toHold > 0 {
 		kind, s.toHold = "held", s.toHold-1
-	} else if string(read.Key) == home+"pods/" {
+	} else if string(read.Key) == home+"pods/" && !read.CountOnly {
 		kind = "timed"
 	}
 	s.asked = append(s.asked, kind)
@@ -106,8 +106,34 @@ func TestAFailureCostsNoSecondTurnAfterTheLoad(t *testing.T) {
 	until(t, view, func(batch *Batch) bool { return errors.Is(batch.Stale, ErrNoReflector) })
 	reads.Lock()
 	defer reads.Unlock()
-	if slices.Contains(reads.asked[slices.Index(reads.asked, "all"):], "timed") {
-		t.Errorf("it timed etcd again after it had read its keys: %v", reads.asked)
+	for _, kind := range slices.Backward(reads.asked) {
+		if kind == "all" {
+			return
+		} else if kind == "timed" {
+			break
+		}
+	}
+	t.Errorf("it timed etcd again after it had read its keys: %v", reads.asked)
+}
+
+func TestARestartOfEtcdCostsATurnAndNoLoad(t *testing.T) {
+	t.Parallel()
+	etcd, reads := startServer(t), &slowReads{}
+	etcd.write(writes{"status/pods/complete": []byte("{}"), "status/pods/live": []byte("{}")})
+	view := must(Follow(t.Context(), connect(t, etcd.address, grpc.WithChainUnaryInterceptor(reads.intercept)), All[*ksrv1.Pod](), quiet))
+	until(t, view, func(batch *Batch) bool { return batch.First })
+	reads.Lock()
+	reads.asked = nil
+	reads.Unlock()
+
+	kill(etcd.process)
+	until(t, view, func(batch *Batch) bool { return errors.Is(batch.Stale, ErrDisconnected) })
+	etcd.start()
+	until(t, view, func(batch *Batch) bool { return batch.Stale == nil })
+	reads.Lock()
+	defer reads.Unlock()
+	if !slices.Contains(reads.asked, "timed") || slices.Contains(reads.asked, "all") {
+		t.Errorf("it should time etcd and then resume, but asked for %v", reads.asked)
 	}
 }
 
