@@ -78,14 +78,15 @@ async fn every_front_end_has_the_back_ends_that_kube_proxy_gives_it() {
     let seed = std::env::var("KSR_SEED").map_or(1, |seed| seed.parse().unwrap());
     let (world, mut random) = (World::start(crate::KSR).await, fastrand::Rng::with_seed(seed));
     let addresses = NODE_ADDRESSES.map(|address| json!({"type": "InternalIP", "address": address}));
-    let here = with(node(NODE), json!({"metadata": {"labels": {ZONE: "a"}}, "status": {"addresses": addresses}}));
+    let here = with(node(NODE), json!({"status": {"addresses": addresses}}));
     world.kube.create(&here).await;
     for number in 1..=SERVICES {
         let objects = [vec![random_service(&mut random, number)], random_slices(&mut random, number)].concat();
         join_all(objects.iter().map(|object| world.kube.create(object))).await;
     }
     let _ksr = world.ksr().args(&["--schema", "v1"]).ready().await;
-    let _kube_proxy = kube_proxy::start(&world.api);
+    let _kube_proxy = kube_proxy::start(&world.api).await;
+    world.kube.label(&here, ZONE, "a").await;
     let command = || world.ksr().args(&["backends", "--node", NODE, "-o", "json"]);
     compare_health_checks(&until_both_agree(async || command().run().await.json()).await).await;
 

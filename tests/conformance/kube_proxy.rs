@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::SocketAddr;
 use std::process::Command;
 
-use harness::{ApiServer, Process, tool};
+use harness::{ApiServer, Process, eventually, tool};
 use serde_json::Value;
 
 use crate::network::run;
@@ -22,7 +22,9 @@ pub struct Answer {
 /// By family, address (or `node`), protocol and port.
 pub type Answers = BTreeMap<String, Answer>;
 
-pub fn start(api: &ApiServer) -> Process {
+/// kube-proxy 1.34 can read its node before it has registered the handler for the zone. It then misses the zone until
+/// that changes, so give the node its zone after this returns.
+pub async fn start(api: &ApiServer) -> Process {
     let mut command = Command::new(tool("kube-proxy"));
     command.args(["--proxy-mode=nftables", "--hostname-override", NODE, "--kubeconfig"]).arg(api.kubeconfig());
     command.args(["--healthz-bind-address=", "--metrics-bind-address=127.0.0.1:10249", "--oom-score-adj=0"]);
@@ -31,7 +33,9 @@ pub fn start(api: &ApiServer) -> Process {
         ["max-per-core", "tcp-timeout-established", "tcp-timeout-close-wait"]
             .map(|flag| format!("--conntrack-{flag}=0")),
     );
-    Process::spawn(&mut command)
+    let process = Process::spawn(&mut command);
+    eventually("kube-proxy has its handlers", async || process.log().contains("Starting node config controller")).await;
+    process
 }
 
 pub fn answers() -> Answers {
