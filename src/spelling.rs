@@ -2,9 +2,14 @@
 
 /// The cure for a name that is not among `known`.
 pub fn suggestion(name: &str, known: &[&str]) -> String {
-    let likeness = |other: &&&str| (strsim::jaro_winkler(name, other) * 1000.0) as u32;
-    match known.iter().max_by_key(likeness).filter(|nearest| likeness(nearest) > 750) {
+    match nearest(name, known) {
         Some(nearest) => format!("did you mean `{nearest}`?"),
         None => format!("use one of: {}", known.join(", ")),
     }
+}
+
+/// `None` if none is much like it.
+pub fn nearest<'a>(name: &str, known: &[&'a str]) -> Option<&'a str> {
+    let likeness = |other: &&str| (strsim::jaro_winkler(name, other) * 1000.0) as u32;
+    known.iter().copied().max_by_key(likeness).filter(|nearest| likeness(nearest) > 750)
 }

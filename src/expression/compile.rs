@@ -5,27 +5,28 @@ use cel::common::ast::{CallExpr, ComprehensionExpr, EntryExpr, Expr, LiteralValu
 
 use super::budget::{Budget, Outcome};
 use super::evaluate::Evaluator;
+use super::functions::{self, Style};
 use super::library::{self, Function};
 use super::operators::Operator;
 use super::pattern::Pattern;
 use super::tree::{Access, Element, Loop, Node};
-use super::value::Value;
+use super::value::{TYPE_NAMES, Value};
+use crate::spelling::suggestion;
 
 /// The parser's name for the item of a loop that only binds a variable.
 const NO_ITEM: &str = "#unused";
-/// Before a dot, these name a function and not a value.
-const NAMESPACES: [&str; 6] = ["base64", "dns", "lists", "math", "optional", "strings"];
 
 pub struct Program(Node);
 
 impl Program {
     pub fn compile(source: &str, variables: &[&str]) -> Result<Self, String> {
-        let parsed = library::ENV.compile(source).map_err(|errors| match errors.errors.first() {
+        let parser = library::ENV.parser().enable_ident_escape_syntax(true);
+        let parsed = parser.parse(source).map_err(|errors| match errors.errors.first() {
             Some(error) => format!("line {}, column {}: {}; mend the CEL", error.pos.0, error.pos.1, error.msg),
             None => "it is not CEL".to_owned(),
         })?;
         let mut compiler = Compiler { scope: variables.iter().map(|name| (*name).to_owned()).collect() };
-        compiler.node(parsed.expression()).map(Self)
+        compiler.node(&parsed).map(Self)
     }
 
     /// `variables` are the values of those that it was compiled with.
@@ -43,11 +44,13 @@ type Compiled<T> = Result<T, String>;
 
 impl Compiler {
     fn node(&mut self, expr: &IdedExpr) -> Compiled<Node> {
+        if let Some(name) = self.undeclared_name(expr) {
+            let type_name = TYPE_NAMES.into_iter().find(|known| *known == name);
+            return type_name.map(Node::Type).ok_or_else(|| self.unknown_variable(&name));
+        }
         Ok(match &expr.expr {
             Expr::Literal(literal) => Node::Literal(literal.clone()),
-            Expr::Ident(name) => self.variable(name).map_or_else(|| left_to_library(expr), Node::Variable),
-            // Such as the type google.protobuf.Timestamp.
-            Expr::Select(_) if self.is_undeclared(expr) => left_to_library(expr),
+            Expr::Ident(name) => Node::Variable(self.variable(name).ok_or_else(|| self.unknown_variable(name))?),
             Expr::Select(select) => Node::Access(
                 if select.test { Access::Test } else { Access::Required },
                 self.boxed(&select.operand)?,
@@ -70,29 +73,32 @@ impl Compiler {
             }
             Expr::Call(call) => self.call(call)?,
             Expr::Comprehension(comprehension) => self.comprehension(comprehension)?,
-            // No message type is known, so this fails before it looks at a field.
-            Expr::Struct(_) => left_to_library(expr),
+            Expr::Struct(message) => {
+                return Err(format!(
+                    "there is no message type `{}`; write a map, with no name before it",
+                    message.type_name
+                ));
+            }
             Expr::Unspecified => return Err(unsupported()),
         })
     }
 
     fn call(&mut self, call: &CallExpr) -> Compiled<Node> {
-        let namespace = match call.target.as_deref().map(|target| &target.expr) {
-            Some(Expr::Ident(name)) if self.variable(name).is_none() => Some(name.as_str()),
-            _ => None,
-        };
-        if (namespace, call.func_name.as_str()) == (Some("cel"), "bind") {
-            let [IdedExpr { expr: Expr::Ident(name), .. }, value, body] = &call.args[..] else {
-                return Err("write cel.bind(name, value, expression), with a plain name".to_owned());
-            };
-            return self.bind(name, value, body);
-        }
-        let (name, receiver) = match namespace.filter(|namespace| NAMESPACES.contains(namespace)) {
+        // What stands before the dot is a value, or else the start of a name such as `math.abs`.
+        let namespace = call.target.as_deref().and_then(|target| self.undeclared_name(target));
+        let (name, receiver) = match namespace.filter(|namespace| is_namespace(namespace, call)) {
             Some(namespace) => (format!("{namespace}.{}", call.func_name), None),
-            None => (call.func_name.clone(), call.target.as_deref()),
+            None => (call.func_name.trim_start_matches('.').to_owned(), call.target.as_deref()),
         };
+        // Operators, and the calls that macros expand to, have names that nobody can write.
+        if name.chars().all(|char| char.is_ascii_alphanumeric() || "._".contains(char)) {
+            let style = if receiver.is_some() { Style::Method } else { Style::Global };
+            functions::check_call(&name, style, call.args.len())?;
+        }
         let arguments: Vec<_> = receiver.into_iter().chain(&call.args).collect();
         Ok(match (name.as_str(), &arguments[..]) {
+            ("cel.bind", [IdedExpr { expr: Expr::Ident(name), .. }, value, body]) => self.bind(name, value, body)?,
+            ("cel.bind", _) => return Err("write cel.bind(name, value, expression), with a plain name".to_owned()),
             (operators::CONDITIONAL, [test, then, otherwise]) => {
                 Node::If { test: self.boxed(test)?, then: self.boxed(then)?, otherwise: self.boxed(otherwise)? }
             }
@@ -111,7 +117,9 @@ impl Compiler {
             },
             ("matches", [text, pattern]) => {
                 let compiled = match &pattern.expr {
-                    Expr::Literal(LiteralValue::String(source)) => Pattern::of_operator(source.inner()).map(Box::new),
+                    Expr::Literal(LiteralValue::String(source)) => {
+                        Some(Box::new(Pattern::of_operator(source.inner()).map_err(|fault| fault.0)?))
+                    }
                     _ => None,
                 };
                 Node::Matches { text: self.boxed(text)?, pattern: self.boxed(pattern)?, compiled }
@@ -179,18 +187,29 @@ impl Compiler {
         }
     }
 
-    /// Whether it is a dotted name that starts with no variable.
-    fn is_undeclared(&self, expr: &IdedExpr) -> bool {
+    /// The whole of a name such as `google.protobuf.Timestamp`, if it starts with no variable.
+    fn undeclared_name(&self, expr: &IdedExpr) -> Option<String> {
         match &expr.expr {
-            Expr::Ident(name) => self.variable(name).is_none(),
-            Expr::Select(select) => self.is_undeclared(&select.operand),
-            _ => false,
+            Expr::Ident(name) if self.variable(name).is_none() => Some(name.trim_start_matches('.').to_owned()),
+            Expr::Select(select) => Some(format!("{}.{}", self.undeclared_name(&select.operand)?, select.field)),
+            _ => None,
         }
+    }
+
+    fn unknown_variable(&self, dotted_name: &str) -> String {
+        let name = dotted_name.split('.').next().unwrap_or_default();
+        // The variables that macros make for themselves start with `@`.
+        let known: Vec<_> = self.scope.iter().map(String::as_str).filter(|known| !known.starts_with('@')).collect();
+        format!("there is no variable `{name}`; {}", suggestion(name, &known))
     }
 }
 
-fn left_to_library(expr: &IdedExpr) -> Node {
-    Node::Call(None, Function::constant(expr), Vec::new())
+/// Whether `name.function(…)` reads better as one name than as a method on a misspelt variable.
+fn is_namespace(name: &str, call: &CallExpr) -> bool {
+    let starts_a_function =
+        functions::names().any(|known| known.split_once('.').is_some_and(|(start, _)| start == name));
+    let is_method = functions::check_call(&call.func_name, Style::Method, call.args.len()).is_ok();
+    starts_a_function || !(name.contains('.') || is_method || TYPE_NAMES.contains(&name))
 }
 
 fn as_call(expr: &IdedExpr) -> Option<(&str, &[IdedExpr])> {

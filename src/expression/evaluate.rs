@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use super::budget::{Budget, Fault, Outcome};
 use super::pattern::Pattern;
 use super::tree::{Access, Element, Loop, Node};
-use super::value::{Held, RepeatedKey, Value};
+use super::value::{Held, Key, RepeatedKey, Value};
 
 /// Making an error's message is work too, where the evaluation goes on after it.
 const ERROR_STEPS: usize = 20;
@@ -28,6 +28,7 @@ impl<'a> Evaluator<'a> {
         self.budget.spend(1)?;
         match node {
             Node::Literal(literal) => self.literal(literal),
+            Node::Type(name) => Ok(Value::Type(name)),
             Node::Variable(place) => self.variables[*place].clone(),
             Node::Bind { value, body } => {
                 let value = self.attempt(value)?;
@@ -42,13 +43,12 @@ impl<'a> Evaluator<'a> {
             }
             Node::Logic { deciding, sides } => self.decide(*deciding, sides.iter(), Self::test),
             Node::Fallback { optional, fallback, unwraps } => match self.evaluate(optional)? {
+                // Unlike in cel-go, a null takes the fallback, because Kubernetes writes some empty lists as null.
                 Value::Optional(Some(inner)) if !matches!(**inner, Value::Null) => {
                     Ok(if *unwraps { (**inner).clone() } else { Value::Optional(Some(inner)) })
                 }
                 Value::Optional(_) => self.evaluate(fallback),
-                other => {
-                    Err(Fault::new(format_args!("a {} is not optional; read the field with .?", other.type_name())))
-                }
+                other => Err(not_optional(&other)),
             },
             Node::Loop(range, body) => match &self.evaluate(range)? {
                 Value::List(items) => self.repeat(body, items.iter()),
@@ -105,6 +105,7 @@ impl<'a> Evaluator<'a> {
     fn element(&mut self, element: &'a Element) -> Outcome<Option<Value<'a>>> {
         Ok(match self.evaluate(&element.node)? {
             Value::Optional(inner) if element.is_optional => inner.map(|inner| (**inner).clone()),
+            other if element.is_optional => return Err(not_optional(&other)),
             value => Some(value),
         })
     }
@@ -117,9 +118,20 @@ impl<'a> Evaluator<'a> {
             value => (value, false),
         };
         let index = self.evaluate(index)?;
+        // An index of the wrong type is a mistake, so it does not pass for an item that is absent.
+        let is_index = match (&of, index.key()) {
+            (Value::List(_), key) => matches!(key, Some(Key::Number(at)) if at.unsigned_abs() < 1 << 63),
+            (_, key) => key.is_some() || matches!(index, Value::Double(_)),
+        };
+        if !is_index {
+            return Err(match index.text() {
+                Some(field) => Fault::new(format_args!("a list has no field {field}; take an item of it first")),
+                None => Fault::new(format_args!("this {} is not an index", index.type_name())),
+            });
+        }
         let found = of.get(&index, self.budget)?.cloned();
         match access {
-            Access::Test if is_in_optional || matches!(of, Value::Map(_)) => Ok(Value::Bool(found.is_some())),
+            Access::Test => Ok(Value::Bool(found.is_some())),
             _ if is_in_optional || access == Access::Optional => Value::optional(self.budget, found),
             _ => found.ok_or_else(|| match (&of, index.key()) {
                 (Value::Map(_), Some(key)) => Fault::new(format_args!("No such key: {key}")),
@@ -214,4 +226,8 @@ impl<'a> Evaluator<'a> {
         self.variables.pop();
         outcome
     }
+}
+
+fn not_optional(value: &Value) -> Fault {
+    Fault::new(format_args!("a {} is not optional; read the field with .?", value.type_name()))
 }

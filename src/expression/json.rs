@@ -8,6 +8,7 @@ use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor
 use serde::{Serialize, Serializer, ser};
 
 use super::budget::{Budget, Fault, Outcome};
+use super::time;
 use super::value::{Held, RepeatedKey, Value};
 
 /// Writing a byte of JSON is slower than copying one.
@@ -133,10 +134,17 @@ impl Serialize for Json<'_, '_> {
         let Self(value, budget) = *self;
         budget.spend(1).map_err(|fault| ser::Error::custom(fault.0))?;
         match value {
-            Value::Null | Value::Optional(_) => out.serialize_unit(),
+            Value::Null => out.serialize_unit(),
+            Value::Optional(Some(inner)) => Json(inner, budget).serialize(out),
+            Value::Optional(None) => Err(ser::Error::custom(
+                "an optional with no value cannot be stored; add .orValue(…), or put ? before its key to leave it out",
+            )),
             Value::Bool(value) => out.serialize_bool(*value),
             Value::Int(value) => out.serialize_i64(*value),
             Value::UInt(value) => out.serialize_u64(*value),
+            Value::Double(value) if value.is_nan() => out.serialize_str("NaN"),
+            Value::Double(f64::INFINITY) => out.serialize_str("Infinity"),
+            Value::Double(f64::NEG_INFINITY) => out.serialize_str("-Infinity"),
             Value::Double(value) => out.serialize_f64(*value),
             Value::Str(text) => out.serialize_str(text),
             Value::String(text) => out.serialize_str(text),
@@ -151,13 +159,16 @@ impl Serialize for Json<'_, '_> {
                 for (key, value) in entries.iter() {
                     sorted.extend(key.key().map(|key| (key.to_string(), Json(value, budget))));
                 }
+                if sorted.len() < entries.len() {
+                    return Err(ser::Error::custom(
+                        "a map has two keys that are the same as text; make all of them strings",
+                    ));
+                }
                 out.collect_map(sorted)
             }
-            Value::Opaque(opaque) => {
-                let json = cel::Value::try_from(&****opaque).ok().and_then(|value| value.json().ok());
-                let why = || ser::Error::custom(format_args!("a {} has no JSON form", value.type_name()));
-                json.ok_or_else(why)?.serialize(out)
-            }
+            Value::Timestamp(time) => out.serialize_str(&time::format_timestamp(time)),
+            Value::Duration(nanoseconds) => out.serialize_str(&time::format_duration(*nanoseconds)),
+            Value::Type(name) => out.serialize_str(name),
         }
     }
 }

@@ -1,18 +1,19 @@
 //! Calls one function of the `cel` crate, after paying for the most that it could cost.
 
 use std::collections::HashMap;
-use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
 
 use cel::common::ast::{CallExpr, Expr};
 use cel::common::types::{
-    CelBool, CelBytes, CelDouble, CelInt, CelList, CelMap, CelMapKey, CelNull, CelOptional, CelString, CelUInt,
+    CelBool, CelBytes, CelDouble, CelDuration, CelInt, CelList, CelMap, CelMapKey, CelNull, CelOptional, CelString,
+    CelTimestamp, CelType, CelUInt,
 };
 use cel::common::value::{CowVal, Val};
 use cel::{Context, Env, IdedExpr, extensions};
+use chrono::{Datelike, TimeDelta};
 
 use super::budget::{Budget, Fault, Outcome};
-use super::value::{Held, RepeatedKey, Size, Value};
+use super::value::{Held, RepeatedKey, Size, TYPE_NAMES, Value};
 
 const CALL_STEPS: usize = 30;
 const STEPS_PER_VALUE: usize = 8;
@@ -20,6 +21,8 @@ const BYTES_PER_VALUE: usize = 80;
 /// Text is read a character at a time, and may be held as characters of four bytes.
 const TEXT_BYTES_PER_STEP: usize = 8;
 const TEXT_COPIES: usize = 5;
+/// The library's tables of time zones have no summer time after this year.
+const LAST_YEAR_OF_ZONES: i32 = 2099;
 
 pub static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| {
     let mut env = Env::stdlib().with_optional_support(true);
@@ -54,12 +57,18 @@ impl Function {
         Self { name: name.to_owned(), expr, parameters }
     }
 
-    /// An expression that cannot see the object.
-    pub fn constant(expr: &IdedExpr) -> Self {
-        Self { name: String::new(), expr: expr.clone(), parameters: Vec::new() }
-    }
-
     pub fn apply<'a>(&self, arguments: &[Value<'a>], budget: &'a Budget) -> Outcome<Value<'a>> {
+        let is_time_part = self.name.starts_with("get");
+        let arguments = match arguments {
+            // The library reads a timestamp at its own offset, and CEL reads it in UTC.
+            [Value::Timestamp(time)] if is_time_part => &[Value::Timestamp(time.to_utc().fixed_offset())],
+            [Value::Timestamp(time), zone] if is_time_part && time.year() > LAST_YEAR_OF_ZONES && is_place(zone) => {
+                return Err(Fault::new(format_args!(
+                    "named time zones are known up to the year {LAST_YEAR_OF_ZONES}; give an offset such as +01:00"
+                )));
+            }
+            _ => arguments,
+        };
         let mut read = Size::default();
         arguments.iter().try_for_each(|argument| argument.measure(&mut read, budget))?;
         budget.spend(CALL_STEPS + steps_for(read))?;
@@ -100,7 +109,6 @@ impl Function {
             "sort" | "@sortByAssociatedKeys" => {
                 work((read.values + read.bytes / 32) * count(0).unwrap_or(0).max(1).ilog2() as usize)
             }
-            "duration" => work(read.bytes * 4),
             // A number can take 400 digits, which are slow to work out, and nested lists are copied at each level.
             "format" => {
                 let is_float = |clause: &&str| clause.starts_with(['.', 'e', 'f']);
@@ -110,6 +118,10 @@ impl Function {
             _ => Extra::default(),
         }
     }
+}
+
+fn is_place(zone: &Value) -> bool {
+    zone.text().is_some_and(|zone| !zone.contains(':') && !["", "UTC"].contains(&zone))
 }
 
 fn steps_for(size: Size) -> usize {
@@ -139,7 +151,9 @@ fn export<'v>(value: &'v Value) -> Outcome<Box<dyn Val + 'v>> {
             Box::new(CelMap::from(map))
         }
         Value::Optional(inner) => Box::new(CelOptional::from(inner.as_ref().map(|inner| export(inner)).transpose()?)),
-        Value::Opaque(opaque) => opaque.clone_as_boxed(),
+        Value::Timestamp(time) => Box::new(CelTimestamp::from(*time)),
+        Value::Duration(nanoseconds) => Box::new(CelDuration::from(TimeDelta::nanoseconds(*nanoseconds))),
+        Value::Type(name) => Box::new(CelType::new_static(name)),
     })
 }
 
@@ -165,9 +179,9 @@ fn import<'a>(value: &dyn Val, budget: &'a Budget) -> Outcome<Value<'a>> {
     if let Some(optional) = value.downcast_ref::<CelOptional>() {
         return Value::optional(budget, optional.option().map(|inner| import(inner, budget)).transpose()?);
     }
-    let opaque = |value: Box<dyn Val>| Ok(Value::Opaque(Rc::new(Held::new(budget, 0, || value)?)));
-    if let Some(kind) = value.downcast_ref::<cel::common::types::CelType>() {
-        return opaque(Box::new(kind.clone()));
+    let unknown = || Fault::new(format_args!("a function gave a {} that ksr cannot hold", value.get_type().name()));
+    if let Some(kind) = value.downcast_ref::<CelType>() {
+        return TYPE_NAMES.into_iter().find(|name| *name == kind.name()).map(Value::Type).ok_or_else(unknown);
     }
     match cel::Value::try_from(value).map_err(Fault::new)? {
         cel::Value::Null => Ok(Value::Null),
@@ -176,6 +190,8 @@ fn import<'a>(value: &dyn Val, budget: &'a Budget) -> Outcome<Value<'a>> {
         cel::Value::UInt(value) => Ok(Value::UInt(value)),
         cel::Value::Float(value) => Ok(Value::Double(value)),
         cel::Value::Bytes(bytes) => Value::bytes(budget, &bytes),
-        other => opaque(other.try_into().map_err(Fault::new)?),
+        cel::Value::Timestamp(time) => Ok(Value::Timestamp(time)),
+        cel::Value::Duration(duration) => duration.num_nanoseconds().map(Value::Duration).ok_or_else(unknown),
+        _ => Err(unknown()),
     }
 }

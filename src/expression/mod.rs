@@ -4,6 +4,9 @@
 //! values freely, so the tree is evaluated here. No verdict depends on a clock or on the order of a hash
 //! table, so every replica reaches the same one.
 //!
+//! The right value is cel-go's. Where the crate's function gives another, `operators.rs` or `conversions.rs`
+//! has its own, and `tests/cel_go.rs` compares the two.
+//!
 //! ```text
 //! text ──▶ compile.rs ──▶ tree.rs ──▶ evaluate.rs ──▶ operators.rs, library.rs, pattern.rs
 //! JSON ──▶ json.rs ──▶ value.rs ──────────┘            all pay budget.rs before they work
@@ -11,13 +14,17 @@
 
 mod budget;
 mod compile;
+mod conversions;
 mod evaluate;
+mod functions;
 mod json;
 mod library;
 mod operators;
 mod pattern;
+mod re2;
 #[cfg(test)]
 mod tests;
+mod time;
 mod tree;
 mod value;
 

@@ -6,6 +6,8 @@ use std::net::IpAddr;
 use cel::common::ast::operators;
 
 use super::budget::{Budget, Fault, Outcome};
+use super::conversions::Conversion;
+use super::time;
 use super::value::{Held, Value};
 
 /// A search within text can be this many times slower than a copy.
@@ -29,6 +31,16 @@ pub enum Operator {
     None,
     HasValue,
     Unwrap,
+    UnwrapAll,
+    UnlessZero,
+    First,
+    Last,
+    Negate,
+    Subtract,
+    IndexOf,
+    Convert(Conversion),
+    /// `getHours` and its like, with the unit in nanoseconds.
+    WholeUnits(i64),
     ReverseName,
 }
 
@@ -54,23 +66,34 @@ impl Operator {
             "optional.none" => Self::None,
             "hasValue" => Self::HasValue,
             "value" => Self::Unwrap,
+            "optional.unwrap" | "unwrapOpt" => Self::UnwrapAll,
+            "optional.ofNonZeroValue" => Self::UnlessZero,
+            "first" => Self::First,
+            "last" => Self::Last,
+            operators::SUBSTRACT => Self::Subtract,
+            operators::NEGATE => Self::Negate,
+            "indexOf" | "lastIndexOf" => Self::IndexOf,
+            "getHours" => Self::WholeUnits(3600 * time::SECOND),
+            "getMinutes" => Self::WholeUnits(60 * time::SECOND),
+            "getSeconds" => Self::WholeUnits(time::SECOND),
             "dns.reverseName" => Self::ReverseName,
-            _ => return None,
+            _ => Self::Convert(Conversion::named(name)?),
         })
     }
 
     /// `None` for arguments that it leaves to the library, which includes those of the wrong type.
     pub fn apply<'a>(self, arguments: &[Value<'a>], budget: &'a Budget) -> Outcome<Option<Value<'a>>> {
-        use Value::{Bool, Int, List, Map, Optional};
+        use Value::{Bool, Double, Duration, Int, List, Map, Optional, Timestamp, UInt};
         Ok(Some(match (self, arguments) {
             (Self::Not, [Bool(value)]) => Bool(!value),
             (Self::Equals, [one, other]) => Bool(equals(one, other, budget)?),
             (Self::NotEquals, [one, other]) => Bool(!equals(one, other, budget)?),
             (Self::Compare(holds), [Int(one), Int(other)]) => Bool(holds(one.cmp(other))),
+            (Self::Compare(_), [UInt(_), Double(nan)] | [Double(nan), UInt(_)]) if nan.is_nan() => Bool(false),
             (Self::Add, [Int(one), Int(other)]) => return Ok(one.checked_add(*other).map(Int)),
             (Self::Add, [List(_), List(_)]) => flatten(arguments, 1, budget)?,
             (Self::In, [item, List(items)]) => Bool(contains(items, item, budget)?),
-            (Self::In, [key, map @ Map(_)]) if key.key().is_some() => Bool(map.get(key, budget)?.is_some()),
+            (Self::In, [key, map @ Map(_)]) => Bool(map.get(key, budget)?.is_some()),
             (Self::Size, [List(items)]) => Int(items.len() as i64),
             (Self::Size, [Map(entries)]) => Int(entries.len() as i64),
             (Self::Flatten, [List(items)]) => flatten(items, 1, budget)?,
@@ -80,6 +103,23 @@ impl Operator {
             (Self::None, []) => Optional(None),
             (Self::HasValue, [Optional(inner)]) => Bool(inner.is_some()),
             (Self::Unwrap, [Optional(Some(inner))]) => (***inner).clone(),
+            (Self::UnwrapAll, [List(items)]) => unwrap_all(items, budget)?,
+            (Self::First, [List(items)]) => Value::optional(budget, items.first().cloned())?,
+            (Self::Last, [List(items)]) => Value::optional(budget, items.last().cloned())?,
+            (Self::UnwrapAll | Self::First | Self::Last, [other]) => {
+                return Err(Fault::new(format_args!(
+                    "first, last and unwrap need a list, and got {}",
+                    other.type_name()
+                )));
+            }
+            (Self::UnlessZero, [value @ Timestamp(time)]) => {
+                Value::optional(budget, (!time::is_zero(time)).then(|| value.clone()))?
+            }
+            (Self::Negate, [Duration(nanoseconds)]) => return Ok(nanoseconds.checked_neg().map(Duration)),
+            (Self::Subtract, [Timestamp(_), Duration(i64::MIN)]) => return Err(Fault::new("the duration overflows")),
+            (Self::IndexOf, [text, wanted, Int(from)]) => return starts_past_end(text, wanted, *from, budget),
+            (Self::Convert(conversion), [value]) => return conversion.apply(value, budget),
+            (Self::WholeUnits(unit), [Duration(nanoseconds)]) => Int(time::in_units(*nanoseconds, unit) as i64),
             (Self::ReverseName, [address]) => reverse_name(address, budget)?,
             (Self::Size, [value]) => {
                 let Some(text) = value.text() else { return Ok(None) };
@@ -111,7 +151,7 @@ impl Operator {
 }
 
 fn equals(one: &Value, other: &Value, budget: &Budget) -> Outcome<bool> {
-    use Value::{Bytes, Double, Int, List, Map, Null, Opaque, Optional, UInt};
+    use Value::{Bytes, Double, Duration, Int, List, Map, Null, Optional, Timestamp, Type, UInt};
     budget.spend(1)?;
     Ok(match (one, other) {
         (Null, Null) | (Optional(None), Optional(None)) => true,
@@ -120,7 +160,9 @@ fn equals(one: &Value, other: &Value, budget: &Budget) -> Outcome<bool> {
         (Double(one), UInt(other)) | (UInt(other), Double(one)) => *one == *other as f64,
         (Bytes(one), Bytes(other)) => budget.scan(one.len()).map(|()| ***one == ***other)?,
         (Optional(Some(one)), Optional(Some(other))) => equals(one, other, budget)?,
-        (Opaque(one), Opaque(other)) => one.equals(&****other),
+        (Timestamp(one), Timestamp(other)) => one == other,
+        (Duration(one), Duration(other)) => one == other,
+        (Type(one), Type(other)) => one == other,
         (List(one), List(other)) if one.len() == other.len() => all_equal(one.iter().zip(other.iter()), budget)?,
         (Map(one), Map(other)) if one.len() == other.len() => {
             let pairs = one.iter().zip(other.iter()).flat_map(|(one, other)| [(&one.0, &other.0), (&one.1, &other.1)]);
@@ -177,6 +219,26 @@ fn flatten<'a>(items: &[Value<'a>], depth: i64, budget: &'a Budget) -> Outcome<V
     let mut flat = Held::empty(budget)?;
     add(items, depth, &mut flat, budget)?;
     Ok(flat.into_list())
+}
+
+fn unwrap_all<'a>(optionals: &[Value<'a>], budget: &'a Budget) -> Outcome<Value<'a>> {
+    budget.spend(optionals.len())?;
+    let mut values = Held::empty(budget)?;
+    for optional in optionals {
+        match optional {
+            Value::Optional(Some(value)) => values.push((***value).clone())?,
+            Value::Optional(None) => {}
+            other => return Err(Fault::new(format_args!("unwrap needs optionals, and got {}", other.type_name()))),
+        }
+    }
+    Ok(values.into_list())
+}
+
+/// A search that starts past the end finds nothing, where the library would fail.
+fn starts_past_end<'a>(text: &Value, wanted: &Value, from: i64, budget: &Budget) -> Outcome<Option<Value<'a>>> {
+    let (Some(text), Some(wanted)) = (text.text(), wanted.text()) else { return Ok(None) };
+    budget.scan(text.len())?;
+    Ok((!wanted.is_empty() && from >= text.chars().count() as i64).then_some(Value::Int(-1)))
 }
 
 /// The name that a PTR query for the address asks about.

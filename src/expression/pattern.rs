@@ -1,15 +1,15 @@
 //! Regular expressions whose cost is known before they are compiled or run.
 
-use std::convert::Infallible;
-
 use regex_automata::Input;
 use regex_automata::dfa::{Automaton, dense};
 use regex_automata::nfa::thompson::pikevm::PikeVM;
 use regex_automata::nfa::thompson::{self, WhichCaptures};
-use regex_syntax::ast::{self, Ast};
+use regex_syntax::ast::{self, Ast, RepetitionKind, RepetitionRange};
+use regex_syntax::hir::translate::Translator;
 use regex_syntax::hir::{Hir, HirKind};
 
 use super::budget::{Budget, Fault, Outcome};
+use super::re2::{self, MAX_REPEATS};
 use super::value::Held;
 
 const MAX_TABLE_BYTES: usize = 2 << 20;
@@ -29,25 +29,27 @@ pub enum Pattern {
 }
 
 impl Pattern {
-    /// One that is written in an expression. `None` if it is not valid, which is reported where it is used.
-    pub fn of_operator(source: &str) -> Option<Self> {
+    /// One that is written in an expression.
+    pub fn of_operator(source: &str) -> Outcome<Self> {
+        let pattern = re2::translate(source).map_err(invalid)?.pattern;
+        let search = Self::search(&pattern, MAX_OPERATOR_PATTERN_BYTES)?;
         let limits = dense::Config::new().dfa_size_limit(Some(MAX_TABLE_BYTES));
         let table = dense::Builder::new()
             .configure(limits.determinize_size_limit(Some(MAX_TABLE_BYTES)))
             .thompson(thompson::Config::new().nfa_size_limit(Some(MAX_TABLE_BYTES)))
-            .build(source);
-        match table {
-            Ok(table) => Some(Self::Table(Box::new(table))),
-            Err(_) => Self::search(source, MAX_OPERATOR_PATTERN_BYTES).ok(),
-        }
+            .build(&pattern);
+        Ok(table.map_or(search, |table| Self::Table(Box::new(table))))
     }
 
     /// One that an expression has worked out.
     pub fn of_object<'a>(source: &str, budget: &'a Budget) -> Outcome<Held<'a, Self>> {
         let _parsing = budget.hold(source.len() * PARSING_BYTES + 4 * MAX_OBJECT_PATTERN_BYTES)?;
         budget.spend((source.len() + 1) * PARSING_STEPS)?;
-        budget.spend(folded_classes(source) * CASE_FOLDING_STEPS)?;
-        let pattern = Self::search(source, MAX_OBJECT_PATTERN_BYTES);
+        let translation = re2::translate(source).map_err(invalid)?;
+        if translation.ignores_case {
+            budget.spend(translation.classes * CASE_FOLDING_STEPS)?;
+        }
+        let pattern = Self::search(&translation.pattern, MAX_OBJECT_PATTERN_BYTES);
         let bytes = match &pattern {
             Ok(Self::Search { machine, .. }) => machine.get_nfa().memory_usage(),
             _ => MAX_OBJECT_PATTERN_BYTES,
@@ -70,12 +72,16 @@ impl Pattern {
         }
     }
 
-    fn search(source: &str, most_bytes: usize) -> Outcome<Self> {
-        let invalid = |why: &dyn std::fmt::Display| Fault::new(format_args!("matches cannot use its pattern: {why}"));
-        let syntax = regex_syntax::parse(source).map_err(|error| invalid(&error))?;
+    /// `pattern` has been translated, so an error does not quote it.
+    fn search(pattern: &str, most_bytes: usize) -> Outcome<Self> {
+        let tree = ast::parse::Parser::new().parse(pattern).map_err(|error| invalid(error.kind()))?;
+        if most_repeats(&tree) > MAX_REPEATS {
+            return Err(invalid("RE2 repeats at most 1000 times, with nested counts multiplied"));
+        }
+        let syntax = Translator::new().translate(pattern, &tree).map_err(|error| invalid(error.kind()))?;
         let config = thompson::Config::new().nfa_size_limit(Some(most_bytes)).which_captures(WhichCaptures::None);
         let states = thompson::Compiler::new().configure(config).build_from_hir(&syntax);
-        let machine = states.and_then(PikeVM::new_from_nfa).map_err(|error| invalid(&error))?;
+        let machine = states.and_then(PikeVM::new_from_nfa).map_err(invalid)?;
         Ok(Self::Search { machine, positions: positions(&syntax) })
     }
 }
@@ -94,29 +100,25 @@ fn positions(syntax: &Hir) -> usize {
     }
 }
 
-/// At least as many as the classes whose case the parser may have to fold.
-fn folded_classes(source: &str) -> usize {
-    struct IgnoresCase(bool);
-    impl ast::Visitor for IgnoresCase {
-        type Output = bool;
-        type Err = Infallible;
-
-        fn visit_pre(&mut self, part: &Ast) -> Result<(), Infallible> {
-            let flags = match part {
-                Ast::Flags(set) => Some(&set.flags),
-                Ast::Group(group) => group.flags(),
-                _ => None,
-            };
-            self.0 |= flags.is_some_and(|flags| flags.flag_state(ast::Flag::CaseInsensitive) == Some(true));
-            Ok(())
-        }
-
-        fn finish(self) -> Result<bool, Infallible> {
-            Ok(self.0)
-        }
+/// The greatest product of counts that are nested in each other.
+fn most_repeats(tree: &Ast) -> u32 {
+    match tree {
+        Ast::Repetition(repetition) => match repetition.op.kind {
+            RepetitionKind::Range(RepetitionRange::Exactly(count) | RepetitionRange::Bounded(_, count)) => {
+                most_repeats(&repetition.ast).saturating_mul(count)
+            }
+            RepetitionKind::Range(RepetitionRange::AtLeast(count)) => {
+                most_repeats(&repetition.ast).saturating_mul(count.max(1))
+            }
+            _ => most_repeats(&repetition.ast),
+        },
+        Ast::Group(group) => most_repeats(&group.ast),
+        Ast::Concat(parts) => parts.asts.iter().map(most_repeats).max().unwrap_or(1),
+        Ast::Alternation(parts) => parts.asts.iter().map(most_repeats).max().unwrap_or(1),
+        _ => 1,
     }
-    match ast::parse::Parser::new().parse(source).map(|tree| ast::visit(&tree, IgnoresCase(false))) {
-        Ok(Ok(true)) => ["[", "\\p", "\\P", "&&", "--", "~~"].iter().map(|start| source.matches(start).count()).sum(),
-        _ => 0,
-    }
+}
+
+fn invalid(why: impl std::fmt::Display) -> Fault {
+    Fault::new(format_args!("matches cannot use its pattern: {why}"))
 }

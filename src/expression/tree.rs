@@ -8,6 +8,8 @@ use super::pattern::Pattern;
 
 pub enum Node {
     Literal(LiteralValue),
+    /// The name of a type, such as `int`.
+    Type(&'static str),
     /// Its place among the variables in scope, outermost first.
     Variable(usize),
     /// The body has the value as one more variable.

@@ -3,10 +3,8 @@
 use std::ops::Deref;
 use std::rc::Rc;
 
-use cel::common::types::CelType;
-use cel::common::value::Val;
-
 use super::budget::{Budget, Fault, Hold, Outcome};
+use super::time::Timestamp;
 
 /// What the allocator and the reference count add to anything on the heap.
 const OVERHEAD: usize = 96;
@@ -27,9 +25,29 @@ pub enum Value<'a> {
     /// Sorted by key.
     Map(Rc<Held<'a, Vec<(Value<'a>, Value<'a>)>>>),
     Optional(Option<Rc<Held<'a, Value<'a>>>>),
-    /// A timestamp, a duration or a type, which only the library looks into.
-    Opaque(Rc<Held<'a, Box<dyn Val>>>),
+    Timestamp(Timestamp),
+    /// In nanoseconds.
+    Duration(i64),
+    /// By its name.
+    Type(&'static str),
 }
+
+/// The names of the types, which an expression can use as values.
+pub const TYPE_NAMES: [&str; 13] = [
+    "bool",
+    "bytes",
+    "double",
+    "google.protobuf.Duration",
+    "google.protobuf.Timestamp",
+    "int",
+    "list",
+    "map",
+    "null_type",
+    "optional_type",
+    "string",
+    "type",
+    "uint",
+];
 
 pub struct Held<'a, T> {
     contents: T,
@@ -154,10 +172,11 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// As [`Self::text`], and a type reads as its name.
+    /// The text that is stored as it is: a string, an optional that holds one, or the name of a type.
     pub fn printed(&self) -> Option<&str> {
         match self {
-            Self::Opaque(opaque) => opaque.downcast_ref::<CelType>().map(CelType::name),
+            Self::Type(name) => Some(name),
+            Self::Optional(Some(inner)) => inner.printed(),
             _ => self.text(),
         }
     }
@@ -184,7 +203,7 @@ impl<'a> Value<'a> {
         })
     }
 
-    pub fn type_name(&self) -> &str {
+    pub fn type_name(&self) -> &'static str {
         match self {
             Self::Null => "null",
             Self::Bool(_) => "bool",
@@ -196,7 +215,9 @@ impl<'a> Value<'a> {
             Self::List(_) => "list",
             Self::Map(_) => "map",
             Self::Optional(_) => "optional",
-            Self::Opaque(opaque) => opaque.get_type().name(),
+            Self::Timestamp(_) => "google.protobuf.Timestamp",
+            Self::Duration(_) => "google.protobuf.Duration",
+            Self::Type(_) => "type",
         }
     }
 

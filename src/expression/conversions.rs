@@ -1,0 +1,81 @@
+//! The conversions between types in which the `cel` crate differs from cel-go.
+
+use super::budget::{Budget, Fault, Outcome};
+use super::time::{format_duration, format_timestamp, parse_duration, parse_timestamp};
+use super::value::Value;
+
+/// Parsing or printing a number or a time.
+const CONVERSION_STEPS: usize = 30;
+const PARSED_BYTES_PER_STEP: usize = 8;
+
+#[derive(Clone, Copy)]
+pub enum Conversion {
+    Bool,
+    Double,
+    Duration,
+    Int,
+    String,
+    Timestamp,
+    UInt,
+}
+
+impl Conversion {
+    pub fn named(name: &str) -> Option<Self> {
+        Some(match name {
+            "bool" => Self::Bool,
+            "double" => Self::Double,
+            "duration" => Self::Duration,
+            "int" => Self::Int,
+            "string" => Self::String,
+            "timestamp" => Self::Timestamp,
+            "uint" => Self::UInt,
+            _ => return None,
+        })
+    }
+
+    /// `None` for a value that it leaves to the library.
+    pub fn apply<'a>(self, value: &Value<'a>, budget: &'a Budget) -> Outcome<Option<Value<'a>>> {
+        let print = |text: String| budget.spend(CONVERSION_STEPS).and_then(|()| Value::joined(budget, &[&text]));
+        let pay_to_parse = |text: &str| budget.spend(CONVERSION_STEPS + text.len() / PARSED_BYTES_PER_STEP);
+        Ok(Some(match (self, value, value.text()) {
+            (Self::Bool, _, Some("T")) => Value::Bool(true),
+            (Self::Bool, _, Some("F")) => Value::Bool(false),
+            (Self::Double, _, Some(text)) => Value::Double(pay_to_parse(text).and_then(|()| parse_double(text))?),
+            (Self::Duration, _, Some(text)) => Value::Duration(pay_to_parse(text).and_then(|()| parse_duration(text))?),
+            (Self::Timestamp, _, Some(text)) => {
+                Value::Timestamp(pay_to_parse(text).and_then(|()| parse_timestamp(text))?)
+            }
+            (Self::UInt, _, Some(text)) if text.starts_with('+') => {
+                return Err(Fault::new(format_args!("uint needs digits with no sign, and got {text:?}")));
+            }
+            (Self::Int, Value::Duration(nanoseconds), _) => Value::Int(*nanoseconds),
+            (Self::String, Value::Double(number), _) => print(format_double(*number))?,
+            (Self::String, Value::Duration(nanoseconds), _) => print(format_duration(*nanoseconds))?,
+            (Self::String, Value::Timestamp(time), _) => print(format_timestamp(time))?,
+            _ => return Ok(None),
+        }))
+    }
+}
+
+fn parse_double(text: &str) -> Outcome<f64> {
+    let has_digits = text.contains(|char: char| char.is_ascii_digit());
+    match text.parse::<f64>() {
+        // Rust reads a number that is too large as infinity, and takes a sign before NaN. Go refuses both.
+        Ok(number) if !(number.is_infinite() && has_digits || number.is_nan() && text.starts_with(['+', '-'])) => {
+            Ok(number)
+        }
+        _ => Err(Fault::new(format_args!("double needs a decimal number that fits, and got {text:?}"))),
+    }
+}
+
+/// Go's `%g`: the fewest digits that give the number back, with an exponent if it is very small or large.
+fn format_double(number: f64) -> String {
+    if number.is_infinite() {
+        return if number > 0.0 { "+Inf" } else { "-Inf" }.to_owned();
+    }
+    let scientific = format!("{number:e}");
+    match scientific.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
+        Some((digits, Ok(exponent))) if !(-4..6).contains(&exponent) => format!("{digits}e{exponent:+03}"),
+        _ => number.to_string(),
+    }
+}
