@@ -88,7 +88,7 @@ func (p place) frontends(name string, service *ksrv1.Service, all []*ksrv1.Endpo
 			common.HealthCheckPort, common.LocalEndpoints = uint16(service.HealthCheckNodePort), p.countLocal(visible)
 		}
 		for _, port := range service.Ports {
-			found := p.endpoints(visible, port.Name, port.Protocol)
+			found := endpointsOf(visible, port.Name, port.Protocol)
 			anywhere, local := p.clusterWide(found), p.onNode(found)
 			for _, way := range entrances(service, port, clusterIP) {
 				f := common
@@ -148,7 +148,7 @@ func entrances(service *ksrv1.Service, port *ksrv1.Service_Port, clusterIP netip
 	return all
 }
 
-func (p place) endpoints(all []*ksrv1.EndpointSlice, portName string, protocol ksrv1.Protocol) endpoints {
+func endpointsOf(all []*ksrv1.EndpointSlice, portName string, protocol ksrv1.Protocol) endpoints {
 	found := endpoints{}
 	for _, slice := range all {
 		for _, port := range slice.Ports {
@@ -157,8 +157,8 @@ func (p place) endpoints(all []*ksrv1.EndpointSlice, portName string, protocol k
 			}
 			for _, each := range slice.Endpoints {
 				for _, addr := range Addrs(each.Addresses[:min(1, len(each.Addresses))]) {
-					// Of two entries for one address, a local one counts, and else the first.
-					if key := netip.AddrPortFrom(addr, uint16(port.GetPort())); found[key] == nil || each.Node == p.node {
+					// A new pod can get the address of one that is still terminating.
+					if key := netip.AddrPortFrom(addr, uint16(port.GetPort())); found[key] == nil || !each.Terminating {
 						found[key] = each
 					}
 				}
@@ -216,7 +216,7 @@ func (p place) countLocal(all []*ksrv1.EndpointSlice) int {
 		}
 	}
 	for port := range ports {
-		for _, backend := range firstChoice(p.endpoints(all, port.name, port.protocol), p.isReadyHere) {
+		for _, backend := range firstChoice(endpointsOf(all, port.name, port.protocol), p.isReadyHere) {
 			ready[backend.Addr()] = true
 		}
 	}

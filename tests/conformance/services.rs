@@ -85,22 +85,34 @@ fn random_endpoint(random: &mut Rng, address: &str, hints: Hints, readiness: u8)
     endpoint
 }
 
+/// Of two entries for one address, kube-proxy 1.34 prefers a local one, and later versions one that is not
+/// terminating. This makes an entry that wins or loses under both rules.
+fn wins_or_loses(wins: bool) -> Value {
+    json!({"nodeName": if wins { NODE } else { "there" }, "conditions": {"terminating": !wins}})
+}
+
 /// Always the same names for one number.
 pub fn random_slices(random: &mut Rng, number: u8) -> Vec<Value> {
     let (hints, readiness) = (pick(random, &[Hints::None, Hints::Zones, Hints::NodesAndZones]), random.u8(..=4));
     let mut slices = Vec::new();
     for (family, stem) in [("IPv4", format!("10.1.{number}.")), ("IPv6", format!("fd00:1::1:{number}:"))] {
         let endpoint = |random: &mut Rng, last: u8| random_endpoint(random, &format!("{stem}{last}"), hints, readiness);
-        let first: Vec<_> = (1..random.u8(1..5)).map(|last| endpoint(random, last)).collect();
-        // Within a slice an address may come twice. Across slices kube-proxy takes either, unless one is local.
-        let mut second = Vec::new();
+        let mut first: Vec<_> = (1..random.u8(1..5)).map(|last| endpoint(random, last)).collect();
+        let mut second: Vec<Value> = Vec::new();
         for _ in 0..random.u8(..4) {
             let last = random.u8(10..13);
-            second.push(endpoint(random, last));
+            let next = endpoint(random, last);
+            let is_repeat = second.iter().any(|earlier| earlier["addresses"] == next["addresses"]);
+            second.push(if is_repeat { with(next, wins_or_loses(random.bool())) } else { next });
         }
-        if let Some(again) = first.first().filter(|_| random.bool()) {
-            let local = with(endpoint(random, 1), json!({"nodeName": NODE}));
-            second.push(if again["nodeName"] != NODE && random.bool() { local } else { again.clone() });
+        // kube-proxy reads slices in any order, so a repeat in another slice is a copy, or one of the two loses.
+        if let Some(again) = first.first_mut().filter(|_| random.bool()) {
+            if random.bool() {
+                *again = with(again.clone(), wins_or_loses(false));
+                second.push(with(endpoint(random, 1), wins_or_loses(true)));
+            } else {
+                second.push(again.clone());
+            }
         }
         for (index, endpoints) in [first, second].into_iter().enumerate() {
             let mut ports = Vec::new();

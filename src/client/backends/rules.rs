@@ -40,7 +40,7 @@ pub fn frontends(id: &str, service: &Service, slices: &[&EndpointSlice], place: 
         let health_check = health_check(service, &slices, place);
 
         for port in service.ports.iter().filter(|port| port.protocol() != Protocol::Unrecognized) {
-            let endpoints = endpoints(&port.name, port.protocol, &slices, place);
+            let endpoints = endpoints(&port.name, port.protocol, &slices);
             let (anywhere, local) = (cluster_wide(&endpoints, place), on_node(&endpoints, place));
             for (kind, address, number) in entrances(service, port, cluster_ip) {
                 let is_local = match kind {
@@ -105,15 +105,15 @@ fn entrances(service: &Service, port: &Port, cluster_ip: IpAddr) -> Vec<(Fronten
     entrances
 }
 
-fn endpoints<'a>(port_name: &str, protocol: i32, slices: &[&'a EndpointSlice], place: &Place) -> Endpoints<'a> {
+fn endpoints<'a>(port_name: &str, protocol: i32, slices: &[&'a EndpointSlice]) -> Endpoints<'a> {
     let mut endpoints = Endpoints::new();
     for slice in slices {
         let serving = slice.ports.iter().filter(|each| each.name == port_name && each.protocol == protocol);
         for number in serving.filter_map(|each| port_number(each.port?)) {
             for endpoint in &slice.endpoints {
                 let Some(address) = endpoint.ip_addr().map(|ip| SocketAddr::new(ip, number)) else { continue };
-                // Of two entries for one address, a local one counts, and else the first.
-                if endpoint.node == place.node || !endpoints.contains_key(&address) {
+                // A new pod can get the address of one that is still terminating.
+                if !endpoint.terminating || !endpoints.contains_key(&address) {
                     endpoints.insert(address, endpoint);
                 }
             }
@@ -165,7 +165,7 @@ fn health_check(service: &Service, slices: &[&EndpointSlice], place: &Place) -> 
     let served: BTreeSet<_> =
         slices.iter().flat_map(|slice| &slice.ports).map(|port| (&port.name, port.protocol)).collect();
     for (name, protocol) in served {
-        let endpoints = endpoints(name, protocol, slices, place).into_iter();
+        let endpoints = endpoints(name, protocol, slices).into_iter();
         ready.extend(
             endpoints.filter(|(_, each)| each.ready && each.node == place.node).map(|(address, _)| address.ip()),
         );
