@@ -73,8 +73,11 @@ pub async fn watch<'a>(api: &'a Api, served: &Served, scope: &Scope, from: &Vers
 
 /// The server's latest resource version.
 pub async fn current_version(api: &Api, served: &Served, scope: &Scope) -> Result<Version, Failure> {
-    // With a selector, the server might scan every object to fill a page of one.
-    let unselected = Scope { namespace: scope.namespace.clone(), ..Scope::default() };
+    // With a selector, the server might scan every object to fill a page of one. A name is cheap, though, and a
+    // role with `resourceNames` allows no list without it.
+    let names = scope.field_selector.split(',').filter(|term| term.trim_start().starts_with("metadata.name="));
+    let field_selector = Vec::from_iter(names).join(",");
+    let unselected = Scope { namespace: scope.namespace.clone(), field_selector, ..Scope::default() };
     let reply = request(api, served, scope, Verb::List, &served.url(&unselected, &[("limit", "1")]), None).await?;
     Ok(read_page(served, reply, "", async |_| ()).await?.0)
 }

@@ -242,3 +242,35 @@ async fn lists_that_are_cut_short_while_pods_come_and_go_do_not_pile_up_keys() {
     relay.mend();
     tenant.holds_exactly(&["z"]).await;
 }
+
+#[tokio::test]
+async fn a_role_for_one_name_is_enough_to_watch_again() {
+    let tenant = Tenant::start(KSR).await;
+    let object = |version, kind, rest| namespaced(version, kind, &tenant.namespace, "motd", rest);
+    let rule =
+        json!({"apiGroups": [""], "resources": ["configmaps"], "resourceNames": ["motd"], "verbs": ["list", "watch"]});
+    let binding =
+        json!({"roleRef": {"kind": "Role", "name": "motd"}, "subjects": [{"kind": "ServiceAccount", "name": "motd"}]});
+    let motd = object("v1", "ConfigMap", json!({"data": {"step": "0"}}));
+    for object in [
+        object("v1", "ServiceAccount", json!({})),
+        object("rbac.authorization.k8s.io/v1", "Role", json!({"rules": [rule]})),
+        object("rbac.authorization.k8s.io/v1", "RoleBinding", binding),
+        motd.clone(),
+    ] {
+        tenant.kube.create(&object).await;
+    }
+    let relay = Relay::to(tenant.api.port).await;
+    let token = tenant.api.token(&tenant.namespace, "motd").await;
+    let entry =
+        "{name: motd, resource: configmaps, prefix: /motd/, field-selector: metadata.name=motd, entries: object.data}";
+    let launch = tenant.ksr_with(&format!("schemas: []\ncustom: [{entry}]"));
+    let ksr =
+        launch.env("KSR_KUBECONFIG", tenant.api.kubeconfig_for(json!({"token": token}), relay.port)).ready().await;
+    for step in 1..=2 {
+        relay.reset();
+        tenant.kube.patch(&motd, json!({"data": {"step": step.to_string()}})).await;
+        eventually_eq("the key follows", async || tenant.store.json("/motd/step").await, step).await;
+    }
+    ksr.wait_for_state("custom/motd", "synced").await;
+}
