@@ -114,6 +114,11 @@ impl Home {
         self.0.trim_end_matches('/').trim_end_matches(|char| char != '/')
     }
 
+    /// The home of another cluster under the same root.
+    pub fn sibling(&self, cluster: &str) -> Result<Self, String> {
+        Self::v1(self.siblings().strip_suffix("/v1/").unwrap_or_default(), cluster)
+    }
+
     pub fn cluster(&self) -> &str {
         self.0[self.siblings().len()..].trim_end_matches('/')
     }

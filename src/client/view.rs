@@ -93,7 +93,7 @@ impl ViewBuilder {
     /// prefix, or its keys seem deleted after a wipe. One of another cluster is `cluster/name`.
     pub fn custom(self, name: &str, prefix: &str) -> Self {
         let (cluster, name) = name.split_once('/').unwrap_or((self.home.cluster(), name));
-        let home = match Home::v1(self.home.siblings().trim_end_matches("v1/"), cluster) {
+        let home = match self.home.sibling(cluster) {
             Ok(home) => home,
             Err(why) => return self.refuse(why),
         };

@@ -147,3 +147,14 @@ async fn a_shared_prefix_is_whole_only_when_every_cluster_says_so_of_that_prefix
     batches_until(&mut view, |state, _| state.unwrap().custom().contains_key("/dns/later")).await;
     assert!(view.state().unwrap().custom().contains_key("/dns/west"));
 }
+
+#[tokio::test]
+async fn a_custom_view_takes_a_root_that_ends_like_the_schemas_name() {
+    let etcd = Etcd::started(&[]).await;
+    let store = etcd.store().await;
+    store.put("/ksr-v1/v1/default/status/custom/a/complete", "").await;
+    store.put("/a/key", "1").await;
+    let client = Client::new([etcd.endpoint()]).unwrap().with_cluster("/ksr-v1", "default").unwrap();
+    let mut view = client.view().custom("a", "/a/").start().unwrap();
+    batches_until(&mut view, |state, _| state.is_some_and(|state| state.custom().len() == 1)).await;
+}

@@ -212,7 +212,7 @@ fn decode_entry(key: &str, value: &[u8]) -> Result<Entry, String> {
 
 /// A pod names sets of policies, and a policy names sets of peers.
 fn named_sets(sets_prefix: &str, key: &[u8], value: &[u8]) -> Vec<Span> {
-    let prefix = sets_prefix.trim_end_matches(SETS);
+    let prefix = sets_prefix.strip_suffix(SETS).unwrap_or(sets_prefix);
     let key = String::from_utf8_lossy(&key[prefix.len()..]);
     let (folder, mut sets) = match (!key.starts_with(PEERS)).then(|| decode_entry(&key, value)) {
         Some(Ok(Entry::Pod(pod))) => (POLICIES, pod.policy_sets),
