@@ -1,6 +1,7 @@
 //! A firewall for one node, which keeps an nftables table equal to the cluster's network policy.
 //! It is written to be short, and rewrites the whole table for each change.
-//! It judges what the node forwards to and from the interfaces whose names start with a prefix. It needs root.
+//! It judges what the node routes to and from the interfaces whose names start with a prefix, and what they send to
+//! the node itself. It needs root, and refuses pods on a bridge, whose packets pass by those rules.
 //!
 //!     cargo run --no-default-features --example firewall -- 127.0.0.1:2379 node-1 veth
 
@@ -17,6 +18,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let [_, endpoint, node, interfaces] = &std::env::args().collect::<Vec<_>>()[..] else {
         return Err("usage: firewall ETCD-ENDPOINT NODE INTERFACE-PREFIX".into());
     };
+    refuse_bridges(interfaces)?;
     let mut view = Client::new([endpoint])?.view().firewall(node).start()?;
     // Until there is a state, an earlier run's rules stay. With none, every pod is closed.
     if !Command::new("nft").args(["list", "table", "inet", "ksr"]).output()?.status.success() {
@@ -29,9 +31,27 @@ async fn main() -> Result<(), Box<dyn Error>> {
         }
         if let Some(state) = view.state().filter(|_| batch.is_first_state() || batch.firewall_changes().is_some()) {
             install(&table(Some(state.firewall()), interfaces))?;
+            // The node's first pod can come after the start.
+            refuse_bridges(interfaces)?;
             println!("{} pods at revision {}", state.firewall().pods().count(), state.revision());
         }
     }
+}
+
+fn refuse_bridges(interfaces: &str) -> Result<(), Box<dyn Error>> {
+    let links: Vec<serde_json::Value> =
+        serde_json::from_slice(&Command::new("ip").args(["-json", "link"]).output()?.stdout)?;
+    for link in links {
+        if let (Some(name), Some(bridge)) = (link["ifname"].as_str(), link["master"].as_str())
+            && (name.starts_with(interfaces) || bridge.starts_with(interfaces))
+        {
+            return Err(format!(
+                "{name} is on the bridge {bridge}, where no policy would hold; use routed pod interfaces"
+            )
+            .into());
+        }
+    }
+    Ok(())
 }
 
 /// Replaces the table in one step.
@@ -66,10 +86,15 @@ fn table(firewall: Option<&Firewall>, interfaces: &str) -> String {
                 .extend(addresses.map(|address| format!("{} {own} {address} goto {name}_{number}\n", family(address))));
         }
         // A packet that one of the two chains accepts still meets the other. An unknown pod meets the drop.
-        chains += &format!(
-            "chain pod_{name} {{\ntype filter hook forward priority 0\nct state established,related accept\n\
-             {interface} != \"{interfaces}*\" accept\n{jumps}drop\n}}\n"
-        );
+        let verdicts =
+            format!("ct state established,related accept\n{interface} != \"{interfaces}*\" accept\n{jumps}drop");
+        chains += &format!("chain pod_{name} {{\ntype filter hook forward priority 0\n{verdicts}\n}}\n");
+        // What the node sends to its pods is exempt. What they send to it is egress, once they have found their router.
+        if direction == Direction::Egress {
+            let discovery = "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert, nd-router-solicit } accept";
+            chains +=
+                &format!("chain pod_to_node {{\ntype filter hook input priority 0\n{discovery}\n{verdicts}\n}}\n");
+        }
     }
     let mut declarations = String::new();
     for (set, number) in sets {

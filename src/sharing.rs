@@ -6,7 +6,7 @@
 //! these writes carries its premises into the transaction, so none acts on an old view of the folder.
 
 use crate::etcd::Premise;
-use crate::keyspace::{Home, owner_record};
+use crate::keyspace::{Home, owner_record, split_owner_record};
 
 /// One of the reflectors that share a prefix.
 #[derive(Clone)]
@@ -24,6 +24,25 @@ pub struct Rival<'a> {
     record: &'a [u8],
     signature: &'a [u8],
     pub outranks: bool,
+}
+
+/// The name of a record in the common folder, taken apart.
+pub struct Record<'a> {
+    /// The key that it bids for. `None` for the record of a sharer's presence.
+    pub key: Option<&'a str>,
+    pub cluster: &'a str,
+    pub entry: &'a str,
+}
+
+impl<'a> Record<'a> {
+    pub fn parse(name: &'a str) -> Option<Self> {
+        let (key, owner) = match name.strip_prefix('/') {
+            Some(owner) => (None, owner),
+            None => split_owner_record(name).map(|(key, owner)| (Some(key), owner))?,
+        };
+        let (cluster, rest) = owner.split_once(',')?;
+        Some(Self { key, cluster, entry: rest.split_once(',')?.0 })
+    }
 }
 
 impl Sharer {

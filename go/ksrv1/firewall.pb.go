@@ -187,7 +187,7 @@ type FirewallEntry_Pod struct {
 	Uid string `protobuf:"bytes,2,opt,name=uid,proto3" json:"uid,omitempty"`
 	// The node that it is on.
 	Node string `protobuf:"bytes,3,opt,name=node,proto3" json:"node,omitempty"`
-	// Empty before it has any, once it has finished, and when a newer pod has them.
+	// Empty before it has any, once it has finished, and while they are unconfirmed.
 	Ips []string `protobuf:"bytes,4,rep,name=ips,proto3" json:"ips,omitempty"`
 	// What the port names in its ingress rules stand for.
 	Ports []*FirewallEntry_NamedPort `protobuf:"bytes,5,rep,name=ports,proto3" json:"ports,omitempty"`
@@ -197,8 +197,11 @@ type FirewallEntry_Pod struct {
 	IngressDefault FirewallEntry_Action `protobuf:"varint,7,opt,name=ingress_default,json=ingressDefault,proto3,enum=ksr.v1.FirewallEntry_Action" json:"ingress_default,omitempty"`
 	// For what goes out and matches no rule.
 	EgressDefault FirewallEntry_Action `protobuf:"varint,8,opt,name=egress_default,json=egressDefault,proto3,enum=ksr.v1.FirewallEntry_Action" json:"egress_default,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	// Addresses that its status shows, and that it may not have: its sandbox is down, or another pod
+	// shows them too. They get none of its access. This is for people.
+	UnconfirmedIps []string `protobuf:"bytes,9,rep,name=unconfirmed_ips,json=unconfirmedIps,proto3" json:"unconfirmed_ips,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *FirewallEntry_Pod) Reset() {
@@ -285,6 +288,13 @@ func (x *FirewallEntry_Pod) GetEgressDefault() FirewallEntry_Action {
 		return x.EgressDefault
 	}
 	return FirewallEntry_ACTION_UNRECOGNIZED
+}
+
+func (x *FirewallEntry_Pod) GetUnconfirmedIps() []string {
+	if x != nil {
+		return x.UnconfirmedIps
+	}
+	return nil
 }
 
 // One policy, in the set of those that have the same pod selector.
@@ -713,11 +723,11 @@ var File_ksr_v1_firewall_proto protoreflect.FileDescriptor
 
 const file_ksr_v1_firewall_proto_rawDesc = "" +
 	"\n" +
-	"\x15ksr/v1/firewall.proto\x12\x06ksr.v1\x1a\x13ksr/v1/common.proto\"\x94\v\n" +
+	"\x15ksr/v1/firewall.proto\x12\x06ksr.v1\x1a\x13ksr/v1/common.proto\"\xbd\v\n" +
 	"\rFirewallEntry\x12-\n" +
 	"\x03pod\x18\x01 \x01(\v2\x19.ksr.v1.FirewallEntry.PodH\x00R\x03pod\x126\n" +
 	"\x06policy\x18\x02 \x01(\v2\x1c.ksr.v1.FirewallEntry.PolicyH\x00R\x06policy\x126\n" +
-	"\x06member\x18\x03 \x01(\v2\x1c.ksr.v1.FirewallEntry.MemberH\x00R\x06member\x1a\xb5\x02\n" +
+	"\x06member\x18\x03 \x01(\v2\x1c.ksr.v1.FirewallEntry.MemberH\x00R\x06member\x1a\xde\x02\n" +
 	"\x03Pod\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x10\n" +
 	"\x03uid\x18\x02 \x01(\tR\x03uid\x12\x12\n" +
@@ -727,7 +737,8 @@ const file_ksr_v1_firewall_proto_rawDesc = "" +
 	"\vpolicy_sets\x18\x06 \x03(\tR\n" +
 	"policySets\x12E\n" +
 	"\x0fingress_default\x18\a \x01(\x0e2\x1c.ksr.v1.FirewallEntry.ActionR\x0eingressDefault\x12C\n" +
-	"\x0eegress_default\x18\b \x01(\x0e2\x1c.ksr.v1.FirewallEntry.ActionR\regressDefault\x1a\xda\x01\n" +
+	"\x0eegress_default\x18\b \x01(\x0e2\x1c.ksr.v1.FirewallEntry.ActionR\regressDefault\x12'\n" +
+	"\x0funconfirmed_ips\x18\t \x03(\tR\x0eunconfirmedIps\x1a\xda\x01\n" +
 	"\x06Policy\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12)\n" +
 	"\x10isolates_ingress\x18\x02 \x01(\bR\x0fisolatesIngress\x12'\n" +

@@ -7,6 +7,7 @@ use anyhow::Result;
 use serde::Serialize;
 use serde_json::json;
 
+use super::absent_owners::absent_owners;
 use super::answer::Answer;
 use super::output::{self, Output, Progress, Table};
 use crate::config::Settings;
@@ -156,6 +157,15 @@ impl Findings {
                 Ok(None) | Err(Error::Denied) => {}
                 Err(error) => self.add(&reflector.name, Err(error.to_string())),
             }
+        }
+        // Another cluster's ksr that is down must not fail this one's check.
+        match absent_owners(connection, reflectors).await {
+            Ok(owners) => self.checks.extend(owners.iter().map(|owner| Check {
+                result: Verdict::Waiting,
+                check: format!("owners of {}", owner.prefix),
+                detail: owner.to_string(),
+            })),
+            Err(error) => self.add("shared prefixes", Err(error.to_string())),
         }
     }
 

@@ -1,5 +1,7 @@
 //! The command line. Every command loads the same settings, and so sees the same reflectors.
 
+mod absent_owners;
+mod address_lookup;
 mod answer;
 mod backends;
 mod check;

@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::answer::Answer;
-use super::manifest::{self, Manifest};
+use super::manifest::{self, Manifest, OnObjection};
 use super::naming;
 use super::output::{self, Output, Table};
 use super::survey::Survey;
@@ -24,12 +24,15 @@ pub struct Request {
     /// Only these, such as pods, svc, v1/pods, or a custom reflector's name [default: all]
     #[arg(value_name = "RESOURCE")]
     only: Vec<String>,
-    /// Take the objects from this YAML or JSON file, and use no server; - is standard input
+    /// Take the objects from this YAML or JSON file, or folder of them, and use no server; - is standard input
     #[arg(short, long = "filename", alias = "file", value_name = "FILE")]
     files: Vec<PathBuf>,
     /// For the objects in a file that name none; '' for a kind that has no namespaces [default: default]
     #[arg(short, long, requires = "files")]
     namespace: Option<String>,
+    /// With false, what the API server would refuse in a file is only a warning
+    #[arg(long, requires = "files", default_value_t = true, default_missing_value = "true", num_args = 0..=1, require_equals = true, value_name = "BOOL")]
+    validate: bool,
     #[command(flatten)]
     output: Output,
 }
@@ -101,7 +104,7 @@ pub async fn preview(settings: &Settings, reflectors: &[Rc<Reflector>], request:
 fn reflect_files(settings: &Settings, reflectors: &[Rc<Reflector>], request: &Request) -> Result<Reflections> {
     let mut manifests = Vec::new();
     for path in &request.files {
-        manifests.extend(manifest::read(path).with_context(|| path.display().to_string())?);
+        manifests.extend(manifest::read(path)?);
     }
     let mut notes = BTreeSet::new();
     manifests.retain(|manifest| {
@@ -109,9 +112,23 @@ fn reflect_files(settings: &Settings, reflectors: &[Rc<Reflector>], request: &Re
         notes.extend((!is_read).then(|| format!("No reflector of these settings reads the kind {}.", manifest.kind)));
         is_read
     });
+    for (index, manifest) in manifests.iter_mut().enumerate() {
+        manifest.ensure_name(index + 1)?;
+    }
     notes.extend(fill_in_namespaces(settings, &mut manifests, request.namespace.as_deref()));
 
     let mut reflections = Reflections::new(reflectors, settings.encoding);
+    let on_objection = if request.validate { OnObjection::Fail } else { OnObjection::Warn };
+    for manifest in &mut manifests {
+        let is_selected =
+            |manifest: &Manifest| reflections.selections().iter().any(|each| manifest.is_in(each).unwrap_or(true));
+        match manifest.admit(on_objection) {
+            Ok(warnings) => notes.extend(warnings),
+            Err(error) if is_selected(manifest) => return Err(error),
+            // An object that no reflector reads does not stop the others.
+            Err(_) => {}
+        }
+    }
     let mut is_selected = vec![false; manifests.len()];
     for (input, selection) in reflections.selections().to_vec().iter().enumerate() {
         reflections.hear(input, &Event::Init(0));
@@ -133,9 +150,13 @@ fn reflect_files(settings: &Settings, reflectors: &[Rc<Reflector>], request: &Re
 /// Gives a note if that was a guess: with no server, only the built-in kinds are known to have namespaces or not.
 fn fill_in_namespaces(settings: &Settings, manifests: &mut [Manifest], given: Option<&str>) -> Option<String> {
     let (built_in, mut note) = (every_built_in(Schema::V1, settings), None);
-    for manifest in manifests.iter_mut().filter(|manifest| manifest.namespace().is_empty() && given != Some("")) {
+    for manifest in manifests {
         match built_in.iter().map(Reflector::target).find(|target| manifest.is_of(target)) {
-            Some(Target::BuiltIn(kind)) if !kind.namespaced => continue,
+            Some(Target::BuiltIn(kind)) if !kind.namespaced => {
+                manifest.clear_namespace();
+                continue;
+            }
+            _ if !manifest.namespace().is_empty() || given == Some("") => continue,
             None if given.is_none() => {
                 note = Some(format!(
                     "Taking a {} to be in the namespace default. If the kind has none, pass -n ''.",

@@ -8,6 +8,7 @@ use clap::Args;
 use serde::Serialize;
 use serde_json::json;
 
+use super::address_lookup::{Forwarding, Lookup};
 use super::answer::Answer;
 use super::output::{self, Output};
 use super::ports::{Asked, Ports};
@@ -50,8 +51,22 @@ struct Side {
     denied_by: BTreeMap<String, Ports>,
     /// Why its policies may be out of date.
     stale: Option<String>,
+    /// The pods that show its address, where none is known to have it. Agents keep such an address closed.
+    unconfirmed_pods: Vec<String>,
+    #[serde(skip)]
+    node: Option<String>,
+    /// The other end is its own node, from which Kubernetes allows everything.
+    #[serde(skip)]
+    is_exempt: bool,
     #[serde(skip)]
     view: Option<View>,
+}
+
+/// The entries that an end stands for.
+#[derive(Default)]
+struct Found {
+    pods: Vec<Pod>,
+    unconfirmed: Vec<String>,
 }
 
 pub async fn reach(settings: &Settings, request: Request) -> Result<Answer> {
@@ -59,6 +74,19 @@ pub async fn reach(settings: &Settings, request: Request) -> Result<Answer> {
     let [from, to] = find_pods(settings, &connection, [&request.from, &request.to]).await?;
     let (mut from, mut to) =
         (Side::new(settings, &request.from, from).await?, Side::new(settings, &request.to, to).await?);
+    let lookup = Lookup { settings, connection: &connection };
+    let mut caveats = Vec::new();
+    if let Some(address) = to.outside_address() {
+        caveats.extend(check_for_services(&lookup, address, &Ports::of(request.port)).await?);
+    }
+    if let (Some(address), Some(node)) = (from.outside_address(), &to.node) {
+        match lookup.nodes_at(address).await {
+            Ok(nodes) => to.is_exempt = nodes.contains(node),
+            Err(why) => caveats.push(format!(
+                "ksr cannot tell whether {address} is the pod's own node, which may always reach it: {why:#}"
+            )),
+        }
+    }
     let (mut allowed, mut has_common_family) = (Ports::default(), false);
     for source in from.addresses.clone() {
         for destination in to.addresses.clone().into_iter().filter(|each| each.is_ipv4() == source.is_ipv4()) {
@@ -73,31 +101,65 @@ pub async fn reach(settings: &Settings, request: Request) -> Result<Answer> {
         output::note("The two ends have no address family in common.");
     }
     if request.output.is_json() {
-        output::json(&json!({"allowed": allowed, "from": from, "to": to}))?;
+        output::json(&json!({"allowed": allowed, "from": from, "to": to, "caveats": caveats}))?;
     } else {
         output::line(&if allowed.is_empty() { "Denied".to_owned() } else { format!("Allowed: {allowed}") })?;
         if has_common_family {
             from.print("Egress of")?;
             to.print("Ingress of")?;
         }
+        caveats.iter().try_for_each(|caveat| output::line(caveat))?;
     }
     Ok((!allowed.is_empty()).into())
 }
 
+/// Policies judge what goes to a service by the back end that gets it, so a verdict on its address would be wrong.
+/// Fails if that is so for all that was asked, and else gives what the verdict does not cover.
+async fn check_for_services(lookup: &Lookup<'_>, address: IpAddr, asked: &Ports) -> Result<Vec<String>> {
+    let (mut caveats, nodes) = (Vec::new(), lookup.nodes_at(address).await);
+    let services = match lookup.services_at(address, nodes.as_ref().is_ok_and(|nodes| !nodes.is_empty())).await {
+        Ok(services) => services,
+        Err(why) => {
+            return Ok(vec![format!(
+                "ksr cannot tell whether {address} is a service's address, for which this verdict would not hold: {why:#}"
+            )]);
+        }
+    };
+    if let Err(why) = nodes {
+        caveats.push(format!("ksr cannot tell whether {address} is a node's address, with node ports: {why:#}"));
+    }
+    for Forwarding { service, ports } in services {
+        let cure = "policies apply to its back ends, so ask about those pods";
+        if asked.without(&ports).is_empty() {
+            bail!("ksr cannot tell: {address} leads to the service {service}; {cure}");
+        }
+        let common = asked.common_with(&ports);
+        if !common.is_empty() {
+            caveats.push(format!("ksr cannot tell for {common}, which leads to the service {service}; {cure}"));
+        }
+    }
+    Ok(caveats)
+}
+
 /// The keys are by node, so all are looked through.
-async fn find_pods(settings: &Settings, connection: &Connection, ends: [&End; 2]) -> Result<[Option<Pod>; 2]> {
+async fn find_pods(settings: &Settings, connection: &Connection, ends: [&End; 2]) -> Result<[Found; 2]> {
     let complete = settings.home.status(FOLDER) + COMPLETE;
     let (marker, revision) = connection.get_with_revision(complete.clone()).await?;
     ensure!(
         marker.is_some(),
         "etcd has no {complete}. Is ksr running with --schema v1 and `resources: {{firewall: true}}`, and has it synced?"
     );
-    let (mut pages, mut found) = (connection.pages(&(settings.home.objects(FOLDER) + NODES), revision), [None, None]);
+    let mut pages = connection.pages(&(settings.home.objects(FOLDER) + NODES), revision);
+    let mut found = [Found::default(), Found::default()];
     while let Some(page) = pages.next().await? {
         for entry in page.iter().filter_map(|kv| decode::<FirewallEntry>(kv.value()).ok()?.entry) {
             let Entry::Pod(pod) = entry else { continue };
-            for (_, found) in ends.iter().zip(&mut found).filter(|(end, _)| end.is(&pod)) {
-                *found = Some(pod.clone());
+            for (end, found) in ends.iter().zip(&mut found) {
+                if end.is(&pod) {
+                    found.pods.push(pod.clone());
+                } else if matches!(end, End::Address(address) if pod.unconfirmed_ips.contains(&address.to_string())) {
+                    found.unconfirmed.push(pod.name.clone());
+                }
             }
         }
     }
@@ -130,19 +192,32 @@ impl std::str::FromStr for End {
 }
 
 impl Side {
-    async fn new(settings: &Settings, end: &End, pod: Option<Pod>) -> Result<Self> {
+    async fn new(settings: &Settings, end: &End, found: Found) -> Result<Self> {
         let mut side = match end {
             End::Address(address) => Self { addresses: vec![*address], ..Self::default() },
             End::Pod(name) => Self { pod: Some(name.clone()), ..Self::default() },
         };
+        let Found { mut pods, mut unconfirmed } = found;
+        // While an address passes from one pod to another, both entries can have it.
+        if matches!(end, End::Address(_)) && pods.len() > 1 {
+            unconfirmed.extend(pods.drain(..).map(|pod| pod.name));
+        }
+        let pod = pods.pop();
         match (end, &pod) {
             (End::Pod(name), None) => bail!(
                 "the firewall has no pod {name}. It may be misspelt or not scheduled yet; \
                  for a pod on the host network, give its node's address"
             ),
+            (End::Pod(name), Some(pod)) if pod.ips.is_empty() && !pod.unconfirmed_ips.is_empty() => {
+                output::note(&format!(
+                    "{name} shows {}, and is not known to have it: its sandbox is down, or another pod shows it too.",
+                    pod.unconfirmed_ips.join(", ")
+                ))
+            }
             (End::Pod(name), Some(pod)) if pod.ips.is_empty() => output::note(&format!("{name} has no address.")),
             (End::Pod(_), Some(pod)) => side.addresses = pod.ip_addrs().collect(),
-            (End::Address(_), _) => {}
+            (End::Address(_), None) => side.unconfirmed_pods = unconfirmed,
+            (End::Address(_), Some(_)) => {}
         }
         let Some(pod) = pod else { return Ok(side) };
         let mut view = Client::at(settings.etcd.clone(), settings.home.clone()).view().firewall(&pod.node).start()?;
@@ -154,11 +229,23 @@ impl Side {
             }
             (None, _) => {}
         }
-        Ok(Self { pod: Some(pod.name), stale: batch.staleness().map(ToString::to_string), view: Some(view), ..side })
+        let stale = batch.staleness().map(ToString::to_string);
+        Ok(Self { pod: Some(pod.name), node: Some(pod.node), stale, view: Some(view), ..side })
+    }
+
+    /// Its address, if no pod has it or shows it.
+    fn outside_address(&self) -> Option<IpAddr> {
+        self.addresses.first().copied().filter(|_| self.pod.is_none() && self.unconfirmed_pods.is_empty())
     }
 
     /// What it lets through of `asked`.
     fn judge(&mut self, direction: Direction, peer: IpAddr, asked: &Ports) -> Ports {
+        if !self.unconfirmed_pods.is_empty() {
+            return Ports::default();
+        }
+        if self.is_exempt {
+            return asked.clone();
+        }
         let (Some(name), Some(state)) = (&self.pod, self.view.as_ref().and_then(View::state)) else {
             return asked.clone();
         };
@@ -190,10 +277,17 @@ impl Side {
 
     fn print(&self, heading: &str) -> std::io::Result<()> {
         let addresses: Vec<_> = self.addresses.iter().map(ToString::to_string).collect();
+        if !self.unconfirmed_pods.is_empty() {
+            let (address, pods) = (addresses.join(", "), self.unconfirmed_pods.join(", "));
+            return output::line(&format!(
+                "{address} is closed: it is shown by {pods}, and no pod is known to have it"
+            ));
+        }
         let Some(pod) = &self.pod else {
             return output::line(&format!("{} is no pod's address, so it has no policy", addresses.join(", ")));
         };
         let isolation = match Vec::from_iter(self.isolated_by.iter().map(String::as_str)).join(", ") {
+            _ if self.is_exempt => "its own node may always reach it".to_owned(),
             names if names.is_empty() => "no policy isolates it".to_owned(),
             names => format!("isolated by {names}"),
         };

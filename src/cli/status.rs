@@ -5,14 +5,17 @@ use std::rc::Rc;
 use anyhow::Result;
 use serde_json::json;
 
+use super::absent_owners::absent_owners;
 use super::answer::Answer;
 use super::output::{self, Output, Table};
 use crate::config::Settings;
 use crate::etcd::{Connection, Error};
-use crate::keyspace::Home;
+use crate::keyspace::{Home, is_dns_name};
 use crate::leader::{Candidacy, candidates};
 use crate::reflector::{Reflector, homes};
 use crate::status::{Report, Summary};
+
+const MOST_CLUSTERS_NAMED: usize = 100;
 
 pub async fn status(settings: &Settings, reflectors: &[Rc<Reflector>], output: Output) -> Result<Answer> {
     let (connection, homes) = (settings.etcd.connect(&reflectors[0].prefix).await?, homes(reflectors));
@@ -36,10 +39,15 @@ pub async fn status(settings: &Settings, reflectors: &[Rc<Reflector>], output: O
         reflectors.iter().map(|each| each.name.as_str()).filter(|name| !is_reported(name)).collect();
     let well = alarms.is_empty() && unreported.is_empty() && summaries.iter().all(|summary| summary.state.is_ready());
 
+    let absent_owners = absent_owners(&connection, reflectors).await?;
+    let other_clusters =
+        if leaders.is_empty() { other_clusters(&connection, settings, &homes).await? } else { Vec::new() };
+
     if output.is_json() {
         output::json(&json!({
             "ok": well, "leaders": leaders, "standbys": standbys, "etcd_alarms": alarms,
             "reflectors": summaries, "unreported": unreported,
+            "other_clusters": other_clusters, "absent_owners": absent_owners,
         }))?;
         return Ok(well.into());
     }
@@ -48,6 +56,13 @@ pub async fn status(settings: &Settings, reflectors: &[Rc<Reflector>], output: O
     output::line(&format!("Standby:  {}", names(&standbys)))?;
     if !alarms.is_empty() {
         output::line(&format!("etcd:     {}", describe_alarms(&alarms)))?;
+    }
+    if !other_clusters.is_empty() {
+        let clusters = other_clusters.join(", ");
+        output::line(&format!("Clusters: this etcd holds {clusters}; to see one, pass --schema v1 --cluster NAME"))?;
+    }
+    for owner in &absent_owners {
+        output::line(&format!("Absent:   {owner}"))?;
     }
     output::line("")?;
     let row = |summary: &Summary| {
@@ -60,6 +75,16 @@ pub async fn status(settings: &Settings, reflectors: &[Rc<Reflector>], output: O
     let headings = ["REFLECTOR", "STATE", "OBJECTS", "NOT-STORED", "PENDING", "LAG", "REASON"];
     Table::default().print(&headings, summaries.iter().map(row).chain(unreported.iter().map(silent)))?;
     Ok(well.into())
+}
+
+/// The clusters that have keys under the root, apart from those of `homes`.
+async fn other_clusters(connection: &Connection, settings: &Settings, homes: &[Home]) -> Result<Vec<String>, Error> {
+    let mut clusters = match connection.folders(settings.home.siblings(), MOST_CLUSTERS_NAMED).await {
+        Err(Error::Denied) => Vec::new(),
+        outcome => outcome?,
+    };
+    clusters.retain(|name| is_dns_name(name) && !(name == settings.home.cluster() && homes.contains(&settings.home)));
+    Ok(clusters)
 }
 
 /// What the leaders of a home say of their reflectors.

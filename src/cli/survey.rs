@@ -13,6 +13,7 @@ use crate::source::{Api, Identity, Source};
 
 pub struct Survey {
     feeds: Feeds,
+    pub identity: Identity,
     pub reflections: Reflections,
     pub progress: Progress,
 }
@@ -24,8 +25,8 @@ impl Survey {
         let inputs = reflections.selections().len();
         let api = Rc::new(Api::new(settings.kubernetes.clone(), inputs).await?);
         let identity = Identity::read(&api).await?;
-        let feeds = Feeds::start(&Source::new(api, identity, inputs), &reflections);
-        let mut survey = Self { feeds, reflections, progress: Progress::new() };
+        let feeds = Feeds::start(&Source::new(api, identity.clone(), inputs), &reflections);
+        let mut survey = Self { feeds, identity, reflections, progress: Progress::new() };
         survey.follow(|reflection| reflection.is_listed() || reflection.is_waiting()).await?;
         Ok(survey)
     }

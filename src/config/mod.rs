@@ -19,7 +19,6 @@ pub use file::{CustomEntry, Encoding, LogFormat, LogLevel, OnError, Schema};
 pub use flags::{Flags, with_double_dashes, without_empty_variables};
 pub use http::Http;
 pub use selection::{Namespaces, ResourceChoice};
-pub use yaml::read_documents;
 
 use crate::etcd::Etcd;
 use crate::keyspace::{DEFAULT_CLUSTER, DEFAULT_ROOT, Home};

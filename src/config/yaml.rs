@@ -1,7 +1,7 @@
 //! Reads a YAML file, with errors that name the field and never quote a secret.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::Read;
 use std::path::Path;
 use std::time::Duration;
 
@@ -14,7 +14,6 @@ use serde_path_to_error::Segment;
 use crate::spelling::suggestion;
 
 const MAX_SETTINGS_MIB: u64 = 1;
-const MAX_DOCUMENTS_MIB: u64 = 256;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Booleans {
@@ -24,31 +23,17 @@ pub enum Booleans {
 }
 
 pub fn read<T: DeserializeOwned>(path: &Path, booleans: Booleans) -> Result<T> {
-    let text = text(File::open(path), MAX_SETTINGS_MIB).with_context(|| path.display().to_string())?;
+    let text = text(path).with_context(|| path.display().to_string())?;
     parse(&text, booleans).with_context(|| path.display().to_string())
 }
 
-/// Each document of a YAML or JSON file, read as kubectl reads it. `-` is standard input.
-pub fn read_documents(path: &Path) -> Result<Vec<Value>> {
-    let text = match path.to_str() {
-        Some("-") => text(Ok(io::stdin()), MAX_DOCUMENTS_MIB)?,
-        _ => text(File::open(path), MAX_DOCUMENTS_MIB)?,
-    };
-    // JSON documents need nothing between them, which YAML does not allow.
-    if let Ok(documents) = serde_json::Deserializer::from_str(&text).into_iter().collect() {
-        return Ok(documents);
-    }
-    let budget = serde_saphyr::budget! { max_nodes: usize::MAX, max_events: usize::MAX, max_documents: usize::MAX, max_total_scalar_bytes: 1 << 30 };
-    serde_saphyr::from_multiple_with_options(&text, serde_saphyr::options! { with_snippet: false, budget: budget })
-        .map_err(|error| anyhow!("it is not valid YAML or JSON: {error}; mend that line or the one before it"))
-}
-
-fn text(file: io::Result<impl Read>, most_mib: u64) -> Result<String> {
+fn text(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
-    file.and_then(|file| file.take((most_mib << 20) + 1).read_to_end(&mut bytes))
+    File::open(path)
+        .and_then(|file| file.take((MAX_SETTINGS_MIB << 20) + 1).read_to_end(&mut bytes))
         .map_err(|error| anyhow!("cannot read it: {error}; check the path and its permissions"))?;
-    if bytes.len() as u64 > most_mib << 20 {
-        bail!("it is larger than {most_mib} MiB, the limit; check that it is the right file");
+    if bytes.len() as u64 > MAX_SETTINGS_MIB << 20 {
+        bail!("it is larger than {MAX_SETTINGS_MIB} MiB, the limit; check that it is the right file");
     }
     let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
     let text = text.context("it is not UTF-8 text; save it as UTF-8")?;

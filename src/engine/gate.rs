@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use super::bids::{Bids, Holder};
 use super::dependencies::{Dependencies, Overview, is_listed};
 use super::problems::Problems;
+use super::restriction::Restriction;
 use crate::keyspace::Key;
 use crate::ledger::{Change, Difference, Ledger, Stage, Verdict};
 use crate::reflector::{Index, Reflector};
@@ -15,6 +16,7 @@ pub struct Gate<'a> {
     pub reflector: &'a Reflector,
     pub index: &'a dyn Index,
     pub problems: &'a Problems,
+    pub restriction: &'a Restriction,
     pub inputs: &'a [Input],
     pub dependencies: &'a Dependencies,
     pub overview: Overview,
@@ -62,8 +64,8 @@ impl Gate<'_> {
 
     fn own_key(&mut self, difference: &Difference, owners: Option<&Ledger>) -> Verdict {
         let key = || String::from_utf8_lossy(difference.key);
-        // A new pod could be written open, for lack of a policy that is known not to be arriving.
-        if self.reflector.is_join() && difference.change == Change::Add && !self.overview.all_following {
+        // A pod could be written open, for lack of a policy that is known not to be arriving.
+        if self.reflector.is_join() && !self.overview.all_following && self.may_allow_more(difference) {
             return Verdict::Hold;
         }
         if !self.overview.all_current || self.problems.keeps_any_keys() {
@@ -117,6 +119,14 @@ impl Gate<'_> {
             Some(Stage::Held) => Verdict::Hold,
             _ if objects.is_pending(key.as_bytes()) => Verdict::Block,
             _ => Verdict::Write,
+        }
+    }
+
+    fn may_allow_more(&self, difference: &Difference) -> bool {
+        match difference.change {
+            Change::Add => true,
+            Change::Update => !self.restriction.covers(difference.key),
+            Change::Delete => false,
         }
     }
 

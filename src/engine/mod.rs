@@ -23,6 +23,7 @@ mod problems;
 mod reflection;
 mod reflections;
 mod report;
+mod restriction;
 mod run;
 mod session;
 #[cfg(test)]

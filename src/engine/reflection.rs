@@ -10,6 +10,7 @@ use super::gate::{Awaited, Gate};
 use super::journal::Journal;
 use super::markers::{Facts, Finding, Markers, Signature};
 use super::problems::{Heard, Problems};
+use super::restriction::Restriction;
 use crate::config::{Encoding, OnError};
 use crate::keyspace::{Key, Value, split_owner_record};
 use crate::leader::Ownership;
@@ -65,6 +66,7 @@ pub struct Reflection {
     touched: BTreeSet<Key>,
     /// The values of a join that etcd found too large. They are tried again in the next term.
     pub(super) set_aside: BTreeMap<Key, Value>,
+    restriction: Restriction,
     /// Its resource has been served, to this process or, by the record in etcd, to an earlier one.
     was_ever_served: bool,
     /// Reused for each event.
@@ -73,8 +75,9 @@ pub struct Reflection {
 
 impl Reflection {
     pub(super) fn new(reflector: Rc<Reflector>, dependencies: Dependencies, encoding: Encoding) -> Self {
+        let objects = Ledger::new(reflector.canonical);
         Self {
-            objects: Ledger::new(reflector.canonical),
+            objects: if reflector.is_join() { objects.keeping_stored_values() } else { objects },
             owners: reflector.owners.as_ref().map(|_| Ledger::ordered()),
             markers: reflector.markers.as_ref().map(|_| Markers::new(encoding)),
             index: (reflector.new_index)(),
@@ -92,6 +95,7 @@ impl Reflection {
             yielded: BTreeSet::new(),
             touched: BTreeSet::new(),
             set_aside: BTreeMap::new(),
+            restriction: Restriction::default(),
             was_ever_served: false,
             changes: Changes::default(),
             reflector,
@@ -151,7 +155,8 @@ impl Reflection {
         journal.not_stored(&self.reflector, &object, &why);
         // An old value does not fit the other keys of a join. In the firewall it could leave a pod open.
         if self.reflector.is_join() && self.objects.stage(key) == Some(Stage::TooLarge) && self.objects.is_stored(key) {
-            self.set_aside.extend(self.objects.wanted(key).map(|value| (key.into(), value.into())));
+            let whole = self.restriction.forget(key).or_else(|| self.objects.wanted(key).map(Value::from));
+            self.set_aside.extend(whole.map(|value| (key.into(), value)));
             self.objects.want(&key.into(), None, Cause::Change);
         }
     }
@@ -196,6 +201,7 @@ impl Reflection {
         }
         for (key, value) in changes.values.drain(..) {
             self.set_aside.remove(&key);
+            self.restriction.forget(&key);
             self.objects.want(&key, value, cause);
             self.touch(Folder::Objects, &key);
         }
@@ -284,8 +290,8 @@ impl Reflection {
         if std::mem::take(&mut self.is_overview_old) {
             let was_following = self.overview.all_following;
             self.overview = self.dependencies.overview(inputs, self.was_ever_served);
-            if self.reflector.is_join() && self.overview.all_following && !was_following {
-                self.may_release_held.get_or_insert(0);
+            if self.reflector.is_join() && self.overview.all_following != was_following {
+                self.following_changed();
             }
             if self.overview.all_current && self.may_release_held.take().is_some() {
                 self.reconsider(Stage::Held);
@@ -300,10 +306,14 @@ impl Reflection {
             let knows_every_value = all_listed && first_failed.is_none() && !self.problems.keeps_any_keys();
             owners.want(&sharer.presence().into(), knows_every_value.then(Value::default), Cause::Change);
         }
+        if self.reflector.is_join() && !self.overview.all_following {
+            self.restriction.restrict(&mut self.objects, self.index.as_ref());
+        }
         let mut gate = Gate {
             reflector: &self.reflector,
             index: self.index.as_ref(),
             problems: &self.problems,
+            restriction: &self.restriction,
             inputs,
             dependencies: &self.dependencies,
             overview: self.overview,
@@ -314,6 +324,17 @@ impl Reflection {
         self.objects.review(|difference| gate.key(difference, self.owners.as_ref()));
         if let Some(owners) = &mut self.owners {
             owners.review(|difference| gate.owner_record(difference, &self.objects));
+        }
+    }
+
+    /// An input of a join has broken, or all are back.
+    fn following_changed(&mut self) {
+        if self.overview.all_following {
+            self.restriction.lift(&mut self.objects);
+            self.may_release_held.get_or_insert(0);
+        } else {
+            // They may have been computed after the input broke, and before that was known.
+            self.reconsider(Stage::Queued);
         }
     }
 
@@ -364,6 +385,7 @@ impl Reflection {
         for (key, value) in std::mem::take(&mut self.set_aside) {
             self.objects.want(&key, Some(value), Cause::Change);
         }
+        self.restriction.lift(&mut self.objects);
         self.objects.forget_store();
         self.owners.iter_mut().for_each(Ledger::forget_store);
         self.markers.iter_mut().for_each(Markers::forget_store);

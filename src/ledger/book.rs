@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 use std::ops::Bound;
 use std::time::Duration;
 
+use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 
 use super::backlog::Backlog;
 use super::disputes::Disputes;
-use super::slot::{Cause, Change, Fingerprint, Slot, Stage, Step};
+use super::slot::{Cause, Change, Fingerprint, Slot, Stage, State, Step};
 use crate::keyspace::{Canonical, Key, Value};
 
 #[derive(Default)]
@@ -19,6 +20,8 @@ pub struct Ledger {
     pub(super) slots: IndexMap<Key, Slot, RandomState>,
     /// The keys of `slots` in order, for a ledger that is searched by prefix.
     ordered: Option<BTreeSet<Key>>,
+    /// For a ledger that answers [`Self::stored_value`]: the last value that each differing key was known to hold.
+    replaced: Option<HashMap<Key, Value>>,
     pub(super) backlog: Backlog,
     pub(super) knowledge: Knowledge,
     pub(super) disputes: Disputes,
@@ -58,6 +61,11 @@ impl Ledger {
         Self { ordered: Some(BTreeSet::new()), ..Self::default() }
     }
 
+    /// Makes it answer [`Self::stored_value`].
+    pub fn keeping_stored_values(self) -> Self {
+        Self { replaced: Some(HashMap::default()), ..self }
+    }
+
     /// Sets the time, from any fixed start, and retries the disputed keys whose wait is over.
     pub fn advance(&mut self, now: Duration) {
         self.now = now;
@@ -72,8 +80,13 @@ impl Ledger {
             return;
         }
         let (key, slot) = self.slot(key, || key.clone());
-        slot.wanted = value.map(|value| (value.clone(), Fingerprint::of(&value)));
+        let old = std::mem::replace(&mut slot.wanted, value.map(|value| (value.clone(), Fingerprint::of(&value))));
         slot.was_wanted = true;
+        if let Some((old, fingerprint)) = old
+            && slot.stored == Some(fingerprint)
+        {
+            self.note_stored_value(&key, &old);
+        }
         // A dispute slows repairs, and not the cluster's own changes.
         self.disputes.end_wait(&key);
         self.step(&key, Step::Changed(cause));
@@ -91,6 +104,18 @@ impl Ledger {
 
     pub fn wanted(&self, key: &[u8]) -> Option<&[u8]> {
         self.slots.get(key)?.wanted()
+    }
+
+    /// What etcd holds for a key that differs. It is known only if this ledger wanted that value before.
+    pub fn stored_value(&self, key: &[u8]) -> Option<&[u8]> {
+        let value = self.replaced.as_ref()?.get(key)?;
+        (self.slots.get(key)?.stored == Some(Fingerprint::of(value))).then_some(value)
+    }
+
+    pub(super) fn note_stored_value(&mut self, key: &Key, value: &Value) {
+        if let Some(replaced) = &mut self.replaced {
+            replaced.insert(key.clone(), value.clone());
+        }
     }
 
     /// In no order.
@@ -195,6 +220,9 @@ impl Ledger {
         let Some(slot) = self.slots.get_mut(key) else { return };
         let state = slot.state.after(step, slot.differs());
         self.backlog.set_state(key, slot, state, self.now);
+        if let (Some(replaced), State::Synced) = (&mut self.replaced, state) {
+            replaced.remove(key);
+        }
         // A read under way may still show a key that was deleted since it began.
         let is_reading = matches!(self.knowledge, Knowledge::FirstRead(_) | Knowledge::ReadAgain(_));
         if slot.is_unused() && slot.stored.is_none() && !is_reading {

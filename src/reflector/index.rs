@@ -68,6 +68,12 @@ pub trait Index {
         Box::new(std::iter::empty())
     }
 
+    /// For a join that has a broken input: a value that allows only what both of these allow. With `None`, the key
+    /// waits until the input is back.
+    fn restrict(&self, _stored: &[u8], _wanted: &[u8]) -> Option<Value> {
+        None
+    }
+
     /// For a join, the keys that are about this object.
     fn keys_of(&self, _name: &ObjectName) -> Vec<Key> {
         Vec::new()

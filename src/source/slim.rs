@@ -9,8 +9,9 @@ include!(concat!(env!("OUT_DIR"), "/slim.serde.rs"));
 
 impl<'de> Deserialize<'de> for Time {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        let time = humantime::parse_rfc3339(&String::deserialize(input)?).map_err(serde::de::Error::custom)?;
-        Ok(Self { seconds: crate::text::unix_millis(time) / 1000 })
+        let time =
+            chrono::DateTime::parse_from_rfc3339(&String::deserialize(input)?).map_err(serde::de::Error::custom)?;
+        Ok(Self { seconds: time.timestamp() })
     }
 }
 

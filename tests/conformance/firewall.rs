@@ -1,13 +1,14 @@
 //! The example agent programs nftables, and real packets pass or not as the policies say.
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use harness::objects::{pod, policy, with};
-use harness::{Process, World, eventually_eq};
+use harness::{Process, World, eventually, eventually_eq, free_port};
 use serde_json::{Value, json};
 
 use crate::host::{Host, PORTS};
@@ -49,6 +50,22 @@ fn app(name: &str) -> Value {
     json!({"matchLabels": {"app": name}})
 }
 
+fn start_agent(etcd: &str, interfaces: &str) -> Process {
+    let program = Path::new(crate::KSR).with_file_name("examples/firewall");
+    Process::spawn(Command::new(program).args([etcd, "n1", interfaces]))
+}
+
+#[tokio::test]
+async fn the_agent_refuses_pods_on_a_bridge() {
+    assert_is_own_namespace();
+    run("ip link add switch0 type bridge; ip link add bridged0 master switch0 type veth peer name inside0");
+    for interfaces in ["bridged", "switch"] {
+        let agent = start_agent(&format!("127.0.0.1:{}", free_port()), interfaces);
+        eventually("it exits", async || agent.has_exited()).await;
+        assert!(agent.log().contains("bridged0 is on the bridge switch0"), "{}", agent.log());
+    }
+}
+
 #[tokio::test]
 async fn packets_pass_as_the_policies_say() {
     assert_is_own_namespace();
@@ -60,8 +77,7 @@ async fn packets_pass_as_the_policies_say() {
         );
     }
     until_packets_pass_as(&hosts, "with no agent", |_| true).await;
-    let program = Path::new(crate::KSR).with_file_name("examples/firewall");
-    let _agent = Process::spawn(Command::new(program).args([&world.etcd.endpoint(), "n1", "pod"]));
+    let _agent = start_agent(&world.etcd.endpoint(), "pod");
     until_packets_pass_as(&hosts, "before any pod is known", |_| false).await;
 
     let _ksr = world.ksr().args(&["--schema", "v1", "--resources", "firewall"]).ready().await;
@@ -101,6 +117,13 @@ async fn packets_pass_as_the_policies_say() {
         }
     };
     until_packets_pass_as(&hosts, "with two policies", with_web_label_on("web")).await;
+    // A pod needs egress to reach its node, and the node needs nothing to reach the pod.
+    let _on_node = TcpListener::bind("10.50.2.1:81").unwrap();
+    let (node, db) = ("10.50.2.1:81".parse().unwrap(), SocketAddr::new(hosts[0].addresses[0], 81));
+    assert!(!hosts[1].reaches("TCP", node).await);
+    eventually("an open pod reaches its node", async || hosts[2].reaches("TCP", node).await).await;
+    TcpStream::connect_timeout(&db, Duration::from_secs(30)).unwrap();
+
     world.kube.label(&pod("default", "web"), "app", "retired").await;
     world.kube.label(&pod("default", "cache"), "app", "web").await;
     until_packets_pass_as(&hosts, "after the label has moved", with_web_label_on("cache")).await;

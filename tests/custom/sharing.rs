@@ -158,3 +158,28 @@ async fn an_entry_that_begins_to_share_keeps_track_of_its_keys() {
         assert_eq!(tenant.store.count("/ksr/v1/a/owners/").await, 0);
     }
 }
+
+#[tokio::test]
+async fn status_and_check_name_an_owner_that_is_not_running() {
+    let tenant = Tenant::start(KSR).await;
+    create(&tenant, "old", json!({"a": "1", "b": "2"})).await;
+    let (mut old, _new) = (start(&tenant, "old").await, start(&tenant, "new").await);
+    wait_for_texts(&tenant.store, json!({"a": "1", "b": "2"})).await;
+    let ask = async |command| member(&tenant, "new", json!({})).args(&[command]).run().await;
+    assert!(!ask("status").await.stdout.contains("cluster old"));
+
+    old.terminate().await;
+    let purge = "purge custom/things --cluster old --yes";
+    for command in ["status", "check"] {
+        let said = ask(command).await.stdout;
+        assert!(
+            said.contains("custom/things of cluster old") && said.contains("2 of the keys") && said.contains(purge),
+            "{said}"
+        );
+    }
+    assert_eq!(ask("check").await.code, 0);
+    let words: Vec<_> = purge.split(' ').collect();
+    assert_eq!(reflect(&tenant, "configmaps", json!({"shared": true})).args(&words).run().await.code, 0);
+    assert!(!ask("status").await.stdout.contains("cluster old"));
+    wait_for_texts(&tenant.store, json!({})).await;
+}

@@ -26,6 +26,16 @@ async fn a_syntax_error_has_its_position() {
 }
 
 #[tokio::test]
+async fn an_unknown_function_or_variable_stops_the_start_and_the_check() {
+    let deleting = |filter| json!({"filter": filter, "on-error": "delete"});
+    assert_entry_refused(deleting("isIP(object.data.one)"), "filter: there is no function `isIP`").await;
+    assert_entry_refused(deleting("has(objet.data)"), "did you mean `object`?").await;
+    let config = "custom: [{name: a, resource: pods, prefix: /a/, filter: isIP(cluster)}]";
+    let ran = Launch::new(KSR).env("KUBECONFIG", "absent").config(config).args(&["check"]).run().await;
+    assert!(ran.code == 2 && ran.stderr.contains("isIP"), "{ran:?}");
+}
+
+#[tokio::test]
 async fn a_prefix_must_be_a_folder_of_its_own() {
     for (prefix, why) in [
         ("", "everything"),

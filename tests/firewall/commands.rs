@@ -1,26 +1,10 @@
 //! `ksr reach`, and the other commands on the firewall's keys.
 
-use harness::objects::{namespaced, pod, policy, with};
-use harness::{Launch, Ran, Relay, V1, World, eventually};
-use serde_json::{Value, json};
+use harness::objects::{pod, policy, with};
+use harness::{Launch, V1, World, eventually};
+use serde_json::json;
 
 use crate::support::*;
-
-async fn run(world: &World, line: &str, code: i32) -> Ran {
-    let ran = firewall(world).args(&line.split(' ').collect::<Vec<_>>()).run().await;
-    println!("$ ksr {line}\n{}{}", ran.stdout, ran.stderr);
-    assert_eq!(ran.code, code, "the exit code of `ksr {line}`");
-    ran
-}
-
-async fn becomes_allowed(world: &World, ends: &str, expected: Value) {
-    let args: Vec<_> = ["reach", "-o", "json"].into_iter().chain(ends.split(' ')).collect();
-    let allowed = async || {
-        let output = firewall(world).args(&args).run().await.stdout;
-        serde_json::from_str::<Value>(&output).unwrap_or_default()["allowed"].clone()
-    };
-    harness::eventually_eq(&format!("`reach {ends}` is right"), allowed, expected).await;
-}
 
 #[tokio::test]
 async fn reach_names_the_ports_and_the_policies() {
@@ -53,10 +37,10 @@ async fn reach_names_the_ports_and_the_policies() {
     becomes_allowed(&world, "shop/web 10.8.0.1", json!({"SCTP": [[100, 200]]})).await;
     becomes_allowed(&world, "shop/web 10.9.0.1", json!({})).await;
 
-    // A newer pod is given the web's address, and then finishes.
-    let heir = world.kube.create(&running("shop/heir", "n2", &["10.2.0.1"], 80)).await;
+    // Another pod shows the web's address, and then finishes.
+    let other = world.kube.create(&running("shop/other", "n2", &["10.2.0.1"], 80)).await;
     becomes_allowed(&world, "10.2.0.1 shop/db", json!({})).await;
-    world.kube.set_status(&heir, json!({"phase": "Succeeded"})).await;
+    world.kube.set_status(&other, json!({"phase": "Succeeded"})).await;
     becomes_allowed(&world, "10.2.0.1 shop/db", json!({"TCP": [[5432, 5432]]})).await;
 }
 
@@ -102,57 +86,6 @@ async fn a_selection_that_would_hide_an_object_is_refused() {
         let ran = Launch::new(KSR).config(config).args(&ONLY_FIREWALL).run().await;
         assert!(ran.code == 2 && ran.stderr.contains(named), "{ran:?}");
     }
-}
-
-#[tokio::test]
-async fn nothing_is_written_until_the_policies_are_listed() {
-    const RBAC: &str = "rbac.authorization.k8s.io/v1";
-    let world = shop().await;
-    let rules =
-        |resources: Value| json!({"rules": [{"apiGroups": ["*"], "resources": resources, "verbs": ["list", "watch"]}]});
-    let named = |kind| json!({"apiVersion": RBAC, "kind": kind, "metadata": {"name": "ksr"}});
-    let subjects = json!([{"kind": "ServiceAccount", "namespace": "shop", "name": "ksr"}]);
-    for object in [
-        namespaced("v1", "ServiceAccount", "shop", "ksr", json!({})),
-        with(named("ClusterRole"), rules(json!(["pods", "namespaces"]))),
-        with(
-            named("ClusterRoleBinding"),
-            json!({"subjects": subjects, "roleRef": {"kind": "ClusterRole", "name": "ksr"}}),
-        ),
-    ] {
-        world.kube.create(&object).await;
-    }
-    let relay = Relay::to(world.api.port).await;
-    let kubeconfig = world.api.kubeconfig_for(json!({"token": world.api.token("shop", "ksr").await}), relay.port);
-    let ksr = world
-        .ksr()
-        .env("KSR_KUBECONFIG", kubeconfig)
-        .args(&["--schema", "v1", "--resources", "firewall,pods", "--encoding", "json"])
-        .spawn();
-    ksr.wait_for_state("v1/pods", "synced").await;
-    ksr.wait_for_state("v1/firewall", "failed").await;
-    assert_eq!(world.store.count(&format!("{V1}firewall/")).await, 0);
-    world.kube.patch(&named("ClusterRole"), rules(json!(["*"]))).await;
-    ksr.wait_for_state("v1/firewall", "synced").await;
-
-    // Nor is a new pod, while policies are known not to arrive. A watch that is open outlasts its permission.
-    world.kube.patch(&named("ClusterRole"), rules(json!(["pods", "namespaces"]))).await;
-    eventually("the policies are forbidden", async || {
-        let why = ksr.reflector("v1/firewall").await["reason"].to_string();
-        if why == "null" {
-            relay.reset();
-        }
-        why.contains("forbidden")
-    })
-    .await;
-    world.kube.create(&with(policy("shop", "vault"), json!({"spec": {"podSelector": app("vault")}}))).await;
-    world.kube.create(&running("shop/vault", "n1", &["10.1.0.2"], 8200)).await;
-    world.store.wait_for(&format!("{V1}pods/shop/vault")).await;
-    world.kube.patch(&named("ClusterRole"), rules(json!(["*"]))).await;
-    let key = format!("{V1}firewall/nodes/n1/shop/vault");
-    world.store.wait_for(&key).await;
-    let history = world.store.history(&key).await;
-    assert!(history.iter().flatten().all(|entry| entry["pod"]["ingressDefault"] == "ACTION_DENY"), "{history:?}");
 }
 
 #[tokio::test]

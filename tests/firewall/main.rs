@@ -1,5 +1,7 @@
 //! The `firewall` reflector, its client and its commands.
 
+mod addresses;
 mod agents;
+mod broken_inputs;
 mod commands;
 mod support;

@@ -1,7 +1,7 @@
 //! A small application with policies.
 
 use harness::objects::{namespace, pod, policy, with};
-use harness::{Launch, World};
+use harness::{Launch, Ran, World};
 use serde_json::{Value, json};
 
 pub const KSR: &str = env!("CARGO_BIN_EXE_ksr");
@@ -44,4 +44,20 @@ pub async fn shop() -> World {
         world.kube.create(&object).await;
     }
     world
+}
+
+pub async fn run(world: &World, line: &str, code: i32) -> Ran {
+    let ran = firewall(world).args(&line.split(' ').collect::<Vec<_>>()).run().await;
+    println!("$ ksr {line}\n{}{}", ran.stdout, ran.stderr);
+    assert_eq!(ran.code, code, "the exit code of `ksr {line}`");
+    ran
+}
+
+pub async fn becomes_allowed(world: &World, ends: &str, expected: Value) {
+    let args: Vec<_> = ["reach", "-o", "json"].into_iter().chain(ends.split(' ')).collect();
+    let allowed = async || {
+        let output = firewall(world).args(&args).run().await.stdout;
+        serde_json::from_str::<Value>(&output).unwrap_or_default()["allowed"].clone()
+    };
+    harness::eventually_eq(&format!("`reach {ends}` is right"), allowed, expected).await;
 }

@@ -7,6 +7,7 @@ mod demo;
 mod diff;
 mod explain;
 mod get;
+mod manifests;
 mod page;
 mod preview;
 mod purge;

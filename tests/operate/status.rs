@@ -50,3 +50,14 @@ async fn names_a_leader_that_is_not_ksr() {
     let table = run(tenant.ksr(), "status", 1).await.stdout;
     assert_row(&table, &format!("Leader: another program, with lease {lease:x}"));
 }
+
+#[tokio::test]
+async fn names_the_clusters_that_etcd_holds_when_this_one_has_no_leader() {
+    let tenant = Tenant::start(KSR).await;
+    let cluster = |name| tenant.ksr().args(&["--schema", "v1", "--resources", "pods", "--cluster", name]);
+    let _both = (leading(cluster("east")).await, leading(cluster("west")).await);
+    for launch in [tenant.ksr(), cluster("default")] {
+        assert_has(&run(launch, "status", 1).await.stdout, "this etcd holds east, west;");
+    }
+    assert_eq!(run(cluster("north"), "status -o json", 1).await.json()["other_clusters"], json!(["east", "west"]));
+}

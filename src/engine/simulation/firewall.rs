@@ -16,7 +16,7 @@ use super::store::{Contents, Election, Store, change};
 use crate::config::{Flags, Schema, Settings};
 use crate::engine::machine::{Event, TICK};
 use crate::etcd;
-use crate::keyspace::{object_id, split_id};
+use crate::keyspace::{self, object_id, split_id};
 use crate::leader::Error;
 use crate::reflector::firewall_model::{Agents, Flow, IDS, Objects, decoded, random_object};
 use crate::reflector::{Changes, Giver, Index, ObjectName, Reflector, every_built_in};
@@ -55,6 +55,10 @@ impl Index for Adapter {
 
     fn lose_track(&mut self, giver: &Giver, changes: &mut Changes) {
         self.0.lose_track(giver, changes);
+    }
+
+    fn restrict(&self, stored: &[u8], wanted: &[u8]) -> Option<keyspace::Value> {
+        self.0.restrict(stored, wanted)
     }
 }
 

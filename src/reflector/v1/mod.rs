@@ -1,5 +1,6 @@
 //! ksr's own schema. The comments in `proto/ksr/v1/` say what each field means.
 
+mod address_owners;
 mod addresses;
 mod define;
 pub mod firewall;

@@ -2,23 +2,26 @@
 
 use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::rc::Rc;
 
 use foldhash::HashMap;
 use slab::Slab;
 
-use super::addresses::Addresses;
 use super::pod::Pod;
 use super::policy::Compiled;
+use super::restrict::restrict;
 use super::selection::{Candidate, Labels, NAME_LABEL, Selection, SetId};
 use super::tokens::{self, Token, TokenIndex};
 use crate::config::Encoding;
 use crate::keyspace::firewall::{NODES, PEERS, POLICIES};
 use crate::keyspace::{Key, Value, split_id};
+use crate::messages::decode;
 use crate::messages::v1::firewall_entry::{self as message, Action, Entry};
 use crate::messages::v1::{FirewallEntry, Metadata};
 use crate::reflector::fields::{downcast, part};
 use crate::reflector::index::{Changes, Giver, Index, NoKey, ObjectName};
+use crate::reflector::v1::address_owners::AddressOwners;
 use crate::reflector::v1::kinds::convert_policy;
 use crate::source::slim;
 
@@ -36,7 +39,7 @@ pub struct Firewall {
     pods: Slab<Pod>,
     pod_numbers: HashMap<Rc<str>, usize>,
     pods_by_token: TokenIndex,
-    addresses: Addresses,
+    owners: AddressOwners,
     groups: Slab<Group>,
     group_numbers: HashMap<SetId, usize>,
     groups_by_token: TokenIndex,
@@ -129,6 +132,11 @@ impl Index for Firewall {
         }
     }
 
+    fn restrict(&self, stored: &[u8], wanted: &[u8]) -> Option<Value> {
+        let entry = |value| decode::<FirewallEntry>(value).ok()?.entry;
+        Some(self.encode(restrict(entry(stored)?, entry(wanted)?)?))
+    }
+
     fn keys_of(&self, name: &ObjectName) -> Vec<Key> {
         match name.resource {
             PODS => self.pod_numbers.get(&name.id).map(|number| self.keys(*number)).unwrap_or_default(),
@@ -156,7 +164,7 @@ impl Firewall {
         let addresses: Vec<_> = both.flat_map(|pod| pod.addresses.iter().copied()).collect();
         // An address may pass between this pod and another.
         let concerned = |index: &Self| {
-            let owners = addresses.iter().filter_map(|address| index.addresses.owner(*address));
+            let owners = addresses.iter().filter_map(|address| index.owners.owner(*address));
             owners.chain([id]).filter_map(|id| index.pod_numbers.get(id).copied()).collect::<BTreeSet<_>>()
         };
         let mut touched = concerned(self);
@@ -165,10 +173,11 @@ impl Firewall {
         if let Some(number) = self.pod_numbers.remove(id) {
             touched.remove(&number);
             self.pods_by_token.remove(&self.tokens(number), number);
-            self.addresses.remove(&self.pods.remove(number));
+            let pod = self.pods.remove(number);
+            self.owners.remove(&pod.id, &pod.addresses, pod.evidence);
         }
         if let Some(pod) = new {
-            self.addresses.insert(&pod);
+            self.owners.insert(&pod.id, &pod.addresses, pod.evidence);
             let number = self.pods.insert(pod);
             self.pods_by_token.insert(&self.tokens(number), number);
             self.pod_numbers.insert(id.clone(), number);
@@ -276,7 +285,7 @@ impl Firewall {
 
     fn keys(&self, pod: usize) -> Vec<Key> {
         let mut keys = Vec::from_iter(self.entry_key(pod));
-        if !self.addresses.owned_by(&self.pods[pod]).is_empty() {
+        if !self.owned_addresses(&self.pods[pod]).is_empty() {
             let sets = self.groups_of(pod).into_iter().filter(|group| group.uses.peers > 0);
             keys.extend(sets.map(|group| self.member_key(group, pod)));
         }
@@ -307,7 +316,10 @@ impl Firewall {
             name: pod.id.to_string(),
             uid: pod.uid.clone(),
             node: pod.node.clone(),
-            ips: self.addresses.owned_by(pod),
+            ips: self.owned_addresses(pod),
+            unconfirmed_ips: Vec::from_iter(
+                pod.addresses.iter().filter(|address| !self.owns(pod, **address)).map(ToString::to_string),
+            ),
             ports: pod.ports.to_vec(),
             policy_sets: policy_sets.iter().map(ToString::to_string).collect(),
             ingress_default: default(|uses| uses.ingress),
@@ -325,8 +337,16 @@ impl Firewall {
     /// `None` for a pod without an address.
     fn member(&self, number: usize) -> Option<Value> {
         let pod = &self.pods[number];
-        let ips = Some(self.addresses.owned_by(pod)).filter(|ips| !ips.is_empty())?;
+        let ips = Some(self.owned_addresses(pod)).filter(|ips| !ips.is_empty())?;
         Some(self.encode(Entry::Member(message::Member { ips, ports: pod.ports.to_vec() })))
+    }
+
+    fn owned_addresses(&self, pod: &Pod) -> Vec<String> {
+        pod.addresses.iter().filter(|address| self.owns(pod, **address)).map(ToString::to_string).collect()
+    }
+
+    fn owns(&self, pod: &Pod, address: IpAddr) -> bool {
+        self.owners.owner(address) == Some(&pod.id)
     }
 
     fn member_key(&self, group: &Group, pod: usize) -> Key {

@@ -4,12 +4,12 @@
 //! whatever is in a set has met that selection. And a pod's own entry says whether it is isolated, so a
 //! policy or a peer that is missing can only take away what is allowed.
 
-mod addresses;
 mod index;
 #[cfg(test)]
 pub mod model;
 mod pod;
 mod policy;
+mod restrict;
 mod selection;
 #[cfg(test)]
 mod tests;

@@ -74,7 +74,7 @@ fn port(random: &mut Rng) -> Value {
 }
 
 pub fn random_object(resource: usize, version: u64, random: &mut Rng) -> Value {
-    let metadata = json!({"labels": labels(random), "resourceVersion": version.to_string()});
+    let mut metadata = json!({"labels": labels(random), "resourceVersion": version.to_string()});
     match resource {
         0 => {
             let port = |random: &mut Rng| {
@@ -90,7 +90,16 @@ pub fn random_object(resource: usize, version: u64, random: &mut Rng) -> Value {
             let phase = if random.u8(..8) == 0 { "Succeeded" } else { "Running" };
             // Only a node gives a pod addresses.
             let count = if spec["nodeName"] == "" { 0 } else { [0, 1, 1, 1, 2, 2][random.usize(..6)] };
-            json!({"metadata": metadata, "spec": spec, "status": {"phase": phase, "podIPs": ips[..count]}})
+            let sandbox = json!({
+                "type": "PodReadyToStartContainers", "status": pick(random, json!(["True", "True", "True", "Unknown", "False"])),
+                "lastTransitionTime": pick(random, json!(["2026-01-01T00:00:01Z", "2026-01-01T00:00:02Z"])),
+            });
+            let conditions = [sandbox, json!({"type": "Ready", "status": pick(random, json!(["True", "False"]))})];
+            if random.u8(..4) == 0 {
+                metadata["deletionTimestamp"] = "2026-01-01T00:00:03Z".into();
+            }
+            let status = json!({"phase": phase, "podIPs": ips[..count], "conditions": conditions});
+            json!({"metadata": metadata, "spec": spec, "status": status})
         }
         1 => json!({"metadata": metadata}),
         _ => {
@@ -222,8 +231,22 @@ impl Objects {
 
     fn pod_at(&self, address: IpAddr) -> Option<(&String, &Value)> {
         let shows = |pod: &Value| is_running(pod) && items(&pod["status"]["podIPs"]).contains(&json!({"ip": address}));
-        let newest = self.0[0].iter().filter(|(_, (_, pod))| shows(pod)).max_by_key(|(_, (created, _))| *created);
-        newest.map(|(id, (_, pod))| (id, pod))
+        let condition =
+            |pod: &Value, number: usize, status: &str| pod["status"]["conditions"][number]["status"] == status;
+        let is_staying = |pod: &Value| pod["metadata"]["deletionTimestamp"].is_null();
+        let evidence = |pod: &Value| {
+            let since =
+                condition(pod, 0, "True").then(|| pod["status"]["conditions"][0]["lastTransitionTime"].to_string());
+            (since, is_staying(pod), condition(pod, 1, "True"))
+        };
+        let all = self.0[0].iter().map(|(id, (_, pod))| (id, pod));
+        let mut pods: Vec<_> = all.filter(|(_, pod)| shows(pod) && !condition(pod, 0, "False")).collect();
+        pods.sort_by_key(|(_, pod)| evidence(pod));
+        let (id, pod) = pods.pop()?;
+        let is_undecided = pods.last().is_some_and(|(_, other)| {
+            evidence(other) == evidence(pod) || (!is_staying(pod) && is_staying(other) && condition(other, 1, "True"))
+        });
+        (!is_undecided).then_some((id, pod))
     }
 
     fn peer_matches(&self, peer: &Value, home: &str, address: IpAddr, other: Option<(&String, &Value)>) -> bool {

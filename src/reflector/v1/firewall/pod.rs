@@ -8,6 +8,7 @@ use crate::messages::v1::Metadata;
 use crate::messages::v1::firewall_entry::NamedPort;
 use crate::reflector::fields::part;
 use crate::reflector::index::Giver;
+use crate::reflector::v1::address_owners::Evidence;
 use crate::reflector::v1::kinds::convert_pod;
 use crate::source::slim;
 
@@ -16,19 +17,10 @@ pub struct Pod {
     pub uid: String,
     pub node: String,
     pub labels: Labels,
-    /// Another pod may have a better claim to them.
+    /// Those that its status shows. Another pod may have them.
     pub addresses: Box<[IpAddr]>,
     pub ports: Box<[NamedPort]>,
-    pub newness: Newness,
-}
-
-/// Of the pods that show one address, the greatest has it.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Newness {
-    created: i64,
-    // Times are whole seconds, so these two decide within one.
-    is_staying: bool,
-    version: u64,
+    pub evidence: Evidence,
 }
 
 impl Pod {
@@ -44,11 +36,7 @@ impl Pod {
             labels: Labels::new(metadata.labels.iter().map(|(key, value)| (&**key, &**value))),
             addresses: pod.ip_addrs().collect(),
             ports: ports.collect(),
-            newness: Newness {
-                created: giver.created,
-                is_staying: metadata.deletion_timestamp.is_none(),
-                version: metadata.resource_version.parse().unwrap_or(0),
-            },
+            evidence: Evidence::of(source),
         })
     }
 }

@@ -121,18 +121,52 @@ fn writes_follow_the_change_and_not_the_cluster() {
 }
 
 #[test]
-fn within_one_second_an_address_goes_to_the_pod_that_stays_and_then_to_the_later_write() {
+fn an_address_that_is_in_doubt_leaves_every_entry_and_set_until_that_ends() {
     let mut reflection = Reflection::new(Encoding::Json);
-    let mut owner = |id: &str, pod: Value| {
-        reflection.put(0, id, pod);
-        let owners = reflection.keys.iter().filter(|(_, value)| String::from_utf8_lossy(value).contains("10.0.0.1"));
-        owners.map(|(key, _)| String::from_utf8_lossy(key).into_owned()).collect::<String>()
+    reflection.put(2, "a/x", from_web(json!({})));
+    let with_address = |reflection: &Reflection| {
+        let has_it = |value: &[u8]| String::from_utf8_lossy(value).contains(r#""ips":["10.0.0.1"]"#);
+        reflection.keys.values().filter(|value| has_it(value)).count()
     };
-    assert_eq!(owner("a/old", pod(json!({}), "10.0.0.1", 9)), "nodes/n1/a/old");
-    assert_eq!(owner("a/new", pod(json!({}), "10.0.0.1", 10)), "nodes/n1/a/new");
-    let mut leaving = pod(json!({}), "10.0.0.1", 11);
-    leaving["metadata"]["deletionTimestamp"] = "2026-01-01T00:00:00Z".into();
-    assert_eq!(owner("a/old", leaving), "nodes/n1/a/new");
+    reflection.put(0, "a/one", pod(json!({"app": "web"}), "10.0.0.1", 1));
+    assert_eq!(with_address(&reflection), 2);
+    reflection.put(0, "a/other", pod(json!({"app": "web"}), "10.0.0.1", 2));
+    assert_eq!(with_address(&reflection), 0);
+    reflection.set(0, "a/one", None);
+    assert_eq!(with_address(&reflection), 2);
+}
+
+/// The agents get what the engine would write: deletes, and restricted values of the keys that they have.
+fn history_with_a_broken_input(seed: u64) -> usize {
+    let mut random = Rng::with_seed(seed);
+    let (mut reflection, mut agents) = (Reflection::new(Encoding::Protobuf), Agents::new(&home()));
+    let mut change = |reflection: &mut Reflection| {
+        let resource = [0, 0, 0, 1, 2, 2][random.usize(..6)];
+        reflection.put(resource, random.choice(IDS[resource]).unwrap(), random_object(resource, 1, &mut random))
+    };
+    let full_key = |key: &[u8]| [home().objects("firewall").as_bytes(), key].concat();
+    (0..25).for_each(|_| drop(change(&mut reflection)));
+    let mut stored = reflection.keys.clone();
+    stored.iter().for_each(|(key, value)| agents.hear(&full_key(key), Some(value)));
+    let (mut before, mut restricted) = (agents.admitted(), 0);
+    for _ in 0..6 {
+        for (key, wanted) in change(&mut reflection) {
+            let Some(old) = stored.remove(&key) else { continue };
+            let value = wanted.map(|wanted| reflection.index.restrict(&old, &wanted).unwrap());
+            restricted += usize::from(value.as_ref().is_some_and(|value| *value != old));
+            agents.hear(&full_key(&key), value.as_deref());
+            stored.extend(value.map(|value| (key, value)));
+            let after = agents.admitted();
+            assert_eq!(after.difference(&before).next(), None, "seed {seed}: a write allows more");
+            before = after;
+        }
+    }
+    restricted
+}
+
+#[test]
+fn no_restricted_write_allows_more() {
+    assert!((0..60).map(history_with_a_broken_input).sum::<usize>() > 100);
 }
 
 #[test]

@@ -1,12 +1,16 @@
 //! Plays the API server's part for the objects in a file.
 
+mod defaults;
+mod documents;
+mod validation;
+
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
+use validation::Objections;
 
 use super::naming::is_plural_of;
-use crate::config::read_documents;
 use crate::keyspace::object_id;
 use crate::selector::{self, LabelSelector};
 use crate::source::{Item, Json, Selection, Target, Version};
@@ -16,46 +20,97 @@ pub struct Manifest {
     object: Value,
     api_version: String,
     pub kind: String,
-    pub name: String,
+    /// The file, the document, and the item of a list.
+    origin: String,
 }
 
-/// The objects of every document, and of every list among them.
+/// What becomes of an object that the server would refuse.
+#[derive(Clone, Copy, PartialEq)]
+pub enum OnObjection {
+    Fail,
+    Warn,
+}
+
+/// The objects of every document of a file or a folder, and of every list among them.
 pub fn read(path: &Path) -> Result<Vec<Manifest>> {
     let mut manifests = Vec::new();
-    for (index, document) in read_documents(path)?.into_iter().enumerate() {
-        add(document, &Value::Null, &mut manifests).with_context(|| format!("document {}", index + 1))?;
+    for file in documents::files_at(path).with_context(|| path.display().to_string())? {
+        let documents = documents::read_documents(&file).with_context(|| file.display().to_string())?;
+        for (index, document) in documents.into_iter().enumerate() {
+            add(document, &Value::Null, format!("{}: document {}", file.display(), index + 1), &mut manifests)?;
+        }
     }
     Ok(manifests)
 }
 
 /// The items of a list such as a PodList need not repeat its version and kind.
-fn add(mut object: Value, list: &Value, manifests: &mut Vec<Manifest>) -> Result<()> {
+fn add(mut object: Value, list: &Value, origin: String, manifests: &mut Vec<Manifest>) -> Result<()> {
     if object.is_null() {
         return Ok(());
     }
-    let text = |value: &Value| value.as_str().filter(|text| !text.is_empty()).map(str::to_owned);
     let kind = text(&object["kind"]).or_else(|| text(&list["kind"].as_str()?.strip_suffix("List")?.into()));
     let (Some(kind), Some(api_version)) = (kind, text(&object["apiVersion"]).or_else(|| text(&list["apiVersion"])))
     else {
-        bail!("it is not a Kubernetes object; give it `apiVersion` and `kind`");
+        bail!("{origin}: it is not a Kubernetes object; give it `apiVersion` and `kind`");
     };
     if let Some(items) = object.get_mut("items").filter(|_| kind.ends_with("List")).map(Value::take) {
         let items = if let Value::Array(items) = items { items } else { Vec::new() };
         for (index, item) in items.into_iter().enumerate() {
-            add(item, &object, manifests).with_context(|| format!("items[{index}]"))?;
+            add(item, &object, format!("{origin}: items[{index}]"), manifests)?;
         }
         return Ok(());
     }
-    let name = text(&object["metadata"]["name"])
-        .with_context(|| format!("the {kind} has no name; give it `metadata.name`"))?;
-    manifests.push(Manifest { object, api_version, kind, name });
+    manifests.push(Manifest { object, api_version, kind, origin });
     Ok(())
 }
 
+fn text(value: &Value) -> Option<String> {
+    value.as_str().filter(|text| !text.is_empty()).map(str::to_owned)
+}
+
 impl Manifest {
+    /// `number` stands in for the random end of a generated name.
+    pub fn ensure_name(&mut self, number: usize) -> Result<()> {
+        let metadata = &self.object["metadata"];
+        if text(&metadata["name"]).is_none() {
+            let Some(start) = text(&metadata["generateName"]) else {
+                bail!("{}: the {} has no name; give it `metadata.name`, as text", self.origin, self.kind);
+            };
+            self.object["metadata"]["name"] = format!("{start}{number:05}").into();
+        }
+        Ok(())
+    }
+
+    /// Validates it and fills in its defaults, as a create does. Gives warnings.
+    pub fn admit(&mut self, on_objection: OnObjection) -> Result<Vec<String>> {
+        let metadata = &self.object["metadata"];
+        // A server that has taken it may be newer than ksr, and know more fields.
+        let is_from_server = text(&metadata["uid"]).is_some() && text(&metadata["resourceVersion"]).is_some();
+        let place = format!("{}: {} {}", self.origin, self.kind, self.name());
+        let object = without_nulls(self.object.clone());
+        let validated =
+            validation::validate(self.group(), &self.kind, &object).map_err(|why| anyhow!("{place}: {why}"))?;
+        let Some(Objections(objections)) = validated else { return Ok(Vec::new()) };
+        if let (Some(first), OnObjection::Fail, false) = (objections.first(), on_objection, is_from_server) {
+            bail!("{place}: {first}. If your API server takes it, pass --validate=false");
+        }
+        if !is_from_server {
+            self.object = object;
+        }
+        defaults::fill_in(&self.kind, &mut self.object);
+        Ok(objections.iter().map(|objection| format!("warning: {place}: {objection}")).collect())
+    }
+
     pub fn is_of(&self, target: &Target) -> bool {
-        let group = self.api_version.split_once('/').map_or("", |(group, _)| group);
-        group == target.group() && is_plural_of(target.plural(), &self.kind.to_lowercase())
+        self.group() == target.group() && is_plural_of(target.plural(), &self.kind.to_lowercase())
+    }
+
+    fn group(&self) -> &str {
+        self.api_version.split_once('/').map_or("", |(group, _)| group)
+    }
+
+    fn name(&self) -> &str {
+        self.object["metadata"]["name"].as_str().unwrap_or_default()
     }
 
     pub fn namespace(&self) -> &str {
@@ -66,12 +121,19 @@ impl Manifest {
         self.object["metadata"]["namespace"] = namespace.into();
     }
 
+    /// For a kind that has no namespaces.
+    pub fn clear_namespace(&mut self) {
+        if let Some(metadata) = self.object["metadata"].as_object_mut() {
+            metadata.remove("namespace");
+        }
+    }
+
     pub fn id(&self) -> String {
-        object_id(self.namespace(), &self.name)
+        object_id(self.namespace(), self.name())
     }
 
     pub fn is_in(&self, Selection { target, scope, is_first }: &Selection) -> Result<bool> {
-        let is_in_namespace = match if target.is_namespaces() { &self.name } else { self.namespace() } {
+        let is_in_namespace = match if target.is_namespaces() { self.name() } else { self.namespace() } {
             "" => *is_first,
             name => {
                 scope.namespace.as_ref().is_none_or(|included| included == name)
@@ -100,7 +162,7 @@ impl Manifest {
             self.object["metadata"]["creationTimestamp"].as_str().and_then(|time| humantime::parse_rfc3339(time).ok());
         Item {
             namespace: self.namespace().to_owned(),
-            name: self.name.clone(),
+            name: self.name().to_owned(),
             // One that has not been created yet is the youngest.
             created: created.map_or(i64::MAX, |time| crate::text::unix_millis(time) / 1000),
             version: Version::Number(0),

@@ -1,0 +1,123 @@
+//! Reads files and folders of YAML or JSON as kubectl does.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use encoding_rs_io::DecodeReaderBytes;
+use serde_json::Value;
+use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle};
+use serde_saphyr::{DuplicateKeyPolicy, UserMessageFormatter};
+
+const MAX_FILE_MIB: u64 = 256;
+const EXTENSIONS: [&str; 3] = ["json", "yaml", "yml"];
+
+/// The file itself, or a folder's own files in the order of their names.
+pub fn files_at(path: &Path) -> Result<Vec<PathBuf>> {
+    if path == Path::new("-") || !path.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let mut files = Vec::new();
+    for entry in path.read_dir().map_err(unreadable)? {
+        let file = entry.map_err(unreadable)?.path();
+        if !file.is_dir()
+            && file.extension().is_some_and(|extension| EXTENSIONS.iter().any(|known| extension == *known))
+        {
+            files.push(file);
+        }
+    }
+    ensure!(!files.is_empty(), "the folder has no .json, .yaml or .yml file; name the file, or the folder that has it");
+    files.sort();
+    Ok(files)
+}
+
+/// `-` is standard input.
+pub fn read_documents(path: &Path) -> Result<Vec<Value>> {
+    let text =
+        if path == Path::new("-") { decode(io::stdin()) } else { decode(File::open(path).map_err(unreadable)?) }?;
+    // JSON documents need nothing between them, which YAML does not allow.
+    let mut documents = match serde_json::Deserializer::from_str(&text).into_iter().collect() {
+        Ok(documents) => documents,
+        Err(_) => parse_yaml(&text)?,
+    };
+    documents.iter_mut().for_each(make_whole_numbers_integers);
+    Ok(documents)
+}
+
+/// UTF-8, or UTF-16 with a byte-order mark.
+fn decode(file: impl Read) -> Result<String> {
+    let mut bytes = Vec::new();
+    DecodeReaderBytes::new(file).take((MAX_FILE_MIB << 20) + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+    ensure!(
+        bytes.len() as u64 <= MAX_FILE_MIB << 20,
+        "it is larger than {MAX_FILE_MIB} MiB, the limit; check that it is the right file"
+    );
+    // kubectl too reads a byte that is not UTF-8, as in a comment saved by an old editor, as U+FFFD.
+    let text = Some(String::from_utf8_lossy(&bytes)).filter(|text| !text.contains('\0'));
+    Ok(text.context("it is not text; save it as UTF-8")?.trim_start_matches('\u{feff}').to_owned())
+}
+
+fn parse_yaml(text: &str) -> Result<Vec<Value>> {
+    // The file's size bounds most things. The limit on what aliases repeat stays, and bounds the rest.
+    let budget = serde_saphyr::budget! {
+        max_nodes: usize::MAX,
+        max_events: usize::MAX,
+        max_documents: usize::MAX,
+        max_aliases: usize::MAX,
+        max_anchors: usize::MAX,
+        max_merge_keys: usize::MAX,
+        max_depth: 127,
+        max_total_scalar_bytes: 1 << 30,
+        enforce_alias_anchor_ratio: false,
+    };
+    let options = serde_saphyr::options! {
+        with_snippet: false,
+        budget: budget,
+        duplicate_keys: DuplicateKeyPolicy::LastWins,
+        legacy_octal_numbers: true,
+    };
+    serde_saphyr::from_multiple_with_options(&quote_overflowing_numbers(text), options).map_err(|error| {
+        let why = error.render_with_formatter(&UserMessageFormatter);
+        anyhow!("it is not valid YAML or JSON: {why}; mend that line or the one before it")
+    })
+}
+
+/// To kubectl a number that is too large for a float, such as the commit `1234e567`, is text.
+fn quote_overflowing_numbers(text: &str) -> String {
+    let overflows = |scalar: &str| {
+        scalar.contains(|char: char| char.is_ascii_digit())
+            && scalar.parse().is_ok_and(|number: f64| number.is_infinite())
+    };
+    let (mut quoted, mut copied) = (String::new(), 0);
+    for (event, span) in Parser::new_from_str(text).map_while(Result::ok) {
+        if let (Event::Scalar { value: scalar, style: ScalarStyle::Plain { .. }, .. }, Some(range)) =
+            (event, span.byte_range())
+            && overflows(&scalar)
+        {
+            quoted += &format!("{}'{scalar}'", &text[copied..range.start]);
+            copied = range.end;
+        }
+    }
+    quoted + &text[copied..]
+}
+
+/// kubectl sends `80.0` as `80`.
+fn make_whole_numbers_integers(value: &mut Value) {
+    match value {
+        Value::Object(fields) => fields.values_mut().for_each(make_whole_numbers_integers),
+        Value::Array(items) => items.iter_mut().for_each(make_whole_numbers_integers),
+        Value::Number(number) if number.is_f64() => {
+            if let Some(whole) =
+                number.as_f64().filter(|number| number.fract() == 0.0 && number.abs() < i64::MAX as f64)
+            {
+                *value = (whole as i64).into();
+            }
+        }
+        _ => {}
+    }
+}
+
+fn unreadable(error: io::Error) -> anyhow::Error {
+    anyhow!("cannot read it: {error}; check the path and its permissions")
+}

@@ -1,0 +1,146 @@
+//! Which pod has an address that several show.
+//!
+//! A pod gets its address when its sandbox is made, and its status goes on showing it after the sandbox is gone.
+//! After a node restarts, pods get new sandboxes in any order, so a pod's age is no evidence.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::rc::Rc;
+
+use super::values::is_ready;
+use crate::reflector::fields::part;
+use crate::source::slim;
+
+const SANDBOX_CONDITION: &str = "PodReadyToStartContainers";
+
+/// What a pod's status says of whether it has the addresses that it shows. The stronger is the greater, and the
+/// fields count in this order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Evidence {
+    sandbox: Sandbox,
+    is_staying: bool,
+    is_ready: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Sandbox {
+    Down,
+    /// Kubelets before 1.29 do not say.
+    Unknown,
+    /// In Unix seconds.
+    UpSince(i64),
+}
+
+impl Evidence {
+    pub fn of(pod: &slim::Pod) -> Self {
+        let conditions = &part(&pod.status).conditions;
+        let sandbox = match conditions.iter().find(|condition| condition.r#type == SANDBOX_CONDITION) {
+            Some(condition) if condition.status == "False" => Sandbox::Down,
+            Some(condition) if condition.status == "True" => {
+                Sandbox::UpSince(part(&condition.last_transition_time).seconds)
+            }
+            _ => Sandbox::Unknown,
+        };
+        Self { sandbox, is_staying: part(&pod.metadata).deletion_timestamp.is_none(), is_ready: is_ready(conditions) }
+    }
+
+    /// Whether this pod has the address, where `runner_up` is the strongest of the others that show it.
+    fn decides(self, runner_up: Option<Self>) -> bool {
+        match runner_up {
+            // Even alone, because the pod that has the address now may not show it yet.
+            _ if self.sandbox == Sandbox::Down => false,
+            None => true,
+            Some(other) if other.sandbox == Sandbox::Down => true,
+            // A later sandbox speaks for one pod, and all else for the other.
+            Some(other) if !self.is_staying && other.is_staying && other.is_ready => false,
+            Some(other) => self > other,
+        }
+    }
+}
+
+/// `None` sorts first, and is only for searching.
+type Claim = (IpAddr, Option<(Reverse<Evidence>, Rc<str>)>);
+
+#[derive(Default)]
+pub struct AddressOwners(BTreeSet<Claim>);
+
+impl AddressOwners {
+    pub fn insert(&mut self, pod: &Rc<str>, addresses: &[IpAddr], evidence: Evidence) {
+        self.0.extend(addresses.iter().map(|address| claim(*address, pod, evidence)));
+    }
+
+    /// Takes what [`Self::insert`] was given.
+    pub fn remove(&mut self, pod: &Rc<str>, addresses: &[IpAddr], evidence: Evidence) {
+        for address in addresses {
+            self.0.remove(&claim(*address, pod, evidence));
+        }
+    }
+
+    /// The pod's id. `None` if no pod shows the address, or the evidence does not decide.
+    pub fn owner(&self, address: IpAddr) -> Option<&Rc<str>> {
+        let claims = self.0.range((address, None)..).take_while(|(claimed, _)| *claimed == address);
+        let mut strongest_first = claims.filter_map(|(_, claim)| claim.as_ref());
+        let (Reverse(evidence), pod) = strongest_first.next()?;
+        let runner_up = strongest_first.next().map(|(Reverse(evidence), _)| *evidence);
+        evidence.decides(runner_up).then_some(pod)
+    }
+}
+
+fn claim(address: IpAddr, pod: &Rc<str>, evidence: Evidence) -> Claim {
+    (address, Some((Reverse(evidence), pod.clone())))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// The words are `down`, `up@<second>`, `terminating` and `ready`.
+    fn evidence(words: &str) -> Evidence {
+        let mut pod = json!({"status": {"conditions": []}});
+        let mut conditions = Vec::new();
+        for word in words.split_whitespace() {
+            match word.split_once('@') {
+                Some((_, second)) => {
+                    let time = format!("2026-01-01T00:00:0{second}Z");
+                    conditions.push(json!({"type": SANDBOX_CONDITION, "status": "True", "lastTransitionTime": time}));
+                }
+                None if word == "down" => conditions.push(json!({"type": SANDBOX_CONDITION, "status": "False"})),
+                None if word == "ready" => conditions.push(json!({"type": "Ready", "status": "True"})),
+                None => pod["metadata"] = json!({"deletionTimestamp": "2026-01-01T00:00:00Z"}),
+            }
+        }
+        pod["status"]["conditions"] = conditions.into();
+        Evidence::of(&serde_json::from_value(pod).unwrap())
+    }
+
+    #[test]
+    fn an_address_goes_by_the_evidence_or_to_nobody() {
+        let address = [IpAddr::from([10, 1, 0, 3])];
+        for (pods, expected) in [
+            (&[""][..], Some("")),
+            (&["down ready"], None),
+            (&["down", "up@1 ready"], Some("up@1 ready")),
+            (&["down ready", "up@1 terminating"], Some("up@1 terminating")),
+            (&["down ready", "down"], None),
+            (&["up@1 ready", "up@2"], Some("up@2")),
+            (&["up@1 ready terminating", "up@2"], Some("up@2")),
+            (&["up@1", "up@2 terminating"], Some("up@2 terminating")),
+            (&["up@1 ready", "up@2 terminating"], None),
+            (&["up@1 ready terminating", "up@1"], Some("up@1")),
+            (&["up@1 ready", "up@1 ready", "down"], None),
+            (&["terminating ready", ""], Some("")),
+            (&["ready", "", ""], Some("ready")),
+            (&["", ""], None),
+        ] {
+            let mut owners = AddressOwners::default();
+            for (number, words) in pods.iter().enumerate() {
+                owners.insert(&number.to_string().into(), &address, evidence(words));
+            }
+            let owner = owners.owner(address[0]).map(|number| pods[number.parse::<usize>().unwrap()]);
+            assert_eq!(owner, expected, "{pods:?}");
+        }
+    }
+}
