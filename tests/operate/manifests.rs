@@ -7,7 +7,9 @@ use crate::support::*;
 
 const CONFIG: &str = "
 schemas: [contiv, v1]
-custom: [{name: specs, resource: services, prefix: /specs/, entries: '{object.metadata.name: object.spec}'}]";
+custom:
+  - {name: specs, resource: services, prefix: /specs/, entries: '{object.metadata.name: object.spec}'}
+  - {name: keys, resource: secrets, prefix: /keys/, allow-secrets: true, entries: '{object.type: object.data}'}";
 
 const SERVICE: &str =
     "apiVersion: v1\nkind: Service\nmetadata: {name: web}\nspec: {clusterIP: 10.96.0.9, ports: [{port: 80}]}\n";
@@ -42,8 +44,9 @@ spec:
     spec:
       securityContext: {{}}
       securityContext: {{runAsUser: 1}}
-      containers: [{{name: app, image: app}}]
+      containers: [{{name: app, image: app, args: [cat, -, null]}}]
 ---
+\u{feff}# Another file.
 apiVersion: batch/v1
 kind: Job
 metadata: {{generateName: once-}}
@@ -59,7 +62,12 @@ metadata:
     é: dropped
   labels:
     commit: 1234e567
-    <<: {{merged: value}}
+    merged: own
+    <<: [{{merged: first}}, {{merged: second}}]
+    y: oFF
+    0x1f: 0x1ffffffffffffffff
+    1.0: !tagged 12
+    empty:
 {aliases}---
 apiVersion: v1
 kind: Service
@@ -83,9 +91,11 @@ spec: {{hostNetwork: true, serviceAccount: agent, containers: [{{name: app, imag
 ---
 {{apiVersion: discovery.k8s.io/v1, kind: EndpointSlice, metadata: {{name: new}}, addressType: IPv4, endpoints: [{{addresses: [10.1.0.1]}}], ports: [{{port: 1}}]}}
 ---
-{{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {{name: in}}, spec: {{podSelector: , ingress: [{{ports: [{{port: 1}}]}}]}}}}
+{{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {{name: in}}, spec: {{podSelector: , ingress: [null, {{ports: [{{port: 1}}, null]}}]}}}}
 ---
-{{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {{name: out}}, spec: {{podSelector: {{}}, egress: [{{}}]}}}}
+{{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {{name: out}}, spec: {{podSelector: {{matchLabels: {{app: }}}}, egress: [{{}}]}}}}
+---
+{{apiVersion: v1, kind: Secret, metadata: {{name: keys}}, data: {{a: \"YWJj\\nYQ==\", c: }}, stringData: {{b: b}}}}
 "
     );
     let world = World::start(KSR).await;
@@ -112,6 +122,12 @@ async fn what_the_server_refuses_is_an_error_that_names_the_field() {
     let object = |kind: &str, rest: &str| format!("{{apiVersion: v1, kind: {kind}, metadata: {{name: db}}, {rest}}}");
     for (document, expected) in [
         (policy("{podSelector: {app: db}}"), "spec.podSelector.app: unknown field"),
+        (policy("{podSelector: {app: }}"), "spec.podSelector.app: unknown field"),
+        (policy("{}").replace("/v1", "/v2"), "write networking.k8s.io/v1 and NetworkPolicy"),
+        (policy("{}").replace("db", "My_DB"), "metadata.name:"),
+        (policy("{podSelector: {matchLabels: {a: b c}}}"), "spec.podSelector.matchLabels.a: write up to 63"),
+        (object("Service", "spec: {ports: [{port: 80}, {port: 81}]}"), "spec.ports[0].name:"),
+        (object("Service", "spec: {selector: {a: 089}}"), "spec.selector.a: write text"),
         (policy("{policyTypes: [ingress]}"), "spec.policyTypes[0]: unknown value \"ingress\"; did you mean `Ingress`?"),
         (policy("{podSelector: {matchExpressions: [{key: a, operator: In}]}}"), "matchExpressions[0].values:"),
         (policy("{podSelector: {matchLabels: {version: 1}}}"), "spec.podSelector.matchLabels.version: write text"),

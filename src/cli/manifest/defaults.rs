@@ -2,7 +2,20 @@
 
 use std::net::IpAddr;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
+
+/// In a Secret's data, the server takes base64 that is wrapped into lines, and reads a null as empty.
+pub fn before_validation(kind: &str, object: &mut Value) {
+    let data = object.get_mut("data").filter(|_| kind == "Secret").and_then(Value::as_object_mut);
+    for value in data.into_iter().flat_map(|data| data.values_mut()) {
+        match value {
+            Value::String(text) => text.retain(|char| !matches!(char, '\r' | '\n')),
+            Value::Null => *value = "".into(),
+            _ => {}
+        }
+    }
+}
 
 /// `kind` is one of Kubernetes' own, and the object's fields have the right types.
 pub fn fill_in(kind: &str, object: &mut Value) {
@@ -23,7 +36,7 @@ pub fn fill_in(kind: &str, object: &mut Value) {
             pod(&mut object["spec"]);
             default(&mut object["status"], "phase", "Pending");
         }
-        "Secret" => default(object, "type", "Opaque"),
+        "Secret" => secret(object),
         "Service" => service(&mut object["spec"]),
         _ => {}
     }
@@ -55,6 +68,15 @@ fn pod(spec: &mut Value) {
             for port in items(container, "ports").filter(|_| is_on_host_network) {
                 default_port(port, "hostPort", "containerPort");
             }
+        }
+    }
+}
+
+fn secret(object: &mut Value) {
+    default(object, "type", "Opaque");
+    if let Some(Value::Object(texts)) = object.as_object_mut().and_then(|fields| fields.remove("stringData")) {
+        for (name, text) in texts {
+            object["data"][name] = BASE64_STANDARD.encode(text.as_str().unwrap_or_default()).into();
         }
     }
 }

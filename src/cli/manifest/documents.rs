@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use encoding_rs_io::DecodeReaderBytes;
 use serde_json::Value;
-use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle};
-use serde_saphyr::{DuplicateKeyPolicy, UserMessageFormatter};
+
+use super::yaml;
 
 const MAX_FILE_MIB: u64 = 256;
 const EXTENSIONS: [&str; 3] = ["json", "yaml", "yml"];
@@ -37,9 +37,8 @@ pub fn read_documents(path: &Path) -> Result<Vec<Value>> {
     let text =
         if path == Path::new("-") { decode(io::stdin()) } else { decode(File::open(path).map_err(unreadable)?) }?;
     // JSON documents need nothing between them, which YAML does not allow.
-    let mut documents = match serde_json::Deserializer::from_str(&text).into_iter().collect() {
-        Ok(documents) => documents,
-        Err(_) => parse_yaml(&text)?,
+    let Ok(mut documents) = serde_json::Deserializer::from_str(&text).into_iter().collect::<Result<Vec<_>, _>>() else {
+        return yaml::parse(&text);
     };
     documents.iter_mut().for_each(make_whole_numbers_integers);
     Ok(documents)
@@ -58,61 +57,12 @@ fn decode(file: impl Read) -> Result<String> {
     Ok(text.context("it is not text; save it as UTF-8")?.trim_start_matches('\u{feff}').to_owned())
 }
 
-fn parse_yaml(text: &str) -> Result<Vec<Value>> {
-    // The file's size bounds most things. The limit on what aliases repeat stays, and bounds the rest.
-    let budget = serde_saphyr::budget! {
-        max_nodes: usize::MAX,
-        max_events: usize::MAX,
-        max_documents: usize::MAX,
-        max_aliases: usize::MAX,
-        max_anchors: usize::MAX,
-        max_merge_keys: usize::MAX,
-        max_depth: 127,
-        max_total_scalar_bytes: 1 << 30,
-        enforce_alias_anchor_ratio: false,
-    };
-    let options = serde_saphyr::options! {
-        with_snippet: false,
-        budget: budget,
-        duplicate_keys: DuplicateKeyPolicy::LastWins,
-        legacy_octal_numbers: true,
-    };
-    serde_saphyr::from_multiple_with_options(&quote_overflowing_numbers(text), options).map_err(|error| {
-        let why = error.render_with_formatter(&UserMessageFormatter);
-        anyhow!("it is not valid YAML or JSON: {why}; mend that line or the one before it")
-    })
-}
-
-/// To kubectl a number that is too large for a float, such as the commit `1234e567`, is text.
-fn quote_overflowing_numbers(text: &str) -> String {
-    let overflows = |scalar: &str| {
-        scalar.contains(|char: char| char.is_ascii_digit())
-            && scalar.parse().is_ok_and(|number: f64| number.is_infinite())
-    };
-    let (mut quoted, mut copied) = (String::new(), 0);
-    for (event, span) in Parser::new_from_str(text).map_while(Result::ok) {
-        if let (Event::Scalar { value: scalar, style: ScalarStyle::Plain { .. }, .. }, Some(range)) =
-            (event, span.byte_range())
-            && overflows(&scalar)
-        {
-            quoted += &format!("{}'{scalar}'", &text[copied..range.start]);
-            copied = range.end;
-        }
-    }
-    quoted + &text[copied..]
-}
-
-/// kubectl sends `80.0` as `80`.
 fn make_whole_numbers_integers(value: &mut Value) {
     match value {
         Value::Object(fields) => fields.values_mut().for_each(make_whole_numbers_integers),
         Value::Array(items) => items.iter_mut().for_each(make_whole_numbers_integers),
         Value::Number(number) if number.is_f64() => {
-            if let Some(whole) =
-                number.as_f64().filter(|number| number.fract() == 0.0 && number.abs() < i64::MAX as f64)
-            {
-                *value = (whole as i64).into();
-            }
+            *value = yaml::whole_as_integer(number.as_f64().unwrap_or_default())
         }
         _ => {}
     }

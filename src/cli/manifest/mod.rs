@@ -3,6 +3,7 @@
 mod defaults;
 mod documents;
 mod validation;
+mod yaml;
 
 use std::path::Path;
 
@@ -84,19 +85,20 @@ impl Manifest {
     /// Validates it and fills in its defaults, as a create does. Gives warnings.
     pub fn admit(&mut self, on_objection: OnObjection) -> Result<Vec<String>> {
         let metadata = &self.object["metadata"];
-        // A server that has taken it may be newer than ksr, and know more fields.
+        // A server that has taken it may be newer than ksr, and know more fields. But a network policy is often
+        // exported and then edited, and an unknown field in one changes whom it selects.
         let is_from_server = text(&metadata["uid"]).is_some() && text(&metadata["resourceVersion"]).is_some();
+        let is_trusted = is_from_server && self.kind != "NetworkPolicy";
         let place = format!("{}: {} {}", self.origin, self.kind, self.name());
-        let object = without_nulls(self.object.clone());
-        let validated =
-            validation::validate(self.group(), &self.kind, &object).map_err(|why| anyhow!("{place}: {why}"))?;
+        let mut object = self.object.clone();
+        defaults::before_validation(&self.kind, &mut object);
+        let validated = validation::validate(&self.api_version, &self.kind, &mut object)
+            .map_err(|why| anyhow!("{place}: {why}"))?;
         let Some(Objections(objections)) = validated else { return Ok(Vec::new()) };
-        if let (Some(first), OnObjection::Fail, false) = (objections.first(), on_objection, is_from_server) {
+        if let (Some(first), OnObjection::Fail, false) = (objections.first(), on_objection, is_trusted) {
             bail!("{place}: {first}. If your API server takes it, pass --validate=false");
         }
-        if !is_from_server {
-            self.object = object;
-        }
+        self.object = if is_from_server { object } else { without_nulls(object) };
         defaults::fill_in(&self.kind, &mut self.object);
         Ok(objections.iter().map(|objection| format!("warning: {place}: {objection}")).collect())
     }

@@ -1,69 +1,124 @@
 //! Finds what the API server would refuse, where reading on would give keys for an object that cannot exist.
 
+use std::collections::HashSet;
+
 use ipnet::IpNet;
+use k8s_openapi::Resource;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::discovery::v1 as discovery;
 use k8s_openapi::api::networking::v1::{self as networking, NetworkPolicyPeer, NetworkPolicyPort};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde::de::DeserializeOwned;
+use serde::de::value::MapDeserializer;
 use serde_ignored::Path;
-use serde_json::Value;
+use serde_json::{Value, json};
+use serde_path_to_error::Segment;
 
+use crate::keyspace::is_dns_name;
 use crate::spelling::suggestion;
+
+const LABEL_FORM: &str = "write up to 63 letters, digits, '-', '_' and '.', with a letter or a digit at each end";
 
 /// Each starts with the path of its field.
 #[derive(Default)]
 pub struct Objections(pub Vec<String>);
 
+type Check = fn(&mut Objections, &mut Value) -> Result<(), String>;
+
+struct Kind {
+    api_version: &'static str,
+    name: &'static str,
+    check: Check,
+}
+
+const KINDS: [Kind; 11] = [
+    fields_of::<core::ConfigMap>(),
+    fields_of::<core::Endpoints>(),
+    fields_of::<core::Namespace>(),
+    fields_of::<core::Node>(),
+    fields_of::<core::Pod>(),
+    fields_of::<core::Secret>(),
+    Kind { check: Objections::service, ..fields_of::<core::Service>() },
+    fields_of::<discovery::EndpointSlice>(),
+    fields_of::<networking::Ingress>(),
+    Kind { check: Objections::network_policy, ..fields_of::<networking::NetworkPolicy>() },
+    fields_of::<networking::ServiceCIDR>(),
+];
+
+/// A kind for which only the names and the types of its fields are checked.
+const fn fields_of<T: Resource + DeserializeOwned>() -> Kind {
+    Kind { api_version: T::API_VERSION, name: T::KIND, check: |found, object| found.decode::<T>(object).map(drop) }
+}
+
 /// `None` for a kind whose fields are not known here. An error is a field of the wrong type.
-pub fn validate(group: &str, kind: &str, object: &Value) -> Result<Option<Objections>, String> {
+/// A null in a list or a map becomes an empty value, as it does on the server.
+pub fn validate(api_version: &str, kind: &str, object: &mut Value) -> Result<Option<Objections>, String> {
+    let group = |api_version: &str| api_version.split_once('/').map_or(String::new(), |(group, _)| group.to_owned());
+    let is_meant =
+        |known: &&Kind| known.name.eq_ignore_ascii_case(kind) && group(known.api_version) == group(api_version);
+    let Some(known) = KINDS.iter().find(is_meant) else { return Ok(None) };
     let mut found = Objections::default();
-    match (group, kind) {
-        ("", "ConfigMap") => _ = found.decode::<core::ConfigMap>(object)?,
-        ("", "Endpoints") => _ = found.decode::<core::Endpoints>(object)?,
-        ("", "Namespace") => _ = found.decode::<core::Namespace>(object)?,
-        ("", "Node") => _ = found.decode::<core::Node>(object)?,
-        ("", "Pod") => _ = found.decode::<core::Pod>(object)?,
-        ("", "Secret") => _ = found.decode::<core::Secret>(object)?,
-        ("", "Service") => found.service(object)?,
-        ("discovery.k8s.io", "EndpointSlice") => _ = found.decode::<discovery::EndpointSlice>(object)?,
-        ("networking.k8s.io", "Ingress") => _ = found.decode::<networking::Ingress>(object)?,
-        ("networking.k8s.io", "NetworkPolicy") => found.network_policy(object)?,
-        ("networking.k8s.io", "ServiceCIDR") => _ = found.decode::<networking::ServiceCIDR>(object)?,
-        _ => return Ok(None),
+    if (known.api_version, known.name) != (api_version, kind) {
+        found.add("apiVersion and kind", &format!("write {} and {}", known.api_version, known.name));
     }
+    if !is_dns_name(object["metadata"]["name"].as_str().unwrap_or_default()) {
+        found.add("metadata.name", "use lower-case letters, digits, '-' and '.'");
+    }
+    (known.check)(&mut found, object)?;
     Ok(Some(found))
 }
 
 impl Objections {
-    fn decode<T: DeserializeOwned>(&mut self, object: &Value) -> Result<T, String> {
-        // The caller has matched these two, and an item of a list may lack them.
-        let mut object = object.clone();
-        object
-            .as_object_mut()
-            .into_iter()
-            .for_each(|fields| fields.retain(|name, _| name != "apiVersion" && name != "kind"));
-        let mut unknown =
-            |path: Path| self.add(&field_name(&path), "unknown field; check its spelling and its indentation");
-        serde_path_to_error::deserialize(serde_ignored::Deserializer::new(&object, &mut unknown)).map_err(|error| {
-            // The rest of the message quotes the value, which may be a secret.
-            let wanted = match error.inner().to_string().rsplit_once(", expected ").map(|(_, wanted)| wanted) {
-                Some("a string") => "text, in quotes if it looks like a number or a boolean",
-                Some("a sequence") => "a list",
-                Some("a boolean") => "true or false",
-                Some("i32" | "i64") => "a whole number that fits, with no quotes",
-                Some("IntOrString" | "a 32-bit integer") => "a whole number or a name",
-                _ => "a value of the type that `kubectl explain` shows for it",
+    fn decode<T: DeserializeOwned>(&mut self, object: &mut Value) -> Result<T, String> {
+        loop {
+            let mut unknown = Vec::new();
+            let mut note = |path: Path| unknown.push(field_name(&path));
+            // The caller has checked these two, and an item of a list may lack them.
+            let fields = object
+                .as_object()
+                .into_iter()
+                .flatten()
+                .filter(|(name, _)| !["apiVersion", "kind"].contains(&name.as_str()));
+            let input =
+                MapDeserializer::<_, serde_json::Error>::new(fields.map(|(name, value)| (name.as_str(), value)));
+            let error = match serde_path_to_error::deserialize(serde_ignored::Deserializer::new(input, &mut note)) {
+                Ok(decoded) => {
+                    unknown
+                        .iter()
+                        .for_each(|field| self.add(field, "unknown field; check its spelling and its indentation"));
+                    return Ok(decoded);
+                }
+                Err(error) => error,
             };
-            format!("{}: write {wanted}", error.path())
-        })
+            // The rest of the message quotes the value, which may be a secret.
+            let message = error.inner().to_string();
+            let (wanted, empty) = match message.rsplit_once(", expected ").map_or("", |(_, wanted)| wanted) {
+                "a string" => ("text, in quotes if it looks like a number or a boolean", json!("")),
+                "Quantity" => ("a quantity, such as 100m", json!("0")),
+                "a sequence" => ("a list", json!([])),
+                "a boolean" => ("true or false", json!(false)),
+                "i32" | "i64" => ("a whole number that fits, with no quotes", json!(0)),
+                "IntOrString" | "a 32-bit integer" => ("a whole number or a name", json!(0)),
+                _ => ("a value of the type that `kubectl explain` shows for it", json!({})),
+            };
+            match value_at(object, error.path()) {
+                Some(null @ Value::Null) => *null = empty,
+                _ => return Err(format!("{}: write {wanted}", error.path())),
+            }
+        }
     }
 
-    fn service(&mut self, object: &Value) -> Result<(), String> {
+    fn service(&mut self, object: &mut Value) -> Result<(), String> {
         let spec = self.decode::<core::Service>(object)?.spec.unwrap_or_default();
         self.one_of("spec.type", &spec.type_, &["ClusterIP", "NodePort", "LoadBalancer", "ExternalName"]);
+        let mut names = HashSet::new();
         for (place, port) in numbered("spec.ports", &spec.ports) {
+            let name = port.name.as_deref().unwrap_or_default();
+            let has_several = spec.ports.as_ref().is_some_and(|ports| ports.len() > 1);
+            if !names.insert(name) || ((has_several || !name.is_empty()) && !is_dns_name(name)) {
+                self.add(&format!("{place}.name"), "give each port a name of its own, in lower case");
+            }
             self.protocol(&place, &port.protocol);
             self.port(&format!("{place}.port"), &IntOrString::Int(port.port));
             let is_unset =
@@ -75,7 +130,7 @@ impl Objections {
         Ok(())
     }
 
-    fn network_policy(&mut self, object: &Value) -> Result<(), String> {
+    fn network_policy(&mut self, object: &mut Value) -> Result<(), String> {
         let spec = self.decode::<networking::NetworkPolicy>(object)?.spec.unwrap_or_default();
         self.selector("spec.podSelector", &spec.pod_selector);
         for (place, name) in numbered("spec.policyTypes", &spec.policy_types) {
@@ -129,7 +184,15 @@ impl Objections {
 
     fn selector(&mut self, place: &str, selector: &Option<LabelSelector>) {
         let Some(selector) = selector else { return };
+        for (key, value) in selector.match_labels.iter().flatten() {
+            if !is_label_key(key) || !(value.is_empty() || is_label_word(value)) {
+                self.add(&format!("{place}.matchLabels.{key}"), LABEL_FORM);
+            }
+        }
         for (place, term) in numbered(&format!("{place}.matchExpressions"), &selector.match_expressions) {
+            if !is_label_key(&term.key) {
+                self.add(&format!("{place}.key"), LABEL_FORM);
+            }
             let has_values = term.values.as_ref().is_some_and(|values| !values.is_empty());
             match (term.operator.as_str(), has_values) {
                 ("In" | "NotIn", true) | ("Exists" | "DoesNotExist", false) => {}
@@ -172,6 +235,19 @@ impl Objections {
     }
 }
 
+fn is_label_key(key: &str) -> bool {
+    match key.split_once('/') {
+        Some((prefix, name)) => is_dns_name(prefix) && is_label_word(name),
+        None => is_label_word(key),
+    }
+}
+
+fn is_label_word(word: &str) -> bool {
+    let is_alphanumeric = |char: char| char.is_ascii_alphanumeric();
+    let is_allowed = word.chars().all(|char| is_alphanumeric(char) || "-_.".contains(char));
+    is_allowed && word.len() <= 63 && word.starts_with(is_alphanumeric) && word.ends_with(is_alphanumeric)
+}
+
 fn is_port_name(name: &str) -> bool {
     let is_word = |word: &str| !word.is_empty() && word.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9'));
     name.len() <= 15 && name.split('-').all(is_word) && name.contains(|char: char| char.is_ascii_lowercase())
@@ -180,6 +256,17 @@ fn is_port_name(name: &str) -> bool {
 /// Each item with its path, such as `spec.ports[0]`.
 fn numbered<'a, T>(place: &str, items: &'a Option<Vec<T>>) -> Vec<(String, &'a T)> {
     items.iter().flatten().enumerate().map(|(index, item)| (format!("{place}[{index}]"), item)).collect()
+}
+
+fn value_at<'a>(mut value: &'a mut Value, path: &serde_path_to_error::Path) -> Option<&'a mut Value> {
+    for segment in path {
+        value = match segment {
+            Segment::Seq { index } => value.get_mut(index)?,
+            Segment::Map { key } => value.get_mut(key)?,
+            _ => return None,
+        };
+    }
+    Some(value)
 }
 
 fn field_name(path: &Path) -> String {
