@@ -25,7 +25,8 @@ impl Program {
             Some(error) => format!("line {}, column {}: {}; mend the CEL", error.pos.0, error.pos.1, error.msg),
             None => "it is not CEL".to_owned(),
         })?;
-        let mut compiler = Compiler { scope: variables.iter().map(|name| (*name).to_owned()).collect() };
+        let mut compiler =
+            Compiler { scope: variables.iter().map(|name| (*name).to_owned()).collect(), globals: variables.len() };
         compiler.node(&parsed).map(Self)
     }
 
@@ -38,6 +39,8 @@ impl Program {
 
 struct Compiler {
     scope: Vec<String>,
+    /// How many of the scope's first variables the caller has declared.
+    globals: usize,
 }
 
 type Compiled<T> = Result<T, String>;
@@ -85,7 +88,13 @@ impl Compiler {
 
     fn call(&mut self, call: &CallExpr) -> Compiled<Node> {
         // What stands before the dot is a value, or else the start of a name such as `math.abs`.
-        let namespace = call.target.as_deref().and_then(|target| self.undeclared_name(target));
+        let namespace = call.target.as_deref().and_then(|target| match &target.expr {
+            // A function's whole name comes before a variable that has its first part.
+            Expr::Ident(name) if functions::names().any(|known| known == format!("{name}.{}", call.func_name)) => {
+                Some(name.clone())
+            }
+            _ => self.undeclared_name(target),
+        });
         let (name, receiver) = match namespace.filter(|namespace| is_namespace(namespace, call)) {
             Some(namespace) => (format!("{namespace}.{}", call.func_name), None),
             None => (call.func_name.trim_start_matches('.').to_owned(), call.target.as_deref()),
@@ -137,6 +146,9 @@ impl Compiler {
         if fold.iter_var == NO_ITEM {
             return self.bind(&fold.accu_var, &fold.accu_init, &fold.result);
         }
+        if fold.iter_var == "__result__" {
+            return Err("CEL keeps the name `__result__` for itself; call the variable something else".to_owned());
+        }
         let range = self.boxed(&fold.iter_range)?;
         self.scope.push(fold.iter_var.clone());
         let (test, step) = match as_call(&fold.loop_step) {
@@ -179,10 +191,10 @@ impl Compiler {
         Ok(Element { node: self.node(expr)?, is_optional })
     }
 
-    /// A leading dot asks for the outermost variable of that name.
+    /// A leading dot asks for one of the caller's variables, even where a macro's variable hides it.
     fn variable(&self, name: &str) -> Option<usize> {
         match name.strip_prefix('.') {
-            Some(name) => self.scope.iter().position(|known| known == name),
+            Some(name) => self.scope[..self.globals].iter().position(|known| known == name),
             None => self.scope.iter().rposition(|known| known == name),
         }
     }

@@ -38,6 +38,7 @@ pub enum Operator {
     Negate,
     Subtract,
     IndexOf,
+    DecodeBase64,
     Convert(Conversion),
     /// `getHours` and its like, with the unit in nanoseconds.
     WholeUnits(i64),
@@ -73,6 +74,7 @@ impl Operator {
             operators::SUBSTRACT => Self::Subtract,
             operators::NEGATE => Self::Negate,
             "indexOf" | "lastIndexOf" => Self::IndexOf,
+            "base64.decode" => Self::DecodeBase64,
             "getHours" => Self::WholeUnits(3600 * time::SECOND),
             "getMinutes" => Self::WholeUnits(60 * time::SECOND),
             "getSeconds" => Self::WholeUnits(time::SECOND),
@@ -118,6 +120,9 @@ impl Operator {
             (Self::Negate, [Duration(nanoseconds)]) => return Ok(nanoseconds.checked_neg().map(Duration)),
             (Self::Subtract, [Timestamp(_), Duration(i64::MIN)]) => return Err(Fault::new("the duration overflows")),
             (Self::IndexOf, [text, wanted, Int(from)]) => return starts_past_end(text, wanted, *from, budget),
+            (Self::DecodeBase64, [text]) => {
+                return check_padding(text.text().unwrap_or_default(), budget).map(|()| None);
+            }
             (Self::Convert(conversion), [value]) => return conversion.apply(value, budget),
             (Self::WholeUnits(unit), [Duration(nanoseconds)]) => Int(time::in_units(*nanoseconds, unit) as i64),
             (Self::ReverseName, [address]) => reverse_name(address, budget)?,
@@ -239,6 +244,16 @@ fn starts_past_end<'a>(text: &Value, wanted: &Value, from: i64, budget: &Budget)
     let (Some(text), Some(wanted)) = (text.text(), wanted.text()) else { return Ok(None) };
     budget.scan(text.len())?;
     Ok((!wanted.is_empty() && from >= text.chars().count() as i64).then_some(Value::Int(-1)))
+}
+
+/// Base64 has all of its padding or none, where the library also takes a part.
+fn check_padding(text: &str, budget: &Budget) -> Outcome<()> {
+    budget.scan(text.len() * SEARCH_COST)?;
+    let length = text.bytes().filter(|byte| !b"\r\n".contains(byte)).count();
+    if text.contains('=') && !length.is_multiple_of(4) {
+        return Err(Fault::new("base64.decode got text whose padding is cut short"));
+    }
+    Ok(())
 }
 
 /// The name that a PTR query for the address asks about.

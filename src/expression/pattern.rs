@@ -81,7 +81,8 @@ impl Pattern {
         let syntax = Translator::new().translate(pattern, &tree).map_err(|error| invalid(error.kind()))?;
         let config = thompson::Config::new().nfa_size_limit(Some(most_bytes)).which_captures(WhichCaptures::None);
         let states = thompson::Compiler::new().configure(config).build_from_hir(&syntax);
-        let machine = states.and_then(PikeVM::new_from_nfa).map_err(invalid)?;
+        let too_large = |_| invalid(format_args!("it needs more than {} MiB; lower its counts", most_bytes >> 20));
+        let machine = states.and_then(PikeVM::new_from_nfa).map_err(too_large)?;
         Ok(Self::Search { machine, positions: positions(&syntax) })
     }
 }

@@ -9,17 +9,20 @@ use serde_json::json;
 use super::{Json, generate, run, with_large_stack};
 use crate::expression::functions;
 
-/// What ksr refuses though cel-go has a value. `docs/custom.md` lists each.
-const REFUSALS: [&str; 8] = [
-    "Float(NaN)",
-    "1_0",
-    "twice",
-    "cannot be a map's key",
-    "two keys that are the same as text",
-    "is not an index",
-    "named time zones are known up to",
-    "repetition operator missing expression",
-];
+/// Whether it is one of the errors that `docs/custom.md` lists for what cel-go takes.
+fn is_documented_refusal(why: &str) -> bool {
+    const PARTS: [&str; 5] = [
+        "cannot be a map's key",
+        "a map has two keys that are the same as text",
+        "is not an index",
+        "named time zones are known up to",
+        "repetition operator missing expression",
+    ];
+    PARTS.iter().any(|part| why.contains(part))
+        || (why.starts_with("a map has the key") && why.ends_with("twice"))
+        || (why.starts_with("double needs a decimal number") && why.contains('_'))
+        || (why.contains("can not be compared") && why.contains("Float(NaN)"))
+}
 
 #[derive(Debug, Default)]
 struct Tally {
@@ -46,7 +49,7 @@ fn compare(questions: &[(String, Json)]) -> Tally {
         match (with_large_stack(|| run(source, object)), theirs.get("value")) {
             (Ok(ours), Some(theirs)) if ours == *theirs => tally.values += 1,
             (Err(_), None) => tally.errors += 1,
-            (Err(why), Some(_)) if REFUSALS.iter().any(|refusal| why.contains(refusal)) => tally.refusals += 1,
+            (Err(why), Some(_)) if is_documented_refusal(&why) => tally.refusals += 1,
             (ours, _) => {
                 let pattern = object["pattern"].as_str().unwrap_or_default();
                 differences.push(format!("{source} {pattern}\n     ksr: {ours:?}\n  cel-go: {theirs}"));
@@ -106,6 +109,10 @@ fn what_the_cel_crate_gets_wrong_is_right() {
             r#"["-".matches(r"[\w-.]"), "/{id}".matches("/{id}$"), "a.b".matches(r"\Qa.b\E")]"#,
             Some(json!([true, true, true])),
         ),
+        ("base64.decode('YQ=')", None),
+        ("[1].map(x, .x)", None),
+        ("[1].map(__result__, 1)", None),
+        ("cel.bind(math, -1, [math.abs(math), [1].map(object, .object.spec.host)])", Some(json!([1, ["web"]]))),
         (r#"duration("1h 30m")"#, None),
         (r#"duration("6mo")"#, None),
         (r#"duration("4.1h").getMinutes()"#, Some(json!(246))),
