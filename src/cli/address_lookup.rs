@@ -2,8 +2,10 @@
 
 use std::net::IpAddr;
 use std::rc::Rc;
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
+use tokio::time::timeout;
 
 use super::ports::Ports;
 use super::survey::Survey;
@@ -17,6 +19,8 @@ use crate::messages::decode;
 use crate::messages::v1::firewall_entry::PortRange;
 use crate::messages::v1::{Node, Service};
 use crate::reflector::every_built_in;
+
+const CLUSTER_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Lookup<'a> {
     pub settings: &'a Settings,
@@ -33,47 +37,47 @@ pub struct Forwarding {
 impl Lookup<'_> {
     /// The names of the nodes that have the address.
     pub async fn nodes_at(&self, address: IpAddr) -> Result<Vec<String>> {
-        let mut nodes = self.objects::<Node>().await?;
-        nodes.retain(|node| node.ip_addrs().any(|each| each == address));
+        let nodes = self.find(|node: &Node| node.ip_addrs().any(|each| each == address)).await?;
         Ok(nodes.into_iter().filter_map(|node| Some(node.metadata?.name)).collect())
     }
 
     /// Node ports count if `is_node`.
     pub async fn services_at(&self, address: IpAddr, is_node: bool) -> Result<Vec<Forwarding>> {
+        let ports = |service: &Service| forwarded_ports(service, address, is_node);
         let mut found = Vec::new();
-        for service in self.objects::<Service>().await? {
-            let balancers = service.load_balancer_ingress.iter().filter_map(|ingress| ingress.ip.parse().ok());
-            let is_external = service.external_ip_addrs().chain(balancers).any(|each| each == address);
-            let mut ranges = Vec::new();
-            for port in &service.ports {
-                let numbers = [is_external.then_some(port.port), is_node.then_some(port.node_port)];
-                for number in numbers.into_iter().flatten().filter(|number| *number != 0) {
-                    ranges.push(PortRange { protocol: port.protocol, first: number, last: number });
-                }
-            }
-            // Nothing but the service answers at a cluster IP, on any port.
-            let is_cluster_ip = service.cluster_ip_addrs().any(|each| each == address);
-            let ports = if is_cluster_ip { Ports::of(None) } else { Ports::from(&ranges[..]) };
-            if let Some(metadata) = service.metadata.filter(|_| !ports.is_empty()) {
-                found.push(Forwarding { service: object_id(&metadata.namespace, &metadata.name), ports });
-            }
+        for service in self.find(|service| !ports(service).is_empty()).await? {
+            let id = service.metadata.as_ref().map(|metadata| object_id(&metadata.namespace, &metadata.name));
+            found.push(Forwarding { service: id.unwrap_or_default(), ports: ports(&service) });
         }
         Ok(found)
     }
 
-    /// From etcd if ksr reflects the kind. The firewall often runs alone, and then only the API server knows.
-    async fn objects<R: Resource>(&self) -> Result<Vec<R>> {
+    /// ksr may reflect only some objects of the kind, or none, so the API server is asked for what etcd lacks.
+    async fn find<R: Resource>(&self, is_wanted: impl Fn(&R) -> bool) -> Result<Vec<R>> {
+        let stored = self.read_store::<R>().await?;
+        let is_reflected = stored.is_some();
+        let found: Vec<_> = stored.into_iter().flatten().filter(&is_wanted).collect();
+        if !found.is_empty() {
+            return Ok(found);
+        }
+        match timeout(CLUSTER_TIMEOUT, self.list_in_cluster()).await.unwrap_or_else(|_| bail!("it did not answer")) {
+            Ok(listed) => Ok(listed.into_iter().filter(is_wanted).collect()),
+            Err(_) if is_reflected => Ok(Vec::new()),
+            Err(error) => Err(error.context(format!("etcd shows no {}, and the API server gives none", R::PLURAL))),
+        }
+    }
+
+    /// `None` if the kind is not reflected, or the etcd role may not read it.
+    async fn read_store<R: Resource>(&self) -> Result<Option<Vec<R>>, Error> {
         let home = &self.settings.home;
-        match self.connection.get(home.status(R::PLURAL) + COMPLETE).await {
-            Ok(Some(_)) => {
-                let (keys, _) = self.connection.read_all(&home.objects(R::PLURAL)).await?;
-                Ok(keys.iter().filter_map(|kv| decode(kv.value()).ok()).collect())
-            }
-            Ok(None) | Err(Error::Denied) => {
-                let why = || format!("etcd shows no {}, and the API server gives none", R::PLURAL);
-                self.list_in_cluster().await.with_context(why)
-            }
-            Err(error) => Err(error.into()),
+        let read = async {
+            let Some(_) = self.connection.get(home.status(R::PLURAL) + COMPLETE).await? else { return Ok(None) };
+            let (keys, _) = self.connection.read_all(&home.objects(R::PLURAL)).await?;
+            Ok(Some(keys.iter().filter_map(|kv| decode(kv.value()).ok()).collect()))
+        };
+        match read.await {
+            Err(Error::Denied) => Ok(None),
+            outcome => outcome,
         }
     }
 
@@ -90,4 +94,21 @@ impl Lookup<'_> {
         let values = reflections.all.iter().flat_map(|reflection| reflection.objects.all_wanted());
         Ok(values.filter_map(|(_, value)| decode(value).ok()).collect())
     }
+}
+
+fn forwarded_ports(service: &Service, address: IpAddr, is_node: bool) -> Ports {
+    // Nothing but the service answers at a cluster IP, on any port.
+    if service.cluster_ip_addrs().any(|each| each == address) {
+        return Ports::of(None);
+    }
+    let balancers = service.load_balancer_ingress.iter().filter_map(|ingress| ingress.ip.parse().ok());
+    let is_external = service.external_ip_addrs().chain(balancers).any(|each| each == address);
+    let mut ranges = Vec::new();
+    for port in &service.ports {
+        let numbers = [is_external.then_some(port.port), is_node.then_some(port.node_port)];
+        for number in numbers.into_iter().flatten().filter(|number| *number != 0) {
+            ranges.push(PortRange { protocol: port.protocol, first: number, last: number });
+        }
+    }
+    Ports::from(&ranges[..])
 }

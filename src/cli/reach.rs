@@ -19,7 +19,7 @@ use crate::keyspace::firewall::{FOLDER, NODES};
 use crate::keyspace::marker::COMPLETE;
 use crate::messages::decode;
 use crate::messages::v1::FirewallEntry;
-use crate::messages::v1::firewall_entry::{Entry, Pod};
+use crate::messages::v1::firewall_entry::{Action, Entry, Pod};
 
 #[derive(Args)]
 pub struct Request {
@@ -58,6 +58,9 @@ struct Side {
     /// The other end is its own node, from which Kubernetes allows everything.
     #[serde(skip)]
     is_exempt: bool,
+    /// Its entry denies by default.
+    #[serde(skip)]
+    is_closed: bool,
     #[serde(skip)]
     view: Option<View>,
 }
@@ -75,9 +78,9 @@ pub async fn reach(settings: &Settings, request: Request) -> Result<Answer> {
     let (mut from, mut to) =
         (Side::new(settings, &request.from, from).await?, Side::new(settings, &request.to, to).await?);
     let lookup = Lookup { settings, connection: &connection };
-    let mut caveats = Vec::new();
+    let (mut asked, mut caveats) = (Ports::of(request.port), Vec::new());
     if let Some(address) = to.outside_address() {
-        caveats.extend(check_for_services(&lookup, address, &Ports::of(request.port)).await?);
+        caveats.extend(check_for_services(&lookup, address, &mut asked).await?);
     }
     if let (Some(address), Some(node)) = (from.outside_address(), &to.node) {
         match lookup.nodes_at(address).await {
@@ -90,7 +93,6 @@ pub async fn reach(settings: &Settings, request: Request) -> Result<Answer> {
     let (mut allowed, mut has_common_family) = (Ports::default(), false);
     for source in from.addresses.clone() {
         for destination in to.addresses.clone().into_iter().filter(|each| each.is_ipv4() == source.is_ipv4()) {
-            let asked = Ports::of(request.port);
             let (out, into) =
                 (from.judge(Direction::Egress, destination, &asked), to.judge(Direction::Ingress, source, &asked));
             allowed.add(&out.common_with(&into));
@@ -114,8 +116,8 @@ pub async fn reach(settings: &Settings, request: Request) -> Result<Answer> {
 }
 
 /// Policies judge what goes to a service by the back end that gets it, so a verdict on its address would be wrong.
-/// Fails if that is so for all that was asked, and else gives what the verdict does not cover.
-async fn check_for_services(lookup: &Lookup<'_>, address: IpAddr, asked: &Ports) -> Result<Vec<String>> {
+/// Takes such ports out of `asked`, and fails if none is left. Gives what the verdict does not cover.
+async fn check_for_services(lookup: &Lookup<'_>, address: IpAddr, asked: &mut Ports) -> Result<Vec<String>> {
     let (mut caveats, nodes) = (Vec::new(), lookup.nodes_at(address).await);
     let services = match lookup.services_at(address, nodes.as_ref().is_ok_and(|nodes| !nodes.is_empty())).await {
         Ok(services) => services,
@@ -137,6 +139,7 @@ async fn check_for_services(lookup: &Lookup<'_>, address: IpAddr, asked: &Ports)
         if !common.is_empty() {
             caveats.push(format!("ksr cannot tell for {common}, which leads to the service {service}; {cure}"));
         }
+        *asked = asked.without(&ports);
     }
     Ok(caveats)
 }
@@ -251,6 +254,8 @@ impl Side {
         };
         let firewall = state.firewall();
         let Some(pod) = firewall.pod(name) else { return Ports::default() };
+        let default = if direction == Direction::Ingress { pod.ingress_default() } else { pod.egress_default() };
+        self.is_closed = default != Action::Allow;
         let isolating = firewall.policies_of(pod).filter(|policy| match direction {
             Direction::Ingress => policy.isolates_ingress,
             Direction::Egress => policy.isolates_egress,
@@ -288,6 +293,7 @@ impl Side {
         };
         let isolation = match Vec::from_iter(self.isolated_by.iter().map(String::as_str)).join(", ") {
             _ if self.is_exempt => "its own node may always reach it".to_owned(),
+            names if names.is_empty() && self.is_closed => "closed until ksr has written its policies".to_owned(),
             names if names.is_empty() => "no policy isolates it".to_owned(),
             names => format!("isolated by {names}"),
         };

@@ -28,6 +28,7 @@ pub struct Overview {
     pub any_listing: bool,
     /// One has lost track of the cluster, and has begun a list that is not finished.
     pub any_recovering: bool,
+    pub any_replaying: bool,
     pub any_not_served: bool,
     pub any_served: bool,
     pub first_failed: Option<usize>,
@@ -80,6 +81,7 @@ impl Dependencies {
             all.all_following &= input.is_following() || *input.phase() == Phase::Idle;
             all.any_listing |= *input.phase() == Phase::Listing || is_mid_list;
             all.any_recovering |= is_mid_list && !input.is_following();
+            all.any_replaying |= input.may_be_replaying();
             all.any_not_served |= *input.phase() == Phase::NotServed;
             all.any_served |= input.was_served();
             if let Phase::Failed(_) = input.phase() {

@@ -125,7 +125,7 @@ impl Gate<'_> {
     fn may_allow_more(&self, difference: &Difference) -> bool {
         match difference.change {
             Change::Add => true,
-            Change::Update => !self.restriction.covers(difference.key),
+            Change::Update => !self.restriction.is_restricted(difference.key),
             Change::Delete => false,
         }
     }

@@ -67,6 +67,8 @@ pub struct Reflection {
     /// The values of a join that etcd found too large. They are tried again in the next term.
     pub(super) set_aside: BTreeMap<Key, Value>,
     restriction: Restriction,
+    /// The watches of a join are back, and its waiting keys need a list of each input that was broken.
+    pub(super) awaits_lists: bool,
     /// Its resource has been served, to this process or, by the record in etcd, to an earlier one.
     was_ever_served: bool,
     /// Reused for each event.
@@ -96,6 +98,7 @@ impl Reflection {
             touched: BTreeSet::new(),
             set_aside: BTreeMap::new(),
             restriction: Restriction::default(),
+            awaits_lists: false,
             was_ever_served: false,
             changes: Changes::default(),
             reflector,
@@ -155,7 +158,7 @@ impl Reflection {
         journal.not_stored(&self.reflector, &object, &why);
         // An old value does not fit the other keys of a join. In the firewall it could leave a pod open.
         if self.reflector.is_join() && self.objects.stage(key) == Some(Stage::TooLarge) && self.objects.is_stored(key) {
-            let whole = self.restriction.forget(key).or_else(|| self.objects.wanted(key).map(Value::from));
+            let whole = self.restriction.take_postponed(key).or_else(|| self.objects.wanted(key).map(Value::from));
             self.set_aside.extend(whole.map(|value| (key.into(), value)));
             self.objects.want(&key.into(), None, Cause::Change);
         }
@@ -201,7 +204,7 @@ impl Reflection {
         }
         for (key, value) in changes.values.drain(..) {
             self.set_aside.remove(&key);
-            self.restriction.forget(&key);
+            self.restriction.take_postponed(&key);
             self.objects.want(&key, value, cause);
             self.touch(Folder::Objects, &key);
         }
@@ -290,6 +293,13 @@ impl Reflection {
         if std::mem::take(&mut self.is_overview_old) {
             let was_following = self.overview.all_following;
             self.overview = self.dependencies.overview(inputs, self.was_ever_served);
+            // A key that was computed during a break must not be written before the missed changes have arrived.
+            self.awaits_lists = self.reflector.is_join()
+                && self.overview.all_following
+                && self.overview.any_replaying
+                && !was_following
+                && self.has_waiting_keys();
+            self.overview.all_following &= !self.awaits_lists;
             if self.reflector.is_join() && self.overview.all_following != was_following {
                 self.following_changed();
             }
@@ -327,13 +337,18 @@ impl Reflection {
         }
     }
 
+    fn has_waiting_keys(&self) -> bool {
+        let waiting = self.objects.count(Stage::Held) + self.objects.count(Stage::Unreviewed);
+        self.objects.is_read() && (waiting > 0 || !self.restriction.is_empty())
+    }
+
     /// An input of a join has broken, or all are back.
     fn following_changed(&mut self) {
         if self.overview.all_following {
             self.restriction.lift(&mut self.objects);
             self.may_release_held.get_or_insert(0);
         } else {
-            // They may have been computed after the input broke, and before that was known.
+            // Queued values may have been computed after the input broke, and before that was known.
             self.reconsider(Stage::Queued);
         }
     }

@@ -164,7 +164,14 @@ impl Reflections {
 
     /// Has each new difference judged.
     pub fn review(&mut self) {
-        self.all.iter_mut().for_each(|reflection| reflection.review(&self.inputs.states));
+        for reflection in &mut self.all {
+            reflection.review(&self.inputs.states);
+            if reflection.awaits_lists {
+                let broken =
+                    reflection.dependencies.all().filter(|input| self.inputs.states[*input].want_list_after_break());
+                self.relists.extend(broken);
+            }
+        }
     }
 
     /// On taking the lead. `recorded` gives the highest version that was written under a progress prefix.

@@ -21,7 +21,7 @@ impl Restriction {
     pub fn restrict(&mut self, ledger: &mut Ledger, index: &dyn Index) {
         let updates = ledger.keys(Stage::Unreviewed).filter(|key| ledger.change(key) == Some(Change::Update));
         for key in Vec::from_iter(updates.cloned()) {
-            let Some(whole) = self.forget(&key).or_else(|| ledger.wanted(&key).map(Value::from)) else {
+            let Some(whole) = self.take_postponed(&key).or_else(|| ledger.wanted(&key).map(Value::from)) else {
                 continue;
             };
             match ledger.stored_value(&key).and_then(|stored| index.restrict(stored, &whole)) {
@@ -35,13 +35,17 @@ impl Restriction {
     }
 
     /// Whether what the ledger wants for the key allows no more than what etcd holds.
-    pub fn covers(&self, key: &[u8]) -> bool {
+    pub fn is_restricted(&self, key: &[u8]) -> bool {
         self.postponed.contains_key(key)
     }
 
     /// The caller is about to want another value for the key. Gives the whole value, if one was postponed.
-    pub fn forget(&mut self, key: &[u8]) -> Option<Value> {
+    pub fn take_postponed(&mut self, key: &[u8]) -> Option<Value> {
         self.postponed.remove(key)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.postponed.is_empty()
     }
 
     /// Has the ledger want the whole values again.

@@ -21,7 +21,7 @@ pub struct Ledger {
     /// The keys of `slots` in order, for a ledger that is searched by prefix.
     ordered: Option<BTreeSet<Key>>,
     /// For a ledger that answers [`Self::stored_value`]: the last value that each differing key was known to hold.
-    replaced: Option<HashMap<Key, Value>>,
+    stored_values: Option<HashMap<Key, Value>>,
     pub(super) backlog: Backlog,
     pub(super) knowledge: Knowledge,
     pub(super) disputes: Disputes,
@@ -63,7 +63,7 @@ impl Ledger {
 
     /// Makes it answer [`Self::stored_value`].
     pub fn keeping_stored_values(self) -> Self {
-        Self { replaced: Some(HashMap::default()), ..self }
+        Self { stored_values: Some(HashMap::default()), ..self }
     }
 
     /// Sets the time, from any fixed start, and retries the disputed keys whose wait is over.
@@ -85,7 +85,7 @@ impl Ledger {
         if let Some((old, fingerprint)) = old
             && slot.stored == Some(fingerprint)
         {
-            self.note_stored_value(&key, &old);
+            self.note_stored_value(&key, old);
         }
         // A dispute slows repairs, and not the cluster's own changes.
         self.disputes.end_wait(&key);
@@ -106,15 +106,15 @@ impl Ledger {
         self.slots.get(key)?.wanted()
     }
 
-    /// What etcd holds for a key that differs. It is known only if this ledger wanted that value before.
+    /// What etcd holds for a key that differs. It is not known if the key was read before anything was wanted for it.
     pub fn stored_value(&self, key: &[u8]) -> Option<&[u8]> {
-        let value = self.replaced.as_ref()?.get(key)?;
+        let value = self.stored_values.as_ref()?.get(key)?;
         (self.slots.get(key)?.stored == Some(Fingerprint::of(value))).then_some(value)
     }
 
-    pub(super) fn note_stored_value(&mut self, key: &Key, value: &Value) {
-        if let Some(replaced) = &mut self.replaced {
-            replaced.insert(key.clone(), value.clone());
+    pub(super) fn note_stored_value(&mut self, key: &Key, value: impl Into<Value>) {
+        if let Some(stored_values) = &mut self.stored_values {
+            stored_values.insert(key.clone(), value.into());
         }
     }
 
@@ -220,8 +220,8 @@ impl Ledger {
         let Some(slot) = self.slots.get_mut(key) else { return };
         let state = slot.state.after(step, slot.differs());
         self.backlog.set_state(key, slot, state, self.now);
-        if let (Some(replaced), State::Synced) = (&mut self.replaced, state) {
-            replaced.remove(key);
+        if let (Some(stored_values), State::Synced) = (&mut self.stored_values, state) {
+            stored_values.remove(key);
         }
         // A read under way may still show a key that was deleted since it began.
         let is_reading = matches!(self.knowledge, Knowledge::FirstRead(_) | Knowledge::ReadAgain(_));

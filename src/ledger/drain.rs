@@ -124,7 +124,7 @@ impl Ledger {
             let (differs, overwritten) = (slot.differs(), slot.stored != write.fingerprint);
             self.step(&write.key, Step::Landed);
             if differs {
-                write.value.iter().for_each(|value| self.note_stored_value(&write.key, value));
+                write.value.iter().for_each(|value| self.note_stored_value(&write.key, value.clone()));
                 self.step(&write.key, Step::Changed(if overwritten { Cause::Drift } else { next_cause }));
             }
         }

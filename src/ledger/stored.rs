@@ -65,9 +65,13 @@ impl Ledger {
             slot.stored = if value == slot.wanted() { slot.wanted_fingerprint() } else { value.map(fingerprint) };
             slot.revision = revision;
         }
-        if slot.stored != before {
+        let (has_changed, is_unused) = (slot.stored != before, slot.is_unused());
+        if let Some(value) = value.filter(|_| slot.wanted.is_some() && slot.differs()) {
+            self.note_stored_value(&key, value);
+        }
+        if has_changed {
             self.stored_changed(&key);
-        } else if slot.is_unused() {
+        } else if is_unused {
             self.step(&key, Step::Reconsidered);
         }
     }

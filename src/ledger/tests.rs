@@ -59,3 +59,31 @@ fn a_read_that_finds_only_pending_changes_finds_no_gap() {
     ledger.committed(&writes[..1], 2);
     assert_eq!((ledger.drift().count, ledger.pending()), (0, 2));
 }
+
+#[test]
+fn the_stored_value_of_a_key_that_differs_is_known_from_a_read_a_write_or_the_last_wish() {
+    let (mut ledger, key) = (Ledger::new(None).keeping_stored_values(), crate::keyspace::Key::from(&b"key"[..]));
+    let want = |ledger: &mut Ledger, value: &[u8]| {
+        ledger.want(&key, Some(value.into()), Cause::Change);
+        ledger.review(|_| Verdict::Write);
+    };
+    let take = |ledger: &mut Ledger| ledger.take(BatchLimits { writes: 1, bytes: 100 });
+    want(&mut ledger, b"first");
+    ledger.read_started(1);
+    ledger.observe(&key, Some(b"earlier leader's"), 1);
+    ledger.read_finished();
+    assert_eq!(ledger.stored_value(&key), Some(&b"earlier leader's"[..]));
+
+    ledger.review(|_| Verdict::Write);
+    let writes = take(&mut ledger);
+    want(&mut ledger, b"second");
+    ledger.committed(&writes, 2);
+    assert_eq!(ledger.stored_value(&key), Some(&b"first"[..]));
+
+    ledger.review(|_| Verdict::Write);
+    let writes = take(&mut ledger);
+    ledger.committed(&writes, 3);
+    assert_eq!(ledger.stored_value(&key), None);
+    want(&mut ledger, b"third");
+    assert_eq!(ledger.stored_value(&key), Some(&b"second"[..]));
+}

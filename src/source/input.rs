@@ -44,6 +44,16 @@ enum FreshList {
     Applied,
 }
 
+/// A watch that is resumed after a break replays what it missed, and nothing says when that is over.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum SinceLastList {
+    #[default]
+    Unbroken,
+    Broken,
+    /// It has been broken, and another list has been asked for.
+    ListWanted,
+}
+
 /// A list that has not shown every object yet.
 struct List {
     version: u64,
@@ -77,6 +87,7 @@ pub struct Input {
     /// Earlier leaders have written from resource versions up to this one.
     inherited: u64,
     fresh_list: FreshList,
+    since_last_list: SinceLastList,
 }
 
 impl Input {
@@ -102,7 +113,10 @@ impl Input {
             Event::Paused if self.phase == Phase::Following => self.phase = Phase::Paused(now),
             Event::Paused => {}
             Event::Failed(failure) if failure.is_expiry() => self.phase = Phase::Listing,
-            Event::Failed(failure) => self.phase = Phase::Failed(failure.clone()),
+            Event::Failed(failure) => {
+                self.phase = Phase::Failed(failure.clone());
+                self.since_last_list = SinceLastList::Broken;
+            }
             Event::NotServed => return self.become_empty(Phase::NotServed),
             Event::Idle => {
                 self.was_served = true;
@@ -117,6 +131,7 @@ impl Input {
         let is_over = matches!(self.phase, Phase::Paused(since) if now >= since + PAUSE_GRACE);
         if is_over {
             self.phase = Phase::Listing;
+            self.since_last_list = SinceLastList::Broken;
         }
         is_over
     }
@@ -135,6 +150,20 @@ impl Input {
         let is_needed = self.is_behind() && self.fresh_list == FreshList::None;
         if is_needed {
             self.fresh_list = FreshList::Wanted;
+        }
+        is_needed
+    }
+
+    /// Its watch has broken since its last list, so it may still be replaying what it missed.
+    pub fn may_be_replaying(&self) -> bool {
+        self.since_last_list != SinceLastList::Unbroken
+    }
+
+    /// Gives whether a list must be asked for, which is once after each break.
+    pub fn want_list_after_break(&mut self) -> bool {
+        let is_needed = self.since_last_list == SinceLastList::Broken;
+        if is_needed {
+            self.since_last_list = SinceLastList::ListWanted;
         }
         is_needed
     }
@@ -248,6 +277,7 @@ impl Input {
     /// Not a running maximum: a restored API server starts again from a lower version.
     fn listed_at(&mut self, version: u64) {
         self.version = version;
+        self.since_last_list = SinceLastList::Unbroken;
         if self.fresh_list == FreshList::Requested {
             self.fresh_list = FreshList::Applied;
         }

@@ -86,7 +86,9 @@ async fn reach_gives_no_verdict_on_a_service_and_knows_a_pods_own_node() {
         assert!(refusal.contains("cannot tell") && refusal.contains("the service shop/db"), "{refusal}");
     }
     assert!(!run(&world, "reach shop/cache 192.0.2.7 80", 0).await.stdout.contains("cannot tell"));
-    assert!(run(&world, "reach shop/cache 192.0.2.2", 0).await.stdout.contains("cannot tell for TCP 30432"));
+    let partly = run(&world, "reach shop/cache 192.0.2.2 TCP -o json", 0).await.json();
+    assert_eq!(partly["allowed"], json!({"TCP": [[1, 30431], [30433, 65535]]}));
+    assert!(partly["caveats"].to_string().contains("cannot tell for TCP 30432"));
     assert!(run(&world, "reach 192.0.2.1 shop/db", 0).await.stdout.contains("its own node"));
     run(&world, "reach 192.0.2.2 shop/db", 1).await;
     assert!(from_etcd_alone().run().await.stdout.contains("cannot tell whether 10.96.0.77 is a service's address"));

@@ -95,6 +95,7 @@ async fn a_pod_that_moves_between_isolated_labels_stays_closed() {
     world.kube.create(&with(policy("shop", "vault"), json!({"spec": open_on_80}))).await;
     world.kube.label(&pod("shop", "db"), "app", "vault").await;
     becomes_allowed(world, "shop/web shop/db", json!({})).await;
+    assert!(run(world, "reach shop/web shop/db", 1).await.stdout.contains("closed until ksr has written its policies"));
 
     limited.allow_all().await;
     becomes_allowed(world, "shop/web shop/db", json!({"TCP": [[80, 80]]})).await;

@@ -9,7 +9,7 @@ use crate::engine::machine::{Action, Engine, Event, StoreEvent};
 use crate::engine::reflection::Folder;
 use crate::etcd::{Observation, Observed};
 use crate::leader::{Operation, Standing};
-use crate::source::{self, Event::*, Input, Item, UNKNOWN_VERSION};
+use crate::source::{self, Event::*, Failure, Input, Item, UNKNOWN_VERSION};
 
 /// An engine whose writes all land at once.
 struct Bench {
@@ -137,4 +137,23 @@ fn an_input_that_waits_long_for_its_next_watch_is_not_following() {
     assert!(bench.engine.follows_anything());
     bench.engine.step(Duration::from_secs(2), [Event::Tick]);
     assert!(!bench.engine.follows_anything() && !bench.engine.states().all(|state| state.is_ready()));
+}
+
+fn forbidden() -> source::Event {
+    Failed(Failure::Forbidden { verb: "watch", resource: String::new(), place: String::new() })
+}
+
+#[test]
+fn a_join_writes_what_waited_only_after_a_list_of_the_input_that_was_broken() {
+    let mut bench = Bench::leading(Shape::Join, false, &[]);
+    bench.hear(0, [Init(1), InitDone, Following]);
+    bench.hear(1, [Init(1), InitDone, Following, forbidden(), Following]);
+    assert!(bench.relists == 0 && bench.engine.states().all(|state| state.is_ready()));
+
+    bench.hear(1, [forbidden()]);
+    assert!(bench.hear(0, [Apply(pod("a", "new", 2))]).is_empty());
+    // The resumed watch has yet to replay what it missed.
+    assert!(bench.hear(1, [Following, Paused, Listing, Init(3)]).is_empty());
+    assert!(bench.relists == 1 && !bench.engine.states().all(|state| state.is_ready()));
+    assert_eq!(bench.hear(1, [InitDone, Following]), [("a".to_owned(), Some(2))]);
 }

@@ -204,8 +204,7 @@ impl FirewallHistory {
             self.agents.hear(key.as_bytes(), now.get(key).map(Vec::as_slice));
         }
         self.shown = now;
-        let leak =
-            self.agents.admitted().into_iter().find(|flow| !self.before.contains(flow) && !self.after.contains(flow));
+        let leak = self.agents.leak(&self.before, &self.after);
         assert_eq!(leak, None, "it fails open");
     }
 

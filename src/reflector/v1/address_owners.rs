@@ -45,17 +45,8 @@ impl Evidence {
         Self { sandbox, is_staying: part(&pod.metadata).deletion_timestamp.is_none(), is_ready: is_ready(conditions) }
     }
 
-    /// Whether this pod has the address, where `runner_up` is the strongest of the others that show it.
-    fn decides(self, runner_up: Option<Self>) -> bool {
-        match runner_up {
-            // Even alone, because the pod that has the address now may not show it yet.
-            _ if self.sandbox == Sandbox::Down => false,
-            None => true,
-            Some(other) if other.sandbox == Sandbox::Down => true,
-            // A later sandbox speaks for one pod, and all else for the other.
-            Some(other) if !self.is_staying && other.is_staying && other.is_ready => false,
-            Some(other) => self > other,
-        }
+    fn is_healthy(self) -> bool {
+        self.is_staying && self.is_ready
     }
 }
 
@@ -80,10 +71,18 @@ impl AddressOwners {
     /// The pod's id. `None` if no pod shows the address, or the evidence does not decide.
     pub fn owner(&self, address: IpAddr) -> Option<&Rc<str>> {
         let claims = self.0.range((address, None)..).take_while(|(claimed, _)| *claimed == address);
-        let mut strongest_first = claims.filter_map(|(_, claim)| claim.as_ref());
-        let (Reverse(evidence), pod) = strongest_first.next()?;
-        let runner_up = strongest_first.next().map(|(Reverse(evidence), _)| *evidence);
-        evidence.decides(runner_up).then_some(pod)
+        // A pod whose sandbox is down does not have it even alone, because the pod that does may not show it yet.
+        let mut strongest_first = claims
+            .filter_map(|(_, claim)| claim.as_ref().map(|(Reverse(evidence), pod)| (*evidence, pod)))
+            .take_while(|(evidence, _)| evidence.sandbox != Sandbox::Down)
+            .peekable();
+        let (evidence, pod) = strongest_first.next()?;
+        if strongest_first.peek().is_some_and(|(next, _)| *next == evidence) {
+            return None;
+        }
+        // A sandbox's time can be stale too, so it does not outweigh a pod that is ready and not terminating.
+        let is_contradicted = !evidence.is_healthy() && strongest_first.any(|(other, _)| other.is_healthy());
+        (!is_contradicted).then_some(pod)
     }
 }
 
@@ -125,7 +124,10 @@ mod tests {
             (&["down", "up@1 ready"], Some("up@1 ready")),
             (&["down ready", "up@1 terminating"], Some("up@1 terminating")),
             (&["down ready", "down"], None),
-            (&["up@1 ready", "up@2"], Some("up@2")),
+            (&["up@1 ready", "up@2 ready"], Some("up@2 ready")),
+            (&["up@1", "up@2"], Some("up@2")),
+            (&["up@1 ready", "up@2"], None),
+            (&["up@1 ready", "up@2", "up@3 terminating"], None),
             (&["up@1 ready terminating", "up@2"], Some("up@2")),
             (&["up@1", "up@2 terminating"], Some("up@2 terminating")),
             (&["up@1 ready", "up@2 terminating"], None),

@@ -243,9 +243,9 @@ impl Objects {
         let mut pods: Vec<_> = all.filter(|(_, pod)| shows(pod) && !condition(pod, 0, "False")).collect();
         pods.sort_by_key(|(_, pod)| evidence(pod));
         let (id, pod) = pods.pop()?;
-        let is_undecided = pods.last().is_some_and(|(_, other)| {
-            evidence(other) == evidence(pod) || (!is_staying(pod) && is_staying(other) && condition(other, 1, "True"))
-        });
+        let is_healthy = |pod: &Value| is_staying(pod) && condition(pod, 1, "True");
+        let is_undecided =
+            pods.iter().any(|(_, other)| evidence(other) == evidence(pod) || (is_healthy(other) && !is_healthy(pod)));
         (!is_undecided).then_some((id, pod))
     }
 
@@ -281,6 +281,20 @@ impl Agents {
             firewall.edit([(key.to_vec(), value.map(<[u8]>::to_vec))].into_iter(), &mut undecodable);
             assert_eq!(undecodable, []);
         }
+    }
+
+    /// A flow that they admit in the middle of a change, though it is refused before and after.
+    pub fn leak(&self, before: &BTreeSet<Flow>, after: &BTreeSet<Flow>) -> Option<Flow> {
+        // A pod has one address in a family. While that is unconfirmed, no packet of the family is taken for the pod's.
+        let is_unconfirmed = |(pod, _, peer, _): &Flow| {
+            self.0
+                .iter()
+                .filter_map(|firewall| firewall.pod(pod))
+                .any(|pod| pod.unconfirmed_ips.contains(&peer.to_string()))
+        };
+        self.admitted()
+            .into_iter()
+            .find(|flow| !before.contains(flow) && !after.contains(flow) && !is_unconfirmed(flow))
     }
 
     pub fn admitted(&self) -> BTreeSet<Flow> {

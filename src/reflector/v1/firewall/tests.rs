@@ -73,7 +73,7 @@ fn history(seed: u64) {
         random.shuffle(&mut writes);
         for (key, value) in writes {
             agents.hear(&[home().objects("firewall").as_bytes(), &key].concat(), value.as_deref());
-            let leak = agents.admitted().into_iter().find(|flow| !before.contains(flow) && !after.contains(flow));
+            let leak = agents.leak(&before, &after);
             assert_eq!(leak, None, "seed {seed}: change {version}, to {id}, fails open");
         }
         let wrong = agents.admitted().symmetric_difference(&after).next().cloned();
