@@ -13,7 +13,7 @@ pub const DEFAULT_ROOT: &str = "/ksr";
 pub const DEFAULT_CLUSTER: &str = "default";
 pub const PODS_BY_NODE: &str = "pods-by-node";
 
-/// The names of a reflector's keys under [`Home::status`].
+/// The names of a reflector's keys under [`ClusterPrefix::status`].
 pub mod marker {
     pub const COMPLETE: &str = "complete";
     pub const LIVE: &str = "live";
@@ -40,7 +40,7 @@ pub mod firewall {
 
 /// The keys of Contiv-VPP.
 pub mod contiv {
-    pub const HOME: &str = "/contiv-ksr/";
+    pub const CLUSTER_PREFIX: &str = "/contiv-ksr/";
     /// Each agent has a folder here.
     pub const AGENTS: &str = "/vnf-agent/";
     pub const OBJECTS: &str = "/vnf-agent/contiv-ksr/";
@@ -55,7 +55,7 @@ pub mod contiv {
 /// Where an API server keeps its own data.
 pub const REGISTRY: &str = "/registry/";
 /// No root lies under one of these.
-pub const RESERVED: [&str; 3] = [REGISTRY, contiv::AGENTS, contiv::HOME];
+pub const RESERVED: [&str; 3] = [REGISTRY, contiv::AGENTS, contiv::CLUSTER_PREFIX];
 
 /// The folder that holds every cluster of one root.
 pub fn v1_folder(root: &str) -> String {
@@ -67,11 +67,11 @@ pub const SHARED: &str = "_shared/";
 
 /// The folder of one schema of one cluster, where ksr keeps its own records.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Home(String);
+pub struct ClusterPrefix(String);
 
-impl Home {
+impl ClusterPrefix {
     pub fn contiv() -> Self {
-        Self(contiv::HOME.to_owned())
+        Self(contiv::CLUSTER_PREFIX.to_owned())
     }
 
     /// `<root>/v1/<cluster>/`, if it cannot overlap another cluster's.
@@ -103,18 +103,18 @@ impl Home {
         Ok(Self(path))
     }
 
-    /// The `v1` home that a key lies in, under any root.
+    /// The `v1` cluster prefix that a key lies in, under any root.
     pub fn of_key(key: &str) -> Option<Self> {
         let (root, rest) = key.split_once("/v1/")?;
-        Self::v1(root, rest.split_once('/')?.0).ok().filter(|home| key.starts_with(home.path()))
+        Self::v1(root, rest.split_once('/')?.0).ok().filter(|cluster_prefix| key.starts_with(cluster_prefix.path()))
     }
 
-    /// The folder that holds this home and those of the root's other clusters.
+    /// The folder that holds this cluster prefix and those of the root's other clusters.
     pub fn siblings(&self) -> &str {
         self.0.trim_end_matches('/').trim_end_matches(|char| char != '/')
     }
 
-    /// The home of another cluster under the same root.
+    /// The cluster prefix of another cluster under the same root.
     pub fn sibling(&self, cluster: &str) -> Result<Self, String> {
         Self::v1(self.siblings().strip_suffix("/v1/").unwrap_or_default(), cluster)
     }

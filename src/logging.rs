@@ -14,7 +14,7 @@ use crate::text::printable_json;
 
 /// Lines that may wait to be written. Later ones are dropped.
 const BACKLOG: usize = 4096;
-const FLUSH_PATIENCE: std::time::Duration = std::time::Duration::from_secs(1);
+const FLUSH_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(1);
 
 pub struct Logging {
     filter: reload::Handle<Targets, Registry>,
@@ -29,7 +29,7 @@ impl Drop for Flush {
         // A guard that gives up says so on standard output, which may be the same full pipe.
         let (guard, (done, wait)) = (self.0.take(), std::sync::mpsc::channel::<()>());
         std::thread::spawn(move || drop((guard, done)));
-        let _ = wait.recv_timeout(FLUSH_PATIENCE);
+        let _ = wait.recv_timeout(FLUSH_TIMEOUT);
     }
 }
 

@@ -2,11 +2,11 @@
 //!
 //! Each keeps its owner records in one common folder, as `<key>//<cluster>,<entry>,<object>`. A record is
 //! a bid for the key, and the first in that order wins. A bid is written before its key, and only the
-//! winner writes the key. A bid is removed when its key is gone, or has an heir to take it over. Each of
-//! these writes carries its premises into the transaction, so none acts on an old view of the folder.
+//! winner writes the key. A bid is removed when its key is gone, or has a successor to take it over. Each of
+//! these writes carries its conditions into the transaction, so none acts on an old view of the folder.
 
-use crate::etcd::Premise;
-use crate::keyspace::{Home, owner_record, split_owner_record};
+use crate::etcd::Condition;
+use crate::keyspace::{ClusterPrefix, owner_record, split_owner_record};
 
 /// One of the reflectors that share a prefix.
 #[derive(Clone)]
@@ -46,9 +46,9 @@ impl<'a> Record<'a> {
 }
 
 impl Sharer {
-    pub fn new(home: &Home, entry: &str, prefix: &str) -> Self {
-        let signature = format!("{},{entry},", home.cluster());
-        Self { prefix: prefix.to_owned(), folder: home.shared(prefix), signature, entry: entry.to_owned() }
+    pub fn new(cluster_prefix: &ClusterPrefix, entry: &str, prefix: &str) -> Self {
+        let signature = format!("{},{entry},", cluster_prefix.cluster());
+        Self { prefix: prefix.to_owned(), folder: cluster_prefix.shared(prefix), signature, entry: entry.to_owned() }
     }
 
     /// It lies within the prefix, and overlaps no other sharer's.
@@ -75,17 +75,17 @@ impl Sharer {
         Some(Rival { record, signature: &owner[..length], outranks: record < own.as_bytes() })
     }
 
-    pub fn is_not_outranked(&self, key: &str) -> Premise {
-        Premise::NoneBetween(self.path(owner_record(key, "").as_bytes()), self.path(self.own_bids(key).as_bytes()))
+    pub fn is_not_outranked(&self, key: &str) -> Condition {
+        Condition::NoneBetween(self.path(owner_record(key, "").as_bytes()), self.path(self.own_bids(key).as_bytes()))
     }
 
-    pub fn has_record(&self, record: &[u8]) -> Premise {
-        Premise::Exists(self.path(record))
+    pub fn has_record(&self, record: &[u8]) -> Condition {
+        Condition::Exists(self.path(record))
     }
 
-    pub fn has_heir(&self, heir: Rival) -> Vec<Premise> {
-        let is_present = (!heir.outranks).then(|| self.has_record(&presence(heir.signature)));
-        [self.has_record(heir.record)].into_iter().chain(is_present).collect()
+    pub fn has_successor(&self, successor: Rival) -> Vec<Condition> {
+        let is_present = (!successor.outranks).then(|| self.has_record(&presence(successor.signature)));
+        [self.has_record(successor.record)].into_iter().chain(is_present).collect()
     }
 
     fn path(&self, record: &[u8]) -> Vec<u8> {
@@ -95,7 +95,7 @@ impl Sharer {
 
 impl Rival<'_> {
     /// Whether the key may be left to it. One that is next in line but away would leave it stale.
-    pub fn is_heir(&self, has_record: impl Fn(&[u8]) -> bool) -> bool {
+    pub fn is_successor(&self, has_record: impl Fn(&[u8]) -> bool) -> bool {
         self.outranks || has_record(&presence(self.signature))
     }
 

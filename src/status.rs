@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::keyspace::Home;
+use crate::keyspace::ClusterPrefix;
 
 #[derive(Clone, Default, Serialize)]
 pub struct Status {
@@ -83,7 +83,7 @@ pub struct ReflectorStatus {
     pub summary: Summary,
     pub prefix: String,
     #[serde(skip)]
-    pub home: Home,
+    pub cluster_prefix: ClusterPrefix,
     /// The key that tells readers when it is behind, and how long its oldest change has waited.
     #[serde(skip)]
     pub lag_marker: Option<(String, Duration)>,

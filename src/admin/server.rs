@@ -19,7 +19,7 @@ use super::state::Admin;
 use crate::tls::Acceptor;
 
 /// For a handshake, for a request's headers, for a client to read, and between requests.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HEADER_BYTES: usize = 64 * 1024;
 /// Clients must leave file descriptors for the connections to etcd and the API server.
 const MAX_CONNECTIONS: usize = 32;
@@ -63,13 +63,13 @@ async fn make_room(connections: &mut Connections) {
 
 async fn converse(stream: TcpStream, tls: Option<Acceptor>, router: Router) -> Option<()> {
     let mut stream = TimeoutStream::new(stream);
-    stream.set_write_timeout(Some(PATIENCE));
+    stream.set_write_timeout(Some(TIMEOUT));
     let stream = Box::pin(stream);
     let stream = match tls {
-        Some(tls) => Either::Left(timeout(PATIENCE, tls.accept(stream)).await.ok()??),
+        Some(tls) => Either::Left(timeout(TIMEOUT, tls.accept(stream)).await.ok()??),
         None => Either::Right(stream),
     };
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(MAX_HEADER_BYTES);
+    builder.timer(TokioTimer::new()).header_read_timeout(TIMEOUT).max_buf_size(MAX_HEADER_BYTES);
     builder.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)).await.ok()
 }

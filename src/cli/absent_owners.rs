@@ -7,7 +7,7 @@ use std::rc::Rc;
 use serde::Serialize;
 
 use crate::etcd::{Connection, Error};
-use crate::keyspace::Home;
+use crate::keyspace::ClusterPrefix;
 use crate::leader::{Candidacy, candidates};
 use crate::reflector::Reflector;
 use crate::sharing::{Record, Sharer};
@@ -22,15 +22,18 @@ pub struct AbsentOwner {
 
 /// Leaves out `reflectors` themselves, and what the etcd role may not read.
 pub async fn absent_owners(connection: &Connection, reflectors: &[Rc<Reflector>]) -> Result<Vec<AbsentOwner>, Error> {
-    let own: Vec<_> = reflectors.iter().filter_map(|each| Some((&each.home, each.sharer.as_ref()?))).collect();
-    let prefixes: BTreeMap<_, _> = own.iter().map(|(home, sharer)| (&sharer.prefix, *home)).collect();
+    let own: Vec<_> =
+        reflectors.iter().filter_map(|each| Some((&each.cluster_prefix, each.sharer.as_ref()?))).collect();
+    let prefixes: BTreeMap<_, _> =
+        own.iter().map(|(cluster_prefix, sharer)| (&sharer.prefix, *cluster_prefix)).collect();
     let mut absent = Vec::new();
-    for (prefix, own_home) in prefixes {
-        for ((cluster, entry), keys) in bidders_without_presence(connection, &own_home.shared(prefix)).await? {
-            let Ok(home) = own_home.sibling(&cluster) else { continue };
-            let sharer = Sharer::new(&home, &entry, prefix);
+    for (prefix, own_cluster_prefix) in prefixes {
+        for ((cluster, entry), keys) in bidders_without_presence(connection, &own_cluster_prefix.shared(prefix)).await?
+        {
+            let Ok(cluster_prefix) = own_cluster_prefix.sibling(&cluster) else { continue };
+            let sharer = Sharer::new(&cluster_prefix, &entry, prefix);
             let is_own = own.iter().any(|(_, own)| own.folder == sharer.folder && own.signature == sharer.signature);
-            if !is_own && !is_in_election(connection, &home, &sharer).await? {
+            if !is_own && !is_in_election(connection, &cluster_prefix, &sharer).await? {
                 absent.push(AbsentOwner {
                     cluster,
                     reflector: format!("custom/{entry}"),
@@ -64,8 +67,12 @@ async fn bidders_without_presence(
 }
 
 /// One that is still listing, or has an object that fails, runs without a record of its presence.
-async fn is_in_election(connection: &Connection, home: &Home, sharer: &Sharer) -> Result<bool, Error> {
-    match candidates(connection, std::slice::from_ref(home)).await {
+async fn is_in_election(
+    connection: &Connection,
+    cluster_prefix: &ClusterPrefix,
+    sharer: &Sharer,
+) -> Result<bool, Error> {
+    match candidates(connection, std::slice::from_ref(cluster_prefix)).await {
         Ok((keys, _)) => Ok(keys.iter().filter_map(Candidacy::of).any(|each| each.wants(&sharer.elected_prefix()))),
         Err(Error::Denied) => Ok(false),
         Err(error) => Err(error),

@@ -69,10 +69,12 @@ impl Lookup<'_> {
 
     /// `None` if the kind is not reflected, or the etcd role may not read it.
     async fn read_store<R: Resource>(&self) -> Result<Option<Vec<R>>, Error> {
-        let home = &self.settings.home;
+        let cluster_prefix = &self.settings.cluster_prefix;
         let read = async {
-            let Some(_) = self.connection.get(home.status(R::PLURAL) + COMPLETE).await? else { return Ok(None) };
-            let (keys, _) = self.connection.read_all(&home.objects(R::PLURAL)).await?;
+            let Some(_) = self.connection.get(cluster_prefix.status(R::PLURAL) + COMPLETE).await? else {
+                return Ok(None);
+            };
+            let (keys, _) = self.connection.read_all(&cluster_prefix.objects(R::PLURAL)).await?;
             Ok(Some(keys.iter().filter_map(|kv| decode(kv.value()).ok()).collect()))
         };
         match read.await {
@@ -85,13 +87,16 @@ impl Lookup<'_> {
         let all = every_built_in(Schema::V1, self.settings).into_iter();
         let reflectors: Vec<_> = all.filter(|reflector| reflector.short_name() == R::PLURAL).map(Rc::new).collect();
         let survey = Survey::new(self.settings, &reflectors).await?;
-        let guard =
-            Guard { homes: vec![self.settings.home.clone()], identity: survey.identity.clone(), accepted: None };
+        let guard = Guard {
+            cluster_prefixes: vec![self.settings.cluster_prefix.clone()],
+            identity: survey.identity.clone(),
+            accepted: None,
+        };
         if guard.objection(&guard.read(self.connection).await?).is_some() {
             bail!("the kubeconfig may be for another cluster");
         }
-        let reflections = survey.finish();
-        let values = reflections.all.iter().flat_map(|reflection| reflection.objects.all_wanted());
+        let router = survey.finish();
+        let values = router.all.iter().flat_map(|reconciler| reconciler.objects.all_wanted());
         Ok(values.filter_map(|(_, value)| decode(value).ok()).collect())
     }
 }

@@ -62,7 +62,7 @@ pub async fn backends(settings: &Settings, request: Request) -> Result<Answer> {
         if let (None, Some(staleness), false) = (view.state(), batch.staleness(), request.watch) {
             bail!("{staleness}. It needs a ksr with --schema v1 that reflects services and endpointslices");
         }
-        freshness.tell(batch.staleness(), UP_TO_DATE);
+        freshness.notify(batch.staleness(), UP_TO_DATE);
         for value in batch.undecodable() {
             output::note(&format!("warning: {} cannot be decoded: {}", value.key, value.reason));
         }
@@ -96,10 +96,10 @@ pub async fn backends(settings: &Settings, request: Request) -> Result<Answer> {
 /// Also gives whether the view has the node. A ksr with a list of namespaces does not reflect nodes.
 async fn start(settings: &Settings, node: &str) -> Result<(View, bool)> {
     // A wrong address should be an error, not a wait.
-    let connection = settings.etcd.connect(&settings.home.objects(Service::PLURAL)).await?;
-    let has_nodes = connection.get(settings.home.status(Node::PLURAL) + COMPLETE).await?.is_some()
-        || connection.count(&settings.home.objects(Node::PLURAL)).await? > 0;
-    let view = Client::at(settings.etcd.clone(), settings.home.clone()).view();
+    let connection = settings.etcd.connect(&settings.cluster_prefix.objects(Service::PLURAL)).await?;
+    let has_nodes = connection.get(settings.cluster_prefix.status(Node::PLURAL) + COMPLETE).await?.is_some()
+        || connection.count(&settings.cluster_prefix.objects(Node::PLURAL)).await? > 0;
+    let view = Client::at(settings.etcd.clone(), settings.cluster_prefix.clone()).view();
     if !has_nodes {
         output::note("warning: etcd does not have the nodes, so hints for zones are not followed");
     }

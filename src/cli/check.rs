@@ -15,19 +15,19 @@ use crate::engine::input_count;
 use crate::etcd::{Connection, Error};
 use crate::keyspace::contiv;
 use crate::leader::{COMPACTION_DENIED, Claimant, Guard};
-use crate::reflector::{Reflector, homes};
+use crate::reflector::{Reflector, cluster_prefixes};
 use crate::source::{Api, Failure, Identity, Verb, try_access};
 
 #[derive(Serialize)]
 struct Check {
-    result: Verdict,
+    result: CheckResult,
     check: String,
     detail: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Verdict {
+enum CheckResult {
     Ok,
     Waiting,
     Failed,
@@ -45,7 +45,7 @@ pub async fn check(settings: &Settings, reflectors: &[Rc<Reflector>], output: Ou
     findings.add("settings", Ok(format!("{} reflectors", reflectors.len())));
     let api = Api::new(settings.kubernetes.clone(), input_count(reflectors)).await?;
     let is_reached = findings.cluster(&api, reflectors).await;
-    match settings.etcd.connect(&homes(reflectors)[0].election()).await {
+    match settings.etcd.connect(&cluster_prefixes(reflectors)[0].election()).await {
         Ok(connection) => {
             findings.store(&connection, reflectors).await;
             if settings.auto_compact.is_some() {
@@ -69,7 +69,7 @@ pub async fn check(settings: &Settings, reflectors: &[Rc<Reflector>], output: Ou
         Err(error) => findings.add("etcd", Err(error.to_string())),
     }
 
-    let (passed, rbac) = (findings.checks.iter().all(|check| check.result != Verdict::Failed), findings.rbac());
+    let (passed, rbac) = (findings.checks.iter().all(|check| check.result != CheckResult::Failed), findings.rbac());
     if output.is_json() {
         output::json(&json!({"ok": passed, "checks": findings.checks, "missing_rbac": rbac}))?;
         return Ok(passed.into());
@@ -89,7 +89,7 @@ pub async fn check(settings: &Settings, reflectors: &[Rc<Reflector>], output: Ou
 
 impl Findings {
     fn add(&mut self, check: impl Into<String>, outcome: Result<String, String>) {
-        let result = if outcome.is_ok() { Verdict::Ok } else { Verdict::Failed };
+        let result = if outcome.is_ok() { CheckResult::Ok } else { CheckResult::Failed };
         self.checks.push(Check { result, check: check.into(), detail: outcome.unwrap_or_else(|why| why) });
     }
 
@@ -122,7 +122,7 @@ impl Findings {
                 (_, Ok(())) => self.add(check, Ok("can list and watch".to_owned())),
                 (_, Err(Failure::NotServed(_))) => {
                     let detail = "not served; its reflector starts when it is installed".to_owned();
-                    self.checks.push(Check { result: Verdict::Waiting, check, detail });
+                    self.checks.push(Check { result: CheckResult::Waiting, check, detail });
                 }
                 (verbs, Err(failure)) if verbs.is_empty() => self.add(check, Err(failure.to_string())),
                 (verbs, _) => {
@@ -146,8 +146,8 @@ impl Findings {
         self.add("etcd", outcome);
         for prefix in needed_prefixes(reflectors) {
             let outcome = connection.try_access(&prefix).await.map(|()| "can read and write".to_owned());
-            let cure = format!("denied; run `etcdctl role grant-permission ROLE --prefix=true readwrite {prefix}`");
-            self.add(prefix, outcome.map_err(|error| if error == Error::Denied { cure } else { error.to_string() }));
+            let advice = format!("denied; run `etcdctl role grant-permission ROLE --prefix=true readwrite {prefix}`");
+            self.add(prefix, outcome.map_err(|error| if error == Error::Denied { advice } else { error.to_string() }));
         }
         for reflector in reflectors {
             let Some(claimant) = Claimant::of(reflector) else { continue };
@@ -161,7 +161,7 @@ impl Findings {
         // Another cluster's ksr that is down must not fail this one's check.
         match absent_owners(connection, reflectors).await {
             Ok(owners) => self.checks.extend(owners.iter().map(|owner| Check {
-                result: Verdict::Waiting,
+                result: CheckResult::Waiting,
                 check: format!("owners of {}", owner.prefix),
                 detail: owner.to_string(),
             })),
@@ -195,7 +195,8 @@ async fn identity(
     connection: &Connection,
 ) -> Result<String, String> {
     let identity = Identity::read(api).await.map_err(|failure| failure.to_string())?;
-    let guard = Guard { homes: homes(reflectors), identity, accepted: settings.accepted_cluster.clone() };
+    let guard =
+        Guard { cluster_prefixes: cluster_prefixes(reflectors), identity, accepted: settings.accepted_cluster.clone() };
     if let Some(objection) = guard.objection(&guard.read(connection).await.map_err(|error| error.to_string())?) {
         return Err(objection);
     }
@@ -209,7 +210,8 @@ async fn identity(
 }
 
 fn needed_prefixes(reflectors: &[Rc<Reflector>]) -> Vec<String> {
-    let mut prefixes: BTreeSet<_> = homes(reflectors).into_iter().map(|home| home.path().to_owned()).collect();
+    let mut prefixes: BTreeSet<_> =
+        cluster_prefixes(reflectors).into_iter().map(|cluster_prefix| cluster_prefix.path().to_owned()).collect();
     for reflector in reflectors {
         prefixes.insert(reflector.prefix.clone());
         prefixes.extend(reflector.owners.clone());

@@ -15,7 +15,7 @@ use super::output::{self, Output, Table};
 use super::survey::Survey;
 use super::{fields, naming};
 use crate::config::Settings;
-use crate::engine::Reflection;
+use crate::engine::Reconciler;
 use crate::etcd::Connection;
 use crate::ledger::Stage;
 use crate::reflector::Reflector;
@@ -64,17 +64,17 @@ pub async fn diff(settings: &Settings, reflectors: &[Rc<Reflector>], request: Re
         keys = &keys & &differing_keys(&survey);
     }
     let differences = describe(&mut survey, &connection, &keys, revision).await?;
-    let reflections = survey.finish().all;
+    let router = survey.finish().all;
 
     let (mut unchecked, mut failing) = (Vec::new(), 0);
-    for reflection in &reflections {
-        let name = &reflection.reflector.name;
-        for (object, why) in reflection.not_stored() {
+    for reconciler in &router {
+        let name = &reconciler.reflector.name;
+        for (object, why) in reconciler.not_stored() {
             unchecked.push(format!("{name}: {object} is not compared: {why}"));
             failing += 1;
         }
         unchecked
-            .extend(reflection.is_waiting().then(|| format!("{name} is not compared: its resource is not served")));
+            .extend(reconciler.is_waiting().then(|| format!("{name} is not compared: its resource is not served")));
     }
     let is_equal = differences.is_empty() && failing == 0;
     if request.output.is_json() {
@@ -83,7 +83,7 @@ pub async fn diff(settings: &Settings, reflectors: &[Rc<Reflector>], request: Re
     }
     unchecked.iter().for_each(|line| output::note(line));
     if is_equal {
-        output::line(&format!("etcd equals the cluster: {} keys.", reflections.iter().map(key_count).sum::<usize>()))?;
+        output::line(&format!("etcd equals the cluster: {} keys.", router.iter().map(key_count).sum::<usize>()))?;
     }
     if !differences.is_empty() {
         print(&differences)?;
@@ -94,17 +94,17 @@ pub async fn diff(settings: &Settings, reflectors: &[Rc<Reflector>], request: Re
     Ok(is_equal.into())
 }
 
-fn key_count(reflection: &Reflection) -> usize {
-    reflection.objects.all_wanted().count()
+fn key_count(reconciler: &Reconciler) -> usize {
+    reconciler.objects.all_wanted().count()
 }
 
 fn differing_keys(survey: &Survey) -> Keys {
     let mut keys = Keys::new();
-    for (index, reflection) in survey.reflections.all.iter().enumerate() {
+    for (index, reconciler) in survey.router.all.iter().enumerate() {
         // A join holds its new keys until its watches are open.
-        let held = reflection.reflector.is_join().then_some(Stage::Held);
-        let pending = Stage::PENDING.into_iter().chain(held).flat_map(|stage| reflection.objects.keys(stage));
-        keys.extend(pending.chain(reflection.unserved_keys()).map(|key| (index, key.to_vec())));
+        let held = reconciler.reflector.is_join().then_some(Stage::Held);
+        let pending = Stage::PENDING.into_iter().chain(held).flat_map(|stage| reconciler.objects.keys(stage));
+        keys.extend(pending.chain(reconciler.unserved_keys()).map(|key| (index, key.to_vec())));
     }
     keys
 }
@@ -112,13 +112,13 @@ fn differing_keys(survey: &Survey) -> Keys {
 async fn describe(survey: &mut Survey, connection: &Connection, keys: &Keys, revision: i64) -> Result<Vec<Difference>> {
     let mut differences = Vec::new();
     for (index, key) in keys {
-        let reflection = &survey.reflections.all[*index];
-        let Reflector { name, prefix, show, .. } = &*reflection.reflector;
+        let reconciler = &survey.router.all[*index];
+        let Reflector { name, prefix, show, .. } = &*reconciler.reflector;
         survey.progress.show(|| format!("comparing: {} of {} keys", differences.len(), keys.len()));
         let mut fields = Vec::new();
-        let kind = match reflection.objects.wanted(key) {
+        let kind = match reconciler.objects.wanted(key) {
             None => "stale",
-            Some(_) if !reflection.objects.is_stored(key) => "missing",
+            Some(_) if !reconciler.objects.is_stored(key) => "missing",
             Some(wanted) => {
                 let stored = connection.get_at([prefix.as_bytes(), key].concat(), revision).await?;
                 let decoded = |value| show(value).unwrap_or_else(|why| format!("{UNDECODABLE}{why}").into());
@@ -129,7 +129,7 @@ async fn describe(survey: &mut Survey, connection: &Connection, keys: &Keys, rev
                 "differs"
             }
         };
-        differences.push(Difference { kind, reflector: name.clone(), key: reflection.full_key(key), fields });
+        differences.push(Difference { kind, reflector: name.clone(), key: reconciler.full_key(key), fields });
     }
     differences.sort_by(|a, b| a.key.cmp(&b.key));
     Ok(differences)

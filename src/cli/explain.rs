@@ -72,9 +72,9 @@ pub async fn explain(settings: &Settings, reflectors: &[Rc<Reflector>], request:
     let on = naming::matching(settings, reflectors, &resource);
     let mut off = naming::matching(settings, &built_in(&settings.schemas), &resource);
     off.retain(|off| on.iter().all(|on| on.name != off.name));
-    let mut cure = "turn it on under `resources`";
+    let mut advice = "turn it on under `resources`";
     if on.is_empty() && off.is_empty() {
-        (off, cure) = (naming::matching(settings, &known, &resource), "add its schema to `schemas`");
+        (off, advice) = (naming::matching(settings, &known, &resource), "add its schema to `schemas`");
         ensure!(!off.is_empty(), naming::unknown(reflectors, &resource));
     }
 
@@ -90,7 +90,7 @@ pub async fn explain(settings: &Settings, reflectors: &[Rc<Reflector>], request:
         }
     }
     for reflector in off {
-        let (reason, detail) = (Some(Reason::Off), format!("the reflector is off; {cure}"));
+        let (reason, detail) = (Some(Reason::Off), format!("the reflector is off; {advice}"));
         explanations.push(Explanation { reflector: reflector.name.clone(), reason, detail, keys: Vec::new() });
     }
     let mut keys = explanations.iter().flat_map(|explanation| &explanation.keys);
@@ -152,7 +152,7 @@ async fn find_causes(
         survey.read_store(connection).await?;
         everything = survey.finish().all.pop();
     }
-    let reports = status::reported(connection, &reflector.home).await?;
+    let reports = status::reported(connection, &reflector.cluster_prefix).await?;
     let leader = match reports.into_iter().find(|summary| summary.name == reflector.name) {
         None => "no leader reports on this reflector; is ksr running with these settings?".to_owned(),
         Some(summary) => format!(
@@ -166,7 +166,7 @@ async fn find_causes(
         ),
     };
     for ((key, value), found) in given.iter().zip(keys).filter(|(_, found)| found.state != State::Stored) {
-        match everything.as_ref().and_then(|reflection| reflection.overruled(key, value)) {
+        match everything.as_ref().and_then(|reconciler| reconciler.overruled(key, value)) {
             Some(why) => (found.state, found.detail) = (State::Conflict, why),
             None => found.detail = leader.clone(),
         }

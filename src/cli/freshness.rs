@@ -10,7 +10,7 @@ pub struct Freshness(Option<String>);
 
 impl Freshness {
     /// Says each new reason, and `recovery` after the last.
-    pub fn tell(&mut self, staleness: Option<&Staleness>, recovery: &str) {
+    pub fn notify(&mut self, staleness: Option<&Staleness>, recovery: &str) {
         let doubt = staleness.map(|staleness| format!("may be out of date: {staleness}"));
         if doubt != self.0 {
             output::note(doubt.as_deref().unwrap_or(recovery));

@@ -15,7 +15,7 @@ use super::naming;
 use super::output::{self, Output, Table};
 use super::survey::Survey;
 use crate::config::{Schema, Settings};
-use crate::engine::Reflections;
+use crate::engine::Router;
 use crate::reflector::{Reflector, every_built_in};
 use crate::source::{Event, Target};
 
@@ -55,23 +55,23 @@ struct Problem {
 
 pub async fn preview(settings: &Settings, reflectors: &[Rc<Reflector>], request: Request) -> Result<Answer> {
     let reflectors = naming::choose(settings, reflectors, &request.only)?;
-    let reflections = match request.files[..] {
+    let router = match request.files[..] {
         [] => Survey::new(settings, &reflectors).await?.finish(),
         _ => reflect_files(settings, &reflectors, &request)?,
     };
     let (mut entries, mut problems) = (Vec::new(), Vec::new());
-    for reflection in &reflections.all {
-        let Reflector { name, show, .. } = &*reflection.reflector;
-        for (key, value) in reflection.objects.all_wanted() {
+    for reconciler in &router.all {
+        let Reflector { name, show, .. } = &*reconciler.reflector;
+        for (key, value) in reconciler.objects.all_wanted() {
             let value = show(value).map_err(anyhow::Error::msg)?;
-            entries.push(Entry { reflector: name.clone(), key: reflection.full_key(key), value });
+            entries.push(Entry { reflector: name.clone(), key: reconciler.full_key(key), value });
         }
         let problem = |kind, (object, reason)| Problem { reflector: name.clone(), kind, object, reason };
-        problems.extend(reflection.not_stored().map(|found| problem("not_stored", found)));
+        problems.extend(reconciler.not_stored().map(|found| problem("not_stored", found)));
         problems
-            .extend(reflection.conflicts().iter().map(|key| problem("conflict", reflection.describe_conflict(key))));
-        if reflection.is_waiting() {
-            output::note(&format!("{name}: the cluster does not serve {}", reflection.reflector.target()));
+            .extend(reconciler.conflicts().iter().map(|key| problem("conflict", reconciler.describe_conflict(key))));
+        if reconciler.is_waiting() {
+            output::note(&format!("{name}: the cluster does not serve {}", reconciler.reflector.target()));
         }
     }
     entries.sort_by(|a, b| (&a.key, &a.reflector).cmp(&(&b.key, &b.reflector)));
@@ -101,7 +101,7 @@ pub async fn preview(settings: &Settings, reflectors: &[Rc<Reflector>], request:
     Ok(answer)
 }
 
-fn reflect_files(settings: &Settings, reflectors: &[Rc<Reflector>], request: &Request) -> Result<Reflections> {
+fn reflect_files(settings: &Settings, reflectors: &[Rc<Reflector>], request: &Request) -> Result<Router> {
     let mut manifests = Vec::new();
     for path in &request.files {
         manifests.extend(manifest::read(path)?);
@@ -117,11 +117,11 @@ fn reflect_files(settings: &Settings, reflectors: &[Rc<Reflector>], request: &Re
     }
     notes.extend(fill_in_namespaces(settings, &mut manifests, request.namespace.as_deref()));
 
-    let mut reflections = Reflections::new(reflectors, settings.encoding);
+    let mut router = Router::new(reflectors, settings.encoding);
     let on_objection = if request.validate { OnObjection::Fail } else { OnObjection::Warn };
     for manifest in &mut manifests {
         let is_selected =
-            |manifest: &Manifest| reflections.selections().iter().any(|each| manifest.is_in(each).unwrap_or(true));
+            |manifest: &Manifest| router.selections().iter().any(|each| manifest.is_in(each).unwrap_or(true));
         match manifest.admit(on_objection) {
             Ok(warnings) => notes.extend(warnings),
             Err(error) if is_selected(manifest) => return Err(error),
@@ -130,21 +130,21 @@ fn reflect_files(settings: &Settings, reflectors: &[Rc<Reflector>], request: &Re
         }
     }
     let mut is_selected = vec![false; manifests.len()];
-    for (input, selection) in reflections.selections().to_vec().iter().enumerate() {
-        reflections.hear(input, &Event::Init(0));
+    for (input, selection) in router.selections().to_vec().iter().enumerate() {
+        router.receive(input, &Event::Init(0));
         for (manifest, is_selected) in manifests.iter().zip(&mut is_selected) {
             if manifest.is_in(selection).with_context(|| settings.origin())? {
-                reflections.hear(input, &Event::InitApply(manifest.item(&selection.target)));
+                router.receive(input, &Event::InitApply(manifest.item(&selection.target)));
                 *is_selected = true;
             }
         }
-        reflections.hear(input, &Event::InitDone);
+        router.receive(input, &Event::InitDone);
     }
     for (manifest, _) in manifests.iter().zip(is_selected).filter(|(_, is_selected)| !is_selected) {
         notes.insert(format!("{} {} is left out by `namespaces` or a selector.", manifest.kind, manifest.id()));
     }
     notes.iter().for_each(|note| output::note(note));
-    Ok(reflections)
+    Ok(router)
 }
 
 /// Gives a note if that was a guess: with no server, only the built-in kinds are known to have namespaces or not.

@@ -12,8 +12,8 @@ use super::answer::Answer;
 use super::output::{self, Output, Progress, Table};
 use super::withdraw;
 use crate::config::{Schema, Settings};
-use crate::etcd::{Connection, Error, Premise, Span};
-use crate::keyspace::{Home, contiv, marker};
+use crate::etcd::{Condition, Connection, Error, KeyRange};
+use crate::keyspace::{ClusterPrefix, contiv, marker};
 use crate::leader::{Candidacy, candidates, claims_of};
 use crate::reflector::{self, Reflector, check_custom_prefix, every_built_in};
 use crate::sharing::Sharer;
@@ -37,11 +37,11 @@ struct Holding {
     prefix: String,
     keys: i64,
     #[serde(skip)]
-    home: Home,
+    cluster_prefix: ClusterPrefix,
     /// The objects and what describes them. They go together, so that no marker outlives what it vouches for.
     #[serde(skip)]
-    spans: Vec<Span>,
-    /// If it shares its prefix, its keys go one by one, and before the spans.
+    key_ranges: Vec<KeyRange>,
+    /// If it shares its prefix, its keys go one by one, and before the key ranges.
     #[serde(skip)]
     sharer: Option<Sharer>,
 }
@@ -61,22 +61,22 @@ impl Holding {
         let prefix = self.sharer.as_ref().map_or_else(|| self.prefix.clone(), Sharer::elected_prefix);
         // Every leader of the contiv schema writes the gauges.
         let wants_it = |candidacy: Candidacy| candidacy.wants(&prefix) || prefix == contiv::GAUGES;
-        election_key.key().starts_with(self.home.election().as_bytes())
+        election_key.key().starts_with(self.cluster_prefix.election().as_bytes())
             && Candidacy::of(election_key).is_none_or(wants_it)
     }
 
     /// Gives false if an instance has started since the election was read, at `revision`.
     async fn delete(&self, connection: &Connection, revision: i64) -> Result<bool, Error> {
-        let is_stopped = [Premise::NoneNewer(self.home.election(), revision)];
+        let is_stopped = [Condition::NoneNewer(self.cluster_prefix.election(), revision)];
         if let Some(sharer) = &self.sharer {
-            let complete = Span::Key(self.home.status(&self.reflector) + marker::COMPLETE);
+            let complete = KeyRange::Key(self.cluster_prefix.status(&self.reflector) + marker::COMPLETE);
             if !connection.delete_if(&is_stopped, &[complete]).await?
                 || !withdraw::withdraw(connection, sharer, &is_stopped[0]).await?
             {
                 return Ok(false);
             }
         }
-        connection.delete_if(&is_stopped, &self.spans).await
+        connection.delete_if(&is_stopped, &self.key_ranges).await
     }
 }
 
@@ -86,9 +86,9 @@ pub async fn purge(settings: &Settings, reflectors: &[Rc<Reflector>], request: R
     for holding in &mut holdings {
         holding.count_keys(&connection).await?;
     }
-    let mut homes: Vec<_> = holdings.iter().map(|holding| holding.home.clone()).collect();
-    homes.dedup();
-    let (candidates, revision) = candidates(&connection, &homes).await?;
+    let mut cluster_prefixes: Vec<_> = holdings.iter().map(|holding| holding.cluster_prefix.clone()).collect();
+    cluster_prefixes.dedup();
+    let (candidates, revision) = candidates(&connection, &cluster_prefixes).await?;
     let mut alive =
         candidates.iter().find(|key| holdings.iter().any(|holding| holding.is_wanted_by(key))).map(Candidacy::name);
     if request.yes && alive.is_none() {
@@ -101,10 +101,10 @@ pub async fn purge(settings: &Settings, reflectors: &[Rc<Reflector>], request: R
             }
         }
         if request.only.is_empty() {
-            homes.extend(reflector::homes(reflectors));
+            cluster_prefixes.extend(reflector::cluster_prefixes(reflectors));
         }
-        for home in &homes {
-            forget_cluster_if_empty(settings, &connection, home).await?;
+        for cluster_prefix in &cluster_prefixes {
+            forget_cluster_if_empty(settings, &connection, cluster_prefix).await?;
         }
     }
 
@@ -137,17 +137,29 @@ pub async fn purge(settings: &Settings, reflectors: &[Rc<Reflector>], request: R
 }
 
 /// The record of the cluster's identity stays for as long as it has any key to guard.
-async fn forget_cluster_if_empty(settings: &Settings, connection: &Connection, home: &Home) -> Result<()> {
+async fn forget_cluster_if_empty(
+    settings: &Settings,
+    connection: &Connection,
+    cluster_prefix: &ClusterPrefix,
+) -> Result<()> {
     let is_all_that_is_left = async {
-        let mut keys = connection.count(home.path()).await?;
-        for reflector in every_built_in(Schema::Contiv, settings).iter().filter(|reflector| reflector.home == *home) {
+        let mut keys = connection.count(cluster_prefix.path()).await?;
+        for reflector in every_built_in(Schema::Contiv, settings)
+            .iter()
+            .filter(|reflector| reflector.cluster_prefix == *cluster_prefix)
+        {
             keys += connection.count(&reflector.prefix).await?;
         }
         Ok(keys == 1)
     };
     match is_all_that_is_left.await {
         Ok(true) => {
-            _ = connection.delete_if(&[Premise::NoneNewer(home.election(), 0)], &[Span::Key(home.identity())]).await?
+            _ = connection
+                .delete_if(
+                    &[Condition::NoneNewer(cluster_prefix.election(), 0)],
+                    &[KeyRange::Key(cluster_prefix.identity())],
+                )
+                .await?
         }
         Ok(false) | Err(Error::Denied) => {}
         Err(error) => return Err(error.into()),
@@ -157,25 +169,31 @@ async fn forget_cluster_if_empty(settings: &Settings, connection: &Connection, h
 
 /// Built-in reflectors count whether they are on or not. A custom one counts if etcd records that ksr owns its prefix.
 async fn holdings(settings: &Settings, connection: &Connection, only: &[String]) -> Result<Vec<Holding>> {
-    let holding = |reflector: String, prefix: String, home: Home, markers: Option<String>, sharer: Option<Sharer>| {
-        let (objects, records) =
-            (sharer.is_none().then(|| prefix.clone()), [home.progress(&reflector), home.owners(&reflector)]);
-        let spans = markers.into_iter().chain(objects).chain(records).map(Span::Prefix).collect();
-        Holding { reflector, prefix, keys: 0, home, spans, sharer }
+    let holding = |reflector: String,
+                   prefix: String,
+                   cluster_prefix: ClusterPrefix,
+                   markers: Option<String>,
+                   sharer: Option<Sharer>| {
+        let (objects, records) = (
+            sharer.is_none().then(|| prefix.clone()),
+            [cluster_prefix.progress(&reflector), cluster_prefix.owners(&reflector)],
+        );
+        let key_ranges = markers.into_iter().chain(objects).chain(records).map(KeyRange::Prefix).collect();
+        Holding { reflector, prefix, keys: 0, cluster_prefix, key_ranges, sharer }
     };
     let mut holdings = Vec::new();
     for schema in if only.is_empty() { &settings.schemas[..] } else { &[Schema::Contiv, Schema::V1] } {
         for reflector in every_built_in(*schema, settings) {
-            holdings.push(holding(reflector.name, reflector.prefix, reflector.home, reflector.markers, None));
+            holdings.push(holding(reflector.name, reflector.prefix, reflector.cluster_prefix, reflector.markers, None));
         }
         if *schema == Schema::Contiv {
-            let (reflector, home) = ("contiv/gauges".to_owned(), Home::contiv());
+            let (reflector, cluster_prefix) = ("contiv/gauges".to_owned(), ClusterPrefix::contiv());
             holdings.push(Holding {
                 reflector,
                 prefix: contiv::GAUGES.into(),
                 keys: 0,
-                home,
-                spans: vec![Span::Key(contiv::GAUGES.into())],
+                cluster_prefix,
+                key_ranges: vec![KeyRange::Key(contiv::GAUGES.into())],
                 sharer: None,
             });
         }
@@ -184,10 +202,10 @@ async fn holdings(settings: &Settings, connection: &Connection, only: &[String])
     if settings.schemas == [Schema::Contiv] && settings.custom.is_empty() && only.is_empty() {
         return Ok(holdings);
     }
-    for claim in claims_of(connection, &settings.home).await? {
+    for claim in claims_of(connection, &settings.cluster_prefix).await? {
         if check_custom_prefix(&claim.prefix, settings, []).is_ok() {
-            let markers = claim.home.status(&claim.reflector);
-            holdings.push(holding(claim.reflector, claim.prefix, claim.home, Some(markers), claim.sharer));
+            let markers = claim.cluster_prefix.status(&claim.reflector);
+            holdings.push(holding(claim.reflector, claim.prefix, claim.cluster_prefix, Some(markers), claim.sharer));
         }
     }
     Ok(holdings)

@@ -73,7 +73,7 @@ struct Found {
 }
 
 pub async fn reach(settings: &Settings, request: Request) -> Result<Answer> {
-    let connection = settings.etcd.connect(&settings.home.objects(FOLDER)).await?;
+    let connection = settings.etcd.connect(&settings.cluster_prefix.objects(FOLDER)).await?;
     let [from, to] = find_pods(settings, &connection, [&request.from, &request.to]).await?;
     let (mut from, mut to) =
         (Side::new(settings, &request.from, from).await?, Side::new(settings, &request.to, to).await?);
@@ -131,13 +131,13 @@ async fn check_for_services(lookup: &Lookup<'_>, address: IpAddr, asked: &mut Po
         caveats.push(format!("ksr cannot tell whether {address} is a node's address, with node ports: {why:#}"));
     }
     for Forwarding { service, ports } in services {
-        let cure = "policies apply to its back ends, so ask about those pods";
+        let advice = "policies apply to its back ends, so ask about those pods";
         if asked.without(&ports).is_empty() {
-            bail!("ksr cannot tell: {address} leads to the service {service}; {cure}");
+            bail!("ksr cannot tell: {address} leads to the service {service}; {advice}");
         }
         let common = asked.common_with(&ports);
         if !common.is_empty() {
-            caveats.push(format!("ksr cannot tell for {common}, which leads to the service {service}; {cure}"));
+            caveats.push(format!("ksr cannot tell for {common}, which leads to the service {service}; {advice}"));
         }
         *asked = asked.without(&ports);
     }
@@ -146,13 +146,13 @@ async fn check_for_services(lookup: &Lookup<'_>, address: IpAddr, asked: &mut Po
 
 /// The keys are by node, so all are looked through.
 async fn find_pods(settings: &Settings, connection: &Connection, ends: [&End; 2]) -> Result<[Found; 2]> {
-    let complete = settings.home.status(FOLDER) + COMPLETE;
+    let complete = settings.cluster_prefix.status(FOLDER) + COMPLETE;
     let (marker, revision) = connection.get_with_revision(complete.clone()).await?;
     ensure!(
         marker.is_some(),
         "etcd has no {complete}. Is ksr running with --schema v1 and `resources: {{firewall: true}}`, and has it synced?"
     );
-    let mut pages = connection.pages(&(settings.home.objects(FOLDER) + NODES), revision);
+    let mut pages = connection.pages(&(settings.cluster_prefix.objects(FOLDER) + NODES), revision);
     let mut found = [Found::default(), Found::default()];
     while let Some(page) = pages.next().await? {
         for entry in page.iter().filter_map(|kv| decode::<FirewallEntry>(kv.value()).ok()?.entry) {
@@ -223,7 +223,8 @@ impl Side {
             (End::Address(_), Some(_)) => {}
         }
         let Some(pod) = pod else { return Ok(side) };
-        let mut view = Client::at(settings.etcd.clone(), settings.home.clone()).view().firewall(&pod.node).start()?;
+        let mut view =
+            Client::at(settings.etcd.clone(), settings.cluster_prefix.clone()).view().firewall(&pod.node).start()?;
         let batch = view.next().await;
         match (batch.staleness(), view.state()) {
             (Some(staleness), None) => bail!("{staleness}"),

@@ -10,29 +10,30 @@ use super::answer::Answer;
 use super::output::{self, Output, Table};
 use crate::config::Settings;
 use crate::etcd::{Connection, Error};
-use crate::keyspace::{Home, is_dns_name};
+use crate::keyspace::{ClusterPrefix, is_dns_name};
 use crate::leader::{Candidacy, candidates};
-use crate::reflector::{Reflector, homes};
+use crate::reflector::{Reflector, cluster_prefixes};
 use crate::status::{Report, Summary};
 
 const MOST_CLUSTERS_NAMED: usize = 100;
 
 pub async fn status(settings: &Settings, reflectors: &[Rc<Reflector>], output: Output) -> Result<Answer> {
-    let (connection, homes) = (settings.etcd.connect(&reflectors[0].prefix).await?, homes(reflectors));
+    let (connection, cluster_prefixes) =
+        (settings.etcd.connect(&reflectors[0].prefix).await?, cluster_prefixes(reflectors));
     let alarms = connection.alarms().await.unwrap_or_else(|error| {
         output::note(&format!("etcd's alarms cannot be read: {error}"));
         Vec::new()
     });
     let (mut leaders, mut standbys, mut summaries) = (Vec::new(), Vec::new(), Vec::new());
-    let (keys, _) = candidates(&connection, &homes).await?;
+    let (keys, _) = candidates(&connection, &cluster_prefixes).await?;
     for key in &keys {
         let names = if Candidacy::first_rival(key, &keys).is_none() { &mut leaders } else { &mut standbys };
         names.push(Candidacy::name(key));
     }
     leaders.dedup();
     standbys.dedup();
-    for home in &homes {
-        summaries.extend(reported(&connection, home).await?);
+    for cluster_prefix in &cluster_prefixes {
+        summaries.extend(reported(&connection, cluster_prefix).await?);
     }
     let is_reported = |name: &&str| summaries.iter().any(|summary| summary.name == *name);
     let unreported: Vec<_> =
@@ -41,7 +42,7 @@ pub async fn status(settings: &Settings, reflectors: &[Rc<Reflector>], output: O
 
     let absent_owners = absent_owners(&connection, reflectors).await?;
     let other_clusters =
-        if leaders.is_empty() { other_clusters(&connection, settings, &homes).await? } else { Vec::new() };
+        if leaders.is_empty() { other_clusters(&connection, settings, &cluster_prefixes).await? } else { Vec::new() };
 
     if output.is_json() {
         output::json(&json!({
@@ -77,19 +78,26 @@ pub async fn status(settings: &Settings, reflectors: &[Rc<Reflector>], output: O
     Ok(well.into())
 }
 
-/// The clusters that have keys under the root, apart from those of `homes`.
-async fn other_clusters(connection: &Connection, settings: &Settings, homes: &[Home]) -> Result<Vec<String>, Error> {
-    let mut clusters = match connection.folders(settings.home.siblings(), MOST_CLUSTERS_NAMED).await {
+/// The clusters that have keys under the root, apart from those of `cluster_prefixes`.
+async fn other_clusters(
+    connection: &Connection,
+    settings: &Settings,
+    cluster_prefixes: &[ClusterPrefix],
+) -> Result<Vec<String>, Error> {
+    let mut clusters = match connection.folders(settings.cluster_prefix.siblings(), MOST_CLUSTERS_NAMED).await {
         Err(Error::Denied) => Vec::new(),
         outcome => outcome?,
     };
-    clusters.retain(|name| is_dns_name(name) && !(name == settings.home.cluster() && homes.contains(&settings.home)));
+    clusters.retain(|name| {
+        is_dns_name(name)
+            && !(name == settings.cluster_prefix.cluster() && cluster_prefixes.contains(&settings.cluster_prefix))
+    });
     Ok(clusters)
 }
 
-/// What the leaders of a home say of their reflectors.
-pub async fn reported(connection: &Connection, home: &Home) -> Result<Vec<Summary>, Error> {
-    let (reports, _) = connection.read_all(&home.reports()).await?;
+/// What the leaders of a cluster prefix say of their reflectors.
+pub async fn reported(connection: &Connection, cluster_prefix: &ClusterPrefix) -> Result<Vec<Summary>, Error> {
+    let (reports, _) = connection.read_all(&cluster_prefix.reports()).await?;
     let reports = reports.iter().filter_map(|kv| serde_json::from_slice::<Report>(kv.value()).ok());
     Ok(reports.flat_map(|report| report.reflectors).collect())
 }

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 
 use super::output::Progress;
 use crate::config::Settings;
-use crate::engine::{Feeds, Folder, Reflection, Reflections};
+use crate::engine::{Feeds, Folder, Reconciler, Router};
 use crate::etcd::{self, Connection, Observation};
 use crate::reflector::Reflector;
 use crate::source::{Api, Identity, Source};
@@ -14,37 +14,37 @@ use crate::source::{Api, Identity, Source};
 pub struct Survey {
     feeds: Feeds,
     pub identity: Identity,
-    pub reflections: Reflections,
+    pub router: Router,
     pub progress: Progress,
 }
 
 impl Survey {
     /// Lists the cluster.
     pub async fn new(settings: &Settings, reflectors: &[Rc<Reflector>]) -> Result<Self> {
-        let reflections = Reflections::new(reflectors, settings.encoding);
-        let inputs = reflections.selections().len();
+        let router = Router::new(reflectors, settings.encoding);
+        let inputs = router.selections().len();
         let api = Rc::new(Api::new(settings.kubernetes.clone(), inputs).await?);
         let identity = Identity::read(&api).await?;
-        let feeds = Feeds::start(&Source::new(api, identity.clone(), inputs), &reflections);
-        let mut survey = Self { feeds, identity, reflections, progress: Progress::new() };
-        survey.follow(|reflection| reflection.is_listed() || reflection.is_waiting()).await?;
+        let feeds = Feeds::start(&Source::new(api, identity.clone(), inputs), &router);
+        let mut survey = Self { feeds, identity, router, progress: Progress::new() };
+        survey.follow(|reconciler| reconciler.is_listed() || reconciler.is_waiting()).await?;
         Ok(survey)
     }
 
     /// Takes in the cluster's events until every reflector is `done`.
-    pub async fn follow(&mut self, done: impl Fn(&Reflection) -> bool) -> Result<()> {
-        while !self.reflections.all.iter().all(&done) {
+    pub async fn follow(&mut self, done: impl Fn(&Reconciler) -> bool) -> Result<()> {
+        while !self.router.all.iter().all(&done) {
             self.feeds.wait().await;
-            self.feeds.drain().for_each(|(input, event)| self.reflections.hear(input, &event));
-            self.reflections.relists.drain(..).for_each(|input| self.feeds.relist(input));
-            self.reflections.review();
-            let (all, inputs) = (&self.reflections.all, self.reflections.inputs());
-            for reflection in all {
-                if let Some(failure) = reflection.source_failure(inputs) {
-                    bail!("{}: {failure}", reflection.reflector.name);
+            self.feeds.drain().for_each(|(input, event)| self.router.receive(input, &event));
+            self.router.relists.drain(..).for_each(|input| self.feeds.relist(input));
+            self.router.review();
+            let (all, inputs) = (&self.router.all, self.router.inputs());
+            for reconciler in all {
+                if let Some(failure) = reconciler.source_failure(inputs) {
+                    bail!("{}: {failure}", reconciler.reflector.name);
                 }
             }
-            let objects = || all.iter().map(|reflection| reflection.object_count(inputs)).sum::<usize>();
+            let objects = || all.iter().map(|reconciler| reconciler.object_count(inputs)).sum::<usize>();
             self.progress.show(|| format!("reading the cluster: {} objects", objects()));
         }
         Ok(())
@@ -53,21 +53,21 @@ impl Survey {
     /// Gives the revision that it was read at.
     pub async fn read_store(&mut self, connection: &Connection) -> Result<i64> {
         let (mut revision, mut read) = (0, 0);
-        for (id, prefix) in self.reflections.folders().into_iter().filter(|(id, _)| id.folder != Folder::Markers) {
+        for (id, prefix) in self.router.folders().into_iter().filter(|(id, _)| id.folder != Folder::Markers) {
             let mut observe = async |observation| {
                 if let Observation::Keys(keys) = &observation {
                     read += keys.len();
                     self.progress.show(|| format!("reading etcd: {read} keys"));
                 }
-                self.reflections.observe(id, &observation);
+                self.router.observe(id, &observation);
             };
             revision = etcd::read(connection, &prefix, revision, &mut observe).await?;
         }
-        self.reflections.review();
+        self.router.review();
         Ok(revision)
     }
 
-    pub fn finish(self) -> Reflections {
-        self.reflections
+    pub fn finish(self) -> Router {
+        self.router
     }
 }

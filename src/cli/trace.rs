@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::survey::Survey;
 use crate::config::{OnError, Settings};
 use crate::keyspace::{Key, Value, object_id};
-use crate::reflector::{Changes, Giver, NoKey, ObjectName, Reflector};
+use crate::reflector::{Changes, NoKey, ObjectName, Reflector, SourceObject};
 use crate::source::{Api, Failure, Item, Scope, Served, list_once, resolve};
 
 /// Why an object has no key.
@@ -108,10 +108,10 @@ fn convert(
     name: ObjectName,
     item: &Item,
 ) -> Result<Vec<(Key, Value)>, (Reason, String)> {
-    let giver = Giver { created: item.created, name };
+    let source_object = SourceObject { created: item.created, name };
     let mut changes = Changes::default();
     let outcome = match item.object.get() {
-        Ok(object) => (reflector.new_index)().apply(&giver, object, &mut changes),
+        Ok(object) => (reflector.new_index)().apply(&source_object, object, &mut changes),
         Err(why) => Err(format!("it cannot be decoded: {why}")),
     };
     match (outcome, changes.no_key) {

@@ -14,7 +14,7 @@ use super::view::{Format, Item, Query, View};
 use super::{columns, fields};
 use crate::client::{Scope, Session};
 use crate::config::Settings;
-use crate::etcd::Span;
+use crate::etcd::KeyRange;
 use crate::reflector::Reflector;
 
 const NO_MARKERS: &str = "warning: this schema has no markers, so if etcd was wiped, \
@@ -38,10 +38,11 @@ pub async fn watch(settings: &Settings, reflectors: &[Rc<Reflector>], query: Que
     let view = View::new(settings, reflectors, query)?;
     // A wrong address should be an error, not a wait.
     settings.etcd.connect(&view.reflector.prefix).await?;
-    let writers = Vec::from_iter(view.reflector.status_folder().map(|name| (settings.home.clone(), name.to_owned())));
+    let writers =
+        Vec::from_iter(view.reflector.status_folder().map(|name| (settings.cluster_prefix.clone(), name.to_owned())));
     let has_markers = !writers.is_empty();
-    let scope = Scope::new(Span::Prefix(view.prefix()), writers);
-    let mut session = Session::start(settings.etcd.clone(), settings.home.clone(), vec![scope]);
+    let scope = Scope::new(KeyRange::Prefix(view.prefix()), writers);
+    let mut session = Session::start(settings.etcd.clone(), settings.cluster_prefix.clone(), vec![scope]);
     let mut watch = Watch { view, shown: HashMap::new(), table: Table::default() };
     let (mut freshness, mut has_started) = (Freshness::default(), false);
     while output::has_reader() {
@@ -59,7 +60,7 @@ pub async fn watch(settings: &Settings, reflectors: &[Rc<Reflector>], query: Que
             events.sort_by(|one, other| one.item.key.cmp(&other.item.key));
         }
         let may_be_wipe = !has_markers && events.iter().any(|event| event.kind == "DELETE");
-        freshness.tell(update.staleness.as_ref(), if may_be_wipe { NO_MARKERS } else { UP_TO_DATE });
+        freshness.notify(update.staleness.as_ref(), if may_be_wipe { NO_MARKERS } else { UP_TO_DATE });
         watch.print(&events, is_snapshot)?;
     }
     Err(anyhow!("the watch has stopped"))

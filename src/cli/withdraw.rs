@@ -2,17 +2,17 @@
 
 use std::collections::BTreeSet;
 
-use crate::etcd::{Connection, Error, Premise, Span};
+use crate::etcd::{Condition, Connection, Error, KeyRange};
 use crate::keyspace::{owner_record, split_owner_record};
 use crate::sharing::Sharer;
 
-/// Each has two premises and up to two deletes.
+/// Each has two conditions and up to two deletes.
 const KEYS_PER_TRANSACTION: usize = 60;
 
 /// What lets go of one key.
 pub struct Step {
-    premises: Vec<Premise>,
-    spans: Vec<Span>,
+    conditions: Vec<Condition>,
+    key_ranges: Vec<KeyRange>,
     /// No other sharer has it or takes it over.
     pub deletes_key: bool,
 }
@@ -28,24 +28,26 @@ pub async fn plan(connection: &Connection, sharer: &Sharer) -> Result<Vec<Step>,
     for ((key, _), record) in own {
         let start = owner_record(key, "");
         let bids = records.range(start.as_bytes()..).copied().take_while(|record| record.starts_with(start.as_bytes()));
-        let mut spans = vec![Span::Prefix(format!("{}{}", sharer.folder, sharer.own_bids(key)))];
-        steps.push(match sharer.rival(key, bids).filter(|rival| rival.is_heir(|record| records.contains(record))) {
-            Some(heir) => Step { premises: sharer.has_heir(heir), spans, deletes_key: false },
-            None => {
-                spans.push(Span::Key(format!("{}{key}", sharer.prefix)));
-                Step {
-                    premises: vec![sharer.is_not_outranked(key), sharer.has_record(record)],
-                    spans,
-                    deletes_key: true,
+        let mut key_ranges = vec![KeyRange::Prefix(format!("{}{}", sharer.folder, sharer.own_bids(key)))];
+        steps.push(
+            match sharer.rival(key, bids).filter(|rival| rival.is_successor(|record| records.contains(record))) {
+                Some(successor) => Step { conditions: sharer.has_successor(successor), key_ranges, deletes_key: false },
+                None => {
+                    key_ranges.push(KeyRange::Key(format!("{}{key}", sharer.prefix)));
+                    Step {
+                        conditions: vec![sharer.is_not_outranked(key), sharer.has_record(record)],
+                        key_ranges,
+                        deletes_key: true,
+                    }
                 }
-            }
-        });
+            },
+        );
     }
     Ok(steps)
 }
 
 /// Gives false if `is_stopped` ceases to hold.
-pub async fn withdraw(connection: &Connection, sharer: &Sharer, is_stopped: &Premise) -> Result<bool, Error> {
+pub async fn withdraw(connection: &Connection, sharer: &Sharer, is_stopped: &Condition) -> Result<bool, Error> {
     let mut batch = KEYS_PER_TRANSACTION;
     // Another sharer's write can fail a transaction, and then the next plan has its keys again.
     while connection.delete_if(std::slice::from_ref(is_stopped), &[]).await? {
@@ -54,9 +56,10 @@ pub async fn withdraw(connection: &Connection, sharer: &Sharer, is_stopped: &Pre
             return Ok(true);
         }
         for steps in steps.chunks(batch) {
-            let premises: Vec<_> = steps.iter().flat_map(|step| &step.premises).chain([is_stopped]).cloned().collect();
-            let spans: Vec<_> = steps.iter().flat_map(|step| &step.spans).cloned().collect();
-            match connection.delete_if(&premises, &spans).await {
+            let conditions: Vec<_> =
+                steps.iter().flat_map(|step| &step.conditions).chain([is_stopped]).cloned().collect();
+            let key_ranges: Vec<_> = steps.iter().flat_map(|step| &step.key_ranges).cloned().collect();
+            match connection.delete_if(&conditions, &key_ranges).await {
                 Err(Error::TooManyOperations) if steps.len() > 1 => batch = steps.len() / 2,
                 outcome => _ = outcome?,
             }

@@ -50,14 +50,14 @@ pub use view::{View, ViewBuilder};
 pub use watch::{Event, Watch};
 
 use crate::etcd::{Etcd, Password};
-use crate::keyspace::{DEFAULT_CLUSTER, DEFAULT_ROOT, Home, PODS_BY_NODE};
+use crate::keyspace::{ClusterPrefix, DEFAULT_CLUSTER, DEFAULT_ROOT, PODS_BY_NODE};
 use crate::messages::v1;
 
 /// Where the keys are. Each view and each watch makes a connection of its own.
 #[derive(Clone, Debug)]
 pub struct Client {
     etcd: Etcd,
-    home: Home,
+    cluster_prefix: ClusterPrefix,
 }
 
 impl Client {
@@ -68,12 +68,12 @@ impl Client {
         if etcd.endpoints.is_empty() {
             return Err(Error("give at least one etcd endpoint".to_owned()));
         }
-        Ok(Self { etcd, home: Home::v1(DEFAULT_ROOT, DEFAULT_CLUSTER).map_err(Error)? })
+        Ok(Self { etcd, cluster_prefix: ClusterPrefix::v1(DEFAULT_ROOT, DEFAULT_CLUSTER).map_err(Error)? })
     }
 
     /// The reflector's `--root` and `--cluster`, if they are not `/ksr` and `default`.
     pub fn with_cluster(mut self, root: &str, cluster: &str) -> Result<Self, Error> {
-        self.home = Home::v1(root, cluster).map_err(Error)?;
+        self.cluster_prefix = ClusterPrefix::v1(root, cluster).map_err(Error)?;
         Ok(self)
     }
 
@@ -95,13 +95,13 @@ impl Client {
         self.etcd.check_tls().map_err(Error).map(|()| self)
     }
 
-    pub(crate) fn at(etcd: Etcd, home: Home) -> Self {
-        Self { etcd, home }
+    pub(crate) fn at(etcd: Etcd, cluster_prefix: ClusterPrefix) -> Self {
+        Self { etcd, cluster_prefix }
     }
 
     /// Begins a view of several kinds.
     pub fn view(&self) -> ViewBuilder {
-        ViewBuilder::new(self.etcd.clone(), self.home.clone())
+        ViewBuilder::new(self.etcd.clone(), self.cluster_prefix.clone())
     }
 
     /// Watches every object of a kind. Like the other two, it must be called within a tokio runtime.
@@ -121,8 +121,8 @@ impl Client {
 
     fn follow<R: Resource>(&self, folder: &str, start: &str) -> Watch<R> {
         // Keys are `namespace/name` however they were chosen.
-        let hidden = self.home.objects(folder).len() + if folder == PODS_BY_NODE { start.len() } else { 0 };
-        let scope = Scope::under(&self.home, folder, start);
-        Watch::new(Session::start(self.etcd.clone(), self.home.clone(), vec![scope]), hidden)
+        let hidden = self.cluster_prefix.objects(folder).len() + if folder == PODS_BY_NODE { start.len() } else { 0 };
+        let scope = Scope::under(&self.cluster_prefix, folder, start);
+        Watch::new(Session::start(self.etcd.clone(), self.cluster_prefix.clone(), vec![scope]), hidden)
     }
 }

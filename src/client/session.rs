@@ -14,7 +14,7 @@ use super::follower::{Event, Follower, Request, Update};
 use super::scope::Scope;
 use super::staleness::{Stale, Staleness};
 use crate::etcd::{Connection, Error, Etcd, Watchers};
-use crate::keyspace::{Home, is_dns_name};
+use crate::keyspace::{ClusterPrefix, is_dns_name};
 
 const CLUSTERS_NAMED: usize = 20;
 
@@ -54,12 +54,12 @@ impl Shared {
 
 impl Session {
     /// There must be at least one scope.
-    pub fn start(etcd: Etcd, home: Home, scopes: Vec<Scope>) -> Self {
+    pub fn start(etcd: Etcd, cluster_prefix: ClusterPrefix, scopes: Vec<Scope>) -> Self {
         let mailbox = Shared::default();
         let task = Task {
             etcd,
-            home,
-            probe: scopes[0].span.start().to_owned(),
+            cluster_prefix,
+            probe: scopes[0].key_range.start().to_owned(),
             mailbox: mailbox.clone(),
             started: (Instant::now(), SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()),
             connection: None,
@@ -98,7 +98,7 @@ impl Drop for Session {
 
 struct Task {
     etcd: Etcd,
-    home: Home,
+    cluster_prefix: ClusterPrefix,
     /// The start of the first scope, which the role can read.
     probe: String,
     mailbox: Shared,
@@ -113,7 +113,7 @@ struct Task {
 impl Task {
     async fn run(mut self, scopes: Vec<Scope>) {
         let writers = scopes.iter().flat_map(|scope| &scope.writers);
-        let lag_folders: BTreeSet<_> = writers.map(|(home, _)| home.behind("")).collect();
+        let lag_folders: BTreeSet<_> = writers.map(|(cluster_prefix, _)| cluster_prefix.behind("")).collect();
         let mut follower = Follower::new(scopes, self.now(), fastrand::u64(..));
         let mut request = Request::Connect(self.now());
         loop {
@@ -149,13 +149,13 @@ impl Task {
                 sleep_until(self.instant(time)).await;
                 self.connect(lag_folders).await
             }
-            Request::Read(spans, revision) => {
-                let is_full_read = spans.iter().any(|span| span.contains(self.probe.as_bytes()));
+            Request::Read(key_ranges, revision) => {
+                let is_full_read = key_ranges.iter().any(|key_range| key_range.contains(self.probe.as_bytes()));
                 if is_full_read {
                     self.wait_for_turn().await?;
                     self.mailbox.lock().full_reads += 1;
                 }
-                let (records, revision) = self.connection()?.read_spans(&spans, revision).await?;
+                let (records, revision) = self.connection()?.read_key_ranges(&key_ranges, revision).await?;
                 Ok(Event::Read(records, revision))
             }
             Request::Ask(questions) => {
@@ -164,17 +164,17 @@ impl Task {
             }
             Request::Watch(cursors) => {
                 (self.watchers, self.turn) = (None, None);
-                for (span, revision) in cursors {
+                for (key_range, revision) in cursors {
                     match &mut self.watchers {
-                        Some(watchers) => watchers.add(span, revision),
-                        None => self.watchers = Some(Watchers::open(self.connection()?, &span, revision).await?),
+                        Some(watchers) => watchers.add(key_range, revision),
+                        None => self.watchers = Some(Watchers::open(self.connection()?, &key_range, revision).await?),
                     }
                 }
                 Ok(Event::Watching(self.watchers.as_ref().map(|watchers| watchers.route).unwrap_or_default()))
             }
             Request::Amend(cursors) => {
                 self.watchers.iter_mut().for_each(|watchers| watchers.amend(&cursors));
-                Ok(Event::Heard(None))
+                Ok(Event::SeenIn(None))
             }
             Request::Listen { until, request_progress } => {
                 let until = self.instant(until);
@@ -185,7 +185,7 @@ impl Task {
                     }
                     watchers.next().await
                 };
-                Ok(Event::Heard(timeout_at(until, next).await.ok().transpose()?))
+                Ok(Event::SeenIn(timeout_at(until, next).await.ok().transpose()?))
             }
         }
     }
@@ -219,13 +219,13 @@ impl Task {
     async fn look_for_other_clusters(&self, update: &mut Update) {
         let staleness = update.staleness.as_mut().filter(|staleness| staleness.reason == Stale::Incomplete);
         let (None, Some(staleness), Some(connection)) = (update.revision, staleness, &self.connection) else { return };
-        if connection.folders(self.home.path(), 1).await != Ok(Vec::new()) {
+        if connection.folders(self.cluster_prefix.path(), 1).await != Ok(Vec::new()) {
             return;
         }
-        let mut clusters = connection.folders(self.home.siblings(), CLUSTERS_NAMED).await.unwrap_or_default();
+        let mut clusters = connection.folders(self.cluster_prefix.siblings(), CLUSTERS_NAMED).await.unwrap_or_default();
         clusters.retain(|name| is_dns_name(name));
-        if !clusters.is_empty() && !clusters.iter().any(|name| name == self.home.cluster()) {
-            staleness.reason = Stale::UnknownCluster { prefix: self.home.path().to_owned(), clusters };
+        if !clusters.is_empty() && !clusters.iter().any(|name| name == self.cluster_prefix.cluster()) {
+            staleness.reason = Stale::UnknownCluster { prefix: self.cluster_prefix.path().to_owned(), clusters };
             staleness.prefix = None;
         }
     }

@@ -10,7 +10,7 @@ pub enum Stale {
     /// etcd cannot be reached, or refuses; this says why.
     #[error("{0}")]
     Disconnected(String),
-    /// The store is being filled or mended, or no reflector writes this resource. Deletes are held back.
+    /// The store is being filled or repaired, or no reflector writes this resource. Deletes are held back.
     #[error("the store is not complete")]
     Incomplete,
     /// The store is complete as of some time, and nothing is keeping it current.

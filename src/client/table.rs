@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use super::batch::{Batch, Change, Undecodable};
 use super::follower::Edit;
-use crate::etcd::Span;
+use crate::etcd::KeyRange;
 
 #[derive(Debug)]
 pub struct Table<T> {
     pub values: BTreeMap<String, Arc<T>>,
-    pub spans: Vec<Span>,
+    pub key_ranges: Vec<KeyRange>,
     /// How much of a key is not the value's name.
     pub hidden: usize,
     decode: Decode<T>,
@@ -28,14 +28,16 @@ pub trait AnyTable: Any + Debug + Send + Sync {
 
 impl<T> Table<T> {
     pub fn new(hidden: usize, decode: Decode<T>) -> Self {
-        Self { values: BTreeMap::new(), spans: Vec::new(), hidden, decode }
+        Self { values: BTreeMap::new(), key_ranges: Vec::new(), hidden, decode }
     }
 }
 
 impl<T: Debug + PartialEq + Send + Sync + 'static> AnyTable for Table<T> {
     fn apply(&mut self, edits: &mut Vec<Edit>, batch: &mut Batch) {
         let mut changes = Vec::new();
-        for (whole_key, value) in edits.extract_if(.., |(key, _)| self.spans.iter().any(|span| span.contains(key))) {
+        for (whole_key, value) in
+            edits.extract_if(.., |(key, _)| self.key_ranges.iter().any(|key_range| key_range.contains(key)))
+        {
             let key = String::from_utf8_lossy(&whole_key[self.hidden..]).into_owned();
             let new = match value.map(|value| (self.decode)(&key, value)).transpose() {
                 Ok(new) => new.map(Arc::new),

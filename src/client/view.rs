@@ -16,8 +16,8 @@ use super::scope::Scope;
 use super::session::Session;
 use super::state::State;
 use super::table::{Decode, Table};
-use crate::etcd::{Etcd, Span};
-use crate::keyspace::{Home, PODS_BY_NODE, is_dns_name, overlap};
+use crate::etcd::{Etcd, KeyRange};
+use crate::keyspace::{ClusterPrefix, PODS_BY_NODE, is_dns_name, overlap};
 use crate::messages::v1;
 
 /// Says what a [`View`] holds. [`Client::view`](super::Client::view) gives one.
@@ -25,7 +25,7 @@ use crate::messages::v1;
 #[must_use]
 pub struct ViewBuilder {
     etcd: Etcd,
-    home: Home,
+    cluster_prefix: ClusterPrefix,
     scopes: Vec<Scope>,
     pub(super) state: State,
     /// The first thing that was wrong.
@@ -40,27 +40,27 @@ pub struct View {
 }
 
 impl ViewBuilder {
-    pub(super) fn new(etcd: Etcd, home: Home) -> Self {
-        Self { etcd, home, scopes: Vec::new(), state: State::default(), error: None }
+    pub(super) fn new(etcd: Etcd, cluster_prefix: ClusterPrefix) -> Self {
+        Self { etcd, cluster_prefix, scopes: Vec::new(), state: State::default(), error: None }
     }
 
     /// Every object of a kind.
     pub fn all<R: Resource>(self) -> Self {
-        let scope = Scope::under(&self.home, R::PLURAL, "");
+        let scope = Scope::under(&self.cluster_prefix, R::PLURAL, "");
         self.objects::<R>(scope)
     }
 
     /// The objects of a kind in one namespace. Call it again for more namespaces.
     pub fn in_namespace<R: Namespaced>(self, namespace: &str) -> Self {
-        let scope = Scope::under(&self.home, R::PLURAL, &format!("{namespace}/"));
+        let scope = Scope::under(&self.cluster_prefix, R::PLURAL, &format!("{namespace}/"));
         self.check_name("namespace", namespace).objects::<R>(scope)
     }
 
     /// The pods of one node, as the view's only pods. The reflector must have `pods-by-node` turned on.
     pub fn pods_on_node(self, node: &str) -> Self {
-        let scope = Scope::under(&self.home, PODS_BY_NODE, &format!("{node}/"));
-        let hidden = scope.span.start().len();
-        if self.scopes.iter().any(|other| other.writers == scope.writers && other.span != scope.span) {
+        let scope = Scope::under(&self.cluster_prefix, PODS_BY_NODE, &format!("{node}/"));
+        let hidden = scope.key_range.start().len();
+        if self.scopes.iter().any(|other| other.writers == scope.writers && other.key_range != scope.key_range) {
             return self.refuse("a view holds the pods of one node; start another for the second".to_owned());
         }
         self.check_name("node", node).add(scope, hidden, decode_object::<v1::Pod>)
@@ -69,7 +69,10 @@ impl ViewBuilder {
     /// One `Node` object.
     pub fn node(self, node: &str) -> Self {
         let plural = v1::Node::PLURAL;
-        let scope = Scope::new(Span::Key(self.home.objects(plural) + node), [(self.home.clone(), plural.to_owned())]);
+        let scope = Scope::new(
+            KeyRange::Key(self.cluster_prefix.objects(plural) + node),
+            [(self.cluster_prefix.clone(), plural.to_owned())],
+        );
         self.check_name("node", node).objects::<v1::Node>(scope)
     }
 
@@ -83,8 +86,8 @@ impl ViewBuilder {
         if self.state.table::<Firewall>().is_some() {
             return self.refuse("a view holds the firewall of one node; start another for the second".to_owned());
         }
-        let firewall = Firewall::new(&self.home, node);
-        self.scopes.push(firewall.scope(&self.home));
+        let firewall = Firewall::new(&self.cluster_prefix, node);
+        self.scopes.push(firewall.scope(&self.cluster_prefix));
         self.state.tables.push(Box::new(firewall));
         self.check_name("node", node)
     }
@@ -92,20 +95,21 @@ impl ViewBuilder {
     /// The keys under `prefix`, which the custom reflector `name` writes. Name every reflector that shares the
     /// prefix, or its keys seem deleted after a wipe. One of another cluster is `cluster/name`.
     pub fn custom(self, name: &str, prefix: &str) -> Self {
-        let (cluster, name) = name.split_once('/').unwrap_or((self.home.cluster(), name));
-        let home = match self.home.sibling(cluster) {
-            Ok(home) => home,
+        let (cluster, name) = name.split_once('/').unwrap_or((self.cluster_prefix.cluster(), name));
+        let cluster_prefix = match self.cluster_prefix.sibling(cluster) {
+            Ok(cluster_prefix) => cluster_prefix,
             Err(why) => return self.refuse(why),
         };
-        if overlap(prefix, self.home.siblings()) {
-            let home = self.home.siblings().to_owned();
-            return self
-                .refuse(format!("the prefix {prefix:?} overlaps {home}; give the custom reflector's own prefix"));
+        if overlap(prefix, self.cluster_prefix.siblings()) {
+            let cluster_prefix = self.cluster_prefix.siblings().to_owned();
+            return self.refuse(format!(
+                "the prefix {prefix:?} overlaps {cluster_prefix}; give the custom reflector's own prefix"
+            ));
         }
         if name.is_empty() || name.contains('/') {
             return self.refuse(format!("{name:?} is not a custom reflector's name; give its `name` setting"));
         }
-        let scope = Scope::new(Span::Prefix(prefix.to_owned()), [(home, format!("custom/{name}"))]);
+        let scope = Scope::new(KeyRange::Prefix(prefix.to_owned()), [(cluster_prefix, format!("custom/{name}"))]);
         self.add(scope, 0, |_, value| Ok(value))
     }
 
@@ -117,11 +121,11 @@ impl ViewBuilder {
         if self.scopes.is_empty() {
             return Err(Error("the view is empty; name a kind, such as with all::<Service>()".to_owned()));
         }
-        Ok(View { session: Session::start(self.etcd, self.home, self.scopes), state: self.state })
+        Ok(View { session: Session::start(self.etcd, self.cluster_prefix, self.scopes), state: self.state })
     }
 
     fn objects<R: Resource>(self, scope: Scope) -> Self {
-        let hidden = self.home.objects(R::PLURAL).len();
+        let hidden = self.cluster_prefix.objects(R::PLURAL).len();
         self.add(scope, hidden, decode_object::<R>)
     }
 
@@ -133,14 +137,14 @@ impl ViewBuilder {
     ) -> Self {
         let mut tables = self.state.tables.iter_mut();
         match tables.find_map(|table| (table.as_mut() as &mut dyn Any).downcast_mut::<Table<T>>()) {
-            Some(table) if table.hidden == hidden => table.spans.push(scope.span.clone()),
+            Some(table) if table.hidden == hidden => table.key_ranges.push(scope.key_range.clone()),
             Some(_) => {
                 let kind = type_name::<T>();
                 return self.refuse(format!("a view has {kind} either by node or by namespace; start another view"));
             }
             None => {
                 let mut table = Table::new(hidden, decode);
-                table.spans.push(scope.span.clone());
+                table.key_ranges.push(scope.key_range.clone());
                 self.state.tables.push(Box::new(table));
             }
         }

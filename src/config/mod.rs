@@ -21,7 +21,7 @@ pub use http::Http;
 pub use selection::{Namespaces, ResourceChoice};
 
 use crate::etcd::Etcd;
-use crate::keyspace::{DEFAULT_CLUSTER, DEFAULT_ROOT, Home};
+use crate::keyspace::{ClusterPrefix, DEFAULT_CLUSTER, DEFAULT_ROOT};
 use crate::source::Cluster;
 
 pub struct Settings {
@@ -32,7 +32,7 @@ pub struct Settings {
     pub schemas: Vec<Schema>,
     pub root: String,
     /// `<root>/v1/<cluster>/`
-    pub home: Home,
+    pub cluster_prefix: ClusterPrefix,
     /// The identity of a rebuilt cluster, which may replace the one that etcd records.
     pub accepted_cluster: Option<String>,
     pub encoding: Encoding,
@@ -79,7 +79,7 @@ impl Settings {
         Ok(Self {
             warnings,
             schemas,
-            home: Home::v1(&root, cluster).map_err(|why| anyhow!("{}: {why}", origins(&None)))?,
+            cluster_prefix: ClusterPrefix::v1(&root, cluster).map_err(|why| anyhow!("{}: {why}", origins(&None)))?,
             root,
             accepted_cluster: file.accept_cluster_id.map(|id| id.trim().to_owned()),
             encoding: file.encoding.unwrap_or(Encoding::Protobuf),

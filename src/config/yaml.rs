@@ -43,7 +43,7 @@ fn text(path: &Path) -> Result<String> {
 fn parse<T: DeserializeOwned>(text: &str, booleans: Booleans) -> Result<T> {
     let options = serde_saphyr::options! { with_snippet: false, strict_booleans: booleans == Booleans::TrueAndFalse };
     let mut value: Value = serde_saphyr::from_str_with_options(text, options)
-        .map_err(|error| anyhow!("it is not valid YAML: {error}; mend that line or the one before it"))?;
+        .map_err(|error| anyhow!("it is not valid YAML: {error}; fix that line or the one before it"))?;
     if value.is_null() {
         value = Value::Object(Default::default());
     }
@@ -58,7 +58,7 @@ fn parse<T: DeserializeOwned>(text: &str, booleans: Booleans) -> Result<T> {
             Err(error) => error,
         };
         // Each turn mends one value for good, so this ends.
-        if mend(&mut value, error.path(), &error.inner().to_string()).is_none() {
+        if repair(&mut value, error.path(), &error.inner().to_string()).is_none() {
             return Err(match error.path().to_string().as_str() {
                 "." => anyhow!("{}", explain(&error.inner().to_string())),
                 field => anyhow!("{field}: {}", explain(&error.inner().to_string())),
@@ -68,7 +68,7 @@ fn parse<T: DeserializeOwned>(text: &str, booleans: Booleans) -> Result<T> {
 }
 
 /// Takes the quotes off a number or a boolean, and puts a fixed word in lower case. `None` if that is no help.
-fn mend(mut value: &mut Value, path: &serde_path_to_error::Path, complaint: &str) -> Option<()> {
+fn repair(mut value: &mut Value, path: &serde_path_to_error::Path, complaint: &str) -> Option<()> {
     for segment in path {
         value = match segment {
             Segment::Seq { index } => value.get_mut(index)?,
@@ -77,14 +77,14 @@ fn mend(mut value: &mut Value, path: &serde_path_to_error::Path, complaint: &str
         };
     }
     let plain = value.as_str()?.trim().to_lowercase();
-    let mended = match complaint {
+    let repaired = match complaint {
         _ if complaint.starts_with("unknown variant") => Value::String(plain),
         _ if complaint.starts_with("invalid type") => {
             plain.parse().ok().filter(|it: &Value| it.is_number() || it.is_boolean())?
         }
         _ => return None,
     };
-    (mended != *value).then(|| *value = mended)
+    (repaired != *value).then(|| *value = repaired)
 }
 
 /// Finds valid YAML that would be ignored without a word, or would get a secret quoted later.

@@ -1,8 +1,8 @@
 //! Applies the rule in `sharing.rs` to what a reflector knows of the common folder of records.
 
-use crate::etcd::Premise;
+use crate::etcd::Condition;
 use crate::keyspace::{Key, owner_record};
-use crate::ledger::{Change, Ledger, Stage, Verdict};
+use crate::ledger::{Change, Decision, Ledger, Stage};
 use crate::reflector::{PrefixKind, Reflector};
 use crate::sharing::{Rival, Sharer};
 
@@ -39,36 +39,36 @@ impl<'a> Bids<'a> {
     }
 
     /// The other sharer that has the key, or will have it when this one lets go.
-    pub fn heir(&self, key: &str) -> Option<Rival<'a>> {
-        self.rival(key).filter(|rival| rival.is_heir(|record| self.records.is_stored(record)))
+    pub fn successor(&self, key: &str) -> Option<Rival<'a>> {
+        self.rival(key).filter(|rival| rival.is_successor(|record| self.records.is_stored(record)))
     }
 
     /// On the removal of one of its own bids.
-    pub fn withdrawal(&self, key: &str, record: &[u8], objects: &Ledger) -> Verdict {
+    pub fn withdrawal(&self, key: &str, record: &[u8], objects: &Ledger) -> Decision {
         match objects.stage(key.as_bytes()) {
-            _ if self.lasting_own(key, record).is_some() => Verdict::Write,
-            _ if self.rival(key).is_some_and(|rival| rival.outranks) => Verdict::Write,
-            Some(Stage::Held) => Verdict::Hold,
+            _ if self.lasting_own(key, record).is_some() => Decision::Write,
+            _ if self.rival(key).is_some_and(|rival| rival.outranks) => Decision::Write,
+            Some(Stage::Held) => Decision::Hold,
             // Another of its objects gives the key, and its bid is on the way.
-            _ if objects.wanted(key.as_bytes()).is_some() && objects.is_stored(key.as_bytes()) => Verdict::Block,
-            _ if !objects.is_stored(key.as_bytes()) || self.heir(key).is_some() => Verdict::Write,
-            _ => Verdict::Block,
+            _ if objects.wanted(key.as_bytes()).is_some() && objects.is_stored(key.as_bytes()) => Decision::Block,
+            _ if !objects.is_stored(key.as_bytes()) || self.successor(key).is_some() => Decision::Write,
+            _ => Decision::Block,
         }
     }
 
-    pub fn premises_of_write(&self, key: &str) -> Vec<Premise> {
+    pub fn conditions_of_write(&self, key: &str) -> Vec<Condition> {
         let own = self.lasting_own(key, b"").or_else(|| self.own(key).next());
-        // With none, the premise fails, and the key is judged again.
+        // With none, the condition fails, and the key is judged again.
         let own = own.map_or_else(|| self.sharer.own_bids(key).into_bytes(), |record| record.to_vec());
         vec![self.sharer.is_not_outranked(key), self.sharer.has_record(&own)]
     }
 
     /// No key is ever left without a bid.
-    pub fn premises_of_withdrawal(&self, key: &str, record: &[u8]) -> Vec<Premise> {
-        match (self.lasting_own(key, record), self.heir(key)) {
+    pub fn conditions_of_withdrawal(&self, key: &str, record: &[u8]) -> Vec<Condition> {
+        match (self.lasting_own(key, record), self.successor(key)) {
             (Some(own), _) => vec![self.sharer.has_record(own)],
-            (None, Some(heir)) => self.sharer.has_heir(heir),
-            (None, None) => vec![Premise::Absent([&self.sharer.prefix, key].concat().into())],
+            (None, Some(successor)) => self.sharer.has_successor(successor),
+            (None, None) => vec![Condition::Absent([&self.sharer.prefix, key].concat().into())],
         }
     }
 

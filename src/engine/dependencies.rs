@@ -35,9 +35,9 @@ pub struct Overview {
 }
 
 impl Dependencies {
-    pub fn new(inputs: &Inputs, reflection: usize, reflector: &Reflector) -> Self {
+    pub fn new(inputs: &Inputs, reconciler: usize, reflector: &Reflector) -> Self {
         let by_resource: Vec<_> =
-            (0..reflector.resources.len()).map(|resource| inputs.read_by(reflection, resource)).collect();
+            (0..reflector.resources.len()).map(|resource| inputs.read_by(reconciler, resource)).collect();
         let (mut by_namespace, mut default) = (HashMap::new(), None);
         for number in &by_resource[0] {
             let selection = &inputs.selections[*number];

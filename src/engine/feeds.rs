@@ -7,7 +7,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::sleep;
 
-use super::reflections::Reflections;
+use super::router::Router;
 use crate::source::{Event, Feed, Source};
 
 /// Objects that may wait for the engine. Beyond it, the watches wait instead.
@@ -23,13 +23,13 @@ pub struct Feeds {
 }
 
 impl Feeds {
-    pub fn start(source: &Rc<Source>, reflections: &Reflections) -> Self {
+    pub fn start(source: &Rc<Source>, router: &Router) -> Self {
         let (sender, events) = mpsc::channel(BACKLOG);
         let mut feeds = Self { relists: Vec::new(), tasks: JoinSet::new(), events, received: None };
-        for (tag, selection) in reflections.selections().iter().cloned().enumerate() {
+        for (tag, selection) in router.selections().iter().cloned().enumerate() {
             let (ask, relist) = watch::channel(());
             feeds.relists.push(ask);
-            let (source, converter, events) = (source.clone(), reflections.converter(tag), sender.clone());
+            let (source, converter, events) = (source.clone(), router.converter(tag), sender.clone());
             feeds.tasks.spawn_local(Feed { source, selection, converter, relist, tag, events }.run());
         }
         feeds

@@ -8,7 +8,7 @@ use super::dependencies::{Dependencies, Overview, is_listed};
 use super::problems::Problems;
 use super::restriction::Restriction;
 use crate::keyspace::Key;
-use crate::ledger::{Change, Difference, Ledger, Stage, Verdict};
+use crate::ledger::{Change, Decision, Difference, Ledger, Stage};
 use crate::reflector::{Index, Reflector};
 use crate::source::Input;
 
@@ -43,33 +43,33 @@ enum Need {
 
 impl Gate<'_> {
     /// `owners` is the ledger of the records that say which object gives which key.
-    pub fn key(&mut self, difference: &Difference, owners: Option<&Ledger>) -> Verdict {
+    pub fn key(&mut self, difference: &Difference, owners: Option<&Ledger>) -> Decision {
         let Some(bids) = Bids::of(self.reflector, owners) else { return self.own_key(difference, owners) };
-        let Ok(key) = str::from_utf8(difference.key) else { return Verdict::Keep };
+        let Ok(key) = str::from_utf8(difference.key) else { return Decision::Keep };
         let is_delete = difference.change == Change::Delete;
         if is_delete && !bids.has_own(key) {
-            return Verdict::Keep;
+            return Decision::Keep;
         }
         if bids.holder(key, difference.change).is_some() {
             self.yielded.extend((!is_delete).then(|| difference.key.into()));
-            return Verdict::Keep;
+            return Decision::Keep;
         }
         match self.own_key(difference, owners) {
-            // The heir overwrites it, so that no reader finds it missing.
-            Verdict::Write if is_delete && bids.heir(key).is_some() => Verdict::Keep,
-            Verdict::Write if !bids.has_own(key) => Verdict::Block,
-            verdict => verdict,
+            // The successor overwrites it, so that no reader finds it missing.
+            Decision::Write if is_delete && bids.successor(key).is_some() => Decision::Keep,
+            Decision::Write if !bids.has_own(key) => Decision::Block,
+            decision => decision,
         }
     }
 
-    fn own_key(&mut self, difference: &Difference, owners: Option<&Ledger>) -> Verdict {
+    fn own_key(&mut self, difference: &Difference, owners: Option<&Ledger>) -> Decision {
         let key = || String::from_utf8_lossy(difference.key);
         // A pod could be written open, for lack of a policy that is known not to be arriving.
         if self.reflector.is_join() && !self.overview.all_following && self.may_allow_more(difference) {
-            return Verdict::Hold;
+            return Decision::Hold;
         }
         if !self.overview.all_current || self.problems.keeps_any_keys() {
-            let ids = self.possible_givers(&key(), owners);
+            let ids = self.possible_source_objects(&key(), owners);
             let need = match difference.change {
                 Change::Add => Need::NotBehind,
                 // Its rightful owner may be further down a list.
@@ -77,48 +77,48 @@ impl Gate<'_> {
                 Change::Update | Change::Delete => Need::Listed,
             };
             if !self.inputs_allow(&ids, need) {
-                return Verdict::Hold;
+                return Decision::Hold;
             }
             if self.is_kept(difference.key, &ids) {
-                return Verdict::Keep;
+                return Decision::Keep;
             }
         }
         // The record goes first, so that no later leader finds the key without it.
         if let Some(owners) = owners
-            && let Some(winner) = self.index.givers(difference.key).next()
+            && let Some(winner) = self.index.source_objects(difference.key).next()
             && owners.is_pending(self.reflector.owner_record(difference.key, &winner.name.id).as_bytes())
         {
-            return Verdict::Block;
+            return Decision::Block;
         }
-        Verdict::Write
+        Decision::Write
     }
 
-    pub fn owner_record(&mut self, difference: &Difference, objects: &Ledger) -> Verdict {
+    pub fn owner_record(&mut self, difference: &Difference, objects: &Ledger) -> Decision {
         let record = String::from_utf8_lossy(difference.key);
         let Some((key, id)) = self.reflector.split_owner_record(&record) else {
             let is_own = self.reflector.sharer.as_ref().is_none_or(|sharer| sharer.presence() == difference.key);
-            return if is_own { Verdict::Write } else { Verdict::Keep };
+            return if is_own { Decision::Write } else { Decision::Keep };
         };
         let is_delete = difference.change == Change::Delete;
         if !self.inputs_allow(&[id.to_owned()], if is_delete { Need::Listed } else { Need::NotBehind }) {
-            return Verdict::Hold;
+            return Decision::Hold;
         }
         if self.problems.keeper(id).is_some() {
-            return Verdict::Keep;
+            return Decision::Keep;
         }
         if let Some(bids) = Bids::of(self.reflector, Some(difference.ledger)) {
             return match objects.change(key.as_bytes()).and_then(|change| bids.holder(key, change)) {
                 _ if is_delete => bids.withdrawal(key, difference.key, objects),
-                Some(Holder::Outsider) => Verdict::Keep,
-                _ => Verdict::Write,
+                Some(Holder::Outsider) => Decision::Keep,
+                _ => Decision::Write,
             };
         }
         // The record goes last, for the same reason that it is written first.
         match objects.stage(key.as_bytes()) {
-            _ if !is_delete || objects.wanted(key.as_bytes()).is_some() => Verdict::Write,
-            Some(Stage::Held) => Verdict::Hold,
-            _ if objects.is_pending(key.as_bytes()) => Verdict::Block,
-            _ => Verdict::Write,
+            _ if !is_delete || objects.wanted(key.as_bytes()).is_some() => Decision::Write,
+            Some(Stage::Held) => Decision::Hold,
+            _ if objects.is_pending(key.as_bytes()) => Decision::Block,
+            _ => Decision::Write,
         }
     }
 
@@ -131,7 +131,7 @@ impl Gate<'_> {
     }
 
     /// The ids of the objects that give the key or may have given it. Empty if nothing says.
-    fn possible_givers(&self, key: &str, owners: Option<&Ledger>) -> Vec<String> {
+    fn possible_source_objects(&self, key: &str, owners: Option<&Ledger>) -> Vec<String> {
         if self.reflector.is_join() {
             return Vec::new();
         }
@@ -163,6 +163,6 @@ impl Gate<'_> {
     /// Whether the key may hold the last good value of an object that now fails.
     fn is_kept(&self, key: &[u8], ids: &[String]) -> bool {
         let Some(keeper) = ids.iter().filter_map(|id| self.problems.keeper(id)).min() else { return false };
-        self.index.givers(key).next().is_none_or(|winner| keeper < *winner)
+        self.index.source_objects(key).next().is_none_or(|winner| keeper < *winner)
     }
 }

@@ -2,18 +2,18 @@
 
 use super::bids::{Bids, Holder};
 use super::markers::Finding;
-use super::reflection::Reflection;
+use super::reconciler::Reconciler;
 use crate::keyspace::Key;
 use crate::leader::Ownership;
 use crate::ledger::Stage;
 use crate::source::{Failure, Input, Phase};
 use crate::status::State;
 
-impl Reflection {
+impl Reconciler {
     pub(super) fn state(&self, is_leading: bool) -> State {
         let is_marked =
             self.markers.as_ref().is_none_or(|markers| markers.ledger.is_read() && !markers.ledger.is_busy());
-        let is_recorded = self.owners.as_ref().is_none_or(|owners| !owners.has_gaps());
+        let is_recorded = self.owners.as_ref().is_none_or(|owners| !owners.has_missed_updates());
         let is_ours = matches!(self.ownership, Ownership::Ours(_));
         match () {
             () if self.overview.first_failed.is_some() || self.store_failure().is_some() => State::Failed,
@@ -78,7 +78,7 @@ impl Reflection {
 
     /// The object that gives the key, and the cure.
     pub(super) fn describe_too_large(&self, key: &[u8]) -> (String, String) {
-        let by_index = self.index.givers(key).next().map(|giver| giver.name.id.to_string());
+        let by_index = self.index.source_objects(key).next().map(|source_object| source_object.name.id.to_string());
         let by_layout = || self.reflector.layout.object_ids(&String::from_utf8_lossy(key)).pop();
         let bytes = self.objects.wanted(key).or(self.set_aside.get(key).map(|value| &**value)).map_or(0, <[u8]>::len);
         (
@@ -109,7 +109,7 @@ impl Reflection {
 
     /// Why a key is not meant to hold the value that an object gives it, if it is not.
     pub fn overruled(&self, key: &[u8], value: &[u8]) -> Option<String> {
-        let is_overruled = self.objects.wanted(key) != Some(value) && self.index.givers(key).nth(1).is_some();
+        let is_overruled = self.objects.wanted(key) != Some(value) && self.index.source_objects(key).nth(1).is_some();
         (is_overruled || self.holder(key).is_some()).then(|| self.describe_conflict(key).1)
     }
 
@@ -120,17 +120,17 @@ impl Reflection {
 
     /// The object that loses a key which several give, and what has happened.
     pub fn describe_conflict(&self, key: &[u8]) -> (String, String) {
-        let givers = || self.index.givers(key);
-        if let (Some(holder), Some(giver)) = (self.holder(key), givers().next()) {
+        let source_objects = || self.index.source_objects(key);
+        if let (Some(holder), Some(source_object)) = (self.holder(key), source_objects().next()) {
             let why = match holder {
                 Holder::Rival(rival) => format!("is also given by {}, whose name sorts first", rival.describe()),
                 Holder::Outsider => "was put there by another writer; delete it, or set `adopt: true`".to_owned(),
             };
-            return (giver.name.id.to_string(), format!("{} {why}", self.full_key(key)));
+            return (source_object.name.id.to_string(), format!("{} {why}", self.full_key(key)));
         }
-        let names: Vec<&str> = givers().take(5).map(|giver| &*giver.name.id).collect();
+        let names: Vec<&str> = source_objects().take(5).map(|source_object| &*source_object.name.id).collect();
         (
-            givers().next_back().map(|giver| giver.name.id.to_string()).unwrap_or_default(),
+            source_objects().next_back().map(|source_object| source_object.name.id.to_string()).unwrap_or_default(),
             format!(
                 "{} is given by {}; the first, which is the oldest, has it",
                 self.full_key(key),

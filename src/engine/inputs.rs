@@ -16,7 +16,7 @@ pub struct Inputs {
 
 #[derive(Clone, Copy)]
 pub struct Reader {
-    pub reflection: usize,
+    pub reconciler: usize,
     /// Which of that reflector's resources the input is of.
     pub resource: usize,
 }
@@ -24,13 +24,13 @@ pub struct Reader {
 impl Inputs {
     pub fn new(reflectors: &[Rc<Reflector>]) -> Self {
         let (mut inputs, mut numbers) = (Self::default(), HashMap::new());
-        for (reflection, reflector) in reflectors.iter().enumerate() {
+        for (reconciler, reflector) in reflectors.iter().enumerate() {
             for (resource, wanted) in reflector.resources.iter().enumerate() {
                 for (place, scope) in wanted.scopes.iter().enumerate() {
                     let selection =
                         Selection { target: wanted.target.clone(), scope: scope.clone(), is_first: place == 0 };
                     let number = *numbers.entry(selection.clone()).or_insert_with(|| inputs.add(selection));
-                    inputs.readers[number].push(Reader { reflection, resource });
+                    inputs.readers[number].push(Reader { reconciler, resource });
                 }
             }
         }
@@ -38,8 +38,8 @@ impl Inputs {
     }
 
     /// The numbers of the inputs that one resource of one reflector has.
-    pub fn read_by(&self, reflection: usize, resource: usize) -> Vec<usize> {
-        let is_it = |reader: &Reader| (reader.reflection, reader.resource) == (reflection, resource);
+    pub fn read_by(&self, reconciler: usize, resource: usize) -> Vec<usize> {
+        let is_it = |reader: &Reader| (reader.reconciler, reader.resource) == (reconciler, resource);
         (0..self.readers.len()).filter(|number| self.readers[*number].iter().any(is_it)).collect()
     }
 

@@ -6,8 +6,8 @@ use std::time::Duration;
 use prometheus::HistogramVec;
 
 use super::markers::Signature;
-use super::reflection::Reflection;
-use super::reflections::{FolderId, Reflections};
+use super::reconciler::Reconciler;
+use super::router::{FolderId, Router};
 use super::term::{LaneId, Term, Transaction};
 use crate::etcd::{self, Observation};
 use crate::leader::{Error, Ownership, Standing};
@@ -69,7 +69,7 @@ pub struct Options {
 
 pub struct Engine {
     pub(super) options: Options,
-    pub(super) reflections: Reflections,
+    pub(super) router: Router,
     pub(super) role: Role,
     pub(super) rival: Option<Rival>,
     /// The member of etcd that was last in use.
@@ -79,23 +79,23 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn new(reflections: Reflections, options: Options) -> Self {
+    pub fn new(router: Router, options: Options) -> Self {
         let role = Role::Disconnected(None);
-        Self { options, reflections, role, rival: None, endpoint: None, actions: Vec::new(), now: Duration::ZERO }
+        Self { options, router, role, rival: None, endpoint: None, actions: Vec::new(), now: Duration::ZERO }
     }
 
     /// Takes in events that have come by `now`, and says what to do.
     pub fn step(&mut self, now: Duration, events: impl IntoIterator<Item = Event>) -> Vec<Action> {
         self.now = now;
-        self.reflections.advance(now);
+        self.router.advance(now);
         events.into_iter().for_each(|event| self.take_in(event));
-        self.reflections.review();
-        self.reflections.tell_failures();
+        self.router.review();
+        self.router.notify_failures();
         if let Role::Leader(term) = &mut self.role {
-            self.reflections.all.iter_mut().for_each(|reflection| reflection.update_markers(&term.signature));
-            self.actions.extend(term.start_writes(&mut self.reflections, now).into_iter().map(Action::Write));
+            self.router.all.iter_mut().for_each(|reconciler| reconciler.update_markers(&term.signature));
+            self.actions.extend(term.start_writes(&mut self.router, now).into_iter().map(Action::Write));
         }
-        self.actions.extend(self.reflections.relists.drain(..).map(Action::Relist));
+        self.actions.extend(self.router.relists.drain(..).map(Action::Relist));
         std::mem::take(&mut self.actions)
     }
 
@@ -104,56 +104,56 @@ impl Engine {
     }
 
     pub fn follows_anything(&self) -> bool {
-        self.reflections.inputs().iter().any(Input::is_following)
+        self.router.inputs().iter().any(Input::is_following)
     }
 
     /// It has keys to write, and may write them.
     pub fn is_busy(&self) -> bool {
-        self.reflections.all.iter().any(Reflection::is_busy)
+        self.router.all.iter().any(Reconciler::is_busy)
     }
 
     fn take_in(&mut self, event: Event) {
         match event {
-            Event::Cluster(input, event) => self.reflections.hear(input, &event),
+            Event::Cluster(input, event) => self.router.receive(input, &event),
             Event::Standing(standing) => self.assume(standing),
             Event::Store(event) => {
-                if let Err(error) = self.hear_store(event) {
+                if let Err(error) = self.receive_store(event) {
                     self.set_role(Role::Disconnected(None));
                     self.actions.push(Action::EndTerm(error));
                 }
             }
             Event::Resync => {
                 tracing::info!("resyncing on request");
-                self.reflections.relists.extend(0..self.reflections.inputs.states.len());
+                self.router.relists.extend(0..self.router.inputs.states.len());
                 self.actions.push(Action::ReadAgain);
             }
-            Event::Tick => self.reflections.tick(self.is_leading()),
+            Event::Tick => self.router.tick(self.is_leading()),
         }
     }
 
     /// An error ends the term.
-    fn hear_store(&mut self, event: StoreEvent) -> Result<(), Error> {
+    fn receive_store(&mut self, event: StoreEvent) -> Result<(), Error> {
         let Role::Leader(term) = &mut self.role else { return Ok(()) };
         match event {
-            StoreEvent::Observed(id, observation) => self.reflections.observe(id, &observation),
+            StoreEvent::Observed(id, observation) => self.router.observe(id, &observation),
             StoreEvent::CannotRead(id, error) => {
-                let reflection = &mut self.reflections.all[id.reflection];
-                reflection.counters.read_errors += 1;
+                let reconciler = &mut self.router.all[id.reconciler];
+                reconciler.counters.read_errors += 1;
                 if error != etcd::Error::Denied {
                     return Err(error.into());
                 }
-                let prefix = reflection.folders().find(|(folder, _)| *folder == id.folder).map(|(_, prefix)| prefix);
-                reflection.store_errors[id.folder as usize] = prefix.map(|prefix| format!("reading {prefix}: {error}"));
+                let prefix = reconciler.folders().find(|(folder, _)| *folder == id.folder).map(|(_, prefix)| prefix);
+                reconciler.store_errors[id.folder as usize] = prefix.map(|prefix| format!("reading {prefix}: {error}"));
             }
-            StoreEvent::Written(lane, outcome) => term.written(lane, outcome, &mut self.reflections, self.now)?,
-            StoreEvent::Ownership(reflection, ownership) => self.reflections.all[reflection].ownership = ownership,
+            StoreEvent::Written(lane, outcome) => term.written(lane, outcome, &mut self.router, self.now)?,
+            StoreEvent::Ownership(reconciler, ownership) => self.router.all[reconciler].ownership = ownership,
             StoreEvent::Failed(error) => return Err(error),
         }
         Ok(())
     }
 
     fn assume(&mut self, standing: Standing) {
-        let journal = &mut self.reflections.journal;
+        let journal = &mut self.router.journal;
         match standing {
             Standing::Disconnected(error) => {
                 journal.etcd_failed(&error.to_string());
@@ -180,28 +180,23 @@ impl Engine {
                     // Another program records nothing, and may have been ahead.
                     Some(Rival { is_ksr: false, .. }) => self.take_over(|_| UNKNOWN_VERSION),
                     Some(_) => self.take_over(|prefix| progress.get(prefix).copied().unwrap_or(0)),
-                    None => self.reflections.inherit(|prefix| progress.get(prefix).copied().unwrap_or(0)),
+                    None => self.router.inherit(|prefix| progress.get(prefix).copied().unwrap_or(0)),
                 }
                 let Options { instance, writes_per_second, commit_seconds } = &self.options;
                 let signature = Signature { leader: instance.clone(), since_unix_ms };
-                self.set_role(Role::Leader(Term::new(
-                    &self.reflections,
-                    signature,
-                    *writes_per_second,
-                    commit_seconds,
-                )));
+                self.set_role(Role::Leader(Term::new(&self.router, signature, *writes_per_second, commit_seconds)));
             }
         }
     }
 
     fn take_over(&mut self, recorded: impl Fn(&str) -> u64) {
-        self.reflections.inherit(recorded);
-        self.reflections.all.iter_mut().for_each(|reflection| reflection.objects.restart_waits());
+        self.router.inherit(recorded);
+        self.router.all.iter_mut().for_each(|reconciler| reconciler.objects.restart_waits());
     }
 
     fn set_role(&mut self, role: Role) {
         if let Role::Leader(_) = std::mem::replace(&mut self.role, role) {
-            self.reflections.all.iter_mut().for_each(Reflection::forget_store);
+            self.router.all.iter_mut().for_each(Reconciler::forget_store);
         }
     }
 }

@@ -3,7 +3,7 @@
 
 use crate::config::Encoding;
 use crate::keyspace::marker::{CLAIM, COMPLETE, LIVE, RESOURCE, SHARED_CLAIM};
-use crate::ledger::{Cause, Ledger, Stage, Verdict};
+use crate::ledger::{Cause, Decision, Ledger, Stage};
 use crate::messages::v1::{Complete, Live};
 use crate::reflector::{PrefixKind, Reflector};
 
@@ -12,9 +12,9 @@ use crate::reflector::{PrefixKind, Reflector};
 pub enum Finding {
     /// Every input is listed, and the store lacks nothing but the latest changes.
     Whole,
-    /// The store has missed something, which is being mended.
-    Gaps,
-    /// Something else has changed keys that cannot be mended yet.
+    /// The store has missed something, which is being repaired.
+    MissedUpdates,
+    /// Something else has changed keys that cannot be repaired yet.
     Damage,
     /// A list or a read has yet to show whether the store has missed something.
     Looking,
@@ -29,8 +29,8 @@ enum Picture {
     #[default]
     Inherited,
     Whole,
-    /// It was whole, and is again when the gaps that were found are mended.
-    Mending,
+    /// It was whole, and is again when the gaps that were found are repaired.
+    Repairing,
     /// It is not whole until every input has been listed.
     Broken,
 }
@@ -40,11 +40,11 @@ impl Picture {
         match (self, finding) {
             (_, Finding::Whole) => Self::Whole,
             (_, Finding::Damage) => Self::Broken,
-            (Self::Whole | Self::Mending, Finding::Gaps) => Self::Mending,
-            (Self::Inherited, Finding::Gaps) if is_marked_complete => Self::Mending,
-            (_, Finding::Gaps) => Self::Broken,
+            (Self::Whole | Self::Repairing, Finding::MissedUpdates) => Self::Repairing,
+            (Self::Inherited, Finding::MissedUpdates) if is_marked_complete => Self::Repairing,
+            (_, Finding::MissedUpdates) => Self::Broken,
             // Otherwise one lost namespace would make agents hold back the deletes of all others.
-            (Self::Mending, Finding::Stuck) => Self::Whole,
+            (Self::Repairing, Finding::Stuck) => Self::Whole,
             (picture, Finding::Looking | Finding::Stuck) => picture,
         }
     }
@@ -117,14 +117,14 @@ impl Markers {
         let wishes = Wishes {
             complete: match (self.picture, self.wishes.complete) {
                 (Picture::Inherited, _) => Wish::Leave,
-                (Picture::Mending | Picture::Broken, _) => Wish::Delete,
+                (Picture::Repairing | Picture::Broken, _) => Wish::Delete,
                 (Picture::Whole, counted @ Wish::Put(_)) if !may_recount => counted,
                 (Picture::Whole, _) => Wish::Put(facts.skipped_objects),
             },
             live: match facts.finding {
                 _ if !facts.is_following => Wish::Delete,
                 Finding::Whole => Wish::Put(()),
-                Finding::Gaps | Finding::Damage => Wish::Delete,
+                Finding::MissedUpdates | Finding::Damage => Wish::Delete,
                 // All inputs are following, so whatever a key waits for is about to come.
                 Finding::Looking | Finding::Stuck => self.wishes.live,
             },
@@ -138,12 +138,12 @@ impl Markers {
             self.want(reflector, signature);
         }
         self.ledger.review(|difference| match str::from_utf8(difference.key) {
-            Ok(COMPLETE) if wishes.complete == Wish::Leave => Verdict::Keep,
-            Ok(LIVE) if wishes.live == Wish::Leave => Verdict::Keep,
-            Ok(RESOURCE) if wishes.resource == Wish::Leave => Verdict::Keep,
+            Ok(COMPLETE) if wishes.complete == Wish::Leave => Decision::Keep,
+            Ok(LIVE) if wishes.live == Wish::Leave => Decision::Keep,
+            Ok(RESOURCE) if wishes.resource == Wish::Leave => Decision::Keep,
             // The claim is written before the reflector may write anything.
-            Ok(CLAIM | SHARED_CLAIM) => Verdict::Keep,
-            _ => Verdict::Write,
+            Ok(CLAIM | SHARED_CLAIM) => Decision::Keep,
+            _ => Decision::Write,
         });
     }
 

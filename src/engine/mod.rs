@@ -20,10 +20,10 @@ mod journal;
 mod machine;
 mod markers;
 mod problems;
-mod reflection;
-mod reflections;
+mod reconciler;
 mod report;
 mod restriction;
+mod router;
 mod run;
 mod session;
 #[cfg(test)]
@@ -32,6 +32,6 @@ mod term;
 
 pub use feeds::Feeds;
 pub use inputs::input_count;
-pub use reflection::{Folder, Reflection};
-pub use reflections::Reflections;
+pub use reconciler::{Folder, Reconciler};
+pub use router::Router;
 pub use run::{Controls, run};

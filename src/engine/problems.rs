@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::reflector::{Giver, ObjectName};
+use crate::reflector::{ObjectName, SourceObject};
 use crate::source::UNKNOWN_VERSION;
 
 #[derive(Default)]
@@ -21,20 +21,20 @@ struct Failing {
 
 /// How an object was heard of. A watch tells every state, and a list only the latest.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Heard {
-    InList,
-    InWatch,
+pub enum SeenIn {
+    List,
+    Watch,
 }
 
 impl Problems {
     /// Gives whether the reason is new.
-    pub fn failed(&mut self, giver: &Giver, version: u64, heard: Heard, why: &str) -> bool {
-        self.lossy.remove(&giver.name);
-        let before = self.failing.insert(giver.name.clone(), Failing { why: why.to_owned(), version });
-        if heard == Heard::InList
+    pub fn failed(&mut self, source_object: &SourceObject, version: u64, heard: SeenIn, why: &str) -> bool {
+        self.lossy.remove(&source_object.name);
+        let before = self.failing.insert(source_object.name.clone(), Failing { why: why.to_owned(), version });
+        if heard == SeenIn::List
             && before.as_ref().is_none_or(|before| before.version != version || version == UNKNOWN_VERSION)
         {
-            self.unknown_past.insert(giver.name.clone(), giver.created);
+            self.unknown_past.insert(source_object.name.clone(), source_object.created);
         }
         before.is_none_or(|before| before.why != why)
     }
@@ -63,9 +63,9 @@ impl Problems {
     }
 
     /// The object of the first resource with this id, if its keys are left as they are.
-    pub fn keeper(&self, id: &str) -> Option<Giver> {
+    pub fn keeper(&self, id: &str) -> Option<SourceObject> {
         let name = ObjectName { resource: 0, id: id.into() };
-        Some(Giver { created: *self.unknown_past.get(&name)?, name })
+        Some(SourceObject { created: *self.unknown_past.get(&name)?, name })
     }
 
     pub fn failing(&self) -> impl ExactSizeIterator<Item = (&str, &str)> {

@@ -1,7 +1,7 @@
 //! Makes the snapshot of the engine that the admin port serves.
 
 use super::machine::{Engine, Role};
-use super::reflection::Reflection;
+use super::reconciler::Reconciler;
 use crate::source::Phase;
 use crate::status::{Link, Problem, ProblemKind, ReflectorStatus, State, Status, Summary};
 
@@ -19,11 +19,11 @@ pub struct Surroundings {
 
 impl Engine {
     pub fn states(&self) -> impl Iterator<Item = State> {
-        self.reflections.all.iter().map(|reflection| self.state(reflection))
+        self.router.all.iter().map(|reconciler| self.state(reconciler))
     }
 
     pub fn status(&self, surroundings: Surroundings) -> Status {
-        let reflectors: Vec<_> = self.reflections.all.iter().map(|each| self.reflector_status(each)).collect();
+        let reflectors: Vec<_> = self.router.all.iter().map(|each| self.reflector_status(each)).collect();
         let address = self.endpoint.clone().unwrap_or(surroundings.etcd);
         let etcd = match &self.role {
             Role::Disconnected(error) => Link { connected: false, address, error: error.clone() },
@@ -40,7 +40,7 @@ impl Engine {
                 None => not_ready.push(format!("{name}: {}", state.name())),
             }
         }
-        let journal = &self.reflections.journal;
+        let journal = &self.router.journal;
         Status {
             version: env!("CARGO_PKG_VERSION"),
             identity: self.options.instance.clone(),
@@ -61,15 +61,15 @@ impl Engine {
         }
     }
 
-    fn state(&self, reflection: &Reflection) -> State {
+    fn state(&self, reconciler: &Reconciler) -> State {
         match self.role {
             Role::Barred(_) => State::Failed,
-            _ => reflection.state(self.is_leading()),
+            _ => reconciler.state(self.is_leading()),
         }
     }
 
     fn api_server(&self, address: String) -> Link {
-        let inputs = self.reflections.inputs();
+        let inputs = self.router.inputs();
         let error = inputs.iter().find_map(|input| match input.phase() {
             Phase::Failed(failure) if failure.is_outage() => Some(failure.to_string()),
             _ => None,
@@ -78,50 +78,50 @@ impl Engine {
         Link { connected: has_answered && error.is_none(), address, error }
     }
 
-    fn summary(&self, reflection: &Reflection) -> Summary {
-        let inputs = self.reflections.inputs();
+    fn summary(&self, reconciler: &Reconciler) -> Summary {
+        let inputs = self.router.inputs();
         let barred = if let Role::Barred(reason) = &self.role { Some(reason.clone()) } else { None };
-        let outage = reflection.source_failure(inputs).filter(|failure| failure.is_outage());
+        let outage = reconciler.source_failure(inputs).filter(|failure| failure.is_outage());
         // Only the instance that is to write the keys has a backlog.
-        let ledger = Some(&reflection.objects).filter(|_| self.rival.is_none() && barred.is_none());
-        let behind = reflection.is_behind.then(|| BEHIND.to_owned());
+        let ledger = Some(&reconciler.objects).filter(|_| self.rival.is_none() && barred.is_none());
+        let behind = reconciler.is_behind.then(|| BEHIND.to_owned());
         Summary {
-            name: reflection.reflector.name.clone(),
-            state: self.state(reflection),
-            reason: outage.map(ToString::to_string).or(barred).or_else(|| reflection.reason(inputs)).or(behind),
-            behind: reflection.is_behind,
-            objects: reflection.object_count(inputs),
-            not_stored: reflection.skipped_objects(),
+            name: reconciler.reflector.name.clone(),
+            state: self.state(reconciler),
+            reason: outage.map(ToString::to_string).or(barred).or_else(|| reconciler.reason(inputs)).or(behind),
+            behind: reconciler.is_behind,
+            objects: reconciler.object_count(inputs),
+            not_stored: reconciler.skipped_objects(),
             pending_keys: ledger.map_or(0, |ledger| ledger.pending()),
             lag_seconds: ledger.map_or(0.0, |ledger| ledger.lag().as_millis() as f64 / 1000.0),
         }
     }
 
-    fn reflector_status(&self, reflection: &Reflection) -> ReflectorStatus {
-        let conflicts = reflection.conflicts();
+    fn reflector_status(&self, reconciler: &Reconciler) -> ReflectorStatus {
+        let conflicts = reconciler.conflicts();
         let mut problems = Vec::new();
-        for (object, reason) in reflection.not_stored().take(PROBLEMS_SHOWN) {
+        for (object, reason) in reconciler.not_stored().take(PROBLEMS_SHOWN) {
             problems.push(Problem { kind: ProblemKind::NotStored, object, reason });
         }
-        for (object, reason) in conflicts.iter().take(PROBLEMS_SHOWN).map(|key| reflection.describe_conflict(key)) {
+        for (object, reason) in conflicts.iter().take(PROBLEMS_SHOWN).map(|key| reconciler.describe_conflict(key)) {
             problems.push(Problem { kind: ProblemKind::Conflict, object, reason });
         }
-        for (object, lost) in reflection.problems.lossy().take(PROBLEMS_SHOWN) {
+        for (object, lost) in reconciler.problems.lossy().take(PROBLEMS_SHOWN) {
             problems.push(Problem { kind: ProblemKind::Lossy, object: object.to_owned(), reason: lost.to_owned() });
         }
         ReflectorStatus {
-            summary: self.summary(reflection),
-            prefix: reflection.reflector.prefix.clone(),
-            lag_marker: reflection
+            summary: self.summary(reconciler),
+            prefix: reconciler.reflector.prefix.clone(),
+            lag_marker: reconciler
                 .reflector
                 .status_folder()
-                .map(|folder| (reflection.reflector.home.behind(folder), reflection.objects.unwritten_for())),
-            home: reflection.reflector.home.clone(),
-            contiv_stats: reflection.reflector.contiv_stats,
-            counters: reflection.counters,
-            lossy_objects: reflection.problems.lossy().len(),
+                .map(|folder| (reconciler.reflector.cluster_prefix.behind(folder), reconciler.objects.unwritten_for())),
+            cluster_prefix: reconciler.reflector.cluster_prefix.clone(),
+            contiv_stats: reconciler.reflector.contiv_stats,
+            counters: reconciler.counters,
+            lossy_objects: reconciler.problems.lossy().len(),
             key_conflicts: conflicts.len(),
-            disputed_keys: reflection.objects.disputed().count(),
+            disputed_keys: reconciler.objects.disputed().count(),
             problems,
         }
     }

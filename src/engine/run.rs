@@ -11,19 +11,19 @@ use tokio::time::{Instant, Interval, MissedTickBehavior, interval, timeout};
 
 use super::feeds::Feeds;
 use super::machine::{Action, Engine, Event, Options, TICK};
-use super::reflections::Reflections;
 use super::report::Surroundings;
+use super::router::Router;
 use super::session::Session;
 use crate::config::Settings;
 use crate::leader::{Campaign, Candidate, Claimant, Guard, Lead, Standing};
-use crate::reflector::{Reflector, homes};
+use crate::reflector::{Reflector, cluster_prefixes};
 use crate::source::{Api, Identity, Source};
 use crate::status::{State, Status};
 use crate::text::unix_millis;
 
 /// For an address that leads now to one cluster, now to another.
 const SHORTEST_RUN: Duration = Duration::from_secs(1);
-const FLUSH_PATIENCE: Duration = Duration::from_secs(3);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The engine's side of what it shares with the admin port.
 pub struct Controls {
@@ -88,15 +88,18 @@ impl Process<'_> {
             tracing::info!("the role cannot read the namespace kube-system, so a wrong kubeconfig would go unnoticed");
         }
         let prefixes = reflectors.iter().map(|reflector| reflector.elected_prefix()).collect();
-        let candidate = Candidate::new(homes(reflectors), self.instance.clone(), prefixes, settings.lease);
-        let guard =
-            Guard { homes: homes(reflectors), identity: identity.clone(), accepted: settings.accepted_cluster.clone() };
+        let candidate = Candidate::new(cluster_prefixes(reflectors), self.instance.clone(), prefixes, settings.lease);
+        let guard = Guard {
+            cluster_prefixes: cluster_prefixes(reflectors),
+            identity: identity.clone(),
+            accepted: settings.accepted_cluster.clone(),
+        };
         let (is_following, told_following) = watch::channel(false);
         let (mut campaign, standings) =
             Campaign::new(settings.etcd.clone(), candidate, guard, settings.auto_compact, told_following);
 
-        let reflections = Reflections::new(reflectors, settings.encoding);
-        let source = Source::new(self.api.clone(), identity, reflections.selections().len());
+        let router = Router::new(reflectors, settings.encoding);
+        let source = Source::new(self.api.clone(), identity, router.selections().len());
         let options = Options {
             instance: self.instance.clone(),
             writes_per_second: settings.writes_per_second,
@@ -107,8 +110,8 @@ impl Process<'_> {
         let claimant = |(index, reflector): (usize, &Rc<Reflector>)| Some((index, Rc::new(Claimant::of(reflector)?)));
         let mut work = Loop {
             process: self,
-            feeds: Feeds::start(&source, &reflections),
-            engine: Engine::new(reflections, options),
+            feeds: Feeds::start(&source, &router),
+            engine: Engine::new(router, options),
             epoch: Instant::now(),
             ticks,
             standings,
@@ -143,7 +146,7 @@ impl Loop<'_> {
                 self.turn().await;
             }
         };
-        let _ = timeout(FLUSH_PATIENCE, flush).await;
+        let _ = timeout(FLUSH_TIMEOUT, flush).await;
     }
 
     /// Safe to cancel.
@@ -174,11 +177,11 @@ impl Loop<'_> {
     fn begin_session(&self, lead: Lead) -> Session {
         let Process { settings, controls, .. } = self.process;
         let mut session = Session::new(lead, settings.writes_per_second);
-        for (id, prefix) in self.engine.reflections.folders() {
+        for (id, prefix) in self.engine.router.folders() {
             session.mirror(id, prefix, settings.resync_period);
         }
-        for (reflection, claimant) in &self.claimants {
-            session.claim(*reflection, claimant.clone());
+        for (reconciler, claimant) in &self.claimants {
+            session.claim(*reconciler, claimant.clone());
         }
         session.report(controls.status.subscribe());
         session.mark_lag(settings.encoding, controls.status.subscribe());

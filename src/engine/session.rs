@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 
 use super::feeds::pass_on_panic;
 use super::machine::StoreEvent;
-use super::reflections::FolderId;
+use super::router::FolderId;
 use super::term::{RETRY_AFTER_REFUSAL, Transaction, burst};
 use crate::config::Encoding;
 use crate::etcd;
@@ -43,19 +43,19 @@ impl Session {
         let mut read_again = self.read_again.subscribe();
         self.tasks.spawn_local(async move {
             loop {
-                let tell = async |observation| drop(sender.send(StoreEvent::Observed(id, observation)).await);
-                let error = etcd::mirror(&leadership.connection, &prefix, period, &mut read_again, tell).await;
+                let notify = async |observation| drop(sender.send(StoreEvent::Observed(id, observation)).await);
+                let error = etcd::mirror(&leadership.connection, &prefix, period, &mut read_again, notify).await;
                 drop(sender.send(StoreEvent::CannotRead(id, error)).await);
                 sleep(RETRY_AFTER_REFUSAL).await;
             }
         });
     }
 
-    pub fn claim(&mut self, reflection: usize, claimant: Rc<Claimant>) {
+    pub fn claim(&mut self, reconciler: usize, claimant: Rc<Claimant>) {
         let (leadership, sender) = (self.lead.leadership.clone(), self.sender.clone());
         self.tasks.spawn_local(async move {
-            let tell = async |ownership| drop(sender.send(StoreEvent::Ownership(reflection, ownership)).await);
-            let Err(error) = claimant.keep(&leadership, tell).await;
+            let notify = async |ownership| drop(sender.send(StoreEvent::Ownership(reconciler, ownership)).await);
+            let Err(error) = claimant.keep(&leadership, notify).await;
             drop(sender.send(StoreEvent::Failed(error)).await);
         });
     }
@@ -78,7 +78,7 @@ impl Session {
 
     pub fn write(&mut self, transaction: Transaction) {
         let (leadership, sender, limiter) = (self.lead.leadership.clone(), self.sender.clone(), self.limiter.clone());
-        let Transaction { lane, condition, premises, operations, paced_keys, clean_up } = transaction;
+        let Transaction { lane, claim, conditions, operations, paced_keys, clean_up } = transaction;
         self.tasks.spawn_local(async move {
             if let (Some(limiter), Some(keys)) = (limiter, NonZeroU32::new(paced_keys)) {
                 // It fails only for more than the burst, which no batch is.
@@ -88,7 +88,7 @@ impl Session {
                 if let Some(clean_up) = clean_up {
                     leader::clean_up_nodes(&leadership, &clean_up.prefix, &clean_up.nodes).await?;
                 }
-                leadership.write_if(condition.as_ref(), &premises, operations).await
+                leadership.write_if(claim.as_ref(), &conditions, operations).await
             };
             drop(sender.send(StoreEvent::Written(lane, outcome.await)).await);
         });

@@ -8,11 +8,11 @@ use prometheus::{Histogram, HistogramVec};
 
 use super::bids::Bids;
 use super::markers::Signature;
-use super::reflection::{Folder, Reflection};
-use super::reflections::{FolderId, Reflections};
-use crate::etcd::{self, Premise};
+use super::reconciler::{Folder, Reconciler};
+use super::router::{FolderId, Router};
+use crate::etcd::{self, Condition};
 use crate::keyspace::marker::LIVE;
-use crate::leader::{Condition, Error, Operation, Ownership};
+use crate::leader::{Error, KeyRevision, Operation, Ownership};
 use crate::ledger::{BatchLimits, Cause, Change, Stage, Write};
 use crate::source::{Input, UNKNOWN_VERSION};
 use crate::status::ByChange;
@@ -29,8 +29,8 @@ pub const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(2);
 /// One fenced write.
 pub struct Transaction {
     pub lane: LaneId,
-    pub condition: Option<Condition>,
-    pub premises: Vec<Premise>,
+    pub claim: Option<KeyRevision>,
+    pub conditions: Vec<Condition>,
     pub operations: Vec<Operation>,
     /// How many of its keys count against the limit on writes per second.
     pub paced_keys: u32,
@@ -46,23 +46,23 @@ pub struct NodeCleanUp {
 
 #[derive(Clone, Copy)]
 pub struct LaneId {
-    outlet: usize,
+    queue: usize,
     lane: usize,
 }
 
 pub struct Term {
     pub signature: Signature,
-    outlets: Vec<Outlet>,
+    queues: Vec<WriteQueue>,
     limits: BatchLimits,
 }
 
 /// The way out for one folder's writes.
-struct Outlet {
+struct WriteQueue {
     id: FolderId,
     prefix: String,
     lanes: [Lane; LANES],
     paused_until: Duration,
-    /// How many transactions in a row have failed on a premise.
+    /// How many transactions in a row have failed on a condition.
     times_overtaken: usize,
     commit_seconds: Histogram,
 }
@@ -82,14 +82,14 @@ pub fn burst(writes_per_second: NonZeroU32) -> NonZeroU32 {
 
 impl Term {
     pub fn new(
-        reflections: &Reflections,
+        router: &Router,
         signature: Signature,
         writes_per_second: Option<NonZeroU32>,
         commit_seconds: &HistogramVec,
     ) -> Self {
-        let outlet = |(id, prefix): (FolderId, String)| {
-            let commit_seconds = commit_seconds.with_label_values(&[&reflections.all[id.reflection].reflector.name]);
-            Outlet {
+        let queue = |(id, prefix): (FolderId, String)| {
+            let commit_seconds = commit_seconds.with_label_values(&[&router.all[id.reconciler].reflector.name]);
+            WriteQueue {
                 id,
                 prefix,
                 lanes: Default::default(),
@@ -99,32 +99,32 @@ impl Term {
             }
         };
         // Each resource has a progress key in the transaction.
-        let resources = reflections.all.iter().map(|each| each.reflector.resources.len()).max().unwrap_or(0);
+        let resources = router.all.iter().map(|each| each.reflector.resources.len()).max().unwrap_or(0);
         let paced = writes_per_second.map_or(usize::MAX, |rate| burst(rate).get() as usize);
         let limits = BatchLimits { writes: paced.min(LIMITS.writes - resources), ..LIMITS };
-        Self { signature, outlets: reflections.folders().into_iter().map(outlet).collect(), limits }
+        Self { signature, queues: router.folders().into_iter().map(queue).collect(), limits }
     }
 
     /// Every transaction that can start. An idle folder writes at once; a busy one gathers changes
     /// until its write is answered, and takes another lane only for a full batch.
-    pub fn start_writes(&mut self, reflections: &mut Reflections, now: Duration) -> Vec<Transaction> {
+    pub fn start_writes(&mut self, router: &mut Router, now: Duration) -> Vec<Transaction> {
         let mut transactions = Vec::new();
-        for (index, outlet) in self.outlets.iter_mut().enumerate() {
-            let reflection = &mut reflections.all[outlet.id.reflection];
-            if now < outlet.paused_until || !reflection.may_write(outlet.id.folder) {
+        for (index, queue) in self.queues.iter_mut().enumerate() {
+            let reconciler = &mut router.all[queue.id.reconciler];
+            if now < queue.paused_until || !reconciler.may_write(queue.id.folder) {
                 continue;
             }
-            let most_writes = if reflection.reflector.sharer.is_some() { SHARED_WRITES } else { usize::MAX };
+            let most_writes = if reconciler.reflector.sharer.is_some() { SHARED_WRITES } else { usize::MAX };
             let limits = BatchLimits { writes: self.limits.writes.min(most_writes), ..self.limits };
-            while let Some(lane) = outlet.lanes.iter().position(|lane| lane.writes.is_empty()) {
-                let is_idle = outlet.lanes.iter().all(|lane| lane.writes.is_empty());
-                let ledger = reflection.ledger(outlet.id.folder);
+            while let Some(lane) = queue.lanes.iter().position(|lane| lane.writes.is_empty()) {
+                let is_idle = queue.lanes.iter().all(|lane| lane.writes.is_empty());
+                let ledger = reconciler.ledger(queue.id.folder);
                 if ledger.count(Stage::Queued) < if is_idle { 1 } else { limits.writes } {
                     break;
                 }
-                outlet.lanes[lane].writes = ledger.take(limits);
-                let lane = LaneId { outlet: index, lane };
-                transactions.push(outlet.transaction(lane, reflection, &reflections.inputs.states));
+                queue.lanes[lane].writes = ledger.take(limits);
+                let lane = LaneId { queue: index, lane };
+                transactions.push(queue.transaction(lane, reconciler, &router.inputs.states));
             }
         }
         transactions
@@ -135,73 +135,73 @@ impl Term {
         &mut self,
         lane: LaneId,
         outcome: Result<i64, Error>,
-        reflections: &mut Reflections,
+        router: &mut Router,
         now: Duration,
     ) -> Result<(), Error> {
-        let outlet = &mut self.outlets[lane.outlet];
-        let (folder, reflection) = (outlet.id.folder, &mut reflections.all[outlet.id.reflection]);
-        let writes = std::mem::take(&mut outlet.lanes[lane.lane].writes);
+        let queue = &mut self.queues[lane.queue];
+        let (folder, reconciler) = (queue.id.folder, &mut router.all[queue.id.reconciler]);
+        let writes = std::mem::take(&mut queue.lanes[lane.lane].writes);
         let counted = if folder == Folder::Objects { &writes[..] } else { &[] };
         let error = match outcome {
             Ok(revision) => {
-                tracing::debug!(prefix = outlet.prefix, keys = writes.len(), revision, "wrote");
-                reflection.ledger(folder).committed(&writes, revision);
+                tracing::debug!(prefix = queue.prefix, keys = writes.len(), revision, "wrote");
+                reconciler.ledger(folder).committed(&writes, revision);
                 for write in &writes {
-                    reflection.unblock(folder, &write.key);
-                    reflection.touch(folder, &write.key);
+                    reconciler.unblock(folder, &write.key);
+                    reconciler.touch(folder, &write.key);
                 }
-                reflection.store_errors[folder as usize] = None;
-                outlet.times_overtaken = 0;
-                count(&mut reflection.counters.writes, counted);
+                reconciler.store_errors[folder as usize] = None;
+                queue.times_overtaken = 0;
+                count(&mut reconciler.counters.writes, counted);
                 counted
                     .iter()
-                    .for_each(|write| outlet.commit_seconds.observe(now.saturating_sub(write.since).as_secs_f64()));
+                    .for_each(|write| queue.commit_seconds.observe(now.saturating_sub(write.since).as_secs_f64()));
                 return Ok(());
             }
             Err(error) => error,
         };
-        outlet.lanes[lane.lane].progress.clear();
+        queue.lanes[lane.lane].progress.clear();
         match (&error, &writes[..]) {
             // Another sharer wrote first, or the lead is lost. Either news is on its way through a watch.
             (Error::Overtaken, _) => {
-                outlet.times_overtaken += 1;
-                if outlet.times_overtaken > LANES {
-                    outlet.paused_until = now + RETRY_WHEN_OVERTAKEN;
+                queue.times_overtaken += 1;
+                if queue.times_overtaken > LANES {
+                    queue.paused_until = now + RETRY_WHEN_OVERTAKEN;
                 }
-                reflection.ledger(folder).rejected(&writes, Cause::Change);
+                reconciler.ledger(folder).rejected(&writes, Cause::Change);
             }
             (Error::Etcd(etcd::Error::TooManyOperations), [_, _, ..]) => {
                 self.limits.writes = self.limits.writes.min(writes.len() / 2);
-                reflection.ledger(folder).rejected(&writes, Cause::Change);
+                reconciler.ledger(folder).rejected(&writes, Cause::Change);
             }
             (Error::Etcd(etcd::Error::TooLarge), [_, _, ..]) => {
                 self.limits.bytes = self.limits.bytes.min(writes.iter().map(Write::bytes).sum::<usize>() / 2);
-                reflection.ledger(folder).rejected(&writes, Cause::Change);
+                reconciler.ledger(folder).rejected(&writes, Cause::Change);
             }
             (Error::Etcd(etcd::Error::TooLarge), [write]) => {
-                count(&mut reflection.counters.write_errors, counted);
-                reflection.ledger(folder).too_large(write);
-                reflection.found_too_large(&write.key, &mut reflections.journal);
+                count(&mut reconciler.counters.write_errors, counted);
+                reconciler.ledger(folder).too_large(write);
+                reconciler.found_too_large(&write.key, &mut router.journal);
             }
             (Error::Etcd(etcd::Error::Denied | etcd::Error::TooManyOperations), _) => {
-                count(&mut reflection.counters.write_errors, counted);
-                outlet.paused_until = now + RETRY_AFTER_REFUSAL;
-                reflection.store_errors[folder as usize] = Some(format!("writing {}: {error}", outlet.prefix));
-                reflection.ledger(folder).rejected(&writes, Cause::Missed);
+                count(&mut reconciler.counters.write_errors, counted);
+                queue.paused_until = now + RETRY_AFTER_REFUSAL;
+                reconciler.store_errors[folder as usize] = Some(format!("writing {}: {error}", queue.prefix));
+                reconciler.ledger(folder).rejected(&writes, Cause::Missed);
             }
             _ => {
-                count(&mut reflection.counters.write_errors, counted);
+                count(&mut reconciler.counters.write_errors, counted);
                 return Err(error);
             }
         }
-        writes.iter().for_each(|write| reflection.touch(folder, &write.key));
+        writes.iter().for_each(|write| reconciler.touch(folder, &write.key));
         Ok(())
     }
 }
 
-impl Outlet {
-    fn transaction(&mut self, id: LaneId, reflection: &Reflection, inputs: &[Input]) -> Transaction {
-        let (lane, folder, reflector) = (&mut self.lanes[id.lane], self.id.folder, &reflection.reflector);
+impl WriteQueue {
+    fn transaction(&mut self, id: LaneId, reconciler: &Reconciler, inputs: &[Input]) -> Transaction {
+        let (lane, folder, reflector) = (&mut self.lanes[id.lane], self.id.folder, &reconciler.reflector);
         let leased = match (folder, &reflector.sharer) {
             (Folder::Markers, _) => Some(LIVE.into()),
             (Folder::Owners, Some(sharer)) => Some(sharer.presence()),
@@ -220,7 +220,7 @@ impl Outlet {
         // In a shared prefix, to withdraw a bid can be all that a change takes.
         if folder == Folder::Objects || (folder == Folder::Owners && reflector.sharer.is_some()) {
             let first_lane = if folder == Folder::Objects { 0 } else { LANES };
-            let progress = progress(reflection, inputs);
+            let progress = progress(reconciler, inputs);
             for (resource, version) in progress.iter().enumerate() {
                 if lane.progress.get(resource) != Some(version) {
                     // Only the first lane's key is sure to be written again, which ends the doubt.
@@ -237,12 +237,12 @@ impl Outlet {
                 clean_up = Some(NodeCleanUp { prefix: self.prefix.clone(), nodes });
             }
         }
-        let condition = if let Ownership::Ours(condition) = &reflection.ownership { condition.clone() } else { None };
+        let claim = if let Ownership::Ours(claim) = &reconciler.ownership { claim.clone() } else { None };
         let paced_keys = if folder == Folder::Markers { 0 } else { lane.writes.len() as u32 };
         Transaction {
             lane: id,
-            condition,
-            premises: premises(reflection, folder, &lane.writes),
+            claim,
+            conditions: conditions(reconciler, folder, &lane.writes),
             operations,
             paced_keys,
             clean_up,
@@ -250,29 +250,29 @@ impl Outlet {
     }
 }
 
-fn premises(reflection: &Reflection, folder: Folder, writes: &[Write]) -> Vec<Premise> {
-    let Some(bids) = Bids::of(&reflection.reflector, reflection.owners.as_ref()) else { return Vec::new() };
-    let mut premises = Vec::new();
+fn conditions(reconciler: &Reconciler, folder: Folder, writes: &[Write]) -> Vec<Condition> {
+    let Some(bids) = Bids::of(&reconciler.reflector, reconciler.owners.as_ref()) else { return Vec::new() };
+    let mut conditions = Vec::new();
     for write in writes {
         let name = String::from_utf8_lossy(&write.key);
-        match (folder, reflection.reflector.split_owner_record(&name), write.change) {
-            (Folder::Objects, ..) => premises.extend(bids.premises_of_write(&name)),
+        match (folder, reconciler.reflector.split_owner_record(&name), write.change) {
+            (Folder::Objects, ..) => conditions.extend(bids.conditions_of_write(&name)),
             (Folder::Owners, Some((key, _)), Change::Delete) => {
-                premises.extend(bids.premises_of_withdrawal(key, &write.key))
+                conditions.extend(bids.conditions_of_withdrawal(key, &write.key))
             }
             _ => {}
         }
     }
-    premises
+    conditions
 }
 
 /// For each resource, the highest version that anything wanted comes from.
-fn progress(reflection: &Reflection, inputs: &[Input]) -> Vec<u64> {
+fn progress(reconciler: &Reconciler, inputs: &[Input]) -> Vec<u64> {
     let highest = |resource| {
-        let numbers = reflection.dependencies.of_resource(resource);
+        let numbers = reconciler.dependencies.of_resource(resource);
         numbers.iter().map(|number| inputs[*number].progress()).max().unwrap_or(0)
     };
-    (0..reflection.reflector.resources.len()).map(highest).collect()
+    (0..reconciler.reflector.resources.len()).map(highest).collect()
 }
 
 fn count(counts: &mut ByChange, writes: &[Write]) {

@@ -1,4 +1,4 @@
-//! One connection to one member. It is never mended: after any break the store may be another, so
+//! One connection to one member. It is never repaired: after any break the store may be another, so
 //! the caller connects again and reads again.
 
 use std::collections::BTreeSet;
@@ -24,7 +24,7 @@ use crate::tls::{Connector, HTTP2, TlsFiles, late_refusal};
 /// etcd hangs up on a client that pings more often than every 5 s.
 const PING_EVERY: Duration = Duration::from_secs(7);
 /// Enough for the resolver to give up on one name server and ask the next.
-const LOOKUP_PATIENCE: Duration = Duration::from_secs(12);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(12);
 /// For one request. Each change of a role outdates the token again, and such changes come in runs.
 const MOST_RENEWALS: usize = 20;
 
@@ -83,7 +83,7 @@ impl Etcd {
         let secure = endpoint.secure.unwrap_or(self.tls.is_set());
         let tls = secure.then(|| self.tls.load()).transpose().map_err(Error::Files)?;
         let lookup = lookup_host((endpoint.host.trim_matches(['[', ']']), endpoint.port));
-        let addresses = timeout(LOOKUP_PATIENCE, lookup).await.map_err(|_| out_of_reach(LOOKUP_PATIENCE))?;
+        let addresses = timeout(LOOKUP_TIMEOUT, lookup).await.map_err(|_| out_of_reach(LOOKUP_TIMEOUT))?;
         let addresses = addresses.map_err(|error| unavailable(&error))?;
         let attempts =
             addresses.map(async |address| match self.connect_at(endpoint, address, tls.as_ref(), probe).await {

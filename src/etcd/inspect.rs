@@ -2,12 +2,12 @@
 
 use etcd_client::{AlarmAction, AlarmMember, AlarmType, Compare, CompareOp, DeleteOptions, GetOptions, TxnOp};
 
+use super::condition::Condition;
 use super::connection::Connection;
 use super::error::Error;
-use super::premise::Premise;
-use super::span::Span;
+use super::key_range::KeyRange;
 
-impl Span {
+impl KeyRange {
     fn delete(&self) -> TxnOp {
         match self {
             Self::Key(key) => TxnOp::delete(key.as_str(), None),
@@ -34,12 +34,12 @@ impl Connection {
     pub async fn try_access(&self, prefix: &str) -> Result<(), Error> {
         self.count(prefix).await?;
         let never = Compare::version(prefix, CompareOp::Less, 0);
-        self.commit(vec![never], vec![Span::Prefix(prefix.to_owned()).delete()]).await.map(drop)
+        self.commit(vec![never], vec![KeyRange::Prefix(prefix.to_owned()).delete()]).await.map(drop)
     }
 
-    /// In one transaction. Gives whether the premises held.
-    pub async fn delete_if(&self, premises: &[Premise], spans: &[Span]) -> Result<bool, Error> {
-        let (compares, deletes) = (premises.iter().map(Premise::compare), spans.iter().map(Span::delete));
+    /// In one transaction. Gives whether the conditions held.
+    pub async fn delete_if(&self, conditions: &[Condition], key_ranges: &[KeyRange]) -> Result<bool, Error> {
+        let (compares, deletes) = (conditions.iter().map(Condition::compare), key_ranges.iter().map(KeyRange::delete));
         Ok(self.commit(compares.collect(), deletes.collect()).await?.is_some())
     }
 

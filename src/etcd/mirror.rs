@@ -31,11 +31,11 @@ pub async fn mirror(
     prefix: &str,
     period: Duration,
     read_again: &mut watch::Receiver<()>,
-    mut tell: impl AsyncFnMut(Observation),
+    mut notify: impl AsyncFnMut(Observation),
 ) -> Error {
     loop {
         read_again.mark_unchanged();
-        match read_and_watch(connection, prefix, period, read_again, &mut tell).await {
+        match read_and_watch(connection, prefix, period, read_again, &mut notify).await {
             Ok(()) | Err(Error::Compacted) => {}
             Err(error) => return error,
         }
@@ -47,21 +47,21 @@ pub async fn read(
     connection: &Connection,
     prefix: &str,
     revision: i64,
-    tell: &mut impl AsyncFnMut(Observation),
+    notify: &mut impl AsyncFnMut(Observation),
 ) -> Result<i64, Error> {
     let (mut pages, mut has_started) = (connection.pages(prefix, revision), false);
     while let Some(page) = pages.next().await? {
         let revision = pages.revision;
         if !std::mem::replace(&mut has_started, true) {
-            tell(Observation::ReadStarted(revision)).await;
+            notify(Observation::ReadStarted(revision)).await;
         }
         let observed = |(mut key, value): (Vec<u8>, _)| {
             key.drain(..prefix.len().min(key.len()));
             Observed { key, value: Some(value), revision }
         };
-        tell(Observation::Keys(page.into_iter().map(|kv| observed(kv.into_key_value())).collect())).await;
+        notify(Observation::Keys(page.into_iter().map(|kv| observed(kv.into_key_value())).collect())).await;
     }
-    tell(Observation::ReadFinished).await;
+    notify(Observation::ReadFinished).await;
     Ok(pages.revision)
 }
 
@@ -70,9 +70,9 @@ async fn read_and_watch(
     prefix: &str,
     period: Duration,
     read_again: &mut watch::Receiver<()>,
-    tell: &mut impl AsyncFnMut(Observation),
+    notify: &mut impl AsyncFnMut(Observation),
 ) -> Result<(), Error> {
-    let revision = read(connection, prefix, 0, tell).await?;
+    let revision = read(connection, prefix, 0, notify).await?;
     let mut watch = connection.watch(prefix, revision).await?;
     let mut due = std::pin::pin!(timeout(period, read_again.changed()));
     loop {
@@ -87,6 +87,6 @@ async fn read_and_watch(
         };
         let keys = changes(&reply).map(observed).collect();
         drop(reply);
-        tell(Observation::Keys(keys)).await;
+        notify(Observation::Keys(keys)).await;
     }
 }

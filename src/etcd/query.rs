@@ -1,4 +1,4 @@
-//! What a reader asks: several spans at one revision, and small questions about the past.
+//! What a reader asks: several key ranges at one revision, and small questions about the past.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
@@ -7,7 +7,7 @@ use futures_util::stream::{self, StreamExt};
 
 use super::connection::Connection;
 use super::error::Error;
-use super::span::{Span, range_end};
+use super::key_range::{KeyRange, range_end};
 
 const READS_AT_ONCE: usize = 16;
 /// etcd's default limit. It is halved if etcd objects.
@@ -36,13 +36,13 @@ impl From<KeyValue> for Record {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Question {
-    Count(Span),
+    Count(KeyRange),
     /// The answer is 0 if the key is not there.
     ModRevision(Vec<u8>),
     /// The [`checksum`] of its value, which is sent for that.
     Checksum(Vec<u8>),
-    /// 1 if a key was written after this revision, and else 0. etcd must load the span to answer.
-    WrittenAfter(Span, i64),
+    /// 1 if a key was written after this revision, and else 0. etcd must load the key range to answer.
+    WrittenAfter(KeyRange, i64),
 }
 
 pub fn checksum(value: Option<&[u8]>) -> i64 {
@@ -50,14 +50,18 @@ pub fn checksum(value: Option<&[u8]>) -> i64 {
 }
 
 impl Connection {
-    /// All the keys of the spans as of one revision, and that revision. 0 is the latest.
-    pub async fn read_spans(&self, spans: &[Span], mut revision: i64) -> Result<(Vec<Record>, i64), Error> {
-        let (mut records, mut rest) = (Vec::new(), spans);
-        if let (0, [first, others @ ..]) = (revision, spans) {
-            (records, revision) = self.read_span(first, 0).await?;
+    /// All the keys of the key ranges as of one revision, and that revision. 0 is the latest.
+    pub async fn read_key_ranges(
+        &self,
+        key_ranges: &[KeyRange],
+        mut revision: i64,
+    ) -> Result<(Vec<Record>, i64), Error> {
+        let (mut records, mut rest) = (Vec::new(), key_ranges);
+        if let (0, [first, others @ ..]) = (revision, key_ranges) {
+            (records, revision) = self.read_key_range(first, 0).await?;
             rest = others;
         }
-        let reads: Vec<_> = rest.iter().map(|span| self.read_span(span, revision)).collect();
+        let reads: Vec<_> = rest.iter().map(|key_range| self.read_key_range(key_range, revision)).collect();
         let mut reads = stream::iter(reads).buffer_unordered(READS_AT_ONCE);
         while let Some(read) = reads.next().await {
             records.extend(read?.0);
@@ -65,8 +69,8 @@ impl Connection {
         Ok((records, revision))
     }
 
-    async fn read_span(&self, span: &Span, revision: i64) -> Result<(Vec<Record>, i64), Error> {
-        let (mut pages, mut records) = (self.pages_of(span, revision), Vec::new());
+    async fn read_key_range(&self, key_range: &KeyRange, revision: i64) -> Result<(Vec<Record>, i64), Error> {
+        let (mut pages, mut records) = (self.pages_of(key_range, revision), Vec::new());
         while let Some(page) = pages.next().await? {
             records.extend(page.into_iter().map(Record::from));
         }
@@ -122,10 +126,12 @@ impl Connection {
 fn operation((question, revision): &(Question, i64)) -> TxnOp {
     let options = GetOptions::new().with_revision(*revision);
     match question {
-        Question::Count(span) => TxnOp::get(span.start(), Some(options.with_range(span.end()).with_count_only())),
-        Question::WrittenAfter(span, after) => {
-            let options = options.with_range(span.end()).with_min_mod_revision(after + 1);
-            TxnOp::get(span.start(), Some(options.with_keys_only().with_limit(1)))
+        Question::Count(key_range) => {
+            TxnOp::get(key_range.start(), Some(options.with_range(key_range.end()).with_count_only()))
+        }
+        Question::WrittenAfter(key_range, after) => {
+            let options = options.with_range(key_range.end()).with_min_mod_revision(after + 1);
+            TxnOp::get(key_range.start(), Some(options.with_keys_only().with_limit(1)))
         }
         Question::Checksum(key) => TxnOp::get(&key[..], Some(options)),
         Question::ModRevision(key) => TxnOp::get(&key[..], Some(options.with_keys_only())),

@@ -4,7 +4,7 @@ use etcd_client::{EventType, GetOptions, GetResponse, KeyValue, WatchOptions, Wa
 
 use super::connection::Connection;
 use super::error::Error;
-use super::span::Span;
+use super::key_range::KeyRange;
 
 const FIRST_PAGE_KEYS: usize = 64;
 const PAGE_BYTES: usize = 2 << 20;
@@ -40,11 +40,17 @@ impl Connection {
 
     /// Reads a prefix as of one revision; 0 is the latest.
     pub fn pages(&self, prefix: &str, revision: i64) -> Pages<'_> {
-        self.pages_of(&Span::Prefix(prefix.to_owned()), revision)
+        self.pages_of(&KeyRange::Prefix(prefix.to_owned()), revision)
     }
 
-    pub(super) fn pages_of(&self, span: &Span, revision: i64) -> Pages<'_> {
-        Pages { connection: self, next: Some(span.start().into()), end: span.end(), keys: FIRST_PAGE_KEYS, revision }
+    pub(super) fn pages_of(&self, key_range: &KeyRange, revision: i64) -> Pages<'_> {
+        Pages {
+            connection: self,
+            next: Some(key_range.start().into()),
+            end: key_range.end(),
+            keys: FIRST_PAGE_KEYS,
+            revision,
+        }
     }
 
     /// All of a small prefix, and the revision that it was read at.

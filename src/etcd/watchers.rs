@@ -6,9 +6,9 @@ use etcd_client::{WatchOptions, WatchRequestSender, WatchResponse, WatchResponse
 
 use super::connection::Connection;
 use super::error::Error;
+use super::key_range::KeyRange;
 use super::query::Record;
 use super::read::checked;
-use super::span::Span;
 
 /// etcd gives a watcher the id that is asked for. The gRPC proxy counts from 0 instead.
 const FIRST_ID: i64 = 1;
@@ -30,11 +30,11 @@ pub enum Notice {
     /// Every watcher has given all up to this revision.
     Progress(i64),
     /// One watcher has.
-    Reached(Span, i64),
+    Reached(KeyRange, i64),
 }
 
 enum Order {
-    Watch(i64, Span, i64),
+    Watch(i64, KeyRange, i64),
     Cancel(i64),
     Progress,
 }
@@ -45,40 +45,40 @@ pub struct Watchers {
     replies: WatchResponseStream,
     /// Sent while replies are read, because etcd takes no more requests from a client that does not read.
     orders: VecDeque<Order>,
-    spans: HashMap<i64, Span>,
+    key_ranges: HashMap<i64, KeyRange>,
     last_id: i64,
     unconfirmed: usize,
 }
 
 impl Watchers {
-    /// Watches for what happens in `span` after `revision`.
-    pub async fn open(connection: &Connection, span: &Span, revision: i64) -> Result<Self, Error> {
-        let (stream, id) = connection.open_watch(span.start(), options(FIRST_ID, span, revision)).await?;
+    /// Watches for what happens in `key_range` after `revision`.
+    pub async fn open(connection: &Connection, key_range: &KeyRange, revision: i64) -> Result<Self, Error> {
+        let (stream, id) = connection.open_watch(key_range.start(), options(FIRST_ID, key_range, revision)).await?;
         let (requests, replies) = stream.split();
         Ok(Self {
             route: if id == FIRST_ID { Route::Direct } else { Route::Proxy },
             requests,
             replies,
             orders: VecDeque::new(),
-            spans: [(id, span.clone())].into(),
+            key_ranges: [(id, key_range.clone())].into(),
             last_id: id,
             unconfirmed: 0,
         })
     }
 
-    pub fn add(&mut self, span: Span, revision: i64) {
+    pub fn add(&mut self, key_range: KeyRange, revision: i64) {
         self.last_id += 1;
         self.unconfirmed += 1;
-        self.spans.insert(self.last_id, span.clone());
-        self.orders.push_back(Order::Watch(self.last_id, span, revision));
+        self.key_ranges.insert(self.last_id, key_range.clone());
+        self.orders.push_back(Order::Watch(self.last_id, key_range, revision));
     }
 
-    /// Leaves a watcher for each of these spans, and for no other. A new one starts after the revision beside it.
-    pub fn amend(&mut self, wanted: &[(Span, i64)]) {
-        let mut new: BTreeMap<_, _> = wanted.iter().map(|(span, revision)| (span, *revision)).collect();
-        let unwanted = self.spans.extract_if(|_, span| new.remove(span).is_none());
+    /// Leaves a watcher for each of these key ranges, and for no other. A new one starts after the revision beside it.
+    pub fn amend(&mut self, wanted: &[(KeyRange, i64)]) {
+        let mut new: BTreeMap<_, _> = wanted.iter().map(|(key_range, revision)| (key_range, *revision)).collect();
+        let unwanted = self.key_ranges.extract_if(|_, key_range| new.remove(key_range).is_none());
         self.orders.extend(unwanted.map(|(id, _)| Order::Cancel(id)));
-        new.into_iter().for_each(|(span, revision)| self.add(span.clone(), revision));
+        new.into_iter().for_each(|(key_range, revision)| self.add(key_range.clone(), revision));
     }
 
     /// etcd ignores this while a watcher is catching up.
@@ -100,7 +100,7 @@ impl Watchers {
                     if reply.as_ref().is_some_and(|reply| self.is_from_cancelled(reply)) {
                         continue;
                     }
-                    if let Some(notice) = self.hear(&checked(reply)?) {
+                    if let Some(notice) = self.receive(&checked(reply)?) {
                         return Ok(notice);
                     }
                 }
@@ -109,10 +109,10 @@ impl Watchers {
     }
 
     fn is_from_cancelled(&self, reply: &WatchResponse) -> bool {
-        !reply.created() && reply.watch_id() != ALL_WATCHERS && !self.spans.contains_key(&reply.watch_id())
+        !reply.created() && reply.watch_id() != ALL_WATCHERS && !self.key_ranges.contains_key(&reply.watch_id())
     }
 
-    fn hear(&mut self, reply: &WatchResponse) -> Option<Notice> {
+    fn receive(&mut self, reply: &WatchResponse) -> Option<Notice> {
         let revision = reply.header().map_or(0, |header| header.revision());
         if reply.created() {
             self.unconfirmed = self.unconfirmed.saturating_sub(1);
@@ -121,7 +121,7 @@ impl Watchers {
             // etcd holds back a watcher's events until it has confirmed the watcher, and lets progress overtake them.
             (self.unconfirmed == 0).then_some(Notice::Progress(revision))
         } else if reply.events().is_empty() {
-            Some(Notice::Reached(self.spans.get(&reply.watch_id())?.clone(), revision))
+            Some(Notice::Reached(self.key_ranges.get(&reply.watch_id())?.clone(), revision))
         } else {
             Some(Notice::Changes(reply.events().iter().filter_map(|event| Some(event.kv()?.clone().into())).collect()))
         }
@@ -130,8 +130,8 @@ impl Watchers {
 
 async fn send(requests: &mut WatchRequestSender, order: Option<&Order>) -> Result<(), etcd_client::Error> {
     match order {
-        Some(Order::Watch(id, span, revision)) => {
-            requests.watch(span.start(), Some(options(*id, span, *revision))).await
+        Some(Order::Watch(id, key_range, revision)) => {
+            requests.watch(key_range.start(), Some(options(*id, key_range, *revision))).await
         }
         Some(Order::Cancel(id)) => requests.cancel(*id).await,
         Some(Order::Progress) => requests.request_progress().await,
@@ -139,7 +139,7 @@ async fn send(requests: &mut WatchRequestSender, order: Option<&Order>) -> Resul
     }
 }
 
-fn options(id: i64, span: &Span, revision: i64) -> WatchOptions {
-    let options = WatchOptions::new().with_watch_id(id).with_range(span.end());
+fn options(id: i64, key_range: &KeyRange, revision: i64) -> WatchOptions {
+    let options = WatchOptions::new().with_watch_id(id).with_range(key_range.end());
     options.with_start_revision(revision + 1).with_progress_notify()
 }

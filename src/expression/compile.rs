@@ -22,7 +22,7 @@ impl Program {
     pub fn compile(source: &str, variables: &[&str]) -> Result<Self, String> {
         let parser = library::ENV.parser().enable_ident_escape_syntax(true);
         let parsed = parser.parse(source).map_err(|errors| match errors.errors.first() {
-            Some(error) => format!("line {}, column {}: {}; mend the CEL", error.pos.0, error.pos.1, error.msg),
+            Some(error) => format!("line {}, column {}: {}; fix the CEL", error.pos.0, error.pos.1, error.msg),
             None => "it is not CEL".to_owned(),
         })?;
         let mut compiler =

@@ -71,7 +71,7 @@ pub fn names() -> impl Iterator<Item = &'static str> {
     SIGNATURES.iter().flat_map(|signature| signature.names).copied()
 }
 
-/// The error says how to mend the call.
+/// The error says how to repair the call.
 pub fn check_call(name: &str, style: Style, arguments: usize) -> Result<(), String> {
     let named = || SIGNATURES.iter().filter(|signature| signature.names.contains(&name));
     if let Some(signature) = named().find(|signature| signature.style == style) {
@@ -81,7 +81,7 @@ pub fn check_call(name: &str, style: Style, arguments: usize) -> Result<(), Stri
             (least, most) if least == most => format!("{least} arguments"),
             (least, most) => format!("{least} or {most} arguments"),
         };
-        return Err(format!("`{name}` takes {wanted}, and is given {arguments}; mend the call"));
+        return Err(format!("`{name}` takes {wanted}, and is given {arguments}; fix the call"));
     }
     let known: Vec<_> = names().collect();
     Err(match (named().next().map(|signature| signature.style), nearest(name, &known)) {

@@ -20,7 +20,7 @@ use crate::text::unix_millis;
 
 /// A connection that lasts this long was healthy, and the back-off starts again.
 const STEADY: Duration = Duration::from_secs(2);
-const RESIGN_PATIENCE: Duration = Duration::from_secs(1);
+const RESIGN_TIMEOUT: Duration = Duration::from_secs(1);
 /// For how many lease times a leader may follow nothing while a standby could.
 const YIELD_AFTER_LEASES: u32 = 3;
 const RECHECK_PERIOD: Duration = Duration::from_secs(1);
@@ -95,7 +95,7 @@ impl Campaign {
                     | Error::NotLeader
                     | Error::OtherCluster(_)
             );
-            self.tell(Standing::Disconnected(error.clone()), None);
+            self.notify(Standing::Disconnected(error.clone()), None);
             if let (Error::Etcd(etcd::Error::NoSpace) | Error::Yielded, Some(connection)) = (error, connection) {
                 // A full etcd takes no transaction, so this is the way left to withdraw the live markers.
                 let _ = self.candidate.resign(&connection).await;
@@ -107,12 +107,12 @@ impl Campaign {
     /// Lets a standby lead at once. If etcd does not answer, the lease runs out instead.
     pub async fn resign(mut self) {
         if let Some(connection) = self.connection.take() {
-            let _ = timeout(RESIGN_PATIENCE, self.candidate.resign(&connection)).await;
+            let _ = timeout(RESIGN_TIMEOUT, self.candidate.resign(&connection)).await;
         }
     }
 
     async fn session(&mut self) -> Result<Infallible, Error> {
-        let connection = self.etcd.connect(&self.candidate.homes[0].election()).await?;
+        let connection = self.etcd.connect(&self.candidate.cluster_prefixes[0].election()).await?;
         self.connection = Some(connection.clone());
         let outcome = async {
             self.wait_until_admitted(&connection).await?;
@@ -133,7 +133,7 @@ impl Campaign {
     async fn wait_until_admitted(&mut self, connection: &Connection) -> Result<(), Error> {
         while let Some(reason) = self.guard.objection(&self.guard.read(connection).await?) {
             self.candidate.resign(connection).await?;
-            self.tell(Standing::Barred { endpoint: connection.endpoint.to_string(), reason }, None);
+            self.notify(Standing::Barred { endpoint: connection.endpoint.to_string(), reason }, None);
             sleep(RECHECK_PERIOD).await;
         }
         Ok(())
@@ -145,10 +145,10 @@ impl Campaign {
         let (progress, (give_up, given_up)) = (self.progress(connection).await?, oneshot::channel());
         let (endpoint, since_unix_ms) = (connection.endpoint.to_string(), unix_millis(SystemTime::now()));
         let lead = Lead { leadership: leadership.clone(), give_up };
-        self.tell(Standing::Leader { endpoint, progress, since_unix_ms }, Some(lead));
+        self.notify(Standing::Leader { endpoint, progress, since_unix_ms }, Some(lead));
         let compact = async {
             match &mut self.compaction {
-                Some(compaction) => compaction.run(connection, self.candidate.homes[0].election()).await,
+                Some(compaction) => compaction.run(connection, self.candidate.cluster_prefixes[0].election()).await,
                 None => std::future::pending().await,
             }
         };
@@ -171,7 +171,7 @@ impl Campaign {
             };
             let records = self.guard.check(connection).await?;
             let (leader, leader_is_ksr) = (Candidacy::name(&key), Candidacy::of(&key).is_some());
-            self.tell(Standing::Standby { endpoint: connection.endpoint.to_string(), leader, leader_is_ksr }, None);
+            self.notify(Standing::Standby { endpoint: connection.endpoint.to_string(), leader, leader_is_ksr }, None);
             tokio::select! {
                 outcome = self.candidate.changed(connection, revision) => outcome?,
                 outcome = records.changed(connection) => outcome?,
@@ -182,8 +182,8 @@ impl Campaign {
 
     async fn progress(&self, connection: &Connection) -> Result<HashMap<String, u64>, Error> {
         let mut highest = HashMap::new();
-        for home in &self.candidate.homes {
-            for kv in connection.read_all(&home.all_progress()).await?.0 {
+        for cluster_prefix in &self.candidate.cluster_prefixes {
+            for kv in connection.read_all(&cluster_prefix.all_progress()).await?.0 {
                 let key = String::from_utf8_lossy(kv.key());
                 let prefix = key.trim_end_matches(|char| char != '/').to_owned();
                 let version = kv.value_str().ok().and_then(|text| text.parse().ok()).unwrap_or(UNKNOWN_VERSION);
@@ -193,7 +193,7 @@ impl Campaign {
         Ok(highest)
     }
 
-    fn tell(&self, standing: Standing, lead: Option<Lead>) {
+    fn notify(&self, standing: Standing, lead: Option<Lead>) {
         // The receiver goes only when this campaign is about to.
         let _ = self.standings.send((standing, lead));
     }

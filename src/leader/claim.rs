@@ -12,7 +12,7 @@ use super::claim_search::{Claim, overlapping};
 use super::conversion::bid_for_every_key;
 use super::election::any_change;
 use super::error::Error;
-use super::fence::{Condition, Leadership, Operation};
+use super::fence::{KeyRevision, Leadership, Operation};
 use crate::etcd::{self, Connection};
 use crate::keyspace::{marker, overlap};
 use crate::reflector::{PrefixKind, Reflector};
@@ -23,7 +23,7 @@ use crate::retry::Retry;
 pub enum Ownership {
     Unknown,
     /// Each write must carry the condition, which is that the claim still stands.
-    Ours(Option<Condition>),
+    Ours(Option<KeyRevision>),
     Refused(String),
 }
 
@@ -56,14 +56,16 @@ impl Claimant {
         if let Assessment::Refused(why) = self.assess(connection, claimed_at).await? {
             return Ok(Some(why));
         }
-        for other in overlapping(connection, &self.reflector.home, &self.reflector.prefix).await? {
-            if other.home != self.reflector.home && !self.is_partner(&other) && other.has_live_owner(connection).await?
+        for other in overlapping(connection, &self.reflector.cluster_prefix, &self.reflector.prefix).await? {
+            if other.cluster_prefix != self.reflector.cluster_prefix
+                && !self.is_partner(&other)
+                && other.has_live_owner(connection).await?
             {
                 return Ok(Some(format!(
                     "{} has claimed {} later, and does not give way; move it, or upgrade it and let its etcd role read {}",
                     describe(&other),
                     other.prefix,
-                    self.reflector.home.siblings()
+                    self.reflector.cluster_prefix.siblings()
                 )));
             }
         }
@@ -71,7 +73,7 @@ impl Claimant {
     }
 
     /// Claims the prefix, and claims it again whenever that was refused or the claim is touched.
-    pub async fn keep(&self, leadership: &Leadership, tell: impl AsyncFn(Ownership)) -> Result<Infallible, Error> {
+    pub async fn keep(&self, leadership: &Leadership, notify: impl AsyncFn(Ownership)) -> Result<Infallible, Error> {
         let mut retry = Retry::new(Duration::from_secs(1), Duration::from_secs(20));
         loop {
             let ownership = match self.claim(leadership).await {
@@ -80,10 +82,10 @@ impl Claimant {
                 }
                 outcome => outcome?,
             };
-            tell(ownership.clone()).await;
-            if let Ownership::Ours(Some(Condition { key, .. })) = ownership {
+            notify(ownership.clone()).await;
+            if let Ownership::Ours(Some(KeyRevision { key, .. })) = ownership {
                 self.wait_until_touched(&leadership.connection, key).await?;
-                tell(Ownership::Unknown).await;
+                notify(Ownership::Unknown).await;
             }
             sleep(retry.next()).await;
         }
@@ -100,7 +102,9 @@ impl Claimant {
                     if claimed_at.is_some() {
                         // Or `ksr purge` would take the claim's word, and delete the owner's keys.
                         leadership
-                            .write([Operation::DeletePrefix(self.reflector.home.status(&self.reflector.name).into())])
+                            .write([Operation::DeletePrefix(
+                                self.reflector.cluster_prefix.status(&self.reflector.name).into(),
+                            )])
                             .await?;
                     }
                     return Ok(Ownership::Refused(why));
@@ -112,8 +116,9 @@ impl Claimant {
                     owner = describe(&claim),
                     "taking a prefix from an owner that is gone"
                 );
-                let folders =
-                    [claim.home.status(&claim.reflector)].into_iter().chain(claim.sharer.map(|sharer| sharer.folder));
+                let folders = [claim.cluster_prefix.status(&claim.reflector)]
+                    .into_iter()
+                    .chain(claim.sharer.map(|sharer| sharer.folder));
                 leadership.write(folders.map(|folder| Operation::DeletePrefix(folder.into()))).await?;
             }
             match claimed_at {
@@ -121,27 +126,30 @@ impl Claimant {
                 None => claimed_at = Some(self.write_claim(leadership).await?),
             }
         }
-        Ok(Ownership::Ours(claimed_at.map(|revision| Condition { key: self.key(), revision })))
+        Ok(Ownership::Ours(claimed_at.map(|revision| KeyRevision { key: self.key(), revision })))
     }
 
     /// Gives its revision.
     async fn write_claim(&self, leadership: &Leadership) -> Result<i64, Error> {
-        let Reflector { name, prefix, home, sharer, .. } = &*self.reflector;
+        let Reflector { name, prefix, cluster_prefix, sharer, .. } = &*self.reflector;
         let mut operations = vec![Operation::Put(self.key().into(), prefix.clone().into())];
-        let exclusive = home.status(name) + marker::CLAIM;
+        let exclusive = cluster_prefix.status(name) + marker::CLAIM;
         if let Some(sharer) = sharer
             && let Some(former) = leadership.connection.get(exclusive.clone()).await?
         {
             if former.value() == prefix.as_bytes() {
                 bid_for_every_key(leadership, &self.reflector, &sharer.folder).await?;
             }
-            operations.extend([Operation::Delete(exclusive.into()), Operation::DeletePrefix(home.owners(name).into())]);
+            operations.extend([
+                Operation::Delete(exclusive.into()),
+                Operation::DeletePrefix(cluster_prefix.owners(name).into()),
+            ]);
         }
         leadership.write(operations).await
     }
 
     async fn assess(&self, connection: &Connection, claimed_at: Option<i64>) -> Result<Assessment, etcd::Error> {
-        let Reflector { name, prefix, home, sharer, .. } = &*self.reflector;
+        let Reflector { name, prefix, cluster_prefix, sharer, .. } = &*self.reflector;
         if sharer.is_some()
             && let Some(former) = connection.get(self.key()).await?.filter(|kv| kv.value() != prefix.as_bytes())
         {
@@ -151,10 +159,11 @@ impl Claimant {
             )));
         }
         let keys = connection.count(prefix).await?;
-        let mut others = overlapping(connection, home, prefix).await?;
+        let mut others = overlapping(connection, cluster_prefix, prefix).await?;
         // Its own claim counts against it only if it has ceased to share, because others' keys may be there.
         let is_own = |other: &Claim| {
-            (&other.home, &other.reflector) == (home, name) && (sharer.is_some() || other.sharer.is_none())
+            (&other.cluster_prefix, &other.reflector) == (cluster_prefix, name)
+                && (sharer.is_some() || other.sharer.is_none())
         };
         others.retain(|other| !is_own(other) && !self.is_partner(other));
         others.retain(|other| claimed_at.is_none_or(|ours| other.revision < ours));
@@ -163,8 +172,9 @@ impl Claimant {
             if sharer.is_some() || other.sharer.is_some() {
                 taken += " (sharing takes `shared: true`, the same prefix and the same root on both sides)";
             }
-            // Within one home, the election has already decided who writes a prefix.
-            let is_sibling = other.home == *home && overlap(&other.elected_prefix(), &self.reflector.elected_prefix());
+            // Within one cluster prefix, the election has already decided who writes a prefix.
+            let is_sibling = other.cluster_prefix == *cluster_prefix
+                && overlap(&other.elected_prefix(), &self.reflector.elected_prefix());
             if !is_sibling && other.has_live_owner(connection).await? {
                 self.has_met_live_owner.set(true);
                 return Ok(Assessment::Refused(format!("{taken}, and that is running; choose another prefix")));
@@ -215,10 +225,10 @@ impl Claimant {
 
     fn key(&self) -> String {
         let name = if self.reflector.sharer.is_some() { marker::SHARED_CLAIM } else { marker::CLAIM };
-        self.reflector.home.status(&self.reflector.name) + name
+        self.reflector.cluster_prefix.status(&self.reflector.name) + name
     }
 }
 
 fn describe(claim: &Claim) -> String {
-    format!("{} of {}", claim.reflector, claim.home.path())
+    format!("{} of {}", claim.reflector, claim.cluster_prefix.path())
 }

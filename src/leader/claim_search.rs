@@ -2,16 +2,16 @@
 
 use super::election::{Candidacy, candidates};
 use crate::etcd::{Connection, Error, range_end};
-use crate::keyspace::{Home, RESERVED, SHARED, marker, overlap};
+use crate::keyspace::{ClusterPrefix, RESERVED, SHARED, marker, overlap};
 use crate::sharing::Sharer;
 
 const PAGE_KEYS: i64 = 2000;
-/// The search for other roots gives up after this many keys that are nobody's home.
+/// The search for other roots gives up after this many keys that are nobody's cluster prefix.
 const MOST_FOREIGN_KEYS: usize = 100_000;
 
 /// A custom reflector's record that it owns a prefix.
 pub struct Claim {
-    pub home: Home,
+    pub cluster_prefix: ClusterPrefix,
     /// Such as `custom/widgets`.
     pub reflector: String,
     pub prefix: String,
@@ -25,10 +25,10 @@ impl Claim {
         self.sharer.as_ref().map_or_else(|| self.prefix.clone(), Sharer::elected_prefix)
     }
 
-    /// Whether an instance that wants the prefix is in its home's election. One that cannot be seen is.
+    /// Whether an instance that wants the prefix is in its cluster prefix's election. One that cannot be seen is.
     pub async fn has_live_owner(&self, connection: &Connection) -> Result<bool, Error> {
         let wants_it = |candidacy: Candidacy| candidacy.wants(&self.elected_prefix());
-        match candidates(connection, std::slice::from_ref(&self.home)).await {
+        match candidates(connection, std::slice::from_ref(&self.cluster_prefix)).await {
             Ok((keys, _)) => Ok(keys.iter().filter_map(Candidacy::of).any(wants_it)),
             Err(Error::Denied) => Ok(true),
             Err(error) => Err(error),
@@ -37,34 +37,34 @@ impl Claim {
 }
 
 /// The claims that overlap `prefix`, oldest first.
-pub async fn overlapping(connection: &Connection, own: &Home, prefix: &str) -> Result<Vec<Claim>, Error> {
-    let mut homes = vec![own.clone()];
+pub async fn overlapping(connection: &Connection, own: &ClusterPrefix, prefix: &str) -> Result<Vec<Claim>, Error> {
+    let mut cluster_prefixes = vec![own.clone()];
     for folder in [own.siblings(), "/"] {
-        homes.extend(unless_denied(homes_under(connection, folder).await)?);
+        cluster_prefixes.extend(unless_denied(cluster_prefixes_under(connection, folder).await)?);
     }
-    homes.sort();
-    homes.dedup();
+    cluster_prefixes.sort();
+    cluster_prefixes.dedup();
     let mut claims = Vec::new();
-    for home in homes {
-        claims.extend(unless_denied(claims_of(connection, &home).await)?);
+    for cluster_prefix in cluster_prefixes {
+        claims.extend(unless_denied(claims_of(connection, &cluster_prefix).await)?);
     }
     claims.retain(|claim| overlap(&claim.prefix, prefix));
     claims.sort_by_key(|claim| claim.revision);
     Ok(claims)
 }
 
-pub async fn claims_of(connection: &Connection, home: &Home) -> Result<Vec<Claim>, Error> {
+pub async fn claims_of(connection: &Connection, cluster_prefix: &ClusterPrefix) -> Result<Vec<Claim>, Error> {
     let mut claims = Vec::new();
-    for kv in connection.read_all(&home.custom_status()).await?.0 {
+    for kv in connection.read_all(&cluster_prefix.custom_status()).await?.0 {
         if let (Some((entry, name)), Ok(prefix)) =
-            (kv.key_str().ok().and_then(|key| home.claimant(key)), kv.value_str())
+            (kv.key_str().ok().and_then(|key| cluster_prefix.claimant(key)), kv.value_str())
             && prefix.ends_with('/')
         {
             claims.push(Claim {
-                home: home.clone(),
+                cluster_prefix: cluster_prefix.clone(),
                 reflector: format!("custom/{entry}"),
                 prefix: prefix.to_owned(),
-                sharer: (name == marker::SHARED_CLAIM).then(|| Sharer::new(home, entry, prefix)),
+                sharer: (name == marker::SHARED_CLAIM).then(|| Sharer::new(cluster_prefix, entry, prefix)),
                 revision: kv.mod_revision(),
             });
         }
@@ -72,9 +72,9 @@ pub async fn claims_of(connection: &Connection, home: &Home) -> Result<Vec<Claim
     Ok(claims)
 }
 
-/// Reads keys in order, and jumps over the rest of each home that it meets.
-async fn homes_under(connection: &Connection, folder: &str) -> Result<Vec<Home>, Error> {
-    let (mut homes, mut foreign_keys) = (Vec::new(), 0);
+/// Reads keys in order, and jumps over the rest of each cluster prefix that it meets.
+async fn cluster_prefixes_under(connection: &Connection, folder: &str) -> Result<Vec<ClusterPrefix>, Error> {
+    let (mut cluster_prefixes, mut foreign_keys) = (Vec::new(), 0);
     let (mut next, end) = (folder.as_bytes().to_vec(), range_end(folder));
     while next < end && foreign_keys < MOST_FOREIGN_KEYS {
         let page = connection.keys_between(&next, &end, PAGE_KEYS).await?;
@@ -86,9 +86,9 @@ async fn homes_under(connection: &Connection, folder: &str) -> Result<Vec<Home>,
                 continue;
             }
             let text = String::from_utf8_lossy(&key);
-            if let Some(home) = Home::of_key(&text) {
-                next = range_end(home.path());
-                homes.push(home);
+            if let Some(cluster_prefix) = ClusterPrefix::of_key(&text) {
+                next = range_end(cluster_prefix.path());
+                cluster_prefixes.push(cluster_prefix);
             } else if let Some((root, _)) = text.split_once(&format!("/v1/{SHARED}")) {
                 next = range_end(&format!("{root}/v1/{SHARED}"));
             } else if let Some(reserved) = RESERVED.iter().find(|reserved| text.starts_with(*reserved)) {
@@ -102,7 +102,7 @@ async fn homes_under(connection: &Connection, folder: &str) -> Result<Vec<Home>,
     if foreign_keys >= MOST_FOREIGN_KEYS {
         tracing::info!(folder, "etcd has too many other keys to search it all for the claims of other roots");
     }
-    Ok(homes)
+    Ok(cluster_prefixes)
 }
 
 fn unless_denied<T: Default>(outcome: Result<T, Error>) -> Result<T, Error> {

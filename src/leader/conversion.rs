@@ -11,7 +11,8 @@ use crate::reflector::Reflector;
 /// Every key is its own, so each gets a bid, and a stray one is deleted later like any other. The old
 /// records stay until the old claim goes, so this can be cut short and done again.
 pub async fn bid_for_every_key(leadership: &Leadership, reflector: &Reflector, folder: &str) -> Result<(), Error> {
-    let (old_folder, mut bids, mut recorded) = (reflector.home.owners(&reflector.name), Vec::new(), HashSet::new());
+    let (old_folder, mut bids, mut recorded) =
+        (reflector.cluster_prefix.owners(&reflector.name), Vec::new(), HashSet::new());
     for kv in leadership.connection.read_all(&old_folder).await?.0 {
         if let Some((key, id)) = kv.key_str().ok().and_then(|record| split_owner_record(&record[old_folder.len()..])) {
             bids.push(reflector.owner_record(key.as_bytes(), id));

@@ -14,7 +14,7 @@ use super::error::Error;
 use super::fence::Leadership;
 use super::heartbeat::Heartbeat;
 use crate::etcd::{self, Connection};
-use crate::keyspace::{Home, overlap};
+use crate::keyspace::{ClusterPrefix, overlap};
 
 /// The value of ksr's election key.
 #[derive(Clone, Deserialize, Serialize)]
@@ -58,11 +58,14 @@ impl Candidacy {
     }
 }
 
-/// The election keys in these homes, oldest first, and the revision of the first read.
-pub async fn candidates(connection: &Connection, homes: &[Home]) -> Result<(Vec<KeyValue>, i64), etcd::Error> {
+/// The election keys in these cluster prefixes, oldest first, and the revision of the first read.
+pub async fn candidates(
+    connection: &Connection,
+    cluster_prefixes: &[ClusterPrefix],
+) -> Result<(Vec<KeyValue>, i64), etcd::Error> {
     let (mut all, mut first) = (Vec::new(), None);
-    for home in homes {
-        let (keys, revision) = connection.read_all(&home.election()).await?;
+    for cluster_prefix in cluster_prefixes {
+        let (keys, revision) = connection.read_all(&cluster_prefix.election()).await?;
         first.get_or_insert(revision);
         // A key that was overwritten or copied has no lease, and would lead for ever.
         all.extend(keys.into_iter().filter(|key| key.lease() != 0));
@@ -72,7 +75,7 @@ pub async fn candidates(connection: &Connection, homes: &[Home]) -> Result<(Vec<
 }
 
 pub struct Candidate {
-    pub(super) homes: Vec<Home>,
+    pub(super) cluster_prefixes: Vec<ClusterPrefix>,
     candidacy: Candidacy,
     pub(super) ttl: Duration,
     /// Outlives a connection, so that a short outage does not cost the lead.
@@ -86,14 +89,19 @@ pub(super) enum Outcome {
 }
 
 impl Candidate {
-    pub fn new(homes: Vec<Home>, identity: String, prefixes: Vec<String>, ttl: Duration) -> Self {
+    pub fn new(cluster_prefixes: Vec<ClusterPrefix>, identity: String, prefixes: Vec<String>, ttl: Duration) -> Self {
         let instance = format!("{:016x}", RandomState::new().hash_one(()));
-        Self { homes, candidacy: Candidacy { identity, instance, prefixes, following: Some(false) }, ttl, lease: None }
+        Self {
+            cluster_prefixes,
+            candidacy: Candidacy { identity, instance, prefixes, following: Some(false) },
+            ttl,
+            lease: None,
+        }
     }
 
     /// Makes sure of a live lease and a key in each election.
     pub(super) async fn enter<'a>(&mut self, connection: &'a Connection) -> Result<Heartbeat<'a>, Error> {
-        let (keys, _) = candidates(connection, &self.homes).await?;
+        let (keys, _) = candidates(connection, &self.cluster_prefixes).await?;
         let ours =
             |key: &&KeyValue| Candidacy::of(key).is_some_and(|candidacy| candidacy.instance == self.candidacy.instance);
         let (current, former): (Vec<_>, Vec<_>) =
@@ -103,7 +111,7 @@ impl Candidate {
             revoke(connection, key.lease()).await?;
         }
         let lease = match self.lease {
-            Some(lease) if current.len() == self.homes.len() => lease,
+            Some(lease) if current.len() == self.cluster_prefixes.len() => lease,
             _ => {
                 self.resign(connection).await?;
                 let seconds = self.ttl.as_secs() as i64;
@@ -123,7 +131,7 @@ impl Candidate {
     /// Finds out who leads. A standby also says whether it `is_following` the cluster.
     pub(super) async fn find_leader(&mut self, connection: &Connection, is_following: bool) -> Result<Outcome, Error> {
         self.candidacy.following = Some(is_following);
-        let (keys, revision) = candidates(connection, &self.homes).await?;
+        let (keys, revision) = candidates(connection, &self.cluster_prefixes).await?;
         let ours = keys.iter().find(|key| Some(key.lease()) == self.lease).ok_or(Error::NotLeader)?;
         if let Some(rival) = Candidacy::first_rival(ours, &keys) {
             if Candidacy::of(ours).is_none_or(|said| said.following != Some(is_following)) {
@@ -138,7 +146,7 @@ impl Candidate {
 
     /// Whether a candidate that follows the cluster is waiting for this one.
     pub(super) async fn has_able_standby(&self, connection: &Connection) -> Result<bool, Error> {
-        let (keys, _) = candidates(connection, &self.homes).await?;
+        let (keys, _) = candidates(connection, &self.cluster_prefixes).await?;
         let waits_for_us =
             |key| Candidacy::first_rival(key, &keys).is_some_and(|rival| Some(rival.lease()) == self.lease);
         let is_able = |key| Candidacy::of(key).is_none_or(|candidacy| candidacy.following != Some(false));
@@ -147,7 +155,8 @@ impl Candidate {
 
     /// Waits for any change to the candidates after `revision`.
     pub(super) async fn changed(&self, connection: &Connection, revision: i64) -> Result<(), Error> {
-        any_change(connection, &self.homes.iter().map(Home::election).collect::<Vec<_>>(), revision).await
+        any_change(connection, &self.cluster_prefixes.iter().map(ClusterPrefix::election).collect::<Vec<_>>(), revision)
+            .await
     }
 
     pub(super) async fn resign(&mut self, connection: &Connection) -> Result<(), Error> {
@@ -159,7 +168,7 @@ impl Candidate {
     }
 
     fn keys(&self, lease: i64) -> Vec<String> {
-        self.homes.iter().map(|home| format!("{}{lease:x}", home.election())).collect()
+        self.cluster_prefixes.iter().map(|cluster_prefix| format!("{}{lease:x}", cluster_prefix.election())).collect()
     }
 
     /// Writes the keys if they were last written at `revision`; 0 means that they must not exist.

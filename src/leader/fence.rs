@@ -3,7 +3,7 @@
 use etcd_client::{Compare, CompareOp, DeleteOptions, PutOptions, TxnOp};
 
 use super::error::Error;
-use crate::etcd::{Connection, Premise};
+use crate::etcd::{Condition, Connection};
 
 pub enum Operation {
     Put(Vec<u8>, Vec<u8>),
@@ -15,7 +15,7 @@ pub enum Operation {
 
 /// A key was last written at this revision. 0 means that it does not exist.
 #[derive(Clone, PartialEq)]
-pub struct Condition {
+pub struct KeyRevision {
     pub key: String,
     pub revision: i64,
 }
@@ -41,12 +41,11 @@ impl Leadership {
     /// A condition that does not hold counts as a lost lead.
     pub async fn write_if(
         &self,
-        condition: Option<&Condition>,
-        premises: &[Premise],
+        claim: Option<&KeyRevision>,
+        conditions: &[Condition],
         operations: impl IntoIterator<Item = Operation>,
     ) -> Result<i64, Error> {
-        let fence =
-            self.keys.iter().map(|key| (key, self.fence)).chain(condition.map(|also| (&also.key, also.revision)));
+        let fence = self.keys.iter().map(|key| (key, self.fence)).chain(claim.map(|also| (&also.key, also.revision)));
         let fence = fence.map(|(key, revision)| Compare::mod_revision(key.as_str(), CompareOp::Equal, revision));
         let operations = operations.into_iter().map(|operation| match operation {
             Operation::Put(key, value) => TxnOp::put(key, value, None),
@@ -54,8 +53,8 @@ impl Leadership {
             Operation::Delete(key) => TxnOp::delete(key, None),
             Operation::DeletePrefix(prefix) => TxnOp::delete(prefix, Some(DeleteOptions::new().with_prefix())),
         });
-        let compares = fence.chain(premises.iter().map(Premise::compare));
-        let refusal = if premises.is_empty() { Error::NotLeader } else { Error::Overtaken };
+        let compares = fence.chain(conditions.iter().map(Condition::compare));
+        let refusal = if conditions.is_empty() { Error::NotLeader } else { Error::Overtaken };
         self.connection.commit(compares.collect(), operations.collect()).await?.ok_or(refusal)
     }
 }

@@ -26,14 +26,14 @@ impl<'a> Heartbeat<'a> {
     }
 
     pub async fn run(mut self) -> Result<Infallible, Error> {
-        let patience = (self.ttl / 2).min(Duration::from_secs(5));
+        let time_limit = (self.ttl / 2).min(Duration::from_secs(5));
         loop {
             sleep((self.ttl / 5).min(Duration::from_secs(5))).await;
             let renewal = async {
                 self.requests.keep_alive().await?;
                 self.replies.message().await
             };
-            match timeout(patience, renewal).await.map_err(|_| no_answer(patience))?.map_err(etcd::Error::from) {
+            match timeout(time_limit, renewal).await.map_err(|_| no_answer(time_limit))?.map_err(etcd::Error::from) {
                 Ok(Some(reply)) if reply.ttl() > 0 => {}
                 Ok(_) => return Err(Error::NotLeader),
                 // A stream keeps the token that it was opened with, or the lack of one.

@@ -1,25 +1,25 @@
-//! Records which cluster the keys of a home belong to, and keeps every other cluster from writing them.
+//! Records which cluster the keys of a cluster prefix belong to, and keeps every other cluster from writing them.
 
 use etcd_client::KeyValue;
 
 use super::election::any_change;
 use super::error::Error;
-use super::fence::{Condition, Leadership, Operation};
+use super::fence::{KeyRevision, Leadership, Operation};
 use crate::etcd::{self, Connection};
-use crate::keyspace::Home;
+use crate::keyspace::ClusterPrefix;
 use crate::source::Identity;
 
 pub struct Guard {
-    pub homes: Vec<Home>,
+    pub cluster_prefixes: Vec<ClusterPrefix>,
     /// That of the cluster which this instance is connected to.
     pub identity: Identity,
     /// The operator lets this identity replace another.
     pub accepted: Option<String>,
 }
 
-/// The record of each home whose record the etcd role can read.
+/// The record of each cluster prefix whose record the etcd role can read.
 pub struct Records {
-    found: Vec<(Home, Option<KeyValue>)>,
+    found: Vec<(ClusterPrefix, Option<KeyValue>)>,
     /// They are at least as new as this.
     revision: i64,
 }
@@ -27,7 +27,7 @@ pub struct Records {
 impl Records {
     /// Waits until one of them may have changed.
     pub(super) async fn changed(&self, connection: &Connection) -> Result<(), Error> {
-        let keys: Vec<_> = self.found.iter().map(|(home, _)| home.identity()).collect();
+        let keys: Vec<_> = self.found.iter().map(|(cluster_prefix, _)| cluster_prefix.identity()).collect();
         match any_change(connection, &keys, self.revision).await {
             // The role may grant the key alone, and the watch is of a prefix.
             Err(Error::Etcd(etcd::Error::Denied)) => std::future::pending().await,
@@ -39,10 +39,10 @@ impl Records {
 impl Guard {
     pub async fn read(&self, connection: &Connection) -> Result<Records, etcd::Error> {
         let mut records = Records { found: Vec::new(), revision: i64::MAX };
-        for home in &self.homes {
-            match connection.get_with_revision(home.identity()).await {
+        for cluster_prefix in &self.cluster_prefixes {
+            match connection.get_with_revision(cluster_prefix.identity()).await {
                 Ok((record, revision)) => {
-                    records.found.push((home.clone(), record));
+                    records.found.push((cluster_prefix.clone(), record));
                     records.revision = records.revision.min(revision);
                 }
                 // A role that was enough for an earlier release must stay enough.
@@ -55,10 +55,10 @@ impl Guard {
 
     /// Why this instance may not lead, if it may not.
     pub fn objection(&self, records: &Records) -> Option<String> {
-        for (home, record) in &records.found {
+        for (cluster_prefix, record) in &records.found {
             let Some(record) = record else { continue };
             let recorded = String::from_utf8_lossy(&record.value()[..record.value().len().min(100)]);
-            let belongs = format!("{} says that the keys belong to cluster {recorded}", home.identity());
+            let belongs = format!("{} says that the keys belong to cluster {recorded}", cluster_prefix.identity());
             return Some(match &self.identity {
                 Identity::Forbidden => continue,
                 Identity::Uid(uid) if recorded == *uid || self.accepted.as_ref() == Some(uid) => continue,
@@ -90,19 +90,23 @@ impl Guard {
     pub(super) async fn record(&self, leadership: &Leadership) -> Result<Records, Error> {
         let records = self.check(&leadership.connection).await?;
         let Identity::Uid(uid) = &self.identity else { return Ok(records) };
-        for (home, record) in &records.found {
+        for (cluster_prefix, record) in &records.found {
             if record.as_ref().is_some_and(|record| record.value() == uid.as_bytes()) {
                 continue;
             }
             // An instance with other reflectors may lead beside this one, for another cluster.
-            let unchanged =
-                Condition { key: home.identity(), revision: record.as_ref().map_or(0, KeyValue::mod_revision) };
-            let put = Operation::Put(home.identity().into(), uid.clone().into());
+            let unchanged = KeyRevision {
+                key: cluster_prefix.identity(),
+                revision: record.as_ref().map_or(0, KeyValue::mod_revision),
+            };
+            let put = Operation::Put(cluster_prefix.identity().into(), uid.clone().into());
             match leadership.write_if(Some(&unchanged), &[], [put]).await {
-                Ok(_) => tracing::info!(key = home.identity(), cluster = uid, "recorded the cluster's identity"),
+                Ok(_) => {
+                    tracing::info!(key = cluster_prefix.identity(), cluster = uid, "recorded the cluster's identity")
+                }
                 Err(Error::Etcd(etcd::Error::Denied)) => {
                     tracing::warn!(
-                        key = home.identity(),
+                        key = cluster_prefix.identity(),
                         "etcd denies this key, so another cluster could take the keys"
                     )
                 }

@@ -43,7 +43,7 @@ fn reports(status: &Status, lease: i64) -> Vec<(String, Vec<u8>)> {
         if summary.behind && summary.state == State::Synced {
             summary.state = State::Syncing;
         }
-        summaries.entry(&reflector.home).or_default().push(summary);
+        summaries.entry(&reflector.cluster_prefix).or_default().push(summary);
         if let Some((_, gauge)) = reflector.contiv_stats {
             // `contiv.Stats` in proto3 JSON: 64-bit numbers as strings, and zeros left out.
             let counters = reflector.counters.as_contiv().into_iter().filter(|(.., value)| *value > 0);
@@ -51,9 +51,10 @@ fn reports(status: &Status, lease: i64) -> Vec<(String, Vec<u8>)> {
         }
     }
     let mut reports = Vec::new();
-    for (home, reflectors) in summaries {
+    for (cluster_prefix, reflectors) in summaries {
         let report = Report { identity: status.identity.clone(), version: status.version.to_owned(), reflectors };
-        reports.push((format!("{}{lease:x}", home.reports()), serde_json::to_vec(&report).unwrap_or_default()));
+        reports
+            .push((format!("{}{lease:x}", cluster_prefix.reports()), serde_json::to_vec(&report).unwrap_or_default()));
     }
     if !gauges.is_empty() {
         reports.push((contiv::GAUGES.to_owned(), Value::Object(gauges).to_string().into()));

@@ -18,7 +18,7 @@ impl Backlog {
     /// The one place where a slot's state changes.
     pub fn set_state(&mut self, key: &Key, slot: &mut Slot, state: State, now: Duration) {
         let old = std::mem::replace(&mut slot.state, state);
-        self.gaps = self.gaps + usize::from(state.is_gap()) - usize::from(old.is_gap());
+        self.gaps = self.gaps + usize::from(state.is_missed_update()) - usize::from(old.is_missed_update());
         if old.stage() == state.stage() {
             return;
         }

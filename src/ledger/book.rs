@@ -47,7 +47,7 @@ pub(super) enum Knowledge {
 pub struct Drift {
     pub count: u64,
     pub latest: Option<Key>,
-    /// One of the keys was held, so the damage could not be mended.
+    /// One of the keys was held, so the damage could not be repaired.
     pub touched_held_key: bool,
 }
 
@@ -147,13 +147,13 @@ impl Ledger {
     }
 
     /// The store is known to have missed something.
-    pub fn has_gaps(&self) -> bool {
+    pub fn has_missed_updates(&self) -> bool {
         self.backlog.gaps() > 0
     }
 
     /// Every difference has been judged, and only the latest changes are unwritten.
     pub fn is_settled(&self) -> bool {
-        self.is_read() && !self.has_gaps() && self.count(Stage::Unreviewed) + self.count(Stage::Held) == 0
+        self.is_read() && !self.has_missed_updates() && self.count(Stage::Unreviewed) + self.count(Stage::Held) == 0
     }
 
     /// Writes are under way, or soon will be.
@@ -191,7 +191,7 @@ impl Ledger {
     }
 
     /// Every key that others have changed has been judged and put right.
-    pub fn drift_mended(&mut self) {
+    pub fn drift_repaired(&mut self) {
         self.drift.touched_held_key = false;
     }
 

@@ -61,8 +61,8 @@ impl Disputes {
                 due.push(key.clone());
             }
             // The other writer may be waiting too.
-            let patience = if dispute.strikes > FREE_REPAIRS { LONGEST_WAIT + PEACE } else { PEACE };
-            now < dispute.repair_at + patience
+            let time_limit = if dispute.strikes > FREE_REPAIRS { LONGEST_WAIT + PEACE } else { PEACE };
+            now < dispute.repair_at + time_limit
         });
         if self.keys.is_empty() {
             self.keys.shrink_to_fit();

@@ -9,13 +9,13 @@ use crate::keyspace::{Key, Value};
 pub struct Difference<'a> {
     pub key: &'a [u8],
     pub change: Change,
-    /// For a verdict that depends on other keys.
+    /// For a decision that depends on other keys.
     pub ledger: &'a Ledger,
 }
 
 /// What to do about a difference. Any but `Write` stands until the key changes or is reconsidered.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Verdict {
+pub enum Decision {
     Write,
     /// Write it, after another key.
     Block,
@@ -53,25 +53,25 @@ impl Write {
 
 impl Ledger {
     /// Asks `judge` about each new difference. Nothing is written without that.
-    pub fn review(&mut self, mut judge: impl FnMut(&Difference) -> Verdict) {
+    pub fn review(&mut self, mut judge: impl FnMut(&Difference) -> Decision) {
         while self.is_read()
             && let Some((key, _)) = self.backlog.oldest(Stage::Unreviewed)
         {
             let slot = &self.slots[&key];
             let State::Waiting(_, cause) = slot.state else { unreachable!("an unreviewed key is waiting") };
-            let verdict = judge(&Difference { key: &key, change: slot.change(), ledger: self });
-            if cause == Cause::Drift && verdict != Verdict::Keep {
+            let decision = judge(&Difference { key: &key, change: slot.change(), ledger: self });
+            if cause == Cause::Drift && decision != Decision::Keep {
                 self.drift.count += 1;
                 self.drift.latest = Some(key.clone());
-                self.drift.touched_held_key |= verdict == Verdict::Hold;
+                self.drift.touched_held_key |= decision == Decision::Hold;
                 self.disputes.strike(&key, self.now);
             }
-            let stage = match verdict {
-                Verdict::Write if self.disputes.is_waiting(&key) => Stage::BackingOff,
-                Verdict::Write => Stage::Queued,
-                Verdict::Block => Stage::Blocked,
-                Verdict::Hold => Stage::Held,
-                Verdict::Keep => Stage::Kept,
+            let stage = match decision {
+                Decision::Write if self.disputes.is_waiting(&key) => Stage::BackingOff,
+                Decision::Write => Stage::Queued,
+                Decision::Block => Stage::Blocked,
+                Decision::Hold => Stage::Held,
+                Decision::Keep => Stage::Kept,
             };
             self.step(&key, Step::Reviewed(stage));
         }

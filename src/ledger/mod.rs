@@ -18,5 +18,5 @@ mod stored;
 mod tests;
 
 pub use book::Ledger;
-pub use drain::{BatchLimits, Difference, Verdict, Write};
+pub use drain::{BatchLimits, Decision, Difference, Write};
 pub use slot::{Cause, Change, Stage};

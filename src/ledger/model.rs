@@ -6,7 +6,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::{BatchLimits, Cause, Change, Ledger, Stage, Verdict, Write};
+use super::{BatchLimits, Cause, Change, Decision, Ledger, Stage, Write};
 use crate::source::{Effect, Event, Input, Item, Version};
 
 /// An object's name is its key, and its value is its resource version.
@@ -29,7 +29,7 @@ enum Step {
 enum Move {
     HearCluster,
     Relist,
-    HearStore,
+    ReceiveFromStore,
     ReadAgain,
     Lead,
     Write(usize),
@@ -133,7 +133,7 @@ impl Instance {
         Self { ledger: Ledger::new(None), input: Input::default(), source: Feed::Stopped, term: None }
     }
 
-    fn hear(&mut self, event: Event) {
+    fn receive(&mut self, event: Event) {
         match (self.input.step(&event, Duration::ZERO), event) {
             (Effect::Apply(id), Event::InitApply(item) | Event::Apply(item)) => {
                 self.ledger.want(&id.as_bytes().into(), Some(item.version.number().to_be_bytes().into()), Cause::Change)
@@ -145,7 +145,7 @@ impl Instance {
         }
     }
 
-    fn hear_cluster(&mut self, cluster: &Log) {
+    fn receive_cluster(&mut self, cluster: &Log) {
         let item = |name: Name, version| Item {
             namespace: String::new(),
             name: char::from(name).to_string(),
@@ -155,15 +155,15 @@ impl Instance {
         };
         match &mut self.source {
             Feed::Stopped => {
-                self.hear(Event::Listing);
-                self.hear(Event::Init(cluster.now()));
+                self.receive(Event::Listing);
+                self.receive(Event::Init(cluster.now()));
                 self.source = Feed::Listing(cluster.now(), cluster.at(cluster.now()).into_iter().collect());
             }
             Feed::Listing(at, rest) => match rest.pop_front() {
-                Some((name, version)) => self.hear(Event::InitApply(item(name, version))),
+                Some((name, version)) => self.receive(Event::InitApply(item(name, version))),
                 None => {
                     self.source = Feed::Watching(*at);
-                    self.hear(Event::InitDone);
+                    self.receive(Event::InitDone);
                 }
             },
             Feed::Watching(at) => {
@@ -172,12 +172,12 @@ impl Instance {
                 };
                 *at += 1;
                 let item = item(name, *at);
-                self.hear(if value.is_some() { Event::Apply(item) } else { Event::Delete(item) });
+                self.receive(if value.is_some() { Event::Apply(item) } else { Event::Delete(item) });
             }
         }
     }
 
-    fn hear_store(&mut self, store: &Log) {
+    fn receive_store(&mut self, store: &Log) {
         let (Some(term), ledger) = (&mut self.term, &mut self.ledger) else { return };
         match &mut term.mirror {
             Feed::Stopped => {
@@ -206,9 +206,9 @@ impl Instance {
         let Some(term) = &mut self.term else { return };
         self.ledger.reconsider(Stage::Held);
         self.ledger.review(|difference| match difference.change {
-            _ if self.input.is_behind() => Verdict::Hold,
-            Change::Delete if !self.input.is_listed() => Verdict::Hold,
-            _ => Verdict::Write,
+            _ if self.input.is_behind() => Decision::Hold,
+            Change::Delete if !self.input.is_listed() => Decision::Hold,
+            _ => Decision::Write,
         });
         let writes = self.ledger.take(BatchLimits { writes: size, bytes: usize::MAX });
         let stored = servers.store.at(servers.store.now());
@@ -238,9 +238,9 @@ impl Instance {
 
     fn make(&mut self, next: Move, servers: &mut Servers) {
         match (next, &mut self.term) {
-            (Move::HearCluster, _) => self.hear_cluster(&servers.cluster),
+            (Move::HearCluster, _) => self.receive_cluster(&servers.cluster),
             (Move::Relist, _) => self.source = Feed::Stopped,
-            (Move::HearStore, _) => self.hear_store(&servers.store),
+            (Move::ReceiveFromStore, _) => self.receive_store(&servers.store),
             (Move::Write(size), _) => self.write(servers, size),
             (Move::TimeOut, _) => self.time_out(servers),
             (Move::Crash, _) => {
@@ -278,7 +278,7 @@ impl Instance {
             if self.input.is_behind() && !self.input.has_unfinished_list() {
                 self.source = Feed::Stopped;
             }
-            for next in [Move::HearCluster, Move::HearStore, Move::Write(2), Move::Land(0), Move::Answer(0)] {
+            for next in [Move::HearCluster, Move::ReceiveFromStore, Move::Write(2), Move::Land(0), Move::Answer(0)] {
                 self.make(next, servers);
             }
         }
@@ -331,7 +331,7 @@ fn run(steps: &[Step]) {
 fn step() -> impl Strategy<Value = Step> {
     let next = prop_oneof![
         30 => Just(Move::HearCluster),
-        30 => Just(Move::HearStore),
+        30 => Just(Move::ReceiveFromStore),
         16 => (1..4usize).prop_map(Move::Write),
         16 => (0..2usize).prop_map(Move::Land),
         10 => (0..2usize).prop_map(Move::Answer),

@@ -125,7 +125,7 @@ impl State {
     }
 
     /// Whether the store is known not to be a whole picture until this key is written.
-    pub fn is_gap(self) -> bool {
+    pub fn is_missed_update(self) -> bool {
         match self {
             Self::Waiting(Stage::Blocked | Stage::Queued | Stage::BackingOff, cause) => cause != Cause::Change,
             Self::Writing { cause, next_cause } => cause.max(next_cause) != Cause::Change,

@@ -13,7 +13,7 @@ fn read(ledger: &mut Ledger, revision: i64, stored: &[(&str, &str)]) {
 }
 
 fn take_all(ledger: &mut Ledger) -> Vec<Write> {
-    ledger.review(|_| Verdict::Write);
+    ledger.review(|_| Decision::Write);
     ledger.take(ALL)
 }
 
@@ -36,9 +36,9 @@ fn steady_changes_do_not_keep_the_store_from_being_whole() {
     want(&mut ledger, "a", Some("1"), Cause::Missed);
     let first = take_all(&mut ledger);
     want(&mut ledger, "a", Some("2"), Cause::Change);
-    assert!(!ledger.is_settled() && ledger.has_gaps());
+    assert!(!ledger.is_settled() && ledger.has_missed_updates());
     ledger.committed(&first, 2);
-    ledger.review(|_| Verdict::Write);
+    ledger.review(|_| Decision::Write);
     assert!(ledger.is_settled() && ledger.pending() == 1);
 }
 
@@ -54,7 +54,7 @@ fn a_read_that_finds_only_pending_changes_finds_no_gap() {
     want(&mut ledger, "queued", None, Cause::Change);
 
     read(&mut ledger, 2, &stored[1..]);
-    ledger.review(|_| Verdict::Write);
+    ledger.review(|_| Decision::Write);
     assert!(ledger.is_settled());
     ledger.committed(&writes[..1], 2);
     assert_eq!((ledger.drift().count, ledger.pending()), (0, 2));
@@ -65,7 +65,7 @@ fn the_stored_value_of_a_key_that_differs_is_known_from_a_read_a_write_or_the_la
     let (mut ledger, key) = (Ledger::new(None).keeping_stored_values(), crate::keyspace::Key::from(&b"key"[..]));
     let want = |ledger: &mut Ledger, value: &[u8]| {
         ledger.want(&key, Some(value.into()), Cause::Change);
-        ledger.review(|_| Verdict::Write);
+        ledger.review(|_| Decision::Write);
     };
     let take = |ledger: &mut Ledger| ledger.take(BatchLimits { writes: 1, bytes: 100 });
     want(&mut ledger, b"first");
@@ -74,13 +74,13 @@ fn the_stored_value_of_a_key_that_differs_is_known_from_a_read_a_write_or_the_la
     ledger.read_finished();
     assert_eq!(ledger.stored_value(&key), Some(&b"earlier leader's"[..]));
 
-    ledger.review(|_| Verdict::Write);
+    ledger.review(|_| Decision::Write);
     let writes = take(&mut ledger);
     want(&mut ledger, b"second");
     ledger.committed(&writes, 2);
     assert_eq!(ledger.stored_value(&key), Some(&b"first"[..]));
 
-    ledger.review(|_| Verdict::Write);
+    ledger.review(|_| Decision::Write);
     let writes = take(&mut ledger);
     ledger.committed(&writes, 3);
     assert_eq!(ledger.stored_value(&key), None);

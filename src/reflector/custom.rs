@@ -21,14 +21,14 @@ pub fn reflector(entry: &CustomEntry, settings: &Settings, others: &[Reflector])
     let is_partner = |other: &&Reflector| entry.shared && other.sharer.is_some() && other.prefix == entry.prefix;
     check_prefix(&entry.prefix, settings, others.iter().filter(|other| !is_partner(other)))
         .map_err(|why| anyhow!("prefix: {:?} {why}", entry.prefix))?;
-    let shaper = Arc::new(Shaper::new(entry, settings.home.cluster(), is_secrets(entry))?);
+    let shaper = Arc::new(Shaper::new(entry, settings.cluster_prefix.cluster(), is_secrets(entry))?);
     let layout = if entry.entries.is_some() { Layout::Free } else { Layout::Plain };
     let namespaces = entry.namespaces.as_ref().unwrap_or(&settings.namespaces);
     let scopes = namespaces.scopes(&entry.label_selector, &entry.field_selector);
-    let sharer = entry.shared.then(|| Sharer::new(&settings.home, &entry.name, &entry.prefix));
+    let sharer = entry.shared.then(|| Sharer::new(&settings.cluster_prefix, &entry.name, &entry.prefix));
     let owners = match &sharer {
         Some(sharer) => Some(sharer.folder.clone()),
-        None => (layout == Layout::Free).then(|| settings.home.owners(&name)),
+        None => (layout == Layout::Free).then(|| settings.cluster_prefix.owners(&name)),
     };
     Ok(Reflector {
         resources: vec![Resource { target: target(entry)?, scopes, shaper: Some(shaper.clone()) }],
@@ -37,8 +37,8 @@ pub fn reflector(entry: &CustomEntry, settings: &Settings, others: &[Reflector])
         }),
         prefix: entry.prefix.clone(),
         layout,
-        home: settings.home.clone(),
-        markers: Some(settings.home.status(&name)),
+        cluster_prefix: settings.cluster_prefix.clone(),
+        markers: Some(settings.cluster_prefix.status(&name)),
         owners,
         sharer,
         on_error: entry.on_error,
@@ -97,7 +97,7 @@ pub fn check_prefix<'a>(
     check_key(folder.strip_prefix('/').unwrap_or(folder))?;
     let built_in = super::contiv::reflectors().into_iter().map(|reflector| reflector.prefix).chain([
         v1_folder(&settings.root),
-        contiv::HOME.into(),
+        contiv::CLUSTER_PREFIX.into(),
         contiv::GAUGES.into(),
     ]);
     let taken = others.into_iter().map(|other| (other.prefix.clone(), other.name.as_str()));

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::index::Index;
 use super::shaper::Shaper;
 use crate::config::OnError;
-use crate::keyspace::{Canonical, Home, Layout, owner_record, split_owner_record};
+use crate::keyspace::{Canonical, ClusterPrefix, Layout, owner_record, split_owner_record};
 use crate::sharing::Sharer;
 use crate::source::{Scope, Target};
 
@@ -22,7 +22,7 @@ pub struct Reflector {
     pub prefix: String,
     pub layout: Layout,
     pub canonical: Option<Canonical>,
-    pub home: Home,
+    pub cluster_prefix: ClusterPrefix,
     /// Where its markers are, if its schema has them.
     pub markers: Option<String>,
     /// Where it records which object gives which key, if the keys do not say.
@@ -106,7 +106,7 @@ impl Reflector {
         self.name.split_once('/').map_or(&self.name, |(_, name)| name)
     }
 
-    /// What [`Home::status`] calls it, if it has markers.
+    /// What [`ClusterPrefix::status`] calls it, if it has markers.
     pub fn status_folder(&self) -> Option<&str> {
         self.markers.as_ref().map(|_| self.name.strip_prefix("v1/").unwrap_or(&self.name))
     }
@@ -127,14 +127,14 @@ impl Reflector {
     /// Resource versions compare only within one resource, so each has a folder of its own.
     pub fn progress_prefix(&self, resource: usize) -> String {
         match resource {
-            0 => self.home.progress(&self.name),
-            _ => self.home.progress(&format!("{}/{}", self.name, self.resources[resource].target)),
+            0 => self.cluster_prefix.progress(&self.name),
+            _ => self.cluster_prefix.progress(&format!("{}/{}", self.name, self.resources[resource].target)),
         }
     }
 }
 
-/// The homes that the reflectors have between them.
-pub fn homes(reflectors: &[Rc<Reflector>]) -> Vec<Home> {
-    let homes: BTreeSet<_> = reflectors.iter().map(|reflector| reflector.home.clone()).collect();
-    homes.into_iter().collect()
+/// The cluster prefixes that the reflectors have between them.
+pub fn cluster_prefixes(reflectors: &[Rc<Reflector>]) -> Vec<ClusterPrefix> {
+    let cluster_prefixes: BTreeSet<_> = reflectors.iter().map(|reflector| reflector.cluster_prefix.clone()).collect();
+    cluster_prefixes.into_iter().collect()
 }

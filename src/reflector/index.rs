@@ -15,12 +15,12 @@ pub struct ObjectName {
 
 /// An object that gives keys. Where two give the same key the lesser wins: the older, then by name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Giver {
+pub struct SourceObject {
     pub created: i64,
     pub name: ObjectName,
 }
 
-pub type Givers<'a> = Box<dyn DoubleEndedIterator<Item = &'a Giver> + 'a>;
+pub type SourceObjects<'a> = Box<dyn DoubleEndedIterator<Item = &'a SourceObject> + 'a>;
 
 /// What a change to one object does to the keys.
 #[derive(Default)]
@@ -51,7 +51,7 @@ pub enum NoKey {
 /// until all are listed.
 pub trait Index {
     /// The object exists, and is like this. After an error, its keys stay as they were.
-    fn apply(&mut self, giver: &Giver, object: &dyn Any, changes: &mut Changes) -> Result<(), String>;
+    fn apply(&mut self, source_object: &SourceObject, object: &dyn Any, changes: &mut Changes) -> Result<(), String>;
 
     fn delete(&mut self, name: &ObjectName, changes: &mut Changes);
 
@@ -61,10 +61,10 @@ pub trait Index {
     /// The engine leaves the stored keys of such an object alone only where a key's name or owner
     /// record leads to it. A join has to give values that are safe without it, and is told of every
     /// object that fails.
-    fn lose_track(&mut self, giver: &Giver, changes: &mut Changes);
+    fn lose_track(&mut self, source_object: &SourceObject, changes: &mut Changes);
 
     /// The objects that give a key, the winner first, if the key itself does not say.
-    fn givers(&self, _key: &[u8]) -> Givers<'_> {
+    fn source_objects(&self, _key: &[u8]) -> SourceObjects<'_> {
         Box::new(std::iter::empty())
     }
 

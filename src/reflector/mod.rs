@@ -19,8 +19,8 @@ mod shaper;
 mod v1;
 
 pub use custom::check_prefix as check_custom_prefix;
-pub use definition::{Columns, PrefixKind, Reflector, homes};
-pub use index::{Changes, Giver, Index, NoKey, ObjectName};
+pub use definition::{Columns, PrefixKind, Reflector, cluster_prefixes};
+pub use index::{Changes, Index, NoKey, ObjectName, SourceObject};
 pub use registry::{every_built_in, reflectors};
 pub use shaper::converter;
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 
-use super::index::Giver;
+use super::index::SourceObject;
 use crate::keyspace::Value;
 
 #[derive(Default)]
@@ -12,48 +12,48 @@ pub enum Offers {
     #[default]
     None,
     /// Nearly every key is like this, so it takes no more memory than it must.
-    One(Giver, Value),
+    One(SourceObject, Value),
     Many(Box<Many>),
 }
 
 #[derive(Default)]
 pub struct Many {
-    by_giver: BTreeMap<Giver, Value>,
+    by_source_object: BTreeMap<SourceObject, Value>,
     /// How many offer each value.
     counts: HashMap<Value, usize>,
 }
 
 impl Offers {
-    pub fn insert(&mut self, giver: &Giver, value: Value) {
+    pub fn insert(&mut self, source_object: &SourceObject, value: Value) {
         match self {
-            Self::None => *self = Self::One(giver.clone(), value),
+            Self::None => *self = Self::One(source_object.clone(), value),
             // An equal value keeps the bytes that the ledger already holds.
-            Self::One(only, old) if only == giver && *old == value => {}
-            Self::One(only, old) if only == giver => *old = value,
+            Self::One(only, old) if only == source_object && *old == value => {}
+            Self::One(only, old) if only == source_object => *old = value,
             Self::One(other, other_value) => {
                 let mut many = Box::<Many>::default();
                 many.insert(other, other_value.clone());
-                many.insert(giver, value);
+                many.insert(source_object, value);
                 *self = Self::Many(many);
             }
-            Self::Many(many) => many.insert(giver, value),
+            Self::Many(many) => many.insert(source_object, value),
         }
     }
 
-    pub fn remove(&mut self, giver: &Giver) {
+    pub fn remove(&mut self, source_object: &SourceObject) {
         match self {
-            Self::One(only, _) if only == giver => *self = Self::None,
-            Self::Many(many) => many.remove(giver),
+            Self::One(only, _) if only == source_object => *self = Self::None,
+            Self::Many(many) => many.remove(source_object),
             Self::None | Self::One(..) => {}
         }
     }
 
     /// The winner comes first.
-    pub fn iter(&self) -> impl DoubleEndedIterator<Item = (&Giver, &Value)> {
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = (&SourceObject, &Value)> {
         let (one, many) = match self {
             Self::None => (None, None),
-            Self::One(giver, value) => (Some((giver, value)), None),
-            Self::Many(many) => (None, Some(&many.by_giver)),
+            Self::One(source_object, value) => (Some((source_object, value)), None),
+            Self::Many(many) => (None, Some(&many.by_source_object)),
         };
         one.into_iter().chain(many.into_iter().flatten())
     }
@@ -64,16 +64,16 @@ impl Offers {
 }
 
 impl Many {
-    fn insert(&mut self, giver: &Giver, value: Value) {
+    fn insert(&mut self, source_object: &SourceObject, value: Value) {
         let counted = self.counts.entry(value);
         let shared = counted.key().clone();
         *counted.or_default() += 1;
-        self.remove(giver);
-        self.by_giver.insert(giver.clone(), shared);
+        self.remove(source_object);
+        self.by_source_object.insert(source_object.clone(), shared);
     }
 
-    fn remove(&mut self, giver: &Giver) {
-        let Some(value) = self.by_giver.remove(giver) else { return };
+    fn remove(&mut self, source_object: &SourceObject) {
+        let Some(value) = self.by_source_object.remove(source_object) else { return };
         match self.counts.get_mut(&value) {
             Some(count) if *count > 1 => *count -= 1,
             _ => _ = self.counts.remove(&value),

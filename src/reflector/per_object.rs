@@ -7,7 +7,7 @@ use std::rc::Rc;
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::index::{Changes, Giver, Givers, Index, NoKey, ObjectName};
+use super::index::{Changes, Index, NoKey, ObjectName, SourceObject, SourceObjects};
 use super::offers::Offers;
 use crate::keyspace::{Key, Layout, Value, split_id};
 
@@ -64,18 +64,18 @@ struct ByName {
 }
 
 impl Index for ByName {
-    fn apply(&mut self, giver: &Giver, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
+    fn apply(&mut self, source_object: &SourceObject, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
         let Converted { mut entries, lost, no_key } = (self.convert)(object)?;
         match entries.pop() {
             Some((key, value)) => changes.values.push((key.as_bytes().into(), Some(value))),
-            None => self.delete(&giver.name, changes),
+            None => self.delete(&source_object.name, changes),
         }
         (changes.lost, changes.no_key) = (lost, no_key);
         Ok(())
     }
 
-    fn lose_track(&mut self, giver: &Giver, changes: &mut Changes) {
-        self.delete(&giver.name, changes);
+    fn lose_track(&mut self, source_object: &SourceObject, changes: &mut Changes) {
+        self.delete(&source_object.name, changes);
     }
 
     fn delete(&mut self, name: &ObjectName, changes: &mut Changes) {
@@ -109,27 +109,28 @@ impl ByContents {
         changes.values.push((key.clone(), winning));
     }
 
-    fn release(&mut self, key: Key, giver: &Giver, changes: &mut Changes) {
-        self.edit_offers(&key, changes, |offers| offers.remove(giver));
+    fn release(&mut self, key: Key, source_object: &SourceObject, changes: &mut Changes) {
+        self.edit_offers(&key, changes, |offers| offers.remove(source_object));
         changes.released.push(key);
     }
 }
 
 impl Index for ByContents {
-    fn apply(&mut self, giver: &Giver, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
+    fn apply(&mut self, source_object: &SourceObject, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
         let Converted { entries, lost, no_key } = (self.convert)(object)?;
-        let (created, old_keys) = self.keys_of.remove(&giver.name).unwrap_or((giver.created, SmallVec::new()));
+        let (created, old_keys) =
+            self.keys_of.remove(&source_object.name).unwrap_or((source_object.created, SmallVec::new()));
         // It may have been deleted and created again.
-        let former = Giver { created, name: giver.name.clone() };
+        let former = SourceObject { created, name: source_object.name.clone() };
         let mut keys: SmallVec<[Key; 1]> = SmallVec::new();
         for (key, value) in entries {
             let known = self.offers.get_key_value(key.as_bytes()).map(|(key, _)| key.clone());
             let key = known.unwrap_or_else(|| key.as_bytes().into());
             self.edit_offers(&key, changes, |offers| {
-                if former.created != giver.created {
+                if former.created != source_object.created {
                     offers.remove(&former);
                 }
-                offers.insert(giver, value);
+                offers.insert(source_object, value);
             });
             if old_keys.binary_search(&key).is_err() {
                 changes.given.push(key.clone());
@@ -141,26 +142,26 @@ impl Index for ByContents {
             self.release(key, &former, changes);
         }
         if !keys.is_empty() {
-            self.keys_of.insert(giver.name.clone(), (giver.created, keys));
+            self.keys_of.insert(source_object.name.clone(), (source_object.created, keys));
         }
         (changes.lost, changes.no_key) = (lost, no_key);
         Ok(())
     }
 
-    fn lose_track(&mut self, giver: &Giver, changes: &mut Changes) {
-        self.delete(&giver.name, changes);
+    fn lose_track(&mut self, source_object: &SourceObject, changes: &mut Changes) {
+        self.delete(&source_object.name, changes);
     }
 
     fn delete(&mut self, name: &ObjectName, changes: &mut Changes) {
         let Some((created, keys)) = self.keys_of.remove(name) else { return };
-        let giver = Giver { created, name: name.clone() };
+        let source_object = SourceObject { created, name: name.clone() };
         for key in keys {
-            self.release(key, &giver, changes);
+            self.release(key, &source_object, changes);
         }
     }
 
-    fn givers(&self, key: &[u8]) -> Givers<'_> {
-        Box::new(self.offers.get(key).into_iter().flat_map(Offers::iter).map(|(giver, _)| giver))
+    fn source_objects(&self, key: &[u8]) -> SourceObjects<'_> {
+        Box::new(self.offers.get(key).into_iter().flat_map(Offers::iter).map(|(source_object, _)| source_object))
     }
 
     fn conflicts(&self) -> Vec<Key> {

@@ -18,7 +18,7 @@ use super::transport::Reply;
 
 const MAX_REPLY_BYTES: usize = 4 << 20;
 /// How long the start waits for a first answer.
-const FIRST_PATIENCE: Duration = Duration::from_secs(3);
+const FIRST_TIMEOUT: Duration = Duration::from_secs(3);
 /// A role that cannot read the identity is asked again this rarely for a mere watch, to spare the audit log.
 const FORBIDDEN_PERIOD: Duration = Duration::from_secs(60);
 
@@ -60,7 +60,7 @@ impl Identity {
 
     /// Does not wait long, and does not fail: the inputs report whatever is wrong.
     pub async fn at_start(api: &Api) -> Self {
-        timeout(FIRST_PATIENCE, Self::read(api)).await.ok().and_then(Result::ok).unwrap_or(Self::Unknown)
+        timeout(FIRST_TIMEOUT, Self::read(api)).await.ok().and_then(Result::ok).unwrap_or(Self::Unknown)
     }
 }
 

@@ -22,7 +22,7 @@ use super::single_flight::SingleFlight;
 
 /// Together, how long a dead connection can go unnoticed.
 const PING_AFTER: Duration = Duration::from_secs(3);
-const PING_PATIENCE: Duration = Duration::from_secs(6);
+const PING_TIMEOUT: Duration = Duration::from_secs(6);
 /// What the server may send ahead on one request, which ksr may then have to hold.
 const STREAM_WINDOW: u32 = 512 << 10;
 /// Never the limit, so that a reply that is not being read holds up no other.
@@ -111,7 +111,7 @@ async fn http2_handshake(stream: Box<dyn Stream>, silence: Arc<Notify>) -> Resul
     let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
         .keep_alive_interval(PING_AFTER)
-        .keep_alive_timeout(PING_PATIENCE)
+        .keep_alive_timeout(PING_TIMEOUT)
         .keep_alive_while_idle(true)
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)

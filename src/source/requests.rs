@@ -67,7 +67,7 @@ pub async fn watch<'a>(api: &'a Api, served: &Served, scope: &Scope, from: &Vers
     let parameters =
         [("watch", "1"), ("resourceVersion", &from), ("allowWatchBookmarks", "1"), ("timeoutSeconds", &timeout)];
     let mut reply = request(api, served, scope, Verb::Watch, &served.url(scope, &parameters), None).await?;
-    reply.patience = Duration::from_secs(seconds) + WATCH_OVERTIME;
+    reply.time_limit = Duration::from_secs(seconds) + WATCH_OVERTIME;
     Ok(reply)
 }
 
@@ -151,7 +151,7 @@ pub async fn read_page(
     served: &Served,
     mut reply: Reply<'_>,
     token: &str,
-    mut tell: impl AsyncFnMut(Vec<Event>),
+    mut notify: impl AsyncFnMut(Vec<Event>),
 ) -> Result<(Version, String), Failure> {
     let (mut frames, mut metadata, mut events, mut held) = (served.list_frames(), None, Vec::new(), 0);
     while let Some(chunk) = reply.chunk().await? {
@@ -168,7 +168,7 @@ pub async fn read_page(
             }
         }
         if metadata.is_some() || !token.is_empty() {
-            tell(std::mem::take(&mut events)).await;
+            notify(std::mem::take(&mut events)).await;
             continue;
         }
         held += chunk.len();

@@ -21,17 +21,17 @@ use super::pool::{Connection, Pool};
 use super::single_flight::SingleFlight;
 
 /// Short, to get past a server that is gone. It doubles with each time-out, for a slow name server or proxy.
-const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
-const LONGEST_CONNECT_PATIENCE: Duration = Duration::from_secs(30);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const LONGEST_CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// For a reply to start or go on. The API server itself gives a list 60 s.
-const REPLY_PATIENCE: Duration = Duration::from_secs(90);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(90);
 
 pub struct Transport {
     cluster: Cluster,
     credentials: RefCell<Option<Rc<Credentials>>>,
     address: RefCell<String>,
     pool: Pool,
-    connect_patience: Cell<Duration>,
+    connect_timeout: Cell<Duration>,
     reading: SingleFlight<Rc<Credentials>>,
     connecting: SingleFlight<()>,
 }
@@ -43,7 +43,7 @@ pub struct Reply<'a> {
     pub connection: Rc<Connection>,
     body: Incoming,
     /// The longest that it may be silent.
-    pub patience: Duration,
+    pub time_limit: Duration,
 }
 
 impl Transport {
@@ -54,7 +54,7 @@ impl Transport {
             credentials: RefCell::default(),
             address: RefCell::default(),
             pool: Pool::default(),
-            connect_patience: CONNECT_PATIENCE.into(),
+            connect_timeout: CONNECT_TIMEOUT.into(),
             reading: SingleFlight::default(),
             connecting: SingleFlight::default(),
         };
@@ -98,11 +98,11 @@ impl Transport {
             let (stream, protocol) = credentials.connect(latest).await?;
             self.pool.handshake(stream, protocol).await
         };
-        let patience = self.connect_patience.get();
-        let outcome = timeout(patience, open).await;
-        let longer = (patience * 2).min(LONGEST_CONNECT_PATIENCE);
-        self.connect_patience.set(if outcome.is_err() { longer } else { CONNECT_PATIENCE });
-        self.classify(outcome, patience, &credentials, None)
+        let time_limit = self.connect_timeout.get();
+        let outcome = timeout(time_limit, open).await;
+        let longer = (time_limit * 2).min(LONGEST_CONNECT_TIMEOUT);
+        self.connect_timeout.set(if outcome.is_err() { longer } else { CONNECT_TIMEOUT });
+        self.classify(outcome, time_limit, &credentials, None)
     }
 
     /// Waits until a ping on any connection gets no answer.
@@ -118,7 +118,7 @@ impl Transport {
         via: Option<&Rc<Connection>>,
     ) -> Result<(response::Parts, Reply<'_>), Failure> {
         let credentials = self.credentials().await?;
-        let signed = match timeout(REPLY_PATIENCE, credentials.sign(request)).await {
+        let signed = match timeout(REPLY_TIMEOUT, credentials.sign(request)).await {
             Ok(signed) => signed.map_err(|error| describe(&*error)),
             Err(_) => Err("the credential plugin gave no answer; run kubectl to see why".to_owned()),
         };
@@ -133,7 +133,7 @@ impl Transport {
             // A client certificate belongs to its connection.
             self.pool.retire_all();
         }
-        Ok((head, Reply { transport: self, credentials, connection, body, patience: REPLY_PATIENCE }))
+        Ok((head, Reply { transport: self, credentials, connection, body, time_limit: REPLY_TIMEOUT }))
     }
 
     async fn exchange(
@@ -156,12 +156,12 @@ impl Transport {
                 });
             }
             let sent = connection.send(request.clone());
-            match timeout(REPLY_PATIENCE, sent).await {
+            match timeout(REPLY_TIMEOUT, sent).await {
                 // The server may have been closing the connection just then, which is routine.
                 Ok(Err(_)) if std::mem::take(&mut is_first_try) => self.pool.retire(&connection),
                 outcome => {
                     return self
-                        .classify(outcome, REPLY_PATIENCE, credentials, Some(&connection))
+                        .classify(outcome, REPLY_TIMEOUT, credentials, Some(&connection))
                         .map(|response| (connection, response));
                 }
             }
@@ -196,7 +196,7 @@ impl Transport {
     fn classify<T>(
         &self,
         outcome: Result<Result<T, BoxError>, Elapsed>,
-        patience: Duration,
+        time_limit: Duration,
         credentials: &Rc<Credentials>,
         connection: Option<&Rc<Connection>>,
     ) -> Result<T, Failure> {
@@ -211,7 +211,7 @@ impl Transport {
                     Some(_) if !self.has_pings() => self.pool.retire_all(),
                     _ => {}
                 }
-                format!("no answer for {} s", patience.as_secs())
+                format!("no answer for {} s", time_limit.as_secs())
             }
         };
         self.expire(credentials);
@@ -223,8 +223,8 @@ impl Reply<'_> {
     /// `None` at the end.
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, Failure> {
         let frame = async { Ok(self.body.frame().await.transpose()?) };
-        let frame = timeout(self.patience, frame).await;
-        let frame = self.transport.classify(frame, self.patience, &self.credentials, Some(&self.connection))?;
+        let frame = timeout(self.time_limit, frame).await;
+        let frame = self.transport.classify(frame, self.time_limit, &self.credentials, Some(&self.connection))?;
         Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
     }
 

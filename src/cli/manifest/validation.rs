@@ -230,8 +230,8 @@ impl Objections {
         }
     }
 
-    fn add(&mut self, place: &str, cure: &str) {
-        self.0.push(format!("{place}: {cure}"));
+    fn add(&mut self, place: &str, advice: &str) {
+        self.0.push(format!("{place}: {advice}"));
     }
 }
 

@@ -52,7 +52,7 @@ impl Reader<'_> {
         let event = parsed.map_err(|error| {
             let line = error.problem_mark().map_or(self.line, |mark| mark.line + 1);
             anyhow!(
-                "it is not valid YAML or JSON: {} at line {line}; mend that line or the one before it",
+                "it is not valid YAML or JSON: {} at line {line}; fix that line or the one before it",
                 error.problem()
             )
         })?;

@@ -12,8 +12,8 @@ use super::batch::{Batch, Undecodable};
 use super::follower::Edit;
 use super::scope::{Links, Scope};
 use super::table::AnyTable;
-use crate::etcd::Span;
-use crate::keyspace::Home;
+use crate::etcd::KeyRange;
+use crate::keyspace::ClusterPrefix;
 use crate::keyspace::firewall::{FOLDER, NODES, PEERS, POLICIES, SETS};
 use crate::messages::decode;
 use crate::messages::v1::firewall_entry::{Entry, Member, Pod, Policy};
@@ -51,14 +51,14 @@ pub struct FirewallChanges {
 }
 
 impl Firewall {
-    pub(crate) fn new(home: &Home, node: &str) -> Self {
+    pub(crate) fn new(cluster_prefix: &ClusterPrefix, node: &str) -> Self {
         let (pods, policies, peers) = Default::default();
-        Self { prefix: home.objects(FOLDER), node_folder: format!("{NODES}{node}/"), pods, policies, peers }
+        Self { prefix: cluster_prefix.objects(FOLDER), node_folder: format!("{NODES}{node}/"), pods, policies, peers }
     }
 
-    pub(super) fn scope(&self, home: &Home) -> Scope {
+    pub(super) fn scope(&self, cluster_prefix: &ClusterPrefix) -> Scope {
         let links = Links { prefix: format!("{}{SETS}", self.prefix), find: named_sets };
-        Scope { links: Some(links), ..Scope::under(home, FOLDER, &self.node_folder) }
+        Scope { links: Some(links), ..Scope::under(cluster_prefix, FOLDER, &self.node_folder) }
     }
 
     /// In the order of their names.
@@ -211,7 +211,7 @@ fn decode_entry(key: &str, value: &[u8]) -> Result<Entry, String> {
 }
 
 /// A pod names sets of policies, and a policy names sets of peers.
-fn named_sets(sets_prefix: &str, key: &[u8], value: &[u8]) -> Vec<Span> {
+fn named_sets(sets_prefix: &str, key: &[u8], value: &[u8]) -> Vec<KeyRange> {
     let prefix = sets_prefix.strip_suffix(SETS).unwrap_or(sets_prefix);
     let key = String::from_utf8_lossy(&key[prefix.len()..]);
     let (folder, mut sets) = match (!key.starts_with(PEERS)).then(|| decode_entry(&key, value)) {
@@ -222,5 +222,5 @@ fn named_sets(sets_prefix: &str, key: &[u8], value: &[u8]) -> Vec<Span> {
         _ => return Vec::new(),
     };
     sets.retain(|set| !set.is_empty() && !set.contains('/'));
-    sets.iter().map(|set| Span::Prefix(format!("{prefix}{folder}{set}/"))).collect()
+    sets.iter().map(|set| KeyRange::Prefix(format!("{prefix}{folder}{set}/"))).collect()
 }

@@ -12,7 +12,7 @@ use super::reload::{Cause, Reload};
 use super::verifier::{Purpose, Verdict, Verifier};
 use crate::client::scope::Scope;
 use crate::client::staleness::Stale;
-use crate::etcd::{Error, Notice, Question, Record, Route, Span};
+use crate::etcd::{Error, KeyRange, Notice, Question, Record, Route};
 use crate::retry::Retry;
 
 /// Following for this long starts the waits between attempts anew. Waiting for a turn to read does not count.
@@ -24,13 +24,13 @@ pub enum Request {
     /// Close the connection, and make another at this time.
     Connect(Duration),
     /// At one revision, where 0 is the latest.
-    Read(Vec<Span>, i64),
+    Read(Vec<KeyRange>, i64),
     /// Each question as of the revision beside it, where 0 is the latest.
     Ask(Vec<(Question, i64)>),
     /// Replace all watchers. Each starts after the revision beside it.
-    Watch(Vec<(Span, i64)>),
-    /// The same, but keep the watchers that there are for these spans.
-    Amend(Vec<(Span, i64)>),
+    Watch(Vec<(KeyRange, i64)>),
+    /// The same, but keep the watchers that there are for these key ranges.
+    Amend(Vec<(KeyRange, i64)>),
     Listen {
         until: Duration,
         request_progress: bool,
@@ -48,7 +48,7 @@ pub enum Event {
     Answered(Vec<i64>, i64),
     Watching(Route),
     /// `None` when the time is up, and after an amendment.
-    Heard(Option<Notice>),
+    SeenIn(Option<Notice>),
     Failed(Error),
 }
 
@@ -57,7 +57,7 @@ enum Phase {
     Connecting,
     ReadingMarkers,
     ReadingAll,
-    ReadingLinked(Vec<Span>),
+    ReadingLinked(Vec<KeyRange>),
     Verifying(Purpose),
     /// The watchers start where a read ended.
     Opening,
@@ -66,7 +66,7 @@ enum Phase {
     Listening,
 }
 
-/// How the watchers stand to the spans.
+/// How the watchers stand to the key ranges.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Watchers {
     Right,
@@ -107,7 +107,7 @@ impl Follower {
         let scopes = Scope::merge(scopes);
         Self {
             markers: Markers::new(&scopes),
-            objects: Mirror::new(scopes.iter().map(|scope| scope.span.clone())),
+            objects: Mirror::new(scopes.iter().map(|scope| scope.key_range.clone())),
             scopes,
             settled: Delta::default(),
             delta: Delta::default(),
@@ -133,7 +133,9 @@ impl Follower {
             (phase, Event::Failed(error)) => self.fail(phase, error),
             (_, Event::Connected { sees_lag }) => self.connected(sees_lag),
             (Phase::ReadingAll, Event::Read(records, revision)) => self.load(records, revision),
-            (Phase::ReadingLinked(spans), Event::Read(records, revision)) => self.load_linked(spans, records, revision),
+            (Phase::ReadingLinked(key_ranges), Event::Read(records, revision)) => {
+                self.load_linked(key_ranges, records, revision)
+            }
             (_, Event::Read(records, revision)) => {
                 self.load_markers(records, revision);
                 self.await_reload()
@@ -154,10 +156,10 @@ impl Follower {
                 }
                 self.listen()
             }
-            (_, Event::Heard(Some(notice))) => {
-                self.hear(notice).unwrap_or_else(|OtherHistory| self.start_over(Cause::Replaced))
+            (_, Event::SeenIn(Some(notice))) => {
+                self.receive(notice).unwrap_or_else(|OtherHistory| self.start_over(Cause::Replaced))
             }
-            (_, Event::Heard(None) | Event::Answered(..)) => self.listen(),
+            (_, Event::SeenIn(None) | Event::Answered(..)) => self.listen(),
         };
         (request, self.outbox.take())
     }
@@ -213,15 +215,15 @@ impl Follower {
         let is_passing = matches!(error, Error::Unavailable(_)) && !error.is_timeout();
         let wait = if is_passing { self.quick_retry.next() } else { self.slow_retry.next() };
         let reason = if *error == Error::Denied { self.needed_permissions() } else { error.to_string() };
-        self.tell_doubt(Stale::Disconnected(reason).into());
+        self.notify_doubt(Stale::Disconnected(reason).into());
         self.phase = Phase::Connecting;
         Request::Connect(self.now + wait)
     }
 
     fn needed_permissions(&self) -> String {
-        let spans = self.scopes.iter().map(|scope| &scope.span).chain(self.markers.mirror.spans());
+        let key_ranges = self.scopes.iter().map(|scope| &scope.key_range).chain(self.markers.mirror.key_ranges());
         let linked = self.scopes.iter().filter_map(|scope| Some(scope.links.as_ref()?.prefix.as_str()));
-        let prefixes: Vec<_> = spans.map(Span::start).chain(linked).collect();
+        let prefixes: Vec<_> = key_ranges.map(KeyRange::start).chain(linked).collect();
         format!("etcd denies access: the user's role must be able to read {}", prefixes.join(" and "))
     }
 
@@ -237,7 +239,7 @@ impl Follower {
 
     fn read_markers(&mut self) -> Request {
         self.phase = Phase::ReadingMarkers;
-        Request::Read(self.markers.mirror.spans().cloned().collect(), 0)
+        Request::Read(self.markers.mirror.key_ranges().cloned().collect(), 0)
     }
 
     fn load_markers(&mut self, records: Vec<Record>, revision: i64) {
@@ -251,7 +253,7 @@ impl Follower {
         if self.reload_due().is_some_and(|due| due <= self.now) {
             return self.read_all();
         }
-        self.tell_why_waiting();
+        self.notify_why_waiting();
         self.phase = Phase::Opening;
         Request::Watch(self.markers.mirror.cursors().collect())
     }
@@ -260,18 +262,18 @@ impl Follower {
         self.reload.as_mut()?.due(&self.markers, self.objects.key_count(), self.now, &mut self.random)
     }
 
-    fn tell_why_waiting(&mut self) {
+    fn notify_why_waiting(&mut self) {
         let Some(reload) = &self.reload else { return };
         let incomplete = self
             .markers
             .find(&self.scopes, Stale::Incomplete, |writer| !writer.is_complete || !reload.accepts(writer, self.now));
         let reason = if reload.cause == Cause::LostPlace { Stale::Behind } else { Stale::Incomplete };
-        self.tell_doubt(incomplete.unwrap_or(reason.into()));
+        self.notify_doubt(incomplete.unwrap_or(reason.into()));
     }
 
     fn read_all(&mut self) -> Request {
         self.phase = Phase::ReadingAll;
-        Request::Read(self.markers.mirror.spans().chain(self.objects.spans()).cloned().collect(), 0)
+        Request::Read(self.markers.mirror.key_ranges().chain(self.objects.key_ranges()).cloned().collect(), 0)
     }
 
     fn load(&mut self, records: Vec<Record>, revision: i64) -> Request {
@@ -323,7 +325,9 @@ impl Follower {
                 (self.phase, self.watchers) = (Phase::Reopening, Watchers::Right);
                 // Later releases of etcd give no progress while a watcher's start lies in the future.
                 let cursors = self.cursors().into_iter();
-                return Request::Watch(cursors.map(|(span, cursor)| (span, cursor.min(revision - 1))).collect());
+                return Request::Watch(
+                    cursors.map(|(key_range, cursor)| (key_range, cursor.min(revision - 1))).collect(),
+                );
             }
             Purpose::CatchUp => {
                 self.pace.caught_up(self.now);
@@ -340,7 +344,7 @@ impl Follower {
         self.objects.advance(revision);
     }
 
-    fn hear(&mut self, notice: Notice) -> Result<Request, OtherHistory> {
+    fn receive(&mut self, notice: Notice) -> Result<Request, OtherHistory> {
         self.pace.heard_anything();
         let is_following = self.reload.is_none();
         match notice {
@@ -368,9 +372,9 @@ impl Follower {
                 self.markers.trust_terms();
                 return Ok(self.settle());
             }
-            Notice::Reached(span, revision) if is_following => {
-                self.markers.mirror.advance_span(&span, revision);
-                self.objects.advance_span(&span, revision);
+            Notice::Reached(key_range, revision) if is_following => {
+                self.markers.mirror.advance_key_range(&key_range, revision);
+                self.objects.advance_key_range(&key_range, revision);
             }
             Notice::Progress(_) | Notice::Reached(..) => {}
         }
@@ -383,7 +387,7 @@ impl Follower {
             return self.read_all();
         }
         if self.pace.is_late(self.now) && self.outbox.is_current() {
-            self.tell_doubt(Stale::Behind.into());
+            self.notify_doubt(Stale::Behind.into());
         }
         let due = self.pace.due(self.now);
         match due {
@@ -413,8 +417,8 @@ impl Follower {
         self.follow_links()
     }
 
-    fn load_linked(&mut self, spans: Vec<Span>, records: Vec<Record>, revision: i64) -> Request {
-        self.objects.add_linked(spans, &records, revision);
+    fn load_linked(&mut self, key_ranges: Vec<KeyRange>, records: Vec<Record>, revision: i64) -> Request {
+        self.objects.add_linked(key_ranges, &records, revision);
         self.watchers = self.watchers.max(Watchers::Outdated);
         for record in records {
             self.links.note(&self.scopes, &record.key, record.value.as_deref());
@@ -423,22 +427,27 @@ impl Follower {
         self.follow_links()
     }
 
-    /// No event is taken in meanwhile, so the spans that the state names are read at its own revision.
+    /// No event is taken in meanwhile, so the key ranges that the state names are read at its own revision.
     fn follow_links(&mut self) -> Request {
         let (missing, revision) = (self.links.missing(&self.objects), self.highest_revision());
         if !missing.is_empty() {
             self.phase = Phase::ReadingLinked(missing.clone());
             return Request::Read(missing, revision);
         }
-        while let Some(span) = self.links.pop_unused() {
-            let held = self.delta.take(|key| span.contains(key));
-            for key in self.objects.remove(&span).into_iter().chain(held.deletes().map(<[u8]>::to_vec)) {
+        while let Some(key_range) = self.links.pop_unused() {
+            let held = self.delta.take(|key| key_range.contains(key));
+            for key in self.objects.remove(&key_range).into_iter().chain(held.deletes().map(<[u8]>::to_vec)) {
                 self.links.note(&self.scopes, &key, None);
                 self.settled.delete(key);
             }
             self.watchers = self.watchers.max(Watchers::Outdated);
         }
-        self.outbox.tell(std::mem::take(&mut self.settled), Some(revision), self.markers.doubt(&self.scopes), self.now);
+        self.outbox.notify(
+            std::mem::take(&mut self.settled),
+            Some(revision),
+            self.markers.doubt(&self.scopes),
+            self.now,
+        );
         match std::mem::replace(&mut self.watchers, Watchers::Right) {
             Watchers::Right => self.listen(),
             Watchers::Outdated => {
@@ -451,7 +460,7 @@ impl Follower {
         }
     }
 
-    fn cursors(&mut self) -> Vec<(Span, i64)> {
+    fn cursors(&mut self) -> Vec<(KeyRange, i64)> {
         self.markers.mirror.cursors().chain(self.objects.cursors()).collect()
     }
 
@@ -459,8 +468,8 @@ impl Follower {
         self.objects.revision().max(self.markers.mirror.revision())
     }
 
-    fn tell_doubt(&mut self, doubt: Doubt) {
-        self.outbox.tell_doubt(doubt, self.now);
+    fn notify_doubt(&mut self, doubt: Doubt) {
+        self.outbox.notify_doubt(doubt, self.now);
     }
 }
 

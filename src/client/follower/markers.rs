@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::mirror::{Effect, Mirror, OtherHistory};
 use crate::client::scope::{Scope, WriterName};
 use crate::client::staleness::Stale;
-use crate::etcd::{Record, Span};
+use crate::etcd::{KeyRange, Record};
 use crate::keyspace::marker::{COMPLETE, LIVE};
 use crate::keyspace::overlap;
 use crate::messages::{decode, v1};
@@ -65,7 +65,7 @@ impl Markers {
         let mut markers = Self { mirror: Mirror::default(), writers: BTreeMap::new(), sees_lag: false };
         for scope in scopes {
             for name in &scope.writers {
-                markers.writers.entry(name.clone()).or_default().starts.push(scope.span.start().to_owned());
+                markers.writers.entry(name.clone()).or_default().starts.push(scope.key_range.start().to_owned());
             }
         }
         markers.see_lag(false);
@@ -78,12 +78,12 @@ impl Markers {
 
     /// Says whether the etcd role covers the `behind` markers. The markers must be loaded after this.
     pub fn see_lag(&mut self, sees_lag: bool) {
-        let mut spans = Vec::new();
-        for (home, name) in self.writers.keys() {
-            spans.push(Span::Prefix(home.status(name)));
-            spans.extend(sees_lag.then(|| Span::Prefix(home.behind(""))));
+        let mut key_ranges = Vec::new();
+        for (cluster_prefix, name) in self.writers.keys() {
+            key_ranges.push(KeyRange::Prefix(cluster_prefix.status(name)));
+            key_ranges.extend(sees_lag.then(|| KeyRange::Prefix(cluster_prefix.behind(""))));
         }
-        self.mirror = Mirror::new(spans);
+        self.mirror = Mirror::new(key_ranges);
         self.sees_lag = sees_lag;
         for writer in self.writers.values_mut() {
             *writer = Writer {
@@ -150,7 +150,7 @@ impl Markers {
         let mut all =
             scopes.iter().flat_map(|scope| scope.writers.iter().map(move |name| (scope, &self.writers[name])));
         let (scope, writer) = all.find(|(_, writer)| applies(writer))?;
-        Some(Doubt { reason, prefix: Some(scope.span.start().to_owned()), since_unix_ms: writer.behind })
+        Some(Doubt { reason, prefix: Some(scope.key_range.start().to_owned()), since_unix_ms: writer.behind })
     }
 
     /// Gives the writer, if the record is its `complete` or its `live`.
@@ -158,14 +158,17 @@ impl Markers {
         let key = str::from_utf8(&record.key).ok()?;
         // Without a lease it is a copy, which would never go.
         let leased = record.value.as_deref().filter(|_| record.has_lease);
-        if let Some((_, writer)) = self.writers.iter_mut().find(|((home, name), _)| home.behind(name) == key) {
+        if let Some((_, writer)) =
+            self.writers.iter_mut().find(|((cluster_prefix, name), _)| cluster_prefix.behind(name) == key)
+        {
             let behind = leased.and_then(|value| decode::<v1::Behind>(value).ok());
             writer.behind = behind.map(|behind| behind.since_unix_ms);
             return None;
         }
         let mut writers = self.writers.iter_mut();
-        let (marker, writer) =
-            writers.find_map(|((home, name), writer)| Some((key.strip_prefix(&home.status(name))?, writer)))?;
+        let (marker, writer) = writers.find_map(|((cluster_prefix, name), writer)| {
+            Some((key.strip_prefix(&cluster_prefix.status(name))?, writer))
+        })?;
         match marker {
             COMPLETE => {
                 let prefix =

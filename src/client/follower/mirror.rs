@@ -1,11 +1,11 @@
-//! What etcd holds in some spans, without the values, and the facts that would show another store.
+//! What etcd holds in some key ranges, without the values, and the facts that would show another store.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Bound;
 
-use crate::etcd::{Question, Record, Span, checksum};
+use crate::etcd::{KeyRange, Question, Record, checksum};
 
-/// The spans do not overlap.
+/// The key ranges do not overlap.
 #[derive(Default)]
 pub struct Mirror {
     parts: BTreeMap<Vec<u8>, Part>,
@@ -14,7 +14,7 @@ pub struct Mirror {
 }
 
 struct Part {
-    span: Span,
+    key_range: KeyRange,
     is_linked: bool,
     /// It has every change up to this revision.
     cursor: i64,
@@ -35,7 +35,7 @@ pub enum Effect {
     Added,
     Changed,
     Deleted,
-    /// The last key of its span was deleted.
+    /// The last key of its key range was deleted.
     Emptied,
     /// A read found it as it was.
     None,
@@ -60,7 +60,7 @@ impl Fact {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Detail {
-    /// Costs etcd the same for any span.
+    /// Costs etcd the same for any key range.
     LatestKey,
     AlsoCount,
     /// A small store can be refilled at the very same revisions, and then only the value of `live` differs.
@@ -68,26 +68,28 @@ pub enum Detail {
 }
 
 impl Mirror {
-    pub fn new(spans: impl IntoIterator<Item = Span>) -> Self {
-        let parts = spans.into_iter().map(|span| (span.start().into(), Part::new(span, 0, false)));
+    pub fn new(key_ranges: impl IntoIterator<Item = KeyRange>) -> Self {
+        let parts = key_ranges.into_iter().map(|key_range| (key_range.start().into(), Part::new(key_range, 0, false)));
         Self { parts: parts.collect(), progress: 0 }
     }
 
-    /// Adds spans that values name, with what was read of them at `revision`.
-    pub fn add_linked(&mut self, spans: Vec<Span>, records: &[Record], revision: i64) {
-        self.parts.extend(spans.into_iter().map(|span| (span.start().into(), Part::new(span, revision, true))));
+    /// Adds key ranges that values name, with what was read of them at `revision`.
+    pub fn add_linked(&mut self, key_ranges: Vec<KeyRange>, records: &[Record], revision: i64) {
+        self.parts.extend(
+            key_ranges.into_iter().map(|key_range| (key_range.start().into(), Part::new(key_range, revision, true))),
+        );
         for record in records {
             self.part_mut(&record.key).into_iter().for_each(|part| part.load(record));
         }
     }
 
     /// Gives the keys that it had.
-    pub fn remove(&mut self, span: &Span) -> Vec<Vec<u8>> {
-        self.parts.remove(span.start().as_bytes()).into_iter().flat_map(|part| part.keys.into_keys()).collect()
+    pub fn remove(&mut self, key_range: &KeyRange) -> Vec<Vec<u8>> {
+        self.parts.remove(key_range.start().as_bytes()).into_iter().flat_map(|part| part.keys.into_keys()).collect()
     }
 
-    pub fn spans(&self) -> impl Iterator<Item = &Span> {
-        self.parts.values().map(|part| &part.span)
+    pub fn key_ranges(&self) -> impl Iterator<Item = &KeyRange> {
+        self.parts.values().map(|part| &part.key_range)
     }
 
     pub fn contains(&self, key: &[u8]) -> bool {
@@ -103,32 +105,32 @@ impl Mirror {
         self.parts.values().map(|part| part.cursor).fold(self.progress, i64::max)
     }
 
-    /// Each span with the revision after which its new watcher must start.
-    pub fn cursors(&mut self) -> impl Iterator<Item = (Span, i64)> {
+    /// Each key range with the revision after which its new watcher must start.
+    pub fn cursors(&mut self) -> impl Iterator<Item = (KeyRange, i64)> {
         let progress = self.progress;
         self.parts.values_mut().map(move |part| {
             part.cursor = part.cursor.max(progress);
-            (part.span.clone(), part.cursor)
+            (part.key_range.clone(), part.cursor)
         })
     }
 
     /// The same, for watchers that stay. Progress can come early, so their late events must still count.
-    pub fn own_cursors(&self) -> impl Iterator<Item = (Span, i64)> {
-        self.parts.values().map(|part| (part.span.clone(), part.cursor))
+    pub fn own_cursors(&self) -> impl Iterator<Item = (KeyRange, i64)> {
+        self.parts.values().map(|part| (part.key_range.clone(), part.cursor))
     }
 
     pub fn advance(&mut self, revision: i64) {
         self.progress = self.progress.max(revision);
     }
 
-    pub fn advance_span(&mut self, span: &Span, revision: i64) {
-        if let Some(part) = self.parts.get_mut(span.start().as_bytes()) {
+    pub fn advance_key_range(&mut self, key_range: &KeyRange, revision: i64) {
+        if let Some(part) = self.parts.get_mut(key_range.start().as_bytes()) {
             part.cursor = part.cursor.max(revision);
         }
     }
 
     /// Takes one watcher's reply, and tells of each record.
-    pub fn apply(&mut self, records: Vec<Record>, mut tell: impl FnMut(Record, Effect)) -> Result<(), OtherHistory> {
+    pub fn apply(&mut self, records: Vec<Record>, mut notify: impl FnMut(Record, Effect)) -> Result<(), OtherHistory> {
         let Some(part) = records.first().and_then(|first| self.part_mut(&first.key)) else { return Ok(()) };
         let known_until = part.cursor;
         for record in records.into_iter().filter(|record| record.revision > known_until) {
@@ -139,17 +141,17 @@ impl Mirror {
             let effect = part.set(&record);
             part.cursor = record.revision;
             part.set_latest(&record);
-            tell(record, effect);
+            notify(record, effect);
         }
         Ok(())
     }
 
     /// Replaces all with what was read at `revision`. Tells of each record, and of each key that has gone.
-    pub fn load(&mut self, records: Vec<Record>, revision: i64, mut tell: impl FnMut(Record, Effect)) {
+    pub fn load(&mut self, records: Vec<Record>, revision: i64, mut notify: impl FnMut(Record, Effect)) {
         let parts = self
             .parts
             .iter()
-            .map(|(start, part)| (start.clone(), Part::new(part.span.clone(), revision, part.is_linked)));
+            .map(|(start, part)| (start.clone(), Part::new(part.key_range.clone(), revision, part.is_linked)));
         let empty = Self { parts: parts.collect(), progress: 0 };
         let mut old = std::mem::replace(self, empty);
         for record in records {
@@ -160,10 +162,10 @@ impl Mirror {
                 Some(seen) if seen.revision == record.revision => Effect::None,
                 Some(_) => Effect::Changed,
             };
-            tell(record, effect);
+            notify(record, effect);
         }
         for key in old.parts.into_values().flat_map(|part| part.keys.into_keys()) {
-            tell(Record { key, value: None, revision, version: 0, has_lease: false }, Effect::Deleted);
+            notify(Record { key, value: None, revision, version: 0, has_lease: false }, Effect::Deleted);
         }
     }
 
@@ -182,13 +184,13 @@ impl Mirror {
     /// What holds at each part's own revision, or at `at_least` if nothing has happened there since.
     pub fn facts(&self, detail: Detail, at_least: i64) -> Vec<Fact> {
         let mut facts = Vec::new();
-        // Linked spans are many, and share their markers with the span that names them.
+        // Linked key ranges are many, and share their markers with the key range that names them.
         for part in self.parts.values().filter(|part| !part.is_linked || detail != Detail::LatestKey) {
             let revision = part.cursor.max(self.progress).max(at_least);
             // With no key to ask about, there is little to count.
             if detail != Detail::LatestKey || part.latest.is_none() {
                 facts.push(Fact {
-                    question: Question::Count(part.span.clone()),
+                    question: Question::Count(part.key_range.clone()),
                     revision,
                     answer: part.keys.len() as i64,
                 });
@@ -213,26 +215,30 @@ impl Mirror {
         let mut facts = Vec::new();
         for part in self.parts.values().filter(|part| part.cursor.max(self.progress) < revision) {
             let cursor = part.cursor.max(self.progress);
-            facts.push(Fact { question: Question::Count(part.span.clone()), revision, answer: part.keys.len() as i64 });
-            facts.push(Fact { question: Question::WrittenAfter(part.span.clone(), cursor), revision, answer: 0 });
+            facts.push(Fact {
+                question: Question::Count(part.key_range.clone()),
+                revision,
+                answer: part.keys.len() as i64,
+            });
+            facts.push(Fact { question: Question::WrittenAfter(part.key_range.clone(), cursor), revision, answer: 0 });
         }
         facts
     }
 
     fn part(&self, key: &[u8]) -> Option<&Part> {
         let (_, part) = self.parts.range::<[u8], _>((Bound::Unbounded, Bound::Included(key))).next_back()?;
-        part.span.contains(key).then_some(part)
+        part.key_range.contains(key).then_some(part)
     }
 
     fn part_mut(&mut self, key: &[u8]) -> Option<&mut Part> {
         let (_, part) = self.parts.range_mut::<[u8], _>((Bound::Unbounded, Bound::Included(key))).next_back()?;
-        part.span.contains(key).then_some(part)
+        part.key_range.contains(key).then_some(part)
     }
 }
 
 impl Part {
-    fn new(span: Span, cursor: i64, is_linked: bool) -> Self {
-        Self { span, is_linked, cursor, keys: HashMap::new(), latest: None, latest_checksum: 0 }
+    fn new(key_range: KeyRange, cursor: i64, is_linked: bool) -> Self {
+        Self { key_range, is_linked, cursor, keys: HashMap::new(), latest: None, latest_checksum: 0 }
     }
 
     fn load(&mut self, record: &Record) {

@@ -5,7 +5,7 @@
 //!             ├─ mirror.rs: what etcd holds
 //!             ├─ verifier.rs: whether it is still the same store
 //!             ├─ markers.rs: how far that can be trusted
-//!             ├─ links.rs: which further spans the values name
+//!             ├─ links.rs: which further key ranges the values name
 //!             ├─ reload.rs: when to read everything
 //!             └─ pace.rs: when changes from several watchers make one state
 //! ```

@@ -6,14 +6,14 @@ use std::time::Duration;
 use prost::Message;
 
 use super::{Event, Request};
-use crate::etcd::{Error, Notice, Question, Record, Route, Span, checksum};
-use crate::keyspace::Home;
+use crate::etcd::{Error, KeyRange, Notice, Question, Record, Route, checksum};
+use crate::keyspace::ClusterPrefix;
 use crate::messages::v1::Live;
 
 pub const FOLDERS: [&str; 2] = ["pods", "services"];
 
-pub fn home() -> Home {
-    Home::v1("/ksr", "default").unwrap()
+pub fn cluster_prefix() -> ClusterPrefix {
+    ClusterPrefix::v1("/ksr", "default").unwrap()
 }
 
 /// Every value is a number that rises with each change in the cluster.
@@ -63,9 +63,9 @@ impl Store {
             _ => self.at(revision),
         };
         Ok(match question {
-            Question::Count(span) => keys.keys().filter(|key| span.contains(key)).count() as i64,
-            Question::WrittenAfter(span, after) => {
-                keys.values().any(|record| span.contains(&record.key) && record.revision > *after).into()
+            Question::Count(key_range) => keys.keys().filter(|key| key_range.contains(key)).count() as i64,
+            Question::WrittenAfter(key_range, after) => {
+                keys.values().any(|record| key_range.contains(&record.key) && record.revision > *after).into()
             }
             Question::Checksum(key) => checksum(keys.get(key).and_then(|record| record.value.as_deref())),
             Question::ModRevision(key) => keys.get(key).map_or(0, |record| record.revision),
@@ -90,7 +90,7 @@ pub enum Fault {
 enum Reflector {
     Down,
     Starting,
-    Mending,
+    Repairing,
     Following,
 }
 
@@ -116,7 +116,7 @@ pub struct World {
     backup: Option<Store>,
     is_connected: bool,
     /// Each with the last revision that it has given.
-    watchers: Vec<(Span, i64)>,
+    watchers: Vec<(KeyRange, i64)>,
     /// Later releases of etcd give no progress until they have reached this revision.
     latest_start: i64,
     /// etcd can be slow to catch new watchers up.
@@ -169,13 +169,13 @@ impl World {
             Request::Read(_, revision) if (1..self.store.compacted).contains(&revision) => {
                 return Err(Error::Compacted);
             }
-            Request::Read(spans, revision) => {
+            Request::Read(key_ranges, revision) => {
                 let revision = if revision == 0 { self.store.revision } else { revision };
                 let found = self
                     .store
                     .at(revision)
                     .into_values()
-                    .filter(|each| spans.iter().any(|span| span.contains(&each.key)));
+                    .filter(|each| key_ranges.iter().any(|key_range| key_range.contains(&each.key)));
                 Event::Read(found.collect(), revision)
             }
             Request::Ask(questions) => {
@@ -193,22 +193,22 @@ impl World {
                 Event::Watching(self.route)
             }
             Request::Amend(mut watchers) => {
-                for (span, after) in &mut watchers {
-                    match self.watchers.iter().find(|(watched, _)| watched == span) {
+                for (key_range, after) in &mut watchers {
+                    match self.watchers.iter().find(|(watched, _)| watched == key_range) {
                         Some((_, given)) => *after = *given,
                         None if *after + 1 < self.store.compacted => self.is_connected = false,
                         None => self.latest_start = self.latest_start.max(*after + 1),
                     }
                 }
                 self.watchers = watchers;
-                Event::Heard(None)
+                Event::SeenIn(None)
             }
             Request::Listen { until, request_progress } => {
                 self.owes_progress |= request_progress;
                 loop {
                     let notice = self.notice();
                     if notice.is_some() || self.now >= until {
-                        break Event::Heard(notice);
+                        break Event::SeenIn(notice);
                     }
                     self.tick();
                     self.check_connection()?;
@@ -226,9 +226,9 @@ impl World {
     }
 
     fn unsent(&self, watcher: usize) -> impl Iterator<Item = &Record> {
-        let (span, after) = &self.watchers[watcher];
+        let (key_range, after) = &self.watchers[watcher];
         let start = self.store.log.partition_point(|record| record.revision <= *after);
-        self.store.log[start..].iter().filter(|record| span.contains(&record.key))
+        self.store.log[start..].iter().filter(|record| key_range.contains(&record.key))
     }
 
     fn is_behind(&self) -> bool {
@@ -251,10 +251,10 @@ impl World {
         self.watchers.get(watcher)?;
         let revisions = self.random.i64(0..4);
         let Some(first) = self.unsent(watcher).next().map(|record| record.revision) else {
-            let (span, after) = &mut self.watchers[watcher];
+            let (key_range, after) = &mut self.watchers[watcher];
             (self.random.u16(..2000) == 0 && *after < self.store.revision).then_some(())?;
             *after = self.store.revision;
-            return Some(Notice::Reached(span.clone(), *after));
+            return Some(Notice::Reached(key_range.clone(), *after));
         };
         let records: Vec<_> =
             self.unsent(watcher).take_while(|each| each.revision <= first + revisions).cloned().collect();
@@ -280,7 +280,7 @@ impl World {
 
     fn change_cluster(&mut self) {
         let folder = FOLDERS[self.random.usize(..2)];
-        let key = format!("{}{}/key", home().objects(folder), self.random.u8(..4)).into_bytes();
+        let key = format!("{}{}/key", cluster_prefix().objects(folder), self.random.u8(..4)).into_bytes();
         self.stamp += 1;
         if self.random.u8(..3) > 0 {
             self.cluster.insert(key, self.stamp);
@@ -296,7 +296,8 @@ impl World {
     fn mark(&mut self, names: &[&str], is_there: bool) {
         let live = Live { leader: String::new(), since_unix_ms: self.term }.encode_to_vec();
         for folder in FOLDERS {
-            let write = |name: &&str| ((home().status(folder) + name).into_bytes(), is_there.then(|| live.clone()));
+            let write =
+                |name: &&str| ((cluster_prefix().status(folder) + name).into_bytes(), is_there.then(|| live.clone()));
             self.store.commit(names.iter().map(write).collect());
         }
     }
@@ -304,13 +305,14 @@ impl World {
     fn reflect(&mut self) {
         let stored = |key: &Vec<u8>| self.store.current.get(key).and_then(|record| record.value.as_deref()).map(stamp);
         let is_object =
-            |key: &&Vec<u8>| FOLDERS.iter().any(|folder| key.starts_with(home().objects(folder).as_bytes()));
+            |key: &&Vec<u8>| FOLDERS.iter().any(|folder| key.starts_with(cluster_prefix().objects(folder).as_bytes()));
         let keys = self.cluster.keys().chain(self.store.current.keys().filter(is_object));
         let differing = keys.filter(|key| stored(key) != self.cluster.get(*key).copied());
         let writes: BTreeMap<_, _> = differing
             .map(|key| (key.clone(), self.cluster.get(key).map(|stamp| stamp.to_be_bytes().to_vec())))
             .collect();
-        let has_complete = self.store.current.contains_key((home().status(FOLDERS[0]) + "complete").as_bytes());
+        let has_complete =
+            self.store.current.contains_key((cluster_prefix().status(FOLDERS[0]) + "complete").as_bytes());
         self.reflector = match self.reflector {
             Reflector::Down if self.faults.is_empty() || self.random.u8(..4) == 0 => {
                 self.term = self.now.as_millis() as i64;
@@ -321,13 +323,13 @@ impl World {
                 self.mark(&["live"], false);
                 Reflector::Down
             }
-            Reflector::Starting | Reflector::Mending if writes.is_empty() => {
+            Reflector::Starting | Reflector::Repairing if writes.is_empty() => {
                 self.mark(if has_complete { &["live"] } else { &["complete", "live"] }, true);
                 Reflector::Following
             }
             Reflector::Starting => {
                 self.mark(&["live", "complete"], false);
-                Reflector::Mending
+                Reflector::Repairing
             }
             state => {
                 let mut writes = Vec::from_iter(writes);

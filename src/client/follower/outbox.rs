@@ -27,11 +27,11 @@ impl Outbox {
     }
 
     /// The state stays as it is.
-    pub fn tell_doubt(&mut self, doubt: Doubt, now: Duration) {
-        self.tell(Delta::default(), self.revision, Some(doubt), now);
+    pub fn notify_doubt(&mut self, doubt: Doubt, now: Duration) {
+        self.notify(Delta::default(), self.revision, Some(doubt), now);
     }
 
-    pub fn tell(&mut self, delta: Delta, revision: Option<i64>, doubt: Option<Doubt>, now: Duration) {
+    pub fn notify(&mut self, delta: Delta, revision: Option<i64>, doubt: Option<Doubt>, now: Duration) {
         let staleness = doubt.map(|Doubt { reason, prefix, since_unix_ms }| {
             let noticed = if self.revision.is_some() { now } else { self.started };
             let said = since_unix_ms.and_then(|since| since.try_into().ok()).map(Duration::from_millis);

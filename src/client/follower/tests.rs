@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use super::delta::Delta;
 use super::model::Fault::*;
-use super::model::{FOLDERS, Fault, World, home, stamp};
+use super::model::{FOLDERS, Fault, World, cluster_prefix, stamp};
 use super::pace::{Due, Pace};
 use super::{Event, Follower, Request, Update};
 use crate::client::scope::{Links, Scope};
-use crate::etcd::{Error, Route, Span, no_answer, out_of_reach};
+use crate::etcd::{Error, KeyRange, Route, no_answer, out_of_reach};
 
 const GENTLE: &[Fault] = &[Disconnect, HandOver, ReflectorStops, DeleteAll];
 const COMPACTING: &[Fault] = &[Disconnect, HandOver, ReflectorStops, DeleteAll, Wipe, Compact, Compact];
@@ -36,7 +36,7 @@ struct Reader {
 impl Reader {
     fn new(route: Route, faults: &'static [Fault], seed: u64) -> Self {
         let world = World::new(route, seed);
-        let scopes = FOLDERS.iter().map(|folder| Scope::under(&home(), folder, "")).collect();
+        let scopes = FOLDERS.iter().map(|folder| Scope::under(&cluster_prefix(), folder, "")).collect();
         let (follower, request) = (Follower::new(scopes, world.now, seed), Request::Connect(world.now));
         let (objects, highest) = Default::default();
         Self {
@@ -98,13 +98,16 @@ impl Reader {
         let Some(revision) = update.revision else { return assert!(!self.is_current && !has_changes) };
         if self.route == Route::Direct && self.is_current {
             let mut stored = self.world.store.at(revision);
-            stored.retain(|key, _| FOLDERS.iter().any(|folder| key.starts_with(home().objects(folder).as_bytes())));
+            stored.retain(|key, _| {
+                FOLDERS.iter().any(|folder| key.starts_with(cluster_prefix().objects(folder).as_bytes()))
+            });
             let stored = stored.into_iter().map(|(key, record)| (key, stamp(&record.value.unwrap())));
             assert_eq!(self.objects, stored.collect(), "the state is not that of revision {revision}");
         }
         if self.faults == GENTLE && self.is_current {
             for (key, record) in self.world.store.at(self.connected_at) {
-                let is_object = FOLDERS.iter().any(|folder| key.starts_with(home().objects(folder).as_bytes()));
+                let is_object =
+                    FOLDERS.iter().any(|folder| key.starts_with(cluster_prefix().objects(folder).as_bytes()));
                 let is_missed = || self.highest.get(&key).copied().unwrap_or(0) < stamp(record.value.as_ref().unwrap());
                 let is_gone =
                     || self.world.deleted.get(&key).is_some_and(|at| *at > stamp(record.value.as_ref().unwrap()));
@@ -232,18 +235,20 @@ fn a_quiet_reader_keeps_its_place_within_the_history() {
 }
 
 /// The first pod names two services by its stamp, and the others name one.
-fn named_services(prefix: &str, key: &[u8], value: &[u8]) -> Vec<Span> {
+fn named_services(prefix: &str, key: &[u8], value: &[u8]) -> Vec<KeyRange> {
     let count = if key.starts_with(prefix.as_bytes()) { 0 } else { 1 + u64::from(key.ends_with(b"0/key")) };
-    (0..count).map(|more| Span::Prefix(format!("{prefix}{}/", (stamp(value) + more) % 4))).collect()
+    (0..count).map(|more| KeyRange::Prefix(format!("{prefix}{}/", (stamp(value) + more) % 4))).collect()
 }
 
 #[test]
-fn a_reader_holds_exactly_the_spans_that_its_values_name() {
-    let [pods, services] = FOLDERS.map(|folder| home().objects(folder));
+fn a_reader_holds_exactly_the_key_ranges_that_its_values_name() {
+    let [pods, services] = FOLDERS.map(|folder| cluster_prefix().objects(folder));
     let named = |mut all: BTreeMap<Vec<u8>, u64>| {
-        let spans: Vec<_> =
+        let key_ranges: Vec<_> =
             all.iter().flat_map(|(key, stamp)| named_services(&services, key, &stamp.to_be_bytes())).collect();
-        all.retain(|key, _| key.starts_with(pods.as_bytes()) || spans.iter().any(|span| span.contains(key)));
+        all.retain(|key, _| {
+            key.starts_with(pods.as_bytes()) || key_ranges.iter().any(|key_range| key_range.contains(key))
+        });
         all
     };
     for (route, seed) in
@@ -253,7 +258,7 @@ fn a_reader_holds_exactly_the_spans_that_its_values_name() {
         world.gives_progress_early = seed % 3 == 2;
         let links = Some(Links { prefix: services.clone(), find: named_services });
         let mut follower =
-            Follower::new(vec![Scope { links, ..Scope::under(&home(), FOLDERS[0], "") }], world.now, seed);
+            Follower::new(vec![Scope { links, ..Scope::under(&cluster_prefix(), FOLDERS[0], "") }], world.now, seed);
         let mut request = Request::Connect(world.now);
         while world.now < Duration::from_secs(200) {
             world.faults = if world.now < Duration::from_secs(100) {

@@ -3,7 +3,7 @@
 use super::mirror::{Detail, Fact, Mirror};
 use crate::etcd::Question;
 
-/// One probe in this many also moves the cursors of quiet spans, so that they stay within etcd's history.
+/// One probe in this many also moves the cursors of quiet key ranges, so that they stay within etcd's history.
 const PROBES_PER_ADVANCE: u32 = 6;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -22,7 +22,7 @@ pub enum Purpose {
 
 pub enum Verdict {
     Holds,
-    /// It holds, and every span has all changes up to this revision.
+    /// It holds, and every key range has all changes up to this revision.
     Reached(i64),
     /// The mirrors differ from the store. Changes may still be on their way.
     Differs,

@@ -6,7 +6,7 @@ use super::cluster::{Name, Object};
 use super::instance::engine;
 use super::reflectors::{Shape, value};
 use crate::engine::machine::{Action, Engine, Event, StoreEvent};
-use crate::engine::reflection::Folder;
+use crate::engine::reconciler::Folder;
 use crate::etcd::{Observation, Observed};
 use crate::leader::{Operation, Standing};
 use crate::source::{self, Event::*, Failure, Input, Item, UNKNOWN_VERSION};
@@ -26,7 +26,7 @@ impl Bench {
         let mut bench = Self { engine: engine(&[shape.reflector(is_split)], "only"), revision: 1, relists: 0 };
         let lead = Standing::Leader { endpoint: String::new(), progress: [].into(), since_unix_ms: 0 };
         bench.step(Event::Standing(lead));
-        for (id, _) in bench.engine.reflections.folders() {
+        for (id, _) in bench.engine.router.folders() {
             let observed = |(key, version): &(&str, u64)| Observed {
                 key: (*key).into(),
                 value: Some(value([*version])),
@@ -40,13 +40,13 @@ impl Bench {
         bench
     }
 
-    fn hear(&mut self, input: usize, events: impl IntoIterator<Item = source::Event>) -> Written {
+    fn receive(&mut self, input: usize, events: impl IntoIterator<Item = source::Event>) -> Written {
         events.into_iter().flat_map(|event| self.step(Event::Cluster(input, event))).collect()
     }
 
     /// Gives what it makes the engine write under the reflector's prefix.
     fn step(&mut self, event: Event) -> Written {
-        let (prefix, mut written) = (self.engine.reflections.all[0].reflector.prefix.clone(), Vec::new());
+        let (prefix, mut written) = (self.engine.router.all[0].reflector.prefix.clone(), Vec::new());
         for action in self.engine.step(Duration::ZERO, [event]) {
             let Action::Write(transaction) = action else {
                 self.relists += 1;
@@ -68,7 +68,7 @@ impl Bench {
     }
 
     fn objects(&self) -> usize {
-        self.engine.reflections.inputs()[0].object_count()
+        self.engine.router.inputs()[0].object_count()
     }
 }
 
@@ -80,17 +80,18 @@ fn pod(namespace: &'static str, name: impl ToString, version: u64) -> Item {
 #[test]
 fn the_loser_of_a_clash_does_not_overwrite_the_winner_during_a_list() {
     let mut bench = Bench::leading(Shape::Free, false, &[("k1", 1)]);
-    assert!(bench.hear(0, [Init(2), InitApply(pod("a", "a-young", 2))]).is_empty());
-    assert!(bench.hear(0, [InitApply(pod("a", "z-old", 1)), InitDone, Following]).is_empty());
+    assert!(bench.receive(0, [Init(2), InitApply(pod("a", "a-young", 2))]).is_empty());
+    assert!(bench.receive(0, [InitApply(pod("a", "z-old", 1)), InitDone, Following]).is_empty());
     assert!(bench.engine.states().all(|state| state.is_ready()));
 
-    assert_eq!(bench.hear(0, [Delete(pod("a", "z-old", 3))]), [("k1".to_owned(), Some(2))]);
+    assert_eq!(bench.receive(0, [Delete(pod("a", "z-old", 3))]), [("k1".to_owned(), Some(2))]);
 }
 
 #[test]
 fn one_namespace_that_cannot_be_listed_stops_its_own_sweep_but_not_the_others_deletes() {
     let mut bench = Bench::leading(Shape::Plain, true, &[("a/listed", 1), ("b/unlisted", 1)]);
-    let written = bench.hear(0, [Init(1), InitApply(pod("a", "listed", 1)), InitDone, Delete(pod("a", "listed", 2))]);
+    let written =
+        bench.receive(0, [Init(1), InitApply(pod("a", "listed", 1)), InitDone, Delete(pod("a", "listed", 2))]);
     assert_eq!(written, [("a/listed".to_owned(), None)]);
     assert!(bench.step(Event::Tick).is_empty());
 }
@@ -117,22 +118,22 @@ fn lists_that_keep_breaking_while_pods_come_and_go_do_not_pile_up_objects() {
         [Init(1)].into_iter().chain((first..first + count).map(|name| InitApply(pod("a", name, 1))))
     };
     for round in 0..20 {
-        bench.hear(0, list(round * 400, 200));
+        bench.receive(0, list(round * 400, 200));
         assert!(bench.objects() <= 400, "{} objects after {round} lists", bench.objects());
     }
 
     // A list that had to ignore some is not the cluster, so nothing may be concluded from it.
-    bench.hear(0, list(10_000, 400).chain([InitDone, Following]));
+    bench.receive(0, list(10_000, 400).chain([InitDone, Following]));
     assert!(bench.relists == 1 && !bench.engine.states().all(|state| state.is_ready()));
-    bench.hear(0, list(10_000, 400).chain([InitDone, Following]));
+    bench.receive(0, list(10_000, 400).chain([InitDone, Following]));
     assert!(bench.objects() == 400 && bench.engine.states().all(|state| state.is_ready()));
-    assert_eq!(bench.engine.reflections.all[0].objects.stored_count(), 400);
+    assert_eq!(bench.engine.router.all[0].objects.stored_count(), 400);
 }
 
 #[test]
 fn an_input_that_waits_long_for_its_next_watch_is_not_following() {
     let mut bench = Bench::leading(Shape::Plain, false, &[]);
-    bench.hear(0, [Init(1), InitDone, Following, Paused]);
+    bench.receive(0, [Init(1), InitDone, Following, Paused]);
     bench.engine.step(Duration::from_secs(1), [Event::Tick]);
     assert!(bench.engine.follows_anything());
     bench.engine.step(Duration::from_secs(2), [Event::Tick]);
@@ -146,14 +147,14 @@ fn forbidden() -> source::Event {
 #[test]
 fn a_join_writes_what_waited_only_after_a_list_of_the_input_that_was_broken() {
     let mut bench = Bench::leading(Shape::Join, false, &[]);
-    bench.hear(0, [Init(1), InitDone, Following]);
-    bench.hear(1, [Init(1), InitDone, Following, forbidden(), Following]);
+    bench.receive(0, [Init(1), InitDone, Following]);
+    bench.receive(1, [Init(1), InitDone, Following, forbidden(), Following]);
     assert!(bench.relists == 0 && bench.engine.states().all(|state| state.is_ready()));
 
-    bench.hear(1, [forbidden()]);
-    assert!(bench.hear(0, [Apply(pod("a", "new", 2))]).is_empty());
+    bench.receive(1, [forbidden()]);
+    assert!(bench.receive(0, [Apply(pod("a", "new", 2))]).is_empty());
     // The resumed watch has yet to replay what it missed.
-    assert!(bench.hear(1, [Following, Paused, Listing, Init(3)]).is_empty());
+    assert!(bench.receive(1, [Following, Paused, Listing, Init(3)]).is_empty());
     assert!(bench.relists == 1 && !bench.engine.states().all(|state| state.is_ready()));
-    assert_eq!(bench.hear(1, [InitDone, Following]), [("a".to_owned(), Some(2))]);
+    assert_eq!(bench.receive(1, [InitDone, Following]), [("a".to_owned(), Some(2))]);
 }

@@ -27,7 +27,7 @@ impl Feed {
     }
 
     /// Gives whether anything happened.
-    pub fn advance(&mut self, cluster: &Cluster, now: Duration, tell: &mut impl FnMut(Event)) -> bool {
+    pub fn advance(&mut self, cluster: &Cluster, now: Duration, notify: &mut impl FnMut(Event)) -> bool {
         let Selection { target, scope, .. } = &self.selection;
         let response = match &mut self.doing {
             Doing::Waiting { until } if now < *until => return false,
@@ -47,15 +47,15 @@ impl Feed {
                 let rest =
                     cluster.objects.values().filter(|object| object.name.is_in(target, scope)).copied().collect();
                 self.doing = Doing::Listing { version: cluster.version(), rest };
-                tell(Event::Init(cluster.version()));
+                notify(Event::Init(cluster.version()));
                 return true;
             }
             Doing::Listing { version, rest } => {
                 if let Some(object) = rest.pop() {
-                    tell(Event::InitApply(object.name.item(object.version, Some(object))));
+                    notify(Event::InitApply(object.name.item(object.version, Some(object))));
                     return true;
                 }
-                tell(Event::InitDone);
+                notify(Event::InitDone);
                 Response::Listed(Version::Number(*version))
             }
             Doing::Asking(Request::Watch(from) | Request::Resume(from))
@@ -65,7 +65,7 @@ impl Feed {
             }
             Doing::Asking(Request::Watch(from) | Request::Resume(from)) => {
                 self.doing = Doing::Watching { version: from.version.number(), since: now };
-                tell(Event::Following);
+                notify(Event::Following);
                 return true;
             }
             Doing::Watching { version, .. } => {
@@ -75,11 +75,11 @@ impl Feed {
                 };
                 let (name, object) = cluster.at(next);
                 *version = next;
-                tell(if object.is_some() { Event::Apply } else { Event::Delete }(name.item(next, object)));
+                notify(if object.is_some() { Event::Apply } else { Event::Delete }(name.item(next, object)));
                 return true;
             }
         };
-        self.respond(response, now, tell);
+        self.respond(response, now, notify);
         true
     }
 
@@ -87,39 +87,39 @@ impl Feed {
         matches!(self.doing, Doing::Watching { .. })
     }
 
-    pub fn bookmark(&mut self, cluster: &Cluster, tell: &mut impl FnMut(Event)) {
+    pub fn bookmark(&mut self, cluster: &Cluster, notify: &mut impl FnMut(Event)) {
         let Selection { target, scope, .. } = &self.selection;
         if let Doing::Watching { version, .. } = &mut self.doing
             && !(*version + 1..=cluster.version()).any(|at| cluster.at(at).0.is_in(target, scope))
         {
             *version = cluster.version();
-            tell(Event::Bookmark(*version));
+            notify(Event::Bookmark(*version));
         }
     }
 
     /// Ends whatever request is under way. With no failure, it ends only a watch.
-    pub fn interrupt(&mut self, failure: Option<Failure>, now: Duration, tell: &mut impl FnMut(Event)) {
+    pub fn interrupt(&mut self, failure: Option<Failure>, now: Duration, notify: &mut impl FnMut(Event)) {
         match (&self.doing, failure) {
             (Doing::Watching { version, since }, failure) => self.respond(
                 Response::WatchEnded { version: Version::Number(*version), lasted: now - *since, failure },
                 now,
-                tell,
+                notify,
             ),
             (Doing::Asking(_) | Doing::Listing { .. }, Some(failure)) => {
-                self.respond(Response::Failed(failure), now, tell)
+                self.respond(Response::Failed(failure), now, notify)
             }
             _ => {}
         }
     }
 
-    fn respond(&mut self, response: Response, now: Duration, tell: &mut impl FnMut(Event)) {
+    fn respond(&mut self, response: Response, now: Duration, notify: &mut impl FnMut(Event)) {
         let (event, request) = self.watcher.step(response);
         self.is_relist_wanted &= !matches!(request, Request::List(_));
         self.doing = match request {
             Request::Wait(duration) => Doing::Waiting { until: now + duration },
             request => Doing::Asking(request),
         };
-        event.into_iter().for_each(tell);
+        event.into_iter().for_each(notify);
     }
 }
 

@@ -19,7 +19,7 @@ use crate::etcd;
 use crate::keyspace::{self, object_id, split_id};
 use crate::leader::Error;
 use crate::reflector::firewall_model::{Agents, Flow, IDS, Objects, decoded, random_object};
-use crate::reflector::{Changes, Giver, Index, ObjectName, Reflector, every_built_in};
+use crate::reflector::{Changes, Index, ObjectName, Reflector, SourceObject, every_built_in};
 
 const RESOURCES: [&str; 3] = ["pods", "namespaces", "networkpolicies"];
 /// Room for the three progress keys, and for so few others that a change takes several transactions.
@@ -44,17 +44,20 @@ fn contents(resource: usize, object: &Object) -> Value {
 struct Adapter(Box<dyn Index>);
 
 impl Index for Adapter {
-    fn apply(&mut self, giver: &Giver, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
-        let object = decoded(giver.name.resource, &contents(giver.name.resource, object.downcast_ref().unwrap()));
-        self.0.apply(giver, object.ok_or("it is broken")?.as_ref(), changes)
+    fn apply(&mut self, source_object: &SourceObject, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
+        let object = decoded(
+            source_object.name.resource,
+            &contents(source_object.name.resource, object.downcast_ref().unwrap()),
+        );
+        self.0.apply(source_object, object.ok_or("it is broken")?.as_ref(), changes)
     }
 
     fn delete(&mut self, name: &ObjectName, changes: &mut Changes) {
         self.0.delete(name, changes);
     }
 
-    fn lose_track(&mut self, giver: &Giver, changes: &mut Changes) {
-        self.0.lose_track(giver, changes);
+    fn lose_track(&mut self, source_object: &SourceObject, changes: &mut Changes) {
+        self.0.lose_track(source_object, changes);
     }
 
     fn restrict(&self, stored: &[u8], wanted: &[u8]) -> Option<keyspace::Value> {
@@ -93,7 +96,7 @@ impl FirewallHistory {
             election: Election::default(),
             instances: [0, 1].map(|_| Instance::new(&reflectors, random.u64(..))),
             stragglers: Vec::new(),
-            agents: Agents::new(&reflectors[0].home),
+            agents: Agents::new(&reflectors[0].cluster_prefix),
             shown: Contents::new(),
             before: BTreeSet::new(),
             after: BTreeSet::new(),
@@ -130,8 +133,8 @@ impl FirewallHistory {
         use Trouble::*;
         let (index, choice) = (self.random.usize(..2), self.random.usize(..1000));
         match self.random.u8(..24) {
-            0..8 => _ = self.instances[index].hear_cluster(choice, &self.cluster, self.now),
-            8..12 => while self.instances[index].hear_store(choice, &self.store) {},
+            0..8 => _ = self.instances[index].receive_cluster(choice, &self.cluster, self.now),
+            8..12 => while self.instances[index].receive_store(choice, &self.store) {},
             12..19 => _ = self.advance_write(index, choice),
             19 | 20 => _ = self.instances[index].campaign(&mut self.store, &mut self.election, self.now),
             21 => self.pass_time(TICK),
@@ -201,7 +204,7 @@ impl FirewallHistory {
             return;
         }
         for key in self.shown.keys().chain(now.keys()).filter(|key| self.shown.get(*key) != now.get(*key)) {
-            self.agents.hear(key.as_bytes(), now.get(key).map(Vec::as_slice));
+            self.agents.receive(key.as_bytes(), now.get(key).map(Vec::as_slice));
         }
         self.shown = now;
         let leak = self.agents.leak(&self.before, &self.after);
@@ -238,8 +241,8 @@ impl FirewallHistory {
     fn work_off(&mut self, index: usize) -> bool {
         let mut is_busy = self.instances[index].campaign(&mut self.store, &mut self.election, self.now);
         for each in 0..RESOURCES.len() {
-            is_busy |= self.instances[index].hear_cluster(each, &self.cluster, self.now);
-            while self.instances[index].hear_store(each, &self.store) {}
+            is_busy |= self.instances[index].receive_cluster(each, &self.cluster, self.now);
+            while self.instances[index].receive_store(each, &self.store) {}
         }
         while self.advance_write(index, 0) {}
         self.step(index) || is_busy

@@ -143,24 +143,24 @@ impl History {
         self.excuse(trouble, index, input, name);
 
         let Instance { feeds, inbox, session, .. } = &mut self.instances[index];
-        let tell = &mut |event| inbox.push(Event::Cluster(input, event));
+        let notify = &mut |event| inbox.push(Event::Cluster(input, event));
         match trouble {
             Change | BreakObject => self.cluster.put(name, self.random.u8(..3), trouble == BreakObject),
             Delete => self.cluster.delete(name),
-            Bookmark => feeds[input].bookmark(&self.cluster, tell),
-            EndWatch => feeds[input].interrupt(None, now, tell),
+            Bookmark => feeds[input].bookmark(&self.cluster, notify),
+            EndWatch => feeds[input].interrupt(None, now, notify),
             BreakRequest => feeds[input].interrupt(
                 Some(Failure::Unreachable { address: String::new(), why: String::new() }),
                 now,
-                tell,
+                notify,
             ),
             ExpireVersions => {
                 self.cluster.compacted = self.cluster.version();
-                feeds[input].interrupt(Some(expired()), now, tell);
+                feeds[input].interrupt(Some(expired()), now, notify);
             }
             LosePermission => {
                 self.cluster.forbidden.insert((name.resource, NAMESPACES[self.random.usize(1..3)]));
-                feeds[input].interrupt(None, now, tell);
+                feeds[input].interrupt(None, now, notify);
             }
             RegainPermission => _ = self.cluster.forbidden.pop_first(),
             PeriodicResync => self.instances[index].read_again(),
@@ -191,7 +191,7 @@ impl History {
     fn excuse(&mut self, trouble: Trouble, index: usize, input: usize, name: Name) {
         let instance = &self.instances[index];
         let leads = self.election.leader.is_none_or(|leader| leader == instance.process);
-        let watched = instance.engine.reflections.selections()[input].target.plural();
+        let watched = instance.engine.router.selections()[input].target.plural();
         for (reflector, Oracle { shape, excuses, .. }) in self.oracles.iter_mut().enumerate() {
             let hits_its_input = leads && shape.resources().contains(&watched);
             excuses.differed |= match trouble {
@@ -231,9 +231,9 @@ impl History {
     fn work_a_little(&mut self) {
         let (index, choice) = (self.random.usize(..2), self.random.usize(..1000));
         match self.random.u8(..16) {
-            0..=5 => (0..self.random.usize(1..6)).for_each(|_| _ = self.hear_cluster(index, choice)),
+            0..=5 => (0..self.random.usize(1..6)).for_each(|_| _ = self.receive_cluster(index, choice)),
             6..=9 => {
-                (0..self.random.usize(1..8)).for_each(|_| _ = self.instances[index].hear_store(choice, &self.store))
+                (0..self.random.usize(1..8)).for_each(|_| _ = self.instances[index].receive_store(choice, &self.store))
             }
             10 | 11 => _ = self.advance_write(index, choice),
             12 => _ = self.instances[index].campaign(&mut self.store, &mut self.election, self.now),
@@ -250,8 +250,8 @@ impl History {
         }
     }
 
-    fn hear_cluster(&mut self, index: usize, input: usize) -> bool {
-        self.instances[index].hear_cluster(input, &self.cluster, self.now)
+    fn receive_cluster(&mut self, index: usize, input: usize) -> bool {
+        self.instances[index].receive_cluster(input, &self.cluster, self.now)
     }
 
     /// Lands a write, or answers one that has landed.
@@ -294,7 +294,7 @@ impl History {
             self.stragglers.extend(self.instances[index].step(self.now));
             // An input that is behind since an earlier hand-over closes its watch to list again.
             let Instance { feeds, engine, .. } = &self.instances[index];
-            let mut inputs = feeds.iter().zip(engine.reflections.inputs());
+            let mut inputs = feeds.iter().zip(engine.router.inputs());
             if inputs.any(|(feed, input)| feed.is_relist_wanted && input.is_behind()) {
                 self.oracles.iter_mut().for_each(|oracle| oracle.excuses.missed = true);
             }
@@ -312,12 +312,12 @@ impl History {
         for turn in 0..200 {
             let mut is_busy = self.instances[index].campaign(&mut self.store, &mut self.election, self.now);
             for input in 0..self.instances[index].feeds.len() {
-                while self.hear_cluster(index, input) {
+                while self.receive_cluster(index, input) {
                     is_busy = true;
                 }
             }
             for mirror in 0..self.instances[index].session.as_ref().map_or(0, |session| session.mirrors.len()) {
-                while self.instances[index].hear_store(mirror, &self.store) {}
+                while self.instances[index].receive_store(mirror, &self.store) {}
             }
             while self.advance_write(index, 0) {}
             if !(self.step(index) || is_busy) {
@@ -365,7 +365,7 @@ impl History {
     fn check_live(&self) {
         let leader = self.instances.iter().find(|instance| instance.session.is_some()).expect("nobody leads");
         for Oracle { shape, reflector, .. } in &self.oracles {
-            let mut feeds = leader.feeds.iter().zip(leader.engine.reflections.selections());
+            let mut feeds = leader.feeds.iter().zip(leader.engine.router.selections());
             if feeds
                 .any(|(feed, selection)| !feed.is_watching() && shape.resources().contains(&selection.target.plural()))
             {
@@ -378,19 +378,19 @@ impl History {
     /// Promise 7: nothing is remembered of objects and keys that are gone.
     fn check_memory(&self) {
         for instance in &self.instances {
-            let reflections = &instance.engine.reflections;
-            for (reflection, oracle) in reflections.all.iter().zip(&self.oracles) {
+            let router = &instance.engine.router;
+            for (reconciler, oracle) in router.all.iter().zip(&self.oracles) {
                 let objects =
                     self.cluster.objects.keys().filter(|name| oracle.shape.resources().contains(&name.resource));
                 let objects = objects.count();
-                assert_eq!(reflection.object_count(reflections.inputs()), objects, "promise 7: objects");
+                assert_eq!(reconciler.object_count(router.inputs()), objects, "promise 7: objects");
                 if instance.session.is_some() {
                     let keys = self.store.under(&oracle.reflector.prefix).count();
-                    let kept = reflection.skipped_objects();
+                    let kept = reconciler.skipped_objects();
                     // A delete of a key that someone else had deleted is remembered until the next resync.
                     let keys = keys + oracle.tampered.len();
-                    assert!(reflection.objects.slot_count() <= keys + kept, "promise 7: {:?}", oracle.shape);
-                    let owners = reflection.owners.as_ref().map_or(0, |owners| owners.slot_count());
+                    assert!(reconciler.objects.slot_count() <= keys + kept, "promise 7: {:?}", oracle.shape);
+                    let owners = reconciler.owners.as_ref().map_or(0, |owners| owners.slot_count());
                     assert!(owners <= objects + kept * RESOURCES.len(), "promise 7: owner records");
                 }
             }

@@ -10,7 +10,7 @@ use super::feed::Feed;
 use super::store::{Election, Mirror, Store};
 use crate::config::Encoding;
 use crate::engine::machine::{Action, Engine, Event, Options, StoreEvent};
-use crate::engine::reflections::{FolderId, Reflections};
+use crate::engine::router::{FolderId, Router};
 use crate::engine::term::Transaction;
 use crate::leader::{Error, Standing};
 use crate::reflector::Reflector;
@@ -42,13 +42,13 @@ pub struct InFlight {
 pub fn engine(reflectors: &[Rc<Reflector>], name: &str) -> Engine {
     let commit_seconds = HistogramVec::new(HistogramOpts::new("h", "h").buckets(vec![1.0]), &["reflector"]).unwrap();
     let options = Options { instance: name.to_owned(), writes_per_second: None, commit_seconds };
-    Engine::new(Reflections::new(reflectors, Encoding::Protobuf), options)
+    Engine::new(Router::new(reflectors, Encoding::Protobuf), options)
 }
 
 impl Instance {
     pub fn new(reflectors: &[Rc<Reflector>], process: u64) -> Self {
         let engine = engine(reflectors, &process.to_string());
-        let feeds = engine.reflections.selections().iter().map(|each| Feed::new(each.clone(), process)).collect();
+        let feeds = engine.router.selections().iter().map(|each| Feed::new(each.clone(), process)).collect();
         Self { process, engine, feeds, inbox: Vec::new(), session: None, is_standby: false }
     }
 
@@ -97,10 +97,10 @@ impl Instance {
             _ => {
                 (election.leader, election.fence) = (Some(self.process), election.fence + 1);
                 store.commit([]);
-                let folders = self.engine.reflections.folders().into_iter();
+                let folders = self.engine.router.folders().into_iter();
                 let mirrors = folders.map(|(id, prefix)| (id, prefix, Mirror::default())).collect();
                 self.session = Some(Session { fence: election.fence, mirrors, writes: Vec::new() });
-                let progress = store.progress(&self.engine.reflections.all[0].reflector.home.all_progress());
+                let progress = store.progress(&self.engine.router.all[0].reflector.cluster_prefix.all_progress());
                 Standing::Leader { endpoint, progress, since_unix_ms: now.as_millis() as i64 }
             }
         };
@@ -109,7 +109,7 @@ impl Instance {
     }
 
     /// Gives whether anything happened.
-    pub fn hear_cluster(&mut self, input: usize, cluster: &Cluster, now: Duration) -> bool {
+    pub fn receive_cluster(&mut self, input: usize, cluster: &Cluster, now: Duration) -> bool {
         let input = input % self.feeds.len();
         self.feeds[input].advance(cluster, now, &mut |event| self.inbox.push(Event::Cluster(input, event)))
     }
@@ -124,7 +124,7 @@ impl Instance {
     }
 
     /// Gives whether the mirror had anything to tell.
-    pub fn hear_store(&mut self, mirror: usize, store: &Store) -> bool {
+    pub fn receive_store(&mut self, mirror: usize, store: &Store) -> bool {
         let Some(session) = &mut self.session else { return false };
         let count = session.mirrors.len();
         let (id, prefix, mirror) = &mut session.mirrors[mirror % count];

@@ -189,18 +189,18 @@ impl Oracle {
     }
 
     fn wanted(&self, cluster: &Cluster) -> Contents {
-        let mut givers = BTreeMap::<String, Vec<&Object>>::new();
+        let mut source_objects = BTreeMap::<String, Vec<&Object>>::new();
         for object in cluster.objects.values() {
             if let Some(key) = self.shape.key(object) {
-                givers.entry(key).or_default().push(object);
+                source_objects.entry(key).or_default().push(object);
             }
         }
-        let value = |mut givers: Vec<&Object>| {
-            givers.sort_by_key(|object| object.created);
-            let count = if self.shape == Shape::Join { givers.len() } else { 1 };
-            value(givers[..count].iter().map(|object| object.version))
+        let value = |mut source_objects: Vec<&Object>| {
+            source_objects.sort_by_key(|object| object.created);
+            let count = if self.shape == Shape::Join { source_objects.len() } else { 1 };
+            value(source_objects[..count].iter().map(|object| object.version))
         };
-        givers.into_iter().map(|(key, givers)| (key, value(givers))).collect()
+        source_objects.into_iter().map(|(key, source_objects)| (key, value(source_objects))).collect()
     }
 
     /// The objects that have given a key, or would have but for being broken.

@@ -6,9 +6,9 @@ use std::rc::Rc;
 
 use super::cluster::{NAMESPACES, Object, RESOURCES};
 use crate::config::{Namespaces, OnError};
-use crate::keyspace::{Home, Layout, split_id};
+use crate::keyspace::{ClusterPrefix, Layout, split_id};
 use crate::reflector::{
-    Changes, Converted, Giver, Index, Keys, ObjectName, PrefixKind, Reflector, Resource, per_object,
+    Changes, Converted, Index, Keys, ObjectName, PrefixKind, Reflector, Resource, SourceObject, per_object,
 };
 use crate::sharing::Sharer;
 use crate::source::Target;
@@ -72,7 +72,7 @@ impl Shape {
     /// Its values start with `tag`.
     pub fn sharing(self, cluster: &str, prefix: &str, is_split: bool, tag: u8) -> Rc<Reflector> {
         let reflector = self.define(cluster, is_split, vec![tag]);
-        let sharer = Sharer::new(&reflector.home, &reflector.name, prefix);
+        let sharer = Sharer::new(&reflector.cluster_prefix, &reflector.name, prefix);
         Rc::new(Reflector {
             prefix: prefix.to_owned(),
             owners: Some(sharer.folder.clone()),
@@ -82,7 +82,7 @@ impl Shape {
     }
 
     fn define(self, cluster: &str, is_split: bool, tag: Vec<u8>) -> Reflector {
-        let (name, home) = (format!("{self:?}"), Home::v1("/ksr", cluster).unwrap());
+        let (name, cluster_prefix) = (format!("{self:?}"), ClusterPrefix::v1("/ksr", cluster).unwrap());
         let keys = if tag.is_empty() { self.layout().into() } else { Keys::ByContents };
         let include = if is_split { NAMESPACES.map(str::to_owned).to_vec() } else { Vec::new() };
         let namespaces = Namespaces { include, exclude: Vec::new() };
@@ -104,11 +104,11 @@ impl Shape {
                 Self::Join => Box::new(|| Box::new(Join::default())),
                 _ => per_object(keys, convert),
             },
-            prefix: home.objects(&name),
+            prefix: cluster_prefix.objects(&name),
             layout: self.layout(),
             canonical: None,
-            markers: (self != Self::Sfc).then(|| home.status(&name)),
-            owners: (self == Self::Free).then(|| home.owners(&name)),
+            markers: (self != Self::Sfc).then(|| cluster_prefix.status(&name)),
+            owners: (self == Self::Free).then(|| cluster_prefix.owners(&name)),
             sharer: None,
             on_error: OnError::Keep,
             wide_columns: &[],
@@ -118,7 +118,7 @@ impl Shape {
             contiv_stats: None,
             show: |_| Err(String::new()),
             columns: &[],
-            home,
+            cluster_prefix,
             name,
         }
     }
@@ -143,13 +143,13 @@ impl Join {
 }
 
 impl Index for Join {
-    fn apply(&mut self, giver: &Giver, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
-        self.0.insert(giver.name.clone(), object.downcast_ref::<Object>().unwrap().version);
-        self.touch(&giver.name, changes);
+    fn apply(&mut self, source_object: &SourceObject, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
+        self.0.insert(source_object.name.clone(), object.downcast_ref::<Object>().unwrap().version);
+        self.touch(&source_object.name, changes);
         Ok(())
     }
 
-    fn lose_track(&mut self, _: &Giver, _: &mut Changes) {
+    fn lose_track(&mut self, _: &SourceObject, _: &mut Changes) {
         unreachable!("it can apply every object");
     }
 

@@ -165,8 +165,8 @@ impl SharedHistory {
         let (choice, times) = (self.random.usize(..1000), self.random.usize(1..6));
         let Member { cluster, election, instance, is_stopped: false, .. } = &mut self.members[number] else { return };
         match self.random.u8(..16) {
-            0..=3 => (0..times).for_each(|_| _ = instance.hear_cluster(choice, cluster, self.now)),
-            4..=7 => (0..times).for_each(|_| _ = instance.hear_store(choice, &self.store)),
+            0..=3 => (0..times).for_each(|_| _ = instance.receive_cluster(choice, cluster, self.now)),
+            4..=7 => (0..times).for_each(|_| _ = instance.receive_store(choice, &self.store)),
             8..=11 => _ = self.advance_write(number, choice),
             12 => _ = instance.campaign(&mut self.store, election, self.now),
             13 => self.pass_time(TICK),
@@ -196,7 +196,7 @@ impl SharedHistory {
             if write.fence != self.members[number].election.fence {
                 return Err(Error::NotLeader);
             }
-            if !transaction.premises.iter().all(|premise| self.store.holds(premise)) {
+            if !transaction.conditions.iter().all(|condition| self.store.holds(condition)) {
                 return Err(Error::Overtaken);
             }
             let changes: Vec<_> = transaction.operations.iter().map(change).collect();
@@ -212,7 +212,10 @@ impl SharedHistory {
         let reflector = &self.members[number].reflector;
         let Some(key) = full_key.strip_prefix(PREFIX) else {
             let is_own_record = full_key.contains(&format!("/{},", CLUSTERS[number]));
-            return assert!(is_own_record || full_key.starts_with(reflector.home.path()), "{number} wrote {full_key}");
+            return assert!(
+                is_own_record || full_key.starts_with(reflector.cluster_prefix.path()),
+                "{number} wrote {full_key}"
+            );
         };
         assert!(self.ever_gave(number, key), "{number} wrote {key}, which it has never given");
         let old = self.store.keys.get(full_key).map(|value| value[0]);
@@ -248,12 +251,12 @@ impl SharedHistory {
             };
             let mut is_busy = instance.campaign(&mut self.store, election, self.now);
             for input in 0..instance.feeds.len() {
-                while instance.hear_cluster(input, cluster, self.now) {
+                while instance.receive_cluster(input, cluster, self.now) {
                     is_busy = true;
                 }
             }
             for mirror in 0..instance.session.as_ref().map_or(0, |session| session.mirrors.len()) {
-                while instance.hear_store(mirror, &self.store) {}
+                while instance.receive_store(mirror, &self.store) {}
             }
             while self.advance_write(number, 0) {}
             if !(self.step(number) || is_busy) {
@@ -319,8 +322,8 @@ impl SharedHistory {
             }
             assert!(value.is_none() || !bidders.is_empty(), "{key} has no bid, so nobody will delete it");
             // What is stopped or failing keeps its bids, and makes no new ones.
-            let first_giver = wanted.get(key).map(|value| usize::from(value[0]));
-            let is_excused = bidders.first().copied().into_iter().chain(first_giver).any(is_unsure);
+            let first_source_object = wanted.get(key).map(|value| usize::from(value[0]));
+            let is_excused = bidders.first().copied().into_iter().chain(first_source_object).any(is_unsure);
             assert!(is_excused || value == wanted.get(key), "{key} holds {value:?}, and not {:?}", wanted.get(key));
         }
         for (number, member) in self.members.iter().enumerate().filter(|(number, _)| !is_unsure(*number)) {

@@ -1,8 +1,8 @@
-//! An etcd, the election of one home, and a mirror of one of its prefixes.
+//! An etcd, the election of one cluster prefix, and a mirror of one of its prefixes.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use crate::etcd::{Observation, Observed, Premise};
+use crate::etcd::{Condition, Observation, Observed};
 use crate::leader::Operation;
 
 pub type Contents = BTreeMap<String, Vec<u8>>;
@@ -66,12 +66,12 @@ impl Store {
         self.keys.range(prefix.to_owned()..).map_while(move |(key, value)| Some((key.strip_prefix(prefix)?, value)))
     }
 
-    pub fn holds(&self, premise: &Premise) -> bool {
-        match premise {
-            Premise::Exists(key) => self.keys.contains_key(&text(key)),
-            Premise::Absent(key) => !self.keys.contains_key(&text(key)),
-            Premise::NoneBetween(start, end) => self.keys.range(text(start)..text(end)).next().is_none(),
-            Premise::NoneNewer(..) => unreachable!("only `purge` asks this"),
+    pub fn holds(&self, condition: &Condition) -> bool {
+        match condition {
+            Condition::Exists(key) => self.keys.contains_key(&text(key)),
+            Condition::Absent(key) => !self.keys.contains_key(&text(key)),
+            Condition::NoneBetween(start, end) => self.keys.range(text(start)..text(end)).next().is_none(),
+            Condition::NoneNewer(..) => unreachable!("only `purge` asks this"),
         }
     }
 

@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::config::OnError;
-use crate::keyspace::{self, Home, Layout};
+use crate::keyspace::{self, ClusterPrefix, Layout};
 use crate::messages::contiv::{Label, Protocol};
 use crate::reflector::definition::{Columns, PrefixKind, Reflector, Resource};
 use crate::reflector::fields::{self, downcast, to_json};
@@ -63,7 +63,7 @@ pub fn reflector<K: Kind>() -> Reflector {
         new_index: per_object(K::LAYOUT.into(), convert),
         prefix: [keyspace::contiv::OBJECTS, K::FOLDER].concat(),
         layout: K::LAYOUT,
-        home: Home::contiv(),
+        cluster_prefix: ClusterPrefix::contiv(),
         markers: None,
         owners: None,
         sharer: None,

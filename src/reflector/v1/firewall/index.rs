@@ -20,7 +20,7 @@ use crate::messages::decode;
 use crate::messages::v1::firewall_entry::{self as message, Action, Entry};
 use crate::messages::v1::{FirewallEntry, Metadata};
 use crate::reflector::fields::{downcast, part};
-use crate::reflector::index::{Changes, Giver, Index, NoKey, ObjectName};
+use crate::reflector::index::{Changes, Index, NoKey, ObjectName, SourceObject};
 use crate::reflector::v1::address_owners::AddressOwners;
 use crate::reflector::v1::kinds::convert_policy;
 use crate::source::slim;
@@ -85,11 +85,11 @@ impl Uses {
 }
 
 impl Index for Firewall {
-    fn apply(&mut self, giver: &Giver, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
-        let id = &giver.name.id;
-        match giver.name.resource {
+    fn apply(&mut self, source_object: &SourceObject, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
+        let id = &source_object.name.id;
+        match source_object.name.resource {
             PODS => {
-                let pod = Pod::new(giver, downcast(object)?);
+                let pod = Pod::new(source_object, downcast(object)?);
                 changes.no_key = Some(NoKey::Rule(match pod {
                     Some(_) => "it is on no node yet",
                     None => "it is on the host network, where policies do not apply",
@@ -125,7 +125,7 @@ impl Index for Firewall {
     }
 
     /// A pod without an entry is closed, and a namespace without labels meets no selector.
-    fn lose_track(&mut self, Giver { name, .. }: &Giver, changes: &mut Changes) {
+    fn lose_track(&mut self, SourceObject { name, .. }: &SourceObject, changes: &mut Changes) {
         match name.resource {
             PODS | NAMESPACES => self.delete(name, changes),
             _ => self.set_policy(&name.id, Some(Compiled::unreadable(&name.id)), changes),

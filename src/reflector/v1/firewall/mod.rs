@@ -45,13 +45,13 @@ pub fn reflector(settings: &Settings) -> Reflector {
 
 /// A hidden policy would leave pods open, and a hidden pod would be shut out.
 pub fn check_sees_everything(reflector: &Reflector, settings: &Settings) -> Result<()> {
-    const CURE: &str = "remove it, or run the firewall in an instance of its own, with `--resources firewall`";
+    const ADVICE: &str = "remove it, or run the firewall in an instance of its own, with `--resources firewall`";
     for (field, names) in [("include", &settings.namespaces.include), ("exclude", &settings.namespaces.exclude)] {
-        ensure!(names.is_empty(), "namespaces.{field}: it would hide objects from the firewall; {CURE}");
+        ensure!(names.is_empty(), "namespaces.{field}: it would hide objects from the firewall; {ADVICE}");
     }
     for plural in reflector.resources.iter().map(|resource| resource.target.plural()) {
         if settings.resources.get(plural).is_some_and(|choice| choice.has_selector()) {
-            bail!("resources.{plural}: its selector would hide objects from the firewall; {CURE}");
+            bail!("resources.{plural}: its selector would hide objects from the firewall; {ADVICE}");
         }
     }
     Ok(())

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use serde_json::{Value, from_value, json};
 
 use crate::client::{Direction, Firewall};
-use crate::keyspace::{Home, split_id};
+use crate::keyspace::{ClusterPrefix, split_id};
 use crate::messages::v1::Protocol;
 use crate::source::slim;
 
@@ -249,7 +249,13 @@ impl Objects {
         (!is_undecided).then_some((id, pod))
     }
 
-    fn peer_matches(&self, peer: &Value, home: &str, address: IpAddr, other: Option<(&String, &Value)>) -> bool {
+    fn peer_matches(
+        &self,
+        peer: &Value,
+        cluster_prefix: &str,
+        address: IpAddr,
+        other: Option<(&String, &Value)>,
+    ) -> bool {
         if let Some(block) = peer.get("ipBlock") {
             let has = |range: &Value| range.as_str().unwrap().parse::<IpNet>().map(|range| range.contains(&address));
             return has(&block["cidr"]) == Ok(true)
@@ -262,7 +268,9 @@ impl Objects {
             _ => known.map(|object| object["metadata"]["labels"][key].clone()),
         };
         *peer != json!({})
-            && peer.get("namespaceSelector").map_or(namespace == home, |selector| selects(selector, label, false))
+            && peer
+                .get("namespaceSelector")
+                .map_or(namespace == cluster_prefix, |selector| selects(selector, label, false))
             && peer.get("podSelector").is_none_or(|selector| selects_pod(selector, pod, false))
     }
 }
@@ -271,11 +279,11 @@ impl Objects {
 pub struct Agents(Vec<Firewall>);
 
 impl Agents {
-    pub fn new(home: &Home) -> Self {
-        Self(NODES.iter().map(|node| Firewall::new(home, node)).collect())
+    pub fn new(cluster_prefix: &ClusterPrefix) -> Self {
+        Self(NODES.iter().map(|node| Firewall::new(cluster_prefix, node)).collect())
     }
 
-    pub fn hear(&mut self, key: &[u8], value: Option<&[u8]>) {
+    pub fn receive(&mut self, key: &[u8], value: Option<&[u8]>) {
         for firewall in &mut self.0 {
             let mut undecodable = Vec::new();
             firewall.edit([(key.to_vec(), value.map(<[u8]>::to_vec))].into_iter(), &mut undecodable);

@@ -8,21 +8,21 @@ use serde_json::{Value, json};
 use super::index::Firewall;
 use super::model::{Agents, IDS, Objects, decoded, random_object};
 use crate::config::Encoding;
-use crate::keyspace::{self, Home, Key};
-use crate::reflector::{Changes, Giver, Index, ObjectName};
+use crate::keyspace::{self, ClusterPrefix, Key};
+use crate::reflector::{Changes, Index, ObjectName, SourceObject};
 
 type Writes = Vec<(Key, Option<keyspace::Value>)>;
 
-struct Reflection {
+struct Reconciler {
     index: Firewall,
     keys: BTreeMap<Key, keyspace::Value>,
 }
 
-fn home() -> Home {
-    Home::v1("/ksr", "default").unwrap()
+fn cluster_prefix() -> ClusterPrefix {
+    ClusterPrefix::v1("/ksr", "default").unwrap()
 }
 
-impl Reflection {
+impl Reconciler {
     fn new(encoding: Encoding) -> Self {
         Self { index: Firewall::new(encoding), keys: BTreeMap::new() }
     }
@@ -30,11 +30,13 @@ impl Reflection {
     /// Gives the keys that must be written.
     fn set(&mut self, resource: usize, id: &str, object: Option<&(i64, Value)>) -> Writes {
         let (name, mut changes) = (ObjectName { resource, id: id.into() }, Changes::default());
-        match object
-            .map(|(created, object)| (Giver { created: *created, name: name.clone() }, decoded(resource, object)))
-        {
-            Some((giver, Some(object))) => self.index.apply(&giver, object.as_ref(), &mut changes).unwrap(),
-            Some((giver, None)) => self.index.lose_track(&giver, &mut changes),
+        match object.map(|(created, object)| {
+            (SourceObject { created: *created, name: name.clone() }, decoded(resource, object))
+        }) {
+            Some((source_object, Some(object))) => {
+                self.index.apply(&source_object, object.as_ref(), &mut changes).unwrap()
+            }
+            Some((source_object, None)) => self.index.lose_track(&source_object, &mut changes),
             None => self.index.delete(&name, &mut changes),
         }
         // The engine takes in all of one change before it writes.
@@ -54,8 +56,8 @@ impl Reflection {
 fn history(seed: u64) {
     let mut random = Rng::with_seed(seed);
     let encoding = if seed.is_multiple_of(4) { Encoding::Json } else { Encoding::Protobuf };
-    let (mut reflection, mut agents, mut objects) =
-        (Reflection::new(encoding), Agents::new(&home()), Objects::default());
+    let (mut reconciler, mut agents, mut objects) =
+        (Reconciler::new(encoding), Agents::new(&cluster_prefix()), Objects::default());
     let mut before = objects.admitted();
     for version in 1..50 {
         let resource = [0, 0, 0, 1, 2, 2][random.usize(..6)];
@@ -69,10 +71,10 @@ fn history(seed: u64) {
                 objects.0[resource].insert(id.clone(), (created, random_object(resource, version as u64, &mut random)))
             }
         };
-        let (mut writes, after) = (reflection.set(resource, &id, objects.0[resource].get(&id)), objects.admitted());
+        let (mut writes, after) = (reconciler.set(resource, &id, objects.0[resource].get(&id)), objects.admitted());
         random.shuffle(&mut writes);
         for (key, value) in writes {
-            agents.hear(&[home().objects("firewall").as_bytes(), &key].concat(), value.as_deref());
+            agents.receive(&[cluster_prefix().objects("firewall").as_bytes(), &key].concat(), value.as_deref());
             let leak = agents.leak(&before, &after);
             assert_eq!(leak, None, "seed {seed}: change {version}, to {id}, fails open");
         }
@@ -85,11 +87,11 @@ fn history(seed: u64) {
     let mut all: Vec<_> =
         (0..3).flat_map(|resource| objects.0[resource].iter().map(move |each| (resource, each))).collect();
     random.shuffle(&mut all);
-    let mut replica = Reflection::new(encoding);
+    let mut replica = Reconciler::new(encoding);
     all.iter().for_each(|(resource, (id, object))| drop(replica.set(*resource, id, Some(object))));
-    assert_eq!(replica.keys, reflection.keys, "seed {seed}");
-    all.iter().for_each(|(resource, (id, _))| drop(reflection.set(*resource, id, None)));
-    assert!(reflection.keys.is_empty() && reflection.index.is_empty(), "seed {seed}");
+    assert_eq!(replica.keys, reconciler.keys, "seed {seed}");
+    all.iter().for_each(|(resource, (id, _))| drop(reconciler.set(*resource, id, None)));
+    assert!(reconciler.keys.is_empty() && reconciler.index.is_empty(), "seed {seed}");
 }
 
 #[test]
@@ -108,53 +110,53 @@ fn from_web(selector: Value) -> Value {
 
 #[test]
 fn writes_follow_the_change_and_not_the_cluster() {
-    let mut reflection = Reflection::new(Encoding::Protobuf);
+    let mut reconciler = Reconciler::new(Encoding::Protobuf);
     for number in 0..100 {
-        reflection.put(0, &format!("a/p{number}"), pod(json!({"app": "web"}), &format!("10.0.0.{number}"), 1));
+        reconciler.put(0, &format!("a/p{number}"), pod(json!({"app": "web"}), &format!("10.0.0.{number}"), 1));
     }
-    assert_eq!(reflection.put(2, "a/first", from_web(json!({"matchLabels": {"app": "web"}}))).len(), 201);
+    assert_eq!(reconciler.put(2, "a/first", from_web(json!({"matchLabels": {"app": "web"}}))).len(), 201);
     let same = json!({"matchExpressions": [{"key": "app", "operator": "In", "values": ["web", "web"]}]});
-    assert_eq!(reflection.put(2, "a/second", from_web(same)).len(), 1);
-    assert_eq!(reflection.put(0, "a/new", pod(json!({"app": "web"}), "10.0.1.1", 1)).len(), 2);
-    assert_eq!(reflection.put(0, "a/new", pod(json!({"app": "web", "unseen": ""}), "10.0.1.1", 2)), []);
-    assert_eq!(reflection.put(1, "a", json!({"metadata": {"labels": {"unseen": ""}}})), []);
+    assert_eq!(reconciler.put(2, "a/second", from_web(same)).len(), 1);
+    assert_eq!(reconciler.put(0, "a/new", pod(json!({"app": "web"}), "10.0.1.1", 1)).len(), 2);
+    assert_eq!(reconciler.put(0, "a/new", pod(json!({"app": "web", "unseen": ""}), "10.0.1.1", 2)), []);
+    assert_eq!(reconciler.put(1, "a", json!({"metadata": {"labels": {"unseen": ""}}})), []);
 }
 
 #[test]
 fn an_address_that_is_in_doubt_leaves_every_entry_and_set_until_that_ends() {
-    let mut reflection = Reflection::new(Encoding::Json);
-    reflection.put(2, "a/x", from_web(json!({})));
-    let with_address = |reflection: &Reflection| {
+    let mut reconciler = Reconciler::new(Encoding::Json);
+    reconciler.put(2, "a/x", from_web(json!({})));
+    let with_address = |reconciler: &Reconciler| {
         let has_it = |value: &[u8]| String::from_utf8_lossy(value).contains(r#""ips":["10.0.0.1"]"#);
-        reflection.keys.values().filter(|value| has_it(value)).count()
+        reconciler.keys.values().filter(|value| has_it(value)).count()
     };
-    reflection.put(0, "a/one", pod(json!({"app": "web"}), "10.0.0.1", 1));
-    assert_eq!(with_address(&reflection), 2);
-    reflection.put(0, "a/other", pod(json!({"app": "web"}), "10.0.0.1", 2));
-    assert_eq!(with_address(&reflection), 0);
-    reflection.set(0, "a/one", None);
-    assert_eq!(with_address(&reflection), 2);
+    reconciler.put(0, "a/one", pod(json!({"app": "web"}), "10.0.0.1", 1));
+    assert_eq!(with_address(&reconciler), 2);
+    reconciler.put(0, "a/other", pod(json!({"app": "web"}), "10.0.0.1", 2));
+    assert_eq!(with_address(&reconciler), 0);
+    reconciler.set(0, "a/one", None);
+    assert_eq!(with_address(&reconciler), 2);
 }
 
 /// The agents get what the engine would write: deletes, and restricted values of the keys that they have.
 fn history_with_a_broken_input(seed: u64) -> usize {
     let mut random = Rng::with_seed(seed);
-    let (mut reflection, mut agents) = (Reflection::new(Encoding::Protobuf), Agents::new(&home()));
-    let mut change = |reflection: &mut Reflection| {
+    let (mut reconciler, mut agents) = (Reconciler::new(Encoding::Protobuf), Agents::new(&cluster_prefix()));
+    let mut change = |reconciler: &mut Reconciler| {
         let resource = [0, 0, 0, 1, 2, 2][random.usize(..6)];
-        reflection.put(resource, random.choice(IDS[resource]).unwrap(), random_object(resource, 1, &mut random))
+        reconciler.put(resource, random.choice(IDS[resource]).unwrap(), random_object(resource, 1, &mut random))
     };
-    let full_key = |key: &[u8]| [home().objects("firewall").as_bytes(), key].concat();
-    (0..25).for_each(|_| drop(change(&mut reflection)));
-    let mut stored = reflection.keys.clone();
-    stored.iter().for_each(|(key, value)| agents.hear(&full_key(key), Some(value)));
+    let full_key = |key: &[u8]| [cluster_prefix().objects("firewall").as_bytes(), key].concat();
+    (0..25).for_each(|_| drop(change(&mut reconciler)));
+    let mut stored = reconciler.keys.clone();
+    stored.iter().for_each(|(key, value)| agents.receive(&full_key(key), Some(value)));
     let (mut before, mut restricted) = (agents.admitted(), 0);
     for _ in 0..6 {
-        for (key, wanted) in change(&mut reflection) {
+        for (key, wanted) in change(&mut reconciler) {
             let Some(old) = stored.remove(&key) else { continue };
-            let value = wanted.map(|wanted| reflection.index.restrict(&old, &wanted).unwrap());
+            let value = wanted.map(|wanted| reconciler.index.restrict(&old, &wanted).unwrap());
             restricted += usize::from(value.as_ref().is_some_and(|value| *value != old));
-            agents.hear(&full_key(&key), value.as_deref());
+            agents.receive(&full_key(&key), value.as_deref());
             stored.extend(value.map(|value| (key, value)));
             let after = agents.admitted();
             assert_eq!(after.difference(&before).next(), None, "seed {seed}: a write allows more");
@@ -171,14 +173,14 @@ fn no_restricted_write_allows_more() {
 
 #[test]
 fn a_policy_that_is_too_large_allows_nothing_and_still_isolates() {
-    let mut reflection = Reflection::new(Encoding::Json);
+    let mut reconciler = Reconciler::new(Encoding::Json);
     let peers: Vec<_> = (0..60_000).map(|_| json!({"ipBlock": {"cidr": "10.0.0.0/8"}})).collect();
-    let writes = reflection.put(2, "a/large", json!({"spec": {"ingress": [{"from": peers}]}}));
+    let writes = reconciler.put(2, "a/large", json!({"spec": {"ingress": [{"from": peers}]}}));
     assert_eq!(&**writes[0].1.as_ref().unwrap(), br#"{"policy":{"name":"a/large","isolatesIngress":true}}"#);
 }
 
 #[test]
 fn a_set_keeps_its_id_from_release_to_release() {
-    let writes = Reflection::new(Encoding::Json).put(2, "a/x", from_web(json!({})));
+    let writes = Reconciler::new(Encoding::Json).put(2, "a/x", from_web(json!({})));
     assert_eq!(String::from_utf8_lossy(&writes[0].0), "sets/policies/8461a287bcc5116ab36ee3cce8d9e3c7/x");
 }

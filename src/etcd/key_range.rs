@@ -1,12 +1,12 @@
 //! A part of the key space.
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Span {
+pub enum KeyRange {
     Key(String),
     Prefix(String),
 }
 
-impl Span {
+impl KeyRange {
     /// The key, or the prefix.
     pub fn start(&self) -> &str {
         match self {

@@ -8,8 +8,8 @@ use std::time::Duration;
 use super::dependencies::Dependencies;
 use super::inputs::{Inputs, Reader};
 use super::journal::Journal;
-use super::problems::Heard;
-use super::reflection::{Folder, Reflection};
+use super::problems::SeenIn;
+use super::reconciler::{Folder, Reconciler};
 use crate::config::Encoding;
 use crate::etcd::Observation;
 use crate::keyspace::Key;
@@ -22,12 +22,12 @@ const CONFLICTS_TOLD_PER_TICK: usize = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct FolderId {
-    pub reflection: usize,
+    pub reconciler: usize,
     pub folder: Folder,
 }
 
-pub struct Reflections {
-    pub all: Vec<Reflection>,
+pub struct Router {
+    pub all: Vec<Reconciler>,
     pub(super) inputs: Inputs,
     pub(super) journal: Journal,
     /// The inputs that must list again. The caller drains it.
@@ -45,14 +45,14 @@ struct Told {
     conflicts: HashSet<Key>,
 }
 
-impl Reflections {
+impl Router {
     pub fn new(reflectors: &[Rc<Reflector>], encoding: Encoding) -> Self {
         let inputs = Inputs::new(reflectors);
-        let reflection = |(index, reflector): (usize, &Rc<Reflector>)| {
-            Reflection::new(reflector.clone(), Dependencies::new(&inputs, index, reflector), encoding)
+        let reconciler = |(index, reflector): (usize, &Rc<Reflector>)| {
+            Reconciler::new(reflector.clone(), Dependencies::new(&inputs, index, reflector), encoding)
         };
         Self {
-            all: reflectors.iter().enumerate().map(reflection).collect(),
+            all: reflectors.iter().enumerate().map(reconciler).collect(),
             inputs,
             journal: Journal::default(),
             relists: Vec::new(),
@@ -68,7 +68,7 @@ impl Reflections {
 
     /// What must be done to the objects of an input before they are heard.
     pub fn converter(&self, input: usize) -> Option<Converter> {
-        let shaper = |reader: &Reader| self.all[reader.reflection].reflector.resources[reader.resource].shaper.clone();
+        let shaper = |reader: &Reader| self.all[reader.reconciler].reflector.resources[reader.resource].shaper.clone();
         let shapers: Vec<_> = self.inputs.readers[input].iter().filter_map(shaper).collect();
         (!shapers.is_empty()).then(|| converter(shapers))
     }
@@ -80,19 +80,19 @@ impl Reflections {
     /// Every folder of every reflector, with its prefix.
     pub fn folders(&self) -> Vec<(FolderId, String)> {
         let mut folders = Vec::new();
-        for (reflection, each) in self.all.iter().enumerate() {
-            folders.extend(each.folders().map(|(folder, prefix)| (FolderId { reflection, folder }, prefix.to_owned())));
+        for (reconciler, each) in self.all.iter().enumerate() {
+            folders.extend(each.folders().map(|(folder, prefix)| (FolderId { reconciler, folder }, prefix.to_owned())));
         }
         folders
     }
 
     pub(super) fn advance(&mut self, now: Duration) {
         if std::mem::replace(&mut self.now, now) != now {
-            self.all.iter_mut().for_each(|reflection| reflection.advance(now));
+            self.all.iter_mut().for_each(|reconciler| reconciler.advance(now));
         }
     }
 
-    pub fn hear(&mut self, number: usize, event: &Event) {
+    pub fn receive(&mut self, number: usize, event: &Event) {
         let input = &mut self.inputs.states[number];
         let readiness = |input: &Input| (input.is_listed(), input.was_served(), input.is_behind());
         let (readiness_before, was_not_served) = (readiness(input), *input.phase() == Phase::NotServed);
@@ -107,29 +107,29 @@ impl Reflections {
         }
 
         for reader in &self.inputs.readers[number] {
-            let reflection = &mut self.all[reader.reflection];
+            let reconciler = &mut self.all[reader.reconciler];
             let name = |id: &Rc<str>| ObjectName { resource: reader.resource, id: id.clone() };
             match (&effect, event) {
                 (Effect::Apply(id), Event::InitApply(item)) => {
-                    reflection.apply(name(id), item, Heard::InList, cause, &mut self.journal)
+                    reconciler.apply(name(id), item, SeenIn::List, cause, &mut self.journal)
                 }
                 (Effect::Apply(id), Event::Apply(item)) => {
-                    reflection.apply(name(id), item, Heard::InWatch, cause, &mut self.journal)
+                    reconciler.apply(name(id), item, SeenIn::Watch, cause, &mut self.journal)
                 }
                 (Effect::Delete(ids), _) => {
-                    ids.iter().for_each(|id| reflection.delete(&name(id), cause, &mut self.journal))
+                    ids.iter().for_each(|id| reconciler.delete(&name(id), cause, &mut self.journal))
                 }
                 _ => {}
             }
             if has_readiness_changed {
-                reflection.input_readiness_changed();
+                reconciler.input_readiness_changed();
             } else if has_changed {
-                reflection.input_changed();
+                reconciler.input_changed();
             }
-            let (reflector, selection) = (&reflection.reflector.name, &self.inputs.selections[number]);
+            let (reflector, selection) = (&reconciler.reflector.name, &self.inputs.selections[number]);
             match event {
                 Event::Init(version) => tracing::debug!(reflector, version, "listing"),
-                Event::Failed(failure) if !failure.is_expiry() => reflection.counters.source_errors += 1,
+                Event::Failed(failure) if !failure.is_expiry() => reconciler.counters.source_errors += 1,
                 Event::NotServed if selection.is_first && !was_not_served => {
                     let resource = selection.target.to_string();
                     tracing::info!(reflector, resource, "waiting for the cluster to serve a resource");
@@ -140,22 +140,22 @@ impl Reflections {
     }
 
     pub fn observe(&mut self, id: FolderId, observation: &Observation) {
-        let reflection = &mut self.all[id.reflection];
+        let reconciler = &mut self.all[id.reconciler];
         match observation {
-            Observation::ReadStarted(revision) => reflection.ledger(id.folder).read_started(*revision),
+            Observation::ReadStarted(revision) => reconciler.ledger(id.folder).read_started(*revision),
             Observation::Keys(keys) => {
                 for seen in keys {
-                    reflection.ledger(id.folder).observe(&seen.key, seen.value.as_deref(), seen.revision);
-                    reflection.touch(id.folder, &seen.key);
+                    reconciler.ledger(id.folder).observe(&seen.key, seen.value.as_deref(), seen.revision);
+                    reconciler.touch(id.folder, &seen.key);
                 }
             }
             Observation::ReadFinished => {
-                reflection.ledger(id.folder).read_finished();
-                reflection.touch_all();
-                reflection.store_errors[id.folder as usize] = None;
+                reconciler.ledger(id.folder).read_finished();
+                reconciler.touch_all();
+                reconciler.store_errors[id.folder as usize] = None;
                 match id.folder {
-                    Folder::Objects => reflection.counters.resyncs += 1,
-                    Folder::Markers => reflection.recall_resource(),
+                    Folder::Objects => reconciler.counters.resyncs += 1,
+                    Folder::Markers => reconciler.recall_resource(),
                     Folder::Owners => {}
                 }
             }
@@ -164,11 +164,11 @@ impl Reflections {
 
     /// Has each new difference judged.
     pub fn review(&mut self) {
-        for reflection in &mut self.all {
-            reflection.review(&self.inputs.states);
-            if reflection.awaits_lists {
+        for reconciler in &mut self.all {
+            reconciler.review(&self.inputs.states);
+            if reconciler.awaits_lists {
                 let broken =
-                    reflection.dependencies.all().filter(|input| self.inputs.states[*input].want_list_after_break());
+                    reconciler.dependencies.all().filter(|input| self.inputs.states[*input].want_list_after_break());
                 self.relists.extend(broken);
             }
         }
@@ -177,14 +177,14 @@ impl Reflections {
     /// On taking the lead. `recorded` gives the highest version that was written under a progress prefix.
     pub(super) fn inherit(&mut self, recorded: impl Fn(&str) -> u64) {
         let mut versions = vec![0; self.inputs.states.len()];
-        for reflection in &mut self.all {
-            for resource in 0..reflection.reflector.resources.len() {
-                let version = recorded(&reflection.reflector.progress_prefix(resource));
-                for number in reflection.dependencies.of_resource(resource) {
+        for reconciler in &mut self.all {
+            for resource in 0..reconciler.reflector.resources.len() {
+                let version = recorded(&reconciler.reflector.progress_prefix(resource));
+                for number in reconciler.dependencies.of_resource(resource) {
                     versions[*number] = version.max(versions[*number]);
                 }
             }
-            reflection.input_readiness_changed();
+            reconciler.input_readiness_changed();
         }
         self.inputs.states.iter_mut().zip(versions).for_each(|(input, version)| input.inherit(version));
     }
@@ -192,44 +192,44 @@ impl Reflections {
     pub(super) fn tick(&mut self, is_leading: bool) {
         for (input, readers) in self.inputs.states.iter_mut().zip(&self.inputs.readers) {
             if input.tick(self.now) {
-                readers.iter().for_each(|reader| self.all[reader.reflection].input_changed());
+                readers.iter().for_each(|reader| self.all[reader.reconciler].input_changed());
             }
         }
         // An input that holds up a key gets one tick to catch up by itself. One that is behind and
         // holds up nothing is left alone, or each new term would list every quiet namespace.
-        let mut due = std::mem::replace(&mut self.awaited, self.all.iter_mut().flat_map(Reflection::tick).collect());
+        let mut due = std::mem::replace(&mut self.awaited, self.all.iter_mut().flat_map(Reconciler::tick).collect());
         let inputs = &mut self.inputs.states;
         due.extend((0..inputs.len()).filter(|number| inputs[*number].inherited_unknown_version()));
         self.relists.extend(due.into_iter().filter(|number| is_leading && inputs[*number].want_fresh_list()));
-        self.tell_drift_and_conflicts();
+        self.notify_drift_and_conflicts();
     }
 
     /// Logs each reflector's failure when it is new, and its end.
-    pub(super) fn tell_failures(&mut self) {
-        for (reflection, told) in self.all.iter().zip(&mut self.told) {
-            match reflection.failure(&self.inputs.states) {
+    pub(super) fn notify_failures(&mut self) {
+        for (reconciler, told) in self.all.iter().zip(&mut self.told) {
+            match reconciler.failure(&self.inputs.states) {
                 Some(reason) if told.failure.as_ref() != Some(&reason) => {
-                    self.journal.failed(&reflection.reflector.name, &reason);
+                    self.journal.failed(&reconciler.reflector.name, &reason);
                     told.failure = Some(reason);
                 }
-                None if reflection.overview.all_following && told.failure.take().is_some() => {
-                    tracing::info!(reflector = reflection.reflector.name, "recovered");
+                None if reconciler.overview.all_following && told.failure.take().is_some() => {
+                    tracing::info!(reflector = reconciler.reflector.name, "recovered");
                 }
                 _ => {}
             }
         }
     }
 
-    fn tell_drift_and_conflicts(&mut self) {
-        for (reflection, told) in self.all.iter_mut().zip(&mut self.told) {
-            let (name, drift) = (&reflection.reflector.name, reflection.objects.drift());
-            if let Some(key) = drift.latest.as_ref().filter(|_| drift.count > reflection.counters.drift) {
-                self.journal.drifted(name, drift.count - reflection.counters.drift, &reflection.full_key(key));
-                reflection.counters.drift = drift.count;
+    fn notify_drift_and_conflicts(&mut self) {
+        for (reconciler, told) in self.all.iter_mut().zip(&mut self.told) {
+            let (name, drift) = (&reconciler.reflector.name, reconciler.objects.drift());
+            if let Some(key) = drift.latest.as_ref().filter(|_| drift.count > reconciler.counters.drift) {
+                self.journal.drifted(name, drift.count - reconciler.counters.drift, &reconciler.full_key(key));
+                reconciler.counters.drift = drift.count;
             }
-            let conflicts = reflection.conflicts();
+            let conflicts = reconciler.conflicts();
             for key in conflicts.iter().filter(|key| !told.conflicts.contains(*key)).take(CONFLICTS_TOLD_PER_TICK) {
-                self.journal.conflict(name, &reflection.describe_conflict(key).1);
+                self.journal.conflict(name, &reconciler.describe_conflict(key).1);
             }
             told.conflicts = conflicts.into_iter().collect();
         }

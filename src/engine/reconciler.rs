@@ -9,13 +9,13 @@ use super::dependencies::{Dependencies, Overview};
 use super::gate::{Awaited, Gate};
 use super::journal::Journal;
 use super::markers::{Facts, Finding, Markers, Signature};
-use super::problems::{Heard, Problems};
+use super::problems::{Problems, SeenIn};
 use super::restriction::Restriction;
 use crate::config::{Encoding, OnError};
 use crate::keyspace::{Key, Value, split_owner_record};
 use crate::leader::Ownership;
 use crate::ledger::{Cause, Ledger, Stage};
-use crate::reflector::{Changes, Giver, Index, ObjectName, PrefixKind, Reflector};
+use crate::reflector::{Changes, Index, ObjectName, PrefixKind, Reflector, SourceObject};
 use crate::source::{Input, Item};
 use crate::status::Counters;
 
@@ -38,7 +38,7 @@ pub enum Folder {
     Objects,
 }
 
-pub struct Reflection {
+pub struct Reconciler {
     pub reflector: Rc<Reflector>,
     pub objects: Ledger,
     pub(super) owners: Option<Ledger>,
@@ -75,7 +75,7 @@ pub struct Reflection {
     changes: Changes,
 }
 
-impl Reflection {
+impl Reconciler {
     pub(super) fn new(reflector: Rc<Reflector>, dependencies: Dependencies, encoding: Encoding) -> Self {
         let objects = Ledger::new(reflector.canonical);
         Self {
@@ -126,23 +126,25 @@ impl Reflection {
         [&mut self.objects].into_iter().chain(&mut self.owners).chain(markers)
     }
 
-    pub(super) fn apply(&mut self, name: ObjectName, item: &Item, heard: Heard, cause: Cause, journal: &mut Journal) {
-        let giver = Giver { created: item.created, name };
+    pub(super) fn apply(&mut self, name: ObjectName, item: &Item, heard: SeenIn, cause: Cause, journal: &mut Journal) {
+        let source_object = SourceObject { created: item.created, name };
         let outcome = match item.object.get() {
-            Ok(object) => self.index.apply(&giver, object, &mut self.changes),
+            Ok(object) => self.index.apply(&source_object, object, &mut self.changes),
             Err(why) => Err(format!("it cannot be decoded: {why}")),
         };
         match outcome {
-            Ok(()) => self.take_changes(&giver.name, cause, journal),
-            Err(why) if self.reflector.on_error == OnError::Delete => self.drop_keys(&giver, &why, cause, journal),
+            Ok(()) => self.take_changes(&source_object.name, cause, journal),
+            Err(why) if self.reflector.on_error == OnError::Delete => {
+                self.drop_keys(&source_object, &why, cause, journal)
+            }
             Err(why) => {
                 self.counters.convert_errors += 1;
-                if self.problems.failed(&giver, item.version.number(), heard, &why) {
-                    journal.not_stored(&self.reflector, &giver.name.id, &why);
+                if self.problems.failed(&source_object, item.version.number(), heard, &why) {
+                    journal.not_stored(&self.reflector, &source_object.name.id, &why);
                 }
-                if self.problems.has_unknown_past(&giver.name) || self.reflector.is_join() {
-                    self.index.lose_track(&giver, &mut self.changes);
-                    self.want_changes(&giver.name, cause);
+                if self.problems.has_unknown_past(&source_object.name) || self.reflector.is_join() {
+                    self.index.lose_track(&source_object, &mut self.changes);
+                    self.want_changes(&source_object.name, cause);
                 }
             }
         }
@@ -152,8 +154,8 @@ impl Reflection {
     pub(super) fn found_too_large(&mut self, key: &[u8], journal: &mut Journal) {
         let (object, why) = self.describe_too_large(key);
         if self.reflector.on_error == OnError::Delete && self.objects.stage(key) == Some(Stage::TooLarge) {
-            let giver = Giver { created: 0, name: ObjectName { resource: 0, id: object.into() } };
-            return self.drop_keys(&giver, &why, Cause::Change, journal);
+            let source_object = SourceObject { created: 0, name: ObjectName { resource: 0, id: object.into() } };
+            return self.drop_keys(&source_object, &why, Cause::Change, journal);
         }
         journal.not_stored(&self.reflector, &object, &why);
         // An old value does not fit the other keys of a join. In the firewall it could leave a pod open.
@@ -170,14 +172,14 @@ impl Reflection {
         self.index.keys_of(name).into_iter().filter_map(with_value).collect()
     }
 
-    fn drop_keys(&mut self, giver: &Giver, why: &str, cause: Cause, journal: &mut Journal) {
+    fn drop_keys(&mut self, source_object: &SourceObject, why: &str, cause: Cause, journal: &mut Journal) {
         self.counters.convert_errors += 1;
         // It keeps nothing, so it does not matter what was missed of its past.
-        if self.problems.failed(giver, 0, Heard::InWatch, why) {
-            journal.not_stored(&self.reflector, &giver.name.id, why);
+        if self.problems.failed(source_object, 0, SeenIn::Watch, why) {
+            journal.not_stored(&self.reflector, &source_object.name.id, why);
         }
-        self.index.delete(&giver.name, &mut self.changes);
-        self.want_changes(&giver.name, cause);
+        self.index.delete(&source_object.name, &mut self.changes);
+        self.want_changes(&source_object.name, cause);
     }
 
     pub(super) fn delete(&mut self, name: &ObjectName, cause: Cause, journal: &mut Journal) {
@@ -237,7 +239,7 @@ impl Reflection {
         }
     }
 
-    /// In a shared prefix, any news of a key or of a bid for it can change the verdict on both.
+    /// In a shared prefix, any news of a key or of a bid for it can change the decision on both.
     pub(super) fn touch(&mut self, folder: Folder, name: &[u8]) {
         if self.reflector.sharer.is_some() && self.is_read() {
             self.touched.insert(key_of(folder, name).into());
@@ -361,7 +363,7 @@ impl Reflection {
             skipped_objects: self.skipped_objects(),
         };
         if facts.finding == Finding::Whole {
-            self.objects.drift_mended();
+            self.objects.drift_repaired();
         }
         if let (Some(markers), Ownership::Ours(_)) = (&mut self.markers, &self.ownership) {
             markers.update(&facts, &self.reflector, signature);
@@ -374,8 +376,8 @@ impl Reflection {
             Finding::Whole
         } else if self.objects.drift().touched_held_key {
             Finding::Damage
-        } else if self.objects.has_gaps() {
-            Finding::Gaps
+        } else if self.objects.has_missed_updates() {
+            Finding::MissedUpdates
         } else if any_listing || !self.is_read() {
             Finding::Looking
         } else {
@@ -386,9 +388,9 @@ impl Reflection {
     pub(super) fn may_write(&self, folder: Folder) -> bool {
         let is_ours = matches!(self.ownership, Ownership::Ours(_));
         match &self.markers {
-            // Readers learn that the keys are partial before any is mended.
+            // Readers learn that the keys are partial before any is repaired.
             Some(Markers { ledger, .. }) if folder == Folder::Objects => {
-                is_ours && ledger.is_read() && !(self.objects.has_gaps() && ledger.is_busy())
+                is_ours && ledger.is_read() && !(self.objects.has_missed_updates() && ledger.is_busy())
             }
             _ => is_ours,
         }

@@ -3,7 +3,7 @@
 use etcd_client::{Compare, CompareOp};
 
 #[derive(Clone, Debug)]
-pub enum Premise {
+pub enum Condition {
     Exists(Vec<u8>),
     Absent(Vec<u8>),
     /// From the first key up to the second.
@@ -12,7 +12,7 @@ pub enum Premise {
     NoneNewer(String, i64),
 }
 
-impl Premise {
+impl Condition {
     /// A comparison must hold for every key in its range. With none there, etcd compares with zeros.
     pub fn compare(&self) -> Compare {
         match self {
