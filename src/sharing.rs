@@ -62,21 +62,21 @@ impl Sharer {
     }
 
     /// How the names of its own bids for a key start.
-    pub fn own_bids(&self, key: &str) -> String {
+    pub fn own_claims(&self, key: &str) -> String {
         owner_record(key, &self.signature)
     }
 
-    /// `bids` are all the records for the key, in order.
-    pub fn rival<'a>(&self, key: &str, mut bids: impl Iterator<Item = &'a [u8]>) -> Option<Rival<'a>> {
-        let own = self.own_bids(key);
-        let record = bids.find(|record| !record.starts_with(own.as_bytes()))?;
+    /// `claims` are all the records for the key, in order.
+    pub fn rival<'a>(&self, key: &str, mut claims: impl Iterator<Item = &'a [u8]>) -> Option<Rival<'a>> {
+        let own = self.own_claims(key);
+        let record = claims.find(|record| !record.starts_with(own.as_bytes()))?;
         let owner = &record[own.len() - self.signature.len()..];
         let length = owner.split_inclusive(|byte| *byte == b',').take(2).map(<[u8]>::len).sum();
         Some(Rival { record, signature: &owner[..length], outranks: record < own.as_bytes() })
     }
 
     pub fn is_not_outranked(&self, key: &str) -> Condition {
-        Condition::NoneBetween(self.path(owner_record(key, "").as_bytes()), self.path(self.own_bids(key).as_bytes()))
+        Condition::NoneBetween(self.path(owner_record(key, "").as_bytes()), self.path(self.own_claims(key).as_bytes()))
     }
 
     pub fn has_record(&self, record: &[u8]) -> Condition {

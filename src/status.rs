@@ -87,9 +87,6 @@ pub struct ReflectorStatus {
     /// The key that tells readers when it is behind, and how long its oldest change has waited.
     #[serde(skip)]
     pub lag_marker: Option<(String, Duration)>,
-    /// Its `reflectorType` in `/stats`, and its field in `status/gauges`.
-    #[serde(skip)]
-    pub contiv_stats: Option<(&'static str, &'static str)>,
     pub counters: Counters,
     pub lossy_objects: usize,
     pub key_conflicts: usize,
@@ -114,23 +111,6 @@ pub struct ByChange {
     pub add: u64,
     pub update: u64,
     pub delete: u64,
-}
-
-impl Counters {
-    /// contiv-ksr's counters: the name in `/stats`, the field in `status/gauges`, and the value.
-    pub fn as_contiv(&self) -> [(&'static str, &'static str, u64); 9] {
-        [
-            ("adds", "Adds", self.writes.add),
-            ("updates", "Updates", self.writes.update),
-            ("deletes", "Deletes", self.writes.delete),
-            ("resyncs", "Resyncs", self.resyncs),
-            ("addErrors", "AddErrors", self.write_errors.add),
-            ("updateErrors", "UpdErrors", self.write_errors.update),
-            ("deleteErrors", "DelErrors", self.write_errors.delete),
-            ("argErrors", "ArgErrors", self.convert_errors),
-            ("resyncErrors", "ResErrors", self.read_errors + self.source_errors),
-        ]
-    }
 }
 
 #[derive(Clone, Serialize)]

@@ -3,6 +3,7 @@
 use prometheus::{CounterVec, GaugeVec, HistogramOpts, HistogramVec, Opts, Registry, Result, TextEncoder};
 
 use super::state::Admin;
+use crate::reflector::contiv_stats;
 use crate::status::{Counters, ReflectorStatus, State, Status};
 
 type Reading = fn(&ReflectorStatus) -> f64;
@@ -81,13 +82,11 @@ pub fn all(admin: &Admin) -> Result<String> {
 /// contiv-ksr's `/stats`.
 pub fn contiv_stats(status: &Status) -> Result<String> {
     let page = Page::default();
-    for (index, (name, ..)) in Counters::default().as_contiv().into_iter().enumerate() {
+    for (name, _, read) in contiv_stats::COUNTERS {
         let gauge =
             page.gauge(name, &format!("The reflector's {name} since it started."), &["node", "reflectorType"])?;
-        for each in &status.reflectors {
-            if let Some((kind, _)) = each.contiv_stats {
-                gauge.with_label_values(&["contiv-ksr", kind]).set(each.counters.as_contiv()[index].2 as f64);
-            }
+        for (kind, _, counters) in contiv_stats::reflectors(status) {
+            gauge.with_label_values(&["contiv-ksr", kind]).set(read(counters) as f64);
         }
     }
     page.text()

@@ -29,7 +29,7 @@ pub fn render(status: &Status) -> String {
                 header {
                     h1 { "ksr" }
                     (badge(tone, &verdict))
-                    key_range.dim { (status.identity) " · version " (status.version) " · up " (age(status.started_unix_ms)) }
+                    span.dim { (status.identity) " · version " (status.version) " · up " (age(status.started_unix_ms)) }
                     nav { a href="status" { "JSON" } a href="metrics" { "Metrics" } }
                 }
                 @if !status.not_ready.is_empty() {
@@ -56,7 +56,7 @@ pub fn render(status: &Status) -> String {
 }
 
 fn badge(tone: &str, text: &str) -> Markup {
-    html! { key_range.badge.(tone) { (text) } }
+    html! { span.badge.(tone) { (text) } }
 }
 
 fn leader(status: &Status) -> String {
@@ -97,7 +97,7 @@ fn reflectors(reflectors: &[ReflectorStatus]) -> Markup {
                 tr {
                     td.short { (summary.name) }
                     td { (badge(tone, summary.state.name())) }
-                    td { key_range.dim { (each.prefix) } @if let Some(reason) = &summary.reason { div { (printable(reason)) } } }
+                    td { span.dim { (each.prefix) } @if let Some(reason) = &summary.reason { div { (printable(reason)) } } }
                     td.number { (summary.objects) }
                     td.number { (summary.pending_keys) }
                     td.number.short { (format!("{:.1} s", summary.lag_seconds)) }

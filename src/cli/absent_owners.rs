@@ -23,12 +23,13 @@ pub struct AbsentOwner {
 /// Leaves out `reflectors` themselves, and what the etcd role may not read.
 pub async fn absent_owners(connection: &Connection, reflectors: &[Rc<Reflector>]) -> Result<Vec<AbsentOwner>, Error> {
     let own: Vec<_> =
-        reflectors.iter().filter_map(|each| Some((&each.cluster_prefix, each.sharer.as_ref()?))).collect();
+        reflectors.iter().filter_map(|each| Some((&each.storage.cluster_prefix, each.storage.sharer()?))).collect();
     let prefixes: BTreeMap<_, _> =
         own.iter().map(|(cluster_prefix, sharer)| (&sharer.prefix, *cluster_prefix)).collect();
     let mut absent = Vec::new();
     for (prefix, own_cluster_prefix) in prefixes {
-        for ((cluster, entry), keys) in bidders_without_presence(connection, &own_cluster_prefix.shared(prefix)).await?
+        for ((cluster, entry), keys) in
+            claimants_without_presence(connection, &own_cluster_prefix.shared(prefix)).await?
         {
             let Ok(cluster_prefix) = own_cluster_prefix.sibling(&cluster) else { continue };
             let sharer = Sharer::new(&cluster_prefix, &entry, prefix);
@@ -47,7 +48,7 @@ pub async fn absent_owners(connection: &Connection, reflectors: &[Rc<Reflector>]
 }
 
 /// By cluster and entry, with how many keys each gives.
-async fn bidders_without_presence(
+async fn claimants_without_presence(
     connection: &Connection,
     folder: &str,
 ) -> Result<BTreeMap<(String, String), usize>, Error> {

@@ -96,7 +96,7 @@ impl Lookup<'_> {
             bail!("the kubeconfig may be for another cluster");
         }
         let router = survey.finish();
-        let values = router.all.iter().flat_map(|reconciler| reconciler.objects.all_wanted());
+        let values = router.reconcilers.iter().flat_map(|reconciler| reconciler.objects.all_wanted());
         Ok(values.filter_map(|(_, value)| decode(value).ok()).collect())
     }
 }

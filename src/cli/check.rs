@@ -13,7 +13,6 @@ use super::output::{self, Output, Progress, Table};
 use crate::config::Settings;
 use crate::engine::input_count;
 use crate::etcd::{Connection, Error};
-use crate::keyspace::contiv;
 use crate::leader::{COMPACTION_DENIED, Claimant, Guard};
 use crate::reflector::{Reflector, cluster_prefixes};
 use crate::source::{Api, Failure, Identity, Verb, try_access};
@@ -103,7 +102,7 @@ impl Findings {
             }
         }
         let (mut tried, mut progress) = (HashSet::new(), Progress::new());
-        let resources = reflectors.iter().flat_map(|reflector| &reflector.resources);
+        let resources = reflectors.iter().flat_map(|reflector| &reflector.reads.resources);
         for (target, scope) in resources.flat_map(|each| each.scopes.iter().map(|scope| (&each.target, scope))) {
             if !tried.insert((target, scope)) {
                 continue;
@@ -213,11 +212,11 @@ fn needed_prefixes(reflectors: &[Rc<Reflector>]) -> Vec<String> {
     let mut prefixes: BTreeSet<_> =
         cluster_prefixes(reflectors).into_iter().map(|cluster_prefix| cluster_prefix.path().to_owned()).collect();
     for reflector in reflectors {
-        prefixes.insert(reflector.prefix.clone());
-        prefixes.extend(reflector.owners.clone());
-        if reflector.contiv_stats.is_some() {
-            prefixes.insert(if reflector.cleans_up_nodes { contiv::AGENTS } else { contiv::GAUGES }.to_owned());
-        }
+        prefixes.insert(reflector.storage.prefix.clone());
+        prefixes.extend(reflector.storage.records().map(str::to_owned));
+        let hooks = reflector.storage.hooks;
+        prefixes.extend(hooks.before_delete.map(|hook| hook.prefix.to_owned()));
+        prefixes.extend(hooks.report.map(|report| report.key.to_owned()));
     }
     // In order, a prefix comes just before those that it covers.
     let mut prefixes = Vec::from_iter(prefixes);

@@ -18,7 +18,7 @@ use crate::config::Settings;
 use crate::engine::Reconciler;
 use crate::etcd::Connection;
 use crate::ledger::Stage;
-use crate::reflector::Reflector;
+use crate::reflector::{ErrorPolicy, Reflector};
 
 /// Changes that are on their way to etcd are no difference, so one is looked at again after this long.
 const SETTLE: Duration = Duration::from_secs(1);
@@ -54,7 +54,7 @@ struct Field {
 
 pub async fn diff(settings: &Settings, reflectors: &[Rc<Reflector>], request: Request) -> Result<Answer> {
     let reflectors = naming::choose(settings, reflectors, &request.only)?;
-    let connection = settings.etcd.connect(&reflectors[0].prefix).await?;
+    let connection = settings.etcd.connect(&reflectors[0].storage.prefix).await?;
     let mut survey = Survey::new(settings, &reflectors).await?;
     let mut revision = survey.read_store(&connection).await?;
     let mut keys = differing_keys(&survey);
@@ -64,7 +64,7 @@ pub async fn diff(settings: &Settings, reflectors: &[Rc<Reflector>], request: Re
         keys = &keys & &differing_keys(&survey);
     }
     let differences = describe(&mut survey, &connection, &keys, revision).await?;
-    let router = survey.finish().all;
+    let router = survey.finish().reconcilers;
 
     let (mut unchecked, mut failing) = (Vec::new(), 0);
     for reconciler in &router {
@@ -100,9 +100,9 @@ fn key_count(reconciler: &Reconciler) -> usize {
 
 fn differing_keys(survey: &Survey) -> Keys {
     let mut keys = Keys::new();
-    for (index, reconciler) in survey.router.all.iter().enumerate() {
-        // A join holds its new keys until its watches are open.
-        let held = reconciler.reflector.is_join().then_some(Stage::Held);
+    for (index, reconciler) in survey.router.reconcilers.iter().enumerate() {
+        // A reflector that fails closed holds back its new keys until its watches are open.
+        let held = (reconciler.reflector.storage.on_error == ErrorPolicy::FailClosed).then_some(Stage::Held);
         let pending = Stage::PENDING.into_iter().chain(held).flat_map(|stage| reconciler.objects.keys(stage));
         keys.extend(pending.chain(reconciler.unserved_keys()).map(|key| (index, key.to_vec())));
     }
@@ -112,16 +112,16 @@ fn differing_keys(survey: &Survey) -> Keys {
 async fn describe(survey: &mut Survey, connection: &Connection, keys: &Keys, revision: i64) -> Result<Vec<Difference>> {
     let mut differences = Vec::new();
     for (index, key) in keys {
-        let reconciler = &survey.router.all[*index];
-        let Reflector { name, prefix, show, .. } = &*reconciler.reflector;
+        let reconciler = &survey.router.reconcilers[*index];
+        let Reflector { name, storage, display, .. } = &*reconciler.reflector;
         survey.progress.show(|| format!("comparing: {} of {} keys", differences.len(), keys.len()));
         let mut fields = Vec::new();
         let kind = match reconciler.objects.wanted(key) {
             None => "stale",
             Some(_) if !reconciler.objects.is_stored(key) => "missing",
             Some(wanted) => {
-                let stored = connection.get_at([prefix.as_bytes(), key].concat(), revision).await?;
-                let decoded = |value| show(value).unwrap_or_else(|why| format!("{UNDECODABLE}{why}").into());
+                let stored = connection.get_at([storage.prefix.as_bytes(), key].concat(), revision).await?;
+                let decoded = |value| (display.show)(value).unwrap_or_else(|why| format!("{UNDECODABLE}{why}").into());
                 let (cluster, store) = (decoded(wanted), decoded(stored.as_ref().map_or(&[], |kv| kv.value())));
                 for (path, cluster, store) in fields::differing(&cluster, &store) {
                     fields.push(Field { path, cluster: cluster.clone(), store: store.clone() });

@@ -16,7 +16,7 @@ use super::{naming, status};
 use crate::config::{Schema, Settings};
 use crate::etcd::Connection;
 use crate::keyspace::{Key, Value, is_dns_name, split_id};
-use crate::reflector::{Reflector, every_built_in};
+use crate::reflector::{KeyOrigin, Reflector, every_built_in};
 use crate::source::Api;
 
 #[derive(Args)]
@@ -81,7 +81,7 @@ pub async fn explain(settings: &Settings, reflectors: &[Rc<Reflector>], request:
     let mut explanations = Vec::new();
     if let Some(first) = on.first() {
         let api = Api::new(settings.kubernetes.clone(), on.len()).await?;
-        let connection = settings.etcd.connect(&first.prefix).await?;
+        let connection = settings.etcd.connect(&first.storage.prefix).await?;
         for reflector in &on {
             let resource = naming::resource_meant(settings, reflector, &resource).unwrap_or(0);
             let trace = trace(settings, &api, reflector, resource, namespace, &name).await;
@@ -113,11 +113,11 @@ async fn compare(
         Ok(given) => (given, None, String::new()),
         Err((reason, detail)) => (Vec::new(), Some(reason), detail),
     };
-    let full_key = |key: &[u8]| format!("{}{}", reflector.prefix, String::from_utf8_lossy(key));
+    let full_key = |key: &[u8]| format!("{}{}", reflector.storage.prefix, String::from_utf8_lossy(key));
     let mut keys = Vec::new();
     for (key, value) in &given {
         let is_it = |stored: &[u8]| {
-            stored == &**value || reflector.canonical.and_then(|read| read(stored)).as_deref() == Some(value)
+            stored == &**value || reflector.storage.canonical.and_then(|read| read(stored)).as_deref() == Some(value)
         };
         let state = match connection.get(full_key(key)).await? {
             Some(stored) if is_it(stored.value()) => State::Stored,
@@ -147,12 +147,17 @@ async fn find_causes(
     keys: &mut [KeyState],
 ) -> Result<()> {
     let mut everything = None;
-    if (reflector.layout.keys_can_clash() && !reflector.is_join()) || reflector.sharer.is_some() {
+    let can_conflict = match reflector.storage.origin {
+        KeyOrigin::ByName => reflector.storage.layout.keys_can_clash(),
+        KeyOrigin::Recorded(_) | KeyOrigin::Shared(_) => true,
+        KeyOrigin::Derived => false,
+    };
+    if can_conflict {
         let mut survey = Survey::new(settings, std::slice::from_ref(reflector)).await?;
         survey.read_store(connection).await?;
-        everything = survey.finish().all.pop();
+        everything = survey.finish().reconcilers.pop();
     }
-    let reports = status::reported(connection, &reflector.cluster_prefix).await?;
+    let reports = status::reported(connection, &reflector.storage.cluster_prefix).await?;
     let leader = match reports.into_iter().find(|summary| summary.name == reflector.name) {
         None => "no leader reports on this reflector; is ksr running with these settings?".to_owned(),
         Some(summary) => format!(
@@ -176,13 +181,14 @@ async fn find_causes(
 
 /// The keys that its name or the owner records lead to.
 async fn earlier_keys(connection: &Connection, reflector: &Reflector, id: &str) -> Result<Vec<String>> {
-    let Some(folder) = &reflector.owners else {
+    let Some(folder) = reflector.storage.records() else {
         let (namespace, name) = split_id(id);
-        return Ok(Vec::from_iter(reflector.layout.key(namespace, name)));
+        return Ok(Vec::from_iter(reflector.storage.layout.key(namespace, name)));
     };
     let (mut pages, mut keys) = (connection.pages(folder, 0), Vec::new());
     while let Some(page) = pages.next().await? {
-        let records = page.iter().filter_map(|kv| reflector.split_owner_record(&kv.key_str().ok()?[folder.len()..]));
+        let records =
+            page.iter().filter_map(|kv| reflector.storage.split_owner_record(&kv.key_str().ok()?[folder.len()..]));
         keys.extend(records.filter(|(_, object)| *object == id).map(|(key, _)| key.to_owned()));
     }
     Ok(keys)

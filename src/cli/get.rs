@@ -13,7 +13,7 @@ use crate::reflector::Reflector;
 
 pub async fn get(settings: &Settings, reflectors: &[Rc<Reflector>], query: Query) -> Result<Answer> {
     let view = View::new(settings, reflectors, query)?;
-    let connection = settings.etcd.connect(&view.reflector.prefix).await?;
+    let connection = settings.etcd.connect(&view.reflector.storage.prefix).await?;
     let (mut pages, mut items, mut progress) = (connection.pages(&view.prefix(), 0), Vec::new(), Progress::new());
     while let Some(page) = pages.next().await? {
         items.extend(page.iter().filter_map(|kv| view.item(kv.key(), Some(kv.value()))));
@@ -25,7 +25,9 @@ pub async fn get(settings: &Settings, reflectors: &[Rc<Reflector>], query: Query
     match view.query.output {
         Format::Json => output::json(&document())?,
         Format::Yaml => output::yaml(&document())?,
-        _ if items.is_empty() => output::note(&view.nothing_found(connection.count(&view.reflector.prefix).await?)),
+        _ if items.is_empty() => {
+            output::note(&view.nothing_found(connection.count(&view.reflector.storage.prefix).await?))
+        }
         Format::Name => items.iter().try_for_each(|item| output::line(&view.name(item)))?,
         Format::Table | Format::Wide => {
             Table::default().print(&view.headings(), items.iter().map(|item| view.row(item)))?

@@ -60,10 +60,10 @@ pub async fn preview(settings: &Settings, reflectors: &[Rc<Reflector>], request:
         _ => reflect_files(settings, &reflectors, &request)?,
     };
     let (mut entries, mut problems) = (Vec::new(), Vec::new());
-    for reconciler in &router.all {
-        let Reflector { name, show, .. } = &*reconciler.reflector;
+    for reconciler in &router.reconcilers {
+        let Reflector { name, display, .. } = &*reconciler.reflector;
         for (key, value) in reconciler.objects.all_wanted() {
-            let value = show(value).map_err(anyhow::Error::msg)?;
+            let value = (display.show)(value).map_err(anyhow::Error::msg)?;
             entries.push(Entry { reflector: name.clone(), key: reconciler.full_key(key), value });
         }
         let problem = |kind, (object, reason)| Problem { reflector: name.clone(), kind, object, reason };
@@ -121,7 +121,7 @@ fn reflect_files(settings: &Settings, reflectors: &[Rc<Reflector>], request: &Re
     let on_objection = if request.validate { OnObjection::Fail } else { OnObjection::Warn };
     for manifest in &mut manifests {
         let is_selected =
-            |manifest: &Manifest| router.selections().iter().any(|each| manifest.is_in(each).unwrap_or(true));
+            |manifest: &Manifest| router.inputs.selections.iter().any(|each| manifest.is_in(each).unwrap_or(true));
         match manifest.admit(on_objection) {
             Ok(warnings) => notes.extend(warnings),
             Err(error) if is_selected(manifest) => return Err(error),
@@ -130,7 +130,7 @@ fn reflect_files(settings: &Settings, reflectors: &[Rc<Reflector>], request: &Re
         }
     }
     let mut is_selected = vec![false; manifests.len()];
-    for (input, selection) in router.selections().to_vec().iter().enumerate() {
+    for (input, selection) in router.inputs.ids().zip(&router.inputs.selections.clone()) {
         router.receive(input, &Event::Init(0));
         for (manifest, is_selected) in manifests.iter().zip(&mut is_selected) {
             if manifest.is_in(selection).with_context(|| settings.origin())? {

@@ -81,7 +81,7 @@ impl Holding {
 }
 
 pub async fn purge(settings: &Settings, reflectors: &[Rc<Reflector>], request: Request) -> Result<Answer> {
-    let connection = settings.etcd.connect(&reflectors[0].prefix).await?;
+    let connection = settings.etcd.connect(&reflectors[0].storage.prefix).await?;
     let mut holdings = choose(holdings(settings, &connection, &request.only).await?, &request.only)?;
     for holding in &mut holdings {
         holding.count_keys(&connection).await?;
@@ -146,9 +146,9 @@ async fn forget_cluster_if_empty(
         let mut keys = connection.count(cluster_prefix.path()).await?;
         for reflector in every_built_in(Schema::Contiv, settings)
             .iter()
-            .filter(|reflector| reflector.cluster_prefix == *cluster_prefix)
+            .filter(|reflector| reflector.storage.cluster_prefix == *cluster_prefix)
         {
-            keys += connection.count(&reflector.prefix).await?;
+            keys += connection.count(&reflector.storage.prefix).await?;
         }
         Ok(keys == 1)
     };
@@ -184,7 +184,13 @@ async fn holdings(settings: &Settings, connection: &Connection, only: &[String])
     let mut holdings = Vec::new();
     for schema in if only.is_empty() { &settings.schemas[..] } else { &[Schema::Contiv, Schema::V1] } {
         for reflector in every_built_in(*schema, settings) {
-            holdings.push(holding(reflector.name, reflector.prefix, reflector.cluster_prefix, reflector.markers, None));
+            holdings.push(holding(
+                reflector.name,
+                reflector.storage.prefix,
+                reflector.storage.cluster_prefix,
+                reflector.storage.markers,
+                None,
+            ));
         }
         if *schema == Schema::Contiv {
             let (reflector, cluster_prefix) = ("contiv/gauges".to_owned(), ClusterPrefix::contiv());

@@ -19,7 +19,7 @@ const MOST_CLUSTERS_NAMED: usize = 100;
 
 pub async fn status(settings: &Settings, reflectors: &[Rc<Reflector>], output: Output) -> Result<Answer> {
     let (connection, cluster_prefixes) =
-        (settings.etcd.connect(&reflectors[0].prefix).await?, cluster_prefixes(reflectors));
+        (settings.etcd.connect(&reflectors[0].storage.prefix).await?, cluster_prefixes(reflectors));
     let alarms = connection.alarms().await.unwrap_or_else(|error| {
         output::note(&format!("etcd's alarms cannot be read: {error}"));
         Vec::new()

@@ -22,7 +22,7 @@ impl Survey {
     /// Lists the cluster.
     pub async fn new(settings: &Settings, reflectors: &[Rc<Reflector>]) -> Result<Self> {
         let router = Router::new(reflectors, settings.encoding);
-        let inputs = router.selections().len();
+        let inputs = router.inputs.selections.len();
         let api = Rc::new(Api::new(settings.kubernetes.clone(), inputs).await?);
         let identity = Identity::read(&api).await?;
         let feeds = Feeds::start(&Source::new(api, identity.clone(), inputs), &router);
@@ -33,12 +33,12 @@ impl Survey {
 
     /// Takes in the cluster's events until every reflector is `done`.
     pub async fn follow(&mut self, done: impl Fn(&Reconciler) -> bool) -> Result<()> {
-        while !self.router.all.iter().all(&done) {
+        while !self.router.reconcilers.iter().all(&done) {
             self.feeds.wait().await;
             self.feeds.drain().for_each(|(input, event)| self.router.receive(input, &event));
             self.router.relists.drain(..).for_each(|input| self.feeds.relist(input));
             self.router.review();
-            let (all, inputs) = (&self.router.all, self.router.inputs());
+            let (all, inputs) = (&self.router.reconcilers, &self.router.inputs);
             for reconciler in all {
                 if let Some(failure) = reconciler.source_failure(inputs) {
                     bail!("{}: {failure}", reconciler.reflector.name);

@@ -6,9 +6,9 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::survey::Survey;
-use crate::config::{OnError, Settings};
+use crate::config::Settings;
 use crate::keyspace::{Key, Value, object_id};
-use crate::reflector::{Changes, NoKey, ObjectName, Reflector, SourceObject};
+use crate::reflector::{Changes, ErrorPolicy, KeyOrigin, NoKey, ObjectName, Reflector, SourceObject};
 use crate::source::{Api, Failure, Item, Scope, Served, list_once, resolve};
 
 /// Why an object has no key.
@@ -40,20 +40,22 @@ pub async fn trace(
     namespace: &str,
     name: &str,
 ) -> Result<Trace> {
-    let served = match resolve(api, &reflector.resources[resource].target).await {
+    let served = match resolve(api, &reflector.reads.resources[resource].target).await {
         Err(failure @ Failure::NotServed(_)) => {
             return Ok(Trace { id: object_id(namespace, name), keys: Err((Reason::NotServed, failure.to_string())) });
         }
         outcome => outcome?,
     };
     let namespace = if served.namespaced { namespace } else { "" };
-    let item = find(api, &served, &reflector.resources[resource].scopes, namespace, name).await?;
+    let item = find(api, &served, &reflector.reads.resources[resource].scopes, namespace, name).await?;
     let id = object_id(namespace, name);
     let name = ObjectName { resource, id: id.as_str().into() };
-    if reflector.is_join() && item.as_ref().is_ok_and(|item| item.object.get().is_ok()) {
+    if matches!(reflector.storage.origin, KeyOrigin::Derived)
+        && item.as_ref().is_ok_and(|item| item.object.get().is_ok())
+    {
         // Its keys depend on all the other objects.
         let survey = Survey::new(settings, std::slice::from_ref(reflector)).await?;
-        let keys = survey.finish().all[0].values_of(&name);
+        let keys = survey.finish().reconcilers[0].values_of(&name);
         if !keys.is_empty() {
             return Ok(Trace { id, keys: Ok(keys) });
         }
@@ -115,7 +117,7 @@ fn convert(
         Err(why) => Err(format!("it cannot be decoded: {why}")),
     };
     match (outcome, changes.no_key) {
-        (Err(why), _) if reflector.on_error == OnError::Keep && !reflector.is_join() => {
+        (Err(why), _) if reflector.storage.on_error == ErrorPolicy::KeepKeys => {
             Err((Reason::Error, format!("{why} (any last good keys stay)")))
         }
         (Err(why), _) => Err((Reason::Error, why)),

@@ -63,8 +63,9 @@ impl View {
     pub fn new(settings: &Settings, reflectors: &[Rc<Reflector>], mut query: Query) -> Result<Self> {
         (query.resource, query.name) = naming::split_name(reflectors, &query.resource, query.name.as_deref())?;
         let mut found = naming::matching(settings, reflectors, &query.resource);
-        // A join's keys are not those of any kind that it reads.
-        found.retain(|each| !each.is_join() || [each.short_name(), &each.name].contains(&&*query.resource));
+        found.retain(|each| {
+            each.display.shows_its_resource || [each.short_name(), &each.name].contains(&&*query.resource)
+        });
         // Where both schemas are written, v1 comes later and wins.
         let by_name = found.iter().rfind(|each| each.short_name() == query.resource || each.name == query.resource);
         let is_main =
@@ -85,13 +86,13 @@ impl View {
     }
 
     fn path_of(&self, heading: &str) -> Option<&'static str> {
-        let mut all = self.reflector.columns.iter().chain(self.reflector.wide_columns);
+        let mut all = self.reflector.display.columns.iter().chain(self.reflector.display.wide_columns);
         all.find(|(other, _)| *other == heading).map(|(_, path)| *path)
     }
 
     fn columns(&self) -> impl Iterator<Item = (&'static str, &'static str)> {
-        let wide: Columns = if self.query.output == Format::Wide { self.reflector.wide_columns } else { &[] };
-        self.reflector.columns.iter().chain(wide).copied()
+        let wide: Columns = if self.query.output == Format::Wide { self.reflector.display.wide_columns } else { &[] };
+        self.reflector.display.columns.iter().chain(wide).copied()
     }
 
     fn is_selected(&self, value: &Result<Value, String>) -> bool {
@@ -113,7 +114,7 @@ impl View {
     /// The keys of an expression, and of objects without a namespace, say nothing of one.
     fn has_namespaces(&self) -> bool {
         let is_cluster_scoped = matches!(self.reflector.target(), Target::BuiltIn(kind) if !kind.namespaced);
-        self.reflector.layout != Layout::Free && !is_cluster_scoped
+        self.reflector.storage.layout != Layout::Free && !is_cluster_scoped
     }
 
     fn shows_namespaces(&self) -> bool {
@@ -124,24 +125,24 @@ impl View {
     pub fn prefix(&self) -> String {
         let one_namespace =
             matches!(self.reflector.target(), Target::BuiltIn(kind) if kind.namespaced) && !self.query.all_namespaces;
-        match self.reflector.layout {
-            Layout::Plain if one_namespace => format!("{}{}/", self.reflector.prefix, self.query.namespace),
-            _ => self.reflector.prefix.clone(),
+        match self.reflector.storage.layout {
+            Layout::Plain if one_namespace => format!("{}{}/", self.reflector.storage.prefix, self.query.namespace),
+            _ => self.reflector.storage.prefix.clone(),
         }
     }
 
     /// `None` for one that is not asked for.
     pub fn item(&self, key: &[u8], value: Option<&[u8]>) -> Option<Item> {
         let key = String::from_utf8_lossy(key).into_owned();
-        let (namespace, name) = self.reflector.layout.split(key.strip_prefix(&self.reflector.prefix)?);
+        let (namespace, name) = self.reflector.storage.layout.split(key.strip_prefix(&self.reflector.storage.prefix)?);
         let is_named = |asked: &String| {
-            if self.reflector.layout == Layout::Free { name.starts_with(asked) } else { name == asked }
+            if self.reflector.storage.layout == Layout::Free { name.starts_with(asked) } else { name == asked }
         };
         let in_namespace = namespace.is_empty() || self.query.all_namespaces || namespace == self.query.namespace;
         if !in_namespace || !self.query.name.as_ref().is_none_or(is_named) {
             return None;
         }
-        let value = value.map(self.reflector.show);
+        let value = value.map(self.reflector.display.show);
         value.as_ref().is_none_or(|value| self.is_selected(value)).then(|| Item {
             namespace: namespace.to_owned(),
             name: name.to_owned(),
@@ -154,7 +155,7 @@ impl View {
         match all_keys {
             0 => format!(
                 "There are no keys under {}. Are --schema and --cluster those of the reflector?",
-                self.reflector.prefix
+                self.reflector.storage.prefix
             ),
             keys if self.query.all_namespaces || !self.has_namespaces() => format!("None of the {keys} keys matches."),
             keys => format!("None of the {keys} keys matches in namespace {}; -A looks in all.", self.query.namespace),
@@ -162,7 +163,7 @@ impl View {
     }
 
     pub fn headings(&self) -> Vec<&'static str> {
-        let name = if self.reflector.layout == Layout::Free { "KEY" } else { "NAME" };
+        let name = if self.reflector.storage.layout == Layout::Free { "KEY" } else { "NAME" };
         let names = self.shows_namespaces().then_some("NAMESPACE").into_iter().chain([name]);
         names.chain(self.columns().map(|(heading, _)| heading)).collect()
     }

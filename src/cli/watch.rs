@@ -37,7 +37,7 @@ struct Watch {
 pub async fn watch(settings: &Settings, reflectors: &[Rc<Reflector>], query: Query) -> Result<Answer> {
     let view = View::new(settings, reflectors, query)?;
     // A wrong address should be an error, not a wait.
-    settings.etcd.connect(&view.reflector.prefix).await?;
+    settings.etcd.connect(&view.reflector.storage.prefix).await?;
     let writers =
         Vec::from_iter(view.reflector.status_folder().map(|name| (settings.cluster_prefix.clone(), name.to_owned())));
     let has_markers = !writers.is_empty();
@@ -73,12 +73,13 @@ impl Watch {
             return None;
         }
         let Some(item) = self.view.item(&key, Some(&value)) else { return self.delete(&key) };
-        let changed = match (self.shown.insert(key, value).map(|old| (self.view.reflector.show)(&old)), &item.value) {
-            (Some(Ok(old)), Some(Ok(new))) => {
-                Some(fields::differing(&old, new).into_iter().map(|(path, ..)| path).collect())
-            }
-            _ => None,
-        };
+        let changed =
+            match (self.shown.insert(key, value).map(|old| (self.view.reflector.display.show)(&old)), &item.value) {
+                (Some(Ok(old)), Some(Ok(new))) => {
+                    Some(fields::differing(&old, new).into_iter().map(|(path, ..)| path).collect())
+                }
+                _ => None,
+            };
         Some(Event { kind, item, changed })
     }
 

@@ -20,17 +20,18 @@ pub struct Step {
 pub async fn plan(connection: &Connection, sharer: &Sharer) -> Result<Vec<Step>, Error> {
     let (all, _) = connection.read_all(&sharer.folder).await?;
     let records: BTreeSet<&[u8]> = all.iter().map(|kv| &kv.key()[sharer.folder.len()..]).collect();
-    let bids = records.iter().filter_map(|record| Some((split_owner_record(str::from_utf8(record).ok()?)?, *record)));
-    let mut own: Vec<_> = bids.filter(|((_, owner), _)| owner.starts_with(&sharer.signature)).collect();
+    let claims = records.iter().filter_map(|record| Some((split_owner_record(str::from_utf8(record).ok()?)?, *record)));
+    let mut own: Vec<_> = claims.filter(|((_, owner), _)| owner.starts_with(&sharer.signature)).collect();
     own.dedup_by_key(|((key, _), _)| *key);
 
     let mut steps = Vec::new();
     for ((key, _), record) in own {
         let start = owner_record(key, "");
-        let bids = records.range(start.as_bytes()..).copied().take_while(|record| record.starts_with(start.as_bytes()));
-        let mut key_ranges = vec![KeyRange::Prefix(format!("{}{}", sharer.folder, sharer.own_bids(key)))];
+        let claims =
+            records.range(start.as_bytes()..).copied().take_while(|record| record.starts_with(start.as_bytes()));
+        let mut key_ranges = vec![KeyRange::Prefix(format!("{}{}", sharer.folder, sharer.own_claims(key)))];
         steps.push(
-            match sharer.rival(key, bids).filter(|rival| rival.is_successor(|record| records.contains(record))) {
+            match sharer.rival(key, claims).filter(|rival| rival.is_successor(|record| records.contains(record))) {
                 Some(successor) => Step { conditions: sharer.has_successor(successor), key_ranges, deletes_key: false },
                 None => {
                     key_ranges.push(KeyRange::Key(format!("{}{key}", sharer.prefix)));

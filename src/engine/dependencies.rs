@@ -1,98 +1,123 @@
-//! Which inputs a reflector has, which of them an object comes from, and how they stand as a whole.
+//! Tracks the inputs that one reflector depends on: which they are, which of them has a given object, and their state.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
+use super::ids::{InputId, ReflectorId};
 use super::inputs::Inputs;
 use crate::keyspace::split_id;
 use crate::reflector::Reflector;
 use crate::source::{Failure, Input, Phase};
 
+#[derive(Default)]
 pub struct Dependencies {
-    /// The inputs of each resource.
-    by_resource: Vec<Vec<usize>>,
-    /// The inputs of the first resource, where there is one for each namespace.
-    by_namespace: HashMap<String, usize>,
-    /// The input of the first resource that has the objects which no namespace picks.
-    default: Option<usize>,
+    /// These are the inputs of each resource.
+    by_resource: Vec<Vec<InputId>>,
+    /// These are the inputs of the first resource, if it has one for each namespace.
+    by_namespace: HashMap<String, InputId>,
+    /// This input of the first resource has the objects that no namespace selects.
+    default: Option<InputId>,
+    optional: BTreeSet<InputId>,
+
+    pub overview: Overview,
+    /// The resource has been served, to this process or, by the record in etcd, to an earlier one.
+    pub was_ever_served: bool,
+    /// These inputs have held back a key since the last tick, by being older than etcd.
+    pub awaited: BTreeSet<InputId>,
+    /// A key that depends on every input has been held back since the last tick.
+    pub awaits_all: bool,
 }
 
-/// A summary of a reflector's inputs, so that an ordinary change need not look at thousands.
+/// A summary of a reflector's inputs, so that an ordinary change need not look at thousands of them.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Overview {
     pub any_listed: bool,
     pub all_listed: bool,
-    /// All are listed, and none is behind.
+    /// All are listed, and none is older than etcd.
     pub all_current: bool,
     pub all_following: bool,
-    /// One is listing or is about to.
+    /// An input is listing, or is about to.
     pub any_listing: bool,
-    /// One has lost track of the cluster, and has begun a list that is not finished.
+    /// An input has lost track of the cluster, and has begun a list that is not finished.
     pub any_recovering: bool,
     pub any_replaying: bool,
+    /// The cluster does not serve a resource that is not optional.
     pub any_not_served: bool,
     pub any_served: bool,
-    pub first_failed: Option<usize>,
+    pub first_failed: Option<InputId>,
 }
 
 impl Dependencies {
-    pub fn new(inputs: &Inputs, reconciler: usize, reflector: &Reflector) -> Self {
-        let by_resource: Vec<_> =
-            (0..reflector.resources.len()).map(|resource| inputs.read_by(reconciler, resource)).collect();
-        let (mut by_namespace, mut default) = (HashMap::new(), None);
-        for number in &by_resource[0] {
-            let selection = &inputs.selections[*number];
-            by_namespace.extend(selection.scope.namespace.clone().map(|namespace| (namespace, *number)));
+    pub fn new(inputs: &Inputs, id: ReflectorId, reflector: &Reflector) -> Self {
+        let mut dependencies = Self::default();
+        for (position, resource) in reflector.reads.resources.iter().enumerate() {
+            let ids = inputs.read_by(id, position);
+            dependencies.optional.extend(ids.iter().filter(|_| resource.is_optional));
+            dependencies.by_resource.push(ids);
+        }
+        for input in &dependencies.by_resource[0] {
+            let selection = &inputs.selections[*input];
+            dependencies.by_namespace.extend(selection.scope.namespace.clone().map(|namespace| (namespace, *input)));
             if selection.is_first && !(selection.target.is_namespaces() && selection.scope.namespace.is_some()) {
-                default = Some(*number);
+                dependencies.default = Some(*input);
             }
         }
-        Self { by_resource, by_namespace, default }
+        dependencies
     }
 
-    pub fn all(&self) -> impl Iterator<Item = usize> {
+    pub fn all(&self) -> impl Iterator<Item = InputId> {
         self.by_resource.iter().flatten().copied()
     }
 
-    pub fn of_resource(&self, resource: usize) -> &[usize] {
-        &self.by_resource[resource]
+    /// Returns the inputs of each resource, in the reflector's order.
+    pub fn by_resource(&self) -> &[Vec<InputId>] {
+        &self.by_resource
     }
 
-    /// The input that would have this object of the first resource. `None` if no scope covers it.
-    pub fn input_of(&self, id: &str) -> Option<usize> {
+    /// Returns the input that would have this object of the first resource, or `None` if no scope covers it.
+    pub fn input_of(&self, id: &str) -> Option<InputId> {
         match split_id(id) {
             _ if self.by_namespace.is_empty() => self.default,
-            // A list of namespaces picks Namespace objects by their names.
+            // A list of included namespaces selects Namespace objects by their names.
             ("", name) => self.default.or_else(|| self.by_namespace.get(name).copied()),
             (namespace, _) => self.by_namespace.get(namespace).copied(),
         }
     }
 
-    pub fn overview(&self, inputs: &[Input], was_ever_served: bool) -> Overview {
+    /// A resource that was removed counts as listed and empty. One that was never served does not, because its
+    /// name may be misspelt, and its keys would then be deleted.
+    pub fn is_listed(&self, input: &Input) -> bool {
+        input.is_listed() && (input.was_served() || self.was_ever_served)
+    }
+
+    /// Returns the inputs that have held back a key since the last call.
+    pub fn take_awaited(&mut self) -> Vec<InputId> {
+        let awaited = std::mem::take(&mut self.awaited);
+        if std::mem::take(&mut self.awaits_all) { self.all().collect() } else { awaited.into_iter().collect() }
+    }
+
+    pub fn summarise(&self, inputs: &Inputs) -> Overview {
         let mut all = Overview { all_listed: true, all_current: true, all_following: true, ..Overview::default() };
-        for number in self.all() {
-            let input = &inputs[number];
-            let is_listed = is_listed(input, was_ever_served);
+        for id in self.all() {
+            let input = &inputs.states[id];
+            let is_not_served = *input.phase() == Phase::NotServed;
+            let counts_as_empty = is_not_served && self.optional.contains(&id);
+            let is_listed = self.is_listed(input) || counts_as_empty;
             // A list that a lost permission has cut short will not be finished any time soon.
             let is_mid_list =
                 input.has_unfinished_list() && !matches!(input.phase(), Phase::Failed(Failure::Forbidden { .. }));
             all.any_listed |= is_listed;
             all.all_listed &= is_listed;
             all.all_current &= is_listed && !input.is_behind();
-            all.all_following &= input.is_following() || *input.phase() == Phase::Idle;
+            all.all_following &= input.is_following() || *input.phase() == Phase::Idle || counts_as_empty;
             all.any_listing |= *input.phase() == Phase::Listing || is_mid_list;
             all.any_recovering |= is_mid_list && !input.is_following();
             all.any_replaying |= input.may_be_replaying();
-            all.any_not_served |= *input.phase() == Phase::NotServed;
+            all.any_not_served |= is_not_served && !counts_as_empty;
             all.any_served |= input.was_served();
             if let Phase::Failed(_) = input.phase() {
-                all.first_failed.get_or_insert(number);
+                all.first_failed.get_or_insert(id);
             }
         }
         all
     }
-}
-
-/// A resource that was removed has no objects. One that was never there may be misspelt.
-pub fn is_listed(input: &Input, was_ever_served: bool) -> bool {
-    input.is_listed() && (input.was_served() || was_ever_served)
 }

@@ -7,6 +7,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::sleep;
 
+use super::ids::InputId;
 use super::router::Router;
 use crate::source::{Event, Feed, Source};
 
@@ -18,15 +19,15 @@ const GATHER_LIST: Duration = Duration::from_millis(1);
 pub struct Feeds {
     relists: Vec<watch::Sender<()>>,
     tasks: JoinSet<()>,
-    events: mpsc::Receiver<(usize, Event)>,
-    received: Option<(usize, Event)>,
+    events: mpsc::Receiver<(InputId, Event)>,
+    received: Option<(InputId, Event)>,
 }
 
 impl Feeds {
     pub fn start(source: &Rc<Source>, router: &Router) -> Self {
         let (sender, events) = mpsc::channel(BACKLOG);
         let mut feeds = Self { relists: Vec::new(), tasks: JoinSet::new(), events, received: None };
-        for (tag, selection) in router.selections().iter().cloned().enumerate() {
+        for (tag, selection) in router.inputs.ids().zip(router.inputs.selections.clone()) {
             let (ask, relist) = watch::channel(());
             feeds.relists.push(ask);
             let (source, converter, events) = (source.clone(), router.converter(tag), sender.clone());
@@ -50,7 +51,7 @@ impl Feeds {
     }
 
     /// The events that have come, each with its input's number.
-    pub fn drain(&mut self) -> impl Iterator<Item = (usize, Event)> {
+    pub fn drain(&mut self) -> impl Iterator<Item = (InputId, Event)> {
         std::iter::from_fn(|| self.received.take().or_else(|| self.events.try_recv().ok()))
     }
 
@@ -58,7 +59,7 @@ impl Feeds {
         self.received.is_none() && self.events.is_empty()
     }
 
-    pub fn relist(&self, input: usize) {
+    pub fn relist(&self, input: InputId) {
         self.relists[input].send_replace(());
     }
 
@@ -87,12 +88,12 @@ mod tests {
         let mut feeds = Feeds { relists: Vec::new(), tasks: JoinSet::new(), events, received: None };
         let (namespace, name) = Default::default();
         let item = Item { namespace, name, created: 0, version: Version::Number(1), object: Err(String::new()).into() };
-        sender.send((0, Event::InitApply(item))).await.unwrap();
+        sender.send((InputId(0), Event::InitApply(item))).await.unwrap();
         assert_eq!(feeds.wait().now_or_never(), None);
         assert!(!feeds.is_empty());
-        sender.send((1, Event::InitDone)).await.unwrap();
+        sender.send((InputId(1), Event::InitDone)).await.unwrap();
         feeds.wait().await;
-        assert_eq!(feeds.drain().map(|(input, _)| input).collect::<Vec<_>>(), [0, 1]);
+        assert_eq!(feeds.drain().map(|(input, _)| input.0).collect::<Vec<_>>(), [0, 1]);
     }
 
     #[tokio::test]

@@ -1,86 +1,94 @@
 //! Puts how one reflector stands into words, for the status, the log and `ksr diff`.
 
-use super::bids::{Bids, Holder};
-use super::markers::Finding;
+use super::inputs::Inputs;
+use super::ownership::Holder;
+
+use super::markers::Completeness;
 use super::reconciler::Reconciler;
 use crate::keyspace::Key;
-use crate::leader::Ownership;
+use crate::leader::PrefixAccess;
 use crate::ledger::Stage;
-use crate::source::{Failure, Input, Phase};
+use crate::source::{Failure, Phase};
 use crate::status::State;
 
 impl Reconciler {
     pub(super) fn state(&self, is_leading: bool) -> State {
         let is_marked =
             self.markers.as_ref().is_none_or(|markers| markers.ledger.is_read() && !markers.ledger.is_busy());
-        let is_recorded = self.owners.as_ref().is_none_or(|owners| !owners.has_missed_updates());
-        let is_ours = matches!(self.ownership, Ownership::Ours(_));
+        let is_recorded = self.ownership.records().is_none_or(|owners| !owners.has_missed_updates());
         match () {
-            () if self.overview.first_failed.is_some() || self.store_failure().is_some() => State::Failed,
+            () if self.dependencies.overview.first_failed.is_some() || self.store_failure().is_some() => State::Failed,
             () if self.is_waiting() => State::Waiting,
-            () if !self.overview.all_following => State::Listing,
+            () if !self.dependencies.overview.all_following => State::Listing,
             () if !is_leading => State::Listed,
-            () if self.finding() == Finding::Whole && is_ours && is_marked && is_recorded => State::Synced,
+            () if self.completeness() == Completeness::Complete
+                && self.store.has_access()
+                && is_marked
+                && is_recorded =>
+            {
+                State::Synced
+            }
             () => State::Syncing,
         }
     }
 
     /// Its resource is not installed.
     pub fn is_waiting(&self) -> bool {
-        self.overview.any_not_served
+        self.dependencies.overview.any_not_served
     }
 
     pub fn is_listed(&self) -> bool {
-        self.overview.all_listed
+        self.dependencies.overview.all_listed
     }
 
-    pub fn source_failure<'a>(&self, inputs: &'a [Input]) -> Option<&'a Failure> {
-        match inputs[self.overview.first_failed?].phase() {
+    pub fn source_failure<'a>(&self, inputs: &'a Inputs) -> Option<&'a Failure> {
+        match inputs.states[self.dependencies.overview.first_failed?].phase() {
             Phase::Failed(failure) => Some(failure),
             _ => None,
         }
     }
 
-    pub(super) fn failure(&self, inputs: &[Input]) -> Option<String> {
+    pub(super) fn failure(&self, inputs: &Inputs) -> Option<String> {
         self.source_failure(inputs).map(ToString::to_string).or_else(|| self.store_failure())
     }
 
-    pub(super) fn reason(&self, inputs: &[Input]) -> Option<String> {
+    pub(super) fn reason(&self, inputs: &Inputs) -> Option<String> {
         let waiting =
             || format!("the cluster does not serve {}; it starts when that is installed", self.reflector.target());
         self.failure(inputs).or_else(|| self.is_waiting().then(waiting))
     }
 
     fn store_failure(&self) -> Option<String> {
-        if let Some(error) = self.store_errors.iter().flatten().next() {
+        if let Some(error) = self.store.errors.iter().flatten().next() {
             return Some(error.clone());
         }
-        if let Ownership::Refused(why) = &self.ownership {
+        if let PrefixAccess::Refused(why) = &self.store.access {
             return Some(why.clone());
         }
-        let prefix = &self.reflector.prefix;
+        let prefix = &self.reflector.storage.prefix;
         let mut disputed = self.objects.disputed();
         disputed
             .next()
             .map(|_| format!("another writer keeps changing keys under {prefix}, so ksr is backing off; stop it"))
     }
 
-    pub fn object_count(&self, inputs: &[Input]) -> usize {
-        self.dependencies.all().map(|number| inputs[number].object_count()).sum()
+    pub fn object_count(&self, inputs: &Inputs) -> usize {
+        self.dependencies.all().map(|number| inputs.states[number].object_count()).sum()
     }
 
     /// The objects that could not be stored, and why.
     pub fn not_stored(&self) -> impl Iterator<Item = (String, String)> {
         let failing = self.problems.failing().map(|(id, why)| (id.to_owned(), why.to_owned()));
-        let too_large = self.objects.keys(Stage::TooLarge).chain(self.set_aside.keys());
+        let too_large = self.objects.keys(Stage::TooLarge).chain(self.store.too_large.keys());
         failing.chain(too_large.map(|key| self.describe_too_large(key)))
     }
 
     /// The object that gives the key, and the cure.
     pub(super) fn describe_too_large(&self, key: &[u8]) -> (String, String) {
         let by_index = self.index.source_objects(key).next().map(|source_object| source_object.name.id.to_string());
-        let by_layout = || self.reflector.layout.object_ids(&String::from_utf8_lossy(key)).pop();
-        let bytes = self.objects.wanted(key).or(self.set_aside.get(key).map(|value| &**value)).map_or(0, <[u8]>::len);
+        let by_layout = || self.reflector.storage.layout.object_ids(&String::from_utf8_lossy(key)).pop();
+        let bytes =
+            self.objects.wanted(key).or(self.store.too_large.get(key).map(|value| &**value)).map_or(0, <[u8]>::len);
         (
             by_index.or_else(by_layout).unwrap_or_else(|| self.full_key(key)),
             format!("its {bytes} bytes are more than etcd takes in one request; raise etcd's --max-request-bytes"),
@@ -90,8 +98,9 @@ impl Reconciler {
     /// The keys that do not hold what one of its objects gives, because somebody else has them.
     pub fn conflicts(&self) -> Vec<Key> {
         let mut keys = self.index.conflicts();
-        if !self.yielded.is_empty() {
-            keys.extend(self.yielded.iter().filter(|key| self.holder(key).is_some()).cloned());
+        let yielded = self.ownership.yielded_keys();
+        if !yielded.is_empty() {
+            keys.extend(yielded.into_iter().filter(|key| self.holder(key).is_some()).cloned());
             keys.sort();
             keys.dedup();
         }
@@ -100,7 +109,7 @@ impl Reconciler {
 
     /// The keys that it wants and may not write, and that no other sharer has written either.
     pub fn unserved_keys(&self) -> impl Iterator<Item = &Key> {
-        self.yielded.iter().filter(|key| match self.holder(key) {
+        self.ownership.yielded_keys().into_iter().filter(|key| match self.holder(key) {
             Some(Holder::Rival(_)) => !self.objects.is_stored(key),
             Some(Holder::Outsider) => true,
             None => false,
@@ -114,8 +123,7 @@ impl Reconciler {
     }
 
     fn holder(&self, key: &[u8]) -> Option<Holder<'_>> {
-        let change = self.objects.wanted(key).and(self.objects.change(key))?;
-        Bids::of(&self.reflector, self.owners.as_ref())?.holder(str::from_utf8(key).ok()?, change)
+        self.ownership.holder(&self.objects, key)
     }
 
     /// The object that loses a key which several give, and what has happened.
@@ -140,6 +148,6 @@ impl Reconciler {
     }
 
     pub fn full_key(&self, key: &[u8]) -> String {
-        format!("{}{}", self.reflector.prefix, String::from_utf8_lossy(key))
+        format!("{}{}", self.reflector.storage.prefix, String::from_utf8_lossy(key))
     }
 }

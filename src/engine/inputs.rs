@@ -1,53 +1,59 @@
-//! The inputs of all reflectors. Those that want the same objects share one.
+//! Holds the inputs of all reflectors. Reflectors that want the same objects share one input.
 
 use std::collections::HashMap;
 use std::rc::Rc;
 
+use super::ids::{InputId, ReflectorId};
 use crate::reflector::Reflector;
 use crate::source::{Input, Selection};
 
-/// Each list is indexed by an input's number. Only the states change after the start.
+/// Each list is indexed by [`InputId`]. Only the states change after the start.
 #[derive(Default)]
 pub struct Inputs {
     pub selections: Vec<Selection>,
     pub states: Vec<Input>,
-    pub readers: Vec<Vec<Reader>>,
+    pub subscribers: Vec<Vec<Subscriber>>,
 }
 
-#[derive(Clone, Copy)]
-pub struct Reader {
-    pub reconciler: usize,
-    /// Which of that reflector's resources the input is of.
+/// A reflector that reads an input.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Subscriber {
+    pub reflector: ReflectorId,
+    /// This is the position of the input's resource among that reflector's resources.
     pub resource: usize,
 }
 
 impl Inputs {
     pub fn new(reflectors: &[Rc<Reflector>]) -> Self {
-        let (mut inputs, mut numbers) = (Self::default(), HashMap::new());
-        for (reconciler, reflector) in reflectors.iter().enumerate() {
-            for (resource, wanted) in reflector.resources.iter().enumerate() {
+        let mut inputs = Self::default();
+        let mut ids = HashMap::new();
+        for (number, reflector) in reflectors.iter().enumerate() {
+            for (resource, wanted) in reflector.reads.resources.iter().enumerate() {
                 for (place, scope) in wanted.scopes.iter().enumerate() {
                     let selection =
                         Selection { target: wanted.target.clone(), scope: scope.clone(), is_first: place == 0 };
-                    let number = *numbers.entry(selection.clone()).or_insert_with(|| inputs.add(selection));
-                    inputs.readers[number].push(Reader { reconciler, resource });
+                    let id = *ids.entry(selection.clone()).or_insert_with(|| inputs.add(selection));
+                    inputs.subscribers[id].push(Subscriber { reflector: ReflectorId(number), resource });
                 }
             }
         }
         inputs
     }
 
-    /// The numbers of the inputs that one resource of one reflector has.
-    pub fn read_by(&self, reconciler: usize, resource: usize) -> Vec<usize> {
-        let is_it = |reader: &Reader| (reader.reconciler, reader.resource) == (reconciler, resource);
-        (0..self.readers.len()).filter(|number| self.readers[*number].iter().any(is_it)).collect()
+    pub fn ids(&self) -> impl Iterator<Item = InputId> + use<> {
+        (0..self.selections.len()).map(InputId)
     }
 
-    fn add(&mut self, selection: Selection) -> usize {
+    /// Returns the inputs that one resource of one reflector has.
+    pub fn read_by(&self, reflector: ReflectorId, resource: usize) -> Vec<InputId> {
+        self.ids().filter(|id| self.subscribers[*id].contains(&Subscriber { reflector, resource })).collect()
+    }
+
+    fn add(&mut self, selection: Selection) -> InputId {
         self.selections.push(selection);
         self.states.push(Input::default());
-        self.readers.push(Vec::new());
-        self.selections.len() - 1
+        self.subscribers.push(Vec::new());
+        InputId(self.selections.len() - 1)
     }
 }
 

@@ -3,8 +3,7 @@
 use std::collections::VecDeque;
 use std::time::SystemTime;
 
-use crate::config::OnError;
-use crate::reflector::Reflector;
+use crate::reflector::{ErrorPolicy, Reflector};
 use crate::status::Incident;
 use crate::text::unix_millis;
 
@@ -25,14 +24,18 @@ impl Journal {
     }
 
     pub fn not_stored(&mut self, reflector: &Reflector, object: &str, reason: &str) {
-        let fate = if reflector.on_error == OnError::Keep { "keeps its last good value" } else { "loses its keys" };
+        let fate = if reflector.storage.on_error == ErrorPolicy::KeepKeys {
+            "keeps its last good value"
+        } else {
+            "loses its keys"
+        };
         let reflector = &reflector.name;
         tracing::warn!(reflector, object, reason, "an object cannot be stored, and {fate}");
         remember(&mut self.errors, reflector, format!("{object}: {reason}"));
     }
 
     pub fn lossy(&self, reflector: &str, object: &str, lost: &str) {
-        tracing::warn!(reflector, object, lost, "the contiv schema cannot say all of an object; v1 can");
+        tracing::warn!(reflector, object, lost, "the schema cannot express all of an object");
     }
 
     pub fn conflict(&mut self, reflector: &str, reason: &str) {

@@ -5,20 +5,20 @@ use std::time::Duration;
 
 use prometheus::HistogramVec;
 
+use super::ids::{FolderId, InputId, ReflectorId};
 use super::markers::Signature;
 use super::reconciler::Reconciler;
-use super::router::{FolderId, Router};
+use super::router::Router;
 use super::term::{LaneId, Term, Transaction};
 use crate::etcd::{self, Observation};
-use crate::leader::{Error, Ownership, Standing};
+use crate::leader::{Error, PrefixAccess, Standing};
 use crate::source::{self, Input, UNKNOWN_VERSION};
 
 /// How often [`Event::Tick`] is due. No ordinary change waits for it.
 pub const TICK: Duration = Duration::from_millis(250);
 
 pub enum Event {
-    /// From the input with this number.
-    Cluster(usize, source::Event),
+    Cluster(InputId, source::Event),
     Standing(Standing),
     /// From the connection of the current term. Nothing from an earlier term may be passed in.
     Store(StoreEvent),
@@ -30,14 +30,13 @@ pub enum StoreEvent {
     Observed(FolderId, Observation),
     CannotRead(FolderId, etcd::Error),
     Written(LaneId, Result<i64, Error>),
-    /// For the reflector with this index.
-    Ownership(usize, Ownership),
+    PrefixAccess(ReflectorId, PrefixAccess),
     Failed(Error),
 }
 
 pub enum Action {
-    /// Make the input with this number list again.
-    Relist(usize),
+    /// Make the input list again.
+    Relist(InputId),
     /// Read every folder again.
     ReadAgain,
     Write(Transaction),
@@ -90,9 +89,9 @@ impl Engine {
         self.router.advance(now);
         events.into_iter().for_each(|event| self.take_in(event));
         self.router.review();
-        self.router.notify_failures();
+        self.router.log_failures();
         if let Role::Leader(term) = &mut self.role {
-            self.router.all.iter_mut().for_each(|reconciler| reconciler.update_markers(&term.signature));
+            self.router.reconcilers.iter_mut().for_each(|reconciler| reconciler.update_markers(&term.signature));
             self.actions.extend(term.start_writes(&mut self.router, now).into_iter().map(Action::Write));
         }
         self.actions.extend(self.router.relists.drain(..).map(Action::Relist));
@@ -104,12 +103,12 @@ impl Engine {
     }
 
     pub fn follows_anything(&self) -> bool {
-        self.router.inputs().iter().any(Input::is_following)
+        self.router.inputs.states.iter().any(Input::is_following)
     }
 
     /// It has keys to write, and may write them.
     pub fn is_busy(&self) -> bool {
-        self.router.all.iter().any(Reconciler::is_busy)
+        self.router.reconcilers.iter().any(Reconciler::is_busy)
     }
 
     fn take_in(&mut self, event: Event) {
@@ -124,7 +123,7 @@ impl Engine {
             }
             Event::Resync => {
                 tracing::info!("resyncing on request");
-                self.router.relists.extend(0..self.router.inputs.states.len());
+                self.router.relists.extend(self.router.inputs.ids());
                 self.actions.push(Action::ReadAgain);
             }
             Event::Tick => self.router.tick(self.is_leading()),
@@ -137,16 +136,16 @@ impl Engine {
         match event {
             StoreEvent::Observed(id, observation) => self.router.observe(id, &observation),
             StoreEvent::CannotRead(id, error) => {
-                let reconciler = &mut self.router.all[id.reconciler];
+                let reconciler = &mut self.router.reconcilers[id.reflector];
                 reconciler.counters.read_errors += 1;
                 if error != etcd::Error::Denied {
                     return Err(error.into());
                 }
                 let prefix = reconciler.folders().find(|(folder, _)| *folder == id.folder).map(|(_, prefix)| prefix);
-                reconciler.store_errors[id.folder as usize] = prefix.map(|prefix| format!("reading {prefix}: {error}"));
+                reconciler.store.errors[id.folder as usize] = prefix.map(|prefix| format!("reading {prefix}: {error}"));
             }
             StoreEvent::Written(lane, outcome) => term.written(lane, outcome, &mut self.router, self.now)?,
-            StoreEvent::Ownership(reconciler, ownership) => self.router.all[reconciler].ownership = ownership,
+            StoreEvent::PrefixAccess(id, access) => self.router.reconcilers[id].store.access = access,
             StoreEvent::Failed(error) => return Err(error),
         }
         Ok(())
@@ -191,12 +190,12 @@ impl Engine {
 
     fn take_over(&mut self, recorded: impl Fn(&str) -> u64) {
         self.router.inherit(recorded);
-        self.router.all.iter_mut().for_each(|reconciler| reconciler.objects.restart_waits());
+        self.router.reconcilers.iter_mut().for_each(|reconciler| reconciler.objects.restart_waits());
     }
 
     fn set_role(&mut self, role: Role) {
         if let Role::Leader(_) = std::mem::replace(&mut self.role, role) {
-            self.router.all.iter_mut().for_each(Reconciler::forget_store);
+            self.router.reconcilers.iter_mut().for_each(Reconciler::forget_store);
         }
     }
 }

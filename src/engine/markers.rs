@@ -9,15 +9,15 @@ use crate::reflector::{PrefixKind, Reflector};
 
 /// What a reflector knows of its keys at one moment.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Finding {
+pub enum Completeness {
     /// Every input is listed, and the store lacks nothing but the latest changes.
-    Whole,
+    Complete,
     /// The store has missed something, which is being repaired.
     MissedUpdates,
     /// Something else has changed keys that cannot be repaired yet.
-    Damage,
+    Damaged,
     /// A list or a read has yet to show whether the store has missed something.
-    Looking,
+    Checking,
     /// Nothing is known to be wrong, and the inputs that might say more are stuck.
     Stuck,
 }
@@ -36,22 +36,22 @@ enum Picture {
 }
 
 impl Picture {
-    fn after(self, finding: Finding, is_marked_complete: bool) -> Self {
-        match (self, finding) {
-            (_, Finding::Whole) => Self::Whole,
-            (_, Finding::Damage) => Self::Broken,
-            (Self::Whole | Self::Repairing, Finding::MissedUpdates) => Self::Repairing,
-            (Self::Inherited, Finding::MissedUpdates) if is_marked_complete => Self::Repairing,
-            (_, Finding::MissedUpdates) => Self::Broken,
+    fn after(self, completeness: Completeness, is_marked_complete: bool) -> Self {
+        match (self, completeness) {
+            (_, Completeness::Complete) => Self::Whole,
+            (_, Completeness::Damaged) => Self::Broken,
+            (Self::Whole | Self::Repairing, Completeness::MissedUpdates) => Self::Repairing,
+            (Self::Inherited, Completeness::MissedUpdates) if is_marked_complete => Self::Repairing,
+            (_, Completeness::MissedUpdates) => Self::Broken,
             // Otherwise one lost namespace would make agents hold back the deletes of all others.
-            (Self::Repairing, Finding::Stuck) => Self::Whole,
-            (picture, Finding::Looking | Finding::Stuck) => picture,
+            (Self::Repairing, Completeness::Stuck) => Self::Whole,
+            (picture, Completeness::Checking | Completeness::Stuck) => picture,
         }
     }
 }
 
 pub struct Facts {
-    pub finding: Finding,
+    pub completeness: Completeness,
     pub is_following: bool,
     pub was_served: bool,
     pub skipped_objects: usize,
@@ -112,7 +112,7 @@ impl Markers {
         if !self.ledger.is_read() {
             return;
         }
-        self.picture = self.picture.after(facts.finding, self.ledger.is_stored(COMPLETE.as_bytes()));
+        self.picture = self.picture.after(facts.completeness, self.ledger.is_stored(COMPLETE.as_bytes()));
         let may_recount = std::mem::take(&mut self.may_recount);
         let wishes = Wishes {
             complete: match (self.picture, self.wishes.complete) {
@@ -121,14 +121,14 @@ impl Markers {
                 (Picture::Whole, counted @ Wish::Put(_)) if !may_recount => counted,
                 (Picture::Whole, _) => Wish::Put(facts.skipped_objects),
             },
-            live: match facts.finding {
+            live: match facts.completeness {
                 _ if !facts.is_following => Wish::Delete,
-                Finding::Whole => Wish::Put(()),
-                Finding::MissedUpdates | Finding::Damage => Wish::Delete,
+                Completeness::Complete => Wish::Put(()),
+                Completeness::MissedUpdates | Completeness::Damaged => Wish::Delete,
                 // All inputs are following, so whatever a key waits for is about to come.
-                Finding::Looking | Finding::Stuck => self.wishes.live,
+                Completeness::Checking | Completeness::Stuck => self.wishes.live,
             },
-            resource: if facts.was_served && reflector.prefix_kind != PrefixKind::BuiltIn {
+            resource: if facts.was_served && reflector.storage.prefix_kind != PrefixKind::BuiltIn {
                 Wish::Put(())
             } else {
                 Wish::Leave
@@ -148,14 +148,14 @@ impl Markers {
     }
 
     pub fn records_resource(&self, reflector: &Reflector) -> bool {
-        reflector.prefix_kind != PrefixKind::BuiltIn
+        reflector.storage.prefix_kind != PrefixKind::BuiltIn
             && self.ledger.holds(RESOURCE, reflector.target().to_string().as_bytes())
     }
 
     fn want(&mut self, reflector: &Reflector, signature: &Signature) {
         let complete = match self.wishes.complete {
             Wish::Put(skipped) => {
-                let marker = Complete { prefix: reflector.prefix.clone(), skipped_objects: skipped as u32 };
+                let marker = Complete { prefix: reflector.storage.prefix.clone(), skipped_objects: skipped as u32 };
                 self.encoding.encode(&marker).ok()
             }
             Wish::Leave | Wish::Delete => None,

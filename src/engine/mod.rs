@@ -1,24 +1,33 @@
-//! Joins the parts on one thread. Whatever happens updates a side of a ledger, and then the
-//! difference drains: start-up, resync and recovery have no code of their own.
+//! Connects the cluster's inputs to etcd, on one thread.
+//!
+//! Every event updates one side of a ledger: what a key should hold, or what etcd holds. The difference is then
+//! written. Start-up, resync and recovery are only such events, and have no code of their own.
+//!
+//! This is the path of one change, such as a deleted pod:
 //!
 //! ```text
-//! feeds.rs ───events──▶ machine.rs ──actions──▶ session.rs ──▶ etcd       run.rs is the loop
-//!                         │  ├─ term.rs: batches and their answers
-//!                         │  └─ report.rs ──▶ Status
-//!                         └─ reflections.rs ─▶ reflection.rs: index, ledgers, gate.rs, bids.rs, markers.rs
+//! feeds.rs        receives the watch event from the API server
+//! machine.rs      takes it in as one step of the engine
+//! router.rs       passes it to each reflector that reads that input
+//! reconciler.rs   has the reflector's index turn it into keys, and tells the ledger what they should hold
+//! gate.rs         holds a key back if its input cannot be trusted yet, and ownership/ checks its owner records
+//! term.rs         gathers the keys into transactions
+//! session.rs      sends each transaction to etcd, whose watches bring it to the agents
 //! ```
 //!
-//! Only `run.rs`, `feeds.rs` and `session.rs` do I/O. `simulation/` drives the rest with no servers.
+//! `run.rs` is the loop around these. Only it, `feeds.rs` and `session.rs` do I/O, so `simulation/` can drive the
+//! rest with no servers.
 
-mod bids;
 mod dependencies;
 mod feeds;
 mod gate;
 mod health;
+mod ids;
 mod inputs;
 mod journal;
 mod machine;
 mod markers;
+mod ownership;
 mod problems;
 mod reconciler;
 mod report;
@@ -31,7 +40,8 @@ mod simulation;
 mod term;
 
 pub use feeds::Feeds;
+pub use ids::Folder;
 pub use inputs::input_count;
-pub use reconciler::{Folder, Reconciler};
+pub use reconciler::Reconciler;
 pub use router::Router;
 pub use run::{Controls, run};

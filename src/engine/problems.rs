@@ -19,19 +19,20 @@ struct Failing {
     version: u64,
 }
 
-/// How an object was heard of. A watch tells every state, and a list only the latest.
+/// Where an object was seen, and at which resource version. A watch shows every state, and a list only the latest.
 #[derive(Clone, Copy, PartialEq)]
 pub enum SeenIn {
-    List,
-    Watch,
+    List(u64),
+    Watch(u64),
 }
 
 impl Problems {
     /// Gives whether the reason is new.
-    pub fn failed(&mut self, source_object: &SourceObject, version: u64, heard: SeenIn, why: &str) -> bool {
+    pub fn failed(&mut self, source_object: &SourceObject, seen_in: SeenIn, why: &str) -> bool {
+        let (SeenIn::List(version) | SeenIn::Watch(version)) = seen_in;
         self.lossy.remove(&source_object.name);
         let before = self.failing.insert(source_object.name.clone(), Failing { why: why.to_owned(), version });
-        if heard == SeenIn::List
+        if seen_in == SeenIn::List(version)
             && before.as_ref().is_none_or(|before| before.version != version || version == UNKNOWN_VERSION)
         {
             self.unknown_past.insert(source_object.name.clone(), source_object.created);

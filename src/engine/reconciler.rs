@@ -1,324 +1,307 @@
-//! One reflector at work: its objects go through its index into its ledgers, and the gate and the
-//! markers follow from how its inputs stand.
+//! Holds the state of one running reflector, and works out which of its keys must be written.
+//!
+//! An object goes through the reflector's index, which turns it into keys. The ledger compares those with etcd, and
+//! each difference is reviewed: `gate.rs` checks the inputs, and `ownership/` checks the owner records.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
 use super::dependencies::{Dependencies, Overview};
-use super::gate::{Awaited, Gate};
+use super::gate::Gate;
+use super::ids::{Folder, InputId};
+use super::inputs::Inputs;
 use super::journal::Journal;
-use super::markers::{Facts, Finding, Markers, Signature};
+use super::markers::{Completeness, Facts, Markers, Signature};
+use super::ownership::{self, Ownership};
 use super::problems::{Problems, SeenIn};
 use super::restriction::Restriction;
-use crate::config::{Encoding, OnError};
-use crate::keyspace::{Key, Value, split_owner_record};
-use crate::leader::Ownership;
+use crate::config::Encoding;
+use crate::etcd::Observation;
+use crate::keyspace::{Key, Value};
+use crate::leader::PrefixAccess;
 use crate::ledger::{Cause, Ledger, Stage};
-use crate::reflector::{Changes, Index, ObjectName, PrefixKind, Reflector, SourceObject};
-use crate::source::{Input, Item};
+use crate::reflector::{Changes, ErrorPolicy, Index, KeyOrigin, ObjectName, PrefixKind, Reflector, SourceObject};
+use crate::source::Item;
 use crate::status::Counters;
 
-/// Paces the reviews of held keys, which are many while a thousand namespaces are listed in turn.
+/// This paces the reviews of held keys, which are many while a thousand namespaces are listed one after another.
 const HELD_KEYS_PER_TICK: usize = 10_000;
 
-/// More than this many wait for the writes that they are blocked by, and not for a tick.
+/// If more keys than this are blocked, they wait for the writes that block them, and are not reviewed on each tick.
 const BLOCKED_KEYS_PER_TICK: usize = 2000;
 
-/// Readers are told when a change has waited this long, and again when none has waited for the shorter time.
-/// The gap keeps a store at the limit from sending every reader a message on every tick.
+/// Readers are told that the store is behind when a change has waited this long.
 const BEHIND_AFTER: Duration = Duration::from_secs(1);
+/// The store has caught up when no change has waited this long. This time is shorter, so that a store at the limit
+/// does not send every reader a message on every tick.
 const CAUGHT_UP_WITHIN: Duration = Duration::from_millis(500);
-
-/// One of a reflector's places in etcd.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Folder {
-    Markers,
-    Owners,
-    Objects,
-}
 
 pub struct Reconciler {
     pub reflector: Rc<Reflector>,
     pub objects: Ledger,
-    pub(super) owners: Option<Ledger>,
-    pub(super) markers: Option<Markers>,
     pub(super) index: Box<dyn Index>,
+    pub(super) ownership: Box<dyn Ownership>,
+    pub(super) markers: Option<Markers>,
+    pub(super) dependencies: Dependencies,
+    pub(super) restriction: Restriction,
     pub(super) problems: Problems,
     pub(super) counters: Counters,
-    pub(super) ownership: Ownership,
-    /// Why etcd refuses to read or write each folder.
-    pub(super) store_errors: [Option<String>; 3],
-    pub(super) is_behind: bool,
-
-    pub(super) dependencies: Dependencies,
-    pub(super) overview: Overview,
-    /// An input has changed since the overview was made.
-    is_overview_old: bool,
-    /// An input has been listed or has caught up since the held keys were reviewed, this many ticks ago.
-    may_release_held: Option<usize>,
-    /// An object has ceased to fail since the kept keys were reviewed.
-    may_release_kept: bool,
-    awaited: Awaited,
-    /// The keys of a shared prefix that were wanted and left to somebody else. Some may be so no longer.
-    pub(super) yielded: BTreeSet<Key>,
-    /// The keys of a shared prefix that must be judged again, with their bids.
-    touched: BTreeSet<Key>,
-    /// The values of a join that etcd found too large. They are tried again in the next term.
-    pub(super) set_aside: BTreeMap<Key, Value>,
-    restriction: Restriction,
-    /// The watches of a join are back, and its waiting keys need a list of each input that was broken.
-    pub(super) awaits_lists: bool,
-    /// Its resource has been served, to this process or, by the record in etcd, to an earlier one.
-    was_ever_served: bool,
-    /// Reused for each event.
+    pub(super) store: StoreState,
+    due: Due,
+    /// This buffer is reused for each event.
     changes: Changes,
+}
+
+/// What the current term has found out about etcd.
+#[derive(Default)]
+pub struct StoreState {
+    pub access: PrefixAccess,
+    /// For each [`Folder`], this says why etcd refuses to read or write it.
+    pub errors: [Option<String>; 3],
+    pub is_behind: bool,
+    /// etcd found these derived values too large. They are tried again in the next term.
+    pub too_large: BTreeMap<Key, Value>,
+}
+
+/// The work that is too costly to do for every event, and is waiting for the next review or tick.
+#[derive(Default)]
+struct Due {
+    /// An input has changed since the overview was made.
+    overview: bool,
+    /// An input was listed or caught up this many ticks ago, and the held keys have not been reviewed since.
+    held_keys: Option<usize>,
+    /// An object has ceased to fail since the kept keys were reviewed.
+    kept_keys: bool,
+}
+
+impl StoreState {
+    fn new(reflector: &Reflector) -> Self {
+        match reflector.storage.prefix_kind {
+            PrefixKind::BuiltIn => Self { access: PrefixAccess::Granted(None), ..Self::default() },
+            PrefixKind::Custom { .. } => Self::default(),
+        }
+    }
+
+    pub fn has_access(&self) -> bool {
+        matches!(self.access, PrefixAccess::Granted(_))
+    }
 }
 
 impl Reconciler {
     pub(super) fn new(reflector: Rc<Reflector>, dependencies: Dependencies, encoding: Encoding) -> Self {
-        let objects = Ledger::new(reflector.canonical);
+        let storage = &reflector.storage;
+        let objects = Ledger::new(storage.canonical);
         Self {
-            objects: if reflector.is_join() { objects.keeping_stored_values() } else { objects },
-            owners: reflector.owners.as_ref().map(|_| Ledger::ordered()),
-            markers: reflector.markers.as_ref().map(|_| Markers::new(encoding)),
+            objects: if storage.on_error == ErrorPolicy::FailClosed {
+                objects.keeping_stored_values()
+            } else {
+                objects
+            },
             index: (reflector.new_index)(),
+            ownership: ownership::of(&reflector),
+            markers: storage.markers.as_ref().map(|_| Markers::new(encoding)),
+            dependencies,
+            restriction: Restriction::default(),
             problems: Problems::default(),
             counters: Counters::default(),
-            ownership: ownership_at_start(&reflector),
-            store_errors: Default::default(),
-            is_behind: false,
-            dependencies,
-            overview: Overview::default(),
-            is_overview_old: true,
-            may_release_held: None,
-            may_release_kept: false,
-            awaited: Awaited::default(),
-            yielded: BTreeSet::new(),
-            touched: BTreeSet::new(),
-            set_aside: BTreeMap::new(),
-            restriction: Restriction::default(),
-            awaits_lists: false,
-            was_ever_served: false,
+            store: StoreState::new(&reflector),
+            due: Due { overview: true, ..Due::default() },
             changes: Changes::default(),
             reflector,
         }
     }
 
-    /// Each folder that it has, with its prefix, in the order in which they are written.
+    /// Returns each folder that the reflector has, with its prefix, in the order in which they are written.
     pub fn folders(&self) -> impl Iterator<Item = (Folder, &str)> {
-        let Reflector { markers, owners, prefix, .. } = &*self.reflector;
-        let all =
-            [(Folder::Markers, markers.as_ref()), (Folder::Owners, owners.as_ref()), (Folder::Objects, Some(prefix))];
-        all.into_iter().filter_map(|(folder, prefix)| Some((folder, prefix?.as_str())))
+        let storage = &self.reflector.storage;
+        let markers = storage.markers.as_deref().map(|prefix| (Folder::Markers, prefix));
+        let records = storage.records().map(|prefix| (Folder::Owners, prefix));
+        markers.into_iter().chain(records).chain([(Folder::Objects, storage.prefix.as_str())])
     }
 
     pub(super) fn ledger(&mut self, folder: Folder) -> &mut Ledger {
-        match (folder, &mut self.markers, &mut self.owners) {
+        match (folder, &mut self.markers, self.ownership.records_mut()) {
             (Folder::Markers, Some(markers), _) => &mut markers.ledger,
-            (Folder::Owners, _, Some(owners)) => owners,
+            (Folder::Owners, _, Some(records)) => records,
             _ => &mut self.objects,
         }
     }
 
-    pub(super) fn ledgers(&mut self) -> impl Iterator<Item = &mut Ledger> {
-        let markers = self.markers.as_mut().map(|markers| &mut markers.ledger);
-        [&mut self.objects].into_iter().chain(&mut self.owners).chain(markers)
-    }
-
-    pub(super) fn apply(&mut self, name: ObjectName, item: &Item, heard: SeenIn, cause: Cause, journal: &mut Journal) {
-        let source_object = SourceObject { created: item.created, name };
+    /// Takes in an object that is new or has changed.
+    pub(super) fn apply(
+        &mut self,
+        name: ObjectName,
+        item: &Item,
+        seen_in: SeenIn,
+        cause: Cause,
+        journal: &mut Journal,
+    ) {
+        let source = SourceObject { created: item.created, name };
         let outcome = match item.object.get() {
-            Ok(object) => self.index.apply(&source_object, object, &mut self.changes),
+            Ok(object) => self.index.apply(&source, object, &mut self.changes),
             Err(why) => Err(format!("it cannot be decoded: {why}")),
         };
         match outcome {
-            Ok(()) => self.take_changes(&source_object.name, cause, journal),
-            Err(why) if self.reflector.on_error == OnError::Delete => {
-                self.drop_keys(&source_object, &why, cause, journal)
-            }
-            Err(why) => {
-                self.counters.convert_errors += 1;
-                if self.problems.failed(&source_object, item.version.number(), heard, &why) {
-                    journal.not_stored(&self.reflector, &source_object.name.id, &why);
-                }
-                if self.problems.has_unknown_past(&source_object.name) || self.reflector.is_join() {
-                    self.index.lose_track(&source_object, &mut self.changes);
-                    self.want_changes(&source_object.name, cause);
-                }
-            }
+            Ok(()) => self.converted(&source.name, cause, journal),
+            Err(why) => self.failed(&source, seen_in, &why, cause, journal),
         }
-    }
-
-    /// etcd will not take the value that is wanted for this key.
-    pub(super) fn found_too_large(&mut self, key: &[u8], journal: &mut Journal) {
-        let (object, why) = self.describe_too_large(key);
-        if self.reflector.on_error == OnError::Delete && self.objects.stage(key) == Some(Stage::TooLarge) {
-            let source_object = SourceObject { created: 0, name: ObjectName { resource: 0, id: object.into() } };
-            return self.drop_keys(&source_object, &why, Cause::Change, journal);
-        }
-        journal.not_stored(&self.reflector, &object, &why);
-        // An old value does not fit the other keys of a join. In the firewall it could leave a pod open.
-        if self.reflector.is_join() && self.objects.stage(key) == Some(Stage::TooLarge) && self.objects.is_stored(key) {
-            let whole = self.restriction.take_postponed(key).or_else(|| self.objects.wanted(key).map(Value::from));
-            self.set_aside.extend(whole.map(|value| (key.into(), value)));
-            self.objects.want(&key.into(), None, Cause::Change);
-        }
-    }
-
-    /// For a join, the keys that are about one object, with what they should hold.
-    pub fn values_of(&self, name: &ObjectName) -> Vec<(Key, Value)> {
-        let with_value = |key: Key| Some((key.clone(), self.objects.wanted(&key)?.into()));
-        self.index.keys_of(name).into_iter().filter_map(with_value).collect()
-    }
-
-    fn drop_keys(&mut self, source_object: &SourceObject, why: &str, cause: Cause, journal: &mut Journal) {
-        self.counters.convert_errors += 1;
-        // It keeps nothing, so it does not matter what was missed of its past.
-        if self.problems.failed(source_object, 0, SeenIn::Watch, why) {
-            journal.not_stored(&self.reflector, &source_object.name.id, why);
-        }
-        self.index.delete(&source_object.name, &mut self.changes);
-        self.want_changes(&source_object.name, cause);
     }
 
     pub(super) fn delete(&mut self, name: &ObjectName, cause: Cause, journal: &mut Journal) {
         self.index.delete(name, &mut self.changes);
-        self.take_changes(name, cause, journal);
+        self.converted(name, cause, journal);
     }
 
-    /// After an object has been converted, or has gone.
-    fn take_changes(&mut self, name: &ObjectName, cause: Cause, journal: &mut Journal) {
+    /// This runs after the index has taken in an object or its deletion.
+    fn converted(&mut self, name: &ObjectName, cause: Cause, journal: &mut Journal) {
         self.want_changes(name, cause);
         let lost = std::mem::take(&mut self.changes.lost).join("; ");
         if self.problems.lost(name, &lost) {
             journal.lossy(&self.reflector.name, &name.id, &lost);
         }
-        self.may_release_kept |= self.problems.cease_failing(name);
+        self.due.kept_keys |= self.problems.cease_failing(name);
     }
 
-    fn want_changes(&mut self, name: &ObjectName, cause: Cause) {
-        let mut changes = std::mem::take(&mut self.changes);
-        let given = changes.given.drain(..).map(|key| (key, Some(Value::default())));
-        for (key, value) in given.chain(changes.released.drain(..).map(|key| (key, None))) {
-            let Some(owners) = &mut self.owners else { continue };
-            owners.want(&self.reflector.owner_record(&key, &name.id).as_bytes().into(), value, cause);
+    /// Applies the reflector's error policy to an object that cannot be converted or stored.
+    fn failed(&mut self, source: &SourceObject, seen_in: SeenIn, why: &str, cause: Cause, journal: &mut Journal) {
+        let policy = self.reflector.storage.on_error;
+        self.counters.convert_errors += 1;
+        // If no keys are kept, it does not matter whether a list has skipped a good state of the object.
+        let seen_in = if policy == ErrorPolicy::DeleteKeys { SeenIn::Watch(0) } else { seen_in };
+        if self.problems.failed(source, seen_in, why) {
+            journal.not_stored(&self.reflector, &source.name.id, why);
         }
-        for (key, value) in changes.values.drain(..) {
-            self.set_aside.remove(&key);
+        match policy {
+            ErrorPolicy::DeleteKeys => self.index.delete(&source.name, &mut self.changes),
+            // The index still has the object's last good keys.
+            ErrorPolicy::KeepKeys if !self.problems.has_unknown_past(&source.name) => return,
+            ErrorPolicy::KeepKeys | ErrorPolicy::FailClosed => {
+                self.index.mark_unreadable(&source.name, &mut self.changes)
+            }
+        }
+        self.want_changes(&source.name, cause);
+    }
+
+    /// Passes what the index has put into `self.changes` on to the ledgers.
+    fn want_changes(&mut self, name: &ObjectName, cause: Cause) {
+        let acquired = self.changes.acquired.drain(..).map(|key| (key, Some(Value::default())));
+        for (key, value) in acquired.chain(self.changes.released.drain(..).map(|key| (key, None))) {
+            let Some(records) = self.ownership.records_mut() else { continue };
+            records.want(&self.reflector.storage.owner_record(&key, &name.id).as_bytes().into(), value, cause);
+        }
+        for (key, value) in self.changes.values.drain(..) {
+            self.store.too_large.remove(&key);
             self.restriction.take_postponed(&key);
             self.objects.want(&key, value, cause);
-            self.touch(Folder::Objects, &key);
+            self.ownership.key_changed(&mut self.objects, Folder::Objects, &key);
         }
-        self.changes = changes;
+    }
+
+    /// Takes in what a read or a watch of etcd has shown of one folder.
+    pub(super) fn observe(&mut self, folder: Folder, observation: &Observation) {
+        match observation {
+            Observation::ReadStarted(revision) => self.ledger(folder).read_started(*revision),
+            Observation::Keys(keys) => {
+                for seen in keys {
+                    self.ledger(folder).observe(&seen.key, seen.value.as_deref(), seen.revision);
+                    self.ownership.key_changed(&mut self.objects, folder, &seen.key);
+                }
+            }
+            Observation::ReadFinished => {
+                self.ledger(folder).read_finished();
+                self.ownership.read_finished(&mut self.objects);
+                self.store.errors[folder as usize] = None;
+                self.counters.resyncs += u64::from(folder == Folder::Objects);
+                let records_resource = |markers: &Markers| markers.records_resource(&self.reflector);
+                if folder == Folder::Markers && self.markers.as_ref().is_some_and(records_resource) {
+                    self.dependencies.was_ever_served = true;
+                    self.input_readiness_changed();
+                }
+            }
+        }
+    }
+
+    /// etcd has refused the value that is wanted for this key, because of its size.
+    pub(super) fn found_too_large(&mut self, key: &[u8], journal: &mut Journal) {
+        let (object, why) = self.describe_too_large(key);
+        let storage = &self.reflector.storage;
+        let is_derived = matches!(storage.origin, KeyOrigin::Derived);
+        let is_still_wanted = self.objects.stage(key) == Some(Stage::TooLarge);
+        if is_still_wanted && !is_derived && storage.on_error == ErrorPolicy::DeleteKeys {
+            let source = SourceObject { created: 0, name: ObjectName { resource: 0, id: object.into() } };
+            return self.failed(&source, SeenIn::Watch(0), &why, Cause::Change, journal);
+        }
+        journal.not_stored(&self.reflector, &object, &why);
+        // The old value is deleted, because it does not fit the other derived keys. It could leave a pod open.
+        if is_still_wanted && is_derived && self.objects.is_stored(key) {
+            let whole = self.restriction.take_postponed(key).or_else(|| self.objects.wanted(key).map(Value::from));
+            self.store.too_large.extend(whole.map(|value| (key.into(), value)));
+            self.objects.want(&key.into(), None, Cause::Change);
+        }
+    }
+
+    /// Returns the derived keys that are about one object, with the values that they should hold.
+    pub fn values_of(&self, name: &ObjectName) -> Vec<(Key, Value)> {
+        let with_value = |key: Key| Some((key.clone(), self.objects.wanted(&key)?.into()));
+        self.index.keys_of(name).into_iter().filter_map(with_value).collect()
     }
 
     pub(super) fn input_changed(&mut self) {
-        self.is_overview_old = true;
+        self.due.overview = true;
     }
 
-    /// An input has been listed, or has caught up, or has fallen behind.
+    /// An input has been listed, has caught up with etcd, or has fallen behind it.
     pub(super) fn input_readiness_changed(&mut self) {
-        self.is_overview_old = true;
-        self.may_release_held.get_or_insert(0);
+        self.due.overview = true;
+        self.due.held_keys.get_or_insert(0);
     }
 
-    /// Called when a read of its markers has finished.
-    pub(super) fn recall_resource(&mut self) {
-        if self.markers.as_ref().is_some_and(|markers| markers.records_resource(&self.reflector)) {
-            self.was_ever_served = true;
-            self.input_readiness_changed();
-        }
-    }
-
-    /// A write has landed, so the keys that waited for it may follow.
-    pub(super) fn unblock(&mut self, folder: Folder, written: &[u8]) {
-        let waiting = if folder == Folder::Owners { Some(&self.objects) } else { self.owners.as_ref() };
-        if self.reflector.sharer.is_none() && waiting.is_some_and(|ledger| ledger.count(Stage::Blocked) > 0) {
-            self.reconsider_with_records(key_of(folder, written), &[Stage::Blocked]);
-        }
-    }
-
-    /// In a shared prefix, any news of a key or of a bid for it can change the decision on both.
-    pub(super) fn touch(&mut self, folder: Folder, name: &[u8]) {
-        if self.reflector.sharer.is_some() && self.is_read() {
-            self.touched.insert(key_of(folder, name).into());
-        }
-    }
-
-    /// A read tells of no key that has vanished, so none of those was touched.
-    pub(super) fn touch_all(&mut self) {
-        if self.reflector.sharer.is_some() {
-            self.reconsider(Stage::Kept);
-        }
-    }
-
-    fn reconsider_with_records(&mut self, key: &[u8], stages: &[Stage]) {
-        let Some(owners) = &mut self.owners else { return };
-        self.objects.reconsider_key(key, stages);
-        let records: Vec<_> = owners.keys_under(self.reflector.owner_record(key, "")).cloned().collect();
-        records.iter().for_each(|record| owners.reconsider_key(record, stages));
-    }
-
-    /// The work that is too costly to do for every event. Gives the inputs that have held up a key.
-    pub(super) fn tick(&mut self) -> Vec<usize> {
-        self.may_release_held.iter_mut().for_each(|ticks| *ticks += 1);
+    /// Does the periodic work. Returns the inputs that have held back a key since the last tick.
+    pub(super) fn tick(&mut self) -> Vec<InputId> {
+        self.due.held_keys.iter_mut().for_each(|ticks| *ticks += 1);
         let held = self.objects.count(Stage::Held);
-        if self.may_release_held.take_if(|ticks| *ticks * HELD_KEYS_PER_TICK >= held).is_some() {
+        if self.due.held_keys.take_if(|ticks| *ticks * HELD_KEYS_PER_TICK >= held).is_some() {
             self.reconsider(Stage::Held);
         }
-        self.release_kept();
-        // What a key waits for can also come right with no write.
-        let count = |stage| self.objects.count(stage) + self.owners.as_ref().map_or(0, |owners| owners.count(stage));
+        self.release_kept_keys();
+        // What a blocked key waits for can also come right without a write.
+        let count = |stage| self.ledgers().map(|ledger| ledger.count(stage)).sum::<usize>();
         if count(Stage::Blocked) <= BLOCKED_KEYS_PER_TICK || count(Stage::Queued) + count(Stage::Writing) == 0 {
             self.reconsider(Stage::Blocked);
         }
-        self.yielded.retain(|key| self.objects.wanted(key).is_some() && self.objects.change(key).is_some());
         self.markers.iter_mut().for_each(Markers::tick);
-        let limit = if self.is_behind { CAUGHT_UP_WITHIN } else { BEHIND_AFTER };
-        self.is_behind = self.objects.is_read() && self.objects.unwritten_for() > limit;
-        match std::mem::take(&mut self.awaited) {
-            Awaited { all: true, .. } => self.dependencies.all().collect(),
-            Awaited { some, .. } => some.into_iter().collect(),
-        }
+        let limit = if self.store.is_behind { CAUGHT_UP_WITHIN } else { BEHIND_AFTER };
+        self.store.is_behind = self.objects.is_read() && self.objects.unwritten_for() > limit;
+        self.dependencies.take_awaited()
     }
 
     pub(super) fn advance(&mut self, now: Duration) {
-        self.ledgers().for_each(|ledger| ledger.advance(now));
+        self.ledgers_mut().for_each(|ledger| ledger.advance(now));
+        self.markers.iter_mut().for_each(|markers| markers.ledger.advance(now));
     }
 
-    /// Brings the overview up to date, and has each new difference judged.
-    pub(super) fn review(&mut self, inputs: &[Input]) {
-        for key in std::mem::take(&mut self.touched) {
-            self.reconsider_with_records(&key, &[Stage::Held, Stage::Kept, Stage::Blocked, Stage::Queued]);
-        }
-        if std::mem::take(&mut self.is_overview_old) {
-            let was_following = self.overview.all_following;
-            self.overview = self.dependencies.overview(inputs, self.was_ever_served);
-            // A key that was computed during a break must not be written before the missed changes have arrived.
-            self.awaits_lists = self.reflector.is_join()
-                && self.overview.all_following
-                && self.overview.any_replaying
-                && !was_following
-                && self.has_waiting_keys();
-            self.overview.all_following &= !self.awaits_lists;
-            if self.reflector.is_join() && self.overview.all_following != was_following {
-                self.following_changed();
+    /// Decides for each new difference whether it may be written.
+    pub(super) fn review(&mut self, inputs: &Inputs) {
+        let fails_closed = self.reflector.storage.on_error == ErrorPolicy::FailClosed;
+        if std::mem::take(&mut self.due.overview) {
+            let mut overview = self.dependencies.summarise(inputs);
+            if fails_closed {
+                overview.all_following = self.restriction.update(&overview, &mut self.objects);
+                if overview.all_following && !self.dependencies.overview.all_following {
+                    self.due.held_keys.get_or_insert(0);
+                }
             }
-            if self.overview.all_current && self.may_release_held.take().is_some() {
+            self.dependencies.overview = overview;
+            if overview.all_current && self.due.held_keys.take().is_some() {
                 self.reconsider(Stage::Held);
             }
-            self.release_kept();
+            self.release_kept_keys();
         }
         if !self.is_read() {
             return;
         }
-        if let (Some(sharer), Some(owners)) = (&self.reflector.sharer, &mut self.owners) {
-            let Overview { all_listed, first_failed, .. } = self.overview;
-            let knows_every_value = all_listed && first_failed.is_none() && !self.problems.keeps_any_keys();
-            owners.want(&sharer.presence().into(), knows_every_value.then(Value::default), Cause::Change);
-        }
-        if self.reflector.is_join() && !self.overview.all_following {
+        if fails_closed {
             self.restriction.restrict(&mut self.objects, self.index.as_ref());
         }
         let mut gate = Gate {
@@ -327,125 +310,88 @@ impl Reconciler {
             problems: &self.problems,
             restriction: &self.restriction,
             inputs,
-            dependencies: &self.dependencies,
-            overview: self.overview,
-            was_ever_served: self.was_ever_served,
-            awaited: &mut self.awaited,
-            yielded: &mut self.yielded,
+            dependencies: &mut self.dependencies,
         };
-        self.objects.review(|difference| gate.key(difference, self.owners.as_ref()));
-        if let Some(owners) = &mut self.owners {
-            owners.review(|difference| gate.owner_record(difference, &self.objects));
-        }
-    }
-
-    fn has_waiting_keys(&self) -> bool {
-        let waiting = self.objects.count(Stage::Held) + self.objects.count(Stage::Unreviewed);
-        self.objects.is_read() && (waiting > 0 || !self.restriction.is_empty())
-    }
-
-    /// An input of a join has broken, or all are back.
-    fn following_changed(&mut self) {
-        if self.overview.all_following {
-            self.restriction.lift(&mut self.objects);
-            self.may_release_held.get_or_insert(0);
-        } else {
-            // Queued values may have been computed after the input broke, and before that was known.
-            self.reconsider(Stage::Queued);
-        }
+        self.ownership.review(&mut self.objects, &mut gate);
     }
 
     pub(super) fn update_markers(&mut self, signature: &Signature) {
         let facts = Facts {
-            finding: self.finding(),
-            is_following: self.overview.all_following,
-            was_served: self.overview.any_served,
+            completeness: self.completeness(),
+            is_following: self.dependencies.overview.all_following,
+            was_served: self.dependencies.overview.any_served,
             skipped_objects: self.skipped_objects(),
         };
-        if facts.finding == Finding::Whole {
+        if facts.completeness == Completeness::Complete {
             self.objects.drift_repaired();
         }
-        if let (Some(markers), Ownership::Ours(_)) = (&mut self.markers, &self.ownership) {
+        if let Some(markers) = self.markers.as_mut().filter(|_| self.store.has_access()) {
             markers.update(&facts, &self.reflector, signature);
         }
     }
 
-    pub(super) fn finding(&self) -> Finding {
-        let Overview { all_listed, any_recovering, any_listing, .. } = self.overview;
+    pub(super) fn completeness(&self) -> Completeness {
+        let Overview { all_listed, any_recovering, any_listing, .. } = self.dependencies.overview;
         if self.is_read() && self.objects.is_settled() && all_listed && !any_recovering {
-            Finding::Whole
+            Completeness::Complete
         } else if self.objects.drift().touched_held_key {
-            Finding::Damage
+            Completeness::Damaged
         } else if self.objects.has_missed_updates() {
-            Finding::MissedUpdates
+            Completeness::MissedUpdates
         } else if any_listing || !self.is_read() {
-            Finding::Looking
+            Completeness::Checking
         } else {
-            Finding::Stuck
+            Completeness::Stuck
         }
     }
 
     pub(super) fn may_write(&self, folder: Folder) -> bool {
-        let is_ours = matches!(self.ownership, Ownership::Ours(_));
-        match &self.markers {
-            // Readers learn that the keys are partial before any is repaired.
-            Some(Markers { ledger, .. }) if folder == Folder::Objects => {
-                is_ours && ledger.is_read() && !(self.objects.has_missed_updates() && ledger.is_busy())
-            }
-            _ => is_ours,
-        }
+        // Readers must learn that the keys are incomplete before any missed update is repaired.
+        let waits_for_markers = |Markers { ledger, .. }: &Markers| {
+            !ledger.is_read() || (self.objects.has_missed_updates() && ledger.is_busy())
+        };
+        self.store.has_access() && !(folder == Folder::Objects && self.markers.as_ref().is_some_and(waits_for_markers))
     }
 
+    /// The term has ended, so nothing that was known about etcd still holds.
     pub(super) fn forget_store(&mut self) {
-        (self.store_errors, self.is_behind) = Default::default();
-        self.ownership = ownership_at_start(&self.reflector);
-        for (key, value) in std::mem::take(&mut self.set_aside) {
+        for (key, value) in std::mem::replace(&mut self.store, StoreState::new(&self.reflector)).too_large {
             self.objects.want(&key, Some(value), Cause::Change);
         }
-        self.restriction.lift(&mut self.objects);
-        self.objects.forget_store();
-        self.owners.iter_mut().for_each(Ledger::forget_store);
+        self.restriction.want_whole_values(&mut self.objects);
+        self.ledgers_mut().for_each(Ledger::forget_store);
         self.markers.iter_mut().for_each(Markers::forget_store);
     }
 
-    /// It has keys to write, and may write them.
+    /// Returns whether the reflector has keys to write, and may write them.
     pub(super) fn is_busy(&self) -> bool {
-        let has_work = self.objects.is_busy() || self.owners.as_ref().is_some_and(Ledger::is_busy);
-        has_work && matches!(self.ownership, Ownership::Ours(_))
+        self.ledgers().any(Ledger::is_busy) && self.store.has_access()
     }
 
     pub(super) fn skipped_objects(&self) -> usize {
-        self.problems.failing().len() + self.objects.count(Stage::TooLarge) + self.set_aside.len()
+        self.problems.failing().len() + self.objects.count(Stage::TooLarge) + self.store.too_large.len()
+    }
+
+    /// Returns the ledgers of the keys and of their owner records.
+    fn ledgers(&self) -> impl Iterator<Item = &Ledger> {
+        [&self.objects].into_iter().chain(self.ownership.records())
+    }
+
+    fn ledgers_mut(&mut self) -> impl Iterator<Item = &mut Ledger> {
+        [&mut self.objects].into_iter().chain(self.ownership.records_mut())
     }
 
     fn is_read(&self) -> bool {
-        self.objects.is_read() && self.owners.as_ref().is_none_or(Ledger::is_read)
+        self.ledgers().all(Ledger::is_read)
     }
 
-    fn release_kept(&mut self) {
-        if std::mem::take(&mut self.may_release_kept) {
+    fn release_kept_keys(&mut self) {
+        if std::mem::take(&mut self.due.kept_keys) {
             self.reconsider(Stage::Kept);
         }
     }
 
     fn reconsider(&mut self, stage: Stage) {
-        self.objects.reconsider(stage);
-        self.owners.iter_mut().for_each(|owners| owners.reconsider(stage));
-    }
-}
-
-/// The key that an owner record is for, or the key itself. Empty for anything else.
-fn key_of(folder: Folder, name: &[u8]) -> &[u8] {
-    match folder {
-        Folder::Objects => name,
-        Folder::Owners => str::from_utf8(name).ok().and_then(split_owner_record).map_or(b"", |(key, _)| key.as_bytes()),
-        Folder::Markers => b"",
-    }
-}
-
-fn ownership_at_start(reflector: &Reflector) -> Ownership {
-    match reflector.prefix_kind {
-        PrefixKind::BuiltIn => Ownership::Ours(None),
-        PrefixKind::Custom { .. } => Ownership::Unknown,
+        self.ledgers_mut().for_each(|ledger| ledger.reconsider(stage));
     }
 }

@@ -19,11 +19,11 @@ pub struct Surroundings {
 
 impl Engine {
     pub fn states(&self) -> impl Iterator<Item = State> {
-        self.router.all.iter().map(|reconciler| self.state(reconciler))
+        self.router.reconcilers.iter().map(|reconciler| self.state(reconciler))
     }
 
     pub fn status(&self, surroundings: Surroundings) -> Status {
-        let reflectors: Vec<_> = self.router.all.iter().map(|each| self.reflector_status(each)).collect();
+        let reflectors: Vec<_> = self.router.reconcilers.iter().map(|each| self.reflector_status(each)).collect();
         let address = self.endpoint.clone().unwrap_or(surroundings.etcd);
         let etcd = match &self.role {
             Role::Disconnected(error) => Link { connected: false, address, error: error.clone() },
@@ -69,7 +69,7 @@ impl Engine {
     }
 
     fn api_server(&self, address: String) -> Link {
-        let inputs = self.router.inputs();
+        let inputs = &self.router.inputs.states;
         let error = inputs.iter().find_map(|input| match input.phase() {
             Phase::Failed(failure) if failure.is_outage() => Some(failure.to_string()),
             _ => None,
@@ -79,17 +79,17 @@ impl Engine {
     }
 
     fn summary(&self, reconciler: &Reconciler) -> Summary {
-        let inputs = self.router.inputs();
+        let inputs = &self.router.inputs;
         let barred = if let Role::Barred(reason) = &self.role { Some(reason.clone()) } else { None };
         let outage = reconciler.source_failure(inputs).filter(|failure| failure.is_outage());
         // Only the instance that is to write the keys has a backlog.
         let ledger = Some(&reconciler.objects).filter(|_| self.rival.is_none() && barred.is_none());
-        let behind = reconciler.is_behind.then(|| BEHIND.to_owned());
+        let behind = reconciler.store.is_behind.then(|| BEHIND.to_owned());
         Summary {
             name: reconciler.reflector.name.clone(),
             state: self.state(reconciler),
             reason: outage.map(ToString::to_string).or(barred).or_else(|| reconciler.reason(inputs)).or(behind),
-            behind: reconciler.is_behind,
+            behind: reconciler.store.is_behind,
             objects: reconciler.object_count(inputs),
             not_stored: reconciler.skipped_objects(),
             pending_keys: ledger.map_or(0, |ledger| ledger.pending()),
@@ -111,13 +111,11 @@ impl Engine {
         }
         ReflectorStatus {
             summary: self.summary(reconciler),
-            prefix: reconciler.reflector.prefix.clone(),
-            lag_marker: reconciler
-                .reflector
-                .status_folder()
-                .map(|folder| (reconciler.reflector.cluster_prefix.behind(folder), reconciler.objects.unwritten_for())),
-            cluster_prefix: reconciler.reflector.cluster_prefix.clone(),
-            contiv_stats: reconciler.reflector.contiv_stats,
+            prefix: reconciler.reflector.storage.prefix.clone(),
+            lag_marker: reconciler.reflector.status_folder().map(|folder| {
+                (reconciler.reflector.storage.cluster_prefix.behind(folder), reconciler.objects.unwritten_for())
+            }),
+            cluster_prefix: reconciler.reflector.storage.cluster_prefix.clone(),
             counters: reconciler.counters,
             lossy_objects: reconciler.problems.lossy().len(),
             key_conflicts: conflicts.len(),

@@ -1,24 +1,64 @@
-//! Keeps a join from allowing more while one of its inputs is broken.
+//! Keeps a reflector that fails closed from allowing more while one of its inputs is broken.
 //!
-//! A value that is computed from an old input can allow what the cluster forbids. Holding every write would keep
-//! revocations from agents too. So a changed key gets the part of its change that takes access away, and the rest
-//! waits here.
+//! A value that is computed from an old input can allow what the cluster forbids. But to hold back every write would
+//! keep revocations from the agents too. So a changed key gets only the part of its change that takes access away,
+//! and its whole value is postponed until the input is back.
 
 use std::collections::BTreeMap;
 
+use super::dependencies::Overview;
 use crate::keyspace::{Key, Value};
 use crate::ledger::{Cause, Change, Ledger, Stage};
 use crate::reflector::Index;
 
 #[derive(Default)]
 pub struct Restriction {
-    /// The whole value of each key for which the ledger wants a restricted one.
+    state: RestrictionState,
+    /// This holds the whole value of each key for which the ledger wants a restricted one.
     postponed: BTreeMap<Key, Value>,
 }
 
+#[derive(Clone, Copy, Default, PartialEq)]
+enum RestrictionState {
+    /// An input is not being watched. That is also so at the start.
+    #[default]
+    InputBroken,
+    /// The watches are back, but one may still be replaying what it missed. Only a new list shows when it has all.
+    AwaitingLists,
+    Lifted,
+}
+
 impl Restriction {
-    /// Restricts each update that is yet to be reviewed, if its stored value is known.
+    /// Follows a change in the inputs. Returns whether all of them can be trusted to be current.
+    pub fn update(&mut self, overview: &Overview, ledger: &mut Ledger) -> bool {
+        let was_lifted = self.state == RestrictionState::Lifted;
+        let undecided = ledger.count(Stage::Held) + ledger.count(Stage::Unreviewed);
+        let has_waiting_keys = ledger.is_read() && (undecided > 0 || !self.postponed.is_empty());
+        self.state = if !overview.all_following {
+            RestrictionState::InputBroken
+        } else if !was_lifted && overview.any_replaying && has_waiting_keys {
+            RestrictionState::AwaitingLists
+        } else {
+            RestrictionState::Lifted
+        };
+        if self.state == RestrictionState::Lifted {
+            self.want_whole_values(ledger);
+        } else if was_lifted {
+            // Queued values may have been computed after the input broke, and before that was known.
+            ledger.reconsider(Stage::Queued);
+        }
+        self.state == RestrictionState::Lifted
+    }
+
+    pub fn awaits_lists(&self) -> bool {
+        self.state == RestrictionState::AwaitingLists
+    }
+
+    /// Unless the restriction is lifted, this restricts each unreviewed update whose stored value is known.
     pub fn restrict(&mut self, ledger: &mut Ledger, index: &dyn Index) {
+        if self.state == RestrictionState::Lifted {
+            return;
+        }
         let updates = ledger.keys(Stage::Unreviewed).filter(|key| ledger.change(key) == Some(Change::Update));
         for key in Vec::from_iter(updates.cloned()) {
             let Some(whole) = self.take_postponed(&key).or_else(|| ledger.wanted(&key).map(Value::from)) else {
@@ -34,22 +74,17 @@ impl Restriction {
         }
     }
 
-    /// Whether what the ledger wants for the key allows no more than what etcd holds.
+    /// Returns whether the value that the ledger wants for the key allows no more than the stored one.
     pub fn is_restricted(&self, key: &[u8]) -> bool {
         self.postponed.contains_key(key)
     }
 
-    /// The caller is about to want another value for the key. Gives the whole value, if one was postponed.
+    /// The caller is about to want another value for the key. Returns the whole value, if one was postponed.
     pub fn take_postponed(&mut self, key: &[u8]) -> Option<Value> {
         self.postponed.remove(key)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.postponed.is_empty()
-    }
-
-    /// Has the ledger want the whole values again.
-    pub fn lift(&mut self, ledger: &mut Ledger) {
+    pub fn want_whole_values(&mut self, ledger: &mut Ledger) {
         for (key, whole) in std::mem::take(&mut self.postponed) {
             ledger.want(&key, Some(whole), Cause::Missed);
         }

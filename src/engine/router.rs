@@ -1,46 +1,43 @@
-//! Both sides of every reflector: routes what is heard of the cluster and of etcd to the ledgers.
-//! `ksr diff` uses this alone, and the engine adds the lead and the writes.
+//! Routes each event from the cluster, and each observation of etcd, to the reconcilers that it concerns.
+//!
+//! `ksr diff` and `ksr preview` use the router alone. The engine adds the leadership and the writes.
 
 use std::collections::HashSet;
 use std::rc::Rc;
 use std::time::Duration;
 
 use super::dependencies::Dependencies;
-use super::inputs::{Inputs, Reader};
+use super::ids::{FolderId, InputId, ReflectorId};
+use super::inputs::{Inputs, Subscriber};
 use super::journal::Journal;
 use super::problems::SeenIn;
-use super::reconciler::{Folder, Reconciler};
+use super::reconciler::Reconciler;
 use crate::config::Encoding;
 use crate::etcd::Observation;
 use crate::keyspace::Key;
 use crate::ledger::Cause;
 use crate::reflector::{ObjectName, Reflector, converter};
-use crate::source::{Converter, Effect, Event, Input, Phase, Selection};
+use crate::source::{Converter, Effect, Event, Input, Phase};
 
-/// Two objects can clash on thousands of keys. The metric counts them all.
-const CONFLICTS_TOLD_PER_TICK: usize = 10;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct FolderId {
-    pub reconciler: usize,
-    pub folder: Folder,
-}
+/// Two objects can clash on thousands of keys. The metric counts them all, and the log takes this many.
+const CONFLICTS_LOGGED_PER_TICK: usize = 10;
 
 pub struct Router {
-    pub all: Vec<Reconciler>,
-    pub(super) inputs: Inputs,
+    /// There is one for each reflector, and the list is indexed by [`ReflectorId`].
+    pub reconcilers: Vec<Reconciler>,
+    pub inputs: Inputs,
+    /// These inputs must be listed again. The caller drains the list.
+    pub relists: Vec<InputId>,
     pub(super) journal: Journal,
-    /// The inputs that must list again. The caller drains it.
-    pub relists: Vec<usize>,
-    /// Those that held up a key before the last tick.
-    awaited: Vec<usize>,
-    /// What has been logged already, for each reflector.
-    told: Vec<Told>,
+    /// These inputs held back a key before the last tick.
+    awaited: Vec<InputId>,
+    logged: Vec<Logged>,
     now: Duration,
 }
 
+/// What has been logged already about one reflector.
 #[derive(Default)]
-struct Told {
+struct Logged {
     failure: Option<String>,
     conflicts: HashSet<Key>,
 }
@@ -48,73 +45,70 @@ struct Told {
 impl Router {
     pub fn new(reflectors: &[Rc<Reflector>], encoding: Encoding) -> Self {
         let inputs = Inputs::new(reflectors);
-        let reconciler = |(index, reflector): (usize, &Rc<Reflector>)| {
-            Reconciler::new(reflector.clone(), Dependencies::new(&inputs, index, reflector), encoding)
+        let reconciler = |(number, reflector): (usize, &Rc<Reflector>)| {
+            Reconciler::new(reflector.clone(), Dependencies::new(&inputs, ReflectorId(number), reflector), encoding)
         };
         Self {
-            all: reflectors.iter().enumerate().map(reconciler).collect(),
+            reconcilers: reflectors.iter().enumerate().map(reconciler).collect(),
             inputs,
-            journal: Journal::default(),
             relists: Vec::new(),
+            journal: Journal::default(),
             awaited: Vec::new(),
-            told: reflectors.iter().map(|_| Told::default()).collect(),
+            logged: reflectors.iter().map(|_| Logged::default()).collect(),
             now: Duration::ZERO,
         }
     }
 
-    pub fn selections(&self) -> &[Selection] {
-        &self.inputs.selections
-    }
-
-    /// What must be done to the objects of an input before they are heard.
-    pub fn converter(&self, input: usize) -> Option<Converter> {
-        let shaper = |reader: &Reader| self.all[reader.reconciler].reflector.resources[reader.resource].shaper.clone();
-        let shapers: Vec<_> = self.inputs.readers[input].iter().filter_map(shaper).collect();
+    /// Returns the expressions that must run on an input's objects, on another thread, before the router gets them.
+    pub fn converter(&self, input: InputId) -> Option<Converter> {
+        let shaper = |each: &Subscriber| {
+            self.reconcilers[each.reflector].reflector.reads.resources[each.resource].shaper.clone()
+        };
+        let shapers: Vec<_> = self.inputs.subscribers[input].iter().filter_map(shaper).collect();
         (!shapers.is_empty()).then(|| converter(shapers))
     }
 
-    pub fn inputs(&self) -> &[Input] {
-        &self.inputs.states
-    }
-
-    /// Every folder of every reflector, with its prefix.
+    /// Returns every folder of every reflector, with its prefix.
     pub fn folders(&self) -> Vec<(FolderId, String)> {
         let mut folders = Vec::new();
-        for (reconciler, each) in self.all.iter().enumerate() {
-            folders.extend(each.folders().map(|(folder, prefix)| (FolderId { reconciler, folder }, prefix.to_owned())));
+        for (number, reconciler) in self.reconcilers.iter().enumerate() {
+            let reflector = ReflectorId(number);
+            folders.extend(
+                reconciler.folders().map(|(folder, prefix)| (FolderId { reflector, folder }, prefix.to_owned())),
+            );
         }
         folders
     }
 
     pub(super) fn advance(&mut self, now: Duration) {
         if std::mem::replace(&mut self.now, now) != now {
-            self.all.iter_mut().for_each(|reconciler| reconciler.advance(now));
+            self.reconcilers.iter_mut().for_each(|reconciler| reconciler.advance(now));
         }
     }
 
-    pub fn receive(&mut self, number: usize, event: &Event) {
-        let input = &mut self.inputs.states[number];
+    /// Takes in an event from the cluster, for every reflector that reads the input.
+    pub fn receive(&mut self, id: InputId, event: &Event) {
+        let input = &mut self.inputs.states[id];
         let readiness = |input: &Input| (input.is_listed(), input.was_served(), input.is_behind());
-        let (readiness_before, was_not_served) = (readiness(input), *input.phase() == Phase::NotServed);
+        let readiness_before = readiness(input);
+        let was_not_served = *input.phase() == Phase::NotServed;
         let is_from_watch = matches!(event, Event::Apply(_) | Event::Delete(_) | Event::Bookmark(_));
-        // A list that is made while changes still count as arriving finds only ordinary ones.
+        // A list that replaces a healthy watch finds only ordinary changes. Any other list finds missed updates.
         let cause = if is_from_watch || input.is_following() { Cause::Change } else { Cause::Missed };
         let effect = input.step(event, self.now);
-        let has_changed = !(is_from_watch || matches!(event, Event::InitApply(_)));
+        let has_phase_changed = !(is_from_watch || matches!(event, Event::InitApply(_)));
         let has_readiness_changed = readiness(input) != readiness_before;
         if matches!(event, Event::InitDone) && input.needs_another_list() {
-            self.relists.push(number);
+            self.relists.push(id);
         }
 
-        for reader in &self.inputs.readers[number] {
-            let reconciler = &mut self.all[reader.reconciler];
-            let name = |id: &Rc<str>| ObjectName { resource: reader.resource, id: id.clone() };
+        for subscriber in &self.inputs.subscribers[id] {
+            let reconciler = &mut self.reconcilers[subscriber.reflector];
+            let name = |id: &Rc<str>| ObjectName { resource: subscriber.resource, id: id.clone() };
             match (&effect, event) {
-                (Effect::Apply(id), Event::InitApply(item)) => {
-                    reconciler.apply(name(id), item, SeenIn::List, cause, &mut self.journal)
-                }
-                (Effect::Apply(id), Event::Apply(item)) => {
-                    reconciler.apply(name(id), item, SeenIn::Watch, cause, &mut self.journal)
+                (Effect::Apply(id), Event::InitApply(item) | Event::Apply(item)) => {
+                    let seen_in = if is_from_watch { SeenIn::Watch } else { SeenIn::List }(item.version.number());
+                    reconciler.apply(name(id), item, seen_in, cause, &mut self.journal)
                 }
                 (Effect::Delete(ids), _) => {
                     ids.iter().for_each(|id| reconciler.delete(&name(id), cause, &mut self.journal))
@@ -123,10 +117,11 @@ impl Router {
             }
             if has_readiness_changed {
                 reconciler.input_readiness_changed();
-            } else if has_changed {
+            } else if has_phase_changed {
                 reconciler.input_changed();
             }
-            let (reflector, selection) = (&reconciler.reflector.name, &self.inputs.selections[number]);
+            let reflector = &reconciler.reflector.name;
+            let selection = &self.inputs.selections[id];
             match event {
                 Event::Init(version) => tracing::debug!(reflector, version, "listing"),
                 Event::Failed(failure) if !failure.is_expiry() => reconciler.counters.source_errors += 1,
@@ -140,49 +135,28 @@ impl Router {
     }
 
     pub fn observe(&mut self, id: FolderId, observation: &Observation) {
-        let reconciler = &mut self.all[id.reconciler];
-        match observation {
-            Observation::ReadStarted(revision) => reconciler.ledger(id.folder).read_started(*revision),
-            Observation::Keys(keys) => {
-                for seen in keys {
-                    reconciler.ledger(id.folder).observe(&seen.key, seen.value.as_deref(), seen.revision);
-                    reconciler.touch(id.folder, &seen.key);
-                }
-            }
-            Observation::ReadFinished => {
-                reconciler.ledger(id.folder).read_finished();
-                reconciler.touch_all();
-                reconciler.store_errors[id.folder as usize] = None;
-                match id.folder {
-                    Folder::Objects => reconciler.counters.resyncs += 1,
-                    Folder::Markers => reconciler.recall_resource(),
-                    Folder::Owners => {}
-                }
-            }
-        }
+        self.reconcilers[id.reflector].observe(id.folder, observation);
     }
 
-    /// Has each new difference judged.
+    /// Decides for each new difference whether it may be written.
     pub fn review(&mut self) {
-        for reconciler in &mut self.all {
-            reconciler.review(&self.inputs.states);
-            if reconciler.awaits_lists {
-                let broken =
-                    reconciler.dependencies.all().filter(|input| self.inputs.states[*input].want_list_after_break());
-                self.relists.extend(broken);
+        for reconciler in &mut self.reconcilers {
+            reconciler.review(&self.inputs);
+            if reconciler.restriction.awaits_lists() {
+                self.relists
+                    .extend(reconciler.dependencies.all().filter(|id| self.inputs.states[*id].want_list_after_break()));
             }
         }
     }
 
-    /// On taking the lead. `recorded` gives the highest version that was written under a progress prefix.
+    /// Tells each input how far earlier leaders got, when this instance takes the lead. `recorded` returns the highest
+    /// resource version that is recorded under a progress prefix.
     pub(super) fn inherit(&mut self, recorded: impl Fn(&str) -> u64) {
         let mut versions = vec![0; self.inputs.states.len()];
-        for reconciler in &mut self.all {
-            for resource in 0..reconciler.reflector.resources.len() {
+        for reconciler in &mut self.reconcilers {
+            for (resource, inputs) in reconciler.dependencies.by_resource().iter().enumerate() {
                 let version = recorded(&reconciler.reflector.progress_prefix(resource));
-                for number in reconciler.dependencies.of_resource(resource) {
-                    versions[*number] = version.max(versions[*number]);
-                }
+                inputs.iter().for_each(|id| versions[*id] = version.max(versions[*id]));
             }
             reconciler.input_readiness_changed();
         }
@@ -190,29 +164,29 @@ impl Router {
     }
 
     pub(super) fn tick(&mut self, is_leading: bool) {
-        for (input, readers) in self.inputs.states.iter_mut().zip(&self.inputs.readers) {
+        for (input, subscribers) in self.inputs.states.iter_mut().zip(&self.inputs.subscribers) {
             if input.tick(self.now) {
-                readers.iter().for_each(|reader| self.all[reader.reconciler].input_changed());
+                subscribers.iter().for_each(|each| self.reconcilers[each.reflector].input_changed());
             }
         }
-        // An input that holds up a key gets one tick to catch up by itself. One that is behind and
-        // holds up nothing is left alone, or each new term would list every quiet namespace.
-        let mut due = std::mem::replace(&mut self.awaited, self.all.iter_mut().flat_map(Reconciler::tick).collect());
-        let inputs = &mut self.inputs.states;
-        due.extend((0..inputs.len()).filter(|number| inputs[*number].inherited_unknown_version()));
-        self.relists.extend(due.into_iter().filter(|number| is_leading && inputs[*number].want_fresh_list()));
-        self.notify_drift_and_conflicts();
+        // An input that holds back a key gets one tick to catch up by itself, and is then listed again. An input that
+        // is behind and holds back nothing is left alone, or each new term would list every quiet namespace.
+        let awaited = self.reconcilers.iter_mut().flat_map(Reconciler::tick).collect();
+        let mut due = std::mem::replace(&mut self.awaited, awaited);
+        due.extend(self.inputs.ids().filter(|id| self.inputs.states[*id].inherited_unknown_version()));
+        self.relists.extend(due.into_iter().filter(|id| is_leading && self.inputs.states[*id].want_fresh_list()));
+        self.log_drift_and_conflicts();
     }
 
-    /// Logs each reflector's failure when it is new, and its end.
-    pub(super) fn notify_failures(&mut self) {
-        for (reconciler, told) in self.all.iter().zip(&mut self.told) {
-            match reconciler.failure(&self.inputs.states) {
-                Some(reason) if told.failure.as_ref() != Some(&reason) => {
+    /// Logs each reflector's failure when it is new, and logs its recovery.
+    pub(super) fn log_failures(&mut self) {
+        for (reconciler, logged) in self.reconcilers.iter().zip(&mut self.logged) {
+            match reconciler.failure(&self.inputs) {
+                Some(reason) if logged.failure.as_ref() != Some(&reason) => {
                     self.journal.failed(&reconciler.reflector.name, &reason);
-                    told.failure = Some(reason);
+                    logged.failure = Some(reason);
                 }
-                None if reconciler.overview.all_following && told.failure.take().is_some() => {
+                None if reconciler.dependencies.overview.all_following && logged.failure.take().is_some() => {
                     tracing::info!(reflector = reconciler.reflector.name, "recovered");
                 }
                 _ => {}
@@ -220,18 +194,19 @@ impl Router {
         }
     }
 
-    fn notify_drift_and_conflicts(&mut self) {
-        for (reconciler, told) in self.all.iter_mut().zip(&mut self.told) {
-            let (name, drift) = (&reconciler.reflector.name, reconciler.objects.drift());
+    fn log_drift_and_conflicts(&mut self) {
+        for (reconciler, logged) in self.reconcilers.iter_mut().zip(&mut self.logged) {
+            let name = &reconciler.reflector.name;
+            let drift = reconciler.objects.drift();
             if let Some(key) = drift.latest.as_ref().filter(|_| drift.count > reconciler.counters.drift) {
                 self.journal.drifted(name, drift.count - reconciler.counters.drift, &reconciler.full_key(key));
                 reconciler.counters.drift = drift.count;
             }
             let conflicts = reconciler.conflicts();
-            for key in conflicts.iter().filter(|key| !told.conflicts.contains(*key)).take(CONFLICTS_TOLD_PER_TICK) {
+            for key in conflicts.iter().filter(|key| !logged.conflicts.contains(*key)).take(CONFLICTS_LOGGED_PER_TICK) {
                 self.journal.conflict(name, &reconciler.describe_conflict(key).1);
             }
-            told.conflicts = conflicts.into_iter().collect();
+            logged.conflicts = conflicts.into_iter().collect();
         }
     }
 }

@@ -10,6 +10,7 @@ use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval, timeout};
 
 use super::feeds::Feeds;
+use super::ids::ReflectorId;
 use super::machine::{Action, Engine, Event, Options, TICK};
 use super::report::Surroundings;
 use super::router::Router;
@@ -52,7 +53,7 @@ struct Loop<'a> {
     feeds: Feeds,
     standings: mpsc::UnboundedReceiver<(Standing, Option<Lead>)>,
     is_following: watch::Sender<bool>,
-    claimants: Vec<(usize, Rc<Claimant>)>,
+    claimants: Vec<(ReflectorId, Rc<Claimant>)>,
     session: Option<Session>,
     published_states: Vec<State>,
     /// Whether this term has logged that it is in sync.
@@ -87,7 +88,7 @@ impl Process<'_> {
         if identity == Identity::Forbidden {
             tracing::info!("the role cannot read the namespace kube-system, so a wrong kubeconfig would go unnoticed");
         }
-        let prefixes = reflectors.iter().map(|reflector| reflector.elected_prefix()).collect();
+        let prefixes = reflectors.iter().map(|reflector| reflector.storage.elected_prefix()).collect();
         let candidate = Candidate::new(cluster_prefixes(reflectors), self.instance.clone(), prefixes, settings.lease);
         let guard = Guard {
             cluster_prefixes: cluster_prefixes(reflectors),
@@ -99,7 +100,7 @@ impl Process<'_> {
             Campaign::new(settings.etcd.clone(), candidate, guard, settings.auto_compact, told_following);
 
         let router = Router::new(reflectors, settings.encoding);
-        let source = Source::new(self.api.clone(), identity, router.selections().len());
+        let source = Source::new(self.api.clone(), identity, router.inputs.selections.len());
         let options = Options {
             instance: self.instance.clone(),
             writes_per_second: settings.writes_per_second,
@@ -107,7 +108,8 @@ impl Process<'_> {
         };
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let claimant = |(index, reflector): (usize, &Rc<Reflector>)| Some((index, Rc::new(Claimant::of(reflector)?)));
+        let claimant =
+            |(index, reflector): (usize, &Rc<Reflector>)| Some((ReflectorId(index), Rc::new(Claimant::of(reflector)?)));
         let mut work = Loop {
             process: self,
             feeds: Feeds::start(&source, &router),
@@ -183,7 +185,8 @@ impl Loop<'_> {
         for (reconciler, claimant) in &self.claimants {
             session.claim(*reconciler, claimant.clone());
         }
-        session.report(controls.status.subscribe());
+        let reports = self.process.reflectors.iter().filter_map(|reflector| reflector.storage.hooks.report);
+        session.report(reports.collect(), controls.status.subscribe());
         session.mark_lag(settings.encoding, controls.status.subscribe());
         session
     }

@@ -11,12 +11,13 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
 use super::feeds::pass_on_panic;
+use super::ids::{FolderId, ReflectorId};
 use super::machine::StoreEvent;
-use super::router::FolderId;
 use super::term::{RETRY_AFTER_REFUSAL, Transaction, burst};
 use crate::config::Encoding;
-use crate::etcd;
-use crate::leader::{self, Claimant, Error, Lead};
+use crate::etcd::{self, KeyRange};
+use crate::leader::{self, Claimant, Error, Lead, Operation};
+use crate::reflector::StatusReport;
 use crate::status::Status;
 
 pub struct Session {
@@ -51,19 +52,19 @@ impl Session {
         });
     }
 
-    pub fn claim(&mut self, reconciler: usize, claimant: Rc<Claimant>) {
+    pub fn claim(&mut self, reconciler: ReflectorId, claimant: Rc<Claimant>) {
         let (leadership, sender) = (self.lead.leadership.clone(), self.sender.clone());
         self.tasks.spawn_local(async move {
-            let notify = async |ownership| drop(sender.send(StoreEvent::Ownership(reconciler, ownership)).await);
+            let notify = async |ownership| drop(sender.send(StoreEvent::PrefixAccess(reconciler, ownership)).await);
             let Err(error) = claimant.keep(&leadership, notify).await;
             drop(sender.send(StoreEvent::Failed(error)).await);
         });
     }
 
-    pub fn report(&mut self, status: watch::Receiver<(Status, Instant)>) {
+    pub fn report(&mut self, reports: Vec<StatusReport>, status: watch::Receiver<(Status, Instant)>) {
         let (leadership, sender) = (self.lead.leadership.clone(), self.sender.clone());
         self.tasks.spawn_local(async move {
-            let Err(error) = leader::keep_reporting(&leadership, || status.borrow().0.clone()).await;
+            let Err(error) = leader::keep_reporting(&leadership, &reports, || status.borrow().0.clone()).await;
             drop(sender.send(StoreEvent::Failed(error)).await);
         });
     }
@@ -78,15 +79,19 @@ impl Session {
 
     pub fn write(&mut self, transaction: Transaction) {
         let (leadership, sender, limiter) = (self.lead.leadership.clone(), self.sender.clone(), self.limiter.clone());
-        let Transaction { lane, claim, conditions, operations, paced_keys, clean_up } = transaction;
+        let Transaction { lane, claim, conditions, operations, paced_keys, before_delete } = transaction;
         self.tasks.spawn_local(async move {
             if let (Some(limiter), Some(keys)) = (limiter, NonZeroU32::new(paced_keys)) {
                 // It fails only for more than the burst, which no batch is.
                 let _ = limiter.until_n_ready(keys).await;
             }
             let outcome = async {
-                if let Some(clean_up) = clean_up {
-                    leader::clean_up_nodes(&leadership, &clean_up.prefix, &clean_up.nodes).await?;
+                if let Some((hook, deleted)) = before_delete {
+                    for range in (hook.find)(&leadership.connection, &deleted).await? {
+                        let delete =
+                            if let KeyRange::Key(_) = range { Operation::Delete } else { Operation::DeletePrefix };
+                        leadership.write([delete(range.start().into())]).await?;
+                    }
                 }
                 leadership.write_if(claim.as_ref(), &conditions, operations).await
             };

@@ -6,21 +6,21 @@ use std::time::Duration;
 
 use prometheus::{Histogram, HistogramVec};
 
-use super::bids::Bids;
+use super::ids::{Folder, FolderId, InputId};
+use super::inputs::Inputs;
 use super::markers::Signature;
-use super::reconciler::{Folder, Reconciler};
-use super::router::{FolderId, Router};
+use super::reconciler::Reconciler;
+use super::router::Router;
 use crate::etcd::{self, Condition};
 use crate::keyspace::marker::LIVE;
-use crate::leader::{Error, KeyRevision, Operation, Ownership};
+use crate::leader::{Error, KeyRevision, Operation, PrefixAccess};
 use crate::ledger::{BatchLimits, Cause, Change, Stage, Write};
-use crate::source::{Input, UNKNOWN_VERSION};
+use crate::reflector::{BeforeDelete, DeletedKey};
+use crate::source::UNKNOWN_VERSION;
 use crate::status::ByChange;
 
 /// etcd's defaults, less room for the framing. They shrink if etcd objects.
 const LIMITS: BatchLimits = BatchLimits { writes: 128, bytes: 1 << 20 };
-/// etcd limits comparisons as it does operations, and a write to a shared prefix has up to two.
-const SHARED_WRITES: usize = 60;
 /// Transactions in flight for one folder.
 const LANES: usize = 4;
 const RETRY_WHEN_OVERTAKEN: Duration = Duration::from_millis(100);
@@ -34,14 +34,8 @@ pub struct Transaction {
     pub operations: Vec<Operation>,
     /// How many of its keys count against the limit on writes per second.
     pub paced_keys: u32,
-    /// The nodes whose agents' keys must be removed first.
-    pub clean_up: Option<NodeCleanUp>,
-}
-
-pub struct NodeCleanUp {
-    pub prefix: String,
-    /// Each with whether it was seen to go.
-    pub nodes: Vec<(String, bool)>,
+    /// The hook finds other keys that must be deleted before these are.
+    pub before_delete: Option<(BeforeDelete, Vec<DeletedKey>)>,
 }
 
 #[derive(Clone, Copy)]
@@ -88,7 +82,7 @@ impl Term {
         commit_seconds: &HistogramVec,
     ) -> Self {
         let queue = |(id, prefix): (FolderId, String)| {
-            let commit_seconds = commit_seconds.with_label_values(&[&router.all[id.reconciler].reflector.name]);
+            let commit_seconds = commit_seconds.with_label_values(&[&router.reconcilers[id.reflector].reflector.name]);
             WriteQueue {
                 id,
                 prefix,
@@ -99,7 +93,7 @@ impl Term {
             }
         };
         // Each resource has a progress key in the transaction.
-        let resources = router.all.iter().map(|each| each.reflector.resources.len()).max().unwrap_or(0);
+        let resources = router.reconcilers.iter().map(|each| each.reflector.reads.resources.len()).max().unwrap_or(0);
         let paced = writes_per_second.map_or(usize::MAX, |rate| burst(rate).get() as usize);
         let limits = BatchLimits { writes: paced.min(LIMITS.writes - resources), ..LIMITS };
         Self { signature, queues: router.folders().into_iter().map(queue).collect(), limits }
@@ -110,12 +104,12 @@ impl Term {
     pub fn start_writes(&mut self, router: &mut Router, now: Duration) -> Vec<Transaction> {
         let mut transactions = Vec::new();
         for (index, queue) in self.queues.iter_mut().enumerate() {
-            let reconciler = &mut router.all[queue.id.reconciler];
+            let reconciler = &mut router.reconcilers[queue.id.reflector];
             if now < queue.paused_until || !reconciler.may_write(queue.id.folder) {
                 continue;
             }
-            let most_writes = if reconciler.reflector.sharer.is_some() { SHARED_WRITES } else { usize::MAX };
-            let limits = BatchLimits { writes: self.limits.writes.min(most_writes), ..self.limits };
+            let limits =
+                BatchLimits { writes: self.limits.writes.min(reconciler.ownership.max_writes()), ..self.limits };
             while let Some(lane) = queue.lanes.iter().position(|lane| lane.writes.is_empty()) {
                 let is_idle = queue.lanes.iter().all(|lane| lane.writes.is_empty());
                 let ledger = reconciler.ledger(queue.id.folder);
@@ -124,7 +118,7 @@ impl Term {
                 }
                 queue.lanes[lane].writes = ledger.take(limits);
                 let lane = LaneId { queue: index, lane };
-                transactions.push(queue.transaction(lane, reconciler, &router.inputs.states));
+                transactions.push(queue.transaction(lane, reconciler, &router.inputs));
             }
         }
         transactions
@@ -139,7 +133,7 @@ impl Term {
         now: Duration,
     ) -> Result<(), Error> {
         let queue = &mut self.queues[lane.queue];
-        let (folder, reconciler) = (queue.id.folder, &mut router.all[queue.id.reconciler]);
+        let (folder, reconciler) = (queue.id.folder, &mut router.reconcilers[queue.id.reflector]);
         let writes = std::mem::take(&mut queue.lanes[lane.lane].writes);
         let counted = if folder == Folder::Objects { &writes[..] } else { &[] };
         let error = match outcome {
@@ -147,10 +141,9 @@ impl Term {
                 tracing::debug!(prefix = queue.prefix, keys = writes.len(), revision, "wrote");
                 reconciler.ledger(folder).committed(&writes, revision);
                 for write in &writes {
-                    reconciler.unblock(folder, &write.key);
-                    reconciler.touch(folder, &write.key);
+                    reconciler.ownership.key_changed(&mut reconciler.objects, folder, &write.key);
                 }
-                reconciler.store_errors[folder as usize] = None;
+                reconciler.store.errors[folder as usize] = None;
                 queue.times_overtaken = 0;
                 count(&mut reconciler.counters.writes, counted);
                 counted
@@ -186,7 +179,7 @@ impl Term {
             (Error::Etcd(etcd::Error::Denied | etcd::Error::TooManyOperations), _) => {
                 count(&mut reconciler.counters.write_errors, counted);
                 queue.paused_until = now + RETRY_AFTER_REFUSAL;
-                reconciler.store_errors[folder as usize] = Some(format!("writing {}: {error}", queue.prefix));
+                reconciler.store.errors[folder as usize] = Some(format!("writing {}: {error}", queue.prefix));
                 reconciler.ledger(folder).rejected(&writes, Cause::Missed);
             }
             _ => {
@@ -194,85 +187,62 @@ impl Term {
                 return Err(error);
             }
         }
-        writes.iter().for_each(|write| reconciler.touch(folder, &write.key));
+        writes.iter().for_each(|write| reconciler.ownership.key_changed(&mut reconciler.objects, folder, &write.key));
         Ok(())
     }
 }
 
 impl WriteQueue {
-    fn transaction(&mut self, id: LaneId, reconciler: &Reconciler, inputs: &[Input]) -> Transaction {
-        let (lane, folder, reflector) = (&mut self.lanes[id.lane], self.id.folder, &reconciler.reflector);
-        let leased = match (folder, &reflector.sharer) {
-            (Folder::Markers, _) => Some(LIVE.into()),
-            (Folder::Owners, Some(sharer)) => Some(sharer.presence()),
-            _ => None,
+    fn transaction(&mut self, id: LaneId, reconciler: &Reconciler, inputs: &Inputs) -> Transaction {
+        let lane = &mut self.lanes[id.lane];
+        let folder = self.id.folder;
+        let Reconciler { reflector, ownership, .. } = reconciler;
+        let leased = match folder {
+            Folder::Markers => Some(LIVE.into()),
+            Folder::Owners => ownership.leased_record(),
+            Folder::Objects => None,
         };
-        let operation = |write: &Write| {
-            let key = [self.prefix.as_bytes(), &write.key].concat();
-            match &write.value {
-                Some(value) if leased.as_deref() == Some(&write.key) => Operation::PutLeased(key, value.to_vec()),
-                Some(value) => Operation::Put(key, value.to_vec()),
-                None => Operation::Delete(key),
+        let full_key = |write: &Write| [self.prefix.as_bytes(), &write.key].concat();
+        let operation = |write: &Write| match &write.value {
+            Some(value) if leased.as_deref() == Some(&write.key) => {
+                Operation::PutLeased(full_key(write), value.to_vec())
             }
+            Some(value) => Operation::Put(full_key(write), value.to_vec()),
+            None => Operation::Delete(full_key(write)),
         };
         let mut operations: Vec<_> = lane.writes.iter().map(operation).collect();
-        let mut clean_up = None;
-        // In a shared prefix, to withdraw a bid can be all that a change takes.
-        if folder == Folder::Objects || (folder == Folder::Owners && reflector.sharer.is_some()) {
+        if folder == Folder::Objects || (folder == Folder::Owners && ownership.records_carry_progress()) {
             let first_lane = if folder == Folder::Objects { 0 } else { LANES };
             let progress = progress(reconciler, inputs);
             for (resource, version) in progress.iter().enumerate() {
                 if lane.progress.get(resource) != Some(version) {
-                    // Only the first lane's key is sure to be written again, which ends the doubt.
+                    // An unknown version must be overwritten later, and only the first lane is sure to be used again.
                     let lane = if *version == UNKNOWN_VERSION { 0 } else { first_lane + id.lane };
                     let key = format!("{}{lane}", reflector.progress_prefix(resource));
                     operations.push(Operation::Put(key.into(), version.to_string().into()));
                 }
             }
             lane.progress = progress;
-            if reflector.cleans_up_nodes {
-                let deletes = lane.writes.iter().filter(|write| write.change == Change::Delete);
-                let nodes =
-                    deletes.map(|write| (String::from_utf8_lossy(&write.key).into(), write.was_wanted)).collect();
-                clean_up = Some(NodeCleanUp { prefix: self.prefix.clone(), nodes });
-            }
         }
-        let claim = if let Ownership::Ours(claim) = &reconciler.ownership { claim.clone() } else { None };
-        let paced_keys = if folder == Folder::Markers { 0 } else { lane.writes.len() as u32 };
+        let deletes = lane.writes.iter().filter(|write| folder == Folder::Objects && write.change == Change::Delete);
+        let deleted =
+            deletes.map(|write| DeletedKey { key: reconciler.full_key(&write.key), had_object: write.was_wanted });
+        let before_delete = reflector.storage.hooks.before_delete.map(|hook| (hook, Vec::from_iter(deleted)));
         Transaction {
             lane: id,
-            claim,
-            conditions: conditions(reconciler, folder, &lane.writes),
+            claim: if let PrefixAccess::Granted(claim) = &reconciler.store.access { claim.clone() } else { None },
+            conditions: ownership.conditions(folder, &lane.writes),
             operations,
-            paced_keys,
-            clean_up,
+            paced_keys: if folder == Folder::Markers { 0 } else { lane.writes.len() as u32 },
+            before_delete: before_delete.filter(|(_, deleted)| !deleted.is_empty()),
         }
     }
 }
 
-fn conditions(reconciler: &Reconciler, folder: Folder, writes: &[Write]) -> Vec<Condition> {
-    let Some(bids) = Bids::of(&reconciler.reflector, reconciler.owners.as_ref()) else { return Vec::new() };
-    let mut conditions = Vec::new();
-    for write in writes {
-        let name = String::from_utf8_lossy(&write.key);
-        match (folder, reconciler.reflector.split_owner_record(&name), write.change) {
-            (Folder::Objects, ..) => conditions.extend(bids.conditions_of_write(&name)),
-            (Folder::Owners, Some((key, _)), Change::Delete) => {
-                conditions.extend(bids.conditions_of_withdrawal(key, &write.key))
-            }
-            _ => {}
-        }
-    }
-    conditions
-}
-
-/// For each resource, the highest version that anything wanted comes from.
-fn progress(reconciler: &Reconciler, inputs: &[Input]) -> Vec<u64> {
-    let highest = |resource| {
-        let numbers = reconciler.dependencies.of_resource(resource);
-        numbers.iter().map(|number| inputs[*number].progress()).max().unwrap_or(0)
-    };
-    (0..reconciler.reflector.resources.len()).map(highest).collect()
+/// Returns, for each resource, the highest resource version that any wanted value comes from.
+fn progress(reconciler: &Reconciler, inputs: &Inputs) -> Vec<u64> {
+    let highest = |ids: &Vec<InputId>| ids.iter().map(|id| inputs.states[*id].progress()).max().unwrap_or(0);
+    reconciler.dependencies.by_resource().iter().map(highest).collect()
 }
 
 fn count(counts: &mut ByChange, writes: &[Write]) {

@@ -9,21 +9,22 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::claim_search::{Claim, overlapping};
-use super::conversion::bid_for_every_key;
+use super::conversion::claim_for_every_key;
 use super::election::any_change;
 use super::error::Error;
 use super::fence::{KeyRevision, Leadership, Operation};
 use crate::etcd::{self, Connection};
 use crate::keyspace::{marker, overlap};
-use crate::reflector::{PrefixKind, Reflector};
+use crate::reflector::{PrefixKind, Reflector, Storage};
 use crate::retry::Retry;
 
 /// Whether a reflector may write under its prefix.
-#[derive(Clone, PartialEq)]
-pub enum Ownership {
+#[derive(Clone, Default, PartialEq)]
+pub enum PrefixAccess {
+    #[default]
     Unknown,
     /// Each write must carry the condition, which is that the claim still stands.
-    Ours(Option<KeyRevision>),
+    Granted(Option<KeyRevision>),
     Refused(String),
 }
 
@@ -46,7 +47,7 @@ enum Assessment {
 impl Claimant {
     /// `None` for a reflector whose prefix needs no claim.
     pub fn of(reflector: &Rc<Reflector>) -> Option<Self> {
-        let PrefixKind::Custom { adopt } = reflector.prefix_kind else { return None };
+        let PrefixKind::Custom { adopt } = reflector.storage.prefix_kind else { return None };
         Some(Self { reflector: reflector.clone(), adopt, owned_at: None.into(), has_met_live_owner: false.into() })
     }
 
@@ -56,8 +57,10 @@ impl Claimant {
         if let Assessment::Refused(why) = self.assess(connection, claimed_at).await? {
             return Ok(Some(why));
         }
-        for other in overlapping(connection, &self.reflector.cluster_prefix, &self.reflector.prefix).await? {
-            if other.cluster_prefix != self.reflector.cluster_prefix
+        for other in
+            overlapping(connection, &self.reflector.storage.cluster_prefix, &self.reflector.storage.prefix).await?
+        {
+            if other.cluster_prefix != self.reflector.storage.cluster_prefix
                 && !self.is_partner(&other)
                 && other.has_live_owner(connection).await?
             {
@@ -65,7 +68,7 @@ impl Claimant {
                     "{} has claimed {} later, and does not give way; move it, or upgrade it and let its etcd role read {}",
                     describe(&other),
                     other.prefix,
-                    self.reflector.cluster_prefix.siblings()
+                    self.reflector.storage.cluster_prefix.siblings()
                 )));
             }
         }
@@ -73,25 +76,25 @@ impl Claimant {
     }
 
     /// Claims the prefix, and claims it again whenever that was refused or the claim is touched.
-    pub async fn keep(&self, leadership: &Leadership, notify: impl AsyncFn(Ownership)) -> Result<Infallible, Error> {
+    pub async fn keep(&self, leadership: &Leadership, notify: impl AsyncFn(PrefixAccess)) -> Result<Infallible, Error> {
         let mut retry = Retry::new(Duration::from_secs(1), Duration::from_secs(20));
         loop {
-            let ownership = match self.claim(leadership).await {
+            let access = match self.claim(leadership).await {
                 Err(Error::Etcd(error @ etcd::Error::Denied)) => {
-                    Ownership::Refused(format!("claiming {}: {error}", self.reflector.prefix))
+                    PrefixAccess::Refused(format!("claiming {}: {error}", self.reflector.storage.prefix))
                 }
                 outcome => outcome?,
             };
-            notify(ownership.clone()).await;
-            if let Ownership::Ours(Some(KeyRevision { key, .. })) = ownership {
+            notify(access.clone()).await;
+            if let PrefixAccess::Granted(Some(KeyRevision { key, .. })) = access {
                 self.wait_until_touched(&leadership.connection, key).await?;
-                notify(Ownership::Unknown).await;
+                notify(PrefixAccess::Unknown).await;
             }
             sleep(retry.next()).await;
         }
     }
 
-    async fn claim(&self, leadership: &Leadership) -> Result<Ownership, Error> {
+    async fn claim(&self, leadership: &Leadership) -> Result<PrefixAccess, Error> {
         let connection = &leadership.connection;
         let mut claimed_at = self.own_claim(connection).await?;
         while claimed_at.is_none() || claimed_at != self.owned_at.get() {
@@ -103,11 +106,11 @@ impl Claimant {
                         // Or `ksr purge` would take the claim's word, and delete the owner's keys.
                         leadership
                             .write([Operation::DeletePrefix(
-                                self.reflector.cluster_prefix.status(&self.reflector.name).into(),
+                                self.reflector.storage.cluster_prefix.status(&self.reflector.name).into(),
                             )])
                             .await?;
                     }
-                    return Ok(Ownership::Refused(why));
+                    return Ok(PrefixAccess::Refused(why));
                 }
             };
             for claim in abandoned {
@@ -126,19 +129,20 @@ impl Claimant {
                 None => claimed_at = Some(self.write_claim(leadership).await?),
             }
         }
-        Ok(Ownership::Ours(claimed_at.map(|revision| KeyRevision { key: self.key(), revision })))
+        Ok(PrefixAccess::Granted(claimed_at.map(|revision| KeyRevision { key: self.key(), revision })))
     }
 
     /// Gives its revision.
     async fn write_claim(&self, leadership: &Leadership) -> Result<i64, Error> {
-        let Reflector { name, prefix, cluster_prefix, sharer, .. } = &*self.reflector;
+        let Reflector { name, storage: storage @ Storage { prefix, cluster_prefix, .. }, .. } = &*self.reflector;
+        let sharer = storage.sharer();
         let mut operations = vec![Operation::Put(self.key().into(), prefix.clone().into())];
         let exclusive = cluster_prefix.status(name) + marker::CLAIM;
         if let Some(sharer) = sharer
             && let Some(former) = leadership.connection.get(exclusive.clone()).await?
         {
             if former.value() == prefix.as_bytes() {
-                bid_for_every_key(leadership, &self.reflector, &sharer.folder).await?;
+                claim_for_every_key(leadership, &self.reflector, &sharer.folder).await?;
             }
             operations.extend([
                 Operation::Delete(exclusive.into()),
@@ -149,7 +153,8 @@ impl Claimant {
     }
 
     async fn assess(&self, connection: &Connection, claimed_at: Option<i64>) -> Result<Assessment, etcd::Error> {
-        let Reflector { name, prefix, cluster_prefix, sharer, .. } = &*self.reflector;
+        let Reflector { name, storage: storage @ Storage { prefix, cluster_prefix, .. }, .. } = &*self.reflector;
+        let sharer = storage.sharer();
         if sharer.is_some()
             && let Some(former) = connection.get(self.key()).await?.filter(|kv| kv.value() != prefix.as_bytes())
         {
@@ -174,7 +179,7 @@ impl Claimant {
             }
             // Within one cluster prefix, the election has already decided who writes a prefix.
             let is_sibling = other.cluster_prefix == *cluster_prefix
-                && overlap(&other.elected_prefix(), &self.reflector.elected_prefix());
+                && overlap(&other.elected_prefix(), &self.reflector.storage.elected_prefix());
             if !is_sibling && other.has_live_owner(connection).await? {
                 self.has_met_live_owner.set(true);
                 return Ok(Assessment::Refused(format!("{taken}, and that is running; choose another prefix")));
@@ -203,13 +208,13 @@ impl Claimant {
     }
 
     fn is_partner(&self, other: &Claim) -> bool {
-        matches!((&self.reflector.sharer, &other.sharer), (Some(ours), Some(theirs)) if ours.folder == theirs.folder)
+        matches!((self.reflector.storage.sharer(), &other.sharer), (Some(ours), Some(theirs)) if ours.folder == theirs.folder)
     }
 
     /// The revision at which it was written.
     async fn own_claim(&self, connection: &Connection) -> Result<Option<i64>, etcd::Error> {
         let record = connection.get(self.key()).await?;
-        Ok(record.filter(|kv| kv.value() == self.reflector.prefix.as_bytes()).map(|kv| kv.mod_revision()))
+        Ok(record.filter(|kv| kv.value() == self.reflector.storage.prefix.as_bytes()).map(|kv| kv.mod_revision()))
     }
 
     async fn wait_until_touched(&self, connection: &Connection, key: String) -> Result<(), Error> {
@@ -224,8 +229,8 @@ impl Claimant {
     }
 
     fn key(&self) -> String {
-        let name = if self.reflector.sharer.is_some() { marker::SHARED_CLAIM } else { marker::CLAIM };
-        self.reflector.cluster_prefix.status(&self.reflector.name) + name
+        let name = if self.reflector.storage.sharer().is_some() { marker::SHARED_CLAIM } else { marker::CLAIM };
+        self.reflector.storage.cluster_prefix.status(&self.reflector.name) + name
     }
 }
 

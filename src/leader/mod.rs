@@ -17,11 +17,10 @@ mod fence;
 mod heartbeat;
 mod identity;
 mod lag;
-mod node_cleanup;
 mod reports;
 
 pub use campaign::{Campaign, Lead, Standing};
-pub use claim::{Claimant, Ownership};
+pub use claim::{Claimant, PrefixAccess};
 pub use claim_search::claims_of;
 pub use compaction::COMPACTION_DENIED;
 pub use election::{Candidacy, Candidate, candidates};
@@ -29,5 +28,4 @@ pub use error::Error;
 pub use fence::{KeyRevision, Operation};
 pub use identity::Guard;
 pub use lag::keep_lag_markers;
-pub use node_cleanup::clean_up_nodes;
 pub use reports::keep_reporting;

@@ -4,26 +4,31 @@ use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
 use std::time::Duration;
 
-use serde_json::{Map, Value};
 use tokio::time::sleep;
 
 use super::error::Error;
 use super::fence::{Leadership, Operation};
 use crate::etcd;
-use crate::keyspace::contiv;
+use crate::reflector::StatusReport;
 use crate::status::{Report, State, Status};
 
 const PERIOD: Duration = Duration::from_secs(1);
 
 /// Writes each report when it has changed.
-pub async fn keep_reporting(leadership: &Leadership, status: impl Fn() -> Status) -> Result<Infallible, Error> {
+pub async fn keep_reporting(
+    leadership: &Leadership,
+    extra: &[StatusReport],
+    status: impl Fn() -> Status,
+) -> Result<Infallible, Error> {
     let mut written = HashMap::new();
     loop {
-        for (key, value) in reports(&status(), leadership.lease) {
+        let status = status();
+        let lasting = extra.iter().map(|report| (report.key.to_owned(), (report.value)(&status)));
+        for (key, value) in reports(&status, leadership.lease).into_iter().chain(lasting) {
             if written.get(&key) == Some(&value) {
                 continue;
             }
-            let put = if key == contiv::GAUGES { Operation::Put } else { Operation::PutLeased };
+            let put = if extra.iter().any(|report| report.key == key) { Operation::Put } else { Operation::PutLeased };
             match leadership.write([put(key.clone().into(), value.clone())]).await {
                 Ok(_) => _ = written.insert(key, value),
                 // Objects do not depend on it.
@@ -36,7 +41,7 @@ pub async fn keep_reporting(leadership: &Leadership, status: impl Fn() -> Status
 }
 
 fn reports(status: &Status, lease: i64) -> Vec<(String, Vec<u8>)> {
-    let (mut summaries, mut gauges) = (BTreeMap::<_, Vec<_>>::new(), Map::new());
+    let mut summaries = BTreeMap::<_, Vec<_>>::new();
     for reflector in &status.reflectors {
         let mut summary = reflector.summary.clone();
         // So `ksr status` says no, in every release. Readiness stays, because a restart would not help.
@@ -44,20 +49,12 @@ fn reports(status: &Status, lease: i64) -> Vec<(String, Vec<u8>)> {
             summary.state = State::Syncing;
         }
         summaries.entry(&reflector.cluster_prefix).or_default().push(summary);
-        if let Some((_, gauge)) = reflector.contiv_stats {
-            // `contiv.Stats` in proto3 JSON: 64-bit numbers as strings, and zeros left out.
-            let counters = reflector.counters.as_contiv().into_iter().filter(|(.., value)| *value > 0);
-            gauges.insert(gauge.to_owned(), counters.map(|(_, field, value)| (field, value.to_string())).collect());
-        }
     }
     let mut reports = Vec::new();
     for (cluster_prefix, reflectors) in summaries {
         let report = Report { identity: status.identity.clone(), version: status.version.to_owned(), reflectors };
         reports
             .push((format!("{}{lease:x}", cluster_prefix.reports()), serde_json::to_vec(&report).unwrap_or_default()));
-    }
-    if !gauges.is_empty() {
-        reports.push((contiv::GAUGES.to_owned(), Value::Object(gauges).to_string().into()));
     }
     reports
 }

@@ -39,9 +39,11 @@ fn the_chart_knows_what_each_reflector_watches() {
     let mut lines = Vec::new();
     for reflector in built_in(&[Schema::Contiv, Schema::V1]) {
         let (resource, namespaced) = (reflector.target().to_string(), is_namespaced(&reflector));
-        let mut facts = json!({"resource": resource, "namespaced": namespaced, "default": reflector.is_on_by_default});
-        if reflector.is_join() {
-            facts["also"] = reflector.targets().skip(1).map(ToString::to_string).collect();
+        let mut facts =
+            json!({"resource": resource, "namespaced": namespaced, "default": reflector.reads.is_on_by_default});
+        let others: Vec<_> = reflector.targets().skip(1).map(ToString::to_string).collect();
+        if !others.is_empty() {
+            facts["also"] = others.into();
         }
         lines.push(format!("  {:?}: {facts}", reflector.name));
     }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow, ensure};
 use serde_json::Value;
 
-use super::definition::{PrefixKind, Reflector, Resource};
+use super::definition::{Columns, Display, ErrorPolicy, KeyOrigin, PrefixKind, Reads, Reflector, Resource, Storage};
 use super::per_object::{Keys, per_object};
 use super::shaper::{Shaper, check_key};
-use crate::config::{CustomEntry, Settings};
+use crate::config::{CustomEntry, OnError, Settings};
 use crate::keyspace::{Layout, REGISTRY, contiv, is_dns_name, overlap, v1_folder};
 use crate::sharing::Sharer;
 use crate::source::Target;
@@ -18,48 +18,39 @@ pub fn reflector(entry: &CustomEntry, settings: &Settings, others: &[Reflector])
     let name = format!("custom/{}", entry.name);
     ensure!(is_dns_name(&entry.name), "name: use lower-case letters, digits, '-' and '.'");
     ensure!(others.iter().all(|other| other.name != name), "name: an earlier entry has it; choose another");
-    let is_partner = |other: &&Reflector| entry.shared && other.sharer.is_some() && other.prefix == entry.prefix;
+    let is_partner =
+        |other: &&Reflector| entry.shared && other.storage.sharer().is_some() && other.storage.prefix == entry.prefix;
     check_prefix(&entry.prefix, settings, others.iter().filter(|other| !is_partner(other)))
         .map_err(|why| anyhow!("prefix: {:?} {why}", entry.prefix))?;
     let shaper = Arc::new(Shaper::new(entry, settings.cluster_prefix.cluster(), is_secrets(entry))?);
     let layout = if entry.entries.is_some() { Layout::Free } else { Layout::Plain };
     let namespaces = entry.namespaces.as_ref().unwrap_or(&settings.namespaces);
     let scopes = namespaces.scopes(&entry.label_selector, &entry.field_selector);
-    let sharer = entry.shared.then(|| Sharer::new(&settings.cluster_prefix, &entry.name, &entry.prefix));
-    let owners = match &sharer {
-        Some(sharer) => Some(sharer.folder.clone()),
-        None => (layout == Layout::Free).then(|| settings.cluster_prefix.owners(&name)),
+    let cluster_prefix = &settings.cluster_prefix;
+    let (origin, keys) = match layout {
+        _ if entry.shared => {
+            (KeyOrigin::Shared(Sharer::new(cluster_prefix, &entry.name, &entry.prefix)), Keys::ByContents)
+        }
+        Layout::Free => (KeyOrigin::Recorded(cluster_prefix.owners(&name)), Keys::ByContents),
+        _ => (KeyOrigin::ByName, layout.into()),
     };
-    Ok(Reflector {
-        resources: vec![Resource { target: target(entry)?, scopes, shaper: Some(shaper.clone()) }],
-        new_index: per_object(if owners.is_some() { Keys::ByContents } else { layout.into() }, move |object| {
-            shaper.result(object)
-        }),
-        prefix: entry.prefix.clone(),
-        layout,
-        cluster_prefix: settings.cluster_prefix.clone(),
-        markers: Some(settings.cluster_prefix.status(&name)),
-        owners,
-        sharer,
-        on_error: entry.on_error,
+    let resource = Resource { scopes, shaper: Some(shaper.clone()), ..Resource::all(target(entry)?) };
+    let storage = Storage {
+        origin,
         prefix_kind: PrefixKind::Custom { adopt: entry.adopt },
-        name,
-        cleans_up_nodes: false,
-        contiv_stats: None,
-        is_on_by_default: true,
-        canonical: None,
-        show: |value| {
-            let structured =
-                serde_json::from_slice(value).ok().filter(|json: &Value| json.is_object() || json.is_array());
-            Ok(structured.unwrap_or_else(|| String::from_utf8_lossy(value).into()))
-        },
-        columns: &[("VALUE", "")],
-        wide_columns: if layout == Layout::Plain {
-            &[("NODE", "spec.nodeName"), ("LABELS", "metadata.labels")]
-        } else {
-            &[]
-        },
-    })
+        on_error: if entry.on_error == OnError::Keep { ErrorPolicy::KeepKeys } else { ErrorPolicy::DeleteKeys },
+        ..Storage::new(entry.prefix.clone(), layout, cluster_prefix.clone(), Some(cluster_prefix.status(&name)))
+    };
+    let wide_columns: Columns =
+        if layout == Layout::Plain { &[("NODE", "spec.nodeName"), ("LABELS", "metadata.labels")] } else { &[] };
+    let display = Display { show, columns: &[("VALUE", "")], wide_columns, shows_its_resource: true };
+    let new_index = per_object(keys, move |object| shaper.result(object));
+    Ok(Reflector { name, new_index, reads: Reads::new(vec![resource]), storage, display })
+}
+
+fn show(value: &[u8]) -> Result<Value, String> {
+    let structured = serde_json::from_slice(value).ok().filter(|json: &Value| json.is_object() || json.is_array());
+    Ok(structured.unwrap_or_else(|| String::from_utf8_lossy(value).into()))
 }
 
 fn target(entry: &CustomEntry) -> Result<Target> {
@@ -95,12 +86,12 @@ pub fn check_prefix<'a>(
         return Err(format!("would also own look-alikes such as \"{prefix}2\"; end it with '/'"));
     };
     check_key(folder.strip_prefix('/').unwrap_or(folder))?;
-    let built_in = super::contiv::reflectors().into_iter().map(|reflector| reflector.prefix).chain([
+    let built_in = super::contiv::reflectors().into_iter().map(|reflector| reflector.storage.prefix).chain([
         v1_folder(&settings.root),
         contiv::CLUSTER_PREFIX.into(),
         contiv::GAUGES.into(),
     ]);
-    let taken = others.into_iter().map(|other| (other.prefix.clone(), other.name.as_str()));
+    let taken = others.into_iter().map(|other| (other.storage.prefix.clone(), other.name.as_str()));
     match taken.chain(built_in.map(|taken| (taken, "ksr"))).find(|(taken, _)| overlap(taken, prefix)) {
         Some((taken, owner)) if taken == prefix && owner.starts_with("custom/") => {
             Err(format!("belongs to {owner}; choose another, or set `shared: true` on both"))

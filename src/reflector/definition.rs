@@ -1,55 +1,69 @@
-//! What a reflector is: the resources that it reads, an index, and the keys that it owns.
+//! Defines what a reflector is: what it reads, how it makes keys, where it stores them, and how they are shown.
+//!
+//! A [`Reflector`] is only a description. The engine's `Reconciler` holds the state of one that is running.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::hooks::Hooks;
 use super::index::Index;
 use super::shaper::Shaper;
-use crate::config::OnError;
 use crate::keyspace::{Canonical, ClusterPrefix, Layout, owner_record, split_owner_record};
 use crate::sharing::Sharer;
 use crate::source::{Scope, Target};
 
 pub struct Reflector {
-    /// Such as `v1/pods`.
+    /// The name starts with the schema, as in `v1/pods`.
     pub name: String,
-    /// At least one. The commands know the reflector by the first.
+    pub new_index: NewIndex,
+    pub reads: Reads,
+    pub storage: Storage,
+    pub display: Display,
+}
+
+/// Makes an empty index.
+pub type NewIndex = Box<dyn Fn() -> Box<dyn Index>>;
+
+/// What a reflector reads from the cluster.
+pub struct Reads {
+    /// There is at least one resource. The commands know the reflector by the first.
     pub resources: Vec<Resource>,
-    pub new_index: Box<dyn Fn() -> Box<dyn Index>>,
-
-    /// Every key under it is this reflector's, unless it has a `sharer`.
-    pub prefix: String,
-    pub layout: Layout,
-    pub canonical: Option<Canonical>,
-    pub cluster_prefix: ClusterPrefix,
-    /// Where its markers are, if its schema has them.
-    pub markers: Option<String>,
-    /// Where it records which object gives which key, if the keys do not say.
-    pub owners: Option<String>,
-    /// Set if it shares its prefix. Then `owners` has the records of all who do.
-    pub sharer: Option<Sharer>,
-    pub prefix_kind: PrefixKind,
-    pub on_error: OnError,
-    /// Its keys are the names of nodes, whose agents' keys go with them.
-    pub cleans_up_nodes: bool,
-
-    /// A kind that a release lacked must be off, because the roles that people have do not grant it.
+    pub coverage: Coverage,
+    /// A reflector that an earlier release lacked must be off, because existing roles do not grant its resources.
     pub is_on_by_default: bool,
-    /// Its `reflectorType` in `/stats`, and its field in `status/gauges`.
-    pub contiv_stats: Option<(&'static str, &'static str)>,
-    /// Decodes a stored value for people.
-    pub show: fn(&[u8]) -> Result<serde_json::Value, String>,
-    pub columns: Columns,
-    /// `-o wide` adds these. `-l` and `--node` look in the columns LABELS and NODE.
-    pub wide_columns: Columns,
 }
 
 pub struct Resource {
     pub target: Target,
-    /// Each is an input: one list and one watch.
+    /// Each scope becomes one input, which is one list and one watch.
     pub scopes: Vec<Scope>,
     pub shaper: Option<Arc<Shaper>>,
+    /// An optional resource that the cluster does not serve counts as empty. The reflector waits for any other.
+    pub is_optional: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Coverage {
+    /// The settings may leave out namespaces and objects.
+    Selected,
+    /// The keys would be wrong if an object were hidden, so ksr refuses settings that hide one.
+    EveryObject,
+}
+
+/// Where and how a reflector keeps its keys in etcd.
+pub struct Storage {
+    /// Every key under the prefix belongs to this reflector, unless its keys are [`KeyOrigin::Shared`].
+    pub prefix: String,
+    pub prefix_kind: PrefixKind,
+    pub layout: Layout,
+    pub origin: KeyOrigin,
+    pub on_error: ErrorPolicy,
+    pub canonical: Option<Canonical>,
+    pub cluster_prefix: ClusterPrefix,
+    /// This is the prefix of its markers, if its schema has markers.
+    pub markers: Option<String>,
+    pub hooks: Hooks,
 }
 
 /// What gives a reflector the right to its prefix.
@@ -57,84 +71,152 @@ pub struct Resource {
 pub enum PrefixKind {
     /// The prefix is part of a schema.
     BuiltIn,
-    /// The operator chose it, so it must be claimed in etcd.
+    /// The operator chose the prefix, so the reflector must claim it in etcd.
     Custom { adopt: bool },
 }
 
-/// The headings of `ksr get`, each with a path into the shown value; a path steps through lists.
-/// The step `?ready` keeps what is ready, and `!ready` what is not.
+/// How the engine can tell which objects a stored key comes from.
+pub enum KeyOrigin {
+    /// The key has its object's namespace and name in it.
+    ByName,
+    /// Owner records under this prefix say which object produces which key.
+    Recorded(String),
+    /// The keys are recorded, and other reflectors write under the same prefix.
+    Shared(Sharer),
+    /// A key is computed from many objects, so it depends on every input.
+    Derived,
+}
+
+/// What happens to the keys when an object cannot be converted or stored.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ErrorPolicy {
+    /// The object keeps its last good keys.
+    KeepKeys,
+    /// The object counts as deleted.
+    DeleteKeys,
+    /// The keys grant access. So the index decides what is safe without the object, and while an input is broken,
+    /// only writes that take access away go on.
+    FailClosed,
+}
+
+/// How the commands show a reflector's keys.
+pub struct Display {
+    /// Decodes a stored value for people.
+    pub show: fn(&[u8]) -> Result<serde_json::Value, String>,
+    pub columns: Columns,
+    /// `-o wide` adds these columns. `-l` and `--node` look in the columns LABELS and NODE.
+    pub wide_columns: Columns,
+    /// If this is true, the name of its resource selects it in `ksr get` and `ksr watch`, as its own name does.
+    pub shows_its_resource: bool,
+}
+
+/// The headings of `ksr get`, each with a path into the shown value. A path steps through lists.
+/// The step `?ready` keeps the items that are ready, and `!ready` keeps the others.
 pub type Columns = &'static [(&'static str, &'static str)];
 
 impl Resource {
-    /// The whole cluster's objects.
+    /// Reads the objects of the whole cluster.
     pub fn all(target: Target) -> Self {
-        Self { target, scopes: vec![Scope::default()], shaper: None }
+        Self { target, scopes: vec![Scope::default()], shaper: None, is_optional: false }
     }
 }
 
-impl Reflector {
-    pub fn on_by_default(self) -> Self {
-        Self { is_on_by_default: true, ..self }
+impl Reads {
+    pub fn new(resources: Vec<Resource>) -> Self {
+        Self { resources, coverage: Coverage::Selected, is_on_by_default: false }
+    }
+}
+
+impl Storage {
+    /// Describes the usual storage: a built-in prefix, with keys that are named for their objects.
+    pub fn new(prefix: String, layout: Layout, cluster_prefix: ClusterPrefix, markers: Option<String>) -> Self {
+        Self {
+            prefix,
+            prefix_kind: PrefixKind::BuiltIn,
+            layout,
+            origin: KeyOrigin::ByName,
+            on_error: ErrorPolicy::KeepKeys,
+            canonical: None,
+            cluster_prefix,
+            markers,
+            hooks: Hooks::default(),
+        }
     }
 
-    pub fn with_wide_columns(self, wide_columns: Columns) -> Self {
-        Self { wide_columns, ..self }
+    /// Returns the prefix of the owner records, if there are any. In a shared prefix, all sharers use the same one.
+    pub fn records(&self) -> Option<&str> {
+        match &self.origin {
+            KeyOrigin::Recorded(prefix) | KeyOrigin::Shared(Sharer { folder: prefix, .. }) => Some(prefix),
+            KeyOrigin::ByName | KeyOrigin::Derived => None,
+        }
     }
 
-    /// What its instance asks for in the election. Those that share a prefix lead side by side.
+    pub fn sharer(&self) -> Option<&Sharer> {
+        if let KeyOrigin::Shared(sharer) = &self.origin { Some(sharer) } else { None }
+    }
+
+    /// Returns the prefix that the instance asks for in the election. Sharers of a prefix lead side by side.
     pub fn elected_prefix(&self) -> String {
-        self.sharer.as_ref().map_or_else(|| self.prefix.clone(), Sharer::elected_prefix)
+        self.sharer().map_or_else(|| self.prefix.clone(), Sharer::elected_prefix)
     }
 
-    /// The name of its record that the object `id` gives `key`. With no `id`, how all such names start.
+    /// Returns the name of the record that the object `id` produces `key`. With an empty `id`, it returns the
+    /// prefix of all this reflector's records for the key.
     pub fn owner_record(&self, key: &[u8], id: &str) -> String {
         owner_record(&String::from_utf8_lossy(key), &[self.signature(), id].concat())
     }
 
-    /// The key and the object, if the record is its own.
+    /// Returns the key and the object's id, unless the record belongs to another sharer.
     pub fn split_owner_record<'a>(&self, record: &'a str) -> Option<(&'a str, &'a str)> {
         let (key, owner) = split_owner_record(record)?;
         Some((key, owner.strip_prefix(self.signature())?))
     }
 
     fn signature(&self) -> &str {
-        self.sharer.as_ref().map_or("", |sharer| &sharer.signature)
+        self.sharer().map_or("", |sharer| &sharer.signature)
+    }
+}
+
+impl Reflector {
+    pub fn on_by_default(mut self) -> Self {
+        self.reads.is_on_by_default = true;
+        self
     }
 
-    /// The name without its schema.
+    pub fn with_wide_columns(mut self, wide_columns: Columns) -> Self {
+        self.display.wide_columns = wide_columns;
+        self
+    }
+
+    /// Returns the name without its schema.
     pub fn short_name(&self) -> &str {
         self.name.split_once('/').map_or(&self.name, |(_, name)| name)
     }
 
-    /// What [`ClusterPrefix::status`] calls it, if it has markers.
+    /// Returns the name that [`ClusterPrefix::status`] takes for this reflector, if it has markers.
     pub fn status_folder(&self) -> Option<&str> {
-        self.markers.as_ref().map(|_| self.name.strip_prefix("v1/").unwrap_or(&self.name))
-    }
-
-    /// Its keys are made from several resources, so none belongs to one object.
-    pub fn is_join(&self) -> bool {
-        self.resources.len() > 1
+        self.storage.markers.as_ref().map(|_| self.name.strip_prefix("v1/").unwrap_or(&self.name))
     }
 
     pub fn targets(&self) -> impl Iterator<Item = &Target> {
-        self.resources.iter().map(|resource| &resource.target)
+        self.reads.resources.iter().map(|resource| &resource.target)
     }
 
     pub fn target(&self) -> &Target {
-        &self.resources[0].target
+        &self.reads.resources[0].target
     }
 
-    /// Resource versions compare only within one resource, so each has a folder of its own.
+    /// Resource versions compare only within one resource, so each resource has a prefix of its own.
     pub fn progress_prefix(&self, resource: usize) -> String {
-        match resource {
-            0 => self.cluster_prefix.progress(&self.name),
-            _ => self.cluster_prefix.progress(&format!("{}/{}", self.name, self.resources[resource].target)),
-        }
+        let folder = match resource {
+            0 => self.name.clone(),
+            _ => format!("{}/{}", self.name, self.reads.resources[resource].target),
+        };
+        self.storage.cluster_prefix.progress(&folder)
     }
 }
 
-/// The cluster prefixes that the reflectors have between them.
+/// Returns each cluster prefix that the reflectors use, once.
 pub fn cluster_prefixes(reflectors: &[Rc<Reflector>]) -> Vec<ClusterPrefix> {
-    let cluster_prefixes: BTreeSet<_> = reflectors.iter().map(|reflector| reflector.cluster_prefix.clone()).collect();
-    cluster_prefixes.into_iter().collect()
+    Vec::from_iter(BTreeSet::from_iter(reflectors.iter().map(|reflector| reflector.storage.cluster_prefix.clone())))
 }

@@ -1,4 +1,4 @@
-//! How a reflector's objects become keys.
+//! Defines the index, which is the part of a reflector that turns objects into keys and values.
 
 use std::any::Any;
 use std::rc::Rc;
@@ -7,13 +7,13 @@ use crate::keyspace::{Key, Value};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ObjectName {
-    /// Which of the reflector's resources it is of.
+    /// This is the position of the object's resource among the reflector's resources.
     pub resource: usize,
-    /// `namespace/name`, or `name`.
+    /// The id is `namespace/name`, or `name`.
     pub id: Rc<str>,
 }
 
-/// An object that gives keys. Where two give the same key the lesser wins: the older, then by name.
+/// An object that produces keys. If two produce the same key, the older one wins, and then the first by name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SourceObject {
     pub created: i64,
@@ -25,61 +25,59 @@ pub type SourceObjects<'a> = Box<dyn DoubleEndedIterator<Item = &'a SourceObject
 /// What a change to one object does to the keys.
 #[derive(Default)]
 pub struct Changes {
-    /// What each key that it touches should now hold.
+    /// Each key that the change touches is listed with its new value. `None` deletes the key.
     pub values: Vec<(Key, Option<Value>)>,
-    /// The keys that the object has begun to give and has ceased to give, where that is recorded.
-    pub given: Vec<Key>,
+    /// The object has begun to produce these keys. Only an index with owner records fills this in.
+    pub acquired: Vec<Key>,
+    /// The object has ceased to produce these keys.
     pub released: Vec<Key>,
-    /// What the schema could not say of the object.
+    /// Each message names a part of the object that the schema cannot express.
     pub lost: Vec<&'static str>,
     pub no_key: Option<NoKey>,
 }
 
-/// Why an object gives no key, though nothing is wrong.
+/// Why an object produces no key, though nothing is wrong with it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum NoKey {
     Filter,
     NoEntries,
-    /// The schema's own rule, in words.
+    /// A rule of the schema leaves the object out, and the text explains that rule.
     Rule(&'static str),
 }
 
-/// The state that a reflector keeps between events. It has no I/O and no clock, and the same objects
-/// give the same keys and bytes in whatever order they come.
-///
-/// Where a reflector joins several resources, every key depends on every input, so none is written
-/// until all are listed.
+/// The state that a reflector keeps between events. It has no I/O and no clock, and the same objects produce the
+/// same keys and bytes in whatever order they arrive.
 pub trait Index {
-    /// The object exists, and is like this. After an error, its keys stay as they were.
-    fn apply(&mut self, source_object: &SourceObject, object: &dyn Any, changes: &mut Changes) -> Result<(), String>;
+    /// The object is new or has changed. After an error, its keys stay as they were.
+    fn apply(&mut self, source: &SourceObject, object: &dyn Any, changes: &mut Changes) -> Result<(), String>;
 
     fn delete(&mut self, name: &ObjectName, changes: &mut Changes);
 
-    /// A list shows that the object exists, but it cannot be applied, and states of it may have been
-    /// missed. What the index has of it may be older than etcd, so it must not be used.
+    /// The object exists and cannot be applied, and the index must stop using what it remembers of it.
     ///
-    /// The engine leaves the stored keys of such an object alone only where a key's name or owner
-    /// record leads to it. A join has to give values that are safe without it, and is told of every
-    /// object that fails.
-    fn lose_track(&mut self, source_object: &SourceObject, changes: &mut Changes);
+    /// With `ErrorPolicy::KeepKeys`, this is called when that memory may be older than etcd, and the engine then
+    /// leaves the object's stored keys alone. With `ErrorPolicy::FailClosed`, it is called for every failure.
+    fn mark_unreadable(&mut self, name: &ObjectName, changes: &mut Changes) {
+        self.delete(name, changes);
+    }
 
-    /// The objects that give a key, the winner first, if the key itself does not say.
+    /// Returns the objects that produce a key, with the winner first. It is empty if the key names its object.
     fn source_objects(&self, _key: &[u8]) -> SourceObjects<'_> {
         Box::new(std::iter::empty())
     }
 
-    /// For a join that has a broken input: a value that allows only what both of these allow. With `None`, the key
-    /// waits until the input is back.
+    /// Returns a value that allows only what both of these allow, to be written while an input is broken. With
+    /// `None`, the key waits until the input is back.
     fn restrict(&self, _stored: &[u8], _wanted: &[u8]) -> Option<Value> {
         None
     }
 
-    /// For a join, the keys that are about this object.
+    /// Returns the derived keys that are about this object.
     fn keys_of(&self, _name: &ObjectName) -> Vec<Key> {
         Vec::new()
     }
 
-    /// The keys that several objects give different values.
+    /// Returns the keys for which several objects produce different values.
     fn conflicts(&self) -> Vec<Key> {
         Vec::new()
     }

@@ -11,20 +11,27 @@ mod contiv;
 mod custom;
 mod definition;
 mod fields;
+mod hooks;
 mod index;
+mod join;
 mod offers;
 mod per_object;
 mod registry;
 mod shaper;
 mod v1;
 
+pub use contiv::stats as contiv_stats;
 pub use custom::check_prefix as check_custom_prefix;
-pub use definition::{Columns, PrefixKind, Reflector, cluster_prefixes};
+pub use definition::{Columns, ErrorPolicy, KeyOrigin, PrefixKind, Reflector, Storage, cluster_prefixes};
+pub use hooks::{BeforeDelete, DeletedKey, StatusReport};
 pub use index::{Changes, Index, NoKey, ObjectName, SourceObject};
 pub use registry::{every_built_in, reflectors};
 pub use shaper::converter;
 #[cfg(test)]
 pub use {
-    definition::Resource, per_object::Converted, per_object::Keys, per_object::per_object,
+    definition::{Display, Reads, Resource},
+    per_object::Converted,
+    per_object::Keys,
+    per_object::per_object,
     v1::firewall::model as firewall_model,
 };

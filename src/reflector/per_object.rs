@@ -7,6 +7,7 @@ use std::rc::Rc;
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
+use super::definition::NewIndex;
 use super::index::{Changes, Index, NoKey, ObjectName, SourceObject, SourceObjects};
 use super::offers::Offers;
 use crate::keyspace::{Key, Layout, Value, split_id};
@@ -41,10 +42,7 @@ impl From<Layout> for Keys {
 type Convert = Rc<dyn Fn(&dyn Any) -> Result<Converted, String>>;
 
 /// Gives a function that makes an empty index.
-pub fn per_object(
-    keys: Keys,
-    convert: impl Fn(&dyn Any) -> Result<Converted, String> + 'static,
-) -> Box<dyn Fn() -> Box<dyn Index>> {
+pub fn per_object(keys: Keys, convert: impl Fn(&dyn Any) -> Result<Converted, String> + 'static) -> NewIndex {
     let convert: Convert = Rc::new(convert);
     Box::new(move || match keys {
         Keys::ByName(layout) => Box::new(ByName { layout, convert: convert.clone() }),
@@ -72,10 +70,6 @@ impl Index for ByName {
         }
         (changes.lost, changes.no_key) = (lost, no_key);
         Ok(())
-    }
-
-    fn lose_track(&mut self, source_object: &SourceObject, changes: &mut Changes) {
-        self.delete(&source_object.name, changes);
     }
 
     fn delete(&mut self, name: &ObjectName, changes: &mut Changes) {
@@ -133,7 +127,7 @@ impl Index for ByContents {
                 offers.insert(source_object, value);
             });
             if old_keys.binary_search(&key).is_err() {
-                changes.given.push(key.clone());
+                changes.acquired.push(key.clone());
             }
             keys.push(key);
         }
@@ -146,10 +140,6 @@ impl Index for ByContents {
         }
         (changes.lost, changes.no_key) = (lost, no_key);
         Ok(())
-    }
-
-    fn lose_track(&mut self, source_object: &SourceObject, changes: &mut Changes) {
-        self.delete(&source_object.name, changes);
     }
 
     fn delete(&mut self, name: &ObjectName, changes: &mut Changes) {

@@ -4,10 +4,9 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::definition::Reflector;
+use super::definition::{Coverage, Reflector};
 use super::{contiv, custom, v1};
 use crate::config::{Namespaces, Schema, Settings};
-use crate::keyspace::firewall;
 use crate::source::Target;
 use crate::spelling::suggestion;
 
@@ -25,17 +24,17 @@ pub fn reflectors(settings: &Settings) -> Result<Vec<Rc<Reflector>>> {
     let mut chosen: Vec<_> = built_in.filter(|reflector| is_on(reflector, settings)).collect();
     let everywhere = Namespaces::default();
     for reflector in &mut chosen {
-        if reflector.short_name() == firewall::FOLDER {
-            v1::firewall::check_sees_everything(reflector, settings).with_context(|| settings.origin())?;
+        if reflector.reads.coverage == Coverage::EveryObject {
+            check_sees_everything(reflector, settings).with_context(|| settings.origin())?;
         }
-        for resource in &mut reflector.resources {
+        for resource in &mut reflector.reads.resources {
             let choice = settings.resources.get(resource.target.plural()).cloned().unwrap_or_default();
             let has_namespaces = matches!(resource.target, Target::BuiltIn(kind) if kind.namespaced);
             let namespaces =
                 if has_namespaces || resource.target.is_namespaces() { &settings.namespaces } else { &everywhere };
             resource.scopes = namespaces.scopes(&choice.label_selector, &choice.field_selector);
-            // A node that leaves a selection has not left the cluster.
-            reflector.cleans_up_nodes &= !choice.has_selector();
+            // An object that leaves a selection has not left the cluster, so no other keys may go with it.
+            reflector.storage.hooks.before_delete.take_if(|_| choice.has_selector());
         }
     }
     for (index, entry) in settings.custom.iter().enumerate() {
@@ -59,7 +58,7 @@ fn is_on(reflector: &Reflector, settings: &Settings) -> bool {
         return only.iter().any(|only| only == name);
     }
     choice(name).unwrap_or_else(|| match reflector.target() {
-        _ if !reflector.is_on_by_default => false,
+        _ if !reflector.reads.is_on_by_default => false,
         // These would need a ClusterRole.
         Target::BuiltIn(kind) if !kind.namespaced => settings.namespaces.include.is_empty(),
         target => choice(target.plural()).unwrap_or(true),
@@ -78,9 +77,28 @@ fn check_resource_names(settings: &Settings) -> Result<()> {
     for reflector in &all {
         let (name, watched) = (reflector.short_name(), reflector.target().plural());
         if name != watched && settings.resources.get(name).is_some_and(|choice| choice.has_selector()) {
-            ensure!(!reflector.is_join(), "resources.{name}: it must see every object, so write true or false");
+            ensure!(
+                reflector.reads.coverage == Coverage::Selected,
+                "resources.{name}: it must see every object, so write true or false"
+            );
             bail!("resources.{name}: it shares the watch of {watched}, so put the selector on resources.{watched}");
         }
+    }
+    Ok(())
+}
+
+/// For the firewall, a hidden policy would leave pods open, and a hidden pod would be shut out.
+fn check_sees_everything(reflector: &Reflector, settings: &Settings) -> Result<()> {
+    let name = reflector.short_name();
+    let harm = format!(
+        "hide objects from the {name}; remove it, or run the {name} in an instance of its own, with `--resources {name}`"
+    );
+    for (field, names) in [("include", &settings.namespaces.include), ("exclude", &settings.namespaces.exclude)] {
+        ensure!(names.is_empty(), "namespaces.{field}: it would {harm}");
+    }
+    for plural in reflector.targets().map(Target::plural) {
+        let has_selector = settings.resources.get(plural).is_some_and(|choice| choice.has_selector());
+        ensure!(!has_selector, "resources.{plural}: its selector would {harm}");
     }
     Ok(())
 }

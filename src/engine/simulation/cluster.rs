@@ -56,6 +56,13 @@ impl Name {
     }
 }
 
+impl Object {
+    /// Makes an object that is only good for working out a key.
+    pub fn at(name: Name, place: u8) -> Self {
+        Self { name, created: 0, version: 0, place, is_broken: false }
+    }
+}
+
 impl Cluster {
     pub fn version(&self) -> u64 {
         self.changes.len() as u64

@@ -1,14 +1,16 @@
 //! Single histories, written out, for cases that the random ones are too small to reach.
 
+use std::rc::Rc;
 use std::time::Duration;
 
 use super::cluster::{Name, Object};
 use super::instance::engine;
 use super::reflectors::{Shape, value};
+use crate::engine::ids::{Folder, InputId};
 use crate::engine::machine::{Action, Engine, Event, StoreEvent};
-use crate::engine::reconciler::Folder;
 use crate::etcd::{Observation, Observed};
 use crate::leader::{Operation, Standing};
+use crate::reflector::Reflector;
 use crate::source::{self, Event::*, Failure, Input, Item, UNKNOWN_VERSION};
 
 /// An engine whose writes all land at once.
@@ -23,7 +25,11 @@ type Written = Vec<(String, Option<u8>)>;
 
 impl Bench {
     fn leading(shape: Shape, is_split: bool, stored: &[(&str, u64)]) -> Self {
-        let mut bench = Self { engine: engine(&[shape.reflector(is_split)], "only"), revision: 1, relists: 0 };
+        Self::with(shape.reflector(is_split), stored)
+    }
+
+    fn with(reflector: Rc<Reflector>, stored: &[(&str, u64)]) -> Self {
+        let mut bench = Self { engine: engine(&[reflector], "only"), revision: 1, relists: 0 };
         let lead = Standing::Leader { endpoint: String::new(), progress: [].into(), since_unix_ms: 0 };
         bench.step(Event::Standing(lead));
         for (id, _) in bench.engine.router.folders() {
@@ -41,12 +47,12 @@ impl Bench {
     }
 
     fn receive(&mut self, input: usize, events: impl IntoIterator<Item = source::Event>) -> Written {
-        events.into_iter().flat_map(|event| self.step(Event::Cluster(input, event))).collect()
+        events.into_iter().flat_map(|event| self.step(Event::Cluster(InputId(input), event))).collect()
     }
 
     /// Gives what it makes the engine write under the reflector's prefix.
     fn step(&mut self, event: Event) -> Written {
-        let (prefix, mut written) = (self.engine.router.all[0].reflector.prefix.clone(), Vec::new());
+        let (prefix, mut written) = (self.engine.router.reconcilers[0].reflector.storage.prefix.clone(), Vec::new());
         for action in self.engine.step(Duration::ZERO, [event]) {
             let Action::Write(transaction) = action else {
                 self.relists += 1;
@@ -68,7 +74,7 @@ impl Bench {
     }
 
     fn objects(&self) -> usize {
-        self.engine.router.inputs()[0].object_count()
+        self.engine.router.inputs.states[0].object_count()
     }
 }
 
@@ -127,7 +133,7 @@ fn lists_that_keep_breaking_while_pods_come_and_go_do_not_pile_up_objects() {
     assert!(bench.relists == 1 && !bench.engine.states().all(|state| state.is_ready()));
     bench.receive(0, list(10_000, 400).chain([InitDone, Following]));
     assert!(bench.objects() == 400 && bench.engine.states().all(|state| state.is_ready()));
-    assert_eq!(bench.engine.router.all[0].objects.stored_count(), 400);
+    assert_eq!(bench.engine.router.reconcilers[0].objects.stored_count(), 400);
 }
 
 #[test]
@@ -157,4 +163,16 @@ fn a_join_writes_what_waited_only_after_a_list_of_the_input_that_was_broken() {
     assert!(bench.receive(1, [Following, Paused, Listing, Init(3)]).is_empty());
     assert!(bench.relists == 1 && !bench.engine.states().all(|state| state.is_ready()));
     assert_eq!(bench.receive(1, [InitDone, Following]), [("a".to_owned(), Some(2))]);
+}
+
+#[test]
+fn a_join_waits_for_a_resource_that_is_not_served_unless_it_is_optional() {
+    for is_optional in [false, true] {
+        let mut reflector = Rc::into_inner(Shape::Join.reflector(false)).unwrap();
+        reflector.reads.resources[1].is_optional = is_optional;
+        let mut bench = Bench::with(Rc::new(reflector), &[]);
+        bench.receive(1, [NotServed]);
+        let written = bench.receive(0, [Init(1), InitApply(pod("a", "web", 1)), InitDone, Following]);
+        assert_eq!(written.len(), usize::from(is_optional));
+    }
 }

@@ -9,15 +9,20 @@ use super::cluster::Cluster;
 use super::feed::Feed;
 use super::store::{Election, Mirror, Store};
 use crate::config::Encoding;
+use crate::engine::ids::{FolderId, InputId};
 use crate::engine::machine::{Action, Engine, Event, Options, StoreEvent};
-use crate::engine::router::{FolderId, Router};
+use crate::engine::router::Router;
 use crate::engine::term::Transaction;
+use crate::etcd;
 use crate::leader::{Error, Standing};
 use crate::reflector::Reflector;
+use crate::source::Failure;
 
 pub struct Instance {
     /// Tells it from earlier processes, whose leases may still be alive.
     pub process: u64,
+    pub installation: usize,
+    pub is_stopped: bool,
     pub engine: Engine,
     pub feeds: Vec<Feed>,
     /// What the engine has yet to take in.
@@ -46,10 +51,19 @@ pub fn engine(reflectors: &[Rc<Reflector>], name: &str) -> Engine {
 }
 
 impl Instance {
-    pub fn new(reflectors: &[Rc<Reflector>], process: u64) -> Self {
+    pub fn new(reflectors: &[Rc<Reflector>], installation: usize, process: u64) -> Self {
         let engine = engine(reflectors, &process.to_string());
-        let feeds = engine.router.selections().iter().map(|each| Feed::new(each.clone(), process)).collect();
-        Self { process, engine, feeds, inbox: Vec::new(), session: None, is_standby: false }
+        let feeds = engine.router.inputs.selections.iter().map(|each| Feed::new(each.clone(), process)).collect();
+        Self {
+            process,
+            installation,
+            is_stopped: false,
+            engine,
+            feeds,
+            inbox: Vec::new(),
+            session: None,
+            is_standby: false,
+        }
     }
 
     /// Lets the engine take in its inbox. Gives the writes that are cut off if that ends its term.
@@ -100,7 +114,8 @@ impl Instance {
                 let folders = self.engine.router.folders().into_iter();
                 let mirrors = folders.map(|(id, prefix)| (id, prefix, Mirror::default())).collect();
                 self.session = Some(Session { fence: election.fence, mirrors, writes: Vec::new() });
-                let progress = store.progress(&self.engine.router.all[0].reflector.cluster_prefix.all_progress());
+                let progress =
+                    store.progress(&self.engine.router.reconcilers[0].reflector.storage.cluster_prefix.all_progress());
                 Standing::Leader { endpoint, progress, since_unix_ms: now.as_millis() as i64 }
             }
         };
@@ -110,8 +125,13 @@ impl Instance {
 
     /// Gives whether anything happened.
     pub fn receive_cluster(&mut self, input: usize, cluster: &Cluster, now: Duration) -> bool {
-        let input = input % self.feeds.len();
+        let input = InputId(input % self.feeds.len());
         self.feeds[input].advance(cluster, now, &mut |event| self.inbox.push(Event::Cluster(input, event)))
+    }
+
+    /// Ends the request that an input has under way. With no failure, it ends only a watch.
+    pub fn interrupt(&mut self, input: InputId, failure: Option<Failure>, now: Duration) {
+        self.feeds[input].interrupt(failure, now, &mut |event| self.inbox.push(Event::Cluster(input, event)));
     }
 
     /// Answers a write that has landed, or gives one that has not, to be put back.
@@ -131,5 +151,24 @@ impl Instance {
         let Some(observation) = mirror.next(store, prefix) else { return false };
         self.inbox.push(Event::Store(StoreEvent::Observed(*id, observation)));
         true
+    }
+}
+
+pub fn describe(event: &Event) -> String {
+    use crate::source::Event::*;
+    match event {
+        Event::Cluster(input, InitApply(item) | Apply(item) | Delete(item)) => {
+            format!("{input:?}:{}@{}", item.id(), item.version)
+        }
+        Event::Cluster(input, Init(version)) => format!("{input:?}:list@{version}"),
+        Event::Cluster(input, InitDone) => format!("{input:?}:listed"),
+        Event::Cluster(input, Failed(_)) => format!("{input:?}:failed"),
+        Event::Cluster(input, _) => format!("{input:?}"),
+        Event::Standing(crate::leader::Standing::Leader { .. }) => "lead".to_owned(),
+        Event::Standing(_) => "no lead".to_owned(),
+        Event::Store(StoreEvent::Observed(id, etcd::Observation::ReadFinished)) => format!("read {id:?}"),
+        Event::Store(StoreEvent::Written(_, outcome)) => format!("{outcome:?}"),
+        Event::Store(_) => "store".to_owned(),
+        Event::Resync | Event::Tick => "tick".to_owned(),
     }
 }

@@ -10,16 +10,15 @@ mod cluster;
 mod examples;
 mod feed;
 mod firewall;
-mod history;
 mod instance;
 mod oracle;
+mod promises;
 mod reflectors;
 mod sharing;
 mod store;
+mod world;
 
-use firewall::FirewallHistory;
-use history::History;
-use sharing::SharedHistory;
+use world::World;
 
 /// Names the seed when a check fails.
 struct Seed(u64);
@@ -32,10 +31,9 @@ impl Drop for Seed {
     }
 }
 
-/// `run` takes a seed, and whether to print.
-fn for_each_seed(histories: u64, run: fn(u64, bool)) {
+fn for_each_seed(histories: u64, run: fn(World)) {
     if let Ok(seed) = std::env::var("KSR_SEED") {
-        return run(seed.parse().unwrap(), true);
+        return run(World::new(seed.parse().unwrap(), true));
     }
     let histories = std::env::var("KSR_HISTORIES").map_or(histories, |count| count.parse().unwrap());
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
@@ -44,7 +42,7 @@ fn for_each_seed(histories: u64, run: fn(u64, bool)) {
             scope.spawn(move || {
                 for seed in (first..histories).step_by(threads) {
                     let _seed = Seed(seed);
-                    run(seed, false);
+                    run(World::new(seed, false));
                 }
             });
         }
@@ -53,15 +51,15 @@ fn for_each_seed(histories: u64, run: fn(u64, bool)) {
 
 #[test]
 fn the_promises_hold_in_every_history() {
-    for_each_seed(4000, |seed, is_printed| History::new(seed, is_printed).run());
+    for_each_seed(4000, promises::run);
 }
 
 #[test]
 fn clusters_share_a_prefix_in_every_history() {
-    for_each_seed(1500, |seed, is_printed| SharedHistory::new(seed, is_printed).run());
+    for_each_seed(1500, sharing::run);
 }
 
 #[test]
 fn the_firewall_fails_closed_in_every_history() {
-    for_each_seed(150, |seed, _| FirewallHistory::new(seed).run());
+    for_each_seed(150, firewall::run);
 }

@@ -59,9 +59,13 @@ impl Oracle {
     }
 
     pub fn owns(&self, key: &str) -> bool {
-        let Reflector { prefix, markers, owners, .. } = &*self.reflector;
+        let storage = &self.reflector.storage;
         let progress = self.reflector.progress_prefix(0);
-        [prefix, &progress].into_iter().chain(markers).chain(owners).any(|prefix| key.starts_with(prefix))
+        [&*storage.prefix, &progress]
+            .into_iter()
+            .chain(storage.markers.as_deref())
+            .chain(storage.records())
+            .any(|prefix| key.starts_with(prefix))
     }
 
     /// Checks a write that is about to land.
@@ -71,9 +75,9 @@ impl Oracle {
             assert!(!is_right || self.tampered.contains(key), "promise 4: {key} was written though it was right");
         }
         let excuses = self.excuses;
-        if let Some(short_key) = key.strip_prefix(&self.reflector.prefix) {
+        if let Some(short_key) = key.strip_prefix(&self.reflector.storage.prefix) {
             if self.is_undisturbed(short_key, cluster) && !excuses.differed_by_failure {
-                let mut markers = self.reflector.markers.iter().flat_map(|prefix| store.under(prefix));
+                let mut markers = self.reflector.storage.markers.iter().flat_map(|prefix| store.under(prefix));
                 assert!(markers.all(|(name, _)| name != "complete"), "{key} was mended while marked complete");
             }
             if new.is_some() && self.tampered.contains(key) && self.shape != Shape::Join {
@@ -82,7 +86,7 @@ impl Oracle {
             }
             self.check_object(short_key, new, cluster);
         }
-        match (self.reflector.markers.as_ref().and_then(|prefix| key.strip_prefix(prefix)), new) {
+        match (self.reflector.storage.markers.as_ref().and_then(|prefix| key.strip_prefix(prefix)), new) {
             (Some("complete"), None) => assert!(
                 excuses.missed && (excuses.differed || excuses.differed_by_failure),
                 "{key} was withdrawn though true"
@@ -128,7 +132,7 @@ impl Oracle {
     /// When `complete` is written, every key that has had no reason to differ must be right.
     fn check_whole(&self, cluster: &Cluster, store: &Store) {
         for (key, wanted) in self.wanted(cluster) {
-            let full_key = format!("{}{key}", self.reflector.prefix);
+            let full_key = format!("{}{key}", self.reflector.storage.prefix);
             if self.is_undisturbed(&key, cluster) && !self.tampered.contains(&full_key) {
                 assert_eq!(store.keys.get(&full_key), Some(&wanted), "complete was written before {full_key}");
             }
@@ -144,7 +148,7 @@ impl Oracle {
         let is_any_stuck = cluster.forbidden.iter().any(|lost| self.shape.resources().contains(&lost.0));
         let wanted = self.wanted(cluster);
         let stored: Contents =
-            store.under(&self.reflector.prefix).map(|(key, value)| (key.to_owned(), value.clone())).collect();
+            store.under(&self.reflector.storage.prefix).map(|(key, value)| (key.to_owned(), value.clone())).collect();
         for key in wanted.keys().chain(stored.keys()) {
             let is_excused = match self.shape {
                 _ if self.ever_gave(key, cluster).any(|name| self.is_failing(&name, cluster)) => true,
@@ -154,7 +158,7 @@ impl Oracle {
                 _ if !wanted.contains_key(key) && stored[key] == JUNK => true,
                 Shape::Free => self.ever_gave(key, cluster).any(|name| is_forbidden(name.resource, name.namespace)),
                 shape => {
-                    let ids = self.reflector.layout.object_ids(key);
+                    let ids = self.reflector.storage.layout.object_ids(key);
                     ids.iter().any(|id| is_forbidden(shape.resources()[0], id.split('/').next().unwrap()))
                 }
             };
@@ -170,7 +174,7 @@ impl Oracle {
                 wanted.get(key)
             );
         }
-        if let Some(prefix) = self.reflector.markers.as_ref().filter(|_| !is_any_stuck) {
+        if let Some(prefix) = self.reflector.storage.markers.as_ref().filter(|_| !is_any_stuck) {
             let markers: Vec<_> = store.under(prefix).map(|(key, _)| key).collect();
             assert_eq!(markers, ["complete", "live"], "the markers of {:?}", self.shape);
         }

@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use super::cluster::{NAMESPACES, Object, RESOURCES};
-use crate::config::{Namespaces, OnError};
+use crate::config::Namespaces;
 use crate::keyspace::{ClusterPrefix, Layout, split_id};
 use crate::reflector::{
-    Changes, Converted, Index, Keys, ObjectName, PrefixKind, Reflector, Resource, SourceObject, per_object,
+    Changes, Converted, Display, ErrorPolicy, Index, KeyOrigin, Keys, ObjectName, Reads, Reflector, Resource,
+    SourceObject, Storage, per_object,
 };
 use crate::sharing::Sharer;
 use crate::source::Target;
@@ -71,14 +72,11 @@ impl Shape {
 
     /// Its values start with `tag`.
     pub fn sharing(self, cluster: &str, prefix: &str, is_split: bool, tag: u8) -> Rc<Reflector> {
-        let reflector = self.define(cluster, is_split, vec![tag]);
-        let sharer = Sharer::new(&reflector.cluster_prefix, &reflector.name, prefix);
-        Rc::new(Reflector {
-            prefix: prefix.to_owned(),
-            owners: Some(sharer.folder.clone()),
-            sharer: Some(sharer),
-            ..reflector
-        })
+        let mut reflector = self.define(cluster, is_split, vec![tag]);
+        reflector.storage.prefix = prefix.to_owned();
+        reflector.storage.origin =
+            KeyOrigin::Shared(Sharer::new(&reflector.storage.cluster_prefix, &reflector.name, prefix));
+        Rc::new(reflector)
     }
 
     fn define(self, cluster: &str, is_split: bool, tag: Vec<u8>) -> Reflector {
@@ -87,9 +85,8 @@ impl Shape {
         let include = if is_split { NAMESPACES.map(str::to_owned).to_vec() } else { Vec::new() };
         let namespaces = Namespaces { include, exclude: Vec::new() };
         let resource = |plural: &&str| Resource {
-            target: Target::Named { group: "sim".to_owned(), plural: (*plural).to_owned(), version: None },
             scopes: namespaces.scopes("", ""),
-            shaper: None,
+            ..Resource::all(Target::Named { group: "sim".to_owned(), plural: (*plural).to_owned(), version: None })
         };
         let convert = move |object: &dyn Any| match object.downcast_ref::<Object>().unwrap() {
             object if self.fails_on(object) => Err("it is broken".to_owned()),
@@ -98,28 +95,24 @@ impl Shape {
                 Ok(Converted { entries: entry.into_iter().collect(), ..Converted::default() })
             }
         };
+        let markers = (self != Self::Sfc).then(|| cluster_prefix.status(&name));
+        let mut storage = Storage::new(cluster_prefix.objects(&name), self.layout(), cluster_prefix.clone(), markers);
+        let mut new_index = per_object(keys, convert);
+        if self == Self::Free {
+            storage.origin = KeyOrigin::Recorded(cluster_prefix.owners(&name));
+        } else if self == Self::Join {
+            storage.origin = KeyOrigin::Derived;
+            storage.on_error = ErrorPolicy::FailClosed;
+            new_index = Box::new(|| Box::new(Join::default()));
+        }
+        let display =
+            Display { show: |_| Err(String::new()), columns: &[], wide_columns: &[], shows_its_resource: true };
         Reflector {
-            resources: self.resources().iter().map(resource).collect(),
-            new_index: match self {
-                Self::Join => Box::new(|| Box::new(Join::default())),
-                _ => per_object(keys, convert),
-            },
-            prefix: cluster_prefix.objects(&name),
-            layout: self.layout(),
-            canonical: None,
-            markers: (self != Self::Sfc).then(|| cluster_prefix.status(&name)),
-            owners: (self == Self::Free).then(|| cluster_prefix.owners(&name)),
-            sharer: None,
-            on_error: OnError::Keep,
-            wide_columns: &[],
-            prefix_kind: PrefixKind::BuiltIn,
-            cleans_up_nodes: false,
-            is_on_by_default: true,
-            contiv_stats: None,
-            show: |_| Err(String::new()),
-            columns: &[],
-            cluster_prefix,
             name,
+            new_index,
+            reads: Reads::new(self.resources().iter().map(resource).collect()),
+            storage,
+            display,
         }
     }
 }
@@ -147,10 +140,6 @@ impl Index for Join {
         self.0.insert(source_object.name.clone(), object.downcast_ref::<Object>().unwrap().version);
         self.touch(&source_object.name, changes);
         Ok(())
-    }
-
-    fn lose_track(&mut self, _: &SourceObject, _: &mut Changes) {
-        unreachable!("it can apply every object");
     }
 
     fn delete(&mut self, name: &ObjectName, changes: &mut Changes) {

@@ -5,6 +5,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use crate::etcd::{Condition, Observation, Observed};
 use crate::leader::Operation;
 
+/// A key with its new value. `None` deletes the key.
+pub type Change = (String, Option<Vec<u8>>);
 pub type Contents = BTreeMap<String, Vec<u8>>;
 
 #[derive(Default)]
@@ -36,7 +38,7 @@ impl Election {
     }
 }
 
-pub fn change(operation: &Operation) -> (String, Option<Vec<u8>>) {
+pub fn change(operation: &Operation) -> Change {
     match operation {
         Operation::Put(key, value) | Operation::PutLeased(key, value) => (text(key), Some(value.clone())),
         Operation::Delete(key) => (text(key), None),
@@ -49,7 +51,7 @@ fn text(key: &[u8]) -> String {
 }
 
 impl Store {
-    pub fn commit(&mut self, changes: impl IntoIterator<Item = (String, Option<Vec<u8>>)>) {
+    pub fn commit(&mut self, changes: impl IntoIterator<Item = Change>) {
         self.revision += 1;
         for (key, value) in changes {
             let old = match &value {

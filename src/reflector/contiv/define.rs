@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::config::OnError;
+use super::stats;
 use crate::keyspace::{self, ClusterPrefix, Layout};
 use crate::messages::contiv::{Label, Protocol};
-use crate::reflector::definition::{Columns, PrefixKind, Reflector, Resource};
+use crate::reflector::definition::{Columns, Display, Reads, Reflector, Resource, Storage};
 use crate::reflector::fields::{self, downcast, to_json};
+use crate::reflector::hooks::{BeforeDelete, Hooks};
 use crate::reflector::index::NoKey;
 use crate::reflector::per_object::{Converted, per_object};
 use crate::source::{Slim, Target, slim};
@@ -23,8 +24,7 @@ pub trait Kind: 'static {
     const NAME: &str = Self::Object::RESOURCE.plural;
     const FOLDER: &str;
     const LAYOUT: Layout = Layout::Contiv;
-    /// Its names in `/stats` and in `status/gauges`.
-    const STATS: (&str, &str);
+    const BEFORE_DELETE: Option<BeforeDelete> = None;
     const COLUMNS: Columns = &[];
     const WIDE_COLUMNS: Columns = &[];
     /// Why `convert` gives `None`.
@@ -57,26 +57,24 @@ pub fn reflector<K: Kind>() -> Reflector {
         converted.lost.dedup();
         Ok(converted)
     };
+    let prefix = [keyspace::contiv::OBJECTS, K::FOLDER].concat();
     Reflector {
         name: format!("contiv/{}", K::NAME),
-        resources: vec![Resource::all(Target::BuiltIn(K::Object::RESOURCE))],
         new_index: per_object(K::LAYOUT.into(), convert),
-        prefix: [keyspace::contiv::OBJECTS, K::FOLDER].concat(),
-        layout: K::LAYOUT,
-        cluster_prefix: ClusterPrefix::contiv(),
-        markers: None,
-        owners: None,
-        sharer: None,
-        on_error: OnError::Keep,
-        prefix_kind: PrefixKind::BuiltIn,
-        cleans_up_nodes: K::NAME == "nodes",
-        contiv_stats: Some(K::STATS),
-        is_on_by_default: true,
-        canonical: Some(|value| to_json(&decode::<K>(value).ok()?).ok()),
-        show: |value| decode::<K>(value).and_then(serde_json::to_value).map_err(|error| error.to_string()),
-        columns: K::COLUMNS,
-        wide_columns: K::WIDE_COLUMNS,
+        reads: Reads::new(vec![Resource::all(Target::BuiltIn(K::Object::RESOURCE))]),
+        storage: Storage {
+            canonical: Some(|value| to_json(&decode::<K>(value).ok()?).ok()),
+            hooks: Hooks { before_delete: K::BEFORE_DELETE, report: Some(stats::REPORT) },
+            ..Storage::new(prefix, K::LAYOUT, ClusterPrefix::contiv(), None)
+        },
+        display: Display {
+            show: |value| decode::<K>(value).and_then(serde_json::to_value).map_err(|error| error.to_string()),
+            columns: K::COLUMNS,
+            wide_columns: K::WIDE_COLUMNS,
+            shows_its_resource: true,
+        },
     }
+    .on_by_default()
 }
 
 fn decode<K: Kind>(value: &[u8]) -> serde_json::Result<K::Message> {

@@ -10,7 +10,6 @@ impl Kind for Endpoints {
     type Object = slim::Endpoints;
     type Message = Message;
     const FOLDER: &str = "k8s/endpoints/";
-    const STATS: (&str, &str) = ("Endpoints", "endpointsStats");
     const COLUMNS: Columns = &[
         ("PORTS", "endpoint_subsets.ports.port"),
         ("READY", "endpoint_subsets.addresses.ip"),

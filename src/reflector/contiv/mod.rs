@@ -4,10 +4,12 @@ mod define;
 mod endpoints;
 mod namespace;
 mod node;
+mod node_cleanup;
 mod pod;
 mod policy;
 mod service;
 mod sfc;
+pub mod stats;
 
 use define::reflector;
 

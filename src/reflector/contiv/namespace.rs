@@ -9,7 +9,6 @@ impl Kind for Namespaces {
     type Object = slim::Namespace;
     type Message = Namespace;
     const FOLDER: &str = "k8s/namespace/";
-    const STATS: (&str, &str) = ("Namespace", "namespaceStats");
     const WIDE_COLUMNS: Columns = &[("LABELS", "label")];
 
     fn convert(_: &slim::Namespace, metadata: &slim::Metadata, _: &mut Lost) -> Result<Option<Namespace>, String> {

@@ -1,8 +1,10 @@
 use super::define::{Kind, Lost};
+use super::node_cleanup;
 use crate::messages::contiv::Node;
 use crate::messages::contiv::node::{Address, Info, address::Type};
 use crate::reflector::definition::Columns;
 use crate::reflector::fields::part;
+use crate::reflector::hooks::BeforeDelete;
 use crate::source::slim;
 
 pub struct Nodes;
@@ -10,8 +12,8 @@ pub struct Nodes;
 impl Kind for Nodes {
     type Object = slim::Node;
     type Message = Node;
-    const FOLDER: &str = "k8s/node/";
-    const STATS: (&str, &str) = ("Node", "nodeStats");
+    const FOLDER: &str = node_cleanup::FOLDER;
+    const BEFORE_DELETE: Option<BeforeDelete> = Some(node_cleanup::HOOK);
     const COLUMNS: Columns = &[("POD-CIDR", "pod_CIDR"), ("ADDRESSES", "addresses.address")];
 
     fn convert(node: &slim::Node, metadata: &slim::Metadata, _: &mut Lost) -> Result<Option<Node>, String> {

@@ -11,7 +11,6 @@ impl Kind for Pods {
     type Object = slim::Pod;
     type Message = Pod;
     const FOLDER: &str = "k8s/pod/";
-    const STATS: (&str, &str) = ("Pod", "podStats");
     const COLUMNS: Columns = &[("IP", "ip_address"), ("HOST-IP", "host_ip_address")];
     const WIDE_COLUMNS: Columns = &[("LABELS", "label")];
 

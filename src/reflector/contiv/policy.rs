@@ -13,7 +13,6 @@ impl Kind for Policies {
     type Object = slim::NetworkPolicy;
     type Message = Policy;
     const FOLDER: &str = "k8s/policy/";
-    const STATS: (&str, &str) = ("NetworkPolicy", "policyStats");
     const COLUMNS: Columns = &[("TYPE", "policy_type")];
     const WIDE_COLUMNS: Columns = &[("LABELS", "label")];
 

@@ -11,7 +11,6 @@ impl Kind for Services {
     type Object = slim::Service;
     type Message = Service;
     const FOLDER: &str = "k8s/service/";
-    const STATS: (&str, &str) = ("Service", "serviceStats");
     const COLUMNS: Columns = &[("TYPE", "service_type"), ("CLUSTER-IP", "cluster_ip"), ("PORTS", "port.port")];
 
     fn convert(service: &slim::Service, metadata: &slim::Metadata, _: &mut Lost) -> Result<Option<Service>, String> {

@@ -14,7 +14,6 @@ impl Kind for SfcPods {
     const NAME: &str = "sfc-pods";
     const FOLDER: &str = "sfc-controller/v2/status/network-pod-to-node-map/";
     const LAYOUT: Layout = Layout::Sfc;
-    const STATS: (&str, &str) = ("SfcPod", "sfcPodStats");
     const COLUMNS: Columns = &[("NODE", "node")];
     const NO_KEY: &str = "it does not have the label sfc=true";
 

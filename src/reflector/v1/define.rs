@@ -3,12 +3,15 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::config::{Encoding, OnError, Settings};
+use crate::config::{Encoding, Settings};
 use crate::keyspace::Layout;
 use crate::messages::{self, v1::Metadata};
-use crate::reflector::definition::{Columns, PrefixKind, Reflector, Resource};
+use crate::reflector::definition::{
+    Columns, Display, ErrorPolicy, KeyOrigin, NewIndex, Reads, Reflector, Resource, Storage,
+};
 use crate::reflector::fields::{annotations, downcast, to_json};
-use crate::reflector::index::{Index, NoKey};
+use crate::reflector::index::NoKey;
+use crate::reflector::join::{Inputs, Join};
 use crate::reflector::per_object::{Converted, per_object};
 use crate::source::{Slim, Target, slim};
 
@@ -64,34 +67,44 @@ pub fn with_keys<O: Slim, M: Stored>(
     base::<M>(settings, name, layout, resources, per_object(layout.into(), convert), columns)
 }
 
-/// A reflector that stores messages of one type in the folder `name`.
-pub fn base<M: Stored>(
+/// Defines a join that stores messages of the type `M` in the folder `name`. `new_join` makes an empty one.
+pub fn join<M: Stored, J: Join>(
+    settings: &Settings,
+    name: &str,
+    inputs: Inputs<J>,
+    new_join: impl Fn() -> J + 'static,
+    columns: Columns,
+) -> Reflector {
+    let (resources, new_index) = inputs.finish(new_join);
+    let mut reflector = base::<M>(settings, name, Layout::Free, resources, new_index, columns);
+    reflector.storage.origin = KeyOrigin::Derived;
+    reflector.storage.on_error = ErrorPolicy::DeleteKeys;
+    reflector.display.shows_its_resource = false;
+    reflector
+}
+
+/// Defines a reflector that stores messages of the type `M` in the folder `name`.
+fn base<M: Stored>(
     settings: &Settings,
     name: &str,
     layout: Layout,
     resources: Vec<Resource>,
-    new_index: Box<dyn Fn() -> Box<dyn Index>>,
+    new_index: NewIndex,
     columns: Columns,
 ) -> Reflector {
+    let cluster_prefix = &settings.cluster_prefix;
+    let show = |value: &[u8]| serde_json::to_value(messages::decode::<M>(value)?).map_err(|error| error.to_string());
     Reflector {
         name: format!("v1/{name}"),
-        resources,
         new_index,
-        prefix: settings.cluster_prefix.objects(name),
-        layout,
-        cluster_prefix: settings.cluster_prefix.clone(),
-        markers: Some(settings.cluster_prefix.status(name)),
-        owners: None,
-        sharer: None,
-        on_error: OnError::Keep,
-        prefix_kind: PrefixKind::BuiltIn,
-        cleans_up_nodes: false,
-        contiv_stats: None,
-        is_on_by_default: false,
-        canonical: None,
-        show: |value| serde_json::to_value(messages::decode::<M>(value)?).map_err(|error| error.to_string()),
-        columns,
-        wide_columns: &[LABELS],
+        reads: Reads::new(resources),
+        storage: Storage::new(
+            cluster_prefix.objects(name),
+            layout,
+            cluster_prefix.clone(),
+            Some(cluster_prefix.status(name)),
+        ),
+        display: Display { show, columns, wide_columns: &[LABELS], shows_its_resource: true },
     }
 }
 

@@ -11,5 +11,5 @@ use super::definition::Reflector;
 use crate::config::Settings;
 
 pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
-    kinds::reflectors(settings).into_iter().chain([firewall::reflector(settings)]).collect()
+    kinds::reflectors(settings).into_iter().chain(firewall::reflectors(settings)).collect()
 }

@@ -1,6 +1,5 @@
 //! Joins pods, namespaces and policies, and gives the keys that each change touches.
 
-use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::rc::Rc;
@@ -19,14 +18,13 @@ use crate::keyspace::{Key, Value, split_id};
 use crate::messages::decode;
 use crate::messages::v1::firewall_entry::{self as message, Action, Entry};
 use crate::messages::v1::{FirewallEntry, Metadata};
-use crate::reflector::fields::{downcast, part};
-use crate::reflector::index::{Changes, Index, NoKey, ObjectName, SourceObject};
+use crate::reflector::fields::part;
+use crate::reflector::index::{Changes, NoKey};
+use crate::reflector::join::{Input, Join};
 use crate::reflector::v1::address_owners::AddressOwners;
 use crate::reflector::v1::kinds::convert_policy;
 use crate::source::slim;
 
-const PODS: usize = 0;
-const NAMESPACES: usize = 1;
 /// Within what etcd takes by default.
 const LARGEST_POLICY: usize = 1 << 20;
 
@@ -84,65 +82,63 @@ impl Uses {
     }
 }
 
-impl Index for Firewall {
-    fn apply(&mut self, source_object: &SourceObject, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
-        let id = &source_object.name.id;
-        match source_object.name.resource {
-            PODS => {
-                let pod = Pod::new(source_object, downcast(object)?);
-                changes.no_key = Some(NoKey::Rule(match pod {
-                    Some(_) => "it is on no node yet",
-                    None => "it is on the host network, where policies do not apply",
-                }));
-                self.set_pod(id, pod, &mut changes.values);
-            }
-            NAMESPACES => {
-                let metadata = part(&downcast::<slim::Namespace>(object)?.metadata);
-                let labels = metadata.labels.iter().map(|(key, value)| (&**key, &**value));
-                changes.no_key =
-                    Some(NoKey::Rule("a namespace has no key here; its labels choose the sets of its pods"));
-                self.set_namespace(
-                    id,
-                    Some(Labels::new(labels.filter(|(key, _)| *key != NAME_LABEL))),
-                    &mut changes.values,
-                );
-            }
-            _ => self.set_policy(
-                id,
-                Some(Compiled::new(id, &convert_policy(downcast(object)?, Metadata::default()))),
-                changes,
-            ),
-        }
-        Ok(())
-    }
-
-    fn delete(&mut self, name: &ObjectName, changes: &mut Changes) {
-        match name.resource {
-            PODS => self.set_pod(&name.id, None, &mut changes.values),
-            NAMESPACES => self.set_namespace(&name.id, None, &mut changes.values),
-            _ => self.set_policy(&name.id, None, changes),
-        }
-    }
-
-    /// A pod without an entry is closed, and a namespace without labels meets no selector.
-    fn lose_track(&mut self, SourceObject { name, .. }: &SourceObject, changes: &mut Changes) {
-        match name.resource {
-            PODS | NAMESPACES => self.delete(name, changes),
-            _ => self.set_policy(&name.id, Some(Compiled::unreadable(&name.id)), changes),
-        }
-    }
-
+impl Join for Firewall {
     fn restrict(&self, stored: &[u8], wanted: &[u8]) -> Option<Value> {
         let entry = |value| decode::<FirewallEntry>(value).ok()?.entry;
         Some(self.encode(restrict(entry(stored)?, entry(wanted)?)?))
     }
+}
 
-    fn keys_of(&self, name: &ObjectName) -> Vec<Key> {
-        match name.resource {
-            PODS => self.pod_numbers.get(&name.id).map(|number| self.keys(*number)).unwrap_or_default(),
-            NAMESPACES => Vec::new(),
-            _ => Vec::from_iter(self.policies.get(&name.id).map(|policy| policy.key.clone())),
-        }
+/// A pod that cannot be read counts as deleted, because a pod without an entry is closed.
+impl Input<slim::Pod> for Firewall {
+    fn apply(&mut self, id: &Rc<str>, pod: &slim::Pod, changes: &mut Changes) {
+        let pod = Pod::new(id, pod);
+        changes.no_key = Some(NoKey::Rule(match pod {
+            Some(_) => "it is on no node yet",
+            None => "it is on the host network, where policies do not apply",
+        }));
+        self.set_pod(id, pod, &mut changes.values);
+    }
+
+    fn delete(&mut self, id: &Rc<str>, changes: &mut Changes) {
+        self.set_pod(id, None, &mut changes.values);
+    }
+
+    fn keys_of(&self, id: &str) -> Vec<Key> {
+        self.pod_numbers.get(id).map(|number| self.keys(*number)).unwrap_or_default()
+    }
+}
+
+/// A namespace that cannot be read counts as deleted, because its pods then meet no selector on its labels.
+impl Input<slim::Namespace> for Firewall {
+    fn apply(&mut self, id: &Rc<str>, namespace: &slim::Namespace, changes: &mut Changes) {
+        let metadata = part(&namespace.metadata);
+        let labels = metadata.labels.iter().map(|(key, value)| (&**key, &**value));
+        changes.no_key = Some(NoKey::Rule("a namespace has no key here; its labels choose the sets of its pods"));
+        self.set_namespace(id, Some(Labels::new(labels.filter(|(key, _)| *key != NAME_LABEL))), &mut changes.values);
+    }
+
+    fn delete(&mut self, id: &Rc<str>, changes: &mut Changes) {
+        self.set_namespace(id, None, &mut changes.values);
+    }
+}
+
+impl Input<slim::NetworkPolicy> for Firewall {
+    fn apply(&mut self, id: &Rc<str>, policy: &slim::NetworkPolicy, changes: &mut Changes) {
+        self.set_policy(id, Some(Compiled::new(id, &convert_policy(policy, Metadata::default()))), changes);
+    }
+
+    fn delete(&mut self, id: &Rc<str>, changes: &mut Changes) {
+        self.set_policy(id, None, changes);
+    }
+
+    /// The policy may select any pod of its namespace, so it isolates them all.
+    fn mark_unreadable(&mut self, id: &Rc<str>, changes: &mut Changes) {
+        self.set_policy(id, Some(Compiled::unreadable(id)), changes);
+    }
+
+    fn keys_of(&self, id: &str) -> Vec<Key> {
+        Vec::from_iter(self.policies.get(id).map(|policy| policy.key.clone()))
     }
 }
 

@@ -15,44 +15,30 @@ mod selection;
 mod tests;
 mod tokens;
 
-use anyhow::{Result, bail, ensure};
 use index::Firewall;
 
-use super::define::base;
+use super::define::join;
 use crate::config::Settings;
-use crate::keyspace::Layout;
 use crate::keyspace::firewall::FOLDER;
 use crate::messages::v1::FirewallEntry;
-use crate::reflector::definition::{Reflector, Resource};
-use crate::source::{Slim, Target, slim};
+use crate::reflector::definition::{Columns, Coverage, ErrorPolicy, Reflector};
+use crate::reflector::join::Inputs;
+use crate::source::slim;
 
-pub fn reflector(settings: &Settings) -> Reflector {
-    // In the order of the constants in `index.rs`.
-    let kinds = [slim::Pod::RESOURCE, slim::Namespace::RESOURCE, slim::NetworkPolicy::RESOURCE];
-    let (resources, encoding) = (kinds.map(|kind| Resource::all(Target::BuiltIn(kind))), settings.encoding);
-    let columns = &[
-        ("NODE", "pod.node"),
-        ("IPS", "pod.ips"),
-        ("INGRESS", "pod.ingressDefault"),
-        ("EGRESS", "pod.egressDefault"),
-        ("POLICY", "policy.name"),
-        ("PEER-IPS", "member.ips"),
-    ];
-    let new_index = Box::new(move || Box::new(Firewall::new(encoding)) as _);
-    base::<FirewallEntry>(settings, FOLDER, Layout::Free, resources.into(), new_index, columns)
-        .with_wide_columns(&[("POLICY-SETS", "pod.policySets")])
-}
+const COLUMNS: Columns = &[
+    ("NODE", "pod.node"),
+    ("IPS", "pod.ips"),
+    ("INGRESS", "pod.ingressDefault"),
+    ("EGRESS", "pod.egressDefault"),
+    ("POLICY", "policy.name"),
+    ("PEER-IPS", "member.ips"),
+];
 
-/// A hidden policy would leave pods open, and a hidden pod would be shut out.
-pub fn check_sees_everything(reflector: &Reflector, settings: &Settings) -> Result<()> {
-    const ADVICE: &str = "remove it, or run the firewall in an instance of its own, with `--resources firewall`";
-    for (field, names) in [("include", &settings.namespaces.include), ("exclude", &settings.namespaces.exclude)] {
-        ensure!(names.is_empty(), "namespaces.{field}: it would hide objects from the firewall; {ADVICE}");
-    }
-    for plural in reflector.resources.iter().map(|resource| resource.target.plural()) {
-        if settings.resources.get(plural).is_some_and(|choice| choice.has_selector()) {
-            bail!("resources.{plural}: its selector would hide objects from the firewall; {ADVICE}");
-        }
-    }
-    Ok(())
+pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
+    let inputs = Inputs::new().with::<slim::Pod>().with::<slim::Namespace>().with::<slim::NetworkPolicy>();
+    let encoding = settings.encoding;
+    let mut reflector = join::<FirewallEntry, _>(settings, FOLDER, inputs, move || Firewall::new(encoding), COLUMNS);
+    reflector.reads.coverage = Coverage::EveryObject;
+    reflector.storage.on_error = ErrorPolicy::FailClosed;
+    vec![reflector.with_wide_columns(&[("POLICY-SETS", "pod.policySets")])]
 }

@@ -7,7 +7,6 @@ use super::selection::Labels;
 use crate::messages::v1::Metadata;
 use crate::messages::v1::firewall_entry::NamedPort;
 use crate::reflector::fields::part;
-use crate::reflector::index::SourceObject;
 use crate::reflector::v1::address_owners::Evidence;
 use crate::reflector::v1::kinds::convert_pod;
 use crate::source::slim;
@@ -25,12 +24,12 @@ pub struct Pod {
 
 impl Pod {
     /// `None` for one on the host network, which policies neither protect nor select.
-    pub fn new(source_object: &SourceObject, source: &slim::Pod) -> Option<Self> {
+    pub fn new(id: &Rc<str>, source: &slim::Pod) -> Option<Self> {
         let (metadata, pod) = (part(&source.metadata), convert_pod(source, Metadata::default()));
         let named = pod.ports.iter().filter(|port| !port.name.is_empty());
         let ports = named.map(|port| NamedPort { name: port.name.clone(), protocol: port.protocol, number: port.port });
         (!pod.host_network).then(|| Self {
-            id: source_object.name.id.clone(),
+            id: id.clone(),
             uid: metadata.uid.clone(),
             node: pod.node.clone(),
             labels: Labels::new(metadata.labels.iter().map(|(key, value)| (&**key, &**value))),

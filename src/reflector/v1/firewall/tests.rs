@@ -6,14 +6,16 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 
 use super::index::Firewall;
-use super::model::{Agents, IDS, Objects, decoded, random_object};
+use super::model::{Agents, IDS, Objects, random_object};
 use crate::config::Encoding;
 use crate::keyspace::{self, ClusterPrefix, Key};
-use crate::reflector::{Changes, Index, ObjectName, SourceObject};
+use crate::reflector::Changes;
+use crate::reflector::join::{Input, Join};
+use crate::source::{Slim, slim};
 
 type Writes = Vec<(Key, Option<keyspace::Value>)>;
 
-struct Reconciler {
+struct Replica {
     index: Firewall,
     keys: BTreeMap<Key, keyspace::Value>,
 }
@@ -22,22 +24,19 @@ fn cluster_prefix() -> ClusterPrefix {
     ClusterPrefix::v1("/ksr", "default").unwrap()
 }
 
-impl Reconciler {
+impl Replica {
     fn new(encoding: Encoding) -> Self {
         Self { index: Firewall::new(encoding), keys: BTreeMap::new() }
     }
 
     /// Gives the keys that must be written.
     fn set(&mut self, resource: usize, id: &str, object: Option<&(i64, Value)>) -> Writes {
-        let (name, mut changes) = (ObjectName { resource, id: id.into() }, Changes::default());
-        match object.map(|(created, object)| {
-            (SourceObject { created: *created, name: name.clone() }, decoded(resource, object))
-        }) {
-            Some((source_object, Some(object))) => {
-                self.index.apply(&source_object, object.as_ref(), &mut changes).unwrap()
-            }
-            Some((source_object, None)) => self.index.lose_track(&source_object, &mut changes),
-            None => self.index.delete(&name, &mut changes),
+        let mut changes = Changes::default();
+        let object = object.map(|(_, object)| object);
+        match resource {
+            0 => self.set_typed::<slim::Pod>(id, object, &mut changes),
+            1 => self.set_typed::<slim::Namespace>(id, object, &mut changes),
+            _ => self.set_typed::<slim::NetworkPolicy>(id, object, &mut changes),
         }
         // The engine takes in all of one change before it writes.
         let mut writes: Writes = BTreeMap::from_iter(changes.values).into_iter().collect();
@@ -48,6 +47,18 @@ impl Reconciler {
         writes
     }
 
+    /// Null stands for an object that cannot be decoded.
+    fn set_typed<K: Slim>(&mut self, id: &str, object: Option<&Value>, changes: &mut Changes)
+    where
+        Firewall: Input<K>,
+    {
+        match object {
+            None => self.index.delete(&id.into(), changes),
+            Some(Value::Null) => self.index.mark_unreadable(&id.into(), changes),
+            Some(object) => self.index.apply(&id.into(), &K::deserialize(object).unwrap(), changes),
+        }
+    }
+
     fn put(&mut self, resource: usize, id: &str, object: Value) -> Writes {
         self.set(resource, id, Some(&(0, object)))
     }
@@ -56,8 +67,8 @@ impl Reconciler {
 fn history(seed: u64) {
     let mut random = Rng::with_seed(seed);
     let encoding = if seed.is_multiple_of(4) { Encoding::Json } else { Encoding::Protobuf };
-    let (mut reconciler, mut agents, mut objects) =
-        (Reconciler::new(encoding), Agents::new(&cluster_prefix()), Objects::default());
+    let (mut replica, mut agents, mut objects) =
+        (Replica::new(encoding), Agents::new(&cluster_prefix()), Objects::default());
     let mut before = objects.admitted();
     for version in 1..50 {
         let resource = [0, 0, 0, 1, 2, 2][random.usize(..6)];
@@ -71,7 +82,7 @@ fn history(seed: u64) {
                 objects.0[resource].insert(id.clone(), (created, random_object(resource, version as u64, &mut random)))
             }
         };
-        let (mut writes, after) = (reconciler.set(resource, &id, objects.0[resource].get(&id)), objects.admitted());
+        let (mut writes, after) = (replica.set(resource, &id, objects.0[resource].get(&id)), objects.admitted());
         random.shuffle(&mut writes);
         for (key, value) in writes {
             agents.receive(&[cluster_prefix().objects("firewall").as_bytes(), &key].concat(), value.as_deref());
@@ -87,11 +98,11 @@ fn history(seed: u64) {
     let mut all: Vec<_> =
         (0..3).flat_map(|resource| objects.0[resource].iter().map(move |each| (resource, each))).collect();
     random.shuffle(&mut all);
-    let mut replica = Reconciler::new(encoding);
-    all.iter().for_each(|(resource, (id, object))| drop(replica.set(*resource, id, Some(object))));
-    assert_eq!(replica.keys, reconciler.keys, "seed {seed}");
-    all.iter().for_each(|(resource, (id, _))| drop(reconciler.set(*resource, id, None)));
-    assert!(reconciler.keys.is_empty() && reconciler.index.is_empty(), "seed {seed}");
+    let mut other = Replica::new(encoding);
+    all.iter().for_each(|(resource, (id, object))| drop(other.set(*resource, id, Some(object))));
+    assert_eq!(other.keys, replica.keys, "seed {seed}");
+    all.iter().for_each(|(resource, (id, _))| drop(replica.set(*resource, id, None)));
+    assert!(replica.keys.is_empty() && replica.index.is_empty(), "seed {seed}");
 }
 
 #[test]
@@ -110,51 +121,51 @@ fn from_web(selector: Value) -> Value {
 
 #[test]
 fn writes_follow_the_change_and_not_the_cluster() {
-    let mut reconciler = Reconciler::new(Encoding::Protobuf);
+    let mut replica = Replica::new(Encoding::Protobuf);
     for number in 0..100 {
-        reconciler.put(0, &format!("a/p{number}"), pod(json!({"app": "web"}), &format!("10.0.0.{number}"), 1));
+        replica.put(0, &format!("a/p{number}"), pod(json!({"app": "web"}), &format!("10.0.0.{number}"), 1));
     }
-    assert_eq!(reconciler.put(2, "a/first", from_web(json!({"matchLabels": {"app": "web"}}))).len(), 201);
+    assert_eq!(replica.put(2, "a/first", from_web(json!({"matchLabels": {"app": "web"}}))).len(), 201);
     let same = json!({"matchExpressions": [{"key": "app", "operator": "In", "values": ["web", "web"]}]});
-    assert_eq!(reconciler.put(2, "a/second", from_web(same)).len(), 1);
-    assert_eq!(reconciler.put(0, "a/new", pod(json!({"app": "web"}), "10.0.1.1", 1)).len(), 2);
-    assert_eq!(reconciler.put(0, "a/new", pod(json!({"app": "web", "unseen": ""}), "10.0.1.1", 2)), []);
-    assert_eq!(reconciler.put(1, "a", json!({"metadata": {"labels": {"unseen": ""}}})), []);
+    assert_eq!(replica.put(2, "a/second", from_web(same)).len(), 1);
+    assert_eq!(replica.put(0, "a/new", pod(json!({"app": "web"}), "10.0.1.1", 1)).len(), 2);
+    assert_eq!(replica.put(0, "a/new", pod(json!({"app": "web", "unseen": ""}), "10.0.1.1", 2)), []);
+    assert_eq!(replica.put(1, "a", json!({"metadata": {"labels": {"unseen": ""}}})), []);
 }
 
 #[test]
 fn an_address_that_is_in_doubt_leaves_every_entry_and_set_until_that_ends() {
-    let mut reconciler = Reconciler::new(Encoding::Json);
-    reconciler.put(2, "a/x", from_web(json!({})));
-    let with_address = |reconciler: &Reconciler| {
+    let mut replica = Replica::new(Encoding::Json);
+    replica.put(2, "a/x", from_web(json!({})));
+    let with_address = |replica: &Replica| {
         let has_it = |value: &[u8]| String::from_utf8_lossy(value).contains(r#""ips":["10.0.0.1"]"#);
-        reconciler.keys.values().filter(|value| has_it(value)).count()
+        replica.keys.values().filter(|value| has_it(value)).count()
     };
-    reconciler.put(0, "a/one", pod(json!({"app": "web"}), "10.0.0.1", 1));
-    assert_eq!(with_address(&reconciler), 2);
-    reconciler.put(0, "a/other", pod(json!({"app": "web"}), "10.0.0.1", 2));
-    assert_eq!(with_address(&reconciler), 0);
-    reconciler.set(0, "a/one", None);
-    assert_eq!(with_address(&reconciler), 2);
+    replica.put(0, "a/one", pod(json!({"app": "web"}), "10.0.0.1", 1));
+    assert_eq!(with_address(&replica), 2);
+    replica.put(0, "a/other", pod(json!({"app": "web"}), "10.0.0.1", 2));
+    assert_eq!(with_address(&replica), 0);
+    replica.set(0, "a/one", None);
+    assert_eq!(with_address(&replica), 2);
 }
 
 /// The agents get what the engine would write: deletes, and restricted values of the keys that they have.
 fn history_with_a_broken_input(seed: u64) -> usize {
     let mut random = Rng::with_seed(seed);
-    let (mut reconciler, mut agents) = (Reconciler::new(Encoding::Protobuf), Agents::new(&cluster_prefix()));
-    let mut change = |reconciler: &mut Reconciler| {
+    let (mut replica, mut agents) = (Replica::new(Encoding::Protobuf), Agents::new(&cluster_prefix()));
+    let mut change = |replica: &mut Replica| {
         let resource = [0, 0, 0, 1, 2, 2][random.usize(..6)];
-        reconciler.put(resource, random.choice(IDS[resource]).unwrap(), random_object(resource, 1, &mut random))
+        replica.put(resource, random.choice(IDS[resource]).unwrap(), random_object(resource, 1, &mut random))
     };
     let full_key = |key: &[u8]| [cluster_prefix().objects("firewall").as_bytes(), key].concat();
-    (0..25).for_each(|_| drop(change(&mut reconciler)));
-    let mut stored = reconciler.keys.clone();
+    (0..25).for_each(|_| drop(change(&mut replica)));
+    let mut stored = replica.keys.clone();
     stored.iter().for_each(|(key, value)| agents.receive(&full_key(key), Some(value)));
     let (mut before, mut restricted) = (agents.admitted(), 0);
     for _ in 0..6 {
-        for (key, wanted) in change(&mut reconciler) {
+        for (key, wanted) in change(&mut replica) {
             let Some(old) = stored.remove(&key) else { continue };
-            let value = wanted.map(|wanted| reconciler.index.restrict(&old, &wanted).unwrap());
+            let value = wanted.map(|wanted| replica.index.restrict(&old, &wanted).unwrap());
             restricted += usize::from(value.as_ref().is_some_and(|value| *value != old));
             agents.receive(&full_key(&key), value.as_deref());
             stored.extend(value.map(|value| (key, value)));
@@ -173,14 +184,14 @@ fn no_restricted_write_allows_more() {
 
 #[test]
 fn a_policy_that_is_too_large_allows_nothing_and_still_isolates() {
-    let mut reconciler = Reconciler::new(Encoding::Json);
+    let mut replica = Replica::new(Encoding::Json);
     let peers: Vec<_> = (0..60_000).map(|_| json!({"ipBlock": {"cidr": "10.0.0.0/8"}})).collect();
-    let writes = reconciler.put(2, "a/large", json!({"spec": {"ingress": [{"from": peers}]}}));
+    let writes = replica.put(2, "a/large", json!({"spec": {"ingress": [{"from": peers}]}}));
     assert_eq!(&**writes[0].1.as_ref().unwrap(), br#"{"policy":{"name":"a/large","isolatesIngress":true}}"#);
 }
 
 #[test]
 fn a_set_keeps_its_id_from_release_to_release() {
-    let writes = Reconciler::new(Encoding::Json).put(2, "a/x", from_web(json!({})));
+    let writes = Replica::new(Encoding::Json).put(2, "a/x", from_web(json!({})));
     assert_eq!(String::from_utf8_lossy(&writes[0].0), "sets/policies/8461a287bcc5116ab36ee3cce8d9e3c7/x");
 }

@@ -3,13 +3,12 @@
 use crate::etcd::Condition;
 use crate::keyspace::{Key, owner_record};
 use crate::ledger::{Change, Decision, Ledger, Stage};
-use crate::reflector::{PrefixKind, Reflector};
 use crate::sharing::{Rival, Sharer};
 
-pub struct Bids<'a> {
-    sharer: &'a Sharer,
-    adopts: bool,
-    records: &'a Ledger,
+pub struct KeyClaims<'a> {
+    pub sharer: &'a Sharer,
+    pub adopts: bool,
+    pub records: &'a Ledger,
 }
 
 /// Who has a key, where that is not this reflector.
@@ -19,13 +18,7 @@ pub enum Holder<'a> {
     Outsider,
 }
 
-impl<'a> Bids<'a> {
-    /// `None` for a reflector that has its prefix to itself.
-    pub fn of(reflector: &'a Reflector, records: Option<&'a Ledger>) -> Option<Self> {
-        let adopts = reflector.prefix_kind == PrefixKind::Custom { adopt: true };
-        Some(Self { sharer: reflector.sharer.as_ref()?, adopts, records: records? })
-    }
-
+impl<'a> KeyClaims<'a> {
     /// For a key that is wanted, and needs this change.
     pub fn holder(&self, key: &str, change: Change) -> Option<Holder<'a>> {
         match self.rival(key) {
@@ -59,7 +52,7 @@ impl<'a> Bids<'a> {
     pub fn conditions_of_write(&self, key: &str) -> Vec<Condition> {
         let own = self.lasting_own(key, b"").or_else(|| self.own(key).next());
         // With none, the condition fails, and the key is judged again.
-        let own = own.map_or_else(|| self.sharer.own_bids(key).into_bytes(), |record| record.to_vec());
+        let own = own.map_or_else(|| self.sharer.own_claims(key).into_bytes(), |record| record.to_vec());
         vec![self.sharer.is_not_outranked(key), self.sharer.has_record(&own)]
     }
 
@@ -77,7 +70,7 @@ impl<'a> Bids<'a> {
     }
 
     fn own(&self, key: &str) -> impl Iterator<Item = &'a Key> + use<'a> {
-        self.stored(self.sharer.own_bids(key))
+        self.stored(self.sharer.own_claims(key))
     }
 
     /// One that is not on its way out.

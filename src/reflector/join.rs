@@ -1,0 +1,110 @@
+//! Builds a reflector whose keys are computed from several kinds together.
+//!
+//! A join is a type that implements [`Join`], and [`Input`] once for each kind that it reads. This file turns those
+//! typed methods into the one [`Index`] that the engine drives.
+
+use std::any::Any;
+use std::rc::Rc;
+
+use super::definition::{NewIndex, Resource};
+use super::fields::downcast;
+use super::index::{Changes, Index, ObjectName, SourceObject};
+use crate::keyspace::{Key, Value};
+use crate::source::{Slim, Target};
+
+pub trait Join: 'static {
+    /// A join that fails closed returns a value that allows only what both of these allow. See [`Index::restrict`].
+    fn restrict(&self, _stored: &[u8], _wanted: &[u8]) -> Option<Value> {
+        None
+    }
+}
+
+/// What a join does with the objects of the kind `K`. An `id` is `namespace/name`, or `name`.
+pub trait Input<K: Slim>: Join {
+    /// If this is true, a cluster that does not serve the kind has no such objects, and the join does not wait.
+    const IS_OPTIONAL: bool = false;
+
+    /// The object is new or has changed.
+    fn apply(&mut self, id: &Rc<str>, object: &K, changes: &mut Changes);
+
+    fn delete(&mut self, id: &Rc<str>, changes: &mut Changes);
+
+    /// The object exists and cannot be read. Only a join that fails closed is told so.
+    fn mark_unreadable(&mut self, id: &Rc<str>, changes: &mut Changes) {
+        self.delete(id, changes);
+    }
+
+    /// Returns the keys that are about this object, for `ksr explain`.
+    fn keys_of(&self, _id: &str) -> Vec<Key> {
+        Vec::new()
+    }
+}
+
+/// The kinds that the join `J` reads, in order.
+pub struct Inputs<J> {
+    resources: Vec<Resource>,
+    handlers: Vec<Handlers<J>>,
+}
+
+type Apply<J> = fn(&mut J, &Rc<str>, &dyn Any, &mut Changes) -> Result<(), String>;
+
+/// The methods of one [`Input`], with the kind erased.
+struct Handlers<J> {
+    apply: Apply<J>,
+    delete: fn(&mut J, &Rc<str>, &mut Changes),
+    mark_unreadable: fn(&mut J, &Rc<str>, &mut Changes),
+    keys_of: fn(&J, &str) -> Vec<Key>,
+}
+
+struct JoinIndex<J> {
+    join: J,
+    handlers: Rc<[Handlers<J>]>,
+}
+
+impl<J: Join> Inputs<J> {
+    pub fn new() -> Self {
+        Self { resources: Vec::new(), handlers: Vec::new() }
+    }
+
+    pub fn with<K: Slim>(mut self) -> Self
+    where
+        J: Input<K>,
+    {
+        self.resources.push(Resource { is_optional: J::IS_OPTIONAL, ..Resource::all(Target::BuiltIn(K::RESOURCE)) });
+        self.handlers.push(Handlers {
+            apply: |join, id, object, changes| downcast::<K>(object).map(|object| join.apply(id, object, changes)),
+            delete: J::delete,
+            mark_unreadable: J::mark_unreadable,
+            keys_of: J::keys_of,
+        });
+        self
+    }
+
+    /// `new_join` makes a join that has seen no objects.
+    pub fn finish(self, new_join: impl Fn() -> J + 'static) -> (Vec<Resource>, NewIndex) {
+        let handlers: Rc<[_]> = self.handlers.into();
+        (self.resources, Box::new(move || Box::new(JoinIndex { join: new_join(), handlers: handlers.clone() })))
+    }
+}
+
+impl<J: Join> Index for JoinIndex<J> {
+    fn apply(&mut self, source: &SourceObject, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
+        (self.handlers[source.name.resource].apply)(&mut self.join, &source.name.id, object, changes)
+    }
+
+    fn delete(&mut self, name: &ObjectName, changes: &mut Changes) {
+        (self.handlers[name.resource].delete)(&mut self.join, &name.id, changes);
+    }
+
+    fn mark_unreadable(&mut self, name: &ObjectName, changes: &mut Changes) {
+        (self.handlers[name.resource].mark_unreadable)(&mut self.join, &name.id, changes);
+    }
+
+    fn restrict(&self, stored: &[u8], wanted: &[u8]) -> Option<Value> {
+        self.join.restrict(stored, wanted)
+    }
+
+    fn keys_of(&self, name: &ObjectName) -> Vec<Key> {
+        (self.handlers[name.resource].keys_of)(&self.join, &name.id)
+    }
+}
