@@ -19,7 +19,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     slim.source_code_info = None;
     std::fs::write(std::path::Path::new(&std::env::var("OUT_DIR")?).join("slim.descriptor"), slim.encode_to_vec())?;
 
-    // Sorted maps, so that the same object always gives the same bytes.
+    // Maps are sorted, so that the same object always encodes to the same bytes.
     prost_build::Config::new().btree_map(["."]).bytes([".slim"]).enable_type_names().compile_fds(descriptors)?;
 
     let json = || -> std::io::Result<pbjson_build::Builder> {
@@ -30,7 +30,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     json()?.preserve_proto_field_names().build(&[".contiv"])?;
     // An agent must be able to read what a later ksr writes.
     json()?.ignore_unknown_fields().ignore_unknown_enum_variants().build(&[".ksr.v1"])?;
-    // For objects in a file. `src/source/slim.rs` has the two types whose JSON is not protobuf's.
+    // The slim types are read from JSON when an object comes from a file. `src/source/slim.rs` handles the two types
+    // whose JSON form in Kubernetes differs from protobuf's.
     json()?.ignore_unknown_fields().exclude([".slim.Time", ".slim.IntOrString"]).build(&[".slim"])?;
     Ok(())
 }

@@ -1,44 +1,47 @@
-//! Where every key is in etcd, for the writer, the client and the commands alike.
+//! Defines where every key is in etcd. The writer, the client and the commands all use these definitions.
 
 use std::rc::Rc;
 use std::sync::Arc;
 
-/// A key, relative to a reflector's prefix. Bytes, because a stray key need not be text.
+/// A key is relative to a reflector's prefix. It is held as bytes, because a stray key need not be text.
 pub type Key = Rc<[u8]>;
 pub type Value = Arc<[u8]>;
-/// Turns a stored value into the bytes that ksr would write for the same message, if it decodes.
+/// Turns a stored value into the bytes that ksr would write for the same message. Returns `None` if the value does not
+/// decode.
 pub type Canonical = fn(&[u8]) -> Option<Vec<u8>>;
 
 pub const DEFAULT_ROOT: &str = "/ksr";
 pub const DEFAULT_CLUSTER: &str = "default";
 pub const PODS_BY_NODE: &str = "pods-by-node";
 
-/// The names of a reflector's keys under [`ClusterPrefix::status`].
+/// These are the names of a reflector's marker keys under [`ClusterPrefix::status`].
 pub mod marker {
     pub const COMPLETE: &str = "complete";
     pub const LIVE: &str = "live";
-    /// A custom reflector's claim on the prefix that is this key's value.
+    /// A custom reflector claims the prefix that is this key's value.
     pub const CLAIM: &str = "prefix";
-    /// The same, for a prefix that it shares. Earlier releases would purge all of a prefix under [`CLAIM`].
+    /// This key claims a prefix that the reflector shares. It has its own name because earlier releases would purge the
+    /// whole of a prefix that is claimed under [`CLAIM`].
     pub const SHARED_CLAIM: &str = "shared-prefix";
-    /// A custom reflector's resource has been served, which tells one that was removed from a misspelt one.
+    /// This key records that a custom reflector's resource has been served, which distinguishes a removed resource from
+    /// a misspelt name.
     pub const RESOURCE: &str = "resource";
 }
 
-/// The keys of the `firewall` reflector, within its folder.
+/// These are the prefixes of the `firewall` reflector's keys, relative to its folder.
 pub mod firewall {
     pub const FOLDER: &str = "firewall";
-    /// Then `<node>/<namespace>/<name>`.
+    /// Keys continue with `<node>/<namespace>/<name>`.
     pub const NODES: &str = "nodes/";
-    /// What all nodes share: the next two.
+    /// This prefix holds what all nodes share, which is [`POLICIES`] and [`PEERS`].
     pub const SETS: &str = "sets/";
-    /// Then `<set>/<name>`.
+    /// Keys continue with `<set>/<name>`.
     pub const POLICIES: &str = "sets/policies/";
-    /// Then `<set>/<namespace>/<name>`.
+    /// Keys continue with `<set>/<namespace>/<name>`.
     pub const PEERS: &str = "sets/peers/";
 }
 
-/// The keys of Contiv-VPP.
+/// These are the keys and prefixes of Contiv-VPP.
 pub mod contiv {
     pub const CLUSTER_PREFIX: &str = "/contiv-ksr/";
     /// Each agent has a folder here.
@@ -52,20 +55,20 @@ pub mod contiv {
     }
 }
 
-/// Where an API server keeps its own data.
+/// An API server keeps its own data under this prefix.
 pub const REGISTRY: &str = "/registry/";
-/// No root lies under one of these.
+/// No root may lie under one of these prefixes.
 pub const RESERVED: [&str; 3] = [REGISTRY, contiv::AGENTS, contiv::CLUSTER_PREFIX];
 
-/// The folder that holds every cluster of one root.
+/// Returns the folder that holds every cluster of one root.
 pub fn v1_folder(root: &str) -> String {
     format!("{}/v1/", root.trim_end_matches('/'))
 }
 
-/// Beside the clusters of a root, and not a name that one can have.
+/// This folder lies beside the clusters of a root. No cluster can have its name.
 pub const SHARED: &str = "_shared/";
 
-/// The folder of one schema of one cluster, where ksr keeps its own records.
+/// A cluster prefix is the folder of one schema of one cluster. ksr keeps its own records there.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ClusterPrefix(String);
 
@@ -74,7 +77,7 @@ impl ClusterPrefix {
         Self(contiv::CLUSTER_PREFIX.to_owned())
     }
 
-    /// `<root>/v1/<cluster>/`, if it cannot overlap another cluster's.
+    /// Returns `<root>/v1/<cluster>/`, or an error if that prefix could overlap keys that are not this cluster's.
     pub fn v1(root: &str, cluster: &str) -> Result<Self, String> {
         if !is_dns_name(cluster) || cluster.len() > 63 {
             return Err(format!(
@@ -103,18 +106,18 @@ impl ClusterPrefix {
         Ok(Self(path))
     }
 
-    /// The `v1` cluster prefix that a key lies in, under any root.
+    /// Returns the `v1` cluster prefix that a key lies in, under any root.
     pub fn of_key(key: &str) -> Option<Self> {
         let (root, rest) = key.split_once("/v1/")?;
         Self::v1(root, rest.split_once('/')?.0).ok().filter(|cluster_prefix| key.starts_with(cluster_prefix.path()))
     }
 
-    /// The folder that holds this cluster prefix and those of the root's other clusters.
+    /// Returns the folder that holds the prefixes of this cluster and of the root's other clusters.
     pub fn siblings(&self) -> &str {
         self.0.trim_end_matches('/').trim_end_matches(|char| char != '/')
     }
 
-    /// The cluster prefix of another cluster under the same root.
+    /// Returns the prefix of another cluster under the same root.
     pub fn sibling(&self, cluster: &str) -> Result<Self, String> {
         Self::v1(self.siblings().strip_suffix("/v1/").unwrap_or_default(), cluster)
     }
@@ -123,7 +126,7 @@ impl ClusterPrefix {
         self.0[self.siblings().len()..].trim_end_matches('/')
     }
 
-    /// The owner records of all the reflectors of this root that share `prefix`.
+    /// Returns the folder for the owner records of all this root's reflectors that share `prefix`.
     pub fn shared(&self, prefix: &str) -> String {
         format!("{}{SHARED}{}/", self.siblings(), prefix.replace('%', "%25").replace('/', "%2F"))
     }
@@ -132,34 +135,35 @@ impl ClusterPrefix {
         &self.0
     }
 
-    /// The objects of a `v1` reflector, such as `pods`.
+    /// Returns the prefix for the objects of a `v1` reflector, such as `pods`.
     pub fn objects(&self, folder: &str) -> String {
         format!("{}{folder}/", self.0)
     }
 
-    /// The markers of `pods`, or of `custom/widgets`.
+    /// Returns the prefix for the markers of a reflector, such as `pods` or `custom/widgets`.
     pub fn status(&self, folder: &str) -> String {
         format!("{}status/{folder}/", self.0)
     }
 
-    /// The key that says that `pods` is behind. It lies apart from the other markers, because a released
-    /// agent reads everything again whenever one of those is written.
+    /// Returns the key that says that a reflector, such as `pods`, is behind. The key lies apart from the reflector's
+    /// other markers, because released agents read everything again whenever one of those markers is written.
     pub fn behind(&self, folder: &str) -> String {
         format!("{}{folder}", self.status("behind"))
     }
 
-    /// The markers of all custom reflectors.
+    /// Returns the prefix for the markers of all custom reflectors.
     pub fn custom_status(&self) -> String {
         self.status("custom")
     }
 
-    /// The name of the custom reflector, without `custom/`, whose claim `key` is, and which marker that is.
+    /// If `key` is a custom reflector's claim, returns the reflector's name without `custom/`, and the name of the
+    /// marker.
     pub fn claimant<'a>(&self, key: &'a str) -> Option<(&'a str, &'a str)> {
         let found = key.strip_prefix(&self.custom_status())?.split_once('/');
         found.filter(|(_, name)| [marker::CLAIM, marker::SHARED_CLAIM].contains(name))
     }
 
-    /// The uid of the cluster that the keys belong to.
+    /// Returns the key that holds the uid of the cluster that the keys belong to.
     pub fn identity(&self) -> String {
         format!("{}identity", self.0)
     }
@@ -168,7 +172,7 @@ impl ClusterPrefix {
         format!("{}election/", self.0)
     }
 
-    /// The resource versions that each reflector has been written from.
+    /// Returns the prefix for the records of the resource versions that each reflector has been written from.
     pub fn all_progress(&self) -> String {
         format!("{}progress/", self.0)
     }
@@ -177,47 +181,48 @@ impl ClusterPrefix {
         format!("{}{reflector}/", self.all_progress())
     }
 
-    /// Which object gives which of a reflector's keys. See [`owner_record`].
+    /// Returns the prefix for the records of each key's source objects. See [`owner_record`].
     pub fn owners(&self, reflector: &str) -> String {
         format!("{}owners/{reflector}/", self.0)
     }
 
-    /// What each leader says of itself, for `ksr status`.
+    /// Returns the prefix under which each leader reports its state for `ksr status`.
     pub fn reports(&self) -> String {
         format!("{}reports/", self.0)
     }
 }
 
-/// `namespace/name`, or `name`.
+/// Returns `namespace/name`, or only `name` if the namespace is empty.
 pub fn object_id(namespace: &str, name: &str) -> String {
     if namespace.is_empty() { name.to_owned() } else { [namespace, "/", name].concat() }
 }
 
-/// The namespace, which may be empty, and the name.
+/// Splits an object's id into its namespace, which may be empty, and its name.
 pub fn split_id(id: &str) -> (&str, &str) {
     id.split_once('/').unwrap_or(("", id))
 }
 
-/// The name of the record that `object` gives `key`. No key has an empty part, so it splits only one way.
+/// Returns the name of the record that says that `object` is a source of `key`. No key contains `//`, so the name
+/// splits in only one way.
 pub fn owner_record(key: &str, object: &str) -> String {
     [key, "//", object].concat()
 }
 
-/// The key and the object.
+/// Splits the name of an owner record into the key and the object.
 pub fn split_owner_record(record: &str) -> Option<(&str, &str)> {
     record.split_once("//")
 }
 
-/// How an object's namespace and name make a key, relative to its reflector's prefix, and back.
+/// Says how an object's namespace and name map to a key, relative to its reflector's prefix, and how a key maps back.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Layout {
-    /// `[<namespace>/]<name>`
+    /// Keys have the form `[<namespace>/]<name>`.
     Plain,
-    /// `<node>/<namespace>/<name>`
+    /// Keys have the form `<node>/<namespace>/<name>`.
     ByNode,
-    /// `<name>[/namespace/<namespace>]`
+    /// Keys have the form `<name>[/namespace/<namespace>]`.
     Contiv,
-    /// `<name>-namespace-<namespace>`
+    /// Keys have the form `<name>-namespace-<namespace>`.
     Sfc,
     /// The keys do not say which object they come from.
     Free,
@@ -228,7 +233,7 @@ impl Layout {
         matches!(self, Self::Sfc | Self::Free)
     }
 
-    /// `None` where the key takes more than the names.
+    /// Returns an object's key, or `None` if the key depends on more than the namespace and the name.
     pub fn key(self, namespace: &str, name: &str) -> Option<String> {
         match self {
             Self::ByNode | Self::Free => None,
@@ -243,13 +248,14 @@ impl Layout {
         [node, "/", namespace, "/", name].concat()
     }
 
-    /// The ids of all the objects that could have this key. Empty if the key does not say.
+    /// Returns the ids of all the objects that could have this key. The list is empty if the key does not identify an
+    /// object.
     pub fn object_ids(self, key: &str) -> Vec<String> {
         const SEPARATOR: &str = "-namespace-";
         let (namespace, name) = self.split(key);
         match self {
             Self::Free => Vec::new(),
-            // Names and namespaces can both have the separator in them.
+            // Both names and namespaces can contain the separator.
             Self::Sfc if key.contains(SEPARATOR) => {
                 let starts = (0..key.len()).filter(|start| key.as_bytes()[*start..].starts_with(SEPARATOR.as_bytes()));
                 starts.map(|start| object_id(&key[start + SEPARATOR.len()..], &key[..start])).collect()
@@ -258,7 +264,7 @@ impl Layout {
         }
     }
 
-    /// The namespace and the name.
+    /// Splits a key into the namespace and the name.
     pub fn split(self, key: &str) -> (&str, &str) {
         let name_first = |separator| key.rsplit_once(separator).map(|(name, namespace)| (namespace, name));
         let parts = match self {
@@ -272,7 +278,7 @@ impl Layout {
     }
 }
 
-/// Whether Kubernetes would take it as the name of a node or a namespace.
+/// Returns whether `name` is a DNS subdomain name, as the name of every node and namespace is.
 pub fn is_dns_name(name: &str) -> bool {
     let label = |label: &str| {
         let allowed = label.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
@@ -281,7 +287,7 @@ pub fn is_dns_name(name: &str) -> bool {
     name.len() <= 253 && name.split('.').all(label)
 }
 
-/// Whether one of two prefixes lies inside the other.
+/// Returns whether one of two prefixes lies inside the other.
 pub fn overlap(one: &str, other: &str) -> bool {
     one.starts_with(other) || other.starts_with(one)
 }

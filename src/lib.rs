@@ -1,7 +1,7 @@
 //! ksr, the Kubernetes State Reflector, keeps an etcd key space equal to a cluster.
 //!
-//! This library is for the agents that read it: the message types, and [`client`]. Depend on it with
-//! `default-features = false` to leave out the reflector itself.
+//! This library is for the agents that read that key space. It has the message types and the [`client`]. Depend on it
+//! with `default-features = false` to leave out the reflector itself.
 
 // The client uses only a part of the modules that it shares with the program.
 #![cfg_attr(not(feature = "reflector"), allow(dead_code, unused_imports))]
@@ -16,7 +16,7 @@ mod tls;
 
 pub use messages::{contiv, v1};
 
-// So that the programs in them are compiled with the tests.
+// These pages are included so that their example programs are compiled with the tests.
 #[cfg(doctest)]
 #[doc = include_str!("../docs/agents.md")]
 struct AgentsPage;

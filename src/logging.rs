@@ -1,5 +1,5 @@
-//! Logs to standard error, as text or JSON. A thread of its own does the writing, so that a reader
-//! that has stopped costs log lines and nothing else.
+//! Logs to standard error, as text or JSON. A separate thread does the writing, so if the log's reader stops, ksr drops
+//! log lines and keeps working.
 
 use std::io::{IsTerminal, Write};
 
@@ -12,7 +12,7 @@ use tracing_subscriber::{Registry, fmt, reload};
 use crate::config::{LogFormat, LogLevel};
 use crate::text::printable_json;
 
-/// Lines that may wait to be written. Later ones are dropped.
+/// This many lines may wait to be written. Further lines are dropped.
 const BACKLOG: usize = 4096;
 const FLUSH_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(1);
 
@@ -21,13 +21,15 @@ pub struct Logging {
     dropped: ErrorCounter,
 }
 
-/// Writes the waiting lines when it is dropped.
+/// Dropping this guard writes the lines that are still waiting.
 pub struct Flush(Option<WorkerGuard>);
 
 impl Drop for Flush {
     fn drop(&mut self) {
-        // A guard that gives up says so on standard output, which may be the same full pipe.
-        let (guard, (done, wait)) = (self.0.take(), std::sync::mpsc::channel::<()>());
+        // The worker's guard is dropped on another thread. If its flush times out, it prints a message to standard
+        // output, which may be the same full pipe and would block.
+        let guard = self.0.take();
+        let (done, wait) = std::sync::mpsc::channel::<()>();
         std::thread::spawn(move || drop((guard, done)));
         let _ = wait.recv_timeout(FLUSH_TIMEOUT);
     }
@@ -58,12 +60,12 @@ impl Logging {
     }
 
     pub fn set_level(&self, level: LogLevel) {
-        // It fails only once the subscriber is gone.
+        // The reload fails only once the subscriber is gone.
         let _ = self.filter.reload(only_ksr(level));
     }
 }
 
-/// Each write is one whole line.
+/// Writes JSON log lines to standard error. Each write is one whole line.
 struct JsonLines;
 
 impl Write for JsonLines {

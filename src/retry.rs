@@ -1,4 +1,4 @@
-//! Waits between attempts that grow, with jitter, and never run out.
+//! Provides an exponential back-off with jitter, which never runs out of attempts.
 
 use std::time::Duration;
 
@@ -14,13 +14,13 @@ impl Retry {
         Self::with(ExponentialBuilder::new(), shortest, longest)
     }
 
-    /// The same seed gives the same waits.
+    /// The same seed produces the same waits.
     pub fn seeded(shortest: Duration, longest: Duration, seed: u64) -> Self {
         Self::with(ExponentialBuilder::new().with_jitter_seed(seed), shortest, longest)
     }
 
     fn with(policy: ExponentialBuilder, shortest: Duration, longest: Duration) -> Self {
-        // The jitter adds up to as much again.
+        // Jitter can double a wait, so the maximum before jitter is half of `longest`.
         let policy = policy.with_min_delay(shortest).with_max_delay(longest / 2).with_jitter().without_max_times();
         Self { policy, waits: policy.build() }
     }

@@ -1,4 +1,4 @@
-//! Label and field selectors as kubectl takes them, for when there is no API server to apply them.
+//! Parses and applies label and field selectors in kubectl's syntax, for when there is no API server to apply them.
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
@@ -6,10 +6,10 @@ use std::str::FromStr;
 use serde_json::Value;
 
 #[derive(Clone, Debug)]
-pub struct LabelSelector(Vec<(String, Test)>);
+pub struct LabelSelector(Vec<(String, Requirement)>);
 
 #[derive(Clone, Debug)]
-enum Test {
+enum Requirement {
     In(Vec<String>),
     NotIn(Vec<String>),
     Exists,
@@ -36,25 +36,25 @@ impl FromStr for LabelSelector {
     }
 }
 
-fn requirement(text: &str) -> Option<(String, Test)> {
+fn requirement(text: &str) -> Option<(String, Requirement)> {
     let is_in_word = |char: char| char.is_ascii_alphanumeric() || "-_./".contains(char);
     let word = |text: &str| text.trim().chars().all(is_in_word).then(|| text.trim().to_owned());
     let list =
         |text: &str| text.trim().strip_prefix('(')?.strip_suffix(')')?.split(',').map(word).collect::<Option<_>>();
     if let Some(key) = text.strip_prefix('!') {
-        return Some((word(key).filter(|key| !key.is_empty())?, Test::Absent));
+        return Some((word(key).filter(|key| !key.is_empty())?, Requirement::Absent));
     }
     let (key, rest) = text.split_at(text.find(|char| !is_in_word(char)).unwrap_or(text.len()));
     let rest = rest.trim_start();
     let operator = ["==", "=", "!=", "notin", "in", ">", "<"].into_iter().find(|operator| rest.starts_with(operator));
     let test = match operator.map(|operator| (operator, &rest[operator.len()..])) {
-        None if rest.is_empty() => Test::Exists,
-        Some(("==" | "=", value)) => Test::In(vec![word(value)?]),
-        Some(("!=", value)) => Test::NotIn(vec![word(value)?]),
-        Some(("in", values)) => Test::In(list(values)?),
-        Some(("notin", values)) => Test::NotIn(list(values)?),
-        Some((">", number)) => Test::Above(number.trim().parse().ok()?),
-        Some(("<", number)) => Test::Below(number.trim().parse().ok()?),
+        None if rest.is_empty() => Requirement::Exists,
+        Some(("==" | "=", value)) => Requirement::In(vec![word(value)?]),
+        Some(("!=", value)) => Requirement::NotIn(vec![word(value)?]),
+        Some(("in", values)) => Requirement::In(list(values)?),
+        Some(("notin", values)) => Requirement::NotIn(list(values)?),
+        Some((">", number)) => Requirement::Above(number.trim().parse().ok()?),
+        Some(("<", number)) => Requirement::Below(number.trim().parse().ok()?),
         _ => return None,
     };
     (!key.is_empty()).then(|| (key.to_owned(), test))
@@ -67,18 +67,18 @@ impl LabelSelector {
             let is_among = |values: &[String]| value.is_some_and(|value| values.iter().any(|each| each == value));
             let number = value.and_then(|value| value.parse::<i64>().ok());
             match test {
-                Test::In(values) => is_among(values),
-                Test::NotIn(values) => !is_among(values),
-                Test::Exists => value.is_some(),
-                Test::Absent => value.is_none(),
-                Test::Above(bound) => number.is_some_and(|number| number > *bound),
-                Test::Below(bound) => number.is_some_and(|number| number < *bound),
+                Requirement::In(values) => is_among(values),
+                Requirement::NotIn(values) => !is_among(values),
+                Requirement::Exists => value.is_some(),
+                Requirement::Absent => value.is_none(),
+                Requirement::Above(bound) => number.is_some_and(|number| number > *bound),
+                Requirement::Below(bound) => number.is_some_and(|number| number < *bound),
             }
         })
     }
 }
 
-/// From a map, or from Contiv's list of keys and values.
+/// Reads labels from a map, or from Contiv's list of keys and values.
 pub fn labels(labels: &Value) -> BTreeMap<&str, &str> {
     fn text(value: &Value) -> &str {
         value.as_str().unwrap_or_default()
@@ -90,7 +90,8 @@ pub fn labels(labels: &Value) -> BTreeMap<&str, &str> {
     }
 }
 
-/// Takes any field, where a server takes only a few for each kind.
+/// Returns whether `object` matches a field selector. Any field may be selected, whereas an API server allows only a
+/// few fields for each kind.
 pub fn fields_match(selector: &str, object: &Value) -> Result<bool, String> {
     let mut matches = true;
     for part in selector.split(',').filter(|part| !part.is_empty()) {

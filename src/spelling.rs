@@ -1,6 +1,6 @@
 //! Suggests the name that was probably meant.
 
-/// The cure for a name that is not among `known`.
+/// Returns advice for a name that is not among `known`.
 pub fn suggestion(name: &str, known: &[&str]) -> String {
     match nearest(name, known) {
         Some(nearest) => format!("did you mean `{nearest}`?"),
@@ -8,7 +8,7 @@ pub fn suggestion(name: &str, known: &[&str]) -> String {
     }
 }
 
-/// `None` if none is much like it.
+/// Returns the known name that is most like `name`, or `None` if no known name is close.
 pub fn nearest<'a>(name: &str, known: &[&'a str]) -> Option<&'a str> {
     let likeness = |other: &&str| (strsim::jaro_winkler(name, other) * 1000.0) as u32;
     known.iter().copied().max_by_key(likeness).filter(|nearest| likeness(nearest) > 750)

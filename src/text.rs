@@ -1,8 +1,8 @@
-//! Small helpers for what people read.
+//! Holds small functions for the text that people read, such as errors and terminal output.
 
 use std::error::Error;
 
-/// An error and its causes on one line, without the causes that it already quotes.
+/// Returns an error and its causes on one line, without repeating a cause that the text already quotes.
 pub fn error_chain(error: &(dyn Error + 'static)) -> String {
     let mut text = error.to_string();
     for cause in std::iter::successors(error.source(), |cause| (*cause).source()) {
@@ -14,7 +14,7 @@ pub fn error_chain(error: &(dyn Error + 'static)) -> String {
     text
 }
 
-/// Errors quote paths, so a key or token that was pasted in place of one must stop here.
+/// Rejects a key or token that was pasted in place of a path, because later errors would quote it.
 pub fn check_is_path(field: &str, path: &std::path::Path) -> Result<(), String> {
     let text = path.to_string_lossy();
     if text.contains(['\n', '{']) && !path.exists() || text.contains("-----BEGIN") {
@@ -36,7 +36,7 @@ pub fn printable(text: impl AsRef<[u8]>) -> String {
     safe
 }
 
-/// JSON's own escaping lets C1 controls and marks of direction through to a terminal.
+/// Escapes the C1 controls and text direction marks that JSON's own escaping would let through to a terminal.
 pub fn printable_json(json: &str) -> String {
     let mut safe = String::with_capacity(json.len());
     for char in json.chars() {

@@ -1,6 +1,6 @@
-//! TLS for both servers and the admin port. It is OpenSSL's, because that takes the certificates that
-//! Go's tools take: version 1, any usual curve, and a trusted file with the server's own certificate.
-//! Files are read for each connection, so replacing them takes effect.
+//! Provides TLS for the connections to etcd and the API server, and for the admin port. It uses OpenSSL, which accepts
+//! the certificates that Go's tools accept: X.509 version 1, any usual curve, and a CA file that holds the server's own
+//! certificate. Files are read for each connection, so replaced files take effect.
 
 use std::io;
 use std::net::IpAddr;
@@ -18,17 +18,17 @@ use openssl::x509::{X509, X509VerifyResult};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_openssl::SslStream;
 
-/// Application protocols to offer, each after its length.
+/// These are the application protocols to offer in ALPN. Each name follows a byte that holds its length.
 pub const HTTP2: &[u8] = b"\x02h2";
 pub const HTTP1: &[u8] = b"\x08http/1.1";
-/// TLS 1.2 only with forward secrecy and authenticated encryption, as TLS 1.3 always has.
+/// TLS 1.2 may use only ciphers with forward secrecy and authenticated encryption, which TLS 1.3 always has.
 const CIPHERS: &str = "ECDHE+AESGCM:ECDHE+CHACHA20";
 
 #[derive(Clone, Debug, Default)]
 pub struct TlsFiles {
-    /// Without it, the system's roots are trusted.
+    /// Without a CA file, the system's roots are trusted.
     pub ca: Option<PathBuf>,
-    /// A client certificate and its key.
+    /// The identity is a client certificate and its key.
     pub identity: Option<(PathBuf, PathBuf)>,
     pub skip_verify: bool,
 }
@@ -51,7 +51,7 @@ impl TlsFiles {
     }
 }
 
-/// PEM text, and what to call it in an error.
+/// Holds PEM text, and the name by which errors refer to it.
 pub struct Pem {
     pub origin: String,
     pub bytes: Vec<u8>,
@@ -68,13 +68,13 @@ impl Pem {
     }
 
     fn private_key(&self) -> Result<PKey<Private>, String> {
-        // With no passphrase at all, OpenSSL would ask for one on the terminal.
+        // An empty passphrase is given, because with no passphrase OpenSSL would prompt for one on the terminal.
         PKey::private_key_from_pem_passphrase(&self.bytes, b"")
             .map_err(|_| format!("{} holds no usable private key; give an unencrypted one in PEM form", self.origin))
     }
 }
 
-/// Without the byte-order mark that some editors add.
+/// Reads a file, and removes the byte-order mark that some editors add.
 pub fn read(field: &str, file: &Path) -> Result<Vec<u8>, String> {
     crate::text::check_is_path(field, file)?;
     let bytes = std::fs::read(file).map_err(|error| {
@@ -84,7 +84,7 @@ pub fn read(field: &str, file: &Path) -> Result<Vec<u8>, String> {
 }
 
 pub struct KeyPair {
-    /// Its own certificate comes first.
+    /// The key's own certificate comes first.
     chain: Vec<X509>,
     key: PKey<Private>,
 }
@@ -102,11 +102,11 @@ impl KeyPair {
     }
 }
 
-/// Whose certificates to take.
+/// Says which certificates to accept from a peer.
 pub enum Trust {
     Anyone,
     System,
-    /// These, and those that they have signed.
+    /// Only these certificates, and the certificates that they have signed, are accepted.
     Only(Vec<X509>),
 }
 
@@ -119,14 +119,14 @@ impl Connector {
         Ok(Self(context.build()))
     }
 
-    /// Takes the client certificate that `builder` has, and none of its authorities.
+    /// Uses the client certificate of `builder`, but replaces its authorities with `trust`.
     pub fn with_identity_of(mut builder: SslConnectorBuilder, trust: Trust) -> Result<Self, String> {
         builder.set_cert_store(X509StoreBuilder::new().map_err(|error| reasons(&error))?.build());
         configure(&mut builder, trust).map_err(|error| reasons(&error))?;
         Ok(Self(builder.build().into_context()))
     }
 
-    /// The server's certificate must be for `name`.
+    /// Makes the TLS handshake. The server's certificate must be valid for `name`.
     pub async fn connect<S: AsyncRead + AsyncWrite + Unpin>(
         &self,
         name: &str,
@@ -135,11 +135,12 @@ impl Connector {
     ) -> io::Result<SslStream<S>> {
         let mut ssl = Ssl::new(&self.0)?;
         ssl.set_alpn_protos(protocols)?;
-        // Like Go, take a name only from the certificate's list of names, and never from its subject.
+        // Like Go, ksr matches a name only against the certificate's subject alternative names, and never against its
+        // subject.
         ssl.param_mut().set_hostflags(X509CheckFlags::NO_PARTIAL_WILDCARDS | X509CheckFlags::NEVER_CHECK_SUBJECT);
         match name.trim_matches(['[', ']']).parse::<IpAddr>() {
             Ok(address) => ssl.param_mut().set_ip(address)?,
-            // OpenSSL would skip the check for an empty name, and take a leading dot for a wildcard.
+            // OpenSSL would skip the check for an empty name, and treat a leading dot as a wildcard.
             Err(_) if name.is_empty() || name.starts_with('.') || name.contains('\0') => {
                 return Err(io::Error::other(format!("{name:?} is not a server's name")));
             }
@@ -151,10 +152,11 @@ impl Connector {
         }
         let mut stream = SslStream::new(ssl, stream)?;
         let Err(error) = Pin::new(&mut stream).connect().await else { return Ok(stream) };
-        let (verdict, was_checked) = (stream.ssl().verify_result(), stream.ssl().verify_mode() != SslVerifyMode::NONE);
+        let verification = stream.ssl().verify_result();
+        let was_checked = stream.ssl().verify_mode() != SslVerifyMode::NONE;
         Err(io::Error::other(match error.ssl_error() {
-            _ if was_checked && verdict != X509VerifyResult::OK => {
-                format!("invalid peer certificate for {name}: {verdict}")
+            _ if was_checked && verification != X509VerifyResult::OK => {
+                format!("invalid peer certificate for {name}: {verification}")
             }
             Some(stack) => format!("the TLS handshake failed: {}", reasons(stack)),
             None => format!("the TLS handshake failed: {error}"),
@@ -166,11 +168,11 @@ impl Connector {
 pub struct Acceptor(SslContext);
 
 impl Acceptor {
-    /// With no `client_cas`, no client is asked for a certificate.
+    /// If `client_cas` is empty, no client is asked for a certificate.
     pub fn new(identity: KeyPair, client_cas: Vec<X509>) -> Result<Self, String> {
         let trust = if client_cas.is_empty() { Trust::Anyone } else { Trust::Only(client_cas.clone()) };
         let mut context = context(SslMethod::tls_server(), trust, Some(identity)).map_err(|error| reasons(&error))?;
-        // A client with several certificates chooses by these.
+        // A client that has several certificates uses this list of authorities to choose among them.
         client_cas
             .iter()
             .try_for_each(|authority| context.add_client_ca(authority))
@@ -200,15 +202,15 @@ fn configure(context: &mut SslContextBuilder, trust: Trust) -> Result<(), ErrorS
     context.set_min_proto_version(Some(SslVersion::TLS1_2))?;
     context.set_cipher_list(CIPHERS)?;
     context.set_options(SslOptions::NO_COMPRESSION | SslOptions::NO_RENEGOTIATION);
-    // Writes that cannot block need these.
+    // Non-blocking writes need these modes.
     context.set_mode(SslMode::ACCEPT_MOVING_WRITE_BUFFER | SslMode::ENABLE_PARTIAL_WRITE);
-    // ksr's own key may be as small as its server allows. A peer's chain needs 112 bits, as RSA-2048 has.
+    // ksr's own key may be as small as the peer allows. A peer's chain needs 112 bits of security, which RSA-2048 has.
     context.set_security_level(1);
     context.verify_param_mut().set_auth_level(2);
     context.set_read_ahead(true);
     context.set_session_id_context(b"ksr")?;
     context.set_verify(SslVerifyMode::PEER | SslVerifyMode::FAIL_IF_NO_PEER_CERT);
-    // Like Go, trust every certificate of the file, whether or not it has signed itself.
+    // Like Go, ksr trusts every certificate in the CA file, whether or not it is self-signed.
     context.verify_param_mut().set_flags(X509VerifyFlags::PARTIAL_CHAIN)?;
     match trust {
         Trust::Anyone => context.set_verify(SslVerifyMode::NONE),
@@ -218,12 +220,13 @@ fn configure(context: &mut SslContextBuilder, trust: Trust) -> Result<(), ErrorS
     Ok(())
 }
 
-/// Without OpenSSL's codes and source lines.
+/// Returns the reasons for an error, without OpenSSL's codes and source lines.
 fn reasons(stack: &ErrorStack) -> String {
     stack.errors().iter().filter_map(|error| error.reason()).collect::<Vec<_>>().join(": ")
 }
 
-/// Under TLS 1.3, a server refuses a client's certificate only after the handshake. Waits for that.
+/// Waits for the server to refuse the client certificate, and returns the reason. Under TLS 1.3, that refusal comes
+/// only after the handshake.
 pub async fn late_refusal<S: AsyncRead + AsyncWrite + Unpin>(mut stream: SslStream<S>) -> Option<String> {
     let error = Pin::new(&mut stream).peek(&mut [0]).await.err()?;
     Some(format!("it refuses the TLS connection ({}); check the client certificate", reasons(error.ssl_error()?)))

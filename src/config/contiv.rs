@@ -1,4 +1,4 @@
-//! contiv-ksr's files and variables, which fill in whatever ksr's own settings leave open.
+//! Reads contiv-ksr's files and environment variables, which supply the settings that ksr's own settings leave unset.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -28,12 +28,13 @@ const ETCD_FIELDS: &[&str] = &[
     "auto-compact",
     "session-ttl",
 ];
-/// ksr always waits for etcd, reconnects at once and resyncs, and takes no text from its environment into values.
+/// These fields have no effect. ksr always waits for etcd, reconnects at once and resyncs, and it never expands
+/// environment variables in values.
 const ETCD_NO_EFFECT: &[&str] =
     &["reconnect-interval", "allow-delayed-start", "resync-after-reconnect", "expand-env-variables"];
 const HTTP_FIELDS: &[&str] =
     &["endpoint", "server-cert-file", "server-key-file", "client-cert-files", "client-basic-auth"];
-/// The admin port has fixed limits.
+/// These fields have no effect, because the admin port has fixed limits.
 const HTTP_NO_EFFECT: &[&str] =
     &["read-timeout", "read-header-timeout", "write-timeout", "idle-timeout", "max-header-bytes"];
 const HTTP_TOKEN_AUTH: &[&str] =
@@ -69,7 +70,7 @@ struct HttpConf {
     rest: BTreeMap<String, Value>,
 }
 
-/// Go's way to write a duration, where 0 means the default. One with a unit is taken too.
+/// Go writes a duration as a number of nanoseconds, where 0 means the default. A duration with a unit is accepted too.
 #[derive(Default)]
 struct Nanoseconds(Option<Period>);
 
@@ -103,14 +104,16 @@ pub struct Files {
 impl Files {
     pub fn load(flags: &ContivFlags, warnings: &mut Vec<String>) -> Result<Self> {
         let folder = Path::new(flags.config_dir.as_deref().unwrap_or(""));
-        // As contiv-ksr does: as given, or else in the folder.
+        // Like contiv-ksr, ksr looks for a file at the given path first, and then in the config folder.
         let locate = |name: &str| if Path::new(name).exists() { name.into() } else { folder.join(name) };
         let given = |flag: &Option<String>| flag.as_deref().filter(|name| !name.is_empty()).map(locate);
         let find = |flag, default| given(flag).or_else(|| Some(locate(default)).filter(|file| file.exists()));
-        let (etcd_path, http_path) = (find(&flags.etcd_config, "etcd.conf"), find(&flags.http_config, "http.conf"));
-        let (etcd, http): (EtcdConf, HttpConf) = (read(&etcd_path)?, read(&http_path)?);
+        let etcd_path = find(&flags.etcd_config, "etcd.conf");
+        let http_path = find(&flags.http_config, "http.conf");
+        let etcd: EtcdConf = read(&etcd_path)?;
+        let http: HttpConf = read(&http_path)?;
         if let Some(path) = &etcd_path {
-            check_rest(path, &etcd.rest, ETCD_FIELDS, ETCD_NO_EFFECT, warnings)?;
+            check_other_fields(path, &etcd.rest, ETCD_FIELDS, ETCD_NO_EFFECT, warnings)?;
         }
         if let Some(path) = &http_path {
             ensure!(
@@ -118,7 +121,7 @@ impl Files {
                 "{}: enable-token-auth: ksr has no token login; use client-basic-auth or client-cert-files",
                 path.display()
             );
-            check_rest(path, &http.rest, HTTP_FIELDS, &[HTTP_NO_EFFECT, HTTP_TOKEN_AUTH].concat(), warnings)?;
+            check_other_fields(path, &http.rest, HTTP_FIELDS, &[HTTP_NO_EFFECT, HTTP_TOKEN_AUTH].concat(), warnings)?;
         }
         Ok(Self {
             etcd_path,
@@ -130,7 +133,7 @@ impl Files {
         })
     }
 
-    pub fn fill_gaps(self, file: &mut File) {
+    pub fn fill_unset(self, file: &mut File) {
         fn fill<T>(field: &mut Option<T>, value: Option<T>) {
             *field = field.take().or(value);
         }
@@ -143,7 +146,8 @@ impl Files {
             |name| std::env::var(name).ok().and_then(text).map(|list| list.split(',').map(String::from).collect());
 
         fill(&mut file.kubernetes.kubeconfig, self.kubeconfig);
-        let (etcd, conf) = (&mut file.etcd, self.etcd);
+        let etcd = &mut file.etcd;
+        let conf = self.etcd;
         fill(&mut etcd.endpoints, listed(conf.endpoints));
         fill(&mut etcd.endpoints, variable("ETCD_ENDPOINTS").or_else(|| variable("ETCDV3_ENDPOINTS")));
         // contiv-ksr turns on TLS only when it is given a file.
@@ -160,7 +164,8 @@ impl Files {
         fill(&mut etcd.auto_compact, conf.auto_compact.0);
         fill(&mut etcd.lease, (conf.session_ttl > 0).then(|| Period(Duration::from_secs(conf.session_ttl.into()))));
 
-        let (http, conf) = (&mut file.http, self.http);
+        let http = &mut file.http;
+        let conf = self.http;
         fill(&mut http.listen, text(conf.endpoint).or(self.http_port.map(|port| format!(":{port}"))));
         fill(&mut http.cert_file, path(conf.server_cert_file));
         fill(&mut http.key_file, path(conf.server_key_file));
@@ -173,17 +178,17 @@ fn read<T: DeserializeOwned + Default>(path: &Option<PathBuf>) -> Result<T> {
     Ok(path.as_deref().map(|path| yaml::read(path, Booleans::Yaml11)).transpose()?.unwrap_or_default())
 }
 
-fn check_rest(
+fn check_other_fields(
     path: &Path,
     rest: &BTreeMap<String, Value>,
     fields: &[&str],
     no_effect: &[&str],
     warnings: &mut Vec<String>,
 ) -> Result<()> {
-    // Go matches some of these by its own field names, such as ReadTimeout.
+    // Go matches some of these fields by the names of its struct fields, such as ReadTimeout.
     let same = |a: &str, b: &str| a.replace('-', "").eq_ignore_ascii_case(&b.replace('-', ""));
     for name in rest.keys().filter(|name| !no_effect.iter().any(|known| same(known, name))) {
-        // contiv-ksr would obey it in any case of letters, and it may be a security setting.
+        // contiv-ksr would obey this field in any letter case. It may be a security setting, so ksr must not ignore it.
         if let Some(field) = fields.iter().find(|field| field.eq_ignore_ascii_case(name)) {
             bail!("{}: {name}: write it in lower case, as `{field}`", path.display());
         }

@@ -30,8 +30,8 @@ pub fn connection(section: file::Etcd) -> Result<Etcd> {
     };
     etcd.check_tls().map_err(|why| anyhow!("etcd {why}"))?;
 
-    let needs_it = section.user.is_some() && section.password_file.is_none();
-    let password = section.password.filter(|password| !password.is_empty() || needs_it);
+    let needs_password = section.user.is_some() && section.password_file.is_none();
+    let password = section.password.filter(|password| !password.is_empty() || needs_password);
     let password = match (password, section.password_file) {
         (Some(_), Some(_)) => bail!("etcd password and password-file: give one, not both"),
         (password, file) => password.map(Password::Given).or(file.map(Password::File)),

@@ -1,4 +1,4 @@
-//! The shape of ksr's own file. `config/ksr.yaml` explains each field.
+//! Defines the fields of ksr's own config file. `config/ksr.yaml` explains each field.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -84,7 +84,7 @@ pub struct CustomEntry {
     pub allow_secrets: bool,
 }
 
-/// What becomes of the keys of an object that cannot be converted.
+/// Says what happens to the keys of an object that cannot be converted.
 #[derive(Clone, Copy, Default, Deserialize, PartialEq)]
 #[serde(rename_all = "lowercase")]
 pub enum OnError {
@@ -140,10 +140,11 @@ pub struct Log {
 }
 
 impl File {
-    /// Relative paths in it start at its own folder.
+    /// Reads the file, and resolves its relative paths against the folder that holds it.
     pub fn load(path: &Path) -> Result<Self> {
         let mut file: Self = yaml::read(path, Booleans::TrueAndFalse)?;
-        let (etcd, http) = (&mut file.etcd, &mut file.http);
+        let etcd = &mut file.etcd;
+        let http = &mut file.http;
         let single = [
             &mut file.kubernetes.kubeconfig,
             &mut etcd.ca_file,

@@ -1,4 +1,4 @@
-//! The flags and variables that every command takes.
+//! Defines the flags and environment variables that every command takes.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -46,7 +46,7 @@ pub struct Flags {
     /// Requests per second toward the API server [default: 50, or more for over 500 watches]
     #[arg(long, global = true, env = "KSR_KUBE_QPS", value_name = "RATE")]
     kube_qps: Option<f64>,
-    /// Requests that may go at once toward the API server [default: 100, or 3 for each watch if that is more]
+    /// The size of a burst of requests to the API server [default: 100, or 3 for each watch if that is more]
     #[arg(long, global = true, env = "KSR_KUBE_BURST", value_name = "COUNT")]
     kube_burst: Option<u32>,
 
@@ -66,13 +66,13 @@ pub struct Flags {
     /// A client certificate for etcd
     #[arg(long, global = true, env = "KSR_ETCD_CERT_FILE", value_name = "FILE")]
     etcd_cert_file: Option<PathBuf>,
-    /// That certificate's key
+    /// The key of the etcd client certificate
     #[arg(long, global = true, env = "KSR_ETCD_KEY_FILE", hide_env_values = true, value_name = "FILE")]
     etcd_key_file: Option<PathBuf>,
     /// The etcd user; the password comes from KSR_ETCD_PASSWORD or --etcd-password-file
     #[arg(long, global = true, env = "KSR_ETCD_USER", hide_env_values = true, value_name = "NAME")]
     etcd_user: Option<String>,
-    /// A file that holds that user's password
+    /// A file that holds the etcd user's password
     #[arg(long, global = true, env = "KSR_ETCD_PASSWORD_FILE", hide_env_values = true, value_name = "FILE")]
     etcd_password_file: Option<PathBuf>,
     /// Keys written per second; 0 for no limit [default: 0]
@@ -97,7 +97,7 @@ pub struct Flags {
     pub contiv: ContivFlags,
 }
 
-/// Strings, because contiv-ksr takes an empty value for none.
+/// The paths are strings, because contiv-ksr treats an empty value as unset.
 #[derive(Args, Clone, Default)]
 #[command(next_help_heading = "contiv-ksr's flags (one dash or two)", about = None, long_about = None)]
 pub struct ContivFlags {
@@ -110,7 +110,7 @@ pub struct ContivFlags {
     /// Like --kubeconfig
     #[arg(long, global = true, env = "KUBE_CONFIG", hide_env_values = true, value_name = "FILE")]
     pub kube_config: Option<String>,
-    /// Where those three paths start [default: .]
+    /// The folder in which to look for the three files above [default: .]
     #[arg(long, global = true, env = "CONFIG_DIR", value_name = "FOLDER")]
     pub config_dir: Option<String>,
     /// The admin port, on all addresses, unless a file names an address
@@ -124,7 +124,7 @@ pub struct ContivFlags {
 const CONTIV_FLAGS: [&str; 6] =
     ["etcd-config", "http-config", "kube-config", "config-dir", "http-port", "microservice-label"];
 
-/// Go programs take a long flag with one dash too.
+/// Adds a second dash to contiv-ksr's flags, because Go programs also accept a long flag with one dash.
 pub fn with_double_dashes(args: impl Iterator<Item = OsString>) -> impl Iterator<Item = OsString> {
     args.map(|arg| {
         let flag = arg.to_str().and_then(|arg| arg.strip_prefix('-')?.split('=').next());
@@ -136,7 +136,7 @@ pub fn with_double_dashes(args: impl Iterator<Item = OsString>) -> impl Iterator
     })
 }
 
-/// A variable that is empty counts as one that is not set.
+/// Makes `command` treat an empty environment variable as unset.
 pub fn without_empty_variables(command: Command) -> Command {
     command.mut_args(|arg| {
         let value = arg.get_env().and_then(std::env::var_os);
@@ -144,7 +144,7 @@ pub fn without_empty_variables(command: Command) -> Command {
     })
 }
 
-/// `None` for the empty item that a spare comma leaves.
+/// Parses one item of a list. Returns `None` for the empty item that an extra comma leaves.
 fn list_item<T: ValueEnum>(text: &str) -> Result<Option<T>, String> {
     let known = || T::value_variants().iter().filter_map(|each| Some(each.to_possible_value()?.get_name().to_owned()));
     let item = Some(text.trim()).filter(|text| !text.is_empty()).map(|text| T::from_str(text, true));
@@ -152,7 +152,7 @@ fn list_item<T: ValueEnum>(text: &str) -> Result<Option<T>, String> {
 }
 
 impl Flags {
-    /// The reflectors that `--resources` names, if it names any.
+    /// Returns the reflectors that `--resources` names, or `None` if it names none.
     pub(super) fn only_resources(&self) -> Option<Vec<String>> {
         let names = self.resources.iter().flatten().map(|name| name.trim().to_lowercase());
         Some(names.filter(|name| !name.is_empty()).collect()).filter(|names: &Vec<_>| !names.is_empty())
@@ -186,12 +186,13 @@ impl Flags {
         set(&mut file.http.debug_routes, self.debug_routes);
         set(&mut file.log.level, self.log_level);
         set(&mut file.log.format, self.log_format);
-        // There is no flag for it: anyone on the machine can read a command line.
+        // The password has no flag, because anyone on the machine can read a command line.
         let password = std::env::var("KSR_ETCD_PASSWORD").ok().filter(|_| self.etcd_password_file.is_none());
         let has_another = file.etcd.password.is_some() || file.etcd.password_file.is_some();
         let password = password.filter(|password| !password.is_empty() || !has_another);
         if password.is_some() || self.etcd_password_file.is_some() {
-            (file.etcd.password, file.etcd.password_file) = (password, self.etcd_password_file);
+            file.etcd.password = password;
+            file.etcd.password_file = self.etcd_password_file;
         }
     }
 }

@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow, ensure};
 use super::file;
 use crate::tls::{Acceptor, KeyPair, Pem};
 
-// Either of two files may have given a value, and they name the fields differently.
+// A value may come from ksr's file or from http.conf, so errors give the field's name in both files.
 const LISTEN: &str = "listen (endpoint in http.conf)";
 const CERT_FILE: &str = "cert-file (server-cert-file in http.conf)";
 const KEY_FILE: &str = "key-file (server-key-file in http.conf)";
@@ -17,11 +17,11 @@ const BASIC_AUTH: &str = "basic-auth (client-basic-auth in http.conf)";
 
 #[derive(Clone)]
 pub struct Http {
-    /// With no host, it means all addresses of both families.
+    /// An address with no host means all IPv4 and IPv6 addresses.
     pub listen: String,
     identity: Option<(PathBuf, PathBuf)>,
     client_cas: Vec<PathBuf>,
-    /// Each is `user:password`.
+    /// Each entry has the form `user:password`.
     pub basic_auth: Vec<String>,
     pub debug_routes: bool,
     pub stall_timeout: Duration,
@@ -60,7 +60,7 @@ impl Http {
         Ok(http)
     }
 
-    /// Reads the files anew.
+    /// Reads the TLS files again on each call. Returns `None` if TLS is off.
     pub fn tls(&self) -> Result<Option<Acceptor>, String> {
         let Some((cert, key)) = &self.identity else { return Ok(None) };
         let mut client_cas = Vec::new();

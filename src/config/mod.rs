@@ -1,5 +1,5 @@
-//! Gathers the settings. From the strongest: flags, `KSR_*` variables, ksr's own file, contiv-ksr's
-//! files and variables, the defaults.
+//! Gathers the settings. In order of precedence, they come from flags, `KSR_*` variables, ksr's own file, contiv-ksr's
+//! files and variables, and the defaults.
 
 mod contiv;
 mod etcd;
@@ -26,20 +26,20 @@ use crate::source::Cluster;
 
 pub struct Settings {
     file: Option<PathBuf>,
-    /// To be logged once logging is set up.
+    /// The caller logs these warnings once logging is set up.
     pub warnings: Vec<String>,
 
     pub schemas: Vec<Schema>,
     pub root: String,
-    /// `<root>/v1/<cluster>/`
+    /// The prefix has the form `<root>/v1/<cluster>/`.
     pub cluster_prefix: ClusterPrefix,
-    /// The identity of a rebuilt cluster, which may replace the one that etcd records.
+    /// A rebuilt cluster with this identity may replace the cluster that etcd records.
     pub accepted_cluster: Option<String>,
     pub encoding: Encoding,
     pub annotations: Vec<String>,
     pub namespaces: Namespaces,
     pub resources: BTreeMap<String, ResourceChoice>,
-    /// From `--resources`: exactly these built-in reflectors are on.
+    /// If `--resources` is given, exactly these built-in reflectors are on.
     pub only_resources: Option<Vec<String>>,
     pub custom: Vec<CustomEntry>,
 
@@ -61,15 +61,16 @@ impl Settings {
         let contiv = contiv::Files::load(&flags.contiv, &mut warnings)?;
         let mut file = flags.config.as_deref().map(file::File::load).transpose()?.unwrap_or_default();
         let path = flags.config.clone();
-        // Where a value that does not hold up may have come from.
+        // An error names the files that the invalid value may have come from.
         let origins = |contiv: &Option<PathBuf>| {
             let files: Vec<_> = path.iter().chain(contiv).map(|file| file.display().to_string()).collect();
             if files.is_empty() { "settings".to_owned() } else { files.join(" or ") }
         };
         let only_resources = flags.only_resources();
         flags.override_file(&mut file);
-        let (etcd_origin, http_origin) = (origins(&contiv.etcd_path), origins(&contiv.http_path));
-        contiv.fill_gaps(&mut file);
+        let etcd_origin = origins(&contiv.etcd_path);
+        let http_origin = origins(&contiv.http_path);
+        contiv.fill_unset(&mut file);
 
         let root = file.root.unwrap_or_else(|| DEFAULT_ROOT.to_owned());
         let cluster = file.cluster.as_deref().unwrap_or(DEFAULT_CLUSTER);
@@ -101,19 +102,19 @@ impl Settings {
         })
     }
 
-    /// The file to name in an error.
+    /// Returns the name of the config file for use in an error, or "settings" if there is no file.
     pub fn origin(&self) -> String {
         self.file.as_ref().map_or_else(|| "settings".to_owned(), |file| file.display().to_string())
     }
 }
 
 fn kubernetes(section: file::Kubernetes) -> Result<Cluster> {
-    let (requests_per_second, burst) = (section.qps, section.burst);
+    let file::Kubernetes { kubeconfig, context, qps: requests_per_second, burst } = section;
     ensure!(
         requests_per_second.is_none_or(|rate| (0.1..=1e6).contains(&rate)),
         "kubernetes.qps: give a rate from 0.1 to 1000000"
     );
     ensure!(burst != Some(0), "kubernetes.burst: give 1 or more");
     let last_resort = contiv::DEFAULT_KUBECONFIG.into();
-    Ok(Cluster { kubeconfig: section.kubeconfig, last_resort, context: section.context, requests_per_second, burst })
+    Ok(Cluster { kubeconfig, last_resort, context, requests_per_second, burst })
 }

@@ -1,4 +1,4 @@
-//! Which objects to reflect.
+//! Defines the settings that choose which objects to reflect.
 
 use serde::Deserialize;
 use serde::de::{self, Deserializer, MapAccess};
@@ -9,7 +9,7 @@ use crate::source::Scope;
 #[derive(Default, Deserialize)]
 #[serde(try_from = "UncheckedNamespaces")]
 pub struct Namespaces {
-    /// Empty for all.
+    /// An empty list includes all namespaces.
     pub include: Vec<String>,
     pub exclude: Vec<String>,
 }
@@ -38,7 +38,8 @@ impl TryFrom<UncheckedNamespaces> for Namespaces {
 }
 
 impl Namespaces {
-    /// One for each included namespace, so that a Role in each is enough.
+    /// Returns one scope for each included namespace, so that a Role in each namespace is enough. With no `include`
+    /// list, it returns one scope for the whole cluster.
     pub fn scopes(&self, label_selector: &str, field_selector: &str) -> Vec<Scope> {
         let scope = |namespace| Scope {
             namespace,
@@ -54,7 +55,7 @@ impl Namespaces {
     }
 }
 
-/// Written as `true`, `false`, or the selectors.
+/// The file gives a choice as `true`, as `false`, or as a map of selectors.
 #[derive(Clone, Deserialize)]
 #[serde(remote = "Self", default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct ResourceChoice {

@@ -18,7 +18,7 @@ const MAX_SETTINGS_MIB: u64 = 1;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Booleans {
     TrueAndFalse,
-    /// Also `yes`, `no`, `on` and `off`, as Go reads them.
+    /// YAML 1.1 also reads `yes`, `no`, `on` and `off` as booleans, as Go's parser does.
     Yaml11,
 }
 
@@ -50,14 +50,14 @@ fn parse<T: DeserializeOwned>(text: &str, booleans: Booleans) -> Result<T> {
     if !value.is_object() {
         bail!("it must be lines of `field: value`");
     }
-    check_slips("", &value)?;
+    check_mistakes("", &value)?;
     drop_empty_fields(&mut value);
     loop {
         let error = match serde_path_to_error::deserialize(&value) {
             Ok(settings) => return Ok(settings),
             Err(error) => error,
         };
-        // Each turn mends one value for good, so this ends.
+        // Each iteration repairs one value for good, so the loop ends.
         if repair(&mut value, error.path(), &error.inner().to_string()).is_none() {
             return Err(match error.path().to_string().as_str() {
                 "." => anyhow!("{}", explain(&error.inner().to_string())),
@@ -67,8 +67,9 @@ fn parse<T: DeserializeOwned>(text: &str, booleans: Booleans) -> Result<T> {
     }
 }
 
-/// Takes the quotes off a number or a boolean, and puts a fixed word in lower case. `None` if that is no help.
-fn repair(mut value: &mut Value, path: &serde_path_to_error::Path, complaint: &str) -> Option<()> {
+/// Removes the quotes from a number or a boolean, or puts an enum's value in lower case. Returns `None` if neither
+/// repair applies.
+fn repair(mut value: &mut Value, path: &serde_path_to_error::Path, message: &str) -> Option<()> {
     for segment in path {
         value = match segment {
             Segment::Seq { index } => value.get_mut(index)?,
@@ -77,9 +78,9 @@ fn repair(mut value: &mut Value, path: &serde_path_to_error::Path, complaint: &s
         };
     }
     let plain = value.as_str()?.trim().to_lowercase();
-    let repaired = match complaint {
-        _ if complaint.starts_with("unknown variant") => Value::String(plain),
-        _ if complaint.starts_with("invalid type") => {
+    let repaired = match message {
+        _ if message.starts_with("unknown variant") => Value::String(plain),
+        _ if message.starts_with("invalid type") => {
             plain.parse().ok().filter(|it: &Value| it.is_number() || it.is_boolean())?
         }
         _ => return None,
@@ -87,15 +88,15 @@ fn repair(mut value: &mut Value, path: &serde_path_to_error::Path, complaint: &s
     (repaired != *value).then(|| *value = repaired)
 }
 
-/// Finds valid YAML that would be ignored without a word, or would get a secret quoted later.
-fn check_slips(path: &str, value: &Value) -> Result<()> {
+/// Rejects valid YAML that would be silently ignored, or that would make a later error quote a secret.
+fn check_mistakes(path: &str, value: &Value) -> Result<()> {
     let place = if path.is_empty() { String::new() } else { format!("{}: ", &path[1..]) };
     match value {
         Value::Object(fields) => fields.iter().try_for_each(|(name, value)| {
             ensure!(!name.contains(':'), "{place}a field runs into its value; put a space after the colon");
-            check_slips(&format!("{path}.{name}"), value)
+            check_mistakes(&format!("{path}.{name}"), value)
         }),
-        Value::Array(items) => items.iter().try_for_each(|item| check_slips(path, item)),
+        Value::Array(items) => items.iter().try_for_each(|item| check_mistakes(path, item)),
         Value::String(text) if path.ends_with("-file") && text.contains("-----BEGIN") => {
             bail!("{place}it holds PEM text; save that in a file, and give the file's path")
         }
@@ -103,11 +104,12 @@ fn check_slips(path: &str, value: &Value) -> Result<()> {
     }
 }
 
-/// A section whose lines are all commented out is the same as none, and so is empty text.
+/// Removes null fields and empty strings, so that a section whose lines are all commented out counts as absent.
 fn drop_empty_fields(value: &mut Value) {
     match value {
         Value::Object(fields) => {
-            // A missing prefix would get a vaguer error than an empty one, and a password can be empty.
+            // Two empty fields are kept: an empty prefix gets a clearer error than a missing prefix, and a password can
+            // be empty.
             let is_blank = |name: &str, value: &Value| value == "" && !["prefix", "password"].contains(&name);
             fields.retain(|name, value| !value.is_null() && !is_blank(name, value));
             fields.values_mut().for_each(drop_empty_fields);
@@ -126,7 +128,7 @@ fn explain(message: &str) -> String {
         [name, known @ ..] if message.starts_with("unknown variant") => {
             format!("unknown value {name:?}; {}", suggestion(name, known))
         }
-        // What was found may be a password in the wrong place.
+        // The message leaves out the value that was found, because it may be a password in the wrong place.
         _ => match message.rsplit_once(", expected ") {
             Some((_, expected)) => format!("write {}", in_plain_words(expected)),
             None => message.to_owned(),
@@ -146,7 +148,7 @@ fn in_plain_words(expected: &str) -> &str {
     }
 }
 
-/// A duration with its unit, such as `30s`.
+/// A period is a duration that is written with its unit, such as `30s`.
 #[derive(Clone, Copy, Debug)]
 pub struct Period(pub Duration);
 

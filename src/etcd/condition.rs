@@ -1,4 +1,4 @@
-//! What must be so for a transaction to take effect.
+//! Defines the conditions that must hold for a transaction to take effect.
 
 use etcd_client::{Compare, CompareOp};
 
@@ -6,14 +6,15 @@ use etcd_client::{Compare, CompareOp};
 pub enum Condition {
     Exists(Vec<u8>),
     Absent(Vec<u8>),
-    /// From the first key up to the second.
+    /// No key exists from the first key up to, but not including, the second key.
     NoneBetween(Vec<u8>, Vec<u8>),
     /// No key under the prefix was created after this revision.
     NoneNewer(String, i64),
 }
 
 impl Condition {
-    /// A comparison must hold for every key in its range. With none there, etcd compares with zeros.
+    /// etcd requires a comparison to hold for every key in its range. If the range has no keys, etcd compares with
+    /// zeros.
     pub fn compare(&self) -> Compare {
         match self {
             Self::Exists(key) => Compare::create_revision(&key[..], CompareOp::Greater, 0),

@@ -1,5 +1,5 @@
-//! One connection to one member. It is never repaired: after any break the store may be another, so
-//! the caller connects again and reads again.
+//! Connects to one member of etcd. A broken connection is never repaired, because after any break the address may lead
+//! to a different store. Instead, the caller connects again and reads again.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -23,10 +23,11 @@ use crate::tls::{Connector, HTTP2, TlsFiles, late_refusal};
 
 /// etcd hangs up on a client that pings more often than every 5 s.
 const PING_EVERY: Duration = Duration::from_secs(7);
-/// Enough for the resolver to give up on one name server and ask the next.
+/// This is long enough for the resolver to give up on one name server and ask the next.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(12);
-/// For one request. Each change of a role outdates the token again, and such changes come in runs.
-const MOST_RENEWALS: usize = 20;
+/// One request renews its token at most this many times. Each change to a role invalidates the token again, and such
+/// changes often come in a series.
+const MAX_RENEWALS: usize = 20;
 
 type Stream = Either<TcpStream, SslStream<TcpStream>>;
 
@@ -50,11 +51,12 @@ pub struct Connection {
 
 impl Etcd {
     pub fn new(endpoints: Vec<Endpoint>) -> Self {
-        let (dial_timeout, operation_timeout) = (Duration::from_secs(1), Duration::from_secs(3));
+        let dial_timeout = Duration::from_secs(1);
+        let operation_timeout = Duration::from_secs(3);
         Self { endpoints, tls: TlsFiles::default(), login: None, dial_timeout, operation_timeout }
     }
 
-    /// Finds what is wrong with the TLS settings before any connection is made.
+    /// Checks the TLS settings before any connection is made.
     pub fn check_tls(&self) -> Result<(), String> {
         match self.endpoints.iter().find(|endpoint| endpoint.secure == Some(false)) {
             _ if !self.tls.is_set() => Ok(()),
@@ -65,7 +67,8 @@ impl Etcd {
         }
     }
 
-    /// Tries every address of every endpoint at once, and takes the first whose member can read `probe` with a quorum.
+    /// Tries every address of every endpoint at once, and returns the first connection whose member can read the key
+    /// `probe` with a quorum.
     pub async fn connect(&self, probe: &str) -> Result<Connection, Error> {
         let attempts = self.endpoints.iter().map(async |endpoint| {
             self.connect_to(endpoint, probe).await.map_err(|error| match error {
@@ -87,7 +90,7 @@ impl Etcd {
         let addresses = addresses.map_err(|error| unavailable(&error))?;
         let attempts =
             addresses.map(async |address| match self.connect_at(endpoint, address, tls.as_ref(), probe).await {
-                // gRPC does not say why a connection was closed, so another is made to find out.
+                // gRPC does not say why a connection was closed, so ksr opens another connection to find out.
                 Err(Error::Unavailable(why)) if tls.is_some() && !why.starts_with("no answer") => {
                     let refusal = async {
                         let Either::Right(stream) = self.dial(address, &endpoint.host, tls.as_ref()).await.ok()? else {
@@ -131,8 +134,8 @@ impl Etcd {
             timeout: self.operation_timeout,
         };
         if let Some(login) = &connection.login {
-            // At once, or etcd would take the name in a client certificate for the user.
-            connection.patiently(login.renew(&connection.client, login.token())).await?;
+            // ksr logs in before its first request, or etcd would use the name in the client certificate as the user.
+            connection.with_timeout(login.renew(&connection.client, login.token())).await?;
         }
         connection.get(probe).await?;
         Ok(connection)
@@ -151,7 +154,8 @@ impl Etcd {
     }
 }
 
-/// A member that is not there does not count as an answer, unless none is.
+/// Returns the outcome of the first attempt that reaches a member. If every member is unavailable, the error lists all
+/// the reasons.
 async fn first_answer(
     mut attempts: FuturesUnordered<impl Future<Output = Result<Connection, Error>>>,
 ) -> Result<Connection, Error> {
@@ -166,36 +170,37 @@ async fn first_answer(
 }
 
 impl Connection {
-    /// Every request goes through here, so none waits for ever. One whose token etcd refuses has had no
-    /// effect, and is made again with a new token.
+    /// Sends a request with a timeout. Every request goes through here, so none waits forever. If etcd refuses the
+    /// token, the request has had no effect, and it is sent again with a new token.
     pub async fn call<T, E, F>(&self, request: impl Fn() -> F) -> Result<T, Error>
     where
         F: Future<Output = Result<T, E>>,
         Error: From<E>,
     {
         if let Some(login) = &self.login {
-            for _ in 0..MOST_RENEWALS {
-                let (token, was_off) = (login.token(), login.was_off());
-                match self.patiently(request()).await {
+            for _ in 0..MAX_RENEWALS {
+                let token = login.token();
+                let was_off = login.was_off();
+                match self.with_timeout(request()).await {
                     Err(Error::Token(_)) => {}
-                    // With no token, etcd has taken the name in the client certificate for the user.
+                    // The request had no token, so etcd used the name in the client certificate as the user.
                     Err(Error::Denied) if was_off => {}
                     outcome => return outcome,
                 }
-                self.patiently::<_, Error>(login.renew(&self.client, token)).await?;
+                self.with_timeout::<_, Error>(login.renew(&self.client, token)).await?;
             }
         }
-        self.patiently(request()).await
+        self.with_timeout(request()).await
     }
 
-    /// One transaction. Gives its revision, or `None` if a condition did not hold.
+    /// Commits one transaction. Returns its revision, or `None` if a condition did not hold.
     pub async fn commit(&self, conditions: Vec<Compare>, operations: Vec<TxnOp>) -> Result<Option<i64>, Error> {
         let transaction = &Txn::new().when(conditions).and_then(operations);
         let reply = self.call(|| async move { self.kv.clone().txn(transaction.clone()).await }).await?;
         Ok(reply.header().filter(|_| reply.succeeded()).map(|header| header.revision()))
     }
 
-    async fn patiently<T, E>(&self, work: impl Future<Output = Result<T, E>>) -> Result<T, Error>
+    async fn with_timeout<T, E>(&self, work: impl Future<Output = Result<T, E>>) -> Result<T, Error>
     where
         Error: From<E>,
     {

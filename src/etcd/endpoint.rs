@@ -1,13 +1,13 @@
-//! Where a member of etcd is.
+//! Parses and prints the address of an etcd member.
 
 use std::fmt;
 
 #[derive(Clone, Debug)]
 pub struct Endpoint {
-    /// With brackets if it is an IPv6 address.
+    /// An IPv6 address keeps its brackets.
     pub(super) host: String,
     pub(super) port: u16,
-    /// `None` without a scheme: then TLS is used if any TLS setting is given.
+    /// This is `None` if the endpoint has no scheme. In that case, TLS is used if any TLS setting is given.
     pub(super) secure: Option<bool>,
 }
 

@@ -1,4 +1,4 @@
-//! etcd's failures, sorted by what the caller should do about them.
+//! Classifies etcd's errors by what the caller should do about them.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use crate::text::error_chain;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Error {
-    /// A write that ends like this may have landed, or may still.
+    /// A write that fails with this error may have been applied, or may still be applied later.
     #[error("{0}")]
     Unavailable(String),
     #[error("etcd has compacted the revision that was being read")]
@@ -27,7 +27,7 @@ pub enum Error {
     Denied,
     #[error("etcd refused the login ({0}): check the etcd user and password")]
     Login(String),
-    /// The request had no token, or one that has expired or is older than the roles.
+    /// The request had no token, or its token has expired or is older than the last change to the roles.
     #[error("etcd wants a login ({0}): check the etcd user and password")]
     Token(String),
     #[error("{0}")]
@@ -40,18 +40,19 @@ pub fn no_answer(waited: Duration) -> Error {
     Error::Unavailable(format!("{NO_ANSWER} {waited:?}"))
 }
 
-/// Not even the member's machine, or the name server, has answered. That says nothing of how busy etcd is.
+/// Returns the error for when not even the member's machine, or the name server, has answered. Such an error says
+/// nothing about how busy etcd is.
 pub fn out_of_reach(waited: Duration) -> Error {
     Error::Unavailable(format!("no answer from the network in {waited:?}"))
 }
 
 impl Error {
-    /// A member has taken the connection, and then let a deadline pass.
+    /// Returns whether a member accepted the connection and then missed a deadline.
     pub fn is_timeout(&self) -> bool {
         matches!(self, Self::Unavailable(why) if why.contains(NO_ANSWER))
     }
 
-    /// etcd tells its errors apart by their text.
+    /// Classifies an error by its text, because only the text distinguishes etcd's errors.
     pub(super) fn from_message(message: &str) -> Option<Self> {
         let has = |text| message.contains(text);
         Some(match () {

@@ -1,4 +1,4 @@
-//! A part of the key space.
+//! Defines a range of etcd keys, which is either one key or all the keys with a prefix.
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum KeyRange {
@@ -7,14 +7,14 @@ pub enum KeyRange {
 }
 
 impl KeyRange {
-    /// The key, or the prefix.
+    /// Returns the key or the prefix.
     pub fn start(&self) -> &str {
         match self {
             Self::Key(start) | Self::Prefix(start) => start,
         }
     }
 
-    /// The first key after it.
+    /// Returns the first key after the range.
     pub fn end(&self) -> Vec<u8> {
         match self {
             Self::Key(key) => [key.as_bytes(), b"\0"].concat(),
@@ -34,10 +34,10 @@ impl KeyRange {
     }
 }
 
-/// The first key after all that start with `prefix`.
+/// Returns the first key after all the keys that start with `prefix`.
 pub fn range_end(prefix: &str) -> Vec<u8> {
     let mut end = prefix.as_bytes().to_vec();
-    // No byte of UTF-8 is 0xff.
+    // The addition cannot overflow, because no byte of UTF-8 is 0xff.
     if let Some(last) = end.last_mut() {
         *last += 1;
     }

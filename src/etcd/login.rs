@@ -1,4 +1,4 @@
-//! The etcd user's token, which is fetched again whenever etcd no longer takes it.
+//! Logs in to etcd, and fetches a new token whenever etcd no longer accepts the current token.
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -12,7 +12,7 @@ use crate::tls;
 #[derive(Clone)]
 pub enum Password {
     Given(String),
-    /// Read for each login.
+    /// The file is read again for each login.
     File(std::path::PathBuf),
 }
 
@@ -36,7 +36,7 @@ impl fmt::Debug for Password {
 pub struct Login {
     user: String,
     password: Password,
-    /// Counts the tokens, so that the requests which one fails together fetch one new token.
+    /// The tokens are numbered, so that requests that fail with the same token fetch only one new token between them.
     tokens: AtomicU64,
     renewing: Mutex<()>,
     /// The last attempt found auth turned off, so there is no token.
@@ -52,18 +52,20 @@ impl Login {
         self.was_off.load(Relaxed)
     }
 
-    /// The number of the token in use.
+    /// Returns the number of the token in use.
     pub fn token(&self) -> u64 {
         self.tokens.load(Relaxed)
     }
 
-    /// Replaces the token with that number, unless that has been done. All clones of `client` get the new one.
+    /// Replaces the token whose number is `refused`, unless another request has already replaced it. All clones of
+    /// `client` get the new token.
     pub async fn renew(&self, client: &Client, refused: u64) -> Result<(), Error> {
         let _renewing = self.renewing.lock().await;
         if self.token() == refused {
             let login = (self.user.clone(), self.password.reveal().map_err(Error::Files)?);
             match client.clone().update_user(Some(login)).await {
-                // As during a roll-out, or after a wipe. etcd says so when it wants a token after all.
+                // Auth can be off during a rollout or after a wipe. If it is turned on later, etcd's errors will ask
+                // for a token.
                 Err(error) if error.to_string().contains("authentication is not enabled") => {
                     self.was_off.store(true, Relaxed)
                 }

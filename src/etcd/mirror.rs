@@ -1,4 +1,5 @@
-//! Follows what etcd holds under one prefix: a read, a watch from there, and a fresh read each period.
+//! Follows what etcd holds under one prefix. It reads the prefix, watches from the revision of that read, and reads
+//! again periodically.
 
 use std::time::Duration;
 
@@ -10,22 +11,23 @@ use super::error::Error;
 use super::read::changes;
 
 pub enum Observation {
-    /// A read of the whole prefix, as of this revision, follows.
+    /// A read of the whole prefix has started at this revision.
     ReadStarted(i64),
-    /// From a read or from the watch.
+    /// These keys come from a read or from the watch.
     Keys(Vec<Observed>),
     ReadFinished,
 }
 
 /// At `revision`, the key held `value`.
 pub struct Observed {
-    /// Without the prefix.
+    /// The key does not include the prefix.
     pub key: Vec<u8>,
     pub value: Option<Vec<u8>>,
     pub revision: i64,
 }
 
-/// Ends only with an error. A send to `read_again` cuts the period short, also if it comes during a read.
+/// Follows the prefix until an error occurs, and returns that error. A send to `read_again` starts the next read early,
+/// even if the send comes during a read.
 pub async fn mirror(
     connection: &Connection,
     prefix: &str,
@@ -42,14 +44,15 @@ pub async fn mirror(
     }
 }
 
-/// Reads a prefix as of `revision`, where 0 is the latest, and gives the revision.
+/// Reads a prefix at `revision`, where 0 means the latest, and returns the revision that was read.
 pub async fn read(
     connection: &Connection,
     prefix: &str,
     revision: i64,
     notify: &mut impl AsyncFnMut(Observation),
 ) -> Result<i64, Error> {
-    let (mut pages, mut has_started) = (connection.pages(prefix, revision), false);
+    let mut pages = connection.pages(prefix, revision);
+    let mut has_started = false;
     while let Some(page) = pages.next().await? {
         let revision = pages.revision;
         if !std::mem::replace(&mut has_started, true) {

@@ -1,4 +1,5 @@
-//! Speaks to etcd: the connection, its login, paged reads and watches. It knows nothing of Kubernetes.
+//! Talks to etcd: this module has the connection, the login, paged reads and watches. It knows nothing about
+//! Kubernetes.
 
 mod condition;
 mod connection;

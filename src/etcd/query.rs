@@ -1,4 +1,5 @@
-//! What a reader asks: several key ranges at one revision, and small questions about the past.
+//! Holds the requests that a reader makes: reads of several key ranges at one revision, and small queries about past
+//! revisions.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
@@ -10,26 +11,28 @@ use super::error::Error;
 use super::key_range::{KeyRange, range_end};
 
 const READS_AT_ONCE: usize = 16;
-/// etcd's default limit. It is halved if etcd objects.
+/// This is etcd's default limit on the operations in a transaction. The batch is halved if etcd refuses it.
 const QUESTIONS_AT_ONCE: usize = 128;
 
-/// A key as it was read, or a change to it.
+/// A record is a key as it was read, or a change to a key.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Record {
     pub key: Vec<u8>,
-    /// `None` for a delete.
+    /// The value is `None` if the key was deleted.
     pub value: Option<Vec<u8>>,
     pub revision: i64,
-    /// How often the key has been written since it was created.
+    /// The version counts the writes to the key since it was created.
     pub version: i64,
     pub has_lease: bool,
 }
 
 impl From<KeyValue> for Record {
     fn from(kv: KeyValue) -> Self {
-        let (revision, version, has_lease) = (kv.mod_revision(), kv.version(), kv.lease() != 0);
+        let revision = kv.mod_revision();
+        let version = kv.version();
+        let has_lease = kv.lease() != 0;
         let (key, value) = kv.into_key_value();
-        // The event of a delete has version 0.
+        // A delete event has version 0.
         Self { key, value: (version > 0).then_some(value), revision, version, has_lease }
     }
 }
@@ -37,11 +40,13 @@ impl From<KeyValue> for Record {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Question {
     Count(KeyRange),
-    /// The answer is 0 if the key is not there.
+    /// The answer is the key's mod revision, or 0 if the key does not exist.
     ModRevision(Vec<u8>),
-    /// The [`checksum`] of its value, which is sent for that.
+    /// The answer is the [`checksum`] of the key's value. etcd sends the whole value, and the checksum is computed
+    /// here.
     Checksum(Vec<u8>),
-    /// 1 if a key was written after this revision, and else 0. etcd must load the key range to answer.
+    /// The answer is 1 if a key in the range was written after this revision, and 0 otherwise. etcd must load the key
+    /// range to answer.
     WrittenAfter(KeyRange, i64),
 }
 
@@ -50,13 +55,15 @@ pub fn checksum(value: Option<&[u8]>) -> i64 {
 }
 
 impl Connection {
-    /// All the keys of the key ranges as of one revision, and that revision. 0 is the latest.
+    /// Reads all the keys of the key ranges at `revision`, where 0 means the latest. Returns the keys and the revision
+    /// that was read.
     pub async fn read_key_ranges(
         &self,
         key_ranges: &[KeyRange],
         mut revision: i64,
     ) -> Result<(Vec<Record>, i64), Error> {
-        let (mut records, mut rest) = (Vec::new(), key_ranges);
+        let mut records = Vec::new();
+        let mut rest = key_ranges;
         if let (0, [first, others @ ..]) = (revision, key_ranges) {
             (records, revision) = self.read_key_range(first, 0).await?;
             rest = others;
@@ -70,16 +77,20 @@ impl Connection {
     }
 
     async fn read_key_range(&self, key_range: &KeyRange, revision: i64) -> Result<(Vec<Record>, i64), Error> {
-        let (mut pages, mut records) = (self.pages_of(key_range, revision), Vec::new());
+        let mut pages = self.pages_of(key_range, revision);
+        let mut records = Vec::new();
         while let Some(page) = pages.next().await? {
             records.extend(page.into_iter().map(Record::from));
         }
         Ok((records, pages.revision))
     }
 
-    /// Answers each question as of the revision beside it, and gives the store's revision.
+    /// Answers each question at the revision that is paired with it. Returns the answers and the store's current
+    /// revision.
     pub async fn ask(&self, questions: &[(Question, i64)]) -> Result<(Vec<i64>, i64), Error> {
-        let (mut answers, mut revision, mut at_once) = (Vec::new(), 0, QUESTIONS_AT_ONCE);
+        let mut answers = Vec::new();
+        let mut revision = 0;
+        let mut at_once = QUESTIONS_AT_ONCE;
         while answers.len() < questions.len() {
             let asked = &questions[answers.len()..questions.len().min(answers.len() + at_once)];
             let transaction = &Txn::new().and_then(asked.iter().map(operation).collect::<Vec<_>>());
@@ -107,9 +118,11 @@ impl Connection {
         Ok((answers, revision))
     }
 
-    /// The names of the first `most` folders in `parent`.
+    /// Returns the names of the first `most` folders in `parent`.
     pub async fn folders(&self, parent: &str, most: usize) -> Result<Vec<String>, Error> {
-        let (mut names, mut start, end) = (Vec::new(), parent.as_bytes().to_vec(), range_end(parent));
+        let mut names = Vec::new();
+        let mut start = parent.as_bytes().to_vec();
+        let end = range_end(parent);
         for _ in 0..most {
             let Some(key) = self.keys_between(&start, &end, 1).await?.pop() else { break };
             start = [&key[..], b"\0"].concat();

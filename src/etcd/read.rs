@@ -1,4 +1,4 @@
-//! Paged reads and watches of a prefix.
+//! Reads a prefix in pages, and watches a prefix.
 
 use etcd_client::{EventType, GetOptions, GetResponse, KeyValue, WatchOptions, WatchResponse, WatchStream};
 
@@ -19,26 +19,26 @@ impl Connection {
         self.get_at(key, 0).await
     }
 
-    /// The key, and the store's revision when it was read.
+    /// Returns the key, and the store's revision at the time of the read.
     pub async fn get_with_revision(&self, key: String) -> Result<(Option<KeyValue>, i64), Error> {
         let mut reply = self.range(key.as_bytes(), GetOptions::new()).await?;
         Ok((reply.take_kvs().pop(), reply.header().map_or(0, |header| header.revision())))
     }
 
-    /// The first `limit` keys from `start` up to `end`, without their values.
+    /// Returns the first `limit` keys from `start` up to `end`, without their values.
     pub async fn keys_between(&self, start: &[u8], end: &[u8], limit: i64) -> Result<Vec<Vec<u8>>, Error> {
         let options = GetOptions::new().with_range(end).with_limit(limit).with_keys_only();
         let page = self.range(start, options).await?.take_kvs();
         Ok(page.into_iter().map(|kv| kv.into_key_value().0).collect())
     }
 
-    /// Revision 0 is the latest.
+    /// Reads a key at `revision`, where 0 means the latest.
     pub async fn get_at(&self, key: impl Into<Vec<u8>>, revision: i64) -> Result<Option<KeyValue>, Error> {
         let options = GetOptions::new().with_revision(revision);
         Ok(self.range(&key.into(), options).await?.take_kvs().pop())
     }
 
-    /// Reads a prefix as of one revision; 0 is the latest.
+    /// Reads a prefix at `revision`, where 0 means the latest.
     pub fn pages(&self, prefix: &str, revision: i64) -> Pages<'_> {
         self.pages_of(&KeyRange::Prefix(prefix.to_owned()), revision)
     }
@@ -53,32 +53,33 @@ impl Connection {
         }
     }
 
-    /// All of a small prefix, and the revision that it was read at.
+    /// Returns all the keys of a small prefix, and the revision at which they were read.
     pub async fn read_all(&self, prefix: &str) -> Result<(Vec<KeyValue>, i64), Error> {
         self.read_all_at(prefix, 0).await
     }
 
     pub async fn read_all_at(&self, prefix: &str, revision: i64) -> Result<(Vec<KeyValue>, i64), Error> {
-        let (mut pages, mut all) = (self.pages(prefix, revision), Vec::new());
+        let mut pages = self.pages(prefix, revision);
+        let mut all = Vec::new();
         while let Some(page) = pages.next().await? {
             all.extend(page);
         }
         Ok((all, pages.revision))
     }
 
-    /// Watches for what happens after `revision`.
+    /// Watches for changes after `revision`.
     pub async fn watch(&self, prefix: &str, revision: i64) -> Result<Watch, Error> {
         let options = WatchOptions::new().with_prefix().with_start_revision(revision + 1).with_fragment();
         Ok(Watch(self.open_watch(prefix, options).await?.0))
     }
 
-    /// A stream with one watcher, and that watcher's id.
+    /// Opens a stream with one watcher. Returns the stream and the watcher's id.
     pub(super) async fn open_watch(&self, key: &str, options: WatchOptions) -> Result<(WatchStream, i64), Error> {
         let options = &options;
         self.call(|| async move {
             let mut client = self.client.watch_client().max_decoding_message_size(usize::MAX);
             let mut stream = client.watch(key, Some(options.clone())).await?;
-            // The first reply has no events, and says whether the token and the role are good.
+            // The first reply has no events, and says whether etcd accepts the token and the role.
             checked(stream.message().await?).map(|reply| (stream, reply.watch_id()))
         })
         .await
@@ -90,7 +91,7 @@ pub struct Pages<'a> {
     next: Option<Vec<u8>>,
     end: Vec<u8>,
     keys: usize,
-    /// Known once the first page is read. There always is one.
+    /// The revision is known once the first page has been read. Even an empty range has a first page.
     pub revision: i64,
 }
 
@@ -116,7 +117,7 @@ impl Pages<'_> {
 pub struct Watch(WatchStream);
 
 impl Watch {
-    /// The next reply that has events. Safe to cancel.
+    /// Returns the next reply that has events. The future is safe to cancel.
     pub async fn next(&mut self) -> Result<WatchResponse, Error> {
         loop {
             let reply = checked(self.0.message().await?)?;
@@ -140,7 +141,7 @@ pub(super) fn checked(reply: Option<WatchResponse>) -> Result<WatchResponse, Err
     Ok(reply)
 }
 
-/// Each event's key, its value unless it was deleted, and its revision.
+/// Returns each event's key, value and revision. The value is `None` if the key was deleted.
 pub fn changes(reply: &WatchResponse) -> impl Iterator<Item = (&[u8], Option<&[u8]>, i64)> {
     reply.events().iter().filter_map(|event| {
         let kv = event.kv()?;

@@ -1,4 +1,4 @@
-//! Several watchers on one stream, which is what lets etcd say that all of them have reached a revision.
+//! Runs several watchers on one stream, so that etcd can report that all of them have reached a revision.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
@@ -10,30 +10,32 @@ use super::key_range::KeyRange;
 use super::query::Record;
 use super::read::checked;
 
-/// etcd gives a watcher the id that is asked for. The gRPC proxy counts from 0 instead.
+/// etcd gives a watcher the id that the client asks for. The gRPC proxy counts from 0 instead, so the first id shows
+/// whether there is a proxy.
 const FIRST_ID: i64 = 1;
-/// The id of a reply that speaks for the whole stream.
+/// A reply with this id applies to the whole stream.
 const ALL_WATCHERS: i64 = -1;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Route {
     #[default]
     Direct,
-    /// etcd's gRPC proxy. It answers no request for progress, and a stream outlives the store behind it.
+    /// The stream goes through etcd's gRPC proxy. The proxy answers no progress request, and a stream through it
+    /// outlives the store behind it.
     Proxy,
 }
 
 #[derive(Debug)]
 pub enum Notice {
-    /// From one watcher, in order, and with all of each revision.
+    /// These changes come from one watcher. They are in order, and no revision is split between two notices.
     Changes(Vec<Record>),
-    /// Every watcher has given all up to this revision.
+    /// Every watcher has delivered all its changes up to this revision.
     Progress(i64),
-    /// One watcher has.
+    /// The watcher of this key range has delivered all its changes up to this revision.
     Reached(KeyRange, i64),
 }
 
-enum Order {
+enum StreamRequest {
     Watch(i64, KeyRange, i64),
     Cancel(i64),
     Progress,
@@ -43,15 +45,16 @@ pub struct Watchers {
     pub route: Route,
     requests: WatchRequestSender,
     replies: WatchResponseStream,
-    /// Sent while replies are read, because etcd takes no more requests from a client that does not read.
-    orders: VecDeque<Order>,
+    /// These requests are sent while replies are being read, because etcd accepts no more requests from a client that
+    /// does not read.
+    queued: VecDeque<StreamRequest>,
     key_ranges: HashMap<i64, KeyRange>,
     last_id: i64,
     unconfirmed: usize,
 }
 
 impl Watchers {
-    /// Watches for what happens in `key_range` after `revision`.
+    /// Watches for changes in `key_range` after `revision`.
     pub async fn open(connection: &Connection, key_range: &KeyRange, revision: i64) -> Result<Self, Error> {
         let (stream, id) = connection.open_watch(key_range.start(), options(FIRST_ID, key_range, revision)).await?;
         let (requests, replies) = stream.split();
@@ -59,7 +62,7 @@ impl Watchers {
             route: if id == FIRST_ID { Route::Direct } else { Route::Proxy },
             requests,
             replies,
-            orders: VecDeque::new(),
+            queued: VecDeque::new(),
             key_ranges: [(id, key_range.clone())].into(),
             last_id: id,
             unconfirmed: 0,
@@ -70,30 +73,31 @@ impl Watchers {
         self.last_id += 1;
         self.unconfirmed += 1;
         self.key_ranges.insert(self.last_id, key_range.clone());
-        self.orders.push_back(Order::Watch(self.last_id, key_range, revision));
+        self.queued.push_back(StreamRequest::Watch(self.last_id, key_range, revision));
     }
 
-    /// Leaves a watcher for each of these key ranges, and for no other. A new one starts after the revision beside it.
+    /// Adds and cancels watchers so that exactly the `wanted` key ranges are watched. A new watcher starts after the
+    /// revision that is paired with its key range.
     pub fn amend(&mut self, wanted: &[(KeyRange, i64)]) {
         let mut new: BTreeMap<_, _> = wanted.iter().map(|(key_range, revision)| (key_range, *revision)).collect();
         let unwanted = self.key_ranges.extract_if(|_, key_range| new.remove(key_range).is_none());
-        self.orders.extend(unwanted.map(|(id, _)| Order::Cancel(id)));
+        self.queued.extend(unwanted.map(|(id, _)| StreamRequest::Cancel(id)));
         new.into_iter().for_each(|(key_range, revision)| self.add(key_range.clone(), revision));
     }
 
-    /// etcd ignores this while a watcher is catching up.
+    /// etcd ignores a progress request while a watcher is catching up.
     pub fn request_progress(&mut self) {
-        self.orders.push_back(Order::Progress);
+        self.queued.push_back(StreamRequest::Progress);
     }
 
-    /// Safe to cancel.
+    /// Sends the queued requests, and returns the next notice. The future is safe to cancel.
     pub async fn next(&mut self) -> Result<Notice, Error> {
         loop {
             tokio::select! {
                 biased;
-                sent = send(&mut self.requests, self.orders.front()) => {
+                sent = send(&mut self.requests, self.queued.front()) => {
                     sent?;
-                    self.orders.pop_front();
+                    self.queued.pop_front();
                 }
                 reply = self.replies.message() => {
                     let reply = reply?;
@@ -118,7 +122,8 @@ impl Watchers {
             self.unconfirmed = self.unconfirmed.saturating_sub(1);
             None
         } else if reply.watch_id() == ALL_WATCHERS {
-            // etcd holds back a watcher's events until it has confirmed the watcher, and lets progress overtake them.
+            // etcd holds back a watcher's events until it has confirmed the watcher, and a progress reply can overtake
+            // those events.
             (self.unconfirmed == 0).then_some(Notice::Progress(revision))
         } else if reply.events().is_empty() {
             Some(Notice::Reached(self.key_ranges.get(&reply.watch_id())?.clone(), revision))
@@ -128,13 +133,13 @@ impl Watchers {
     }
 }
 
-async fn send(requests: &mut WatchRequestSender, order: Option<&Order>) -> Result<(), etcd_client::Error> {
-    match order {
-        Some(Order::Watch(id, key_range, revision)) => {
+async fn send(requests: &mut WatchRequestSender, request: Option<&StreamRequest>) -> Result<(), etcd_client::Error> {
+    match request {
+        Some(StreamRequest::Watch(id, key_range, revision)) => {
             requests.watch(key_range.start(), Some(options(*id, key_range, *revision))).await
         }
-        Some(Order::Cancel(id)) => requests.cancel(*id).await,
-        Some(Order::Progress) => requests.request_progress().await,
+        Some(StreamRequest::Cancel(id)) => requests.cancel(*id).await,
+        Some(StreamRequest::Progress) => requests.request_progress().await,
         None => std::future::pending().await,
     }
 }

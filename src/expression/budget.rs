@@ -6,18 +6,18 @@ use std::fmt::{self, Write};
 /// A step is about the work of reading one field.
 pub const MAX_STEPS: usize = 4_000_000;
 pub const MAX_BYTES: usize = 24 << 20;
-/// How many bytes one step copies or compares.
+/// One step copies or compares this many bytes.
 const BYTES_PER_STEP: usize = 32;
 const MAX_MESSAGE_BYTES: usize = 200;
 
-/// Why an expression has no value.
+/// Says why an expression has no value.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fault(pub String);
 
 pub type Outcome<T> = Result<T, Fault>;
 
 impl Fault {
-    /// A message can quote a value of any size, so formatting stops when there is enough.
+    /// A message can quote a value of any size, so formatting stops at `MAX_MESSAGE_BYTES`.
     pub fn new(message: impl fmt::Display) -> Self {
         struct Short(String);
         impl Write for Short {
@@ -39,16 +39,16 @@ enum Limit {
     Memory,
 }
 
-/// Once a limit is passed, every later request fails too, so `||` and `exists` cannot absorb the error.
+/// Once a limit is exceeded, every later charge fails too, so `||` and `exists` cannot absorb the error.
 #[derive(Default)]
 pub struct Budget {
     steps: Cell<usize>,
     bytes: Cell<usize>,
-    passed: Cell<Option<Limit>>,
+    exceeded: Cell<Option<Limit>>,
 }
 
-/// Memory that counts until this is dropped.
-pub struct Hold<'a> {
+/// Reserved memory counts against the budget until the reservation is dropped.
+pub struct Reservation<'a> {
     budget: &'a Budget,
     bytes: usize,
 }
@@ -59,27 +59,27 @@ impl Budget {
         self.note(self.steps.get() > MAX_STEPS, Limit::Work)
     }
 
-    /// For copying or comparing this many bytes.
+    /// Charges for copying or comparing this many bytes.
     pub fn scan(&self, bytes: usize) -> Outcome<()> {
         self.spend(1 + bytes / BYTES_PER_STEP)
     }
 
-    pub(super) fn hold(&self, bytes: usize) -> Outcome<Hold<'_>> {
-        let mut hold = Hold { budget: self, bytes: 0 };
-        hold.grow(bytes).map(|()| hold)
+    pub(super) fn reserve(&self, bytes: usize) -> Outcome<Reservation<'_>> {
+        let mut reservation = Reservation { budget: self, bytes: 0 };
+        reservation.grow(bytes).map(|()| reservation)
     }
 
-    /// Fails if a limit has been passed.
+    /// Fails if a limit has been exceeded.
     pub fn check(&self) -> Outcome<()> {
-        match self.passed.get() {
+        match self.exceeded.get() {
             None => Ok(()),
             Some(limit) => Err(limit.fault()),
         }
     }
 
-    fn note(&self, is_passed: bool, limit: Limit) -> Outcome<()> {
-        if is_passed && self.passed.get().is_none() {
-            self.passed.set(Some(limit));
+    fn note(&self, is_exceeded: bool, limit: Limit) -> Outcome<()> {
+        if is_exceeded && self.exceeded.get().is_none() {
+            self.exceeded.set(Some(limit));
         }
         self.check()
     }
@@ -101,7 +101,7 @@ impl Limit {
     }
 }
 
-impl<'a> Hold<'a> {
+impl<'a> Reservation<'a> {
     pub fn grow(&mut self, bytes: usize) -> Outcome<()> {
         let total = self.budget.bytes.get().saturating_add(bytes);
         self.budget.note(total > MAX_BYTES, Limit::Memory)?;
@@ -115,7 +115,7 @@ impl<'a> Hold<'a> {
     }
 }
 
-impl Drop for Hold<'_> {
+impl Drop for Reservation<'_> {
     fn drop(&mut self) {
         self.budget.bytes.set(self.budget.bytes.get() - self.bytes);
     }

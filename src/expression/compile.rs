@@ -1,4 +1,4 @@
-//! Parses an expression, and turns the parser's tree into ours.
+//! Parses an expression, and turns the parser's tree into the tree of `tree.rs`.
 
 use cel::IdedExpr;
 use cel::common::ast::{CallExpr, ComprehensionExpr, EntryExpr, Expr, LiteralValue, operators};
@@ -13,7 +13,7 @@ use super::tree::{Access, Element, Loop, Node};
 use super::value::{TYPE_NAMES, Value};
 use crate::spelling::suggestion;
 
-/// The parser's name for the item of a loop that only binds a variable.
+/// The parser gives this name to the item of a loop that only binds a variable.
 const NO_ITEM: &str = "#unused";
 
 pub struct Program(Node);
@@ -30,7 +30,7 @@ impl Program {
         compiler.node(&parsed).map(Self)
     }
 
-    /// `variables` are the values of those that it was compiled with.
+    /// `variables` holds the values of the variables that the program was compiled with, in the same order.
     pub fn run<'a>(&'a self, variables: &[Value<'a>], budget: &'a Budget) -> Outcome<Value<'a>> {
         let outcome = Evaluator::new(variables, budget).evaluate(&self.0);
         budget.check().and(outcome)
@@ -39,7 +39,7 @@ impl Program {
 
 struct Compiler {
     scope: Vec<String>,
-    /// How many of the scope's first variables the caller has declared.
+    /// The caller has declared this many variables, which come first in `scope`.
     globals: usize,
 }
 
@@ -87,9 +87,9 @@ impl Compiler {
     }
 
     fn call(&mut self, call: &CallExpr) -> Compiled<Node> {
-        // What stands before the dot is a value, or else the start of a name such as `math.abs`.
+        // The part before the dot is either a value or the start of a function's name, such as `math.abs`.
         let namespace = call.target.as_deref().and_then(|target| match &target.expr {
-            // A function's whole name comes before a variable that has its first part.
+            // A function's full name takes precedence over a variable that is named like its first part.
             Expr::Ident(name) if functions::names().any(|known| known == format!("{name}.{}", call.func_name)) => {
                 Some(name.clone())
             }
@@ -99,7 +99,7 @@ impl Compiler {
             Some(namespace) => (format!("{namespace}.{}", call.func_name), None),
             None => (call.func_name.trim_start_matches('.').to_owned(), call.target.as_deref()),
         };
-        // Operators, and the calls that macros expand to, have names that nobody can write.
+        // Operators, and the calls that macros expand to, have names that nobody can write, so they need no check.
         if name.chars().all(|char| char.is_ascii_alphanumeric() || "._".contains(char)) {
             let style = if receiver.is_some() { Style::Method } else { Style::Global };
             functions::check_call(&name, style, call.args.len())?;
@@ -127,7 +127,7 @@ impl Compiler {
             ("matches", [text, pattern]) => {
                 let compiled = match &pattern.expr {
                     Expr::Literal(LiteralValue::String(source)) => {
-                        Some(Box::new(Pattern::of_operator(source.inner()).map_err(|fault| fault.0)?))
+                        Some(Box::new(Pattern::from_literal(source.inner()).map_err(|fault| fault.0)?))
                     }
                     _ => None,
                 };
@@ -141,7 +141,7 @@ impl Compiler {
         })
     }
 
-    /// The parser expands each macro to a fold. Its step shows which macro it was.
+    /// The parser expands each macro to a fold. The fold's step shows which macro it was.
     fn comprehension(&mut self, fold: &ComprehensionExpr) -> Compiled<Node> {
         if fold.iter_var == NO_ITEM {
             return self.bind(&fold.accu_var, &fold.accu_init, &fold.result);
@@ -191,7 +191,8 @@ impl Compiler {
         Ok(Element { node: self.node(expr)?, is_optional })
     }
 
-    /// A leading dot asks for one of the caller's variables, even where a macro's variable hides it.
+    /// Returns a variable's index in the scope. A leading dot selects one of the caller's variables, even where a
+    /// macro's variable hides it.
     fn variable(&self, name: &str) -> Option<usize> {
         match name.strip_prefix('.') {
             Some(name) => self.scope[..self.globals].iter().position(|known| known == name),
@@ -199,7 +200,7 @@ impl Compiler {
         }
     }
 
-    /// The whole of a name such as `google.protobuf.Timestamp`, if it starts with no variable.
+    /// Returns a whole dotted name, such as `google.protobuf.Timestamp`, if its first part is not a variable.
     fn undeclared_name(&self, expr: &IdedExpr) -> Option<String> {
         match &expr.expr {
             Expr::Ident(name) if self.variable(name).is_none() => Some(name.trim_start_matches('.').to_owned()),
@@ -216,7 +217,7 @@ impl Compiler {
     }
 }
 
-/// Whether `name.function(…)` reads better as one name than as a method on a misspelt variable.
+/// Returns whether `name.function(…)` is more likely a function's full name than a method call on a misspelt variable.
 fn is_namespace(name: &str, call: &CallExpr) -> bool {
     let starts_a_function =
         functions::names().any(|known| known.split_once('.').is_some_and(|(start, _)| start == name));

@@ -1,10 +1,10 @@
-//! The conversions between types in which the `cel` crate differs from cel-go.
+//! Implements the type conversions in which the `cel` crate differs from cel-go.
 
 use super::budget::{Budget, Fault, Outcome};
 use super::time::{format_duration, format_timestamp, parse_duration, parse_timestamp};
 use super::value::Value;
 
-/// Parsing or printing a number or a time.
+/// Parsing or printing a number or a time costs this many steps.
 const CONVERSION_STEPS: usize = 30;
 const PARSED_BYTES_PER_STEP: usize = 8;
 
@@ -33,7 +33,7 @@ impl Conversion {
         })
     }
 
-    /// `None` for a value that it leaves to the library.
+    /// Returns `None` if the library should convert this value instead.
     pub fn apply<'a>(self, value: &Value<'a>, budget: &'a Budget) -> Outcome<Option<Value<'a>>> {
         let print = |text: String| budget.spend(CONVERSION_STEPS).and_then(|()| Value::joined(budget, &[&text]));
         let pay_to_parse = |text: &str| budget.spend(CONVERSION_STEPS + text.len() / PARSED_BYTES_PER_STEP);
@@ -60,7 +60,7 @@ impl Conversion {
 fn parse_double(text: &str) -> Outcome<f64> {
     let has_digits = text.contains(|char: char| char.is_ascii_digit());
     match text.parse::<f64>() {
-        // Rust reads a number that is too large as infinity, and takes a sign before NaN. Go refuses both.
+        // Rust reads a number that is too large as infinity, and accepts a sign before NaN. Go refuses both.
         Ok(number) if !(number.is_infinite() && has_digits || number.is_nan() && text.starts_with(['+', '-'])) => {
             Ok(number)
         }
@@ -68,7 +68,8 @@ fn parse_double(text: &str) -> Outcome<f64> {
     }
 }
 
-/// Go's `%g`: the fewest digits that give the number back, with an exponent if it is very small or large.
+/// Formats a number like Go's `%g`: with the fewest digits that parse back to the same number, and with an exponent if
+/// the number is very small or very large.
 fn format_double(number: f64) -> String {
     if number.is_infinite() {
         return if number > 0.0 { "+Inf" } else { "-Inf" }.to_owned();

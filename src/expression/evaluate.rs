@@ -1,4 +1,4 @@
-//! Walks the tree.
+//! Evaluates a compiled expression by walking its tree.
 
 use cel::common::ast::LiteralValue;
 use smallvec::SmallVec;
@@ -6,16 +6,16 @@ use smallvec::SmallVec;
 use super::budget::{Budget, Fault, Outcome};
 use super::pattern::Pattern;
 use super::tree::{Access, Element, Loop, Node};
-use super::value::{Held, Key, RepeatedKey, Value};
+use super::value::{Held, MapKey, RepeatedKey, Value};
 
-/// Making an error's message is work too, where the evaluation goes on after it.
+/// If evaluation continues after an error, building the error's message costs this many steps.
 const ERROR_STEPS: usize = 20;
 
 pub struct Evaluator<'a> {
     budget: &'a Budget,
-    /// One that failed is an error only where it is used.
+    /// A variable whose expression failed causes an error only where it is used.
     variables: Vec<Outcome<Value<'a>>>,
-    /// The last pattern that came from the object, which a loop is likely to use again.
+    /// The last pattern that was compiled at run time is kept, because a loop is likely to use it again.
     last_pattern: Option<(Value<'a>, Held<'a, Pattern>)>,
 }
 
@@ -118,9 +118,9 @@ impl<'a> Evaluator<'a> {
             value => (value, false),
         };
         let index = self.evaluate(index)?;
-        // An index of the wrong type is a mistake, so it does not pass for an item that is absent.
+        // An index of the wrong type is a mistake, so it is an error and does not count as an absent item.
         let is_index = match (&of, index.key()) {
-            (Value::List(_), key) => matches!(key, Some(Key::Number(at)) if at.unsigned_abs() < 1 << 63),
+            (Value::List(_), key) => matches!(key, Some(MapKey::Number(at)) if at.unsigned_abs() < 1 << 63),
             (_, key) => key.is_some() || matches!(index, Value::Double(_)),
         };
         if !is_index {
@@ -167,7 +167,8 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    /// In CEL, one operand that decides the answer outweighs an error in another.
+    /// Evaluates `&&`, `||`, `all` or `exists`. In CEL, one operand that decides the answer outweighs an error in
+    /// another operand.
     fn decide<T>(
         &mut self,
         deciding: bool,
@@ -189,7 +190,8 @@ impl<'a> Evaluator<'a> {
     }
 
     fn matches(&mut self, text: &'a Node, pattern: &'a Node, compiled: Option<&Pattern>) -> Outcome<Value<'a>> {
-        let (text, pattern) = (self.evaluate(text)?, self.evaluate(pattern)?);
+        let text = self.evaluate(text)?;
+        let pattern = self.evaluate(pattern)?;
         let (Some(text), Some(source)) = (text.text(), pattern.text()) else {
             return Err(Fault::new("matches needs two strings"));
         };
@@ -199,7 +201,7 @@ impl<'a> Evaluator<'a> {
         self.budget.scan(source.len())?;
         let compiled = match self.last_pattern.take().filter(|(last, _)| last.text() == Some(source)) {
             Some((_, compiled)) => compiled,
-            None => Pattern::of_object(source, self.budget)?,
+            None => Pattern::from_computed(source, self.budget)?,
         };
         let is_match = compiled.is_match(text, self.budget);
         self.last_pattern = Some((pattern, compiled));
@@ -213,7 +215,7 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    /// Fails only if the budget is spent.
+    /// Returns the node's value or its error as the inner result. The outer result fails only if the budget is spent.
     fn attempt(&mut self, node: &'a Node) -> Outcome<Outcome<Value<'a>>> {
         let outcome = self.evaluate(node);
         self.budget.spend(if outcome.is_err() { ERROR_STEPS } else { 0 })?;

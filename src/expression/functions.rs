@@ -1,4 +1,5 @@
-//! The functions that an expression may call, so that a misspelt one is found before any object meets it.
+//! Lists the functions that an expression may call, so that a misspelt name is found at compile time, before any object
+//! is evaluated.
 
 use std::ops::RangeInclusive;
 
@@ -6,16 +7,16 @@ use crate::spelling::nearest;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Style {
-    /// `name(…)`
+    /// The call has the form `name(…)`.
     Global,
-    /// `value.name(…)`
+    /// The call has the form `value.name(…)`.
     Method,
 }
 
 pub struct Signature {
     pub names: &'static [&'static str],
     pub style: Style,
-    /// How many stand between the parentheses.
+    /// This many arguments may stand between the parentheses.
     pub arguments: RangeInclusive<usize>,
 }
 
@@ -27,9 +28,10 @@ const fn method(arguments: RangeInclusive<usize>, names: &'static [&str]) -> Sig
     Signature { names, style: Style::Method, arguments }
 }
 
-/// A right call of a macro is expanded by the parser. Macros are here for the message about a wrong one.
+/// The parser expands a correct call of a macro. Macros are listed here only so that an incorrect call gets a helpful
+/// message.
 pub const SIGNATURES: &[Signature] = &[
-    // Standard CEL.
+    // These functions are standard CEL.
     global(1..=1, &["has", "size", "type", "dyn"]),
     global(1..=1, &["bool", "bytes", "double", "duration", "int", "string", "timestamp", "uint"]),
     global(2..=2, &["matches"]),
@@ -39,30 +41,30 @@ pub const SIGNATURES: &[Signature] = &[
     method(2..=3, &["map"]),
     method(0..=1, &["getFullYear", "getMonth", "getDayOfYear", "getDayOfMonth", "getDate", "getDayOfWeek"]),
     method(0..=1, &["getHours", "getMinutes", "getSeconds", "getMilliseconds"]),
-    // Optionals.
+    // These functions work on optionals.
     global(0..=0, &["optional.none"]),
     global(1..=1, &["optional.of", "optional.ofNonZeroValue", "optional.unwrap"]),
     method(0..=0, &["hasValue", "value", "first", "last", "unwrapOpt"]),
     method(1..=1, &["or", "orValue"]),
     method(2..=2, &["optMap", "optFlatMap"]),
-    // Strings.
+    // These functions come from the strings extension.
     global(1..=1, &["strings.quote"]),
     method(0..=0, &["lowerAscii", "upperAscii", "trim", "reverse"]),
     method(0..=1, &["join"]),
     method(1..=1, &["charAt", "format"]),
     method(1..=2, &["indexOf", "lastIndexOf", "split", "substring"]),
     method(2..=3, &["replace"]),
-    // Lists.
+    // These functions come from the lists extension.
     global(1..=1, &["lists.range"]),
     method(0..=0, &["distinct", "sort"]),
     method(0..=1, &["flatten"]),
     method(2..=2, &["slice", "sortBy"]),
-    // Math.
+    // These functions come from the math extension.
     global(1..=usize::MAX, &["math.greatest", "math.least"]),
     global(1..=1, &["math.abs", "math.sign", "math.sqrt", "math.ceil", "math.floor", "math.round", "math.trunc"]),
     global(1..=1, &["math.isFinite", "math.isInf", "math.isNaN", "math.bitNot"]),
     global(2..=2, &["math.bitAnd", "math.bitOr", "math.bitXor", "math.bitShiftLeft", "math.bitShiftRight"]),
-    // Encoders, bindings, and ksr's own.
+    // These functions come from the encoders and bindings extensions, except `dns.reverseName`, which is ksr's own.
     global(1..=1, &["base64.decode", "base64.encode", "dns.reverseName"]),
     global(3..=3, &["cel.bind"]),
 ];
@@ -71,7 +73,7 @@ pub fn names() -> impl Iterator<Item = &'static str> {
     SIGNATURES.iter().flat_map(|signature| signature.names).copied()
 }
 
-/// The error says how to repair the call.
+/// Checks a call's name, style and number of arguments. The error says how to fix the call.
 pub fn check_call(name: &str, style: Style, arguments: usize) -> Result<(), String> {
     let named = || SIGNATURES.iter().filter(|signature| signature.names.contains(&name));
     if let Some(signature) = named().find(|signature| signature.style == style) {

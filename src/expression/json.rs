@@ -14,19 +14,20 @@ use super::value::{Held, RepeatedKey, Value};
 /// Writing a byte of JSON is slower than copying one.
 const WRITTEN_BYTES_PER_STEP: usize = 8;
 
-/// Leaves out what changes on every write. A list of a built-in kind has no `apiVersion` and `kind` and
-/// a watch has, so they are given here, and cost the same in both.
+/// Reads an object without `managedFields` and `resourceVersion`, which change on every write. The items of a built-in
+/// kind have `apiVersion` and `kind` in a watch but not in a list, so the caller supplies both fields, and an object
+/// costs the same either way.
 pub fn read_object<'a>(json: &'a [u8], api_version: &'a str, kind: &'a str, budget: &'a Budget) -> Outcome<Value<'a>> {
-    let reader = Reader { budget, place: Place::Object { api_version, kind } };
+    let reader = ValueSeed { budget, location: Location::Object { api_version, kind } };
     let outcome = reader.deserialize(&mut serde_json::Deserializer::from_slice(json));
     budget.check()?;
     outcome.map_err(|error| Fault::new(format_args!("it cannot be decoded: {error}")))
 }
 
-/// `None` if it is longer than `limit`.
+/// Returns `None` if the JSON is longer than `limit` bytes.
 pub fn write_json(value: &Value, limit: usize, budget: &Budget) -> Outcome<Option<Vec<u8>>> {
-    let mut out = Limited { bytes: Vec::with_capacity(128), limit };
-    let outcome = serde_json::to_writer(&mut out, &Json(value, budget));
+    let mut out = LimitedWriter { bytes: Vec::with_capacity(128), limit };
+    let outcome = serde_json::to_writer(&mut out, &AsJson(value, budget));
     budget.spend(out.bytes.len() / WRITTEN_BYTES_PER_STEP)?;
     match outcome {
         Ok(()) => Ok(Some(out.bytes)),
@@ -36,13 +37,13 @@ pub fn write_json(value: &Value, limit: usize, budget: &Budget) -> Outcome<Optio
 }
 
 #[derive(Clone, Copy)]
-struct Reader<'a> {
+struct ValueSeed<'a> {
     budget: &'a Budget,
-    place: Place<'a>,
+    location: Location<'a>,
 }
 
 #[derive(Clone, Copy)]
-enum Place<'a> {
+enum Location<'a> {
     Object { api_version: &'a str, kind: &'a str },
     Metadata,
     Elsewhere,
@@ -52,7 +53,7 @@ fn stop<E: de::Error>(fault: Fault) -> E {
     E::custom(fault.0)
 }
 
-impl<'a> DeserializeSeed<'a> for Reader<'a> {
+impl<'a> DeserializeSeed<'a> for ValueSeed<'a> {
     type Value = Value<'a>;
 
     fn deserialize<D: de::Deserializer<'a>>(self, input: D) -> Result<Value<'a>, D::Error> {
@@ -60,7 +61,7 @@ impl<'a> DeserializeSeed<'a> for Reader<'a> {
     }
 }
 
-impl<'a> Visitor<'a> for Reader<'a> {
+impl<'a> Visitor<'a> for ValueSeed<'a> {
     type Value = Value<'a>;
 
     fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
@@ -98,7 +99,7 @@ impl<'a> Visitor<'a> for Reader<'a> {
 
     fn visit_seq<A: SeqAccess<'a>>(self, mut input: A) -> Result<Value<'a>, A::Error> {
         let mut items = Held::empty(self.budget).map_err(stop)?;
-        while let Some(item) = input.next_element_seed(Self { place: Place::Elsewhere, ..self })? {
+        while let Some(item) = input.next_element_seed(Self { location: Location::Elsewhere, ..self })? {
             items.push(item).map_err(stop)?;
         }
         Ok(items.into_list())
@@ -106,36 +107,36 @@ impl<'a> Visitor<'a> for Reader<'a> {
 
     fn visit_map<A: MapAccess<'a>>(self, mut input: A) -> Result<Value<'a>, A::Error> {
         let mut fields = Held::empty(self.budget).map_err(stop)?;
-        if let Place::Object { api_version, kind } = self.place {
+        if let Location::Object { api_version, kind } = self.location {
             fields.push((Value::Str("apiVersion"), Value::Str(api_version))).map_err(stop)?;
             fields.push((Value::Str("kind"), Value::Str(kind))).map_err(stop)?;
         }
-        while let Some(name) = input.next_key_seed(Self { place: Place::Elsewhere, ..self })? {
-            let place = match (self.place, name.text()) {
-                (Place::Object { .. }, Some("apiVersion" | "kind"))
-                | (Place::Metadata, Some("managedFields" | "resourceVersion")) => {
+        while let Some(name) = input.next_key_seed(Self { location: Location::Elsewhere, ..self })? {
+            let location = match (self.location, name.text()) {
+                (Location::Object { .. }, Some("apiVersion" | "kind"))
+                | (Location::Metadata, Some("managedFields" | "resourceVersion")) => {
                     input.next_value::<IgnoredAny>()?;
                     continue;
                 }
-                (Place::Object { .. }, Some("metadata")) => Place::Metadata,
-                _ => Place::Elsewhere,
+                (Location::Object { .. }, Some("metadata")) => Location::Metadata,
+                _ => Location::Elsewhere,
             };
-            let value = input.next_value_seed(Self { place, ..self })?;
+            let value = input.next_value_seed(Self { location, ..self })?;
             fields.push((name, value)).map_err(stop)?;
         }
         fields.into_map(RepeatedKey::LastWins).map_err(stop)
     }
 }
 
-struct Json<'v, 'a>(&'v Value<'a>, &'v Budget);
+struct AsJson<'v, 'a>(&'v Value<'a>, &'v Budget);
 
-impl Serialize for Json<'_, '_> {
+impl Serialize for AsJson<'_, '_> {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         let Self(value, budget) = *self;
         budget.spend(1).map_err(|fault| ser::Error::custom(fault.0))?;
         match value {
             Value::Null => out.serialize_unit(),
-            Value::Optional(Some(inner)) => Json(inner, budget).serialize(out),
+            Value::Optional(Some(inner)) => AsJson(inner, budget).serialize(out),
             Value::Optional(None) => Err(ser::Error::custom(
                 "an optional with no value cannot be stored; add .orValue(…), or put ? before its key to leave it out",
             )),
@@ -149,15 +150,15 @@ impl Serialize for Json<'_, '_> {
             Value::Str(text) => out.serialize_str(text),
             Value::String(text) => out.serialize_str(text),
             Value::Bytes(bytes) => out.serialize_str(&BASE64_STANDARD.encode(&***bytes)),
-            Value::List(items) => out.collect_seq(items.iter().map(|item| Json(item, budget))),
-            // Text sorts after every other key.
+            Value::List(items) => out.collect_seq(items.iter().map(|item| AsJson(item, budget))),
+            // Text sorts after every other type of key, so if the first key is text, all the keys are text.
             Value::Map(entries) if entries.first().is_none_or(|(key, _)| key.text().is_some()) => {
-                out.collect_map(entries.iter().map(|(key, value)| (Json(key, budget), Json(value, budget))))
+                out.collect_map(entries.iter().map(|(key, value)| (AsJson(key, budget), AsJson(value, budget))))
             }
             Value::Map(entries) => {
                 let mut sorted = BTreeMap::new();
                 for (key, value) in entries.iter() {
-                    sorted.extend(key.key().map(|key| (key.to_string(), Json(value, budget))));
+                    sorted.extend(key.key().map(|key| (key.to_string(), AsJson(value, budget))));
                 }
                 if sorted.len() < entries.len() {
                     return Err(ser::Error::custom(
@@ -173,12 +174,12 @@ impl Serialize for Json<'_, '_> {
     }
 }
 
-struct Limited {
+struct LimitedWriter {
     bytes: Vec<u8>,
     limit: usize,
 }
 
-impl io::Write for Limited {
+impl io::Write for LimitedWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.bytes.len() + bytes.len() > self.limit {
             return Err(io::ErrorKind::FileTooLarge.into());

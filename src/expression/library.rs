@@ -1,4 +1,4 @@
-//! Calls one function of the `cel` crate, after paying for the most that it could cost.
+//! Calls a function of the `cel` crate, after charging the budget for the most that the call could cost.
 
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
@@ -18,10 +18,10 @@ use super::value::{Held, RepeatedKey, Size, TYPE_NAMES, Value};
 const CALL_STEPS: usize = 30;
 const STEPS_PER_VALUE: usize = 8;
 const BYTES_PER_VALUE: usize = 80;
-/// Text is read a character at a time, and may be held as characters of four bytes.
+/// The library reads text one character at a time, and may hold it as four-byte characters.
 const TEXT_BYTES_PER_STEP: usize = 8;
 const TEXT_COPIES: usize = 5;
-/// The library's tables of time zones have no summer time after this year.
+/// The library's time zone tables have no daylight saving time after this year.
 const LAST_YEAR_OF_ZONES: i32 = 2099;
 
 pub static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| {
@@ -34,12 +34,12 @@ pub static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| {
 
 pub struct Function {
     name: String,
-    /// A call whose arguments are the variables `parameters`.
+    /// The expression is a call whose arguments are the variables in `parameters`.
     expr: IdedExpr,
     parameters: Vec<String>,
 }
 
-/// Work and memory beyond what reading the arguments takes.
+/// Holds the work and memory that a call takes beyond reading its arguments.
 #[derive(Default)]
 struct Extra {
     steps: usize,
@@ -62,7 +62,7 @@ impl Function {
         let arguments = match arguments {
             // The library reads a timestamp at its own offset, and CEL reads it in UTC.
             [Value::Timestamp(time)] if is_time_part => &[Value::Timestamp(time.to_utc().fixed_offset())],
-            [Value::Timestamp(time), zone] if is_time_part && time.year() > LAST_YEAR_OF_ZONES && is_place(zone) => {
+            [Value::Timestamp(time), zone] if is_time_part && time.year() > LAST_YEAR_OF_ZONES && is_named(zone) => {
                 return Err(Fault::new(format_args!(
                     "named time zones are known up to the year {LAST_YEAR_OF_ZONES}; give an offset such as +01:00"
                 )));
@@ -75,7 +75,7 @@ impl Function {
         let Extra { steps, made } = self.extra(arguments, read);
         // An argument is copied for the call, and may be copied again for the result or an error.
         let copied = Size { values: read.values * 2, ..read };
-        let _hold = budget.hold(bytes_for(copied).saturating_add(bytes_for(made)))?;
+        let _reservation = budget.reserve(bytes_for(copied).saturating_add(bytes_for(made)))?;
         budget.spend(steps.saturating_add(steps_for(made)))?;
 
         let mut context = Context::with_env(ENV.clone());
@@ -86,7 +86,8 @@ impl Function {
         import(result.as_ref(), budget)
     }
 
-    /// Every other function takes time in proportion to its arguments, and at most doubles them.
+    /// Estimates the extra cost of the expensive functions. Every other function takes time in proportion to its
+    /// arguments, and at most doubles their size.
     fn extra(&self, arguments: &[Value], read: Size) -> Extra {
         let text = |index: usize| arguments.get(index).and_then(Value::text).unwrap_or_default();
         let count = |index: usize| match arguments.get(index) {
@@ -109,7 +110,7 @@ impl Function {
             "sort" | "@sortByAssociatedKeys" => {
                 work((read.values + read.bytes / 32) * count(0).unwrap_or(0).max(1).ilog2() as usize)
             }
-            // A number can take 400 digits, which are slow to work out, and nested lists are copied at each level.
+            // A number can have 400 digits, which are slow to compute, and nested lists are copied at each level.
             "format" => {
                 let is_float = |clause: &&str| clause.starts_with(['.', 'e', 'f']);
                 let floats = text(0).split('%').skip(1).filter(is_float).count();
@@ -120,7 +121,7 @@ impl Function {
     }
 }
 
-fn is_place(zone: &Value) -> bool {
+fn is_named(zone: &Value) -> bool {
     zone.text().is_some_and(|zone| !zone.contains(':') && !["", "UTC"].contains(&zone))
 }
 
@@ -167,7 +168,7 @@ fn import<'a>(value: &dyn Val, budget: &'a Budget) -> Outcome<Value<'a>> {
         return Ok(items.into_list());
     }
     if let Some(map) = value.downcast_ref::<CelMap>() {
-        // In order, so that the same limit is reached first on every replica.
+        // The entries are sorted, so that every replica reaches the same limit first.
         let mut sorted: Vec<_> = map.inner().iter().collect();
         sorted.sort_unstable_by_key(|(key, _)| *key);
         let mut entries = Held::empty(budget)?;

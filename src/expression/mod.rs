@@ -1,15 +1,15 @@
-//! CEL within a budget, because whoever can create an object chooses what an expression runs on.
+//! Evaluates CEL within a budget, because whoever can create an object chooses what an expression runs on.
 //!
-//! The `cel` crate parses, and has the library of functions. Its interpreter counts nothing and copies
-//! values freely, so the tree is evaluated here. No verdict depends on a clock or on the order of a hash
-//! table, so every replica reaches the same one.
+//! The `cel` crate provides the parser and the library of functions. Its interpreter counts no costs and copies values
+//! freely, so this module evaluates the tree itself. No result depends on a clock or on the order of a hash table, so
+//! every replica reaches the same result.
 //!
-//! The right value is cel-go's. Where the crate's function gives another, `operators.rs` or `conversions.rs`
-//! has its own, and `tests/cel_go.rs` compares the two.
+//! cel-go defines the correct result. Where a function of the crate returns something else, `operators.rs` or
+//! `conversions.rs` has its own implementation, and `tests/cel_go.rs` compares ksr with cel-go.
 //!
 //! ```text
 //! text ──▶ compile.rs ──▶ tree.rs ──▶ evaluate.rs ──▶ operators.rs, library.rs, pattern.rs
-//! JSON ──▶ json.rs ──▶ value.rs ──────────┘            all pay budget.rs before they work
+//! JSON ──▶ json.rs ──▶ value.rs ──────────┘            all charge budget.rs before they work
 //! ```
 
 mod budget;

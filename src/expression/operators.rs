@@ -1,4 +1,4 @@
-//! The operators and functions that are common, or whose cost cannot be known before they run.
+//! Implements the operators and functions that are common, or whose cost cannot be known before they run.
 
 use std::cmp::Ordering;
 use std::net::IpAddr;
@@ -40,7 +40,8 @@ pub enum Operator {
     IndexOf,
     DecodeBase64,
     Convert(Conversion),
-    /// `getHours` and its like, with the unit in nanoseconds.
+    /// This operator implements `getHours`, `getMinutes` and `getSeconds` for a duration. The number is the unit in
+    /// nanoseconds.
     WholeUnits(i64),
     ReverseName,
 }
@@ -83,7 +84,7 @@ impl Operator {
         })
     }
 
-    /// `None` for arguments that it leaves to the library, which includes those of the wrong type.
+    /// Returns `None` if the library should handle these arguments instead, which includes arguments of the wrong type.
     pub fn apply<'a>(self, arguments: &[Value<'a>], budget: &'a Budget) -> Outcome<Option<Value<'a>>> {
         use Value::{Bool, Double, Duration, Int, List, Map, Optional, Timestamp, UInt};
         Ok(Some(match (self, arguments) {
@@ -239,14 +240,14 @@ fn unwrap_all<'a>(optionals: &[Value<'a>], budget: &'a Budget) -> Outcome<Value<
     Ok(values.into_list())
 }
 
-/// A search that starts past the end finds nothing, where the library would fail.
+/// Returns -1 for a search that starts past the end of the text, where the library would fail.
 fn starts_past_end<'a>(text: &Value, wanted: &Value, from: i64, budget: &Budget) -> Outcome<Option<Value<'a>>> {
     let (Some(text), Some(wanted)) = (text.text(), wanted.text()) else { return Ok(None) };
     budget.scan(text.len())?;
     Ok((!wanted.is_empty() && from >= text.chars().count() as i64).then_some(Value::Int(-1)))
 }
 
-/// Base64 has all of its padding or none, where the library also takes a part.
+/// Checks that base64 text has all of its padding or none, because the library also accepts partial padding.
 fn check_padding(text: &str, budget: &Budget) -> Outcome<()> {
     budget.scan(text.len() * SEARCH_COST)?;
     let length = text.bytes().filter(|byte| !b"\r\n".contains(byte)).count();
@@ -256,7 +257,7 @@ fn check_padding(text: &str, budget: &Budget) -> Outcome<()> {
     Ok(())
 }
 
-/// The name that a PTR query for the address asks about.
+/// Returns the name that a PTR query for the address asks about.
 fn reverse_name<'a>(address: &Value, budget: &'a Budget) -> Outcome<Value<'a>> {
     let text = address.text().unwrap_or(address.type_name());
     budget.scan(text.len() + 1000)?;

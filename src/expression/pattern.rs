@@ -1,4 +1,4 @@
-//! Regular expressions whose cost is known before they are compiled or run.
+//! Compiles and runs regular expressions, with a cost that is known in advance.
 
 use regex_automata::Input;
 use regex_automata::dfa::{Automaton, dense};
@@ -13,26 +13,26 @@ use super::re2::{self, MAX_REPEATS};
 use super::value::Held;
 
 const MAX_TABLE_BYTES: usize = 2 << 20;
-const MAX_OPERATOR_PATTERN_BYTES: usize = 10 << 20;
-const MAX_OBJECT_PATTERN_BYTES: usize = 1 << 20;
-/// For each byte of a pattern: three can name a class of hundreds of ranges.
+const MAX_LITERAL_PATTERN_BYTES: usize = 10 << 20;
+const MAX_COMPUTED_PATTERN_BYTES: usize = 1 << 20;
+/// Each byte of a pattern costs this much to parse, because three bytes can name a class with hundreds of ranges.
 const PARSING_STEPS: usize = 200;
 const PARSING_BYTES: usize = 4096;
 /// To ignore case in a class, the parser may visit every character of Unicode.
 const CASE_FOLDING_STEPS: usize = 400_000;
 
 pub enum Pattern {
-    /// One lookup for each byte.
+    /// A DFA makes one table lookup for each byte of text.
     Table(Box<dense::DFA<Vec<u32>>>),
-    /// For each byte, work for each position of the pattern.
+    /// For each byte of text, an NFA does work for each position of the pattern.
     Search { machine: PikeVM, positions: usize },
 }
 
 impl Pattern {
-    /// One that is written in an expression.
-    pub fn of_operator(source: &str) -> Outcome<Self> {
+    /// Compiles a pattern that is a literal in the expression.
+    pub fn from_literal(source: &str) -> Outcome<Self> {
         let pattern = re2::translate(source).map_err(invalid)?.pattern;
-        let search = Self::search(&pattern, MAX_OPERATOR_PATTERN_BYTES)?;
+        let search = Self::search(&pattern, MAX_LITERAL_PATTERN_BYTES)?;
         let limits = dense::Config::new().dfa_size_limit(Some(MAX_TABLE_BYTES));
         let table = dense::Builder::new()
             .configure(limits.determinize_size_limit(Some(MAX_TABLE_BYTES)))
@@ -41,18 +41,18 @@ impl Pattern {
         Ok(table.map_or(search, |table| Self::Table(Box::new(table))))
     }
 
-    /// One that an expression has worked out.
-    pub fn of_object<'a>(source: &str, budget: &'a Budget) -> Outcome<Held<'a, Self>> {
-        let _parsing = budget.hold(source.len() * PARSING_BYTES + 4 * MAX_OBJECT_PATTERN_BYTES)?;
+    /// Compiles a pattern that the expression has computed at run time, and charges the budget for it.
+    pub fn from_computed<'a>(source: &str, budget: &'a Budget) -> Outcome<Held<'a, Self>> {
+        let _parsing = budget.reserve(source.len() * PARSING_BYTES + 4 * MAX_COMPUTED_PATTERN_BYTES)?;
         budget.spend((source.len() + 1) * PARSING_STEPS)?;
         let translation = re2::translate(source).map_err(invalid)?;
         if translation.ignores_case {
             budget.spend(translation.classes * CASE_FOLDING_STEPS)?;
         }
-        let pattern = Self::search(&translation.pattern, MAX_OBJECT_PATTERN_BYTES);
+        let pattern = Self::search(&translation.pattern, MAX_COMPUTED_PATTERN_BYTES);
         let bytes = match &pattern {
             Ok(Self::Search { machine, .. }) => machine.get_nfa().memory_usage(),
-            _ => MAX_OBJECT_PATTERN_BYTES,
+            _ => MAX_COMPUTED_PATTERN_BYTES,
         };
         budget.spend(bytes)?;
         let pattern = pattern?;
@@ -72,7 +72,7 @@ impl Pattern {
         }
     }
 
-    /// `pattern` has been translated, so an error does not quote it.
+    /// `pattern` has been translated from what the user wrote, so an error does not quote it.
     fn search(pattern: &str, most_bytes: usize) -> Outcome<Self> {
         let tree = ast::parse::Parser::new().parse(pattern).map_err(|error| invalid(error.kind()))?;
         if most_repeats(&tree) > MAX_REPEATS {
@@ -87,7 +87,7 @@ impl Pattern {
     }
 }
 
-/// How many states can be active at once.
+/// Returns how many states can be active at once.
 fn positions(syntax: &Hir) -> usize {
     match syntax.kind() {
         HirKind::Empty | HirKind::Class(_) | HirKind::Look(_) => 1,
@@ -101,7 +101,7 @@ fn positions(syntax: &Hir) -> usize {
     }
 }
 
-/// The greatest product of counts that are nested in each other.
+/// Returns the greatest product of nested repetition counts.
 fn most_repeats(tree: &Ast) -> u32 {
     match tree {
         Ast::Repetition(repetition) => match repetition.op.kind {

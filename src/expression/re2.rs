@@ -1,9 +1,9 @@
-//! Rewrites a pattern from RE2's syntax, which is CEL's, into that of the `regex` crates.
+//! Rewrites a pattern from RE2's syntax, which CEL uses, into the syntax of the `regex` crates.
 //!
-//! The two look alike and differ quietly. In RE2, `\d`, `\s`, `\w` and `\b` know only ASCII, a brace or a
-//! dash that has no other meaning is a character, and a class has no set operations.
+//! The two syntaxes look alike but differ in subtle ways. In RE2, `\d`, `\s`, `\w` and `\b` match only ASCII, a brace
+//! or a dash that has no other meaning is a literal character, and a class has no set operations.
 
-/// RE2's limit on a repetition's count, and on the product of nested counts.
+/// RE2 sets this limit on a repetition's count, and on the product of nested counts.
 pub const MAX_REPEATS: u32 = 1000;
 
 const NAMED_CLASSES: [&str; 14] = [
@@ -15,7 +15,7 @@ const NAMED_CLASSES: [&str; 14] = [
 pub struct Translation {
     pub pattern: String,
     pub ignores_case: bool,
-    /// How many of its classes may be large.
+    /// This many of the pattern's classes may be large.
     pub classes: usize,
 }
 
@@ -43,7 +43,7 @@ pub fn translate(source: &str) -> Translated<Translation> {
 }
 
 impl<'a> Translator<'a> {
-    /// Gives whether one comes next.
+    /// Translates a repetition if one comes next, and returns whether it did.
     fn repetition(&mut self) -> Translated<bool> {
         let length = match self.rest.as_bytes() {
             [b'*' | b'+' | b'?', ..] => 1,
@@ -55,7 +55,8 @@ impl<'a> Translator<'a> {
         }
         let repetition = self.take(length);
         self.skip("?");
-        // Greed cannot change whether there is a match. With the mark always there, no later `?` is taken for it.
+        // Greediness cannot change whether there is a match. Every repetition is made lazy, so that a later `?` is
+        // never mistaken for the mark of laziness.
         self.write(&format!("{repetition}?"));
         Ok(true)
     }
@@ -89,7 +90,7 @@ impl<'a> Translator<'a> {
         Ok(())
     }
 
-    /// After the opening parenthesis.
+    /// Translates the start of a group, whose opening parenthesis has been consumed.
     fn group(&mut self) -> Translated {
         const UNKNOWN: &str = "RE2 has no such group; after `(?` it takes a name, or the flags i, m, s and U";
         if self.skip("?P<") || self.skip("?<") {
@@ -105,7 +106,8 @@ impl<'a> Translator<'a> {
                 return Err(UNKNOWN);
             }
             self.out.ignores_case |= on.contains('i');
-            // Our syntax takes no flag twice, and no empty list. `U` only changes greed, so it fills the gap.
+            // The `regex` syntax allows no repeated flag and no empty list of flags. `U` only changes greediness, so it
+            // is added to keep the list from being empty.
             let off: String = "ims".chars().filter(|flag| off.is_some_and(|off| off.contains(*flag))).collect();
             let on: String = "ims".chars().filter(|flag| on.contains(*flag) && !off.contains(*flag)).collect();
             let end = self.take(1);
@@ -116,7 +118,7 @@ impl<'a> Translator<'a> {
         Ok(())
     }
 
-    /// After the opening bracket.
+    /// Translates a class, whose opening bracket has been consumed.
     fn class(&mut self) -> Translated {
         let opening = if self.skip("^") { "[^" } else { "[" };
         self.write(opening);
@@ -133,7 +135,7 @@ impl<'a> Translator<'a> {
         }
     }
 
-    /// Or a single character of a class.
+    /// Translates a range or a single character within a class.
     fn range(&mut self) -> Translated {
         let first = self.character()?;
         self.literal(first);
@@ -145,7 +147,7 @@ impl<'a> Translator<'a> {
         Ok(())
     }
 
-    /// Such as `[:alpha:]`. Gives whether one comes next.
+    /// Translates a class such as `[:alpha:]` if one comes next, and returns whether it did.
     fn named_class(&mut self) -> Translated<bool> {
         let Some((name, _)) = self.rest.strip_prefix("[:").and_then(|rest| rest.split_once(":]")) else {
             return Ok(false);
@@ -158,7 +160,7 @@ impl<'a> Translator<'a> {
         Ok(true)
     }
 
-    /// Such as `\d` or `\p{Greek}`. Gives whether one comes next.
+    /// Translates a class such as `\d` or `\p{Greek}` if one comes next, and returns whether it did.
     fn escaped_class(&mut self) -> Translated<bool> {
         let [b'\\', letter, ..] = *self.rest.as_bytes() else { return Ok(false) };
         let members = match letter.to_ascii_lowercase() {
@@ -183,7 +185,7 @@ impl<'a> Translator<'a> {
         } else {
             self.take(usize::from(self.rest.starts_with(|char: char| char.is_ascii_alphabetic())))
         };
-        // Our syntax knows more properties than these two.
+        // RE2 knows only general categories and scripts, whereas the `regex` syntax knows more properties.
         let classes = ["gc", "sc"].map(|property| format!("{{{property}={name}}}"));
         let class = classes.iter().find(|class| regex_syntax::parse(&format!(r"\p{class}")).is_ok()).ok_or(UNKNOWN)?;
         self.write(&format!("{}{class}", if is_negated { r"\P" } else { r"\p" }));
@@ -191,14 +193,14 @@ impl<'a> Translator<'a> {
         Ok(())
     }
 
-    /// One that stands for itself, or is escaped.
+    /// Consumes one literal or escaped character, and returns it.
     fn character(&mut self) -> Translated<char> {
         const UNKNOWN: &str = "RE2 has no such escape";
         if !self.skip("\\") {
             return self.next().ok_or("a class has no closing bracket");
         }
         let octal_digits = self.rest.bytes().take(3).take_while(|byte| matches!(byte, b'0'..=b'7')).count();
-        // One digit alone would refer back to a group.
+        // A single digit other than 0 would be a backreference.
         if octal_digits > 1 || self.rest.starts_with('0') {
             return with_code(self.take(octal_digits), 8).ok_or(UNKNOWN);
         }
@@ -239,7 +241,7 @@ impl<'a> Translator<'a> {
         Some(char)
     }
 
-    /// Gives whether the text came next.
+    /// Consumes `text` if it comes next, and returns whether it did.
     fn skip(&mut self, text: &str) -> bool {
         self.rest.strip_prefix(text).map(|rest| self.rest = rest).is_some()
     }
@@ -255,7 +257,8 @@ impl<'a> Translator<'a> {
     }
 }
 
-/// The length of the `{2}`, `{2,}` or `{2,5}` that `text` starts with. It is 0 if the brace is only a character.
+/// Returns the length of the `{2}`, `{2,}` or `{2,5}` that `text` starts with, or 0 if the brace is a literal
+/// character.
 fn counts_length(text: &str) -> Translated<usize> {
     let inside = &text[1..];
     let (counts, rest) = inside.split_at(inside.find(|char: char| !char.is_ascii_digit() && char != ',').unwrap_or(0));

@@ -1,4 +1,4 @@
-//! Timestamps and durations as text, in the forms that Go reads and writes.
+//! Parses and formats timestamps and durations, in the forms that Go reads and writes.
 
 use chrono::{DateTime, FixedOffset, SecondsFormat, Timelike};
 
@@ -7,11 +7,11 @@ use super::budget::{Fault, Outcome};
 pub type Timestamp = DateTime<FixedOffset>;
 
 pub const SECOND: i64 = 1_000_000_000;
-/// The Unix times of the years 1 to 9999.
+/// These Unix times cover the years 1 to 9999.
 const UNIX_TIMES: std::ops::RangeInclusive<i64> = -62_135_596_800..=253_402_300_799;
 
 pub fn parse_timestamp(text: &str) -> Outcome<Timestamp> {
-    // chrono also takes a space, lower case, a Unicode minus and a leap second. CEL does not.
+    // chrono also accepts a space, lower case, a Unicode minus and a leap second. CEL does not.
     let is_strict = text.bytes().all(|byte| byte.is_ascii_digit() || b"TZ:.+-".contains(&byte));
     match DateTime::parse_from_rfc3339(text) {
         Ok(time) if is_strict && i64::from(time.nanosecond()) < SECOND && UNIX_TIMES.contains(&time.timestamp()) => {
@@ -21,12 +21,12 @@ pub fn parse_timestamp(text: &str) -> Outcome<Timestamp> {
     }
 }
 
-/// CEL's zero is the start of the year 1.
+/// CEL's zero timestamp is the start of the year 1.
 pub fn is_zero(time: &Timestamp) -> bool {
     time.timestamp() == *UNIX_TIMES.start() && time.nanosecond() == 0
 }
 
-/// It keeps its offset, and its fraction has no zeros at the end.
+/// The text keeps the timestamp's offset, and its fraction has no trailing zeros.
 pub fn format_timestamp(time: &Timestamp) -> String {
     let text = time.to_rfc3339_opts(SecondsFormat::Nanos, true);
     let (seconds, rest) = text.split_once('.').unwrap_or((&text, ""));
@@ -37,7 +37,7 @@ pub fn format_timestamp(time: &Timestamp) -> String {
     }
 }
 
-/// Gives nanoseconds.
+/// Returns the duration in nanoseconds.
 pub fn parse_duration(text: &str) -> Outcome<i64> {
     let (sign, terms) = match text.strip_prefix('-') {
         Some(terms) => (-1, terms),
@@ -49,7 +49,7 @@ pub fn parse_duration(text: &str) -> Outcome<i64> {
     })
 }
 
-/// Each term is a number and a unit.
+/// Returns the sum of a duration's terms in nanoseconds. Each term is a number and a unit.
 fn sum_terms(mut rest: &str) -> Option<i128> {
     if rest == "0" {
         return Some(0);
@@ -81,9 +81,11 @@ fn sum_terms(mut rest: &str) -> Option<i128> {
     }
 }
 
-/// `fraction` is the digits after a point. It rounds as Go does, because another way can differ by a nanosecond.
+/// Returns a fraction of `unit`, where `fraction` is the digits after the decimal point. The result is rounded as in
+/// Go, because another method can differ by a nanosecond.
 fn part_of(unit: i64, fraction: &str) -> i128 {
-    let (mut numerator, mut denominator) = (0_i64, 1.0);
+    let mut numerator = 0_i64;
+    let mut denominator = 1.0;
     for digit in fraction.bytes() {
         let Some(longer) = numerator.checked_mul(10).and_then(|tens| tens.checked_add(i64::from(digit - b'0'))) else {
             break;
@@ -98,7 +100,7 @@ pub fn format_duration(nanoseconds: i64) -> String {
     format!("{}s", in_units(nanoseconds, SECOND))
 }
 
-/// `unit` is in nanoseconds too.
+/// Converts a duration to a number of units. `unit` is also in nanoseconds.
 pub fn in_units(nanoseconds: i64, unit: i64) -> f64 {
     (nanoseconds / unit) as f64 + (nanoseconds % unit) as f64 / unit as f64
 }

@@ -1,4 +1,4 @@
-//! An expression that is ready to evaluate.
+//! Defines the tree of a compiled expression, which is ready to evaluate.
 
 use cel::common::ast::LiteralValue;
 
@@ -8,11 +8,11 @@ use super::pattern::Pattern;
 
 pub enum Node {
     Literal(LiteralValue),
-    /// The name of a type, such as `int`.
+    /// The node is the name of a type, such as `int`.
     Type(&'static str),
-    /// Its place among the variables in scope, outermost first.
+    /// The number is the variable's index among the variables in scope, outermost first.
     Variable(usize),
-    /// The body has the value as one more variable.
+    /// The body is evaluated with the value as one more variable.
     Bind {
         value: Box<Node>,
         body: Box<Node>,
@@ -25,52 +25,54 @@ pub enum Node {
         then: Box<Node>,
         otherwise: Box<Node>,
     },
-    /// `&&`, which false decides, or `||`, which true decides.
+    /// The node is `&&` if `deciding` is false, and `||` if it is true. A side with the value `deciding` decides the
+    /// result.
     Logic {
         deciding: bool,
         sides: Box<[Node; 2]>,
     },
-    /// `or` and `orValue`.
+    /// The node is `orValue` if `unwraps` is true, and `or` otherwise.
     Fallback {
         optional: Box<Node>,
         fallback: Box<Node>,
         unwraps: bool,
     },
-    /// The nodes of the loop have each item as one more variable.
+    /// The loop's body is evaluated with each item as one more variable.
     Loop(Box<Node>, Box<Loop>),
-    /// With the pattern compiled, if it is written in the expression.
+    /// The node is a call of `matches`. The pattern is already compiled if it is a literal.
     Matches {
         text: Box<Node>,
         pattern: Box<Node>,
         compiled: Option<Box<Pattern>>,
     },
-    /// The operator is tried first, and the library has whatever it declines.
+    /// The operator is tried first, and the library's function handles any arguments that the operator declines.
     Call(Option<Operator>, Function, Vec<Node>),
 }
 
 pub struct Element {
     pub node: Node,
-    /// Written with `?`, so an optional without a value is left out.
+    /// An optional element is written with `?`, and is left out if it has no value.
     pub is_optional: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
-    /// `a.b` and `a[b]`
+    /// The access is written as `a.b` or `a[b]`.
     Required,
-    /// `a.?b` and `a[?b]`
+    /// The access is written as `a.?b` or `a[?b]`.
     Optional,
-    /// `has(a.b)`
+    /// The access is written as `has(a.b)`.
     Test,
 }
 
 pub enum Loop {
-    /// `map` and `filter`.
+    /// The loop is `map` or `filter`.
     Collect {
         test: Option<Node>,
         item: Node,
     },
-    /// `all`, which false decides, or `exists`, which true decides.
+    /// The loop is `all` if `deciding` is false, and `exists` if it is true. An item whose test returns `deciding`
+    /// decides the result.
     Quantify {
         deciding: bool,
         test: Node,

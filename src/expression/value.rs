@@ -1,12 +1,13 @@
-//! CEL's values. A copy shares its contents, and contents count against the budget while they live.
+//! Defines CEL's values. A clone shares its contents with the original, and the contents count against the budget for
+//! as long as they live.
 
 use std::ops::Deref;
 use std::rc::Rc;
 
-use super::budget::{Budget, Fault, Hold, Outcome};
+use super::budget::{Budget, Fault, Outcome, Reservation};
 use super::time::Timestamp;
 
-/// What the allocator and the reference count add to anything on the heap.
+/// The allocator and the reference count add this many bytes to anything on the heap.
 const OVERHEAD: usize = 96;
 const ALLOCATION_STEPS: usize = 3;
 
@@ -17,22 +18,22 @@ pub enum Value<'a> {
     Int(i64),
     UInt(u64),
     Double(f64),
-    /// Text that stands in the object or in the expression.
+    /// The text is borrowed from the object or from the expression.
     Str(&'a str),
     String(Rc<Held<'a, String>>),
     Bytes(Rc<Held<'a, Vec<u8>>>),
     List(Rc<Held<'a, Vec<Value<'a>>>>),
-    /// Sorted by key.
+    /// The entries are sorted by key.
     Map(Rc<Held<'a, Vec<(Value<'a>, Value<'a>)>>>),
     Optional(Option<Rc<Held<'a, Value<'a>>>>),
     Timestamp(Timestamp),
-    /// In nanoseconds.
+    /// The duration is in nanoseconds.
     Duration(i64),
-    /// By its name.
+    /// A type is represented by its name.
     Type(&'static str),
 }
 
-/// The names of the types, which an expression can use as values.
+/// An expression can use these names of types as values.
 pub const TYPE_NAMES: [&str; 13] = [
     "bool",
     "bytes",
@@ -51,7 +52,7 @@ pub const TYPE_NAMES: [&str; 13] = [
 
 pub struct Held<'a, T> {
     contents: T,
-    hold: Hold<'a>,
+    reservation: Reservation<'a>,
 }
 
 impl<T> Deref for Held<'_, T> {
@@ -63,24 +64,24 @@ impl<T> Deref for Held<'_, T> {
 }
 
 impl<'a, T> Held<'a, T> {
-    /// Pays for `bytes` before `make` allocates them.
+    /// Charges the budget for `bytes` before `make` allocates them.
     pub(super) fn new(budget: &'a Budget, bytes: usize, make: impl FnOnce() -> T) -> Outcome<Self> {
         budget.spend(ALLOCATION_STEPS)?;
         budget.scan(bytes)?;
-        let hold = budget.hold(bytes.saturating_add(OVERHEAD))?;
-        Ok(Self { contents: make(), hold })
+        let reservation = budget.reserve(bytes.saturating_add(OVERHEAD))?;
+        Ok(Self { contents: make(), reservation })
     }
 }
 
-/// A list or a map that is being made.
+/// These methods build a list or a map.
 impl<'a, T> Held<'a, Vec<T>> {
     pub(super) fn empty(budget: &'a Budget) -> Outcome<Self> {
         Self::new(budget, 0, Vec::new)
     }
 
     pub(super) fn push(&mut self, item: T) -> Outcome<()> {
-        self.hold.budget().spend(1)?;
-        self.hold.grow(size_of::<T>())?;
+        self.reservation.budget().spend(1)?;
+        self.reservation.grow(size_of::<T>())?;
         self.contents.push(item);
         Ok(())
     }
@@ -101,7 +102,8 @@ pub enum RepeatedKey {
 
 impl<'a> Held<'a, Vec<(Value<'a>, Value<'a>)>> {
     pub(super) fn into_map(mut self, repeated: RepeatedKey) -> Outcome<Value<'a>> {
-        let (budget, entries) = (self.hold.budget(), &mut self.contents);
+        let budget = self.reservation.budget();
+        let entries = &mut self.contents;
         for (key, _) in entries.iter() {
             if key.key().is_none() || matches!(key, Value::Double(_)) {
                 return Err(Fault::new(format_args!("a {} cannot be a map's key", key.type_name())));
@@ -125,13 +127,13 @@ impl<'a> Held<'a, Vec<(Value<'a>, Value<'a>)>> {
 
 /// Numbers of different types are the same key if they are equal.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Key<'a> {
+pub enum MapKey<'a> {
     Bool(bool),
     Number(i128),
     Text(&'a str),
 }
 
-impl std::fmt::Display for Key<'_> {
+impl std::fmt::Display for MapKey<'_> {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         match self {
             Self::Bool(value) => value.fmt(out),
@@ -141,11 +143,11 @@ impl std::fmt::Display for Key<'_> {
     }
 }
 
-/// Of a value with nothing shared.
+/// Holds the size that a value would have if none of its contents were shared.
 #[derive(Clone, Copy, Default)]
 pub struct Size {
     pub values: usize,
-    /// Of its text.
+    /// This field counts the bytes in the value's strings and byte strings.
     pub bytes: usize,
 }
 
@@ -172,7 +174,8 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// The text that is stored as it is: a string, an optional that holds one, or the name of a type.
+    /// Returns the text of a value that is stored as plain text: a string, the name of a type, or an optional that
+    /// holds either.
     pub fn printed(&self) -> Option<&str> {
         match self {
             Self::Type(name) => Some(name),
@@ -181,24 +184,24 @@ impl<'a> Value<'a> {
         }
     }
 
-    pub(super) fn key(&self) -> Option<Key<'_>> {
+    pub(super) fn key(&self) -> Option<MapKey<'_>> {
         match *self {
-            Self::Bool(value) => Some(Key::Bool(value)),
-            Self::Int(value) => Some(Key::Number(value.into())),
-            Self::UInt(value) => Some(Key::Number(value.into())),
-            Self::Double(value) => (value.fract() == 0.0).then_some(Key::Number(value as i128)),
-            _ => self.text().map(Key::Text),
+            Self::Bool(value) => Some(MapKey::Bool(value)),
+            Self::Int(value) => Some(MapKey::Number(value.into())),
+            Self::UInt(value) => Some(MapKey::Number(value.into())),
+            Self::Double(value) => (value.fract() == 0.0).then_some(MapKey::Number(value as i128)),
+            _ => self.text().map(MapKey::Text),
         }
     }
 
-    /// The item of a list or a map, if there is one.
+    /// Returns the item of a list or a map at `index`, if there is one.
     pub fn get(&self, index: &Value, budget: &Budget) -> Outcome<Option<&Self>> {
         Ok(match (self, index.key()) {
             (Self::Map(entries), Some(key)) => {
                 pay_for_search(budget, index, entries.len())?;
                 entries.binary_search_by(|(other, _)| other.key().cmp(&Some(key))).ok().map(|at| &entries[at].1)
             }
-            (Self::List(items), Some(Key::Number(at))) => usize::try_from(at).ok().and_then(|at| items.get(at)),
+            (Self::List(items), Some(MapKey::Number(at))) => usize::try_from(at).ok().and_then(|at| items.get(at)),
             _ => None,
         })
     }
@@ -221,7 +224,8 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// Adds its size to `size`. Sharing can make that vast, so finding it out costs too.
+    /// Adds the value's size to `size`. Shared contents can make the size vast, so measuring is charged to the budget
+    /// too.
     pub fn measure(&self, size: &mut Size, budget: &Budget) -> Outcome<()> {
         budget.spend(1)?;
         size.values += 1;

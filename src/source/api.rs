@@ -19,21 +19,21 @@ use super::pool::Connection;
 use super::transport::{Reply, Transport};
 
 const MAX_STATUS_BYTES: usize = 64 * 1024;
-/// Requests that may await their answer at once. More would only be queued or refused by the server.
-const TURNS: usize = 32;
-/// A request that is slower than this stops holding up the others.
-const LONGEST_TURN: Duration = Duration::from_secs(1);
+/// At most this many requests may wait for a reply at once. The server would only queue or refuse any more.
+const MAX_IN_FLIGHT: usize = 32;
+/// A request that is slower than this releases its permit, so that it stops holding up the other requests.
+const PERMIT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Api {
     transport: Transport,
     limiter: DefaultDirectRateLimiter,
-    turns: Semaphore,
+    in_flight: Semaphore,
     requests_per_second: f64,
 }
 
 impl Api {
-    /// Checks the credentials' files, without contacting the server. The default limits grow with
-    /// `inputs`, so that all can start, or come back after an outage, at once.
+    /// Checks the credentials' files, without contacting the server. The default limits grow with `inputs`, so that all
+    /// the inputs can start at once, or recover at once after an outage.
     pub async fn new(cluster: Cluster, inputs: usize) -> Result<Self, Failure> {
         let requests_per_second = cluster.requests_per_second.unwrap_or((inputs as f64 / 10.0).max(50.0));
         let burst = cluster.burst.unwrap_or((inputs as u32 * 3).max(100));
@@ -41,14 +41,14 @@ impl Api {
         let quota = Quota::with_period(period).unwrap_or(Quota::per_second(NonZeroU32::MAX));
         let limiter = RateLimiter::direct(quota.allow_burst(NonZeroU32::new(burst).unwrap_or(NonZeroU32::MIN)));
         let transport = Transport::new(cluster).await?;
-        Ok(Self { transport, limiter, turns: Semaphore::new(TURNS), requests_per_second })
+        Ok(Self { transport, limiter, in_flight: Semaphore::new(MAX_IN_FLIGHT), requests_per_second })
     }
 
     pub fn address(&self) -> String {
         self.transport.address()
     }
 
-    /// Later requests get new connections.
+    /// Makes later requests use new connections.
     pub fn reconnect(&self) {
         self.transport.reconnect();
     }
@@ -63,9 +63,10 @@ impl Api {
         self.transport.has_pings()
     }
 
-    /// A connection for one list. The API server sends a large reply for much less CPU over HTTP/1.1.
+    /// Opens a connection for one list. It uses HTTP/1.1, over which the API server sends a large reply with much less
+    /// CPU.
     pub(super) async fn open_for_list(&self) -> Result<Rc<Connection>, Failure> {
-        // First, so that there are pings to find a server that goes silent during the list.
+        // The shared connection is opened first, so that its pings detect a server that goes silent during the list.
         self.transport.connect().await?;
         self.transport.open(Protocol::Http1).await
     }
@@ -75,38 +76,38 @@ impl Api {
         self.transport.silence().await
     }
 
-    /// How long the rate limit makes this many requests take.
+    /// Returns how long this many requests take at the rate limit.
     pub(super) fn time_for(&self, requests: usize) -> Duration {
         Duration::from_secs_f64(requests as f64 / self.requests_per_second)
     }
 
-    /// Anything but a 200 is a failure.
+    /// Sends a GET request. Any status other than 200 is a failure.
     pub(super) async fn get(&self, url: &str, accept: &'static str) -> Result<Reply<'_>, Failure> {
         self.get_via(url, accept, None).await
     }
 
-    /// On the connection `via`, if one is given and that is still open.
+    /// Works like [`Self::get`], but uses the connection `via` if it is given and still open.
     pub(super) async fn get_via(
         &self,
         url: &str,
         accept: &'static str,
         via: Option<&Rc<Connection>>,
     ) -> Result<Reply<'_>, Failure> {
-        // First, so that an outage does not use up the burst that the recovery needs.
+        // Connecting comes before the rate limit, so that an outage does not use up the burst that the recovery needs.
         self.transport.connect().await?;
         self.limiter.until_ready().await;
-        let turn = self.turns.acquire().await;
+        let permit = self.in_flight.acquire().await;
         let mut reply = pin!(self.get_at_once(url, accept, via));
-        match timeout(LONGEST_TURN, &mut reply).await {
+        match timeout(PERMIT_TIMEOUT, &mut reply).await {
             Ok(reply) => reply,
             Err(_) => {
-                drop(turn);
+                drop(permit);
                 reply.await
             }
         }
     }
 
-    /// As [`Self::get_via`], outside the limits.
+    /// Works like [`Self::get_via`], but bypasses the rate limit and the limit on requests in flight.
     pub(super) async fn get_at_once(
         &self,
         url: &str,
@@ -118,7 +119,7 @@ impl Api {
             .header(USER_AGENT, concat!("ksr/", env!("CARGO_PKG_VERSION")))
             .body(Empty::new())
             .map_err(|error| Failure::Setup(format!("cannot ask for {url}: {error}")))?;
-        // Boxed, or each of thousands of idle watches would carry room for it.
+        // The future is boxed, or each of thousands of idle watches would reserve memory for it.
         let (head, reply) = Box::pin(self.transport.send(request, via)).await?;
         if head.status == http::StatusCode::OK {
             return Ok(reply);

@@ -8,25 +8,25 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::credentials::Credentials;
-use super::kubeconfig::{self, Chosen, describe};
+use super::kubeconfig::{self, ChosenContext, describe};
 use super::proxy;
 use crate::text::check_is_path;
 
-const PLUGIN_PATIENCE: Duration = Duration::from_secs(120);
+const PLUGIN_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Debug)]
 pub struct Cluster {
     pub kubeconfig: Option<PathBuf>,
-    /// Tried when nothing else names a cluster.
+    /// This kubeconfig is tried when nothing else names a cluster.
     pub last_resort: PathBuf,
     pub context: Option<String>,
-    /// `None` for a default that grows with the number of inputs.
+    /// `None` selects a default that grows with the number of inputs.
     pub requests_per_second: Option<f64>,
     pub burst: Option<u32>,
 }
 
 impl Cluster {
-    /// Reads the files anew, so that replaced credentials take effect.
+    /// Reads the files again on each call, so that replaced credentials take effect.
     pub(super) async fn credentials(&self) -> Result<Credentials, String> {
         let files = self.files()?;
         let origin = files.as_ref().map_or("the pod's service account".to_owned(), |files| {
@@ -34,28 +34,30 @@ impl Cluster {
             format!("kubeconfig {}", names.join(", "))
         });
         let load = self.load(files).await;
-        load.map_err(|why| format!("cannot use {origin}: {why}. Mend it, or name another file with --kubeconfig"))
+        load.map_err(|why| format!("cannot use {origin}: {why}. Fix it, or name another file with --kubeconfig"))
     }
 
     async fn load(&self, files: Option<Vec<PathBuf>>) -> Result<Credentials, String> {
         let (config, proxy) = match files {
             Some(files) => {
-                let Chosen { config, proxy_url } = kubeconfig::read(&files, self.context.as_ref()).await?;
+                let ChosenContext { config, proxy_url } = kubeconfig::read(&files, self.context.as_ref()).await?;
                 let proxy = proxy::choose(&config.cluster_url, proxy_url.as_deref(), |name| std::env::var(name).ok())?;
                 (config, proxy)
             }
-            // A proxy that is set for all pods seldom leads back to the cluster's own address.
+            // In a pod, ksr uses no proxy, because a proxy that is set for all pods can seldom reach the cluster's own
+            // address.
             None => (Config::incluster().map_err(|error| describe(&error))?, None),
         };
-        // It runs credential plugins and waits for them, which must not stop the lease from being renewed.
+        // `Credentials::new` blocks while credential plugins run, and that must not stop the etcd lease from being
+        // renewed.
         let build = spawn_blocking(move || Credentials::new(config, proxy).map_err(|error| describe(&*error)));
-        match timeout(PLUGIN_PATIENCE, build).await {
+        match timeout(PLUGIN_TIMEOUT, build).await {
             Ok(Ok(credentials)) => credentials,
             _ => Err("the credential plugin gave no usable answer; run kubectl to see why".to_owned()),
         }
     }
 
-    /// `None` means the pod's service account.
+    /// Returns the kubeconfig files to read, or `None` to use the pod's service account.
     fn files(&self) -> Result<Option<Vec<PathBuf>>, String> {
         if let Some(file) = &self.kubeconfig {
             check_is_path("kubeconfig", file)?;
@@ -65,7 +67,7 @@ impl Cluster {
         check_is_path("KUBECONFIG", Path::new(&list))?;
         let listed: Vec<_> = std::env::split_paths(&list).filter(|file| file != Path::new("")).collect();
         if !listed.is_empty() {
-            // Like kubectl, pass over the ones that are missing, unless all are.
+            // Like kubectl, ksr skips the files that are missing, unless all of them are missing.
             let (found, missing): (Vec<_>, Vec<_>) = listed.into_iter().partition(|file| file.exists());
             return Ok(Some(if found.is_empty() { missing } else { found }));
         }

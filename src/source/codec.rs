@@ -1,5 +1,5 @@
-//! Decodes objects and watch events from protobuf or JSON. An object that can be named but not
-//! decoded becomes an [`Item`] that says why, so that it holds up no other.
+//! Decodes objects and watch events from protobuf or JSON. If an object's name can be read but the rest cannot be
+//! decoded, its [`Item`] carries the error, so that the object does not hold up other objects.
 
 use std::time::Duration;
 
@@ -19,26 +19,26 @@ use super::{repair, slim};
 
 pub const JSON: &str = "application/json";
 
-pub enum Change {
+pub enum WatchEvent {
     Applied(Item),
     Deleted(Item),
     Bookmark(Version),
 }
 
 #[derive(Default)]
-pub struct Status {
+pub struct ApiStatus {
     pub code: u16,
     pub message: Option<String>,
     pub retry_after: Option<Duration>,
 }
 
-pub enum ListCutter {
+pub enum ListSplitter {
     Protobuf(ListFrames),
     Json(JsonListFrames),
 }
 
-impl ListCutter {
-    /// The pieces that these bytes complete.
+impl ListSplitter {
+    /// Adds `bytes` to the buffer, and returns the pieces that are now complete.
     pub fn cut(&mut self, bytes: &[u8]) -> Result<Vec<ListPiece>, WireError> {
         match self {
             Self::Protobuf(frames) => {
@@ -89,15 +89,15 @@ impl Served {
         if self.is_protobuf() { WatchFrames::length_prefixed() } else { WatchFrames::lines() }
     }
 
-    pub fn list_frames(&self) -> ListCutter {
+    pub fn list_frames(&self) -> ListSplitter {
         if self.is_protobuf() {
-            ListCutter::Protobuf(ListFrames::default())
+            ListSplitter::Protobuf(ListFrames::default())
         } else {
-            ListCutter::Json(JsonListFrames::default())
+            ListSplitter::Json(JsonListFrames::default())
         }
     }
 
-    /// A page's version, and the token of the next page if there is one.
+    /// Returns a page's resource version and its continue token, which is empty on the last page.
     pub fn list_metadata(&self, bytes: Bytes) -> Result<(Version, String), Failure> {
         if self.is_protobuf() {
             let list = slim::ListMeta::decode(bytes).map_err(malformed)?;
@@ -134,18 +134,18 @@ impl Served {
         })
     }
 
-    pub fn change(&self, frame: Bytes) -> Result<Change, Failure> {
+    pub fn change(&self, frame: Bytes) -> Result<WatchEvent, Failure> {
         let (kind, object) = if self.is_protobuf() { protobuf_event(&frame) } else { json_event(&frame) }
-            // A bare Status in place of an event.
+            // The server may send a bare Status in place of an event.
             .unwrap_or_else(|| ("ERROR".to_owned(), frame.clone()));
         let item = || self.item(if self.is_protobuf() { unwrap_envelope(&object)? } else { object.clone() });
         match kind.as_str() {
-            "ADDED" | "MODIFIED" => Ok(Change::Applied(item()?)),
-            "DELETED" => Ok(Change::Deleted(item()?)),
-            "BOOKMARK" => Ok(Change::Bookmark(item()?.version)),
+            "ADDED" | "MODIFIED" => Ok(WatchEvent::Applied(item()?)),
+            "DELETED" => Ok(WatchEvent::Deleted(item()?)),
+            "BOOKMARK" => Ok(WatchEvent::Bookmark(item()?.version)),
             _ => match status(object) {
-                Status { code: 0, .. } => Err(malformed("a watch event is neither a change nor a Status")),
-                Status { code, message, retry_after } => {
+                ApiStatus { code: 0, .. } => Err(malformed("a watch event is neither a change nor a Status")),
+                ApiStatus { code, message, retry_after } => {
                     Err(Failure::Status { code, message: message.unwrap_or_default(), retry_after })
                 }
             },
@@ -176,8 +176,8 @@ fn unwrap_envelope(bytes: &Bytes) -> Result<Bytes, Failure> {
     Ok(slim::Envelope::decode(bytes.slice(MAGIC.len()..)).map_err(malformed)?.raw)
 }
 
-/// Reads a Status in either encoding. What it cannot read is left empty.
-pub fn status(bytes: Bytes) -> Status {
+/// Reads a Status in either encoding. Fields that cannot be read are left empty.
+pub fn status(bytes: Bytes) -> ApiStatus {
     let (code, message, seconds) = match unwrap_envelope(&bytes) {
         Ok(raw) => {
             let status = slim::Status::decode(raw).unwrap_or_default();
@@ -190,7 +190,7 @@ pub fn status(bytes: Bytes) -> Status {
             (number(&status["code"]), message, number(&status["details"]["retryAfterSeconds"]))
         }
     };
-    Status {
+    ApiStatus {
         code: code.try_into().unwrap_or(0),
         message: Some(message).filter(|message| !message.is_empty()),
         retry_after: u64::try_from(seconds).ok().filter(|seconds| *seconds > 0).map(Duration::from_secs),

@@ -1,5 +1,5 @@
-//! Turns a kubeconfig into a way to open connections and to sign requests. kube's own client would do
-//! both, but speaks only HTTP/1.1.
+//! Uses a kubeconfig to open connections and to authenticate requests. kube's own client would do both, but it speaks
+//! only HTTP/1.1.
 
 use std::path::{Path, PathBuf};
 
@@ -28,7 +28,7 @@ pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
 
 /// ksr only reads, so no request has a body.
-pub type Request = http::Request<Empty<Bytes>>;
+pub type HttpRequest = http::Request<Empty<Bytes>>;
 
 type Dialer = BoxCloneService<Uri, Box<dyn Stream>, BoxError>;
 
@@ -39,16 +39,16 @@ pub enum Protocol {
 }
 
 pub struct Credentials {
-    /// For people. It has no path and no login.
+    /// This address is for messages, so it has no path and no login.
     pub address: String,
-    /// With its port, which a proxy must be told.
+    /// The destination always includes its port, because a proxy needs the port.
     destination: Uri,
     dialer: Dialer,
-    /// With the name that the server's certificate must have.
+    /// The string is the name that the server's certificate must have.
     tls: Option<(Connector, String)>,
     token: Option<Token>,
-    /// kube's layers around a service that only hands the finished request back.
-    signer: BoxCloneService<Request, Response<Request>, BoxError>,
+    /// The signer wraps kube's layers around a service that only returns the finished request.
+    signer: BoxCloneService<HttpRequest, Response<HttpRequest>, BoxError>,
 }
 
 impl Credentials {
@@ -63,19 +63,20 @@ impl Credentials {
         let address = format!("{scheme}://{host}{}", url.port().map(|port| format!(":{port}")).unwrap_or_default());
 
         let user = &mut config.auth_info;
-        let (given, file) = (user.token.take(), user.token_file.take().map(PathBuf::from));
+        let given = user.token.take();
+        let file = user.token_file.take().map(PathBuf::from);
         let token = Token::new(given.as_ref().map(|token| token.expose_secret()), file)?;
         if token.is_some()
             || user.username.is_some()
             || user.client_certificate.is_some()
             || user.client_certificate_data.is_some()
         {
-            // As in kubectl, any other login spares the plugin.
+            // As in kubectl, the credential plugin does not run if the user has any other login.
             user.exec = None;
         }
-        let hand_back = service_fn(async |request: Request| Ok::<_, BoxError>(Response::new(request)));
+        let hand_back = service_fn(async |request: HttpRequest| Ok::<_, BoxError>(Response::new(request)));
         let signer = ServiceBuilder::new()
-            // A login in the address is ignored, and HTTP/2 would not allow it.
+            // A login in the server's URL is ignored. HTTP/2 would not allow it anyway.
             .layer(BaseUriLayer::new(format!("{address}{}", url.path()).parse()?))
             .option_layer(config.auth_layer()?)
             .layer(config.extra_headers_layer()?)
@@ -87,7 +88,7 @@ impl Credentials {
         Ok(Self { destination: with_port(&url)?, address, dialer, tls, token, signer: BoxCloneService::new(signer) })
     }
 
-    /// Gives the protocol that the server chose, which is no later than `latest`.
+    /// Opens a stream, and returns it with the protocol that the server chose, which is no newer than `latest`.
     pub async fn connect(&self, latest: Protocol) -> Result<(Box<dyn Stream>, Protocol), BoxError> {
         let stream = self.dialer.clone().oneshot(self.destination.clone()).await?;
         let Some((connector, name)) = &self.tls else { return Ok((stream, Protocol::Http1)) };
@@ -97,8 +98,8 @@ impl Credentials {
         Ok((Box::new(stream), if is_http2 { Protocol::Http2 } else { Protocol::Http1 }))
     }
 
-    /// Adds the server's address and the login.
-    pub async fn sign(&self, request: Request) -> Result<Request, BoxError> {
+    /// Adds the server's address and the login to a request.
+    pub async fn sign(&self, request: HttpRequest) -> Result<HttpRequest, BoxError> {
         let mut request = self.signer.clone().oneshot(request).await?.into_body();
         if let Some(token) = &self.token {
             request.headers_mut().entry(AUTHORIZATION).or_insert_with(|| token.header());
@@ -117,7 +118,7 @@ fn connector(config: &Config) -> Result<Connector, BoxError> {
         None => Trust::System,
     };
     if config.auth_info.exec.is_some() {
-        // The only way in which kube hands out a plugin's certificate.
+        // kube exposes a plugin's client certificate only through this builder.
         return Ok(Connector::with_identity_of(config.openssl_ssl_connector_builder()?, trust)?);
     }
     Ok(Connector::new(trust, client_certificate(config)?)?)
@@ -150,10 +151,11 @@ fn dialer(proxy: Option<Intercept>, config: &Config) -> Result<Dialer, BoxError>
     match (url.scheme_str(), proxy.raw_auth()) {
         (Some("http"), _) => Ok(boxed(tunnel(&proxy, url, tcp))),
         (Some("https"), _) => {
-            // As in Go, the proxy is trusted by the same authorities as the server.
+            // As in Go, the proxy's certificate is checked against the same authorities as the server's certificate.
             let connector = connector(config)?;
             let over_tls = service_fn(move |url: Uri| {
-                let (tcp, connector) = (tcp.clone(), connector.clone());
+                let tcp = tcp.clone();
+                let connector = connector.clone();
                 async move {
                     let stream = tcp.oneshot(url.clone()).await?.into_inner();
                     Ok::<_, BoxError>(TokioIo::new(
@@ -175,7 +177,8 @@ fn tunnel<C>(proxy: &Intercept, url: Uri, connector: C) -> Tunnel<C> {
 }
 
 fn with_port(url: &Uri) -> Result<Uri, BoxError> {
-    let (scheme, host) = (url.scheme_str().unwrap_or_default(), url.host().unwrap_or_default());
+    let scheme = url.scheme_str().unwrap_or_default();
+    let host = url.host().unwrap_or_default();
     let usual_port = match scheme {
         "http" => 80,
         "https" => 443,

@@ -53,7 +53,7 @@ pub async fn resolve(api: &Api, target: &Target) -> Result<Served, Failure> {
             "the core API group has no resource {target}: write its plural name and group, as in widgets.example.com"
         )));
     }
-    // The objects are still there, so this must not count as a resource that was removed.
+    // If the resource is served at another version, its objects still exist, so it must not count as removed.
     if let Target::Named { group, version: Some(version), .. } = target
         && let Some(Served { api_version, .. }) = find(versions_of(api, group).await?).await?
     {
@@ -61,21 +61,22 @@ pub async fn resolve(api: &Api, target: &Target) -> Result<Served, Failure> {
             "the cluster serves {target} at {api_version} and not at {version}: change or remove `version`"
         )));
     }
-    // A server that is starting or stopping has gaps in its discovery.
+    // A server that is starting or stopping omits resources from discovery, so only a ready server is believed.
     api.get("/readyz", "*/*").await?;
     Err(Failure::NotServed(target.to_string()))
 }
 
-/// The full name of a resource that kubectl would take `target` for.
+/// Returns the full name of the resource that kubectl would understand `target` to mean.
 async fn name_meant(api: &Api, target: &Target) -> Option<String> {
-    let (name, group) = (target.plural(), target.group());
+    let name = target.plural();
+    let group = target.group();
     let mut groups = vec![group.to_owned()];
     if group.is_empty() {
         let all = document(api, "/apis").await.ok()?;
         groups.extend(list(&all["groups"]).filter_map(|group| group["name"].as_str().map(str::to_owned)));
     } else {
         groups.push(format!("{group}.k8s.io"));
-        // As in deployments.v1.apps.
+        // kubectl also accepts a version before the group, as in deployments.v1.apps.
         let (first, rest) = group.split_once('.').unwrap_or((group, ""));
         if first.strip_prefix('v').is_some_and(|number| number.starts_with(|char: char| char.is_ascii_digit())) {
             groups.push(rest.to_owned());
@@ -84,7 +85,7 @@ async fn name_meant(api: &Api, target: &Target) -> Option<String> {
     let answers_to = |resource: &&Value| {
         let names = [&resource["name"], &resource["singularName"], &resource["kind"]].into_iter();
         let mut names = names.chain(list(&resource["shortNames"])).filter_map(Value::as_str);
-        // A subresource has its parent's kind.
+        // Subresources are skipped, because a subresource has the same kind as its parent.
         resource["name"].as_str().is_some_and(|name| !name.contains('/'))
             && names.any(|known| known.eq_ignore_ascii_case(name))
     };
@@ -103,7 +104,7 @@ async fn name_meant(api: &Api, target: &Target) -> Option<String> {
     None
 }
 
-/// The preferred one first.
+/// Returns the versions of a group, with the preferred version first.
 async fn versions_of(api: &Api, group: &str) -> Result<Vec<String>, Failure> {
     let document = document(api, &format!("/apis/{group}")).await?;
     let preferred = &document["preferredVersion"];
@@ -111,7 +112,7 @@ async fn versions_of(api: &Api, group: &str) -> Result<Vec<String>, Failure> {
     Ok(versions.filter_map(|version| version["groupVersion"].as_str().map(str::to_owned)).collect())
 }
 
-/// Null if it is not there.
+/// Returns the discovery document at `path`, or null if there is none.
 async fn document(api: &Api, path: &str) -> Result<Value, Failure> {
     match api.get(path, JSON).await {
         Ok(reply) => serde_json::from_slice(&reply.whole(MAX_DOCUMENT_BYTES).await?).map_err(malformed),

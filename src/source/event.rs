@@ -1,4 +1,4 @@
-//! What is heard of one input, in order.
+//! Defines the events that the engine receives, in order, about one input.
 
 use std::any::Any;
 use std::cell::LazyCell;
@@ -10,13 +10,13 @@ use super::version::Version;
 use crate::keyspace::object_id;
 
 pub enum Event {
-    /// A list is about to be asked for, so it will be newer than all that has happened so far.
+    /// A list is about to be requested, so it will be newer than everything that has happened so far.
     Listing,
-    /// A list has begun, as of this resource version. It may fail, and then another begins.
+    /// A list has begun at this resource version. If it fails, another list begins.
     Init(u64),
-    /// The list shows this object.
+    /// The list contains this object.
     InitApply(Item),
-    /// The list is complete: an object that it did not show does not exist.
+    /// The list is complete, so an object that it did not contain does not exist.
     InitDone,
     /// The watch is open, and changes arrive as they happen.
     Following,
@@ -24,29 +24,29 @@ pub enum Event {
     Apply(Item),
     /// The object is gone, or has left the selection.
     Delete(Item),
-    /// Every change up to this resource version has been told.
+    /// Every change up to this resource version has been delivered.
     Bookmark(u64),
-    /// The watch has ended in good order, and another is about to be opened.
+    /// The watch has ended normally, and another watch is about to be opened.
     Paused,
     /// Changes are not arriving, for this reason. Nothing can be concluded about any object.
     Failed(Failure),
     /// The cluster does not serve the resource, which may be installed later.
     NotServed,
-    /// The resource turns out to have no namespaces, so another input has all its objects.
+    /// The resource turns out to be cluster-scoped, so another input has all its objects.
     Idle,
 }
 
 pub struct Item {
     pub namespace: String,
     pub name: String,
-    /// In Unix seconds.
+    /// The creation time is in Unix seconds.
     pub created: i64,
     pub version: Version,
     pub object: LazyObject,
 }
 
-/// An object, or why it cannot be decoded. That is left until it is used, so one that waits for the engine is
-/// a few bytes and not a hundred allocations, and one that is deleted is never decoded.
+/// Holds an object, or the reason why it cannot be decoded. Decoding waits until the object is used, so an object that
+/// is queued for the engine takes a few bytes instead of a hundred allocations, and a deleted object is never decoded.
 pub struct LazyObject(LazyCell<Decoded, Box<dyn FnOnce() -> Decoded + Send>>);
 
 type Decoded = Result<Object, String>;
@@ -67,10 +67,10 @@ impl From<Decoded> for LazyObject {
     }
 }
 
-/// A slim type, a [`Json`], or what a converter has made of that.
+/// An object is a slim type, a [`Json`], or what a converter has made from a [`Json`].
 pub type Object = Box<dyn Any + Send>;
 
-/// An object that has not been read yet.
+/// Holds the JSON of an object that has not been parsed yet.
 pub struct Json {
     pub bytes: Bytes,
     pub api_version: String,

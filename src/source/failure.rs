@@ -1,4 +1,4 @@
-//! Why the API server gave no answer that can be used.
+//! Defines the ways in which a request to the API server can fail.
 
 use std::time::Duration;
 
@@ -30,12 +30,12 @@ impl Failure {
         if let Self::Status { code, .. } = self { Some(*code) } else { None }
     }
 
-    /// Whether every request would fail, and not only those for one resource.
+    /// Returns whether every request would fail, and not only the requests for one resource.
     pub fn is_outage(&self) -> bool {
         matches!(self, Self::Unreachable { .. } | Self::Credentials(_) | Self::Status { code: 401, .. })
     }
 
-    /// The version that a watch or a page was asked from is too old. That is routine.
+    /// Returns whether the resource version of a watch or a page is too old, which is routine.
     pub fn is_expiry(&self) -> bool {
         self.code() == Some(410)
     }

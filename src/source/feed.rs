@@ -1,4 +1,4 @@
-//! Carries out a watcher's requests against the API server, for ever, and passes on what it hears.
+//! Sends a watcher's requests to the API server in an endless loop, and passes on the events that it receives.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
@@ -10,7 +10,7 @@ use tokio::sync::{Mutex, mpsc, watch};
 use tokio::time::{Instant, sleep};
 
 use super::api::Api;
-use super::codec::Change;
+use super::codec::WatchEvent;
 use super::discovery;
 use super::event::Event;
 use super::failure::Failure;
@@ -27,16 +27,17 @@ use super::worker::{self, Converter};
 
 const FEW_INPUTS: usize = 32;
 
-/// What the feeds of one cluster share.
+/// Holds the state that all the feeds of one cluster share.
 pub struct Source {
     pub api: Rc<Api>,
     pub same_cluster: SameCluster,
     discoveries: RefCell<HashMap<Target, Rc<SingleFlight<Served>>>>,
-    /// The inputs of a resource queue here for the worker, so that many get no more of it than one.
-    turns: RefCell<HashMap<Target, Rc<Mutex<()>>>>,
-    /// Long enough that inputs which are forbidden cannot use up the rate limit.
+    /// The inputs of a resource queue on its lock for the worker thread, so that a resource with many inputs gets no
+    /// more time than a resource with one input.
+    worker_locks: RefCell<HashMap<Target, Rc<Mutex<()>>>>,
+    /// This back-off is long enough that forbidden inputs cannot use up the rate limit.
     longest_wait_when_forbidden: Duration,
-    /// Then lists may be large, and each gets a connection of its own.
+    /// With few inputs, lists may be large, so each list gets its own connection.
     has_few_inputs: bool,
 }
 
@@ -48,28 +49,29 @@ impl Source {
             api,
             same_cluster,
             discoveries: RefCell::default(),
-            turns: RefCell::default(),
+            worker_locks: RefCell::default(),
             longest_wait_when_forbidden,
             has_few_inputs: inputs <= FEW_INPUTS,
         })
     }
 }
 
-/// Which objects an input has.
+/// Says which objects an input has.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Selection {
     pub target: Target,
     pub scope: Scope,
-    /// Whether it is the first of those that split the resource by namespace.
+    /// This is true for the first of the inputs that split the resource by namespace.
     pub is_first: bool,
 }
 
-/// Sends what it hears to `events`, each with `tag`.
+/// A feed lists and watches one input, and sends each event to `events` together with `tag`.
 pub struct Feed<T> {
     pub source: Rc<Source>,
     pub selection: Selection,
     pub converter: Option<Converter>,
-    /// A send makes it list again. One that comes during a list or a wait is kept until then.
+    /// A send on this channel makes the feed list again. A send during a list or a wait is remembered until it can take
+    /// effect.
     pub relist: watch::Receiver<()>,
     pub tag: T,
     pub events: mpsc::Sender<(T, Event)>,
@@ -77,11 +79,12 @@ pub struct Feed<T> {
 
 impl<T: Copy> Feed<T> {
     pub async fn run(self) {
-        let (seed, mut relist) = (RandomState::new().hash_one(()), self.relist.clone());
+        let seed = RandomState::new().hash_one(());
+        let mut relist = self.relist.clone();
         let mut watcher = Watcher::new(self.selection.is_first, self.source.longest_wait_when_forbidden, seed);
         let mut request = Request::Resolve;
         loop {
-            let (event, next) = watcher.step(self.carry_out(request, &mut relist).await);
+            let (event, next) = watcher.step(self.execute(request, &mut relist).await);
             if let Request::List(_) = next {
                 relist.mark_unchanged();
             }
@@ -92,7 +95,7 @@ impl<T: Copy> Feed<T> {
         }
     }
 
-    async fn carry_out(&self, request: Request, relist: &mut watch::Receiver<()>) -> Response {
+    async fn execute(&self, request: Request, relist: &mut watch::Receiver<()>) -> Response {
         let outcome = match &request {
             Request::Resolve => Box::pin(self.resolve()).await.map(Response::Resolved),
             Request::List(served) => Box::pin(self.list(served)).await.map(Response::Listed),
@@ -113,7 +116,7 @@ impl<T: Copy> Feed<T> {
         let Selection { target, is_first, .. } = &self.selection;
         let shared = self.source.discoveries.borrow_mut().entry(target.clone()).or_default().clone();
         let outcome = shared.run(async || discovery::resolve(&self.source.api, target).await).await;
-        // These answers stand for an empty list, so they too must come from the right cluster.
+        // These answers count as an empty list, so they too must come from the right cluster.
         let means_empty = match &outcome {
             Ok(served) => !served.follows_namespaces() && !is_first,
             Err(failure) => matches!(failure, Failure::NotServed(_)),
@@ -124,7 +127,8 @@ impl<T: Copy> Feed<T> {
         outcome
     }
 
-    /// A consistent list, never one from a cache that may lag: keys are deleted on its word.
+    /// Makes a consistent list. The list never comes from a cache that may lag, because keys are deleted if it omits
+    /// their objects.
     async fn list(&self, served: &Served) -> Result<Version, Failure> {
         let Source { api, same_cluster, has_few_inputs, .. } = &*self.source;
         if !has_few_inputs {
@@ -162,16 +166,19 @@ impl<T: Copy> Feed<T> {
     async fn watch(&self, position: &Position, is_resumed: bool) -> Result<Response, Failure> {
         let reply = Box::pin(self.open_watch(position, is_resumed)).await?;
         self.send(Event::Following).await;
-        let (opened, mut version) = (Instant::now(), position.version.clone());
+        let opened = Instant::now();
+        let mut version = position.version.clone();
         let failure = self.follow(&position.served, reply, &mut version).await.err();
         Ok(Response::WatchEnded { version, lasted: opened.elapsed(), failure })
     }
 
     async fn open_watch(&self, from: &Position, is_resumed: bool) -> Result<Reply<'_>, Failure> {
-        let (api, scope) = (&self.source.api, &self.selection.scope);
+        let api = &self.source.api;
+        let scope = &self.selection.scope;
         let reply = requests::watch(api, &from.served, scope, &from.version).await?;
         self.source.same_cluster.confirm_watch(api, &reply).await?;
-        // A watch from a version in the server's future is accepted, and stays silent.
+        // The server accepts a watch from a version that it has not reached and then stays silent, so a resumed watch
+        // checks the server's version.
         if is_resumed && requests::current_version(api, &from.served, scope).await?.is_before(&from.version) {
             return Err(Failure::Rewound);
         }
@@ -190,7 +197,7 @@ impl<T: Copy> Feed<T> {
         Ok(frames.finish()?)
     }
 
-    /// Each object is converted on its way, so that no event of this input can overtake another.
+    /// Converts and sends the events in order, so that no event of this input can overtake another.
     async fn send_all(&self, events: Vec<Event>) {
         let Some(converter) = &self.converter else {
             for event in events {
@@ -198,10 +205,10 @@ impl<T: Copy> Feed<T> {
             }
             return;
         };
-        let turns = self.source.turns.borrow_mut().entry(self.selection.target.clone()).or_default().clone();
+        let lock = self.source.worker_locks.borrow_mut().entry(self.selection.target.clone()).or_default().clone();
         let mut waiting = VecDeque::from(events);
         while !waiting.is_empty() {
-            let _turn = turns.lock().await;
+            let _guard = lock.lock().await;
             for event in worker::convert_some(converter, &mut waiting).await {
                 self.send(event).await;
             }
@@ -209,12 +216,12 @@ impl<T: Copy> Feed<T> {
     }
 
     async fn send(&self, event: Event) {
-        // The receiver goes only when this feed is about to.
+        // The receiver is dropped only when this feed is about to be dropped too.
         let _ = self.events.send((self.tag, event)).await;
     }
 }
 
-/// Takes the events that have come in full, up to any failure, and moves `version` past them.
+/// Appends the complete events in `frames` to `events`, up to any failure, and advances `version` past them.
 fn read_events(
     served: &Served,
     frames: &mut WatchFrames,
@@ -224,9 +231,9 @@ fn read_events(
     while let Some(frame) = frames.next()? {
         let event;
         (*version, event) = match served.change(frame)? {
-            Change::Applied(item) => (item.version.clone(), Event::Apply(item)),
-            Change::Deleted(item) => (item.version.clone(), Event::Delete(item)),
-            Change::Bookmark(reached) => (reached.clone(), Event::Bookmark(reached.number())),
+            WatchEvent::Applied(item) => (item.version.clone(), Event::Apply(item)),
+            WatchEvent::Deleted(item) => (item.version.clone(), Event::Delete(item)),
+            WatchEvent::Bookmark(reached) => (reached.clone(), Event::Bookmark(reached.number())),
         };
         events.push(event);
     }

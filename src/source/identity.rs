@@ -1,5 +1,5 @@
-//! Which cluster the API server belongs to. The uid of `kube-system` is its identity: that namespace
-//! is made with the cluster and cannot be deleted.
+//! Finds out which cluster the API server belongs to. A cluster's identity is the uid of `kube-system`, because that
+//! namespace is created with the cluster and cannot be deleted.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -17,9 +17,9 @@ use super::single_flight::SingleFlight;
 use super::transport::Reply;
 
 const MAX_REPLY_BYTES: usize = 4 << 20;
-/// How long the start waits for a first answer.
+/// At startup, ksr waits this long for the identity.
 const FIRST_TIMEOUT: Duration = Duration::from_secs(3);
-/// A role that cannot read the identity is asked again this rarely for a mere watch, to spare the audit log.
+/// If the role cannot read the identity, watches try again only this often, to spare the audit log.
 const FORBIDDEN_PERIOD: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -29,7 +29,7 @@ pub enum Identity {
     Unknown,
     /// The role may neither list nor get the namespace.
     Forbidden,
-    /// There is no such namespace, as in the first moments of a new cluster.
+    /// The namespace does not exist, as in the first moments of a new cluster.
     Missing,
 }
 
@@ -39,12 +39,13 @@ impl Identity {
     }
 
     async fn read_via(api: &Api, via: Option<&Rc<Connection>>) -> Result<Self, Failure> {
-        // The roles of earlier releases have `list`. `get` is for a role that grants this alone.
+        // The roles of earlier releases grant `list`. The `get` request is for a role that grants access to this
+        // namespace alone.
         for (url, pointer) in [
             ("/api/v1/namespaces?fieldSelector=metadata.name%3Dkube-system", "/items/0/metadata/uid"),
             ("/api/v1/namespaces/kube-system", "/metadata/uid"),
         ] {
-            // Outside the rate limit, because replies that are already open wait for it.
+            // The request bypasses the rate limit, because replies that are already open are waiting for it.
             let body = match api.get_at_once(url, JSON, via).await {
                 Ok(reply) => reply.whole(MAX_REPLY_BYTES).await?,
                 Err(failure) if failure.code() == Some(403) => continue,
@@ -58,13 +59,14 @@ impl Identity {
         Ok(Self::Forbidden)
     }
 
-    /// Does not wait long, and does not fail: the inputs report whatever is wrong.
+    /// Reads the identity with a short timeout. A failure returns `Unknown`, because the inputs will report whatever is
+    /// wrong.
     pub async fn at_start(api: &Api) -> Self {
         timeout(FIRST_TIMEOUT, Self::read(api)).await.ok().and_then(Result::ok).unwrap_or(Self::Unknown)
     }
 }
 
-/// Makes sure that everything that the inputs hear comes from one cluster.
+/// Makes sure that everything that the inputs receive comes from one cluster.
 pub struct SameCluster {
     expected: Identity,
     found: watch::Sender<Identity>,
@@ -78,8 +80,8 @@ impl SameCluster {
         Self { expected, found, last_read: Instant::now().into(), reading: SingleFlight::default() }
     }
 
-    /// Called after a reply has begun and before it is believed. Any connection may reach another
-    /// server, so the question goes on the reply's own where that is possible.
+    /// Checks the cluster's identity after a reply has begun and before its contents are used. Each connection may
+    /// reach a different server, so the check uses the reply's own connection where possible.
     pub async fn confirm(&self, api: &Api, reply: &Reply<'_>) -> Result<(), Failure> {
         self.confirm_via(api, Some(&reply.connection).filter(|connection| connection.is_shared())).await
     }
@@ -97,7 +99,8 @@ impl SameCluster {
         via.map_or(&self.reading, |connection| &connection.identifying).run(compare).await
     }
 
-    /// As [`Self::confirm`]. Only a list makes keys look stale, so a role that was refused is not asked each time.
+    /// Works like [`Self::confirm`], but a role that was refused does not ask again for every watch. That is safe
+    /// because only a list can make keys look stale.
     pub async fn confirm_watch(&self, api: &Api, reply: &Reply<'_>) -> Result<(), Failure> {
         if self.expected == Identity::Forbidden && self.last_read.get().elapsed() < FORBIDDEN_PERIOD {
             return Ok(());
@@ -105,10 +108,10 @@ impl SameCluster {
         self.confirm(api, reply).await
     }
 
-    /// Waits until another identity is found.
+    /// Waits until a different identity is found, and returns it.
     pub async fn changed(&self) -> Identity {
         let mut found = self.found.subscribe();
-        // It cannot fail, because the sender is this struct's.
+        // The wait cannot fail, because this struct owns the sender.
         let _ = found.wait_for(|found| *found != self.expected).await;
         found.borrow().clone()
     }

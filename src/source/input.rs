@@ -1,5 +1,5 @@
-//! What is known of one input, which is a resource in a scope: which objects it has, how far it has
-//! got, and whether that is far enough to write from. It has no I/O or clock.
+//! Tracks the state of one input, which is a resource in a scope: which objects it has, which resource version it has
+//! reached, and whether that version is recent enough to write from. This module has no I/O and no clock.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -10,31 +10,32 @@ use super::event::Event;
 use super::failure::Failure;
 use super::version::UNKNOWN_VERSION;
 
-/// How long an input still counts as following while it opens its next watch.
+/// An input still counts as following for this long while it opens its next watch.
 const PAUSE_GRACE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Phase {
-    /// Listing, or waiting for its turn to list or watch.
+    /// The input is listing, or is waiting to list or watch.
     #[default]
     Listing,
     Following,
-    /// Between two watches, since this time.
+    /// The input has been between two watches since this time.
     Paused(Duration),
     Failed(Failure),
     NotServed,
     Idle,
 }
 
-/// What an event does to the input's objects.
+/// Says what an event does to the input's objects.
 pub enum Effect {
     Nothing,
-    /// The event's object, with this id, is to be applied.
+    /// The event's object, which has this id, must be applied.
     Apply(Rc<str>),
     Delete(Vec<Rc<str>>),
 }
 
-/// A list that began after this instance took the lead is newer than all that any leader has written.
+/// Tracks a list that began after this instance became the leader. Such a list is newer than everything that any
+/// earlier leader has written.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum FreshList {
     #[default]
@@ -44,21 +45,22 @@ enum FreshList {
     Applied,
 }
 
-/// A watch that is resumed after a break replays what it missed, and nothing says when that is over.
+/// Tracks whether the watch has broken since the last list. A watch that is resumed after a break replays what it
+/// missed, and nothing signals the end of the replay.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum SinceLastList {
     #[default]
     Unbroken,
     Broken,
-    /// It has been broken, and another list has been asked for.
+    /// The watch has broken, and another list has been requested.
     ListWanted,
 }
 
-/// A list that has not shown every object yet.
+/// Describes a list that has not delivered every object yet.
 struct List {
     version: u64,
     shown: usize,
-    /// The most objects that the input is known to have had at one time.
+    /// This is the largest number of objects that the input is known to have had at one time.
     known_size: usize,
     follows_broken_list: bool,
     intake: Intake,
@@ -67,22 +69,22 @@ struct List {
 #[derive(Clone, Copy, PartialEq)]
 enum Intake {
     All,
-    /// It has ignored a new object, to bound memory.
+    /// The list has ignored a new object, to bound memory.
     Partial,
-    /// It then reached its end, so another list is needed.
+    /// The list ignored an object and then reached its end, so another list is needed.
     Discarded,
 }
 
 #[derive(Default)]
 pub struct Input {
     phase: Phase,
-    /// Each object, with the number of the list that last showed it.
+    /// Maps each object's id to the number of the last list that contained the object.
     objects: HashMap<Rc<str>, u32>,
     lists: u32,
     unfinished: Option<List>,
     is_listed: bool,
     was_served: bool,
-    /// All its objects are at least as new as this resource version.
+    /// All the input's objects are at least as new as this resource version.
     version: u64,
     /// Earlier leaders have written from resource versions up to this one.
     inherited: u64,
@@ -98,7 +100,7 @@ impl Input {
             Event::Init(version) => self.start_list(*version),
             Event::InitApply(item) => return self.show(&item.id()),
             Event::InitDone => return self.finish_list(),
-            // Until a list has been taken in full, the watch that follows it proves nothing.
+            // Until a list has been accepted in full, the watch that follows it proves nothing.
             Event::Following if self.unfinished.is_some() => {}
             Event::Following => self.phase = Phase::Following,
             Event::Apply(item) => {
@@ -126,7 +128,7 @@ impl Input {
         Effect::Nothing
     }
 
-    /// Ends a pause that has lasted too long. Gives whether it did.
+    /// Ends a pause that has lasted too long. Returns whether it ended a pause.
     pub fn tick(&mut self, now: Duration) -> bool {
         let is_over = matches!(self.phase, Phase::Paused(since) if now >= since + PAUSE_GRACE);
         if is_over {
@@ -136,16 +138,18 @@ impl Input {
         is_over
     }
 
-    /// On taking the lead: earlier leaders have written from resource versions up to `version`.
+    /// Records, when this instance becomes the leader, that earlier leaders have written from resource versions up to
+    /// `version`.
     pub fn inherit(&mut self, version: u64) {
-        // What another program wrote is recorded nowhere, so a term that ends early passes the doubt on.
+        // Nothing records which versions another program wrote from. If a term ends before its fresh list is applied,
+        // the inherited version therefore stays unknown in the next term.
         if self.inherited != UNKNOWN_VERSION || self.fresh_list == FreshList::Applied {
             self.inherited = version;
         }
         self.fresh_list = FreshList::None;
     }
 
-    /// Gives whether a list must be asked for, which is once in a term for an input that is behind.
+    /// Returns whether the caller must request a list. That happens once in each term for an input that is behind.
     pub fn want_fresh_list(&mut self) -> bool {
         let is_needed = self.is_behind() && self.fresh_list == FreshList::None;
         if is_needed {
@@ -154,12 +158,13 @@ impl Input {
         is_needed
     }
 
-    /// Its watch has broken since its last list, so it may still be replaying what it missed.
+    /// Returns whether the watch has broken since the last list, in which case it may still be replaying what it
+    /// missed.
     pub fn may_be_replaying(&self) -> bool {
         self.since_last_list != SinceLastList::Unbroken
     }
 
-    /// Gives whether a list must be asked for, which is once after each break.
+    /// Returns whether the caller must request a list. That happens once after each break of the watch.
     pub fn want_list_after_break(&mut self) -> bool {
         let is_needed = self.since_last_list == SinceLastList::Broken;
         if is_needed {
@@ -176,7 +181,8 @@ impl Input {
         matches!(self.phase, Phase::Following | Phase::Paused(_))
     }
 
-    /// It has been listed to the end, at least once. A resource that is not served counts as empty.
+    /// Returns whether the input has been listed to the end at least once. A resource that is not served counts as
+    /// listed and empty.
     pub fn is_listed(&self) -> bool {
         self.is_listed
     }
@@ -189,12 +195,13 @@ impl Input {
         self.unfinished.is_some()
     }
 
-    /// A list has reached its end, but cannot be used.
+    /// Returns whether a list has reached its end but cannot be used.
     pub fn needs_another_list(&self) -> bool {
         self.unfinished.as_ref().is_some_and(|list| list.intake == Intake::Discarded)
     }
 
-    /// It may be older than the store, so writing from it could take a key backwards.
+    /// Returns whether the input may be older than what etcd holds, so that writing from it could revert a key to an
+    /// older value.
     pub fn is_behind(&self) -> bool {
         match self.phase {
             _ if self.fresh_list == FreshList::Applied || self.lists == 0 => false,
@@ -204,12 +211,12 @@ impl Input {
         }
     }
 
-    /// No watch can ever show that it has caught up.
+    /// Returns whether the inherited version is unknown, in which case no watch can show that the input has caught up.
     pub fn inherited_unknown_version(&self) -> bool {
         self.inherited == UNKNOWN_VERSION
     }
 
-    /// What to record with each write, for the next leader to inherit.
+    /// Returns the resource version to record with each write, for the next leader to inherit.
     pub fn progress(&self) -> u64 {
         let reached = self.version.max(self.unfinished.as_ref().map_or(0, |list| list.version));
         match self.phase {
@@ -226,7 +233,7 @@ impl Input {
 
     fn start_list(&mut self, version: u64) {
         if self.lists == 0 {
-            // There are no older objects, so each may be written as it arrives.
+            // The first list has no older objects to replace, so each object may be written as it arrives.
             self.listed_at(version);
         }
         let broken = self.unfinished.take().filter(|list| list.intake != Intake::Discarded);
@@ -243,7 +250,7 @@ impl Input {
     fn show(&mut self, id: &str) -> Effect {
         let Some(list) = &mut self.unfinished else { return Effect::Nothing };
         list.shown += 1;
-        // Only a complete list can remove objects, so lists that keep breaking would pile them up.
+        // Only a complete list can remove objects, so without a limit, lists that keep breaking would pile up objects.
         let limit = list.known_size.max(list.shown) * 5 / 4 + 100;
         if list.follows_broken_list && self.objects.len() >= limit && !self.objects.contains_key(id) {
             list.intake = Intake::Partial;
@@ -274,7 +281,8 @@ impl Input {
         self.remove_unseen()
     }
 
-    /// Not a running maximum: a restored API server starts again from a lower version.
+    /// Records the version of a list. The version may go down, because a restored API server starts again from a lower
+    /// version.
     fn listed_at(&mut self, version: u64) {
         self.version = version;
         self.since_last_list = SinceLastList::Unbroken;

@@ -1,27 +1,28 @@
-//! Cuts a JSON list into its metadata and its items as the bytes arrive. It only follows brackets and
-//! quotes; whoever takes a piece parses it.
+//! Splits a JSON list into its metadata and its items as the bytes arrive. It only follows brackets and quotes, and the
+//! caller parses each piece.
 
 use bytes::{Buf, BytesMut};
 
 use super::wire::{ListPiece, MAX_FRAME, WireError};
 
-/// Longer than the names that matter.
+/// This is longer than `metadata` and `items`, the only field names that matter.
 const NAME_BYTES: usize = 16;
 
 #[derive(Default)]
 pub struct JsonListFrames {
-    /// Starts with the piece that is being read, if one is.
+    /// While a piece is being read, the buffer starts with that piece.
     buffer: BytesMut,
     scanned: usize,
-    place: Place,
-    /// How many brackets are open.
+    state: Scan,
+    /// The depth is the number of open brackets.
     depth: usize,
-    /// The start of the last string in the list's own object, which names the bracket that opens next.
+    /// Holds the start of the last string in the list's top-level object. That string is the name of the field whose
+    /// bracket opens next.
     name: Vec<u8>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Place {
+enum Scan {
     #[default]
     Start,
     BetweenStrings,
@@ -38,15 +39,18 @@ impl JsonListFrames {
     pub fn next(&mut self) -> Result<Option<ListPiece>, WireError> {
         while let Some(&byte) = self.buffer.get(self.scanned) {
             self.scanned += 1;
-            match (self.place, byte) {
-                (Place::InString, b'"') => self.place = Place::BetweenStrings,
-                (Place::InString, b'\\') => self.place = Place::AfterBackslash,
-                (Place::InString, _) if self.depth == 1 && self.name.len() < NAME_BYTES => self.name.push(byte),
-                (Place::InString | Place::AfterBackslash, _) => self.place = Place::InString,
-                (Place::Start, b'{') => (self.place, self.depth) = (Place::BetweenStrings, 1),
-                (Place::Start | Place::End, _) if !byte.is_ascii_whitespace() => return Err(WireError::NotJson),
+            match (self.state, byte) {
+                (Scan::InString, b'"') => self.state = Scan::BetweenStrings,
+                (Scan::InString, b'\\') => self.state = Scan::AfterBackslash,
+                (Scan::InString, _) if self.depth == 1 && self.name.len() < NAME_BYTES => self.name.push(byte),
+                (Scan::InString | Scan::AfterBackslash, _) => self.state = Scan::InString,
+                (Scan::Start, b'{') => {
+                    self.state = Scan::BetweenStrings;
+                    self.depth = 1;
+                }
+                (Scan::Start | Scan::End, _) if !byte.is_ascii_whitespace() => return Err(WireError::NotJson),
                 (_, b'"') => {
-                    self.place = Place::InString;
+                    self.state = Scan::InString;
                     if self.depth == 1 {
                         self.name.clear();
                     }
@@ -60,7 +64,7 @@ impl JsonListFrames {
                 (_, b'}' | b']') => {
                     self.depth -= 1;
                     if self.depth == 0 {
-                        self.place = Place::End;
+                        self.state = Scan::End;
                     } else if self.depth + 1 == self.depth_of_pieces() {
                         let bytes = self.buffer.split_to(std::mem::take(&mut self.scanned)).freeze();
                         return Ok(Some(if self.depth == 1 {
@@ -80,7 +84,7 @@ impl JsonListFrames {
     }
 
     pub fn finish(&self) -> Result<(), WireError> {
-        if self.place == Place::End { Ok(()) } else { Err(WireError::Truncated) }
+        if self.state == Scan::End { Ok(()) } else { Err(WireError::Truncated) }
     }
 
     fn depth_of_pieces(&self) -> usize {

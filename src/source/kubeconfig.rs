@@ -1,4 +1,4 @@
-//! Reads kubeconfig files by client-go's rules, where kube's differ from them.
+//! Reads kubeconfig files, following client-go's rules where kube's rules differ.
 
 use std::path::PathBuf;
 
@@ -7,14 +7,15 @@ use serde_json::Value;
 
 use crate::text::error_chain;
 
-/// What the chosen context says.
-pub struct Chosen {
+/// Holds the settings of the chosen context.
+pub struct ChosenContext {
     pub config: Config,
-    /// The cluster's own `proxy-url`. kube mixes it with the environment by other rules.
+    /// The cluster's own `proxy-url` is kept apart, because kube combines it with the environment by different rules
+    /// from Go's.
     pub proxy_url: Option<String>,
 }
 
-pub async fn read(files: &[PathBuf], context: Option<&String>) -> Result<Chosen, String> {
+pub async fn read(files: &[PathBuf], context: Option<&String>) -> Result<ChosenContext, String> {
     let mut merged = Kubeconfig::default();
     for file in files {
         let next = tidy(Kubeconfig::read_from(file).map_err(|error| describe(&error))?)?;
@@ -28,14 +29,14 @@ pub async fn read(files: &[PathBuf], context: Option<&String>) -> Result<Chosen,
     };
     let cluster =
         merged.clusters.iter_mut().find(|each| chosen.context.as_ref().is_some_and(|it| it.cluster == each.name));
-    // With any value here, kube leaves the environment's proxy alone, which it might fail to parse.
+    // If this field has any value, kube ignores the environment's proxy, which it might fail to parse.
     let proxy_url = cluster.and_then(|cluster| cluster.cluster.as_mut()?.proxy_url.replace("unused".to_owned()));
     let options = KubeConfigOptions { context: name.cloned(), ..KubeConfigOptions::default() };
     let mut config = Config::from_custom_kubeconfig(merged, &options).await.map_err(|error| describe(&error))?;
-    if let Some(told_to_plugin) = config.auth_info.exec.as_mut().and_then(|plugin| plugin.cluster.as_mut()) {
-        told_to_plugin.proxy_url.clone_from(&proxy_url);
+    if let Some(plugin_cluster) = config.auth_info.exec.as_mut().and_then(|plugin| plugin.cluster.as_mut()) {
+        plugin_cluster.proxy_url.clone_from(&proxy_url);
     }
-    Ok(Chosen { config, proxy_url })
+    Ok(ChosenContext { config, proxy_url })
 }
 
 fn tidy(kubeconfig: Kubeconfig) -> Result<Kubeconfig, String> {
@@ -54,7 +55,7 @@ fn tidy_fields(section: &mut Value) {
     fields.retain(|name, value| {
         let Value::String(text) = value else { return true };
         match name.as_str() {
-            // kube has made an empty path into that of the kubeconfig's folder.
+            // kube has resolved an empty path to the kubeconfig's folder, so the path is made empty again.
             "certificate-authority" | "client-certificate" | "client-key" | "tokenFile" if text.ends_with('/') => {
                 text.clear()
             }
@@ -71,7 +72,8 @@ fn tidy_fields(section: &mut Value) {
     });
 }
 
-/// Leaves out what can hold credentials: a parser's quotation of the file, and a plugin's command and output.
+/// Describes an error without the parts that can hold credentials: a parser's quotation of the file, and a plugin's
+/// command and output.
 pub fn describe(error: &(dyn std::error::Error + 'static)) -> String {
     let text = error_chain(error);
     let line = text.lines().next().unwrap_or_default();

@@ -4,7 +4,7 @@
 //! ```text
 //! watcher.rs decides ──▶ feed.rs asks ──▶ requests.rs ──▶ api.rs ──▶ transport.rs ──▶ pool.rs
 //!                           │◀── objects ── codec.rs ◀── wire.rs ◀── bytes
-//!                           └──▶ worker.rs ──▶ Event ──▶ input.rs: what is known of one input
+//!                           └──▶ worker.rs ──▶ Event ──▶ input.rs: the state of one input
 //! ```
 
 mod api;

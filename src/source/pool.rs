@@ -1,5 +1,5 @@
-//! The open connections to the API server. Over HTTP/2, each carries as many requests as the server
-//! allows, and pings find one that has gone silent.
+//! Keeps the open connections to the API server. Over HTTP/2, each connection carries as many requests as the server
+//! allows, and pings detect a connection that has gone silent.
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
@@ -17,31 +17,32 @@ use tokio::sync::Notify;
 use tokio::time::sleep;
 use tower::BoxError;
 
-use super::credentials::{Protocol, Request, Stream};
+use super::credentials::{HttpRequest, Protocol, Stream};
 use super::single_flight::SingleFlight;
 
-/// Together, how long a dead connection can go unnoticed.
+/// A dead connection can go unnoticed for the sum of these two durations.
 const PING_AFTER: Duration = Duration::from_secs(3);
 const PING_TIMEOUT: Duration = Duration::from_secs(6);
-/// What the server may send ahead on one request, which ksr may then have to hold.
+/// The server may send this many bytes ahead on one request, and ksr may have to hold them.
 const STREAM_WINDOW: u32 = 512 << 10;
-/// Never the limit, so that a reply that is not being read holds up no other.
+/// This window is too large ever to be the limit, so a reply that is not being read holds up no other reply.
 const CONNECTION_WINDOW: u32 = 1 << 30;
 const MAX_FRAME: u32 = 128 << 10;
 
 #[derive(Default)]
 pub struct Pool {
     connections: RefCell<Vec<Rc<Connection>>>,
-    /// That of the latest connection.
+    /// This is the protocol of the latest connection.
     protocol: Cell<Option<Protocol>>,
-    /// Notified when a ping gets no answer.
+    /// Waiters are notified when a ping gets no answer.
     pub silence: Arc<Notify>,
 }
 
-/// Each request holds a reference for as long as it lasts, which is how they are counted.
+/// Each request holds a reference to its connection for as long as it lasts, so the reference count shows the number of
+/// requests.
 pub struct Connection {
     sender: Sender,
-    /// For the request that asks which cluster is at the other end.
+    /// Callers share the request that asks which cluster is at the other end.
     pub identifying: SingleFlight<()>,
 }
 
@@ -50,7 +51,7 @@ enum Sender {
         sender: http2::SendRequest<Empty<Bytes>>,
         streams: usize,
     },
-    /// It carries one request at a time.
+    /// An HTTP/1.1 connection carries one request at a time.
     Http1(RefCell<http1::SendRequest<Empty<Bytes>>>),
 }
 
@@ -78,14 +79,14 @@ impl Pool {
         self.connections.borrow_mut().push(connection);
     }
 
-    /// A connection with room for another request.
+    /// Returns a connection that has room for another request.
     pub fn find(&self) -> Option<Rc<Connection>> {
         let mut connections = self.connections.borrow_mut();
         connections.retain(|connection| !connection.is_closed());
         let has_room = |connection: &&Rc<Connection>| {
             let requests = Rc::strong_count(connection) - 1;
             match &connection.sender {
-                // One stream is kept for the question of identity.
+                // One stream is reserved for the request that checks the cluster's identity.
                 Sender::Http2 { streams, .. } => requests == 0 || requests + 1 < *streams,
                 Sender::Http1(sender) => requests == 0 && sender.borrow().is_ready(),
             }
@@ -93,7 +94,7 @@ impl Pool {
         connections.iter().find(has_room).cloned()
     }
 
-    /// It gets no new request, and closes when its last one ends.
+    /// Removes a connection from the pool. The connection gets no new request, and closes when its last request ends.
     pub fn retire(&self, connection: &Rc<Connection>) {
         self.connections.borrow_mut().retain(|other| !Rc::ptr_eq(other, connection));
     }
@@ -119,8 +120,8 @@ async fn http2_handshake(stream: Box<dyn Stream>, silence: Arc<Notify>) -> Resul
         .initial_max_send_streams(0)
         .handshake(TokioIo::new(stream))
         .await?;
-    // A request beyond the server's limit would wait for minutes, until a watch ends. hyper has
-    // no way to wait for that limit to arrive.
+    // The loop polls until the server has sent its limit on streams, because hyper has no way to wait for that. A
+    // request beyond the limit would wait for minutes, until a watch ends.
     while connection.current_max_send_streams() == 0 {
         tokio::select! {
             ended = &mut connection => return Err(ended.map_or_else(Into::into, |()| "it hung up".into())),
@@ -137,12 +138,12 @@ async fn http2_handshake(stream: Box<dyn Stream>, silence: Arc<Notify>) -> Resul
 }
 
 impl Connection {
-    /// Whether it can carry a second request while a reply is open.
+    /// Returns whether the connection can carry a second request while a reply is open.
     pub fn is_shared(&self) -> bool {
         matches!(self.sender, Sender::Http2 { streams: 2.., .. }) && !self.is_closed()
     }
 
-    pub async fn send(&self, mut request: Request) -> Result<Response<Incoming>, BoxError> {
+    pub async fn send(&self, mut request: HttpRequest) -> Result<Response<Incoming>, BoxError> {
         match &self.sender {
             Sender::Http2 { sender, .. } => Ok(sender.clone().send_request(request).await?),
             Sender::Http1(sender) => {

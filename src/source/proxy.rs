@@ -1,11 +1,12 @@
-//! Chooses the proxy toward the API server, by Go's rules.
+//! Chooses the proxy for connections to the API server, following Go's rules.
 
 use std::net::IpAddr;
 
 use http::Uri;
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 
-/// A kubeconfig's `proxy_url` is always used. Without one, `variable` reads the environment.
+/// A kubeconfig's `proxy_url` is always used. If there is none, the proxy comes from the environment, which `variable`
+/// reads.
 pub fn choose(
     server: &Uri,
     proxy_url: Option<&str>,
@@ -24,10 +25,10 @@ pub fn choose(
             (name, url)
         }
     };
-    // A password may have an `@` in it, and the matcher would end the login at the first.
+    // A password may contain an `@`, and the matcher would end the login at the first `@`.
     let url = url.trim().replacen('@', "%40", url.matches('@').count().saturating_sub(1));
     let proxy = Matcher::builder().all(url).build().intercept(server);
-    // The URL is not quoted, because it may hold a login.
+    // The error does not quote the URL, because the URL may hold a login.
     match proxy.filter(|proxy| !proxy.uri().scheme_str().is_some_and(|scheme| scheme.starts_with("socks4"))) {
         Some(proxy) => Ok(Some(proxy)),
         None => Err(format!("{origin} must be the URL of an http, https or socks5 proxy")),
@@ -43,7 +44,7 @@ fn is_listed(server: &Uri, no_proxy: &str) -> bool {
     let port = server.port_u16().unwrap_or(if server.scheme_str() == Some("https") { 443 } else { 80 });
     let mut hosts = Vec::new();
     for entry in no_proxy.split(',').map(str::trim).filter(|entry| !entry.is_empty()) {
-        // Unlike the matcher, Go takes a port, and `*.` before a domain.
+        // Unlike the matcher, Go accepts a port after a host, and `*.` before a domain.
         let host = match entry.parse::<http::uri::Authority>().ok().and_then(|both| both.port_u16()) {
             _ if entry == "*" => return true,
             Some(listed) if listed != port => continue,

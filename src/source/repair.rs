@@ -1,5 +1,5 @@
-//! Protobuf demands that strings be UTF-8, and the API server does not. So an object that fails to
-//! decode is tried again with such bytes replaced by U+FFFD.
+//! Repairs strings that are not valid UTF-8. Protobuf requires UTF-8 but the API server does not, so an object that
+//! fails to decode is decoded again with its invalid bytes replaced by U+FFFD.
 
 use std::sync::LazyLock;
 
@@ -16,9 +16,10 @@ pub fn decode<M: Message + Name + Default>(bytes: &[u8]) -> Result<M, DecodeErro
     M::decode(bytes).or_else(|error| M::decode(&*repair(bytes, &M::full_name()).ok_or(error)?))
 }
 
-/// `None` if the bytes are not a message at all.
+/// Returns the message with its strings repaired, or `None` if the bytes are not a message at all.
 fn repair(mut bytes: &[u8], type_name: &str) -> Option<Vec<u8>> {
-    let (message, mut repaired) = (descriptor(type_name)?, Vec::with_capacity(bytes.len()));
+    let message = descriptor(type_name)?;
+    let mut repaired = Vec::with_capacity(bytes.len());
     while !bytes.is_empty() {
         let (number, wire_type) = decode_key(&mut bytes).ok()?;
         encode_key(number, wire_type, &mut repaired);
@@ -46,7 +47,8 @@ fn repair(mut bytes: &[u8], type_name: &str) -> Option<Vec<u8>> {
 }
 
 fn descriptor(type_name: &str) -> Option<&'static DescriptorProto> {
-    let (mut messages, mut found) = (&SLIM.message_type, None);
+    let mut messages = &SLIM.message_type;
+    let mut found = None;
     for name in type_name.trim_start_matches('.').split('.').skip(1) {
         found = messages.iter().find(|message| message.name() == name);
         messages = &found?.nested_type;

@@ -1,4 +1,4 @@
-//! The requests that list and watch a resource.
+//! Makes the requests that list and watch a resource.
 
 use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
@@ -14,14 +14,16 @@ use super::transport::Reply;
 use super::version::Version;
 use super::wire::ListPiece;
 
-/// Pages are decoded as they arrive, so their size costs ksr nothing.
+/// Pages are decoded as they arrive, so a large page costs ksr nothing.
 const PROTOBUF_PAGE: &str = "10000";
 const JSON_PAGE: &str = "500";
-/// A list of custom resources gives its version after its items, so those of its first page are held.
+/// The first page is small because a list of custom resources has its version after its items, so the first page's
+/// items must be held in memory until the version arrives.
 const FIRST_JSON_PAGE: &str = "2";
-/// For a server that does not page.
+/// This limit bounds the items that are held if a server ignores the page size.
 const MAX_HELD_BYTES: usize = 1 << 30;
-/// The server is asked to end each watch after this long or up to twice as long, so that they do not all end at once.
+/// The server is asked to end each watch after one to two times this many seconds, so that the watches do not all end
+/// at once.
 const WATCH_SECONDS: u64 = 300;
 /// Without pings, only the end of a watch shows that its connection is alive.
 const WATCH_SECONDS_WITHOUT_PINGS: u64 = 30;
@@ -42,7 +44,7 @@ impl Verb {
     }
 }
 
-/// One page of a list. `token` is empty for the first.
+/// Requests one page of a list. `token` is empty for the first page.
 pub async fn page<'a>(
     api: &'a Api,
     served: &Served,
@@ -63,7 +65,8 @@ pub async fn watch<'a>(api: &'a Api, served: &Served, scope: &Scope, from: &Vers
         true => WATCH_SECONDS + RandomState::new().hash_one(()) % WATCH_SECONDS,
         false => WATCH_SECONDS_WITHOUT_PINGS,
     };
-    let (from, timeout) = (from.to_string(), seconds.to_string());
+    let from = from.to_string();
+    let timeout = seconds.to_string();
     let parameters =
         [("watch", "1"), ("resourceVersion", &from), ("allowWatchBookmarks", "1"), ("timeoutSeconds", &timeout)];
     let mut reply = request(api, served, scope, Verb::Watch, &served.url(scope, &parameters), None).await?;
@@ -71,10 +74,10 @@ pub async fn watch<'a>(api: &'a Api, served: &Served, scope: &Scope, from: &Vers
     Ok(reply)
 }
 
-/// The server's latest resource version.
+/// Returns the server's latest resource version.
 pub async fn current_version(api: &Api, served: &Served, scope: &Scope) -> Result<Version, Failure> {
-    // With a selector, the server might scan every object to fill a page of one. A name is cheap, though, and a
-    // role with `resourceNames` allows no list without it.
+    // The selectors are dropped, because the server might scan every object to fill a page of one item. A selector on
+    // the name is kept, because it is cheap and a role with `resourceNames` allows no list without it.
     let names = scope.field_selector.split(',').filter(|term| term.trim_start().starts_with("metadata.name="));
     let field_selector = Vec::from_iter(names).join(",");
     let unselected = Scope { namespace: scope.namespace.clone(), field_selector, ..Scope::default() };
@@ -82,9 +85,10 @@ pub async fn current_version(api: &Api, served: &Served, scope: &Scope) -> Resul
     Ok(read_page(served, reply, "", async |_| ()).await?.0)
 }
 
-/// For a scope that selects a few objects.
+/// Returns all the items of a list at once, so the scope should select only a few objects.
 pub async fn list_once(api: &Api, served: &Served, scope: &Scope) -> Result<Vec<Item>, Failure> {
-    let (mut items, mut token) = (Vec::new(), String::new());
+    let mut items = Vec::new();
+    let mut token = String::new();
     loop {
         let reply = page(api, served, scope, &token, None).await?;
         let take = async |events: Vec<Event>| {
@@ -101,7 +105,8 @@ pub async fn list_once(api: &Api, served: &Served, scope: &Scope) -> Result<Vec<
     }
 }
 
-/// Makes the request that a watcher would, and drops the answer. Gives whether the resource has namespaces.
+/// Makes the request that a watcher would make, and drops the reply. Returns whether the resource is namespaced, and
+/// the outcome of the request.
 pub async fn try_access(api: &Api, target: &Target, scope: &Scope, verb: Verb) -> (bool, Result<(), Failure>) {
     let (served, missing) = match discovery::resolve(api, target).await {
         Ok(served) => (served, None),
@@ -145,15 +150,18 @@ async fn request<'a>(
     })
 }
 
-/// Tells the items as they arrive, after [`Event::Init`] if the page was asked for with no `token`. Gives
-/// the page's resource version, and the token of the next page if there is one.
+/// Passes the items to `notify` as they arrive. On the first page, whose `token` is empty, [`Event::Init`] comes before
+/// them. Returns the page's resource version and its continue token, which is empty on the last page.
 pub async fn read_page(
     served: &Served,
     mut reply: Reply<'_>,
     token: &str,
     mut notify: impl AsyncFnMut(Vec<Event>),
 ) -> Result<(Version, String), Failure> {
-    let (mut frames, mut metadata, mut events, mut held) = (served.list_frames(), None, Vec::new(), 0);
+    let mut frames = served.list_frames();
+    let mut metadata = None;
+    let mut events = Vec::new();
+    let mut held = 0;
     while let Some(chunk) = reply.chunk().await? {
         for piece in frames.cut(&chunk)? {
             match piece {

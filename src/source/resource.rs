@@ -1,4 +1,4 @@
-//! What can be watched, and how it is addressed.
+//! Describes the resources that ksr can watch, and builds their URLs.
 
 use std::any::Any;
 use std::fmt;
@@ -10,18 +10,18 @@ use serde::de::DeserializeOwned;
 use super::event::Object;
 use super::{repair, slim};
 
-/// A kind that ksr has a slim type for.
+/// Describes a kind that ksr has a slim type for.
 #[derive(Debug)]
 pub struct BuiltIn {
     pub group: &'static str,
     pub plural: &'static str,
-    /// The other names that kubectl takes.
+    /// kubectl also accepts these names for the resource.
     pub aliases: &'static [&'static str],
     pub namespaced: bool,
-    /// Older clusters do not serve it.
+    /// An optional resource is not served by older clusters.
     pub optional: bool,
     pub(super) decode: fn(&[u8]) -> Result<Object, DecodeError>,
-    /// For an object in a file. It takes no nulls.
+    /// Decodes an object that comes from a file. The JSON must have no nulls.
     pub from_json: fn(&[u8]) -> serde_json::Result<Object>,
 }
 
@@ -64,7 +64,7 @@ pub trait Slim: Any + Message + Name + Default + DeserializeOwned {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Target {
     BuiltIn(&'static BuiltIn),
-    /// Found through discovery, at `version` or else the preferred one.
+    /// The resource is found through discovery, at `version` or else at the group's preferred version.
     Named {
         group: String,
         plural: String,
@@ -108,21 +108,21 @@ impl fmt::Display for Target {
     }
 }
 
-/// The objects that one watch asks for.
+/// Selects the objects that one watch asks for.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Scope {
-    /// `None` for all.
+    /// `None` selects all namespaces.
     pub namespace: Option<String>,
     pub excluded_namespaces: Vec<String>,
     pub label_selector: String,
     pub field_selector: String,
 }
 
-/// A resource as the cluster serves it.
+/// Describes a resource as the cluster serves it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Served {
     pub target: Target,
-    /// `v1`, or `group/version`.
+    /// The API version is `v1` or `<group>/<version>`.
     pub api_version: String,
     pub kind: String,
     pub namespaced: bool,
@@ -137,7 +137,8 @@ impl Served {
         }
     }
 
-    /// Whether the choice of namespaces applies. It picks Namespace objects by their names.
+    /// Returns whether the namespace settings apply to this resource. They also apply to Namespace objects, which they
+    /// select by name.
     pub fn follows_namespaces(&self) -> bool {
         self.namespaced || self.target.is_namespaces()
     }

@@ -1,4 +1,4 @@
-//! Lets many inputs share one request, without any of them getting an answer that is older than its question.
+//! Lets many inputs share one request. A caller never gets the answer to a request that began before its own call.
 
 use std::time::Duration;
 
@@ -7,11 +7,11 @@ use tokio::time::{Instant, sleep_until};
 
 use super::failure::Failure;
 
-/// The least time between the start of an attempt that failed and the start of the next.
-const PACE: Duration = Duration::from_millis(250);
+/// At least this much time passes between the start of a failed attempt and the start of the next attempt.
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct SingleFlight<T> {
-    /// When the last attempt began, and what it gave.
+    /// Holds the start time and the outcome of the last attempt.
     last: Mutex<Option<(Instant, Result<T, Failure>)>>,
 }
 
@@ -22,17 +22,18 @@ impl<T> Default for SingleFlight<T> {
 }
 
 impl<T: Clone> SingleFlight<T> {
-    /// Gives the outcome of an attempt that began after this call did, making one if need be.
+    /// Returns the outcome of an attempt that began after this call began. Runs `attempt` if there has been no such
+    /// attempt.
     pub async fn run(&self, attempt: impl AsyncFnOnce() -> Result<T, Failure>) -> Result<T, Failure> {
         let asked = Instant::now();
         let mut last = self.last.lock().await;
         match &*last {
             Some((began, outcome)) if *began > asked => return outcome.clone(),
-            Some((began, Err(_))) => sleep_until(*began + PACE).await,
+            Some((began, Err(_))) => sleep_until(*began + RETRY_INTERVAL).await,
             _ => {}
         }
         let began = Instant::now();
-        // Boxed, or each of thousands of waiting callers would carry room for it.
+        // The future is boxed, or each of thousands of waiting callers would reserve memory for it.
         let outcome = Box::pin(attempt()).await;
         *last = Some((began, outcome.clone()));
         outcome

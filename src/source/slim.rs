@@ -1,4 +1,5 @@
-//! The few fields of Kubernetes' objects that ksr reads, generated from `proto/slim/`.
+//! Holds the slim types, which have only the fields of Kubernetes objects that ksr reads. They are generated from
+//! `proto/slim/`.
 
 #![allow(dead_code, clippy::all)]
 
@@ -24,7 +25,7 @@ impl<'de> Deserialize<'de> for IntOrString {
     }
 }
 
-// The generated code wants both directions.
+// The generated code requires `Serialize` as well as `Deserialize`.
 impl Serialize for Time {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         out.serialize_i64(self.seconds)

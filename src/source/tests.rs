@@ -1,3 +1,5 @@
+//! Tests the decoding of lists and watches, against a real API server and against damaged input.
+
 use std::fmt::Debug;
 use std::rc::Rc;
 
@@ -23,8 +25,8 @@ where
 {
     let (events, mut received) = tokio::sync::mpsc::channel(1);
     let selection = Selection { target: Target::BuiltIn(S::RESOURCE), scope: Scope::default(), is_first: true };
-    let (source, (_ask, relist)) =
-        (Source::new(api.clone(), Identity::read(api).await.unwrap(), 1), tokio::sync::watch::channel(()));
+    let source = Source::new(api.clone(), Identity::read(api).await.unwrap(), 1);
+    let (_ask, relist) = tokio::sync::watch::channel(());
     let feed = Feed { source, selection, converter: None, relist, tag: (), events };
     let mut decoded = Vec::new();
     let collect = async {
@@ -95,7 +97,8 @@ fn list_of(items: &[Vec<u8>]) -> Vec<u8> {
 }
 
 fn read_list(bytes: &[u8], chunk: usize) -> Result<Vec<Bytes>, WireError> {
-    let (mut frames, mut items) = (ListFrames::default(), Vec::new());
+    let mut frames = ListFrames::default();
+    let mut items = Vec::new();
     for chunk in bytes.chunks(chunk) {
         frames.push(chunk);
         while let Some(piece) = frames.next()? {
@@ -164,7 +167,7 @@ fn a_json_event_that_never_ends_is_refused() {
 
 #[test]
 fn an_object_that_cannot_be_decoded_is_still_named() {
-    // Its value is a number.
+    // The label's value is a number, where a string is expected.
     let label = field(11, &[field(1, b"app"), vec![2 << 3, 1]].concat());
     let pod = field(1, &[field(1, b"web"), field(3, b"shop"), field(6, b"7"), label].concat());
     let target = Target::BuiltIn(slim::Pod::RESOURCE);
@@ -177,10 +180,12 @@ fn an_object_that_cannot_be_decoded_is_still_named() {
 #[test]
 fn a_json_list_reads_whole_in_any_chunks_and_fails_if_cut_short() {
     let items = [r#"{"a": "}\"]\\", "items": [{"metadata": {}}]}"#, r#"{"b": [[], {}]}"#];
-    let (metadata, other) = (r#"{"continue": "{"}"#, r#""kind": "items", "other": [{"metadata": {}}]"#);
+    let metadata = r#"{"continue": "{"}"#;
+    let other = r#""kind": "items", "other": [{"metadata": {}}]"#;
     let list = format!(r#" {{{other}, "items": [{}], "metadata" : {metadata}}}"#, items.join(", "));
     let read = |text: &str, chunk| {
-        let (mut frames, mut pieces) = (JsonListFrames::default(), Vec::new());
+        let mut frames = JsonListFrames::default();
+        let mut pieces = Vec::new();
         for chunk in text.as_bytes().chunks(chunk) {
             frames.push(chunk);
             while let Some(piece) = frames.next()? {

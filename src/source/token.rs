@@ -1,5 +1,5 @@
-//! A bearer token from a kubeconfig or a service account. As in kubectl, the last good contents of
-//! `tokenFile` win over `token`.
+//! Supplies the bearer token of a kubeconfig or a service account. As in kubectl, the last good contents of `tokenFile`
+//! take precedence over `token`.
 
 use std::cell::RefCell;
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ use http::HeaderValue;
 
 use crate::tls;
 
-/// A service account's token is replaced well before it expires.
+/// Reading the file this often is enough, because a service account's token is replaced well before it expires.
 const READ_EVERY: Duration = Duration::from_secs(60);
 
 pub struct Token {
@@ -28,7 +28,7 @@ impl Token {
         Ok(Some(Self { file, latest: RefCell::new((header, Instant::now())) }))
     }
 
-    /// The value of the `Authorization` header.
+    /// Returns the value of the `Authorization` header.
     pub fn header(&self) -> HeaderValue {
         let (header, read_at) = &mut *self.latest.borrow_mut();
         if let Some(file) = self.file.as_ref().filter(|_| read_at.elapsed() >= READ_EVERY) {
@@ -44,7 +44,8 @@ fn read(file: &Path) -> Result<HeaderValue, String> {
 }
 
 fn header(origin: &str, text: &str) -> Result<HeaderValue, String> {
-    // A long token may have been folded, and none has white space of its own at a line's ends.
+    // A long token may have been wrapped over several lines. White space at the ends of a line is never part of a
+    // token.
     let token: String = text.lines().map(str::trim).collect();
     if token.is_empty() {
         return Err(format!("{origin} is empty"));

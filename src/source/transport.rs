@@ -1,5 +1,5 @@
-//! Gets a request to the API server, with a deadline on every wait. After any failure the
-//! credentials are read again, so that replaced ones take effect.
+//! Sends a request to the API server, with a timeout on every wait. After any failure the credentials are read again,
+//! so that replaced credentials take effect.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -14,16 +14,17 @@ use tokio::time::timeout;
 use tower::BoxError;
 
 use super::cluster::Cluster;
-use super::credentials::{Credentials, Protocol, Request};
+use super::credentials::{Credentials, HttpRequest, Protocol};
 use super::failure::Failure;
 use super::kubeconfig::describe;
 use super::pool::{Connection, Pool};
 use super::single_flight::SingleFlight;
 
-/// Short, to get past a server that is gone. It doubles with each time-out, for a slow name server or proxy.
+/// The timeout starts short, to get past a server that is gone. It doubles each time that it expires, to allow for a
+/// slow name server or proxy.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const LONGEST_CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
-/// For a reply to start or go on. The API server itself gives a list 60 s.
+/// ksr waits this long for a reply to start or to continue. The API server itself allows a list 60 s.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(90);
 
 pub struct Transport {
@@ -36,13 +37,13 @@ pub struct Transport {
     connecting: SingleFlight<()>,
 }
 
-/// The body of a reply.
+/// Streams the body of a reply.
 pub struct Reply<'a> {
     transport: &'a Transport,
     credentials: Rc<Credentials>,
     pub connection: Rc<Connection>,
     body: Incoming,
-    /// The longest that it may be silent.
+    /// The reply fails if it is silent for longer than this.
     pub time_limit: Duration,
 }
 
@@ -66,17 +67,17 @@ impl Transport {
         self.address.borrow().clone()
     }
 
-    /// Later requests get new connections.
+    /// Makes later requests use new connections.
     pub fn reconnect(&self) {
         self.pool.retire_all();
     }
 
-    /// Whether a connection that has gone silent is found by pings.
+    /// Returns whether pings will detect a connection that has gone silent.
     pub fn has_pings(&self) -> bool {
         self.pool.protocol() == Some(Protocol::Http2)
     }
 
-    /// Until there is a connection with room for a request.
+    /// Makes sure that the pool has a connection with room for a request.
     pub async fn connect(&self) -> Result<(), Failure> {
         if self.pool.find().is_some() {
             return Ok(());
@@ -91,7 +92,7 @@ impl Transport {
         self.connecting.run(attempt).await
     }
 
-    /// A new connection, which is the caller's own.
+    /// Opens a new connection for the caller alone, without adding it to the pool.
     pub async fn open(&self, latest: Protocol) -> Result<Rc<Connection>, Failure> {
         let credentials = self.credentials().await?;
         let open = async {
@@ -111,10 +112,10 @@ impl Transport {
         Failure::Unreachable { address: self.address(), why: "it has gone silent".to_owned() }
     }
 
-    /// It goes on the connection `via`, if one is given and that is still open.
+    /// Sends a request, on the connection `via` if it is given and still open.
     pub async fn send(
         &self,
-        request: Request,
+        request: HttpRequest,
         via: Option<&Rc<Connection>>,
     ) -> Result<(response::Parts, Reply<'_>), Failure> {
         let credentials = self.credentials().await?;
@@ -130,7 +131,7 @@ impl Transport {
         let (head, body) = response.into_parts();
         if head.status == StatusCode::UNAUTHORIZED {
             self.expire(&credentials);
-            // A client certificate belongs to its connection.
+            // A client certificate belongs to its connection, so a new certificate needs new connections.
             self.pool.retire_all();
         }
         Ok((head, Reply { transport: self, credentials, connection, body, time_limit: REPLY_TIMEOUT }))
@@ -138,7 +139,7 @@ impl Transport {
 
     async fn exchange(
         &self,
-        request: Request,
+        request: HttpRequest,
         mut via: Option<Rc<Connection>>,
         credentials: &Rc<Credentials>,
     ) -> Result<(Rc<Connection>, Response<Incoming>), Failure> {
@@ -157,7 +158,8 @@ impl Transport {
             }
             let sent = connection.send(request.clone());
             match timeout(REPLY_TIMEOUT, sent).await {
-                // The server may have been closing the connection just then, which is routine.
+                // The server may have been closing the connection just then. That is routine, so the request is tried
+                // once more.
                 Ok(Err(_)) if std::mem::take(&mut is_first_try) => self.pool.retire(&connection),
                 outcome => {
                     return self
@@ -187,12 +189,13 @@ impl Transport {
         self.reading.run(read).await
     }
 
-    /// Many requests fail at once, and only the first of them has the credentials read again.
+    /// Drops the credentials if they are still the ones in `used`. When many requests fail at once, only the first
+    /// failure therefore causes the credentials to be read again.
     fn expire(&self, used: &Rc<Credentials>) {
         self.credentials.borrow_mut().take_if(|current| Rc::ptr_eq(current, used));
     }
 
-    /// Turns what came of some work with a deadline into a failure, if it is one.
+    /// Turns an error or a timeout into a [`Failure`], and expires the credentials that were used.
     fn classify<T>(
         &self,
         outcome: Result<Result<T, BoxError>, Elapsed>,
@@ -204,10 +207,11 @@ impl Transport {
             Ok(Ok(value)) => return Ok(value),
             Ok(Err(error)) => describe(&*error),
             Err(_) => {
-                // A new connection may reach another server behind the same address.
+                // The silent connection is retired, because a new connection may reach another server behind the same
+                // address.
                 match connection {
                     Some(connection) if connection.is_shared() => self.pool.retire(connection),
-                    // Without pings, the idle ones may be just as dead.
+                    // Without pings, the idle connections may be dead too.
                     Some(_) if !self.has_pings() => self.pool.retire_all(),
                     _ => {}
                 }
@@ -220,7 +224,7 @@ impl Transport {
 }
 
 impl Reply<'_> {
-    /// `None` at the end.
+    /// Returns the next chunk of the body, or `None` at the end.
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, Failure> {
         let frame = async { Ok(self.body.frame().await.transpose()?) };
         let frame = timeout(self.time_limit, frame).await;

@@ -1,6 +1,6 @@
-//! The list-and-watch protocol of one input: list, watch from the list's version, resume where the
-//! watch ended, and list again whenever a change may have been missed. It only decides what to ask
-//! for next; `feed.rs` does the asking.
+//! Implements the list-and-watch protocol of one input: list, watch from the list's version, resume where the watch
+//! ended, and list again whenever a change may have been missed. The watcher only decides which request comes next, and
+//! `feed.rs` sends the request.
 
 use std::time::Duration;
 
@@ -10,8 +10,8 @@ use super::resource::Served;
 use super::version::Version;
 use crate::retry::Retry;
 
-/// A watch that lasts this long was healthy, and the back-off starts again.
-const STEADY: Duration = Duration::from_secs(5);
+/// A watch that lasts this long was healthy, so the back-offs are reset.
+const HEALTHY_WATCH: Duration = Duration::from_secs(5);
 const SHORTEST_WAIT: Duration = Duration::from_millis(100);
 pub const LONGEST_WAIT: Duration = Duration::from_secs(5);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(300);
@@ -19,12 +19,12 @@ const DISCOVERY_PERIOD: Duration = Duration::from_secs(2);
 const IDLE_PERIOD: Duration = Duration::from_secs(60);
 
 pub enum Request {
-    /// Find out how the resource is served.
+    /// Asks discovery how the resource is served.
     Resolve,
     List(Served),
-    /// Watch from a list that has just ended.
+    /// Watches from the version of a list that has just ended.
     Watch(Position),
-    /// Watch, and make sure that the server has not gone back since.
+    /// Resumes a watch, and checks that the server has not gone back to an earlier version.
     Resume(Position),
     Wait(Duration),
 }
@@ -32,7 +32,7 @@ pub enum Request {
 pub enum Response {
     Resolved(Served),
     Listed(Version),
-    /// A watch that was open has ended, with every change up to `version` told.
+    /// An open watch has ended, and every change up to `version` has been delivered.
     WatchEnded {
         version: Version,
         lasted: Duration,
@@ -44,7 +44,7 @@ pub enum Response {
     Waited,
 }
 
-/// Where a watch can start.
+/// Says where a watch can start.
 #[derive(Clone)]
 pub struct Position {
     pub served: Served,
@@ -56,9 +56,9 @@ enum State {
     Listing(Served),
     Watching(Position, Start),
     Waiting(Option<Position>),
-    /// Discovery has just missed the resource.
+    /// Discovery has just failed to find the resource.
     Missing,
-    /// Asking discovery again, straight after a miss.
+    /// The watcher is asking discovery again, because the previous attempt did not find the resource.
     Rechecking,
 }
 
@@ -68,21 +68,23 @@ enum Start {
     Resumed,
 }
 
-/// What to tell the engine, and then what to ask for.
+/// A step is the event to send to the engine, and the request to make after that.
 pub type Step = (Option<Event>, Request);
 
 pub struct Watcher {
     state: State,
-    /// Of the inputs that split a resource by namespace, the first takes it all if it has no namespaces.
+    /// If several inputs split a resource by namespace and the resource is cluster-scoped, the first input takes all
+    /// its objects.
     is_first: bool,
     failures: Retry,
     refusals: Retry,
-    /// A list is costly, so lists that keep coming to nothing are spaced further apart.
+    /// A list is costly, so the back-off grows longer when lists keep being wasted by a watch that fails right after
+    /// them.
     wasted_lists: Retry,
 }
 
 impl Watcher {
-    /// Its first request is [`Request::Resolve`]. `seed` is for the jitter of its waits.
+    /// The watcher's first request must be [`Request::Resolve`]. `seed` determines the jitter of its back-offs.
     pub fn new(is_first: bool, longest_wait_when_forbidden: Duration, seed: u64) -> Self {
         let retry = |longest| Retry::seeded(SHORTEST_WAIT, longest, seed);
         Self {
@@ -101,7 +103,7 @@ impl Watcher {
 
             (State::Resolving(resume), Response::Resolved(served)) => self.begin(served, resume),
             (State::Rechecking, Response::Resolved(served)) => self.begin(served, None),
-            // Believed only the second time in a row, because keys are deleted on its word.
+            // The resource must be missing twice in a row before it is reported, because the report deletes keys.
             (State::Rechecking, Response::Failed(Failure::NotServed(_))) => self.miss(Some(Event::NotServed)),
             (_, Response::Failed(Failure::NotServed(_))) => self.miss(None),
 
@@ -121,7 +123,7 @@ impl Watcher {
             }
             (_, Response::Failed(failure)) => self.fail(None, Start::Resumed, failure),
 
-            // A new list is wanted. It is also safe after a response that does not fit the request.
+            // The engine wants a new list. Listing again is also safe after a response that does not fit the request.
             _ => (State::Resolving(None), (Some(Event::Paused), Request::Resolve)),
         };
         self.state = state;
@@ -151,15 +153,16 @@ impl Watcher {
         lasted: Duration,
         failure: Option<Failure>,
     ) -> (State, Step) {
-        if lasted >= STEADY {
+        if lasted >= HEALTHY_WATCH {
             [&mut self.failures, &mut self.refusals, &mut self.wasted_lists].into_iter().for_each(Retry::reset);
         }
-        // In a burst, a busy API server ends watches that fall behind. To wait would put them further behind.
+        // During a burst, a busy API server ends watches that fall behind. A back-off would put such a watch further
+        // behind, so a watch that made progress resumes at once.
         let got_further = version != from.version;
         let at = Position { version, ..from };
         match failure {
             Some(failure) => self.fail(can_resume_after_break(&failure).then_some(at), start, failure),
-            None if lasted >= STEADY || got_further => {
+            None if lasted >= HEALTHY_WATCH || got_further => {
                 (State::Resolving(Some(at)), (Some(Event::Paused), Request::Resolve))
             }
             None => (State::Waiting(Some(at)), (Some(Event::Paused), Request::Wait(self.failures.next()))),
@@ -172,13 +175,14 @@ impl Watcher {
             _ if start == Start::List && resume.is_none() => &mut self.wasted_lists,
             _ => &mut self.failures,
         };
-        let told = if let Failure::Status { retry_after, .. } = failure { retry_after } else { None };
-        let wait = told.unwrap_or_default().min(LONGEST_RETRY_AFTER) + retry.next();
+        let retry_after = if let Failure::Status { retry_after, .. } = failure { retry_after } else { None };
+        let wait = retry_after.unwrap_or_default().min(LONGEST_RETRY_AFTER) + retry.next();
         (State::Waiting(resume), (Some(Event::Failed(failure)), Request::Wait(wait)))
     }
 }
 
-/// A server that could not be reached may have been restored, and then have passed our version.
+/// Returns whether a watch can still resume after a request has failed. It cannot if the server was unreachable,
+/// because the server may have been restored and then have passed the watch's version.
 fn can_resume_after_refusal(failure: &Failure) -> bool {
     matches!(failure, Failure::Forbidden { .. } | Failure::Status { code: 429, .. })
 }

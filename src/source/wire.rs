@@ -1,10 +1,10 @@
-//! Cuts a reply into objects as its bytes arrive, so that a list is never held whole. A length is
-//! never trusted: the buffer grows only by bytes that were received, up to [`MAX_FRAME`].
+//! Splits a reply into objects as its bytes arrive, so that a whole list is never held in memory. A length on the wire
+//! is never trusted: the buffer grows only by bytes that were received, up to [`MAX_FRAME`].
 
 use bytes::{Buf, Bytes, BytesMut};
 use prost::encoding::decode_varint;
 
-/// Well above the largest object that etcd lets an API server store.
+/// This limit is well above the largest object that etcd lets an API server store.
 pub const MAX_FRAME: usize = 32 << 20;
 pub const MAGIC: &[u8] = b"k8s\0";
 
@@ -20,10 +20,11 @@ pub enum WireError {
     NotJson,
 }
 
-/// The events of a watch.
+/// Splits the body of a watch into events.
 pub struct WatchFrames {
     buffer: BytesMut,
-    /// For JSON, one event a line: how much of the buffer is known to hold no line end.
+    /// JSON has one event on each line, and this many bytes of the buffer are known to hold no line end. The field is
+    /// `None` for protobuf.
     scanned: Option<usize>,
 }
 
@@ -71,53 +72,54 @@ pub enum ListPiece {
     Item(Bytes),
 }
 
-/// A protobuf list: the magic, then an envelope whose field 2 holds the metadata (1) and items (2).
+/// Splits a protobuf list into pieces. The reply starts with the magic bytes, followed by an envelope whose field 2 is
+/// the list. In the list, field 1 is the metadata and field 2 is an item.
 #[derive(Default)]
 pub struct ListFrames {
     buffer: BytesMut,
-    place: Place,
+    state: ListState,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Place {
+enum ListState {
     #[default]
     Start,
     Envelope,
-    /// With this many bytes of the list to go.
+    /// The parser is inside the list, and this many bytes of the list remain.
     List(u64),
 }
 
 impl ListFrames {
     pub fn push(&mut self, bytes: &[u8]) {
-        // What follows the list in the envelope is of no use.
-        if self.place != Place::List(0) {
+        // ksr needs nothing that follows the list in the envelope.
+        if self.state != ListState::List(0) {
             self.buffer.extend_from_slice(bytes);
         }
     }
 
     pub fn next(&mut self) -> Result<Option<ListPiece>, WireError> {
         loop {
-            match self.place {
-                Place::List(0) => return Ok(None),
-                Place::Start if self.buffer.len() < MAGIC.len() => return Ok(None),
-                Place::Start if !self.buffer.starts_with(MAGIC) => return Err(WireError::Garbled),
-                Place::Start => {
+            match self.state {
+                ListState::List(0) => return Ok(None),
+                ListState::Start if self.buffer.len() < MAGIC.len() => return Ok(None),
+                ListState::Start if !self.buffer.starts_with(MAGIC) => return Err(WireError::Garbled),
+                ListState::Start => {
                     self.buffer.advance(MAGIC.len());
-                    self.place = Place::Envelope;
+                    self.state = ListState::Envelope;
                 }
-                Place::Envelope => {
+                ListState::Envelope => {
                     let Some((field, head, length)) = field_head(&self.buffer)? else { return Ok(None) };
                     if field == 2 {
                         self.buffer.advance(head);
-                        self.place = Place::List(length);
+                        self.state = ListState::List(length);
                     } else if cut(&mut self.buffer, head, length)?.is_none() {
                         return Ok(None);
                     }
                 }
-                Place::List(left) => {
+                ListState::List(left) => {
                     let Some((field, head, length)) = field_head(&self.buffer)? else { return Ok(None) };
                     let Some(bytes) = cut(&mut self.buffer, head, length)? else { return Ok(None) };
-                    self.place = Place::List(left.checked_sub(head as u64 + length).ok_or(WireError::Garbled)?);
+                    self.state = ListState::List(left.checked_sub(head as u64 + length).ok_or(WireError::Garbled)?);
                     match field {
                         1 => return Ok(Some(ListPiece::Metadata(bytes))),
                         2 => return Ok(Some(ListPiece::Item(bytes))),
@@ -129,11 +131,12 @@ impl ListFrames {
     }
 
     pub fn finish(&self) -> Result<(), WireError> {
-        if self.place == Place::List(0) { Ok(()) } else { Err(WireError::Truncated) }
+        if self.state == ListState::List(0) { Ok(()) } else { Err(WireError::Truncated) }
     }
 }
 
-/// The number, header size and length of the length-delimited field that `bytes` starts with.
+/// Returns the number, header size and length of the length-delimited field that `bytes` starts with, or `None` if the
+/// header is incomplete.
 fn field_head(bytes: &[u8]) -> Result<Option<(u64, usize, u64)>, WireError> {
     const TWO_VARINTS: usize = 20;
     let mut rest = bytes;

@@ -1,5 +1,5 @@
-//! Converts objects that came as JSON on a thread of their own, because what that costs is up to
-//! whoever created them. There is one such thread, so the memory of one conversion is all that it takes.
+//! Converts JSON objects on a separate thread, because whoever creates an object controls what its conversion costs.
+//! There is only one such thread, so only one conversion takes memory at a time.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, LazyLock, mpsc};
@@ -9,13 +9,15 @@ use tokio::sync::oneshot;
 
 use super::event::{Event, Json, Object};
 
-/// After this much time or output, the engine gets what there is, and another resource gets its turn.
-const TURN: Duration = Duration::from_millis(10);
-const TURN_BYTES: usize = 1 << 20;
-/// Only the part that a deeply nested object or expression touches takes memory.
+/// A time slice ends after this much time or output. The engine then receives the events so far, and another resource
+/// can use the thread.
+const TIME_SLICE: Duration = Duration::from_millis(10);
+const SLICE_BYTES: usize = 1 << 20;
+/// A large stack is cheap, because only the part that a deeply nested object or expression touches takes memory.
 const STACK_BYTES: usize = 32 << 20;
 
-/// Gives what stands for the object from then on, and about how many bytes that takes.
+/// A converter returns the value that replaces the object from then on, and the approximate size of that value in
+/// bytes.
 pub type Converter = Arc<dyn Fn(&Json) -> (Object, usize) + Send + Sync>;
 
 type Job = Box<dyn FnOnce() + Send>;
@@ -27,21 +29,25 @@ static JOBS: LazyLock<mpsc::Sender<Job>> = LazyLock::new(|| {
     sender
 });
 
-/// Takes one turn's worth of events from the front, and gives them with their objects converted.
+/// Takes events from the front of the queue for one time slice, and returns them with their objects converted.
 pub async fn convert_some(converter: &Converter, events: &mut VecDeque<Event>) -> Vec<Event> {
-    let (converter, mut waiting) = (converter.clone(), std::mem::take(events));
+    let converter = converter.clone();
+    let mut waiting = std::mem::take(events);
     let (answer, answered) = oneshot::channel();
     let _ = JOBS.send(Box::new(move || {
-        let (started, mut bytes, mut done) = (Instant::now(), 0, Vec::new());
+        let started = Instant::now();
+        let mut bytes = 0;
+        let mut done = Vec::new();
         while let Some(mut event) = waiting.pop_front() {
             if let Event::InitApply(item) | Event::Apply(item) = &mut event
                 && let Some(json) = item.object.get().ok().and_then(|object| object.downcast_ref())
             {
                 let (object, size) = converter(json);
-                (item.object, bytes) = (Ok(object).into(), bytes + size);
+                item.object = Ok(object).into();
+                bytes += size;
             }
             done.push(event);
-            if bytes >= TURN_BYTES || started.elapsed() >= TURN {
+            if bytes >= SLICE_BYTES || started.elapsed() >= TIME_SLICE {
                 break;
             }
         }

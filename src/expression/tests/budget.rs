@@ -1,4 +1,4 @@
-//! No expression or object costs more than the budget says.
+//! Tests that no expression or object costs more than the budget allows.
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
@@ -46,7 +46,8 @@ fn try_each_way_to_blow_up() {
     }
 }
 
-/// An expression that gives a list, and one that gives text. `x` is text.
+/// Returns strategies for an expression whose value is a list, and for an expression whose value is text. The variable
+/// `x` is text.
 fn expressions(depth: u32) -> (BoxedStrategy<String>, BoxedStrategy<String>) {
     let one_of = |choices: &'static [&str]| prop::sample::select(choices).prop_map(str::to_owned).boxed();
     if depth == 0 {
@@ -90,27 +91,28 @@ fn objects(most_items: usize, most_letters: usize) -> impl Strategy<Value = Json
     })
 }
 
-/// The allocator counts for this thread alone. The kernel's count would include the pages of the test's own
-/// code, which vary from run to run.
+/// The test counts this thread's allocations alone. The kernel's count of memory would include the pages of the test's
+/// own code, which vary from run to run.
 #[test]
 fn generated_expressions_and_objects_stay_within_the_budget() {
     let config = Config { cases: 100, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
-    let verdicts = std::cell::RefCell::new([0; 2]);
+    let outcomes = std::cell::RefCell::new([0; 2]);
     let cases = (expressions(3).0, objects(3000, 100_000));
     let outcome = TestRunner::new(config).run(&cases, |(source, object)| {
         let source = format!("cel.bind(x, 'x', size({source}))");
-        let (program, bytes) = (Program::compile(&source, &["object"]).unwrap(), object.to_string());
+        let program = Program::compile(&source, &["object"]).unwrap();
+        let bytes = object.to_string();
         let heap = allocation_counter::measure(|| {
             let budget = Budget::default();
             let object = read_object(bytes.as_bytes(), "v1", "Thing", &budget).unwrap();
             let is_over = program.run(&[object], &budget).is_err() && budget.check().is_err();
-            verdicts.borrow_mut()[usize::from(is_over)] += 1;
+            outcomes.borrow_mut()[usize::from(is_over)] += 1;
         });
-        // A list that grows has spare room, and for a moment an old copy.
+        // The limit has a margin, because a growing list has spare capacity, and briefly an old copy too.
         prop_assert!(heap.bytes_max < MAX_BYTES as u64 * 3 / 2, "{} bytes", heap.bytes_max);
         prop_assert_eq!(run(&source, &object), run(&source, &object));
         Ok(())
     });
     outcome.unwrap();
-    assert!(verdicts.borrow().iter().all(|count| *count >= 20), "too few on one side of the budget: {verdicts:?}");
+    assert!(outcomes.borrow().iter().all(|count| *count >= 20), "too few on one side of the budget: {outcomes:?}");
 }

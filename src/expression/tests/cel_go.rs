@@ -1,4 +1,5 @@
-//! ksr against cel-go, which `scripts/test` builds from `tests/cel-go`. `KSR_EXPRESSIONS` sets how many of each kind.
+//! Compares ksr with cel-go, which `scripts/test` builds from `tests/cel-go`. `KSR_EXPRESSIONS` sets how many random
+//! expressions and how many random patterns are tried.
 
 use std::io::{Seek, Write};
 use std::process::Command;
@@ -9,7 +10,7 @@ use serde_json::json;
 use super::{Json, generate, run, with_large_stack};
 use crate::expression::functions;
 
-/// Whether it is one of the errors that `docs/custom.md` lists for what cel-go takes.
+/// Returns whether `docs/custom.md` lists this error as a case that cel-go accepts and ksr refuses.
 fn is_documented_refusal(why: &str) -> bool {
     const PARTS: [&str; 5] = [
         "cannot be a map's key",
@@ -44,7 +45,8 @@ fn ask_cel_go(questions: &[(String, Json)]) -> Vec<Json> {
 }
 
 fn compare(questions: &[(String, Json)]) -> Tally {
-    let (mut tally, mut differences) = (Tally::default(), Vec::new());
+    let mut tally = Tally::default();
+    let mut differences = Vec::new();
     for ((source, object), theirs) in questions.iter().zip(ask_cel_go(questions)) {
         match (with_large_stack(|| run(source, object)), theirs.get("value")) {
             (Ok(ours), Some(theirs)) if ours == *theirs => tally.values += 1,
@@ -87,7 +89,7 @@ fn random_patterns_match_what_they_do_in_cel_go() {
     let mut random = Rng::with_seed(1);
     let question = |number: usize| {
         let pattern = generate::pattern(&mut random);
-        // A pattern that is written in the expression runs on another engine than one from the object.
+        // A literal pattern runs on a different engine from a pattern that comes from the object, so both are tested.
         let argument = if number.is_multiple_of(4) { format!("r'{pattern}'") } else { "object.pattern".to_owned() };
         (
             format!("object.texts.filter(text, text.matches({argument}))"),

@@ -1,12 +1,14 @@
-//! Seeded random expressions and patterns. They are mostly well typed, so that most have a value.
+//! Generates seeded random expressions and patterns. The expressions are mostly well typed, so that most of them have a
+//! value.
 
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-/// In a form, `$` and a letter stand for an expression of that sort, and `$A` for one of any sort.
+/// A sort is a type of expression. In a form, `$` and a letter stand for an expression of the sort with that letter,
+/// and `$A` stands for an expression of any sort.
 struct Sort {
     letter: char,
-    /// Split at ` ; `.
+    /// The alternatives in `leaves` and `forms` are separated by ` ; `.
     leaves: &'static str,
     forms: &'static str,
 }
@@ -113,7 +115,7 @@ const SORTS: [Sort; 12] = [
     },
 ];
 
-/// These give a value of any sort.
+/// These forms can have a value of any sort.
 const FORMS_OF_ANY_SORT: &str = "$B ? $A : $A ; $L[$N] ; $M[$S] ; $M[$N] ; $M.k ; $A[$A] ; $O.value() ; $O.orValue($A) ; \
                                  $O.orValue($A) ; cel.bind(x, $A, [x, x]) ; cel.bind(x, $A, $A) ; dyn($A) ; type($A) ; null";
 
@@ -138,7 +140,7 @@ fn pick(random: &mut Rng, choices: &'static str) -> &'static str {
 fn of_sort(random: &mut Rng, letter: char, depth: u32) -> String {
     let is_any = letter == 'A' || random.u8(..30) == 0;
     let wanted = SORTS.iter().find(|sort| sort.letter == letter && !is_any);
-    // A form of a sort with many is as likely as any other.
+    // Sorts are weighted by their number of forms, so that each form is about as likely as any other.
     let sort = wanted.unwrap_or_else(|| {
         let weighted = SORTS.iter().flat_map(|sort| std::iter::repeat_n(sort, sort.forms.matches(" ; ").count()));
         random.choice(Vec::from_iter(weighted)).unwrap()
@@ -153,14 +155,14 @@ fn of_sort(random: &mut Rng, letter: char, depth: u32) -> String {
     for part in parts {
         let depth = if random.u8(..3) == 0 { 0 } else { depth - 1 };
         let inner = of_sort(random, part.chars().next().unwrap(), depth);
-        // cel-go takes `has(a.b)[c]` for `has(a.b[c])`, which is no part of CEL.
+        // cel-go reads `has(a.b)[c]` as `has(a.b[c])`, which CEL does not specify.
         let wrapper = if inner.starts_with("has(") { "dyn" } else { "" };
         source += &format!("{wrapper}({inner}){}", &part[1..]);
     }
     source
 }
 
-/// Each piece is valid somewhere, and the mixture often is not.
+/// Returns a random pattern. Each piece is valid in some context, but the mixture is often invalid.
 pub fn pattern(random: &mut Rng) -> String {
     const PIECES: &str = r"a ; a ; b ; k ; é ; 8 ; - ; - ; . ; : ;   ; # ; & ; ~ ; , ; ^ ; $ ; | ; ( ; ) ; (a) ; (a|) ; [ ; [ ; [^ ; ] ; ] ; ] ; * ; + ; ? ; *? ; { ; } ; {2} ; {1,} ; {0,2} ; {2,1} ; {,2} ; {01} ; {1001} ; (a{40}) ; {30} ; {id} ; \d ; \D ; \w ; \W ; \s ; \S ; \b ; \B ; \A ; \z ; \Z ; \< ; \- ; \. ; \_ ; \n ; \v ; \e ; \0 ; \1 ; \141 ; \x61 ; \x6 ; \x{e9} ; \u0061 ; \Q ; \E ; \Qa.b\E ; \ ; \pL ; \PL ; \p{Lu} ; \p{^Ll} ; \p{Greek} ; \p{Any} ; \p{Alphabetic} ; [:alpha:] ; [[:^lower:]] ; [[:word:]] ; [:no:] ; [a-z] ; [^a] ; [\w-.] ; [a&&b] ; [+--] ; [^\W] ; (?i) ; (?i) ; (?s) ; (?m) ; (?x) ; (?u) ; (?U) ; (?) ; (?-) ; (?ii) ; (?i-i) ; (?i:k) ; (?: ; (?=a) ; (?P<n>a) ; (?<1>b)";
     (0..random.usize(1..=5)).map(|_| pick(random, PIECES)).collect()

@@ -1,3 +1,5 @@
+//! Tests how expressions are compiled and evaluated, and holds the functions that the other tests share.
+
 mod budget;
 mod cel_go;
 mod generate;
@@ -10,9 +12,11 @@ use super::*;
 
 type Json = serde_json::Value;
 
-/// The result as JSON, or why there is none.
+/// Returns the expression's result as JSON, or the reason why it has no result.
 fn run(source: &str, object: &Json) -> Result<Json, String> {
-    let (program, bytes, budget) = (Program::compile(source, &["object"])?, object.to_string(), Budget::default());
+    let program = Program::compile(source, &["object"])?;
+    let bytes = object.to_string();
+    let budget = Budget::default();
     let outcome = read_object(bytes.as_bytes(), "v1", "Thing", &budget)
         .and_then(|object| program.run(&[object], &budget))
         .and_then(|value| write_json(&value, 8 << 20, &budget));
