@@ -1,4 +1,4 @@
-//! A tiny agent: prints the pods of one node, and then each change.
+//! This tiny agent prints the pods of one node, and then each change.
 //!
 //!     cargo run --no-default-features --example agent -- 127.0.0.1:2379 node-1
 

@@ -1,7 +1,9 @@
-//! A firewall for one node, which keeps an nftables table equal to the cluster's network policy.
-//! It is written to be short, and rewrites the whole table for each change.
-//! It judges what the node routes to and from the interfaces whose names start with a prefix, and what they send to
-//! the node itself. It needs root, and refuses pods on a bridge, whose packets pass by those rules.
+//! This firewall keeps an nftables table on one node equal to the cluster's network policy. To stay short, it rewrites
+//! the whole table for each change.
+//!
+//! It filters the traffic that the node routes to and from the interfaces whose names start with a prefix, and the
+//! traffic from those interfaces to the node itself. It needs root. It refuses to run if pods are on a bridge, because
+//! bridged packets bypass these rules.
 //!
 //!     cargo run --no-default-features --example firewall -- 127.0.0.1:2379 node-1 veth
 
@@ -20,7 +22,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
     };
     refuse_bridges(interfaces)?;
     let mut view = Client::new([endpoint])?.view().firewall(node).start()?;
-    // Until there is a state, an earlier run's rules stay. With none, every pod is closed.
+    // Until the view has a state, the rules of an earlier run stay. If there are none, all pod traffic is dropped.
     if !Command::new("nft").args(["list", "table", "inet", "ksr"]).output()?.status.success() {
         install(&table(None, interfaces))?;
     }
@@ -31,7 +33,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
         }
         if let Some(state) = view.state().filter(|_| batch.is_first_state() || batch.firewall_changes().is_some()) {
             install(&table(Some(state.firewall()), interfaces))?;
-            // The node's first pod can come after the start.
+            // Check again, because the node's first pod can appear after the start.
             refuse_bridges(interfaces)?;
             println!("{} pods at revision {}", state.firewall().pods().count(), state.revision());
         }
@@ -54,7 +56,7 @@ fn refuse_bridges(interfaces: &str) -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-/// Replaces the table in one step.
+/// Replaces the nftables table atomically.
 fn install(table: &str) -> Result<(), Box<dyn Error>> {
     let mut nft = Command::new("nft").args(["-f", "-"]).stdin(Stdio::piped()).spawn()?;
     write!(
@@ -64,9 +66,10 @@ fn install(table: &str) -> Result<(), Box<dyn Error>> {
     if nft.wait()?.success() { Ok(()) } else { Err("nft refused the rules".into()) }
 }
 
-/// Only addresses and numbers go into it, and no text from the cluster.
+/// Returns the table's contents. They contain only addresses and numbers from the cluster, so that no object can inject
+/// text into the rules.
 fn table(firewall: Option<&Firewall>, interfaces: &str) -> String {
-    // Rules go by address, so a pod may send only from its own.
+    // The rules match on addresses, so a pod must not be able to forge its source address.
     let forged = format!("iifname \"{interfaces}*\" fib saddr . iif oif missing drop");
     let mut chains = format!("chain forged {{\ntype filter hook prerouting priority 0\n{forged}\n}}\n");
     let mut sets = BTreeMap::new();
@@ -85,11 +88,13 @@ fn table(firewall: Option<&Firewall>, interfaces: &str) -> String {
             jumps
                 .extend(addresses.map(|address| format!("{} {own} {address} goto {name}_{number}\n", family(address))));
         }
-        // A packet that one of the two chains accepts still meets the other. An unknown pod meets the drop.
+        // A packet that the egress or the ingress chain accepts must still pass the other chain. Packets of an unknown
+        // pod reach the final drop.
         let verdicts =
             format!("ct state established,related accept\n{interface} != \"{interfaces}*\" accept\n{jumps}drop");
         chains += &format!("chain pod_{name} {{\ntype filter hook forward priority 0\n{verdicts}\n}}\n");
-        // What the node sends to its pods is exempt. What they send to it is egress, once they have found their router.
+        // Traffic from the node to its pods is not filtered. Traffic from a pod to the node counts as egress, except
+        // for IPv6 neighbour and router discovery.
         if direction == Direction::Egress {
             let discovery = "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert, nd-router-solicit } accept";
             chains +=
@@ -107,7 +112,7 @@ fn table(firewall: Option<&Firewall>, interfaces: &str) -> String {
     declarations + &chains
 }
 
-/// `sets` numbers the sets as they come up.
+/// Returns the nftables lines for a rule. Each set gets a number in `sets` when it first appears.
 fn lines(rule: &Rule, peer: &str, sets: &mut BTreeMap<String, usize>) -> Vec<String> {
     let mut peers = Vec::new();
     for ip in ["ip", "ip6"] {
@@ -126,7 +131,7 @@ fn lines(rule: &Rule, peer: &str, sets: &mut BTreeMap<String, usize>) -> Vec<Str
     peers.iter().flat_map(|peer| ports.iter().map(move |ports| format!("{peer} {ports} {verdict}\n"))).collect()
 }
 
-/// `None` for an empty one, which nft does not take.
+/// Formats the items as an nftables set. Returns `None` if there are no items, because nft rejects an empty set.
 fn list(items: impl Iterator<Item = impl ToString>) -> Option<String> {
     let items: Vec<_> = items.map(|item| item.to_string()).collect();
     (!items.is_empty()).then(|| format!("{{ {} }}", items.join(", ")))

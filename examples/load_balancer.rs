@@ -1,4 +1,4 @@
-//! A load balancer for one node, which prints what it would program.
+//! This load balancer prints what it would program on one node.
 //!
 //!     cargo run --no-default-features --example load_balancer -- 127.0.0.1:2379 node-1
 

@@ -10,25 +10,25 @@ import (
 	"example.com/ksr/ksrv1"
 )
 
-// Backends gives, for one node, every front end of every service with the back ends that kube-proxy would use.
-// It has no I/O. Give it every batch of a view that has [ForBackends].
+// Backends holds every front end of every service, with the back ends that kube-proxy would use on one node. It does no
+// I/O. Pass it every batch of a view that was started with [ForBackends].
 type Backends struct {
-	place    place
-	services map[string]*ksrv1.Service
-	// slices are by their service, and then by their own name.
+	localNode localNode
+	services  map[string]*ksrv1.Service
+	// slices is indexed by the service, and then by the slice's own name.
 	slices    map[string]map[string]*ksrv1.EndpointSlice
 	frontends map[string][]*Frontend
 }
 
-// NewBackends starts with no services.
+// NewBackends returns a Backends for the node, with no services yet.
 func NewBackends(node string) *Backends {
 	return &Backends{
-		place{node: node}, map[string]*ksrv1.Service{}, map[string]map[string]*ksrv1.EndpointSlice{}, map[string][]*Frontend{},
+		localNode{node: node}, map[string]*ksrv1.Service{}, map[string]map[string]*ksrv1.EndpointSlice{}, map[string][]*Frontend{},
 	}
 }
 
-// Apply gives the front ends that a batch changes, removals first. A change's key is the service. Only the
-// services that the batch touches are worked out again.
+// Apply returns the front ends that a batch changes, with the removals first. The key of each change names the service.
+// Only the services that the batch touches are computed again.
 func (b *Backends) Apply(batch *Batch) []Change[*Frontend] {
 	touched := map[string]bool{}
 	for _, change := range Changes[*ksrv1.Service](batch) {
@@ -38,7 +38,7 @@ func (b *Backends) Apply(batch *Batch) []Change[*Frontend] {
 			b.services[change.Key] = change.New
 		}
 	}
-	// A slice can pass from one service to another.
+	// A changed slice may belong to another service than before.
 	for _, change := range Changes[*ksrv1.EndpointSlice](batch) {
 		namespace := path.Dir(change.Key) + "/"
 		if change.Old != nil {
@@ -52,8 +52,8 @@ func (b *Backends) Apply(batch *Batch) []Change[*Frontend] {
 	}
 	for _, change := range Changes[*ksrv1.Node](batch) {
 		zone := change.New.GetMetadata().GetLabels()["topology.kubernetes.io/zone"]
-		if change.Key == b.place.node && zone != b.place.zone {
-			b.place.zone = zone
+		if change.Key == b.localNode.node && zone != b.localNode.zone {
+			b.localNode.zone = zone
 			for name := range b.services {
 				touched[name] = true
 			}
@@ -66,7 +66,8 @@ func (b *Backends) Apply(batch *Batch) []Change[*Frontend] {
 		for _, slice := range slices.Sorted(maps.Keys(b.slices[name])) {
 			ordered = append(ordered, b.slices[name][slice])
 		}
-		before, now := b.frontends[name], b.place.frontends(name, b.services[name], ordered)
+		before := b.frontends[name]
+		now := b.localNode.frontends(name, b.services[name], ordered)
 		unmatched := map[identity]*Frontend{}
 		for _, old := range before {
 			unmatched[old.identity()] = old
@@ -89,7 +90,7 @@ func (b *Backends) Apply(batch *Batch) []Change[*Frontend] {
 	return append(removals, others...)
 }
 
-// All gives every front end, by service.
+// All returns every front end, sorted by service.
 func (b *Backends) All() iter.Seq[*Frontend] {
 	return func(yield func(*Frontend) bool) {
 		for _, name := range slices.Sorted(maps.Keys(b.frontends)) {
@@ -102,7 +103,7 @@ func (b *Backends) All() iter.Seq[*Frontend] {
 	}
 }
 
-// OfService gives the front ends of "namespace/name".
+// OfService returns the front ends of the service "namespace/name".
 func (b *Backends) OfService(name string) []*Frontend { return b.frontends[name] }
 
 func setNested[V any](all map[string]map[string]V, outer, inner string, value V) {

@@ -14,10 +14,10 @@ import (
 	"example.com/ksr/ksrv1"
 )
 
-// The Rust client's tests read the same cases. Their README describes them.
+// The Rust client's tests read the same cases. The README in casesFolder describes them.
 const (
-	casesFolder = "../tests/data/clients/"
-	home        = "/ksr/v1/default/"
+	casesFolder   = "../tests/data/clients/"
+	defaultPrefix = "/ksr/v1/default/"
 )
 
 var quiet = WithLogger(slog.New(slog.DiscardHandler))
@@ -47,7 +47,7 @@ func cases[Step any](t *testing.T, file string) (all []testCase[Step]) {
 
 func (w writes) edits() (edits []edit) {
 	for key, value := range w {
-		e := edit{key: home + key, value: value, deleted: string(value) == "null"}
+		e := edit{key: defaultPrefix + key, value: value, deleted: string(value) == "null"}
 		var text string
 		var binary struct{ Base64 string }
 		if json.Unmarshal(value, &text) == nil {
@@ -99,7 +99,8 @@ func TestBackends(t *testing.T) {
 		Changes []string
 	}
 	for _, c := range cases[step](t, "backends.json") {
-		view, backends := must(newView(t.Context(), []Option{ForBackends("here"), quiet})), NewBackends("here")
+		view := must(newView(t.Context(), []Option{ForBackends("here"), quiet}))
+		backends := NewBackends("here")
 		programmed := map[string]*Frontend{}
 		for i, step := range c.Steps {
 			var got []string
@@ -130,7 +131,8 @@ func TestFirewall(t *testing.T) {
 	for _, c := range cases[step](t, "firewall.json") {
 		view := must(newView(t.Context(), []Option{ForFirewall("n1"), quiet}))
 		for i, step := range c.Steps {
-			what, batch := fmt.Sprintf("%s, step %d", c.Name, i), step.Write.applyTo(view)
+			what := fmt.Sprintf("%s, step %d", c.Name, i)
+			batch := step.Write.applyTo(view)
 			expectSame(t, what, batch.FirewallPods, step.Pods)
 			expectSame(t, what, batch.FirewallSets, step.Sets)
 			if len(batch.Undecodable) != step.Undecodable {
@@ -143,7 +145,8 @@ func TestFirewall(t *testing.T) {
 			}
 			for _, probe := range step.Probes {
 				direction := map[any]Direction{"ingress": Ingress, "egress": Egress}[probe[1]]
-				peer, port := netip.MustParseAddr(probe[2].(string)), uint16(probe[4].(float64))
+				peer := netip.MustParseAddr(probe[2].(string))
+				port := uint16(probe[4].(float64))
 				protocol := ksrv1.Protocol(ksrv1.Protocol_value["PROTOCOL_"+probe[3].(string)])
 				if view.Firewall().Allows(probe[0].(string), direction, peer, protocol, port) != probe[5] {
 					t.Errorf("%s: not so: %v", what, probe)

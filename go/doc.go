@@ -1,10 +1,10 @@
-// Package ksr reads what ksr, the Kubernetes State Reflector, keeps in etcd.
+// Package ksr reads the objects that ksr, the Kubernetes State Reflector, keeps in etcd.
 //
-// [Follow] gives a [View]: several kinds as one state at one etcd revision, and then batches of changes.
-// It keeps its objects through disconnects, compactions, wipes and restores, and says when they may be out
-// of date. [Backends] turns a view into a load balancer's answers, and [Firewall] holds a node's network
-// policy.
+// [Follow] returns a [View], which delivers several kinds as one state at one etcd revision, and then batches of
+// changes. A view keeps its objects through disconnects, compactions, wipes and restores, and reports when they may be
+// out of date. [Backends] computes a load balancer's front ends and back ends from a view, and [Firewall] holds a
+// node's network policy.
 //
-// One revision of etcd is not one moment in Kubernetes. Each kind reaches etcd on its own, so a slice may
+// One revision of etcd is not one moment in Kubernetes. Each kind reaches etcd independently, so an endpoint slice may
 // name a pod that the view does not have yet.
 package ksr

@@ -14,39 +14,39 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-// A fact is a question about etcd's past that reads no object, and the answer of the store that was followed.
-// In all of them, the revision 0 is the latest.
+// A fact is a question about a past revision, with a test that etcd's answer must pass unless the store was replaced.
+// No fact reads an object's value. The revision 0 always means the latest.
 type fact struct {
 	question clientv3.Op
 	holds    func(*pb.RangeResponse) bool
 }
 
-func (s *span) ask(revision int64, options ...clientv3.OpOption) clientv3.Op {
-	return clientv3.OpGet(s.start, append(options, clientv3.WithRange(s.end), clientv3.WithRev(revision))...)
+func (m *mirror) ask(revision int64, options ...clientv3.OpOption) clientv3.Op {
+	return clientv3.OpGet(m.start, append(options, clientv3.WithRange(m.end), clientv3.WithRev(revision))...)
 }
 
-func (s *span) countFact(revision int64) fact {
-	count := int64(len(s.keys))
-	return fact{s.ask(revision, clientv3.WithCountOnly()), func(r *pb.RangeResponse) bool { return r.Count == count }}
+func (m *mirror) countFact(revision int64) fact {
+	count := int64(len(m.keys))
+	return fact{m.ask(revision, clientv3.WithCountOnly()), func(r *pb.RangeResponse) bool { return r.Count == count }}
 }
 
-func (s *span) keyFact(key string, revision int64) fact {
-	expected := s.modRevision(key)
+func (m *mirror) keyFact(key string, revision int64) fact {
+	expected := m.modRevision(key)
 	return fact{clientv3.OpGet(key, clientv3.WithRev(revision), clientv3.WithKeysOnly()), func(r *pb.RangeResponse) bool {
 		return len(r.Kvs) == 0 && expected == 0 || len(r.Kvs) == 1 && r.Kvs[0].ModRevision == expected
 	}}
 }
 
-// sampleFact costs etcd the same for any span. Markers are few, and a small store can be refilled at the very
-// same revisions, so their values are compared too.
-func (s *span) sampleFact(revision int64) fact {
-	if s.scope != nil && s.latest != "" {
-		return s.keyFact(s.latest, revision)
-	} else if s.scope != nil {
-		return s.countFact(revision)
+// sampleFact returns a fact that costs etcd the same for a key range of any size. For markers, it compares the values
+// too, because markers are few and a small store can be refilled at exactly the same revisions.
+func (m *mirror) sampleFact(revision int64) fact {
+	if m.scope != nil && m.latest != "" {
+		return m.keyFact(m.latest, revision)
+	} else if m.scope != nil {
+		return m.countFact(revision)
 	}
-	expected := maps.Clone(s.keys)
-	return fact{s.ask(revision), func(r *pb.RangeResponse) bool {
+	expected := maps.Clone(m.keys)
+	return fact{m.ask(revision), func(r *pb.RangeResponse) bool {
 		found := contents{}
 		for _, kv := range r.Kvs {
 			found[string(kv.Key)] = kv
@@ -55,13 +55,14 @@ func (s *span) sampleFact(revision int64) fact {
 	}}
 }
 
-// quietFacts hold if nothing has happened between the cursor and the revision. etcd must load the span.
-func (s *span) quietFacts(revision int64) []fact {
-	if s.cursor >= revision {
+// quietFacts returns the facts that hold if the key range has not changed between the cursor and the revision. etcd
+// must load the whole range to answer them.
+func (m *mirror) quietFacts(revision int64) []fact {
+	if m.cursor >= revision {
 		return nil
 	}
-	later := s.ask(revision, clientv3.WithMinModRev(s.cursor+1), clientv3.WithKeysOnly(), clientv3.WithLimit(1))
-	return []fact{s.countFact(revision), {later, func(r *pb.RangeResponse) bool { return len(r.Kvs) == 0 }}}
+	later := m.ask(revision, clientv3.WithMinModRev(m.cursor+1), clientv3.WithKeysOnly(), clientv3.WithLimit(1))
+	return []fact{m.countFact(revision), {later, func(r *pb.RangeResponse) bool { return len(r.Kvs) == 0 }}}
 }
 
 func sameContents(a, b contents) bool {
@@ -70,7 +71,7 @@ func sameContents(a, b contents) bool {
 	})
 }
 
-// askAll tries a few members. clientv3 does that for a read, but not for a transaction.
+// askAll retries on a few etcd members. clientv3 does that for a read, but not for a transaction.
 func askAll(ctx context.Context, etcd clientv3.KV, questions []clientv3.Op) (reply *clientv3.TxnResponse, err error) {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
@@ -83,9 +84,9 @@ func askAll(ctx context.Context, etcd clientv3.KV, questions []clientv3.Op) (rep
 	return reply, err
 }
 
-// check reports whether all the facts hold, and gives the store's revision if there were any.
+// check reports whether all the facts hold. It also returns the store's revision, unless facts is empty.
 func check(ctx context.Context, etcd clientv3.KV, facts []fact) (hold bool, revision int64, err error) {
-	// etcd's default limit on a transaction.
+	// By default, etcd allows 128 operations in a transaction.
 	for atOnce := 128; len(facts) > 0; {
 		var questions []clientv3.Op
 		for _, each := range facts[:min(atOnce, len(facts))] {

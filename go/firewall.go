@@ -18,15 +18,15 @@ const (
 	peerSets   = "sets/peers/"
 )
 
-// A Firewall holds one node's pods and their rules. A pod that is not here is not known yet, and must be kept
-// closed.
+// A Firewall holds one node's pods and their rules. A pod that is missing here is not known yet, and the agent must
+// deny its traffic.
 type Firewall struct {
 	prefix, nodePrefix string
 	pods               map[string]*ksrv1.FirewallEntry_Pod
-	// These are by set, and then by name.
+	// policies and members are indexed by set, and then by name.
 	policies map[string]map[string]*ksrv1.FirewallEntry_Policy
 	members  map[string]map[string]*ksrv1.FirewallEntry_Member
-	// addresses counts the members of a set that have each. For a moment, two can.
+	// addresses counts the members of a set that have each address. Two members can briefly have the same address.
 	addresses map[string]map[netip.Addr]int
 }
 
@@ -41,14 +41,14 @@ func newFirewall(prefix, node string) *Firewall {
 	}
 }
 
-// Pods gives them by "namespace/name", in no order.
+// Pods returns the pods by "namespace/name", in no particular order.
 func (f *Firewall) Pods() iter.Seq2[string, *ksrv1.FirewallEntry_Pod] { return maps.All(f.pods) }
 
-// Pod gives "namespace/name", or nil.
+// Pod returns the pod "namespace/name", or nil if the pod is not known.
 func (f *Firewall) Pod(name string) *ksrv1.FirewallEntry_Pod { return f.pods[name] }
 
-// PodAt gives the pod that has an address. While it passes from one pod to another, both can show it, and then
-// there is none.
+// PodAt returns the pod that has this address. While an address moves from one pod to another, both pods can list it,
+// and the result is then nil.
 func (f *Firewall) PodAt(addr netip.Addr) (found *ksrv1.FirewallEntry_Pod) {
 	for _, pod := range f.pods {
 		if slices.Contains(Addrs(pod.Ips), addr.Unmap()) {
@@ -61,11 +61,12 @@ func (f *Firewall) PodAt(addr netip.Addr) (found *ksrv1.FirewallEntry_Pod) {
 	return found
 }
 
-// Members gives the addresses in a set that a [Rule] names, in no order.
+// Members returns the addresses in a set that a [Rule] names, in no particular order.
 func (f *Firewall) Members(set string) iter.Seq[netip.Addr] { return maps.Keys(f.addresses[set]) }
 
-// Allows reports whether the pod "namespace/name" may take a connection from peer, or make one to it. The port
-// is the destination's. A flow between two pods needs the egress of one and the ingress of the other.
+// Allows reports whether the pod "namespace/name" may accept a connection from peer, or open a connection to peer. The
+// port is the destination port. A flow between two pods must pass both the sender's egress rules and the receiver's
+// ingress rules.
 //
 // Each call resolves the pod's rules, so a data plane should program [Firewall.Rules] instead.
 func (f *Firewall) Allows(pod string, direction Direction, peer netip.Addr, protocol ksrv1.Protocol, port uint16) bool {
@@ -83,7 +84,9 @@ func (f *Firewall) Allows(pod string, direction Direction, peer netip.Addr, prot
 }
 
 func (f *Firewall) apply(edits []edit, batch *Batch) {
-	pods, ruled, sets := map[string]bool{}, map[string]bool{}, map[string]bool{}
+	pods := map[string]bool{}
+	changedPolicySets := map[string]bool{}
+	sets := map[string]bool{}
 	for _, e := range edits {
 		if !strings.HasPrefix(e.key, f.prefix) {
 			continue
@@ -105,7 +108,7 @@ func (f *Firewall) apply(edits []edit, batch *Batch) {
 				policy = denyingAll(e.key)
 			}
 			if replace(f.policies, set, name, policy) {
-				ruled[set] = true
+				changedPolicySets[set] = true
 			}
 		} else if set, name, ok := inSet(e.key, f.prefix+peerSets); ok {
 			f.count(set, f.members[set][name], -1)
@@ -117,15 +120,16 @@ func (f *Firewall) apply(edits []edit, batch *Batch) {
 	}
 	for set, policies := range f.policies {
 		for _, policy := range policies {
-			ruled[set] = ruled[set] || len(sets) > 0 && resolvesMembers(policy, sets)
+			changedPolicySets[set] = changedPolicySets[set] || len(sets) > 0 && resolvesMembers(policy, sets)
 		}
 	}
 	for name, pod := range f.pods {
-		if slices.ContainsFunc(pod.PolicySets, func(set string) bool { return ruled[set] }) {
+		if slices.ContainsFunc(pod.PolicySets, func(set string) bool { return changedPolicySets[set] }) {
 			pods[name] = true
 		}
 	}
-	batch.FirewallPods, batch.FirewallSets = slices.Sorted(maps.Keys(pods)), slices.Sorted(maps.Keys(sets))
+	batch.FirewallPods = slices.Sorted(maps.Keys(pods))
+	batch.FirewallSets = slices.Sorted(maps.Keys(sets))
 }
 
 func inSet(key, folder string) (set, name string, ok bool) {
@@ -135,7 +139,7 @@ func inSet(key, folder string) (set, name string, ok bool) {
 	return "", "", false
 }
 
-// replace deletes for nil, and reports whether anything changed.
+// replace stores the message, or deletes the entry if the message is nil. It reports whether anything changed.
 func replace[M proto.Message](all map[string]map[string]M, set, name string, message M) bool {
 	old := all[set][name]
 	if message.ProtoReflect().IsValid() {
@@ -173,8 +177,8 @@ func (f *Firewall) decode(key string, value []byte) (*ksrv1.FirewallEntry, error
 	return nil, errors.New("it is not the entry that its key names")
 }
 
-// namedSets gives the sets of policies that a pod names, or the sets of peers that a policy does. The follower
-// calls it, so it uses only what never changes.
+// namedSets returns the prefixes of the sets that a value names. A pod names sets of policies, and a policy names sets
+// of peers. The follower's goroutine calls this method, so it must use only fields that never change.
 func (f *Firewall) namedSets(key string, value []byte) (prefixes []string) {
 	if strings.HasPrefix(key, f.prefix+peerSets) {
 		return nil
@@ -184,7 +188,7 @@ func (f *Firewall) namedSets(key string, value []byte) (prefixes []string) {
 			prefixes = append(prefixes, f.prefix+folder+set+"/")
 		}
 	}
-	// The view reports an error.
+	// The error is ignored here, because the view reports it when it decodes the same value.
 	entry, _ := f.decode(key, value)
 	for _, set := range entry.GetPod().GetPolicySets() {
 		add(policySets, set)

@@ -16,10 +16,10 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-// errRestart asks for new watchers, and says nothing against the state.
+// errRestart asks for new watchers. It does not make the state stale.
 var errRestart = errors.New("the watchers must be started again")
 
-// A follower keeps spans equal to etcd, as docs/protocol.md describes, and posts their changes.
+// A follower keeps mirrors equal to etcd, as docs/protocol.md describes, and posts their changes to the mailbox.
 type follower struct {
 	settings
 	etcd    *clientv3.Client
@@ -28,34 +28,34 @@ type follower struct {
 	// writers are in the order of the scopes.
 	writers []*writer
 	named   map[writerName]*writer
-	// objects has a span for each scope and each link, by its start.
-	objects map[string]*span
+	// objects has a mirror for each scope and each linked key range, indexed by the start of the range.
+	objects map[string]*mirror
 
-	// reload says why everything must be read, if it must.
+	// reload says why all keys must be read, or is none.
 	reload cause
-	// steadySince is since when the markers have been as they are, with no break in the connection.
+	// Since steadySince, the markers have not changed and the connection has not broken.
 	steadySince time.Time
-	// checkpoint is what held at the last probe.
+	// checkpoint has the facts that held at the last probe.
 	checkpoint []fact
-	// hasFailed is whether the last attempt failed, so that the next must wait its turn.
+	// hasFailed says that the last attempt failed, so the next attempt must call waitForAdmission.
 	hasFailed bool
-	// turnWaits is how often it has found etcd slow since it last followed or failed.
-	turnWaits int
+	// admissionWaits counts how often etcd was too slow since the follower last watched or failed.
+	admissionWaits int
 
-	// ready is part of a state whose links have not all been read.
+	// ready has the edits for the next state, which wait until all its linked key ranges have been read.
 	ready        []edit
 	linksChanged bool
 	started      time.Time
-	told         update
+	reported     update
 }
 
 func newFollower(etcd *clientv3.Client, s settings, scopes []scope, m *mailbox) *follower {
 	f := &follower{
 		settings: s, etcd: etcd, mailbox: m, scopes: merge(scopes), reload: starting, started: time.Now(),
-		named: map[writerName]*writer{}, objects: map[string]*span{},
+		named: map[writerName]*writer{}, objects: map[string]*mirror{},
 	}
 	for i, each := range f.scopes {
-		f.objects[each.keys.start] = newSpan(each.keys, &f.scopes[i])
+		f.objects[each.keys.start] = newMirror(each.keys, &f.scopes[i])
 		for _, name := range each.writers {
 			if f.named[name] == nil {
 				f.named[name] = newWriter(name)
@@ -71,7 +71,7 @@ func (f *follower) run(ctx context.Context) {
 	ctx = clientv3.WithRequireLeader(ctx)
 	for failed := (failures{}); ; {
 		followed, err := f.attempt(ctx)
-		if followed > steady {
+		if followed > resetBackoffAfter {
 			failed = failures{}
 		}
 		switch {
@@ -81,21 +81,22 @@ func (f *follower) run(ctx context.Context) {
 		case errors.Is(err, errReplaced), errors.Is(err, rpctypes.ErrFutureRev):
 			f.startOver(replaced)
 		case errors.Is(err, rpctypes.ErrCompacted):
-			f.startOver(lostPlace)
+			f.startOver(missedUpdates)
 		default:
-			f.hasFailed, f.turnWaits = true, 0
+			f.hasFailed, f.admissionWaits = true, 0
 			f.distrustMarkers()
-			f.tellDoubt(&StaleError{Err: fmt.Errorf("%w: %w", ErrDisconnected, f.explain(ctx, err))})
+			f.reportStale(&StaleError{Err: fmt.Errorf("%w: %w", ErrDisconnected, f.explain(ctx, err))})
 			sleep(ctx, failed.wait(err, f.etcd.ActiveConnection().GetState()))
 		}
 	}
 }
 
-// attempt loads if it must, and else follows. It gives how long it followed, since waiting is no sign of health.
+// attempt reads all keys if a reload is pending, and otherwise watches them. It returns how long it watched, because
+// time spent waiting does not show that etcd is healthy.
 func (f *follower) attempt(ctx context.Context) (followed time.Duration, err error) {
 	if f.reload != none || f.hasFailed {
 		f.hasFailed = false
-		if err := f.waitForTurn(ctx); err != nil {
+		if err := f.waitForAdmission(ctx); err != nil {
 			return 0, err
 		}
 		if err := f.checkRole(ctx); err != nil {
@@ -105,19 +106,19 @@ func (f *follower) attempt(ctx context.Context) (followed time.Duration, err err
 	if f.reload != none {
 		return 0, f.load(ctx)
 	}
-	f.turnWaits = 0
+	f.admissionWaits = 0
 	began := time.Now()
 	err = f.follow(ctx)
 	return time.Since(began), err
 }
 
-// explain adds what an error leaves out.
+// explain adds the details that an etcd error lacks: the permissions that are needed, or why connecting fails.
 func (f *follower) explain(ctx context.Context, err error) error {
 	if errors.Is(err, rpctypes.ErrPermissionDenied) {
 		var needed []string
 		for _, s := range f.scopes {
 			if needed = append(needed, s.keys.start); s.links != nil {
-				needed = append(needed, f.home(f.cluster)+"firewall/sets/")
+				needed = append(needed, f.clusterPrefix(f.cluster)+"firewall/sets/")
 			}
 		}
 		for _, w := range f.writers {
@@ -126,7 +127,8 @@ func (f *follower) explain(ctx context.Context, err error) error {
 		return fmt.Errorf("%w; the user's role must be able to read %q", err, needed)
 	}
 	if conn := f.etcd.ActiveConnection(); conn.GetState() == connectivity.TransientFailure {
-		// clientv3's calls wait for a connection, and then say only that their time is up.
+		// clientv3's calls wait for a connection and then report only a timeout, so make a raw gRPC call to get the
+		// cause.
 		ctx, cancel := context.WithTimeout(ctx, askAgainAfter)
 		defer cancel()
 		if _, cause := pb.NewMaintenanceClient(conn).Status(ctx, &pb.StatusRequest{}); status.Code(cause) == codes.Unavailable {
@@ -143,38 +145,39 @@ func sleep(ctx context.Context, duration time.Duration) {
 	}
 }
 
-func (f *follower) markers() (spans []*span) {
+func (f *follower) markers() (mirrors []*mirror) {
 	for _, w := range f.writers {
-		spans = append(spans, w.status)
-		if w.seeLag {
-			spans = append(spans, w.lag)
+		mirrors = append(mirrors, w.status)
+		if w.canReadLag {
+			mirrors = append(mirrors, w.lag)
 		}
 	}
-	return spans
+	return mirrors
 }
 
-func (f *follower) spans() []*span { return slices.AppendSeq(f.markers(), maps.Values(f.objects)) }
+func (f *follower) mirrors() []*mirror { return slices.AppendSeq(f.markers(), maps.Values(f.objects)) }
 
-// revision is the highest that any span has reached.
+// revision returns the highest revision that any mirror has reached.
 func (f *follower) revision() (highest int64) {
-	for _, s := range f.spans() {
-		highest = max(highest, s.cursor)
+	for _, m := range f.mirrors() {
+		highest = max(highest, m.cursor)
 	}
 	return highest
 }
 
 func (f *follower) advance(revision int64) {
-	for _, s := range f.spans() {
-		s.cursor = max(s.cursor, revision)
+	for _, m := range f.mirrors() {
+		m.cursor = max(m.cursor, revision)
 	}
 }
 
-// vouchesFor reports whether a key that is missing from the span means a missing object.
-func (f *follower) vouchesFor(s *span) bool {
-	return !slices.ContainsFunc(s.scope.writers, func(name writerName) bool { return !f.named[name].isComplete() })
+// trustsDeletes reports whether all the mirror's reflectors have a complete marker. Only then does a missing key mean a
+// deleted object.
+func (f *follower) trustsDeletes(m *mirror) bool {
+	return !slices.ContainsFunc(m.scope.writers, func(name writerName) bool { return !f.named[name].isComplete() })
 }
 
-// trustTerms is for when the store is known to be the one that was followed.
+// trustTerms remembers the current terms. Call it only when the store is known not to have been replaced.
 func (f *follower) trustTerms() {
 	for _, w := range f.writers {
 		term, _ := w.term()
@@ -182,7 +185,7 @@ func (f *follower) trustTerms() {
 	}
 }
 
-// settle passes on the state, when all spans are at one revision. The stream may be nil.
+// settle delivers the state to the view. All mirrors must be at the same revision. watchers may be nil.
 func (f *follower) settle(ctx context.Context, watchers *stream) error {
 	revision := f.revision()
 	for f.collect(); f.linksChanged; f.collect() {
@@ -190,34 +193,34 @@ func (f *follower) settle(ctx context.Context, watchers *stream) error {
 			return err
 		}
 	}
-	f.tell(update{f.ready, revision, f.doubt()})
+	f.report(update{f.ready, revision, f.staleness()})
 	f.ready = nil
 	return nil
 }
 
-// collect takes all puts, and the deletes that may be believed.
+// collect moves all puts, and the deletes that can be trusted, to f.ready.
 func (f *follower) collect() {
-	for _, s := range f.objects {
-		isVouchedFor := len(s.changed) > 0 && f.vouchesFor(s)
-		for key := range s.changed {
+	for _, m := range f.objects {
+		trustsDeletes := len(m.changed) > 0 && f.trustsDeletes(m)
+		for key := range m.changed {
 			e := edit{key: key, deleted: true}
-			if kv := s.keys[key]; kv != nil {
+			if kv := m.keys[key]; kv != nil {
 				e = edit{key: key, value: kv.Value, revision: kv.ModRevision}
-			} else if !isVouchedFor {
+			} else if !trustsDeletes {
 				continue
 			}
-			delete(s.changed, key)
+			delete(m.changed, key)
 			f.ready = append(f.ready, e)
-			f.noteLinks(s, e)
+			f.noteLinks(m, e)
 		}
 	}
 }
 
-// doubt gives the gravest one.
-func (f *follower) doubt() *StaleError {
-	for _, gravest := range []error{ErrIncomplete, ErrNoReflector, ErrBehind} {
+// staleness returns the most serious reason for staleness that the markers show, or nil.
+func (f *follower) staleness() *StaleError {
+	for _, worst := range []error{ErrIncomplete, ErrNoReflector, ErrBehind} {
 		for _, w := range f.writers {
-			if since, reason := w.doubt(); reason == gravest {
+			if since, reason := w.staleness(); reason == worst {
 				return &StaleError{reason, w.prefixes[0], since}
 			}
 		}
@@ -225,24 +228,24 @@ func (f *follower) doubt() *StaleError {
 	return nil
 }
 
-func (f *follower) tellDoubt(stale *StaleError) {
-	f.tell(update{revision: f.told.revision, stale: stale})
+func (f *follower) reportStale(stale *StaleError) {
+	f.report(update{revision: f.reported.revision, stale: stale})
 }
 
-func (f *follower) tell(u update) {
+func (f *follower) report(u update) {
 	if u.stale != nil {
 		noticed := time.Now()
-		if f.told.revision == 0 {
+		if f.reported.revision == 0 {
 			noticed = f.started
 		}
-		if f.told.stale != nil {
-			u.stale.Since = f.told.stale.Since
+		if f.reported.stale != nil {
+			u.stale.Since = f.reported.stale.Since
 		} else if u.stale.Since.IsZero() || u.stale.Since.After(noticed) {
 			u.stale.Since = noticed
 		}
 	}
-	switch asBefore := sameReason(f.told.stale, u.stale); {
-	case asBefore && len(u.edits) == 0 && (f.told.revision > 0 || u.revision == 0):
+	switch asBefore := sameReason(f.reported.stale, u.stale); {
+	case asBefore && len(u.edits) == 0 && (f.reported.revision > 0 || u.revision == 0):
 		return
 	case !asBefore && u.stale != nil:
 		f.log.Warn("ksr: the view may be out of date", "err", u.stale)
@@ -250,5 +253,5 @@ func (f *follower) tell(u update) {
 		f.log.Info("ksr: the view is current")
 	}
 	f.mailbox.post(u)
-	f.told = update{revision: u.revision, stale: u.stale}
+	f.reported = update{revision: u.revision, stale: u.stale}
 }

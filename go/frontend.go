@@ -10,27 +10,28 @@ import (
 	"example.com/ksr/ksrv1"
 )
 
-// A Frontend is one address and port that a service is reached on, and where one node sends its traffic.
-// Front ends share their slices, so do not change or sort them.
+// A Frontend is one address and port of a service, with the back ends to which one node sends its traffic. Front ends
+// share their Go slices, so do not modify or sort those slices.
 type Frontend struct {
 	// Service is "namespace/name".
 	Service, PortName string
 	Kind              FrontendKind
-	// Addr is, for a node port, the unspecified address of its family.
+	// For a node port, Addr has the unspecified address of its family.
 	Addr     netip.AddrPort
 	Protocol ksrv1.Protocol
-	// Backends are in order. For all but a cluster IP, they are for traffic from outside the cluster.
+	// Backends are sorted. Unless the front end is a cluster IP, they are for traffic from outside the cluster.
 	Backends []netip.AddrPort
-	// InternalBackends are for traffic from pods and from the node, which the external policy does not confine.
+	// InternalBackends are for traffic from pods and from the node itself, which the external traffic policy does not
+	// restrict.
 	InternalBackends []netip.AddrPort
 	// Local says that the traffic policy is Local, so Backends are on this node.
 	Local bool
-	// Affinity is for how long a client keeps its back end, or 0.
+	// Affinity is how long a client keeps its back end, or 0 without session affinity.
 	Affinity time.Duration
-	// SourceRanges are the clients that a load balancer's address admits. With none, it admits all.
+	// SourceRanges are the clients that a load balancer's address admits. An empty list admits all clients.
 	SourceRanges []netip.Prefix
-	// HealthCheckPort is where a load balancer asks whether this node has endpoints, or 0. LocalEndpoints then
-	// counts the service's ready addresses of this family on this node.
+	// HealthCheckPort is the port on which a load balancer asks whether this node has endpoints, or 0. If the port is
+	// set, LocalEndpoints counts the service's ready addresses of this family on this node.
 	HealthCheckPort uint16
 	LocalEndpoints  int
 }
@@ -38,7 +39,7 @@ type Frontend struct {
 // A FrontendKind is a way to reach a service.
 type FrontendKind string
 
-// The kinds of front end.
+// These are the kinds of front end.
 const (
 	ClusterIP    FrontendKind = "ClusterIP"
 	NodePort     FrontendKind = "NodePort"
@@ -46,7 +47,7 @@ const (
 	LoadBalancer FrontendKind = "LoadBalancer"
 )
 
-// String gives a text such as "10.96.0.7:80/TCP".
+// String returns a text such as "10.96.0.7:80/TCP".
 func (f *Frontend) String() string {
 	return fmt.Sprintf("%v/%s", f.Addr, strings.TrimPrefix(f.Protocol.String(), "PROTOCOL_"))
 }
@@ -58,15 +59,15 @@ type identity struct {
 
 func (f *Frontend) identity() identity { return identity{f.Addr, f.Protocol} }
 
-// A place is the node that kube-proxy's rules are applied for.
-type place struct{ node, zone string }
+// A localNode is the node for which the back ends are chosen.
+type localNode struct{ node, zone string }
 
 type (
 	endpoint  = ksrv1.EndpointSlice_Endpoint
 	endpoints = map[netip.AddrPort]*endpoint
 )
 
-func (p place) frontends(name string, service *ksrv1.Service, all []*ksrv1.EndpointSlice) (frontends []*Frontend) {
+func (n localNode) frontends(name string, service *ksrv1.Service, all []*ksrv1.EndpointSlice) (frontends []*Frontend) {
 	if service == nil || isHidden(service.Metadata) || service.Type == ksrv1.Service_TYPE_EXTERNAL_NAME {
 		return nil
 	}
@@ -85,14 +86,20 @@ func (p place) frontends(name string, service *ksrv1.Service, all []*ksrv1.Endpo
 		}
 		isLocal := service.ExternalTrafficPolicy == ksrv1.Service_TRAFFIC_POLICY_LOCAL
 		if service.Type == ksrv1.Service_TYPE_LOAD_BALANCER && isLocal && isPort(service.HealthCheckNodePort) {
-			common.HealthCheckPort, common.LocalEndpoints = uint16(service.HealthCheckNodePort), p.countLocal(visible)
+			common.HealthCheckPort = uint16(service.HealthCheckNodePort)
+			common.LocalEndpoints = n.countLocal(visible)
 		}
 		for _, port := range service.Ports {
 			found := endpointsOf(visible, port.Name, port.Protocol)
-			anywhere, local := p.clusterWide(found), p.onNode(found)
-			for _, way := range entrances(service, port, clusterIP) {
+			anywhere := n.clusterWide(found)
+			local := n.onNode(found)
+			for _, address := range portAddresses(service, port, clusterIP) {
 				f := common
-				f.PortName, f.Protocol, f.Kind, f.Addr, f.Local = port.Name, port.Protocol, way.kind, way.addr, isLocal
+				f.PortName = port.Name
+				f.Protocol = port.Protocol
+				f.Kind = address.kind
+				f.Addr = address.addr
+				f.Local = isLocal
 				if f.Kind == ClusterIP {
 					f.Local = service.InternalTrafficPolicy == ksrv1.Service_TRAFFIC_POLICY_LOCAL
 				} else if f.Kind == LoadBalancer {
@@ -105,7 +112,8 @@ func (p place) frontends(name string, service *ksrv1.Service, all []*ksrv1.Endpo
 					f.InternalBackends = f.Backends
 				}
 				if knownProtocol(f.Protocol) && !seen[f.identity()] {
-					seen[f.identity()], frontends = true, append(frontends, &f)
+					seen[f.identity()] = true
+					frontends = append(frontends, &f)
 				}
 			}
 		}
@@ -113,7 +121,7 @@ func (p place) frontends(name string, service *ksrv1.Service, all []*ksrv1.Endpo
 	return frontends
 }
 
-// isHidden reports whether kube-proxy does not see a service or a slice.
+// isHidden reports whether kube-proxy ignores a service or a slice.
 func isHidden(metadata *ksrv1.Metadata) bool {
 	_, hasOtherProxy := metadata.GetLabels()["service.kubernetes.io/service-proxy-name"]
 	_, isHeadless := metadata.GetLabels()["service.kubernetes.io/headless"]
@@ -122,18 +130,19 @@ func isHidden(metadata *ksrv1.Metadata) bool {
 
 func isPort(number uint32) bool { return 0 < number && number <= 65535 }
 
-type entrance struct {
+type portAddress struct {
 	kind FrontendKind
 	addr netip.AddrPort
 }
 
-// entrances gives the ways to one port in one family. Where an address has two roles the first counts, so that
-// a load balancer's source ranges hold.
-func entrances(service *ksrv1.Service, port *ksrv1.Service_Port, clusterIP netip.Addr) (all []entrance) {
+// portAddresses returns the addresses at which one service port is reachable in the family of clusterIP. If an address
+// is listed twice, the caller uses the first entry. Load-balancer addresses therefore come before external IPs, so that
+// their source ranges apply.
+func portAddresses(service *ksrv1.Service, port *ksrv1.Service_Port, clusterIP netip.Addr) (all []portAddress) {
 	add := func(kind FrontendKind, number uint32, addrs ...netip.Addr) {
 		for _, addr := range addrs {
 			if addr.Is4() == clusterIP.Is4() && isPort(number) {
-				all = append(all, entrance{kind, netip.AddrPortFrom(addr, uint16(number))})
+				all = append(all, portAddress{kind, netip.AddrPortFrom(addr, uint16(number))})
 			}
 		}
 	}
@@ -168,8 +177,8 @@ func endpointsOf(all []*ksrv1.EndpointSlice, portName string, protocol ksrv1.Pro
 	return found
 }
 
-func (p place) clusterWide(found endpoints) []netip.AddrPort {
-	// Hints count only if every ready endpoint has them.
+func (n localNode) clusterWide(found endpoints) []netip.AddrPort {
+	// Topology hints apply only if every ready endpoint has them.
 	hinted := func(hints func(*endpoint) []string, name string) func(*endpoint) bool {
 		for _, each := range found {
 			if each.Ready && len(hints(each)) == 0 {
@@ -178,19 +187,20 @@ func (p place) clusterWide(found endpoints) []netip.AddrPort {
 		}
 		return func(each *endpoint) bool { return each.Ready && slices.Contains(hints(each), name) }
 	}
-	forNode, forZone := hinted((*endpoint).GetForNodes, p.node), hinted((*endpoint).GetForZones, p.zone)
+	forNode := hinted((*endpoint).GetForNodes, n.node)
+	forZone := hinted((*endpoint).GetForZones, n.zone)
 	return firstChoice(found, forNode, forZone, (*endpoint).GetReady, isDraining)
 }
 
-func (p place) onNode(found endpoints) []netip.AddrPort {
-	return firstChoice(found, p.isReadyHere, func(each *endpoint) bool { return each.Node == p.node && isDraining(each) })
+func (n localNode) onNode(found endpoints) []netip.AddrPort {
+	return firstChoice(found, n.isReadyHere, func(each *endpoint) bool { return each.Node == n.node && isDraining(each) })
 }
 
-func (p place) isReadyHere(each *endpoint) bool { return each.Node == p.node && each.Ready }
+func (n localNode) isReadyHere(each *endpoint) bool { return each.Node == n.node && each.Ready }
 
 func isDraining(each *endpoint) bool { return each.Serving && each.Terminating }
 
-// firstChoice gives the endpoints of the first choice that has any.
+// firstChoice returns the sorted addresses of the endpoints that pass the first filter that any endpoint passes.
 func firstChoice(found endpoints, choices ...func(*endpoint) bool) (chosen []netip.AddrPort) {
 	for i := 0; i < len(choices) && len(chosen) == 0; i++ {
 		for addr, each := range found {
@@ -203,20 +213,21 @@ func firstChoice(found endpoints, choices ...func(*endpoint) bool) (chosen []net
 	return chosen
 }
 
-// countLocal also looks at ports that the service lacks, as kube-proxy does.
-func (p place) countLocal(all []*ksrv1.EndpointSlice) int {
+// countLocal counts the ready addresses on this node. Like kube-proxy, it includes ports that the service lacks.
+func (n localNode) countLocal(all []*ksrv1.EndpointSlice) int {
 	type served struct {
 		name     string
 		protocol ksrv1.Protocol
 	}
-	ports, ready := map[served]bool{}, map[netip.Addr]bool{}
+	ports := map[served]bool{}
+	ready := map[netip.Addr]bool{}
 	for _, slice := range all {
 		for _, port := range slice.Ports {
 			ports[served{port.Name, port.Protocol}] = true
 		}
 	}
 	for port := range ports {
-		for _, backend := range firstChoice(endpointsOf(all, port.name, port.protocol), p.isReadyHere) {
+		for _, backend := range firstChoice(endpointsOf(all, port.name, port.protocol), n.isReadyHere) {
 			ready[backend.Addr()] = true
 		}
 	}

@@ -5,24 +5,24 @@ import (
 	"slices"
 )
 
-// noteLinks goes by what is passed on, so a key whose delete is held back keeps its links.
-func (f *follower) noteLinks(s *span, e edit) {
+// noteLinks records which key ranges a delivered edit names. A key whose delete is held back therefore keeps its links.
+func (f *follower) noteLinks(m *mirror, e edit) {
 	var named []string
-	if s.scope.links != nil && !e.deleted {
-		named = s.scope.links(e.key, e.value)
+	if m.scope.links != nil && !e.deleted {
+		named = m.scope.links(e.key, e.value)
 	}
-	f.linksChanged = f.linksChanged || !slices.Equal(named, s.links[e.key])
+	f.linksChanged = f.linksChanged || !slices.Equal(named, m.links[e.key])
 	if len(named) == 0 {
-		delete(s.links, e.key)
+		delete(m.links, e.key)
 	} else {
-		s.links[e.key] = named
+		m.links[e.key] = named
 	}
 }
 
-// followLinks reads the spans that are newly named, at the state's own revision. Once there are none, it drops
-// those that nothing names.
+// followLinks reads the newly linked key ranges at the state's own revision. Once no range is missing, it drops the
+// ranges that no value names.
 func (f *follower) followLinks(ctx context.Context, watchers *stream, revision int64) error {
-	var queue, missing []*span
+	var queue, missing []*mirror
 	wanted := map[string]bool{}
 	for _, each := range f.scopes {
 		queue, wanted[each.keys.start] = append(queue, f.objects[each.keys.start]), true
@@ -30,10 +30,10 @@ func (f *follower) followLinks(ctx context.Context, watchers *stream, revision i
 	for ; len(queue) > 0; queue = queue[1:] {
 		for _, named := range queue[0].links {
 			for _, prefix := range named {
-				if s := f.objects[prefix]; s != nil && !wanted[prefix] {
-					queue = append(queue, s)
+				if m := f.objects[prefix]; m != nil && !wanted[prefix] {
+					queue = append(queue, m)
 				} else if !wanted[prefix] {
-					missing = append(missing, newSpan(prefixRange(prefix), queue[0].scope))
+					missing = append(missing, newMirror(prefixRange(prefix), queue[0].scope))
 				}
 				wanted[prefix] = true
 			}
@@ -44,28 +44,28 @@ func (f *follower) followLinks(ctx context.Context, watchers *stream, revision i
 	if err != nil {
 		return err
 	}
-	for i, s := range missing {
-		s.replace(found[i], revision)
-		f.objects[s.start] = s
+	for i, m := range missing {
+		m.replace(found[i], revision)
+		f.objects[m.start] = m
 		if watchers != nil {
-			watchers.add(s)
+			watchers.add(m)
 		}
 	}
 	if f.linksChanged = len(missing) > 0; f.linksChanged {
 		return nil
 	}
 
-	for start, s := range f.objects {
+	for start, m := range f.objects {
 		if !wanted[start] {
 			delete(f.objects, start)
-			s.replace(nil, revision)
-			for key := range s.changed {
+			m.replace(nil, revision)
+			for key := range m.changed {
 				f.ready = append(f.ready, edit{key: key, deleted: true})
 			}
 		}
 	}
 	if watchers != nil {
-		watchers.keepOnly(func(s *span) bool { return s.scope == nil || wanted[s.start] })
+		watchers.keepOnly(func(m *mirror) bool { return m.scope == nil || wanted[m.start] })
 	}
 	return nil
 }

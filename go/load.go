@@ -13,17 +13,17 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
-// longestDistrust is longer than a lease, so a live marker that lasts this long is no copy from a backup.
-const longestDistrust = time.Minute
+// trustTimeout is longer than a lease, so a live marker that outlasts it cannot come from a backup.
+const trustTimeout = time.Minute
 
-// A cause is why everything must be read. Of two, the later one here counts.
+// A cause says why all keys must be read. If two causes apply, the greater value wins.
 type cause int
 
 const (
 	none cause = iota
-	// lostPlace means that the store seems the same, and no longer has the changes that were missed.
-	lostPlace
-	// replaced means that it was wiped or restored, so even its markers may be old.
+	// missedUpdates means that the store seems to be the same, but the follower cannot get the changes that it missed.
+	missedUpdates
+	// replaced means that the store was wiped or restored, so even its markers may be old.
 	replaced
 	starting
 )
@@ -36,19 +36,20 @@ func (f *follower) startOver(why cause) {
 func (f *follower) distrustMarkers() {
 	f.steadySince = time.Now()
 	for _, w := range f.writers {
-		w.seenAtWork = false
+		w.seenWriting = false
 	}
 }
 
-// unfit gives a writer whose keys may not be read yet, or nil.
-func (f *follower) unfit() *writer {
-	isSteady := time.Since(f.steadySince) > longestDistrust
+// blockingWriter returns a writer whose markers do not yet allow the store to be read, or nil.
+func (f *follower) blockingWriter() *writer {
+	isSteady := time.Since(f.steadySince) > trustTimeout
 	for _, w := range f.writers {
 		term, isLive := w.term()
-		// A new leader's clock may be behind the last one's, so the term alone is not enough.
-		isAtWork := w.isComplete() && (w.seenAtWork || term > w.knownTerm)
-		// Without complete no delete is believed, and a store that stays so must still give its puts.
-		isTrusted := isAtWork || isSteady && (isLive || !w.isComplete())
+		// A new leader's clock may be behind the previous leader's clock, so comparing terms is not enough.
+		isActive := w.isComplete() && (w.seenWriting || term > w.knownTerm)
+		// Without a complete marker, deletes are held back anyway. A store that stays incomplete must still deliver its
+		// puts.
+		isTrusted := isActive || isSteady && (isLive || !w.isComplete())
 		if f.reload == starting && !w.isComplete() || f.reload == replaced && !isTrusted {
 			return w
 		}
@@ -56,7 +57,7 @@ func (f *follower) unfit() *writer {
 	return nil
 }
 
-// load reads everything, once the store is fit for it. It may return with the reload still to be done.
+// load reads all keys, once the markers allow it. It may return nil with the reload still pending.
 func (f *follower) load(ctx context.Context) error {
 	if err := f.readMarkers(ctx); err != nil {
 		return err
@@ -64,56 +65,56 @@ func (f *follower) load(ctx context.Context) error {
 	if err := f.awaitMarkers(ctx); err != nil {
 		return err
 	}
-	// All readers get here together, unless they have only just started.
-	if f.reload != starting || f.told.stale != nil && !errors.Is(f.told.stale, ErrDisconnected) {
+	// All readers get here at the same time, unless they have only just started, so each waits for a random time.
+	if f.reload != starting || f.reported.stale != nil && !errors.Is(f.reported.stale, ErrDisconnected) {
 		keys, reason := 0, ErrIncomplete
-		for _, s := range f.objects {
-			keys += len(s.keys)
+		for _, m := range f.objects {
+			keys += len(m.keys)
 		}
-		if f.reload == lostPlace {
+		if f.reload == missedUpdates {
 			reason = ErrBehind
 		}
-		f.tellDoubt(&StaleError{Err: reason})
+		f.reportStale(&StaleError{Err: reason})
 		sleep(ctx, rand.N(min(2*time.Second+time.Duration(keys)*time.Millisecond, 30*time.Second)))
 	}
 
-	if err := f.waitForTurn(ctx); err != nil {
+	if err := f.waitForAdmission(ctx); err != nil {
 		return err
 	}
-	spans, markers := f.spans(), len(f.markers())
-	found, revision, err := read(ctx, f.etcd, spans, 0)
+	mirrors, markers := f.mirrors(), len(f.markers())
+	found, revision, err := read(ctx, f.etcd, mirrors, 0)
 	if err != nil {
 		return err
 	}
 	f.takeMarkers(found[:markers], revision)
-	for i, s := range spans {
-		if f.reload == lostPlace && i >= markers && s.contradicts(found[i], revision) {
+	for i, m := range mirrors {
+		if f.reload == missedUpdates && i >= markers && m.contradicts(found[i], revision) {
 			f.reload = replaced
 		}
 	}
-	if f.unfit() != nil {
+	if f.blockingWriter() != nil {
 		return nil
 	}
-	for i, s := range spans {
-		s.replace(found[i], revision)
+	for i, m := range mirrors {
+		m.replace(found[i], revision)
 	}
 	f.reload = none
 	f.trustTerms()
 	return f.settle(ctx, nil)
 }
 
-// checkRole finds out which lag markers the etcd role covers. Roles from before there were any do not.
+// checkRole finds out which behind markers the etcd role covers. A role that was created for an older ksr covers none.
 func (f *follower) checkRole(ctx context.Context) error {
 	for _, w := range f.writers {
 		_, err := get(ctx, f.etcd, w.lag.start)
 		if err != nil && !errors.Is(err, rpctypes.ErrPermissionDenied) {
 			return err
 		}
-		if seeLag := err == nil; seeLag != w.seeLag {
-			w.seeLag, f.checkpoint = seeLag, nil
+		if canReadLag := err == nil; canReadLag != w.canReadLag {
+			w.canReadLag, f.checkpoint = canReadLag, nil
 			w.lag.replace(contents{}, 0)
-			if seeLag {
-				f.reload = max(f.reload, lostPlace)
+			if canReadLag {
+				f.reload = max(f.reload, missedUpdates)
 			}
 		}
 	}
@@ -129,33 +130,33 @@ func (f *follower) readMarkers(ctx context.Context) error {
 }
 
 func (f *follower) takeMarkers(found []contents, revision int64) {
-	for i, s := range f.markers() {
+	for i, m := range f.markers() {
 		for _, w := range f.writers {
-			if w.status == s && !sameContents(s.keys, found[i]) {
-				f.steadySince, w.seenAtWork = time.Now(), false
+			if w.status == m && !sameContents(m.keys, found[i]) {
+				f.steadySince, w.seenWriting = time.Now(), false
 			}
 		}
-		s.replace(found[i], revision)
+		m.replace(found[i], revision)
 	}
 }
 
-// awaitMarkers watches the markers until the store is fit to be read.
+// awaitMarkers watches the markers until they allow the store to be read.
 func (f *follower) awaitMarkers(ctx context.Context) error {
-	w := f.unfit()
+	w := f.blockingWriter()
 	if w == nil {
 		return nil
 	}
 	stale := &StaleError{Err: ErrIncomplete, Prefix: w.prefixes[0]}
 	if others := f.otherClusters(ctx); len(others) > 0 {
-		stale = &StaleError{Err: fmt.Errorf("%w; it has %q", ErrUnknownCluster, others), Prefix: f.home(f.cluster)}
+		stale = &StaleError{Err: fmt.Errorf("%w; it has %q", ErrUnknownCluster, others), Prefix: f.clusterPrefix(f.cluster)}
 	}
-	f.tellDoubt(stale)
+	f.reportStale(stale)
 	watchers, err := openStream(ctx, f.etcd, f.markers())
 	if err != nil {
 		return err
 	}
 	defer watchers.close(nil)
-	for readAgain := time.Now().Add(probeEvery); f.unfit() != nil; {
+	for readAgain := time.Now().Add(probeEvery); f.blockingWriter() != nil; {
 		n, err := watchers.next(readAgain)
 		if err != nil {
 			return err
@@ -164,13 +165,13 @@ func (f *follower) awaitMarkers(ctx context.Context) error {
 			return errRestart
 		}
 		for _, w := range f.writers {
-			if n.span == w.status {
+			if n.mirror == w.status {
 				known := w.status.cursor
 				if err := w.status.apply(n.reply.Events); err != nil {
 					return err
 				}
 				if w.status.cursor > known {
-					f.steadySince, w.seenAtWork = time.Now(), w.seenAtWork || w.status.keys[w.status.latest] != nil
+					f.steadySince, w.seenWriting = time.Now(), w.seenWriting || w.status.keys[w.status.latest] != nil
 				}
 			}
 		}
@@ -178,12 +179,13 @@ func (f *follower) awaitMarkers(ctx context.Context) error {
 	return nil
 }
 
-// otherClusters names a few, if the view is starting and etcd has nothing of its own cluster.
+// otherClusters returns the names of up to 20 other clusters, if the view is starting and etcd has no keys of the
+// view's own cluster.
 func (f *follower) otherClusters(ctx context.Context) (names []string) {
 	if f.reload != starting {
 		return nil
 	}
-	if own, err := get(ctx, f.etcd, f.home(f.cluster), clientv3.WithPrefix(), clientv3.WithCountOnly()); err != nil || own.Count > 0 {
+	if own, err := get(ctx, f.etcd, f.clusterPrefix(f.cluster), clientv3.WithPrefix(), clientv3.WithCountOnly()); err != nil || own.Count > 0 {
 		return nil
 	}
 	all := prefixRange(f.root + "/v1/")
@@ -193,7 +195,7 @@ func (f *follower) otherClusters(ctx context.Context) (names []string) {
 			break
 		}
 		name, _, _ := strings.Cut(string(page.Kvs[0].Key)[len(all.start):], "/")
-		names, start = append(names, name), max(prefixRange(f.home(name)).end, string(page.Kvs[0].Key)+"\x00")
+		names, start = append(names, name), max(prefixRange(f.clusterPrefix(name)).end, string(page.Kvs[0].Key)+"\x00")
 	}
 	if slices.Contains(names, f.cluster) {
 		return nil

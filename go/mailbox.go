@@ -22,7 +22,8 @@ type update struct {
 	stale    *StaleError
 }
 
-// A mailbox merges what waits for a view, so a slow caller holds up nothing. Each key is there at most once.
+// A mailbox merges the updates that wait for a view, so a slow caller never blocks the follower. Each key appears at
+// most once.
 type mailbox struct {
 	ready chan struct{}
 
@@ -54,8 +55,8 @@ func (m *mailbox) post(u update) {
 	}
 }
 
-// take gives deletes first and puts in the order of their writing, because a new object may have been given
-// the address of another.
+// take returns the deletes first, and then the puts in revision order, because a new object may have taken over the
+// address of an old object.
 func (m *mailbox) take() update {
 	m.mu.Lock()
 	defer m.mu.Unlock()

@@ -40,7 +40,8 @@ func (r *wholeRun) TempDir() string {
 }
 
 func TestMain(m *testing.M) {
-	run, keys := &wholeRun{}, writes{}
+	run := &wholeRun{}
+	keys := writes{}
 	etcd := startServer(run)
 	must(0, json.Unmarshal([]byte(sample), &keys))
 	for _, folder := range []string{"pods", "services", "endpointslices", "nodes", "firewall"} {

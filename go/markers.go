@@ -8,24 +8,24 @@ import (
 	"example.com/ksr/ksrv1"
 )
 
-// A writer is a reflector, as its markers show it.
+// A writer holds what the markers say about one reflector.
 type writer struct {
-	status *span
-	// lag is not followed if the etcd role does not cover it.
-	lag    *span
-	seeLag bool
-	// prefixes is where the view takes it to write.
+	status *mirror
+	// lag mirrors the behind marker. It is followed only if the etcd role covers that key.
+	lag        *mirror
+	canReadLag bool
+	// The view expects this reflector to write under these prefixes.
 	prefixes []string
-	// knownTerm is the latest term that was seen in a store that could be trusted.
+	// knownTerm is the latest term that was seen in a trusted store.
 	knownTerm int64
-	// seenAtWork says that a watch has shown it write a marker, so the markers are no copy from a backup.
-	seenAtWork bool
+	// seenWriting says that the watch has delivered a put of a marker, so the markers cannot come from a backup.
+	seenWriting bool
 }
 
 func newWriter(name writerName) *writer {
 	return &writer{
-		status: newSpan(prefixRange(name.home+"status/"+name.folder+"/"), nil),
-		lag:    newSpan(oneKey(name.home+"status/behind/"+name.folder), nil),
+		status: newMirror(prefixRange(name.clusterPrefix+"status/"+name.folder+"/"), nil),
+		lag:    newMirror(oneKey(name.clusterPrefix+"status/behind/"+name.folder), nil),
 	}
 }
 
@@ -35,7 +35,7 @@ func (w *writer) isComplete() bool {
 		return false
 	}
 	var marker ksrv1.Complete
-	// One that cannot be decoded names no prefix, and still counts.
+	// A marker that cannot be decoded names no prefix, so it counts for every prefix.
 	_ = decode(kv.Value, &marker)
 	for _, prefix := range w.prefixes {
 		if !overlap(prefix, marker.Prefix) {
@@ -45,15 +45,15 @@ func (w *writer) isComplete() bool {
 	return true
 }
 
-// term gives when the live reflector's term began, and whether there is one.
+// term returns when the live reflector's term began, and whether a reflector is live.
 func (w *writer) term() (int64, bool) {
 	var marker ksrv1.Live
 	isLive := leased(w.status, w.status.start+"live", &marker)
 	return marker.SinceUnixMs, isLive
 }
 
-// doubt gives nil if its keys are current. The time is zero unless the markers say it.
-func (w *writer) doubt() (since time.Time, reason error) {
+// staleness returns a nil reason if the writer's keys are current. The time is zero unless a behind marker states it.
+func (w *writer) staleness() (since time.Time, reason error) {
 	var behind ksrv1.Behind
 	if _, isLive := w.term(); !w.isComplete() {
 		return since, ErrIncomplete
@@ -65,8 +65,9 @@ func (w *writer) doubt() (since time.Time, reason error) {
 	return since, nil
 }
 
-// leased decodes a marker. Without a lease it is a copy, which would never go.
-func leased(s *span, key string, into proto.Message) bool {
-	kv := s.keys[key]
+// leased decodes a marker and reports whether it is valid. A marker without a lease is a copy that would never expire,
+// so it is ignored.
+func leased(m *mirror, key string, into proto.Message) bool {
+	kv := m.keys[key]
 	return kv != nil && kv.Lease != 0 && decode(kv.Value, into) == nil
 }

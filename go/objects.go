@@ -43,7 +43,7 @@ func folderOf[T Object]() string {
 	return folders[string(kind.ProtoReflect().Descriptor().Name())]
 }
 
-// decode takes either encoding. No protobuf message starts with a brace.
+// decode accepts both JSON and protobuf. No protobuf message starts with a brace.
 func decode(value []byte, into proto.Message) error {
 	if bytes.HasPrefix(value, []byte("{")) {
 		return protojson.UnmarshalOptions{DiscardUnknown: true}.Unmarshal(value, into)
@@ -57,14 +57,14 @@ func decodeObject[T Object](name string, value []byte) (T, error) {
 	if err := decode(value, object); err != nil {
 		return nil, err
 	}
-	// Junk often parses as a message with nothing in it.
+	// Arbitrary bytes often parse as an empty message.
 	if object.GetMetadata().GetName() != path.Base(name) {
 		return nil, errors.New("it is not the object that its key names")
 	}
 	return object, nil
 }
 
-// Addrs parses a message's addresses, such as a pod's Ips. Text that is no address is left out.
+// Addrs parses a message's addresses, such as a pod's Ips. It skips any text that is not an IP address.
 func Addrs(texts []string) []netip.Addr {
 	var addrs []netip.Addr
 	for _, text := range texts {
@@ -75,8 +75,8 @@ func Addrs(texts []string) []netip.Addr {
 	return addrs
 }
 
-// Matches reports whether the labels meet the selector. A nil selector matches nothing, and so does a
-// condition whose operator is not known.
+// Matches reports whether the labels satisfy the selector. A nil selector matches nothing, and neither does a
+// requirement with an unknown operator.
 func Matches(selector *ksrv1.Selector, labels map[string]string) bool {
 	for key, wanted := range selector.GetMatchLabels() {
 		if value, ok := labels[key]; !ok || value != wanted {

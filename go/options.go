@@ -13,7 +13,7 @@ import (
 	"example.com/ksr/ksrv1"
 )
 
-// An Option says what a view holds, or where it finds it.
+// An Option selects what a view holds, or changes one of the view's settings.
 type Option struct {
 	set  func(*settings)
 	hold func(*View) error
@@ -24,77 +24,80 @@ type settings struct {
 	log           *slog.Logger
 }
 
-func (s settings) home(cluster string) string { return s.root + "/v1/" + cluster + "/" }
+func (s settings) clusterPrefix(cluster string) string { return s.root + "/v1/" + cluster + "/" }
 
-// WithCluster gives the reflector's --root and --cluster, if they are not "/ksr" and "default".
+// WithCluster sets the reflector's --root and --cluster. The defaults are "/ksr" and "default".
 func WithCluster(root, cluster string) Option {
 	return Option{set: func(s *settings) { s.root, s.cluster = strings.TrimSuffix(root, "/"), cluster }}
 }
 
-// WithLogger replaces [slog.Default]. The view logs when it becomes stale or current, and values that it
-// cannot decode.
+// WithLogger sets the logger, which is [slog.Default] otherwise. The view logs when it becomes stale or current, and
+// when it cannot decode a value.
 func WithLogger(log *slog.Logger) Option {
 	return Option{set: func(s *settings) { s.log = log }}
 }
 
-// All holds every object of a kind.
+// All adds every object of a kind to the view.
 func All[T Object]() Option {
 	return Option{hold: func(v *View) error { return holdObjects[T](v, folderOf[T](), "", "") }}
 }
 
-// InNamespace holds the objects of a kind in one namespace. Give it again for more namespaces.
+// InNamespace adds the objects of a kind in one namespace. Pass it once for each namespace.
 func InNamespace[T Namespaced](namespace string) Option {
 	return Option{hold: func(v *View) error {
 		return errors.Join(checkName("namespace", namespace), holdObjects[T](v, folderOf[T](), "", namespace+"/"))
 	}}
 }
 
-// PodsOnNode holds the pods of one node, as the view's only pods. The reflector needs pods-by-node.
+// PodsOnNode adds the pods of one node. The view can hold no other pods, and the reflector must have pods-by-node
+// turned on.
 func PodsOnNode(node string) Option {
 	return Option{hold: func(v *View) error {
 		return errors.Join(checkName("node", node), holdObjects[*ksrv1.Pod](v, "pods-by-node", node+"/", ""))
 	}}
 }
 
-// OneNode holds one Node object.
+// OneNode adds one Node object.
 func OneNode(node string) Option {
 	return Option{hold: func(v *View) error {
 		return errors.Join(checkName("node", node), holdObjects[*ksrv1.Node](v, "nodes", "", node))
 	}}
 }
 
-// ForBackends holds what [Backends] needs: all services and slices, and the node itself for its zone.
+// ForBackends adds what [Backends] needs: all services, all endpoint slices, and the node itself for its zone.
 func ForBackends(node string) Option {
 	return Option{hold: func(v *View) error {
 		return errors.Join(All[*ksrv1.Service]().hold(v), All[*ksrv1.EndpointSlice]().hold(v), OneNode(node).hold(v))
 	}}
 }
 
-// ForFirewall holds one node's pods with their rules, and the sets that those name. The reflector needs firewall.
+// ForFirewall adds one node's pods with their rules, and the sets that the rules name. The reflector must have firewall
+// turned on.
 func ForFirewall(node string) Option {
 	return Option{hold: func(v *View) error {
 		if v.firewall != nil {
 			return errors.New("a view holds the firewall of one node; start another for the second")
 		}
-		home := v.home(v.cluster)
-		v.firewall = newFirewall(home+"firewall/", node)
+		clusterPrefix := v.clusterPrefix(v.cluster)
+		v.firewall = newFirewall(clusterPrefix+"firewall/", node)
 		v.scopes = append(v.scopes, scope{
 			keys:    prefixRange(v.firewall.nodePrefix),
-			writers: []writerName{{home, "firewall"}},
+			writers: []writerName{{clusterPrefix, "firewall"}},
 			links:   v.firewall.namedSets,
 		})
 		return checkName("node", node)
 	}}
 }
 
-// Custom holds the keys under prefix, which the custom reflector of that name writes. Their values are
-// []byte. Name every reflector that shares the prefix, or its keys seem deleted after a wipe. One of another
-// cluster is "cluster/name".
+// Custom adds the keys under prefix, which the custom reflector of that name writes. Their values are []byte. Pass it
+// for every reflector that shares the prefix, or else the other reflectors' keys will seem deleted after a wipe. Name a
+// reflector of another cluster as "cluster/name".
 func Custom(name, prefix string) Option {
 	return Option{hold: func(v *View) error {
 		cluster, reflector, isOther := strings.Cut(name, "/")
 		if !isOther {
-			cluster, reflector = v.cluster, name
+			cluster = v.cluster
+			reflector = name
 		}
 		if reflector == "" || strings.Contains(reflector, "/") {
 			return fmt.Errorf("%q is not a custom reflector's name; give its name setting", name)
@@ -103,23 +106,23 @@ func Custom(name, prefix string) Option {
 			return fmt.Errorf("the prefix %q overlaps %s; give the custom reflector's own prefix", prefix, own)
 		}
 		keep := func(_ string, value []byte) ([]byte, error) { return append([]byte{}, value...), nil }
-		writers := []writerName{{v.home(cluster), "custom/" + reflector}}
+		writers := []writerName{{v.clusterPrefix(cluster), "custom/" + reflector}}
 		held := scope{keys: prefixRange(prefix), writers: writers}
 		return errors.Join(checkName("cluster", cluster), hold(v, held, "", keep, bytes.Equal))
 	}}
 }
 
-// holdObjects holds the keys folder/hidden+start. They are named without the hidden part. A start that does
-// not end with a slash is one key.
-func holdObjects[T Object](v *View, folder, hidden, start string) error {
-	home := v.home(v.cluster)
-	base := home + folder + "/" + hidden
+// holdObjects adds the keys that begin with folder/subfolder+start. An object's name is the part of its key after
+// subfolder. If the combined text does not end with a slash, it selects a single key.
+func holdObjects[T Object](v *View, folder, subfolder, start string) error {
+	clusterPrefix := v.clusterPrefix(v.cluster)
+	base := clusterPrefix + folder + "/" + subfolder
 	keys := prefixRange(base + start)
 	if !strings.HasSuffix(keys.start, "/") {
 		keys = oneKey(keys.start)
 	}
 	equal := func(a, b T) bool { return proto.Equal(a, b) }
-	return hold(v, scope{keys: keys, writers: []writerName{{home, folder}}}, base, decodeObject[T], equal)
+	return hold(v, scope{keys: keys, writers: []writerName{{clusterPrefix, folder}}}, base, decodeObject[T], equal)
 }
 
 func hold[T any](v *View, s scope, base string, decode func(string, []byte) (T, error), equal func(a, b T) bool) error {
@@ -131,13 +134,14 @@ func hold[T any](v *View, s scope, base string, decode func(string, []byte) (T, 
 	if t.base != base {
 		return errors.New("a view has its pods either from one node or by namespace; start another view")
 	}
-	t.ranges, v.scopes = append(t.ranges, s.keys), append(v.scopes, s)
+	t.ranges = append(t.ranges, s.keys)
+	v.scopes = append(v.scopes, s)
 	return nil
 }
 
 var dnsName = regexp.MustCompile(`^[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?$`)
 
-// checkName refuses a name that nothing can have. With one, a view would be current and empty for ever.
+// checkName rejects a name that no object can have, because the view would otherwise stay current and empty for ever.
 func checkName(what, name string) error {
 	if !dnsName.MatchString(name) {
 		return fmt.Errorf("no %s can be called %q; use lower-case letters, digits, '-' and '.'", what, name)

@@ -8,11 +8,11 @@ import (
 	"example.com/ksr/ksrv1"
 )
 
-// rangesOf gives a peer's range without its holes. That is everywhere if it has no range, and nowhere if it
-// cannot be read.
+// rangesOf returns a peer's CIDR minus its except ranges. The result covers every address if the peer has no CIDR, and
+// is empty if any range cannot be parsed.
 func rangesOf(peer *ksrv1.FirewallEntry_Peer) []netip.Prefix {
 	if peer.Cidr == "" {
-		return everywhere()
+		return allAddresses()
 	}
 	if block, ok := parseBlock(peer); ok {
 		return subtract(block[0], block[1:])
@@ -20,7 +20,7 @@ func rangesOf(peer *ksrv1.FirewallEntry_Peer) []netip.Prefix {
 	return nil
 }
 
-// parseBlock gives the range, and then its holes.
+// parseBlock returns the peer's CIDR, followed by its except ranges.
 func parseBlock(peer *ksrv1.FirewallEntry_Peer) (block []netip.Prefix, ok bool) {
 	for _, text := range append([]string{peer.Cidr}, peer.Except...) {
 		prefix, err := netip.ParsePrefix(text)
@@ -39,13 +39,14 @@ func subtract(whole netip.Prefix, holes []netip.Prefix) []netip.Prefix {
 	} else if slices.ContainsFunc(holes, func(hole netip.Prefix) bool { return hole.Bits() <= whole.Bits() }) {
 		return nil
 	}
-	bits, bytes := whole.Bits(), whole.Addr().AsSlice()
+	bits := whole.Bits()
+	bytes := whole.Addr().AsSlice()
 	bytes[bits/8] |= 0x80 >> (bits % 8)
 	upper, _ := netip.AddrFromSlice(bytes)
 	return append(subtract(netip.PrefixFrom(whole.Addr(), bits+1), holes), subtract(netip.PrefixFrom(upper, bits+1), holes)...)
 }
 
-// within gives those of the addresses that lie in the ranges, each as a range of its own.
+// within returns the addresses that lie in the ranges, each as a single-address prefix.
 func within(addresses []string, ranges []netip.Prefix) (found []netip.Prefix) {
 	for _, addr := range Addrs(addresses) {
 		if anyContains(ranges, addr) {

@@ -9,21 +9,22 @@ import (
 	"example.com/ksr/ksrv1"
 )
 
-// A Direction is that of a connection, as seen from a pod.
+// A Direction says whether a connection enters or leaves a pod.
 type Direction int
 
-// The two directions.
+// Ingress is traffic to a pod, and Egress is traffic from a pod.
 const (
 	Ingress Direction = iota
 	Egress
 )
 
-// A Rule matches traffic whose peer is in one of the sets or ranges, and whose destination is one of the ports.
+// A Rule matches traffic whose peer is in one of Sets or Ranges, and whose destination port is in Ports.
 type Rule struct {
-	// Policy is "namespace/name". It is empty for the first rule, which lets a pod reach itself, and for the last.
+	// Policy is "namespace/name". It is empty for the first rule, which lets a pod reach itself, and for the last rule,
+	// which is the pod's default.
 	Policy string
 	Allow  bool
-	// Sets are for [Firewall.Members]. Many rules share one set.
+	// [Firewall.Members] returns the addresses in each of the Sets. Many rules share one set.
 	Sets []string
 	// Ranges do not overlap.
 	Ranges []netip.Prefix
@@ -40,12 +41,12 @@ type PortRange struct {
 
 type storedRule = ksrv1.FirewallEntry_Rule
 
-func everywhere() []netip.Prefix {
+func allAddresses() []netip.Prefix {
 	return []netip.Prefix{netip.MustParsePrefix("0.0.0.0/0"), netip.MustParsePrefix("::/0")}
 }
 
-// Rules gives a list in which the first match decides, and whose last rule matches everything. For a pod that is
-// not known, that is the only rule, and it denies.
+// Rules returns a pod's rules in order. The first rule that matches decides, and the last rule matches everything. An
+// unknown pod has a single rule, which denies everything.
 func (f *Firewall) Rules(name string, direction Direction) (rules []Rule) {
 	add := func(rule Rule) {
 		if rule.Ranges = withoutOverlaps(rule.Ranges); len(rule.Sets)+len(rule.Ranges) > 0 && (rule.AllPorts || len(rule.Ports) > 0) {
@@ -53,11 +54,11 @@ func (f *Firewall) Rules(name string, direction Direction) (rules []Rule) {
 		}
 	}
 	pod := f.pods[name]
-	add(Rule{Allow: true, Ranges: within(pod.GetIps(), everywhere()), AllPorts: true})
+	add(Rule{Allow: true, Ranges: within(pod.GetIps(), allAddresses()), AllPorts: true})
 	for _, each := range f.ordered(pod, direction) {
 		rule := Rule{Policy: each.policy, Allow: each.Action == ksrv1.FirewallEntry_ACTION_ALLOW}
 		if !rule.Allow && !isUnderstood(each.storedRule) {
-			add(Rule{Policy: rule.Policy, Ranges: everywhere(), AllPorts: true})
+			add(Rule{Policy: rule.Policy, Ranges: allAddresses(), AllPorts: true})
 			continue
 		}
 		if direction == Egress {
@@ -79,11 +80,12 @@ func (f *Firewall) Rules(name string, direction Direction) (rules []Rule) {
 	if direction == Egress {
 		last = pod.GetEgressDefault()
 	}
-	add(Rule{Allow: last == ksrv1.FirewallEntry_ACTION_ALLOW, Ranges: everywhere(), AllPorts: true})
+	add(Rule{Allow: last == ksrv1.FirewallEntry_ACTION_ALLOW, Ranges: allAddresses(), AllPorts: true})
 	return rules
 }
 
-// isUnderstood matters for a denial. What is not understood matches nothing, which is safe only in a rule that allows.
+// isUnderstood reports whether every peer and port of the rule is valid. An invalid part matches nothing, which is safe
+// only in a rule that allows traffic.
 func isUnderstood(rule *storedRule) bool {
 	for _, peer := range rule.Peers {
 		if _, ok := parseBlock(peer); !ok && (peer.Cidr != "" || peer.Set == "") {
@@ -103,7 +105,7 @@ type policyRule struct {
 	*storedRule
 }
 
-// ordered puts the lowest order first, and at the same order, denials.
+// ordered returns the rules of the pod's policies, sorted by their order. Denials come first among equal orders.
 func (f *Firewall) ordered(pod *ksrv1.FirewallEntry_Pod, direction Direction) (all []policyRule) {
 	for _, set := range pod.GetPolicySets() {
 		for _, policy := range f.policies[set] {
@@ -145,7 +147,7 @@ func (f *Firewall) peers(rule *storedRule) (sets []string, ranges []netip.Prefix
 	return sets, ranges
 }
 
-// byDestinationPort gives, for each port, the peers on which one of the rule's names stands for it.
+// byDestinationPort resolves an egress rule's named ports on each peer, and returns the peers' addresses by port.
 func (f *Firewall) byDestinationPort(rule *storedRule) map[PortRange][]netip.Prefix {
 	if len(rule.NamedPorts) == 0 {
 		return nil
@@ -162,7 +164,8 @@ func (f *Firewall) byDestinationPort(rule *storedRule) map[PortRange][]netip.Pre
 	return byPort
 }
 
-// resolvesMembers reports whether the policy's rules hold the addresses of one of the sets, and not just its name.
+// resolvesMembers reports whether the policy's resolved rules contain addresses from one of the sets, rather than only
+// the set's name. Such rules change when the set's members do.
 func resolvesMembers(policy *ksrv1.FirewallEntry_Policy, sets map[string]bool) bool {
 	for i, rule := range slices.Concat(policy.Ingress, policy.Egress) {
 		namesPorts := i >= len(policy.Ingress) && len(rule.NamedPorts) > 0
@@ -175,20 +178,21 @@ func resolvesMembers(policy *ksrv1.FirewallEntry_Policy, sets map[string]bool) b
 	return false
 }
 
-// denyingAll stands in for a policy that cannot be read, which may be a denial.
+// denyingAll returns the substitute for a policy that cannot be decoded. It denies everything, because the real policy
+// may be a denial.
 func denyingAll(name string) *ksrv1.FirewallEntry_Policy {
 	peers := []*ksrv1.FirewallEntry_Peer{{Cidr: "0.0.0.0/0"}, {Cidr: "::/0"}}
 	rules := []*storedRule{{Action: ksrv1.FirewallEntry_ACTION_DENY, Peers: peers, AllPorts: true}}
 	return &ksrv1.FirewallEntry_Policy{Name: name, Ingress: rules, Egress: rules}
 }
 
-// numbers gives what the names stand for on a pod that declares these ports.
+// numbers returns the numbers of the named ports on a pod that declares the ports in declared.
 func numbers(names, declared []*ksrv1.FirewallEntry_NamedPort) (ports []PortRange) {
 	for _, port := range declared {
-		isIt := func(each *ksrv1.FirewallEntry_NamedPort) bool {
+		isSamePort := func(each *ksrv1.FirewallEntry_NamedPort) bool {
 			return each.Name == port.Name && each.Protocol == port.Protocol
 		}
-		if slices.ContainsFunc(names, isIt) {
+		if slices.ContainsFunc(names, isSamePort) {
 			ports = appendPorts(ports, port.Protocol, port.Number, port.Number)
 		}
 	}

@@ -19,10 +19,10 @@ import (
 	"google.golang.org/grpc"
 )
 
-// scripts/test installs it.
+// scripts/test installs this program.
 const etcdProgram = "../.tools/bin/etcd"
 
-// An owner is a test, or for the examples, the whole run.
+// An owner cleans up the servers. It is a test, or the whole test run in the case of the examples.
 type owner interface {
 	Cleanup(func())
 	Context() context.Context
@@ -30,8 +30,8 @@ type owner interface {
 	Fatal(...any)
 }
 
-// freeAddress gives a port that stays the test's while its server is down. It is below those that the kernel
-// hands out, and other tests see the neighbour that reserves it.
+// freeAddress returns an address that stays reserved for the test even while its server is down. The port is below the
+// kernel's ephemeral range, and a listener on the next port shows other tests that it is taken.
 func freeAddress(t owner) string {
 	for {
 		port := 2 * (6_000 + rand.N(10_000))
@@ -50,7 +50,7 @@ func freeAddress(t owner) string {
 func startEtcdProgram(t owner, args ...string) *exec.Cmd {
 	command := exec.Command(must(filepath.Abs(etcdProgram)), args...)
 	command.Dir, command.Env = t.TempDir(), []string{}
-	// Also after a panic.
+	// The kernel kills etcd when the test process dies, even after a panic.
 	command.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	if err := command.Start(); err != nil {
 		t.Fatal(err)
@@ -70,8 +70,8 @@ func connect(t owner, address string, options ...grpc.DialOption) *clientv3.Clie
 	return client
 }
 
-// patient is generous, because tests share the machine.
-func patient(t owner) context.Context {
+// withTimeout returns a context with a generous timeout, because tests share the machine.
+func withTimeout(t owner) context.Context {
 	ctx, cancel := context.WithTimeout(t.Context(), 90*time.Second)
 	t.Cleanup(cancel)
 	return ctx
@@ -97,11 +97,11 @@ func (s *server) start() {
 		"--listen-peer-urls", s.peer, "--initial-advertise-peer-urls", s.peer, "--initial-cluster", "default="+s.peer)
 	awaitListener(s.t, s.address)
 	s.client = connect(s.t, s.address)
-	must(s.client.Get(patient(s.t), "health"))
+	must(s.client.Get(withTimeout(s.t), "health"))
 }
 
 func awaitListener(t owner, address string) {
-	for ctx := patient(t); ; sleep(ctx, 20*time.Millisecond) {
+	for ctx := withTimeout(t); ; sleep(ctx, 20*time.Millisecond) {
 		if connection, err := net.Dial("tcp", address); err == nil {
 			connection.Close()
 			return
@@ -118,7 +118,7 @@ func (s *server) backUp() {
 	must(0, os.CopyFS(s.backup, os.DirFS(s.data)))
 }
 
-// replace starts it with the data in a folder, or with none.
+// replace restarts etcd with the data in folder, or with no data if folder is empty.
 func (s *server) replace(folder string) {
 	kill(s.process)
 	must(0, os.RemoveAll(s.data))
@@ -135,7 +135,7 @@ func (s *server) startProxy() string {
 	return address
 }
 
-// A relay passes connections on until it is cut, and counts the bytes of the replies.
+// A relay forwards connections until it is cut, and counts the bytes of the replies.
 type relay struct {
 	address string
 	replied atomic.Int64

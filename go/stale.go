@@ -6,25 +6,26 @@ import (
 	"time"
 )
 
-// The reasons why a view may be out of date. Test for them with [errors.Is].
+// These are the reasons why a view may be out of date. Test for them with [errors.Is].
 var (
-	// ErrDisconnected means that etcd is out of reach, silent, or refuses. It comes with etcd's own error.
+	// ErrDisconnected means that etcd is unreachable or silent, or refuses the requests. etcd's own error is wrapped
+	// with it.
 	ErrDisconnected = errors.New("not following etcd")
-	// ErrIncomplete means that the store is being filled or mended, or that nothing reflects a kind.
+	// ErrIncomplete means that the store is being filled or repaired, or that no reflector writes one of the kinds.
 	// Deletes are held back meanwhile.
 	ErrIncomplete = errors.New("the store is not complete")
-	// ErrNoReflector means that the store was complete, and that nothing is keeping it current.
+	// ErrNoReflector means that the store was complete, but no reflector is keeping it current.
 	ErrNoReflector = errors.New("no reflector is following the cluster")
 	// ErrBehind means that a change has waited for more than a second.
 	ErrBehind = errors.New("behind the cluster")
-	// ErrUnknownCluster means that etcd has nothing of this cluster. Its text names those that it has.
+	// ErrUnknownCluster means that etcd has no keys of this cluster. The error's text lists the clusters that etcd has.
 	ErrUnknownCluster = errors.New("etcd has no such cluster")
 )
 
 // A StaleError says why a view is not current, and since when.
 type StaleError struct {
 	Err error
-	// Prefix names the keys that the reason is about. It is empty if it is about all.
+	// The reason applies to the keys under Prefix. An empty Prefix means that it applies to the whole view.
 	Prefix string
 	Since  time.Time
 }

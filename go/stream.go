@@ -14,57 +14,59 @@ import (
 	"google.golang.org/grpc"
 )
 
-// etcd gives a watcher the id that is asked for. Its gRPC proxy counts from 0 instead.
+// etcd gives a watcher the id that the client asks for. Its gRPC proxy counts from 0 instead, which reveals the proxy.
 const firstID = 1
 
-// A stream has a watcher for each span. It does not use clientv3.Watcher, which would go on after a break as
-// if the store were the same.
+// A stream has a watcher for each mirror. It does not use clientv3.Watcher, which would resume after a disconnect
+// without checking that the store is still the same.
 type stream struct {
 	ctx   context.Context
 	close context.CancelCauseFunc
-	// viaProxy says that it answers no request for progress, and outlives the store behind it.
+	// viaProxy says that the stream goes through etcd's gRPC proxy, which answers no progress request and keeps the
+	// stream open when the store is replaced.
 	viaProxy bool
 
 	requests chan *pb.WatchRequest
 	replies  chan *pb.WatchResponse
-	// queue is sent while replies are read, because etcd takes no more from a client that does not read.
+	// queue holds the requests that are not sent yet. Replies are read meanwhile, because etcd stops accepting requests
+	// from a client that does not read.
 	queue       []*pb.WatchRequest
-	watchers    map[int64]*span
+	watchers    map[int64]*mirror
 	lastID      int64
 	unconfirmed int
 	// latestStart is the highest revision that a watcher starts at.
 	latestStart int64
 }
 
-// A notice is a span's events, or with no span, the revision that all watchers have reached.
+// A notice carries the events of one mirror. If mirror is nil, it carries the revision that all watchers have reached.
 type notice struct {
-	span  *span
-	reply *pb.WatchResponse
+	mirror *mirror
+	reply  *pb.WatchResponse
 }
 
-func openStream(ctx context.Context, etcd *clientv3.Client, spans []*span) (*stream, error) {
-	s := &stream{requests: make(chan *pb.WatchRequest), replies: make(chan *pb.WatchResponse), watchers: map[int64]*span{}}
+func openStream(ctx context.Context, etcd *clientv3.Client, mirrors []*mirror) (*stream, error) {
+	s := &stream{requests: make(chan *pb.WatchRequest), replies: make(chan *pb.WatchResponse), watchers: map[int64]*mirror{}}
 	s.ctx, s.close = context.WithCancelCause(ctx)
-	patience := time.AfterFunc(requestTimeout, func() { s.close(context.DeadlineExceeded) })
-	defer patience.Stop()
+	timeout := time.AfterFunc(requestTimeout, func() { s.close(context.DeadlineExceeded) })
+	defer timeout.Stop()
 
 	watch, err := pb.NewWatchClient(etcd.ActiveConnection()).Watch(s.ctx, grpc.MaxCallRecvMsgSize(math.MaxInt32))
 	var first *pb.WatchResponse
 	if err == nil {
-		// The next call gives the cause of a failure.
-		_ = watch.Send(create(firstID, spans[0]))
+		// If Send fails, Recv returns the cause.
+		_ = watch.Send(create(firstID, mirrors[0]))
 		first, err = watch.Recv()
 	}
 	if err == nil {
-		err = ending(first)
+		err = watchError(first)
 	}
 	if err != nil {
 		s.close(rpctypes.Error(err))
 		return nil, context.Cause(s.ctx)
 	}
-	s.viaProxy, s.lastID, s.watchers[first.WatchId] = first.WatchId != firstID, first.WatchId, spans[0]
-	s.latestStart = spans[0].cursor + 1
-	for _, each := range spans[1:] {
+	s.viaProxy, s.lastID, s.watchers[first.WatchId] = first.WatchId != firstID, first.WatchId, mirrors[0]
+	s.latestStart = mirrors[0].cursor + 1
+	for _, each := range mirrors[1:] {
 		s.add(each)
 	}
 	go s.send(watch)
@@ -98,21 +100,21 @@ func (s *stream) receive(watch pb.Watch_WatchClient) {
 	}
 }
 
-func create(id int64, s *span) *pb.WatchRequest {
-	s.heard = s.cursor
-	request := &pb.WatchCreateRequest{WatchId: id, Key: []byte(s.start), RangeEnd: []byte(s.end), StartRevision: s.cursor + 1}
+func create(id int64, m *mirror) *pb.WatchRequest {
+	m.lastEvent = m.cursor
+	request := &pb.WatchCreateRequest{WatchId: id, Key: []byte(m.start), RangeEnd: []byte(m.end), StartRevision: m.cursor + 1}
 	return &pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: request}}
 }
 
-func (s *stream) add(each *span) {
+func (s *stream) add(each *mirror) {
 	s.latestStart = max(s.latestStart, each.cursor+1)
 	s.lastID++
 	s.unconfirmed++
 	s.watchers[s.lastID], s.queue = each, append(s.queue, create(s.lastID, each))
 }
 
-// keepOnly cancels the watchers of all other spans.
-func (s *stream) keepOnly(wanted func(*span) bool) {
+// keepOnly cancels the watchers of the mirrors that are not wanted.
+func (s *stream) keepOnly(wanted func(*mirror) bool) {
 	for id, each := range s.watchers {
 		if !wanted(each) {
 			delete(s.watchers, id)
@@ -122,13 +124,13 @@ func (s *stream) keepOnly(wanted func(*span) bool) {
 	}
 }
 
-// requestProgress is ignored by etcd while a watcher is catching up.
+// requestProgress queues a progress request. etcd ignores the request while a watcher is catching up.
 func (s *stream) requestProgress() {
 	request := &pb.WatchRequest_ProgressRequest{ProgressRequest: &pb.WatchProgressRequest{}}
 	s.queue = append(s.queue, &pb.WatchRequest{RequestUnion: request})
 }
 
-// next gives nil at the deadline.
+// next returns the next notice, or nil at the deadline.
 func (s *stream) next(deadline time.Time) (*notice, error) {
 	timer := time.NewTimer(time.Until(deadline))
 	defer timer.Stop()
@@ -147,15 +149,16 @@ func (s *stream) next(deadline time.Time) (*notice, error) {
 			s.queue = s.queue[1:]
 		case reply := <-s.replies:
 			each, isForAll := s.watchers[reply.WatchId], reply.WatchId == clientv3.InvalidWatchID
-			switch err := ending(reply); {
-			// A stream keeps the token that it was opened with.
+			switch err := watchError(reply); {
+			// A stream keeps the token that it was opened with, so an expired token needs a new stream.
 			case slices.Contains(tokenErrors, err):
 				return nil, errRestart
 			case err != nil && (each != nil || isForAll):
 				return nil, err
 			case reply.Created:
 				s.unconfirmed--
-			// etcd holds back a watcher's events until it has confirmed it, and lets progress overtake them.
+			// etcd holds back a watcher's events until it has confirmed the watcher, and a progress notification can
+			// overtake those events. So progress counts only when every watcher is confirmed.
 			case isForAll && s.unconfirmed == 0, each != nil && len(reply.Events) > 0:
 				return &notice{each, reply}, nil
 			}
@@ -165,7 +168,7 @@ func (s *stream) next(deadline time.Time) (*notice, error) {
 
 var tokenErrors = []error{rpctypes.ErrInvalidAuthToken, rpctypes.ErrAuthOldRevision, rpctypes.ErrUserEmpty}
 
-func ending(reply *pb.WatchResponse) error {
+func watchError(reply *pb.WatchResponse) error {
 	if reply.CompactRevision > 0 {
 		return rpctypes.ErrCompacted
 	} else if !reply.Canceled {

@@ -7,7 +7,7 @@ type anyTable interface{ apply([]edit, *Batch) }
 // A table holds the decoded values of one type.
 type table[T any] struct {
 	ranges []keyRange
-	// base is the part of a key that is not the value's name.
+	// Removing base from the start of a key leaves the value's name.
 	base   string
 	decode func(name string, value []byte) (T, error)
 	equal  func(a, b T) bool
@@ -34,7 +34,7 @@ func (t *table[T]) apply(edits []edit, batch *Batch) {
 			batch.Undecodable = append(batch.Undecodable, &DecodeError{e.key, err})
 			continue
 		}
-		// A repair or a change of encoding rewrites a value and changes no object.
+		// A repair or a change of encoding rewrites a value without changing the object.
 		if !existed || !t.equal(old, value) {
 			t.values[name] = value
 			changes = append(changes, Change[T]{name, old, value})
@@ -45,7 +45,7 @@ func (t *table[T]) apply(edits []edit, batch *Batch) {
 	}
 }
 
-// find gives the item of type T, or else T's zero value.
+// find returns the first item of type T, or T's zero value if there is no such item.
 func find[T, E any](items []E) (found T) {
 	for _, item := range items {
 		if found, ok := any(item).(T); ok {

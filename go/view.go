@@ -13,8 +13,8 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
-// A View is a state that follows etcd. The state changes only in [View.Next], so one goroutine can use it
-// without locks. Do not change the objects that it gives.
+// A View holds a state that follows etcd. The state changes only in [View.Next], so one goroutine can use the view
+// without locks. Do not modify the objects that the view returns.
 type View struct {
 	settings
 	scopes   []scope
@@ -27,31 +27,33 @@ type View struct {
 	stale    *StaleError
 }
 
-// A Batch is all that changed between one state of a view and the next. See [Changes].
+// A Batch holds everything that changed between one state of a view and the next. See [Changes].
 type Batch struct {
-	// First says that the view has just got its first state, in which every object is new.
+	// First says that this batch brought the view's first state, in which every object is new.
 	First bool
 	// Stale is a [*StaleError] if the view is not current after this batch.
 	Stale error
-	// Undecodable lists values that could not be decoded. Such an object stays as it was, but in the
-	// firewall it closes what it is about.
+	// Undecodable lists the values that could not be decoded. The view keeps the previous version of such an object.
+	// The firewall fails closed instead: it drops such a pod or peer, and takes such a policy to deny everything.
 	Undecodable []*DecodeError
-	// FirewallPods have come or gone, or their rules may have changed. FirewallSets have other members.
+	// FirewallPods lists the pods that were added or removed, or whose rules may have changed. FirewallSets lists the
+	// sets whose members have changed.
 	FirewallPods, FirewallSets []string
 	changes                    []any
 }
 
-// A Change is one thing that was added, changed or removed. Old is nil for the first, and New for the last.
+// A Change describes one item that was added, modified or removed. Old is nil for an addition, and New is nil for a
+// removal.
 type Change[T any] struct {
 	// Key is "namespace/name", or "name". Under a custom prefix, it is the whole key.
 	Key      string
 	Old, New T
 }
 
-// Follow starts a view, which follows etcd until ctx ends or the client is closed. An error means an option that cannot work;
-// trouble with etcd comes as [Batch.Stale].
+// Follow starts a view, which follows etcd until ctx ends or the client is closed. It returns an error only for an
+// option that cannot work. A problem with etcd is reported in [Batch.Stale] instead.
 //
-// Give the client a DialKeepAliveTime, or it cannot replace a connection that has gone silent.
+// Set DialKeepAliveTime on the client, or else the client cannot replace a connection that has gone silent.
 func Follow(ctx context.Context, etcd *clientv3.Client, options ...Option) (*View, error) {
 	v, err := newView(ctx, options)
 	if err != nil {
@@ -89,8 +91,8 @@ func newView(ctx context.Context, options []Option) (*View, error) {
 	return v, err
 }
 
-// Next waits for a change and applies it to the state. A caller that is slow gets a larger batch. It fails
-// only when ctx or the view's own context has ended.
+// Next waits for a change and applies it to the state. A slow caller gets larger batches. Next fails only when ctx or
+// the view's own context has ended.
 func (v *View) Next(ctx context.Context) (*Batch, error) {
 	for v.ctx.Err() == nil {
 		select {
@@ -117,11 +119,11 @@ func (v *View) Batches() iter.Seq[*Batch] {
 	}
 }
 
-// HasState reports whether [View.Next] has given a state. Until every kind has been complete there is none, which is
-// not the same as an empty one.
+// HasState reports whether [View.Next] has delivered a state. There is no state until every kind has been complete, so
+// an empty state really means that there are no objects.
 func (v *View) HasState() bool { return v.revision > 0 }
 
-// Revision is that of etcd. It falls only when the store is replaced.
+// Revision returns the etcd revision of the state. It decreases only when the store is wiped or restored.
 func (v *View) Revision() int64 { return v.revision }
 
 // Stale returns a [*StaleError] if the state is not current.
@@ -134,21 +136,21 @@ func (v *View) Stale() error {
 	return nil
 }
 
-// Firewall is nil unless the view was started with [ForFirewall].
+// Firewall returns nil unless the view was started with [ForFirewall].
 func (v *View) Firewall() *Firewall { return v.firewall }
 
-// Objects gives the objects of a kind in no order, or with []byte, the custom keys. It panics if the view
-// was not started with that kind, because an empty answer would pass for "there are none".
+// Objects returns the objects of a kind in no particular order. If T is []byte, it returns the custom keys. It panics
+// if the view was not started with that kind, because an empty result would suggest that no such objects exist.
 func Objects[T Value](v *View) iter.Seq2[string, T] { return maps.All(values[T](v)) }
 
-// Get gives one of the [Objects].
+// Get returns one of the [Objects] by its key.
 func Get[T Value](v *View, key string) (T, bool) {
 	value, ok := values[T](v)[key]
 	return value, ok
 }
 
-// Changes gives what a batch did to one kind, removals first. With []byte, it gives the custom keys.
-// A kind that the view does not hold has no changes.
+// Changes returns a batch's changes to one kind, with the removals first. If T is []byte, it returns the changes to the
+// custom keys. A kind that the view does not hold has no changes.
 func Changes[T Value](batch *Batch) []Change[T] { return find[[]Change[T]](batch.changes) }
 
 func values[T any](v *View) map[string]T {
@@ -172,10 +174,11 @@ func (v *View) apply(u update) *Batch {
 		v.log.Warn("ksr: a value cannot be decoded", "key", err.Key, "err", err.Err)
 	}
 	asBefore := sameReason(v.stale, u.stale)
-	v.revision, v.stale = u.revision, u.stale
+	v.revision = u.revision
+	v.stale = u.stale
 	batch.Stale = v.Stale()
-	news := len(batch.changes) + len(batch.Undecodable) + len(batch.FirewallPods) + len(batch.FirewallSets)
-	if asBefore && news == 0 && !batch.First {
+	changeCount := len(batch.changes) + len(batch.Undecodable) + len(batch.FirewallPods) + len(batch.FirewallSets)
+	if asBefore && changeCount == 0 && !batch.First {
 		return nil
 	}
 	return batch

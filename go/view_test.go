@@ -36,21 +36,22 @@ type historyStep struct {
 	Removed, Never []string
 }
 
-// write is one transaction. The large pod comes with every complete marker.
+// write commits one transaction. If it writes a complete marker, it also creates the large pod if that is missing.
 func (s *server) write(w writes) {
-	ctx := patient(s.t)
+	ctx := withTimeout(s.t)
 	var operations []clientv3.Op
 	for _, e := range w.edits() {
-		name, value := path.Base(e.key), string(e.value)
+		name := path.Base(e.key)
+		value := string(e.value)
 		switch {
 		case e.deleted:
 			operations = append(operations, clientv3.OpDelete(e.key))
 		case name == "live" || strings.Contains(e.key, "/behind/"):
 			operations = append(operations, clientv3.OpPut(e.key, value, clientv3.WithLease(must(s.client.Grant(ctx, 600)).ID)))
-		case name == "complete" && must(s.client.Get(ctx, home+"pods/large/pod")).Count == 0:
+		case name == "complete" && must(s.client.Get(ctx, defaultPrefix+"pods/large/pod")).Count == 0:
 			large := fmt.Sprintf(`{"metadata": {"name": "pod"}, "hostname": %q}`, strings.Repeat("x", ballastBytes))
-			operations = append(operations, clientv3.OpPut(home+"pods/large/pod", large), clientv3.OpPut(e.key, value))
-		case strings.HasPrefix(e.key, home+"pods/") && w[e.key[len(home):]][0] == '"':
+			operations = append(operations, clientv3.OpPut(defaultPrefix+"pods/large/pod", large), clientv3.OpPut(e.key, value))
+		case strings.HasPrefix(e.key, defaultPrefix+"pods/") && w[e.key[len(defaultPrefix):]][0] == '"':
 			operations = append(operations, clientv3.OpPut(e.key, fmt.Sprintf(`{"metadata": {"name": %q}, "node": %q}`, name, value)))
 		default:
 			operations = append(operations, clientv3.OpPut(e.key, value))
@@ -60,7 +61,7 @@ func (s *server) write(w writes) {
 }
 
 func (s *server) do(what string, r *relay) {
-	ctx := patient(s.t)
+	ctx := withTimeout(s.t)
 	switch what {
 	case "cut", "mend":
 		r.setCut(what == "cut")
@@ -107,7 +108,7 @@ func objectsOf(view *View) map[string]string {
 
 func until(t *testing.T, view *View, done func(*Batch) bool) {
 	t.Helper()
-	for ctx := patient(t); ; {
+	for ctx := withTimeout(t); ; {
 		if batch, err := view.Next(ctx); err != nil {
 			t.Fatalf("gave up waiting; it is stale for %v", view.Stale())
 		} else if done(batch) {
@@ -143,7 +144,8 @@ func TestHistories(t *testing.T) {
 		for _, route := range []string{"direct", "proxy"} {
 			t.Run(c.Name+"/"+route, func(t *testing.T) {
 				t.Parallel()
-				etcd, holds := startServer(t), All[*ksrv1.Pod]()
+				etcd := startServer(t)
+				holds := All[*ksrv1.Pod]()
 				target := etcd.address
 				if route == "proxy" {
 					target = etcd.startProxy()
@@ -172,7 +174,8 @@ func TestHistories(t *testing.T) {
 
 func TestNoStateHasHalfATransactionAndNoChangeCostsARead(t *testing.T) {
 	t.Parallel()
-	etcd, ctx := startServer(t), patient(t)
+	etcd := startServer(t)
+	ctx := withTimeout(t)
 	etcd.write(writes{"status/custom/a/complete": []byte("{}"), "status/custom/a/live": []byte("{}")})
 	var calls atomic.Int64
 	count := func(ctx context.Context, method string, request, reply any, c *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
@@ -182,7 +185,8 @@ func TestNoStateHasHalfATransactionAndNoChangeCostsARead(t *testing.T) {
 	client := connect(t, etcd.address, grpc.WithChainUnaryInterceptor(count))
 	view := must(Follow(t.Context(), client, Custom("a", "/a/"), Custom("a", "/b/"), quiet))
 	writeBoth := func(number int) {
-		value, brief := fmt.Sprint(number), fmt.Sprint("/a/", number-1)
+		value := fmt.Sprint(number)
+		brief := fmt.Sprint("/a/", number-1)
 		operations := []clientv3.Op{clientv3.OpPut("/a/key", value), clientv3.OpPut("/b/key", value), clientv3.OpPut("/a/"+value, ""), clientv3.OpDelete(brief)}
 		must(etcd.client.Txn(ctx).Then(operations...).Commit())
 	}
@@ -214,7 +218,8 @@ func TestNoStateHasHalfATransactionAndNoChangeCostsARead(t *testing.T) {
 
 func TestScopesHoldOnlyTheirObjects(t *testing.T) {
 	t.Parallel()
-	etcd, named := startServer(t), writes{}
+	etcd := startServer(t)
+	named := writes{}
 	for _, key := range []string{"nodes/n1", "nodes/n10", "services/a/web", "services/ab/web", "pods-by-node/n1/a/p", "pods-by-node/n10/a/q"} {
 		named[key] = fmt.Appendf(nil, `{"metadata": {"name": %q}}`, path.Base(key))
 	}
@@ -224,7 +229,7 @@ func TestScopesHoldOnlyTheirObjects(t *testing.T) {
 		etcd.write(writes{"status/" + folder + "/complete": []byte("{}")})
 	}
 	view := must(Follow(t.Context(), etcd.client, OneNode("n1"), InNamespace[*ksrv1.Service]("a"), PodsOnNode("n1"), quiet))
-	batch := must(view.Next(patient(t)))
+	batch := must(view.Next(withTimeout(t)))
 	var stale *StaleError
 	if !batch.First || !errors.As(batch.Stale, &stale) || stale.Err != ErrNoReflector || stale.Since.IsZero() {
 		t.Errorf("the first batch is %+v", batch)
@@ -232,17 +237,17 @@ func TestScopesHoldOnlyTheirObjects(t *testing.T) {
 	expectSame(t, "nodes", slices.Collect(maps.Keys(values[*ksrv1.Node](view))), []string{"n1"})
 	expectSame(t, "services", slices.Collect(maps.Keys(values[*ksrv1.Service](view))), []string{"a/web"})
 	expectSame(t, "pods", slices.Collect(maps.Keys(values[*ksrv1.Pod](view))), []string{"a/p"})
-	if len(batch.Undecodable) != 1 || batch.Undecodable[0].Key != home+"services/a/junk" {
+	if len(batch.Undecodable) != 1 || batch.Undecodable[0].Key != defaultPrefix+"services/a/junk" {
 		t.Errorf("undecodable: %v", batch.Undecodable)
 	}
 
 	etcd.write(writes{"nodes/n1": []byte(`{"metadata": {"name": "n1"}, "ready": true}`)})
-	if changes := Changes[*ksrv1.Node](must(view.Next(patient(t)))); len(changes) != 1 || changes[0].Old.Ready || !changes[0].New.Ready {
+	if changes := Changes[*ksrv1.Node](must(view.Next(withTimeout(t)))); len(changes) != 1 || changes[0].Old.Ready || !changes[0].New.Ready {
 		t.Errorf("changes: %v", changes)
 	}
 
 	misspelt := must(Follow(t.Context(), etcd.client, All[*ksrv1.Node](), WithCluster("/ksr", "defualt"), quiet))
-	if err := must(misspelt.Next(patient(t))).Stale; !errors.Is(err, ErrUnknownCluster) || !strings.Contains(err.Error(), `["default"]`) || misspelt.HasState() {
+	if err := must(misspelt.Next(withTimeout(t))).Stale; !errors.Is(err, ErrUnknownCluster) || !strings.Contains(err.Error(), `["default"]`) || misspelt.HasState() {
 		t.Errorf("a misspelt cluster gives %v", err)
 	}
 }
@@ -286,7 +291,8 @@ func TestAViewWithoutEtcdSaysWhyAndEndsWithItsClient(t *testing.T) {
 
 func TestANarrowRoleAndALostTokenCostNoFreshness(t *testing.T) {
 	t.Parallel()
-	etcd, ctx := startServer(t), patient(t)
+	etcd := startServer(t)
+	ctx := withTimeout(t)
 	history := cases[historyStep](t, "histories.json")
 	steps := history[len(history)-1].Steps
 	etcd.write(steps[0].Write)
@@ -301,7 +307,7 @@ func TestANarrowRoleAndALostTokenCostNoFreshness(t *testing.T) {
 		must(etcd.client.UserGrantRole(ctx, name, name))
 	}
 	for _, prefix := range []string{"firewall/nodes/n1/", "firewall/sets/", "status/firewall/"} {
-		keys := prefixRange(home + prefix)
+		keys := prefixRange(defaultPrefix + prefix)
 		must(etcd.client.RoleGrantPermission(ctx, "agent", keys.start, keys.end, clientv3.PermissionType(clientv3.PermRead)))
 	}
 	must(etcd.client.AuthEnable(ctx))
@@ -309,7 +315,7 @@ func TestANarrowRoleAndALostTokenCostNoFreshness(t *testing.T) {
 	view := must(Follow(t.Context(), login("agent"), ForFirewall("n1"), quiet))
 	expectStep(t, view, steps[1])
 
-	// This ends the user's tokens. The next step names a new set, which needs a new watcher.
+	// Changing the password revokes the user's tokens. The next step names a new set, which needs a new watcher.
 	must(etcd.client.UserChangePassword(ctx, "agent", "secret"))
 	etcd.write(steps[2].Write)
 	etcd.write(steps[4].Write)

@@ -12,19 +12,19 @@ import (
 
 const (
 	probeEvery = 10 * time.Second
-	// One probe in this many also moves the cursors of quiet spans, so that they stay within etcd's history.
+	// One probe in this many also advances the cursors of unchanged key ranges, so that they stay ahead of compaction.
 	probesPerAdvance = 6
-	// etcd catches its watchers up this often.
+	// etcd catches up its watchers at this interval.
 	askAgainAfter      = 100 * time.Millisecond
 	longestBetweenAsks = 3 * time.Second
-	// Behind the proxy, the changes of one revision are taken to come within a lull of each other.
-	lull       = 10 * time.Millisecond
-	lateAfter  = time.Second
-	stuckAfter = 10 * time.Second
+	// Behind the proxy, the events of one revision are assumed to arrive within quietPeriod of each other.
+	quietPeriod = 10 * time.Millisecond
+	lateAfter   = time.Second
+	stuckAfter  = 10 * time.Second
 )
 
-// A session is one stream of watchers. They keep no order among themselves, so their events are gathered until
-// all are known to be at one revision.
+// A session follows one watch stream. etcd does not order events across watchers, so the session collects events until
+// all watchers are known to have reached the same revision.
 type session struct {
 	*follower
 	*stream
@@ -32,17 +32,17 @@ type session struct {
 	probed int64
 	probes int
 
-	// gatheringSince is zero while there is nothing to pass on. due is when to try.
-	gatheringSince, due, lastHeard time.Time
-	hasProbed                      bool
-	// These two matter only behind the proxy.
+	// gatheringSince is zero while there is nothing to deliver. due is the time of the next attempt to deliver.
+	gatheringSince, due, lastReceived time.Time
+	hasProbed                         bool
+	// hasCaughtUp and mustConfirm matter only behind the proxy.
 	hasCaughtUp, mustConfirm bool
 }
 
-// follow ends only with an error.
+// follow watches all mirrors, and returns only with an error.
 func (f *follower) follow(ctx context.Context) error {
-	// The stream comes first, so that it cannot lead to another store than the one that is tested.
-	watchers, err := openStream(ctx, f.etcd, f.spans())
+	// The stream is opened before the store is verified, so the store cannot be replaced unnoticed in between.
+	watchers, err := openStream(ctx, f.etcd, f.mirrors())
 	if err != nil {
 		return err
 	}
@@ -76,7 +76,7 @@ func (f *follower) follow(ctx context.Context) error {
 
 func (s *session) verify() (err error) {
 	var facts []fact
-	for _, each := range s.spans() {
+	for _, each := range s.mirrors() {
 		facts = append(facts, each.countFact(each.cursor), each.sampleFact(each.cursor))
 	}
 	hold, revision, err := s.check(facts)
@@ -84,12 +84,12 @@ func (s *session) verify() (err error) {
 		return errReplaced
 	}
 	if s.probed = revision; s.checkpoint == nil && s.viaProxy {
-		s.checkpoint = s.samples(func(each *span) int64 { return each.cursor })
+		s.checkpoint = s.samples(func(each *mirror) int64 { return each.cursor })
 	}
 	return err
 }
 
-// check first repeats the last probe, because later events may have come from another store.
+// check tests the facts. It first repeats the last probe, because later events may have come from another store.
 func (s *session) check(facts []fact) (hold bool, revision int64, err error) {
 	if hold, _, err = check(s.ctx, s.etcd, s.checkpoint); errors.Is(err, rpctypes.ErrCompacted) {
 		s.checkpoint = nil
@@ -110,22 +110,23 @@ func (s *session) listen(deadline time.Time) error {
 	if n == nil {
 		return err
 	}
-	if n.span == nil {
-		// The stream's member may be behind the one that was read.
+	if n.mirror == nil {
+		// The etcd member that serves the stream may be behind the member that answered the read.
 		if n.reply.Header.Revision < s.probed {
 			return nil
 		}
 		s.advance(n.reply.Header.Revision)
 		s.trustTerms()
-		return s.pass()
+		return s.deliver()
 	}
-	complete := n.span.start + "complete"
-	before := n.span.modRevision(complete)
-	if err := n.span.apply(n.reply.Events); err != nil {
+	complete := n.mirror.start + "complete"
+	before := n.mirror.modRevision(complete)
+	if err := n.mirror.apply(n.reply.Events); err != nil {
 		return err
 	}
-	// In these cases, a marker that has yet to come may say that the deletes mean nothing.
-	if n.span.scope != nil && len(n.span.keys) == 0 || n.span.scope == nil && n.span.modRevision(complete) != before {
+	// An emptied key range may be a wipe whose marker events have not arrived yet, and a complete marker may arrive
+	// before the puts that it covers. So the deletes must be confirmed first.
+	if n.mirror.scope != nil && len(n.mirror.keys) == 0 || n.mirror.scope == nil && n.mirror.modRevision(complete) != before {
 		s.mustConfirm = true
 	}
 	s.gather()
@@ -134,22 +135,22 @@ func (s *session) listen(deadline time.Time) error {
 
 func (s *session) gather() {
 	now := time.Now()
-	if s.lastHeard = now; s.gatheringSince.IsZero() {
+	if s.lastReceived = now; s.gatheringSince.IsZero() {
 		s.gatheringSince, s.due = now, now
 	}
 	if s.viaProxy && now.Sub(s.gatheringSince) < askAgainAfter && s.hasCaughtUp {
-		s.due = now.Add(lull)
+		s.due = now.Add(quietPeriod)
 	}
 }
 
 func (s *session) tryToSettle() error {
-	if time.Since(s.lastHeard) > stuckAfter {
+	if time.Since(s.lastReceived) > stuckAfter {
 		return errRestart
 	}
-	if time.Since(s.gatheringSince) > lateAfter && s.told.stale == nil {
-		s.tellDoubt(&StaleError{Err: ErrBehind})
+	if time.Since(s.gatheringSince) > lateAfter && s.reported.stale == nil {
+		s.reportStale(&StaleError{Err: ErrBehind})
 	}
-	// An etcd that is slow to answer is busy, and thousands that keep asking would keep it so.
+	// A slow etcd is probably busy, and frequent requests from thousands of readers would keep it busy.
 	wait := min(max(time.Since(s.gatheringSince)/2, askAgainAfter), longestBetweenAsks)
 	if s.due = time.Now().Add(wait); !s.viaProxy {
 		s.requestProgress()
@@ -165,17 +166,17 @@ func (s *session) tryToSettle() error {
 	if confirmed, err := s.confirmDeletes(); !confirmed {
 		return restartIfCompacted(err)
 	}
-	return s.pass()
+	return s.deliver()
 }
 
-// probeOnce is for a request for progress that has no answer. etcd may be silent. Or it is idle, and of a later
-// release, which gives no progress until it has reached every watcher's start.
+// probeOnce handles a progress request that has no answer. Either etcd has gone silent, or it is an idle etcd of a
+// newer release, which sends no progress until the store has reached every watcher's start revision.
 func (s *session) probeOnce() error {
-	revision, patience := s.revision(), lateAfter
+	revision, timeout := s.revision(), lateAfter
 	if s.latestStart > revision {
-		patience = 2 * askAgainAfter
+		timeout = 2 * askAgainAfter
 	}
-	if s.hasProbed || time.Since(s.lastHeard) < patience {
+	if s.hasProbed || time.Since(s.lastReceived) < timeout {
 		return nil
 	}
 	s.hasProbed = true
@@ -186,18 +187,18 @@ func (s *session) probeOnce() error {
 	if hold, err := s.reach(revision); !hold {
 		return restartIfCompacted(err)
 	}
-	return s.pass()
+	return s.deliver()
 }
 
-func (s *session) pass() error {
+func (s *session) deliver() error {
 	s.gatheringSince, s.hasProbed, s.mustConfirm = time.Time{}, false, false
 	return restartIfCompacted(s.settle(s.ctx, s.stream))
 }
 
-// reach moves every cursor to the revision, unless a change is still on its way.
+// reach advances every cursor to the revision, unless a change is still on its way. It reports whether it did.
 func (s *session) reach(revision int64) (bool, error) {
 	var facts []fact
-	for _, each := range s.spans() {
+	for _, each := range s.mirrors() {
 		facts = append(facts, each.quietFacts(revision)...)
 	}
 	hold, _, err := s.check(facts)
@@ -211,7 +212,7 @@ func (s *session) confirmDeletes() (bool, error) {
 	var facts []fact
 	revision := s.revision()
 	for _, each := range s.objects {
-		if s.mustConfirm && len(each.changed) > 0 && s.vouchesFor(each) {
+		if s.mustConfirm && len(each.changed) > 0 && s.trustsDeletes(each) {
 			for key := range each.changed {
 				if each.keys[key] == nil {
 					facts = append(facts, each.keyFact(key, revision))
@@ -229,7 +230,7 @@ func (s *session) confirmDeletes() (bool, error) {
 	return hold && err == nil, err
 }
 
-// probe finds a store that has gone silent or was replaced, and keeps a quiet reader's place within the history.
+// probe detects a store that has gone silent or was replaced, and keeps an idle reader's cursors ahead of compaction.
 func (s *session) probe() error {
 	if !s.viaProxy {
 		if s.gatheringSince.IsZero() {
@@ -237,12 +238,12 @@ func (s *session) probe() error {
 		}
 		return nil
 	}
-	// What had happened by the last probe has long arrived.
-	facts := s.samples(func(each *span) int64 { return max(each.cursor, s.probed) })
+	// The events up to the last probe's revision have had plenty of time to arrive.
+	facts := s.samples(func(each *mirror) int64 { return max(each.cursor, s.probed) })
 	hold, revision, err := s.check(facts)
 	if errors.Is(err, rpctypes.ErrCompacted) {
-		hold, revision, err = s.check(s.samples(func(*span) int64 { return 0 }))
-		facts = s.samples(func(*span) int64 { return revision })
+		hold, revision, err = s.check(s.samples(func(*mirror) int64 { return 0 }))
+		facts = s.samples(func(*mirror) int64 { return revision })
 	} else if s.probes++; hold && err == nil && s.probes%probesPerAdvance == 0 {
 		hold, err = s.reach(s.probed)
 	}
@@ -256,15 +257,17 @@ func (s *session) probe() error {
 	return nil
 }
 
-// samples leaves out linked spans, which are many, and share their markers with the span that names them.
-func (s *session) samples(revision func(*span) int64) (facts []fact) {
-	for _, each := range slices.DeleteFunc(s.spans(), (*span).isLinked) {
+// samples returns the facts for a probe. It skips the linked key ranges, which are numerous and share their markers
+// with the range that names them.
+func (s *session) samples(revision func(*mirror) int64) (facts []fact) {
+	for _, each := range slices.DeleteFunc(s.mirrors(), (*mirror).isLinked) {
 		facts = append(facts, each.sampleFact(revision(each)))
 	}
 	return facts
 }
 
-// restartIfCompacted is for a question about another revision than the cursors', which may still be there.
+// restartIfCompacted turns a compaction error into a restart of the watchers. Use it for a question about a revision
+// other than the cursors, because etcd may still have the cursors' revisions.
 func restartIfCompacted(err error) error {
 	if errors.Is(err, rpctypes.ErrCompacted) {
 		return errRestart

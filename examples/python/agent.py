@@ -1,4 +1,4 @@
-"""A tiny DNS agent: prints each service's addresses as they change.
+"""This tiny DNS agent prints each service's addresses as they change.
 
 It needs only ksr's .proto files and a stock etcd client:
 
@@ -35,8 +35,8 @@ def change(key: str, value: bytes | None) -> None:
         print(f"put {key!r} at {answer}", flush=True)
 
 
-def freshness(doubt: str | None) -> None:
-    print(f"stale: {doubt}" if doubt else "fresh", flush=True)
+def freshness(staleness: str | None) -> None:
+    print(f"stale: {staleness}" if staleness else "fresh", flush=True)
 
 
 if __name__ == "__main__":

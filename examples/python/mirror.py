@@ -1,4 +1,4 @@
-"""What etcd holds in a span of keys, kept by a read and a watch on etcd's JSON gateway."""
+"""Keeps a copy of an etcd key range, with a read and a watch through etcd's JSON gateway."""
 
 import json
 from base64 import b64decode, b64encode
@@ -12,11 +12,11 @@ from typing import Any
 from etcd3gw.client import Etcd3Client
 
 Json = dict[str, Any]
-# A range request, and the count or the mod revision that it must give.
+# A fact is a range request, with the count or the mod revision that etcd must return for it.
 Fact = tuple[Json, int]
 
 
-class OtherHistory(Exception):
+class StoreReplaced(Exception):
     """The store has been wiped or restored."""
 
 
@@ -34,25 +34,25 @@ def revision_of(kv: Json) -> int:
 
 @dataclass
 class Mirror:
-    # A prefix if it ends with "/", and else one key.
+    # This is a prefix if it ends with "/", and otherwise a single key.
     start: str
     keys: dict[str, Json] = field(default_factory=dict)
     cursor: int = 0
     latest: str | None = None
 
-    def span(self) -> Json:
+    def key_range(self) -> Json:
         # "0" is the character after "/".
         end = self.start[:-1] + "0" if self.start.endswith("/") else self.start + "\0"
         return {"key": encode(self.start), "range_end": encode(end)}
 
     def apply(self, events: list[Json]) -> list[str]:
-        """Gives the keys that changed."""
+        """Applies watch events, and returns the keys that changed."""
         changed = []
         for kv in [event["kv"] for event in events if revision_of(event["kv"]) > self.cursor]:
             key, version = key_of(kv), int(kv.get("version", 0))
             known = int(self.keys.get(key, {}).get("version", 0))
             if version != known + 1 and not (version == 0 and known > 0):
-                raise OtherHistory
+                raise StoreReplaced
             if version:
                 self.keys[key] = kv
             else:
@@ -64,18 +64,18 @@ class Mirror:
     def facts(self, at_least: int, with_count: bool) -> list[Fact]:
         revision, facts = max(self.cursor, at_least), []
         if with_count or self.latest is None:
-            facts.append(({**self.span(), "revision": revision, "count_only": True}, len(self.keys)))
+            facts.append(({**self.key_range(), "revision": revision, "count_only": True}, len(self.keys)))
         if self.latest is not None:
             facts.append(self.fact_of(self.latest, revision))
         return facts
 
     def facts_of_quiet(self, revision: int) -> list[Fact]:
-        """What holds if nothing has happened between the cursor and `revision`."""
+        """Returns the facts that hold if the key range has not changed between the cursor and `revision`."""
         if self.cursor >= revision:
             return []
-        span = {**self.span(), "revision": revision}
-        later = {**span, "min_mod_revision": self.cursor + 1, "keys_only": True, "limit": 1}
-        return [({**span, "count_only": True}, len(self.keys)), (later, 0)]
+        key_range = {**self.key_range(), "revision": revision}
+        later = {**key_range, "min_mod_revision": self.cursor + 1, "keys_only": True, "limit": 1}
+        return [({**key_range, "count_only": True}, len(self.keys)), (later, 0)]
 
     def fact_of(self, key: str, revision: int) -> Fact:
         return {"key": encode(key), "revision": revision, "keys_only": True}, revision_of(self.keys.get(key, {}))
@@ -87,9 +87,9 @@ def ask(etcd: Etcd3Client, ranges: list[Json]) -> tuple[list[Json], int]:
 
 
 def read(etcd: Etcd3Client, starts: list[str]) -> list[Mirror]:
-    """All at one revision."""
+    """Reads all the key ranges at one revision, and returns a mirror of each."""
     mirrors = [Mirror(start) for start in starts]
-    answers, revision = ask(etcd, [mirror.span() for mirror in mirrors])
+    answers, revision = ask(etcd, [mirror.key_range() for mirror in mirrors])
     for mirror, answer in zip(mirrors, answers, strict=True):
         keys = {key_of(kv): kv for kv in sorted(answer.get("kvs", []), key=revision_of)}
         mirror.keys, mirror.cursor, mirror.latest = keys, revision, next(reversed(keys), None)
@@ -97,9 +97,9 @@ def read(etcd: Etcd3Client, starts: list[str]) -> list[Mirror]:
 
 
 def check(etcd: Etcd3Client, facts: list[Fact]) -> tuple[bool, int]:
-    """Whether they all hold, and the store's revision."""
+    """Returns whether all the facts hold, and the store's revision."""
     answers, revision = [], 0
-    # etcd takes 128 operations in a transaction.
+    # By default, etcd allows 128 operations in a transaction.
     for start in range(0, len(facts), 128):
         more, revision = ask(etcd, [question for question, _ in facts[start : start + 128]])
         answers += more
@@ -112,22 +112,22 @@ def check(etcd: Etcd3Client, facts: list[Fact]) -> tuple[bool, int]:
 
 @contextmanager
 def watch(etcd: Etcd3Client, mirrors: list[Mirror]) -> Iterator["SimpleQueue[Json]"]:
-    """A watcher for each mirror, with its index as the id. The last reply says `canceled`."""
-    creates = [{**each.span(), "start_revision": each.cursor + 1} for each in mirrors]
+    """Opens a watcher for each mirror, whose id is the mirror's index. The last reply has `canceled` set."""
+    creates = [{**each.key_range(), "start_revision": each.cursor + 1} for each in mirrors]
     body = "\n".join(json.dumps({"create_request": create}) for create in creates)
     stream = etcd.session.post(etcd.get_url("/watch"), data=body, stream=True, timeout=(3, None))
     replies: SimpleQueue[Json] = SimpleQueue()
 
-    def pass_on() -> None:
+    def forward_replies() -> None:
         with suppress(OSError, ValueError, KeyError), stream:
             for line in stream.iter_lines(chunk_size=65536):
                 replies.put(json.loads(line)["result"])
         replies.put({"canceled": True})
 
-    Thread(target=pass_on, daemon=True).start()
+    Thread(target=forward_replies, daemon=True).start()
     try:
         yield replies
     finally:
-        # It may have ended already.
+        # The stream may have ended already.
         with suppress(OSError, RuntimeError, ValueError):
             stream.raw.shutdown()

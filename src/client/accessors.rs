@@ -1,4 +1,5 @@
-//! What agents would otherwise work out by hand from the messages. Text that is no address is left out.
+//! Helper methods on the `v1` messages, which every agent would otherwise write for itself. The methods that parse
+//! addresses skip any text that is not an IP address.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -13,14 +14,14 @@ pub(crate) fn addresses<'a>(texts: impl IntoIterator<Item = &'a String>) -> impl
 }
 
 impl Protocol {
-    /// As Kubernetes writes it, such as `TCP`.
+    /// Returns the name as Kubernetes writes it, such as `TCP`.
     pub fn short_name(self) -> &'static str {
         self.as_str_name().trim_start_matches("PROTOCOL_")
     }
 }
 
 impl Selector {
-    /// A condition with an operator that is not recognised is met by nothing.
+    /// Returns whether the labels satisfy the selector. A requirement with an unknown operator matches nothing.
     pub fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
         self.match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
             && self.match_expressions.iter().all(|requirement| {
@@ -38,7 +39,8 @@ impl Selector {
 }
 
 impl network_policy::IpBlock {
-    /// Whether the address is in the range and in none of its holes. A block that cannot be read contains nothing.
+    /// Returns whether the address is in `cidr` and in none of the `except` ranges. A block that cannot be parsed
+    /// contains nothing.
     pub fn contains(&self, address: IpAddr) -> bool {
         let covers = |range: &String| range.parse::<IpNet>().map(|range| range.contains(&address.to_canonical()));
         covers(&self.cidr) == Ok(true) && self.except.iter().all(|hole| covers(hole) == Ok(false))
@@ -46,45 +48,45 @@ impl network_policy::IpBlock {
 }
 
 impl Pod {
-    /// `ips`, parsed.
+    /// Returns the parsed addresses in `ips`.
     pub fn ip_addrs(&self) -> impl Iterator<Item = IpAddr> {
         addresses(&self.ips)
     }
 
-    /// `host_ips`, parsed.
+    /// Returns the parsed addresses in `host_ips`.
     pub fn host_ip_addrs(&self) -> impl Iterator<Item = IpAddr> {
         addresses(&self.host_ips)
     }
 }
 
 impl firewall_entry::Pod {
-    /// `ips`, parsed.
+    /// Returns the parsed addresses in `ips`.
     pub fn ip_addrs(&self) -> impl Iterator<Item = IpAddr> {
         addresses(&self.ips)
     }
 }
 
 impl Service {
-    /// `cluster_ips`, parsed.
+    /// Returns the parsed addresses in `cluster_ips`.
     pub fn cluster_ip_addrs(&self) -> impl Iterator<Item = IpAddr> {
         addresses(&self.cluster_ips)
     }
 
-    /// `external_ips`, parsed.
+    /// Returns the parsed addresses in `external_ips`.
     pub fn external_ip_addrs(&self) -> impl Iterator<Item = IpAddr> {
         addresses(&self.external_ips)
     }
 }
 
 impl endpoint_slice::Endpoint {
-    /// The first of `addresses`, which is the one to use.
+    /// Returns the first entry of `addresses`, which is the address that traffic should go to.
     pub fn ip_addr(&self) -> Option<IpAddr> {
         self.addresses.first()?.parse().ok()
     }
 }
 
 impl Node {
-    /// Those of `addresses` that are not names.
+    /// Returns the IP addresses in `addresses`, and skips the host names.
     pub fn ip_addrs(&self) -> impl Iterator<Item = IpAddr> {
         addresses(self.addresses.iter().map(|each| &each.address))
     }
@@ -122,7 +124,7 @@ mod tests {
     }
 
     #[test]
-    fn a_node_gives_its_addresses_and_not_its_names() {
+    fn a_node_returns_its_addresses_and_not_its_names() {
         let node: Node = from_value(json!({"addresses": [{"address": "n1"}, {"address": "fd00::1"}]})).unwrap();
         assert_eq!(node.ip_addrs().collect::<Vec<_>>(), ["fd00::1".parse::<IpAddr>().unwrap()]);
     }

@@ -1,4 +1,4 @@
-//! What a view says has changed.
+//! The types in which a view reports changes.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -6,52 +6,55 @@ use std::sync::Arc;
 use super::resource::Resource;
 use super::staleness::Staleness;
 
-/// All that changed between one state of a view and the next.
+/// A batch holds everything that changed between one state of a view and the next.
 #[derive(Debug)]
 pub struct Batch {
     pub(super) is_first_state: bool,
     pub(super) staleness: Option<Staleness>,
-    /// For each table that changed, a `Vec<Change<T>>` or a `FirewallChanges`.
+    /// Each table that changed adds a `Vec<Change<T>>` or a `FirewallChanges`.
     pub(super) changes: Vec<Box<dyn Any + Send + Sync>>,
     pub(super) undecodable: Vec<Undecodable>,
 }
 
-/// One thing that was added, changed or removed. `old` and `new` always differ.
+/// A change describes one item that was added, modified or removed. `old` and `new` always differ.
 #[derive(Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Change<T> {
-    /// `namespace/name`, or `name`. Under a custom prefix, the whole key.
+    /// The key is `namespace/name`, or `name` for a kind without namespaces. Under a custom prefix, it is the whole key
+    /// in etcd.
     pub key: String,
     pub old: Option<Arc<T>>,
     pub new: Option<Arc<T>>,
 }
 
-/// A value that could not be decoded. Its object stays as it was, but in the firewall it closes what it is about.
+/// This reports a value that could not be decoded. The view keeps the previous version of the object. The firewall
+/// fails closed instead: it drops such a pod or peer, and takes such a policy to deny everything.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Undecodable {
-    /// The whole key in etcd.
+    /// This is the whole key in etcd.
     pub key: String,
     pub reason: String,
 }
 
 impl Batch {
-    /// The changes to one kind, removals first. In the first state, every object is new.
+    /// Returns the changes to one kind, with the removals first. In the first state, every object is new.
     pub fn changes<R: Resource>(&self) -> &[Change<R>] {
         self.changes_of()
     }
 
-    /// The changes under the custom prefixes.
+    /// Returns the changes under the custom prefixes.
     pub fn custom_changes(&self) -> &[Change<Vec<u8>>] {
         self.changes_of()
     }
 
-    /// This batch gave the view its first state. Now is the time to remove what an earlier run left behind.
+    /// Returns whether this batch brought the view's first state. That is when an agent should remove whatever its
+    /// previous run left behind.
     pub fn is_first_state(&self) -> bool {
         self.is_first_state
     }
 
-    /// Why the view is not current after this batch, if it is not.
+    /// Returns why the view is stale after this batch, or `None` if the view is current.
     pub fn staleness(&self) -> Option<&Staleness> {
         self.staleness.as_ref()
     }

@@ -1,6 +1,6 @@
-//! The client's one error.
+//! The client's error type.
 
-/// A setting that cannot work. Trouble with etcd is not an error: it comes as [`Stale`](super::Stale).
+/// This error reports a setting that cannot work. A problem with etcd is reported as [`Stale`](super::Stale) instead.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Error(pub(super) String);

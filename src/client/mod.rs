@@ -1,4 +1,5 @@
-//! The agent's side of the `v1` schema: several kinds as one consistent state, and then batches of changes.
+//! The client with which an agent reads the `v1` schema. It delivers several kinds as one consistent state, and then
+//! batches of changes.
 //!
 //! ```no_run
 //! use ksr::client::Client;
@@ -17,9 +18,9 @@
 //! ```
 
 mod accessors;
+mod admission;
 mod backends;
 mod batch;
-mod crowding;
 mod error;
 mod firewall;
 mod follower;
@@ -53,7 +54,7 @@ use crate::etcd::{Etcd, Password};
 use crate::keyspace::{ClusterPrefix, DEFAULT_CLUSTER, DEFAULT_ROOT, PODS_BY_NODE};
 use crate::messages::v1;
 
-/// Where the keys are. Each view and each watch makes a connection of its own.
+/// A client says which etcd and which cluster to read. Each view and each watch opens its own connection.
 #[derive(Clone, Debug)]
 pub struct Client {
     etcd: Etcd,
@@ -71,7 +72,7 @@ impl Client {
         Ok(Self { etcd, cluster_prefix: ClusterPrefix::v1(DEFAULT_ROOT, DEFAULT_CLUSTER).map_err(Error)? })
     }
 
-    /// The reflector's `--root` and `--cluster`, if they are not `/ksr` and `default`.
+    /// Sets the reflector's `--root` and `--cluster`. The defaults are `/ksr` and `default`.
     pub fn with_cluster(mut self, root: &str, cluster: &str) -> Result<Self, Error> {
         self.cluster_prefix = ClusterPrefix::v1(root, cluster).map_err(Error)?;
         Ok(self)
@@ -83,7 +84,7 @@ impl Client {
         self
     }
 
-    /// Uses TLS, and trusts the authority in this PEM file.
+    /// Uses TLS, and trusts the certificate authority in this PEM file.
     pub fn with_ca_file(mut self, file: impl Into<PathBuf>) -> Result<Self, Error> {
         self.etcd.tls.ca = Some(file.into());
         self.etcd.check_tls().map_err(Error).map(|()| self)
@@ -99,12 +100,13 @@ impl Client {
         Self { etcd, cluster_prefix }
     }
 
-    /// Begins a view of several kinds.
+    /// Returns a builder for a view of several kinds.
     pub fn view(&self) -> ViewBuilder {
         ViewBuilder::new(self.etcd.clone(), self.cluster_prefix.clone())
     }
 
-    /// Watches every object of a kind. Like the other two, it must be called within a tokio runtime.
+    /// Watches every object of a kind. Like `watch_namespace` and `watch_node`, this method must be called within a
+    /// tokio runtime.
     pub fn watch<R: Resource>(&self) -> Watch<R> {
         self.follow(R::PLURAL, "")
     }
@@ -120,9 +122,10 @@ impl Client {
     }
 
     fn follow<R: Resource>(&self, folder: &str, start: &str) -> Watch<R> {
-        // Keys are `namespace/name` however they were chosen.
-        let hidden = self.cluster_prefix.objects(folder).len() + if folder == PODS_BY_NODE { start.len() } else { 0 };
+        // An event's key never includes the node, so a watch on one node strips the node's name too.
+        let prefix_len =
+            self.cluster_prefix.objects(folder).len() + if folder == PODS_BY_NODE { start.len() } else { 0 };
         let scope = Scope::under(&self.cluster_prefix, folder, start);
-        Watch::new(Session::start(self.etcd.clone(), self.cluster_prefix.clone(), vec![scope]), hidden)
+        Watch::new(Session::start(self.etcd.clone(), self.cluster_prefix.clone(), vec![scope]), prefix_len)
     }
 }

@@ -1,27 +1,27 @@
-//! The kinds that can be watched.
+//! The kinds that the client can watch, and how their objects are decoded.
 
 use crate::messages::{decode, v1};
 
-/// A kind of the `v1` schema.
+/// Every kind of the `v1` schema implements this trait.
 pub trait Resource: prost::Message + Default + PartialEq + serde::de::DeserializeOwned + sealed::Sealed {
-    /// Its folder in the key space.
+    /// The kind's keys are in the folder of this name.
     const PLURAL: &str;
 
-    /// Always present on an object that the client gives.
+    /// Returns the metadata, which is always present on an object that comes from the client.
     fn metadata(&self) -> Option<&v1::Metadata>;
 }
 
-/// A kind whose objects are in namespaces.
+/// This trait marks the kinds whose objects are in namespaces.
 pub trait Namespaced: Resource {}
 
 mod sealed {
     pub trait Sealed: std::fmt::Debug + 'static {}
 }
 
-/// `id` is `namespace/name`, or `name`.
+/// Decodes an object and checks its name against `id`, which is `namespace/name` or `name`.
 pub fn decode_object<R: Resource>(id: &str, value: Vec<u8>) -> Result<R, String> {
     let object: R = decode(&value)?;
-    // Junk often parses as a message with nothing in it.
+    // Arbitrary bytes often parse as an empty message.
     if object.metadata().is_none_or(|metadata| id.rsplit('/').next() != Some(&metadata.name)) {
         return Err("it is not the object that its key names".to_owned());
     }

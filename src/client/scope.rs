@@ -1,4 +1,4 @@
-//! What a reader follows: keys, and the markers that vouch for them.
+//! Describes what a reader follows: a key range, and the reflectors whose markers say whether that range is complete.
 
 use crate::etcd::KeyRange;
 use crate::keyspace::ClusterPrefix;
@@ -6,21 +6,23 @@ use crate::keyspace::ClusterPrefix;
 #[derive(Clone, Debug)]
 pub struct Scope {
     pub key_range: KeyRange,
-    /// With none, etcd is taken at its word.
+    /// These reflectors write the key range. If the list is empty, the keys always count as complete and current.
     pub writers: Vec<WriterName>,
     pub links: Option<Links>,
 }
 
-/// The scope's values name further key ranges, which are followed for as long as some value names them.
+/// Links let a scope's values name further key ranges. The reader follows such a range for as long as some value names
+/// it.
 #[derive(Clone, Debug)]
 pub struct Links {
-    /// They all lie under this prefix.
+    /// Every linked key range is under this prefix.
     pub prefix: String,
-    /// From that prefix, a key and its value. No two key ranges may overlap, unless they are the same.
+    /// This function takes `prefix`, a key and its value, and returns the key ranges that the value names. Any two
+    /// ranges must be either equal or disjoint.
     pub find: fn(&str, &[u8], &[u8]) -> Vec<KeyRange>,
 }
 
-/// A reflector: its cluster's cluster prefix, and what [`ClusterPrefix::status`] calls it.
+/// A reflector is identified by its cluster prefix and by the name that [`ClusterPrefix::status`] takes.
 pub type WriterName = (ClusterPrefix, String);
 
 impl Scope {
@@ -33,7 +35,7 @@ impl Scope {
             || self.links.as_ref().is_some_and(|links| key.starts_with(links.prefix.as_bytes()))
     }
 
-    /// The keys of a `v1` reflector that start with `start`.
+    /// Returns the scope of those keys in a `v1` reflector's folder that begin with `start`.
     pub fn under(cluster_prefix: &ClusterPrefix, folder: &str, start: &str) -> Self {
         Self::new(
             KeyRange::Prefix(cluster_prefix.objects(folder) + start),
@@ -41,7 +43,7 @@ impl Scope {
         )
     }
 
-    /// Scopes that cover the same keys, and of which no two overlap.
+    /// Merges nested scopes, so that the result covers the same keys without overlaps.
     pub fn merge(mut scopes: Vec<Self>) -> Vec<Self> {
         scopes.sort_by_key(|scope| (scope.key_range.start().to_owned(), matches!(scope.key_range, KeyRange::Key(_))));
         let mut merged: Vec<Self> = Vec::new();

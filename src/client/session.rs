@@ -1,4 +1,4 @@
-//! The task that carries out a follower's requests, and the mailbox in which its updates wait.
+//! Runs a follower in a background task, which does its I/O and leaves its updates in a mailbox for the reader.
 
 use std::collections::BTreeSet;
 use std::future::pending;
@@ -9,26 +9,26 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
-use super::crowding::Turn;
-use super::follower::{Event, Follower, Request, Update};
+use super::admission::Admission;
+use super::follower::{Completion, Follower, Request, Update};
 use super::scope::Scope;
 use super::staleness::{Stale, Staleness};
 use crate::etcd::{Connection, Error, Etcd, Watchers};
 use crate::keyspace::{ClusterPrefix, is_dns_name};
 
-const CLUSTERS_NAMED: usize = 20;
+const MAX_CLUSTERS_LISTED: usize = 20;
 
-/// Dropping it stops the task.
+/// A session is the reader's handle on the background task. Dropping the session stops the task.
 #[derive(Debug)]
 pub struct Session {
     task: JoinHandle<()>,
-    mailbox: Shared,
+    mailbox: SharedMailbox,
     revision: Option<i64>,
 }
 
 #[derive(Debug, Default)]
 struct Mailbox {
-    /// Updates are merged here, so a slow reader holds up nothing.
+    /// Updates are merged here, so a slow reader never blocks the task.
     update: Option<Update>,
     reader: Option<Waker>,
     has_stopped: bool,
@@ -36,9 +36,9 @@ struct Mailbox {
 }
 
 #[derive(Clone, Debug, Default)]
-struct Shared(Arc<Mutex<Mailbox>>);
+struct SharedMailbox(Arc<Mutex<Mailbox>>);
 
-impl Shared {
+impl SharedMailbox {
     fn lock(&self) -> MutexGuard<'_, Mailbox> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -53,9 +53,9 @@ impl Shared {
 }
 
 impl Session {
-    /// There must be at least one scope.
+    /// Starts the task. `scopes` must not be empty.
     pub fn start(etcd: Etcd, cluster_prefix: ClusterPrefix, scopes: Vec<Scope>) -> Self {
-        let mailbox = Shared::default();
+        let mailbox = SharedMailbox::default();
         let task = Task {
             etcd,
             cluster_prefix,
@@ -64,7 +64,7 @@ impl Session {
             started: (Instant::now(), SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()),
             connection: None,
             watchers: None,
-            turn: None,
+            admission: None,
         };
         Self { task: tokio::spawn(task.run(scopes)), mailbox, revision: None }
     }
@@ -73,7 +73,7 @@ impl Session {
         self.mailbox.lock().full_reads
     }
 
-    /// All that has happened since the last update.
+    /// Polls for everything that has happened since the last update.
     pub fn poll_update(&mut self, context: &mut Context) -> Poll<Update> {
         let mut mailbox = self.mailbox.lock();
         if let Some(update) = mailbox.update.take() {
@@ -99,15 +99,16 @@ impl Drop for Session {
 struct Task {
     etcd: Etcd,
     cluster_prefix: ClusterPrefix,
-    /// The start of the first scope, which the role can read.
+    /// Test reads use this key. It is the start of the first scope, so the etcd role can read it.
     probe: String,
-    mailbox: Shared,
-    /// One moment, on the steady clock and since the Unix epoch.
+    mailbox: SharedMailbox,
+    /// The start time is kept both on the monotonic clock and as the time since the Unix epoch.
     started: (Instant, Duration),
     connection: Option<Connection>,
     watchers: Option<Watchers>,
-    /// It lasts until the watchers are open, so that a reader does not wait for its turn twice over.
-    turn: Option<Turn>,
+    /// The back-off is kept until the watchers are open, so that the wait before a read does not repeat the wait after
+    /// connecting.
+    admission: Option<Admission>,
 }
 
 impl Task {
@@ -117,7 +118,7 @@ impl Task {
         let mut follower = Follower::new(scopes, self.now(), fastrand::u64(..));
         let mut request = Request::Connect(self.now());
         loop {
-            let event = self.carry_out(request, &lag_folders).await.unwrap_or_else(Event::Failed);
+            let event = self.carry_out(request, &lag_folders).await.unwrap_or_else(Completion::Failed);
             let update;
             (request, update) = follower.step(self.now(), event);
             if let Some(mut update) = update {
@@ -142,39 +143,42 @@ impl Task {
         self.connection.as_ref().ok_or_else(|| Error::Unavailable("not connected".to_owned()))
     }
 
-    async fn carry_out(&mut self, request: Request, lag_folders: &BTreeSet<String>) -> Result<Event, Error> {
+    async fn carry_out(&mut self, request: Request, lag_folders: &BTreeSet<String>) -> Result<Completion, Error> {
         match request {
             Request::Connect(time) => {
-                (self.watchers, self.connection, self.turn) = (None, None, None);
+                self.watchers = None;
+                self.connection = None;
+                self.admission = None;
                 sleep_until(self.instant(time)).await;
                 self.connect(lag_folders).await
             }
             Request::Read(key_ranges, revision) => {
                 let is_full_read = key_ranges.iter().any(|key_range| key_range.contains(self.probe.as_bytes()));
                 if is_full_read {
-                    self.wait_for_turn().await?;
+                    self.wait_for_admission().await?;
                     self.mailbox.lock().full_reads += 1;
                 }
                 let (records, revision) = self.connection()?.read_key_ranges(&key_ranges, revision).await?;
-                Ok(Event::Read(records, revision))
+                Ok(Completion::Read(records, revision))
             }
             Request::Ask(questions) => {
                 let (answers, revision) = self.connection()?.ask(&questions).await?;
-                Ok(Event::Answered(answers, revision))
+                Ok(Completion::Answered(answers, revision))
             }
             Request::Watch(cursors) => {
-                (self.watchers, self.turn) = (None, None);
+                self.watchers = None;
+                self.admission = None;
                 for (key_range, revision) in cursors {
                     match &mut self.watchers {
                         Some(watchers) => watchers.add(key_range, revision),
                         None => self.watchers = Some(Watchers::open(self.connection()?, &key_range, revision).await?),
                     }
                 }
-                Ok(Event::Watching(self.watchers.as_ref().map(|watchers| watchers.route).unwrap_or_default()))
+                Ok(Completion::Watching(self.watchers.as_ref().map(|watchers| watchers.route).unwrap_or_default()))
             }
             Request::Amend(cursors) => {
                 self.watchers.iter_mut().for_each(|watchers| watchers.amend(&cursors));
-                Ok(Event::SeenIn(None))
+                Ok(Completion::Received(None))
             }
             Request::Listen { until, request_progress } => {
                 let until = self.instant(until);
@@ -185,44 +189,46 @@ impl Task {
                     }
                     watchers.next().await
                 };
-                Ok(Event::SeenIn(timeout_at(until, next).await.ok().transpose()?))
+                Ok(Completion::Received(timeout_at(until, next).await.ok().transpose()?))
             }
         }
     }
 
-    async fn connect(&mut self, lag_folders: &BTreeSet<String>) -> Result<Event, Error> {
+    async fn connect(&mut self, lag_folders: &BTreeSet<String>) -> Result<Completion, Error> {
         self.connection = Some(self.etcd.connect(&self.probe).await?);
-        self.wait_for_turn().await?;
-        // The roles that people made before there were such markers do not cover them.
-        let mut sees_lag = true;
+        self.wait_for_admission().await?;
+        // An etcd role that was created for an older ksr does not cover the `behind` markers.
+        let mut can_read_lag = true;
         for folder in lag_folders {
             match self.connection()?.count(folder).await {
-                Err(Error::Denied) => sees_lag = false,
+                Err(Error::Denied) => can_read_lag = false,
                 outcome => _ = outcome?,
             }
         }
-        Ok(Event::Connected { sees_lag })
+        Ok(Completion::Connected { can_read_lag })
     }
 
-    async fn wait_for_turn(&mut self) -> Result<(), Error> {
+    async fn wait_for_admission(&mut self) -> Result<(), Error> {
         loop {
             let asked = Instant::now();
             self.connection()?.get(self.probe.as_str()).await?;
-            match self.turn.get_or_insert_with(|| Turn::new(fastrand::u64(..))).wait_after(asked.elapsed()) {
+            match self.admission.get_or_insert_with(|| Admission::new(fastrand::u64(..))).wait_after(asked.elapsed()) {
                 Some(wait) => sleep(wait).await,
                 None => return Ok(()),
             }
         }
     }
 
-    /// A store that is incomplete from the start may be that of a misspelt cluster.
+    /// Reports `UnknownCluster` if the reader has no state yet and etcd holds only other clusters' keys, because the
+    /// cluster's name is then probably misspelt.
     async fn look_for_other_clusters(&self, update: &mut Update) {
         let staleness = update.staleness.as_mut().filter(|staleness| staleness.reason == Stale::Incomplete);
         let (None, Some(staleness), Some(connection)) = (update.revision, staleness, &self.connection) else { return };
         if connection.folders(self.cluster_prefix.path(), 1).await != Ok(Vec::new()) {
             return;
         }
-        let mut clusters = connection.folders(self.cluster_prefix.siblings(), CLUSTERS_NAMED).await.unwrap_or_default();
+        let mut clusters =
+            connection.folders(self.cluster_prefix.siblings(), MAX_CLUSTERS_LISTED).await.unwrap_or_default();
         clusters.retain(|name| is_dns_name(name));
         if !clusters.is_empty() && !clusters.iter().any(|name| name == self.cluster_prefix.cluster()) {
             staleness.reason = Stale::UnknownCluster { prefix: self.cluster_prefix.path().to_owned(), clusters };

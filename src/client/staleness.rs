@@ -1,37 +1,38 @@
-//! Why what a reader holds may be out of date.
+//! The reasons why a reader's objects may be out of date.
 
 use std::fmt;
 use std::time::SystemTime;
 
-/// Why the objects may be out of date.
+/// This says why the objects may be out of date.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Stale {
-    /// etcd cannot be reached, or refuses; this says why.
+    /// etcd cannot be reached, or it refuses the requests. The text has the details.
     #[error("{0}")]
     Disconnected(String),
     /// The store is being filled or repaired, or no reflector writes this resource. Deletes are held back.
     #[error("the store is not complete")]
     Incomplete,
-    /// The store is complete as of some time, and nothing is keeping it current.
+    /// The store was complete at some time, but no reflector is keeping it current.
     #[error("no reflector is following the cluster")]
     NoReflector,
-    /// A change has waited for more than a second: in the reflector, in etcd, or for this reader's turn to read.
+    /// A change has waited for more than a second: in the reflector, in etcd, or while this reader backs off before a
+    /// read.
     #[error("behind the cluster: changes have waited for more than a second")]
     Behind,
-    /// When the reader connected, etcd had nothing of this cluster, and had the keys of these others.
+    /// When the reader connected, etcd had no keys under `prefix`, but had keys of the listed `clusters`.
     #[error("found no keys under {prefix} in etcd, and found these clusters: {}; check the cluster's name", clusters.join(", "))]
     UnknownCluster { prefix: String, clusters: Vec<String> },
 }
 
-/// Why a view is not current, and since when.
+/// This says why a view is not current, and since when.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Staleness {
     pub reason: Stale,
-    /// The keys that the reason is about, unless it is about all.
+    /// The reason applies to the keys under this prefix. `None` means that it applies to the whole view.
     pub prefix: Option<String>,
-    /// When the view was last known to be current, or else when it was started.
+    /// The view was last known to be current at this time. If it never was, this is the time of its start.
     pub since: SystemTime,
 }
 

@@ -1,4 +1,4 @@
-//! All that a view holds, at one revision.
+//! The state of a view, and how an update changes it.
 
 use std::any::{Any, type_name};
 use std::collections::BTreeMap;
@@ -9,12 +9,12 @@ use super::firewall::Firewall;
 use super::follower::Update;
 use super::resource::Resource;
 use super::staleness::Staleness;
-use super::table::{AnyTable, Table};
+use super::table::{AnyTable, ValueTable};
 
-/// All that a view holds, as etcd had it at one revision.
+/// A state is everything that a view holds, as etcd had it at one revision.
 ///
-/// That is not one moment in Kubernetes: each kind reaches etcd on its own, so a slice may name a pod
-/// that is not here yet.
+/// One revision is not one moment in Kubernetes. Each kind reaches etcd independently, so an endpoint slice may name a
+/// pod that is not here yet.
 #[derive(Debug, Default)]
 pub struct State {
     pub(super) tables: Vec<Box<dyn AnyTable>>,
@@ -23,46 +23,47 @@ pub struct State {
 }
 
 impl State {
-    /// The objects of a kind, by `namespace/name`, or by `name`.
+    /// Returns the objects of a kind, by `namespace/name`, or by `name` for a kind without namespaces.
     ///
     /// # Panics
     ///
-    /// If the view was not started with that kind. An empty answer would pass for "there are none".
+    /// Panics if the view was not started with that kind, because an empty map would suggest that no such objects
+    /// exist.
     pub fn objects<R: Resource>(&self) -> &BTreeMap<String, Arc<R>> {
         self.values()
     }
 
-    /// The values under the custom prefixes, by their whole keys.
+    /// Returns the values under the custom prefixes, by their whole keys.
     ///
     /// # Panics
     ///
-    /// If the view was started with none.
+    /// Panics if the view was started without a custom prefix.
     pub fn custom(&self) -> &BTreeMap<String, Arc<Vec<u8>>> {
         self.values()
     }
 
-    /// The node's pods and their rules.
+    /// Returns the node's pods and their rules.
     ///
     /// # Panics
     ///
-    /// If the view was not started with a firewall.
+    /// Panics if the view was not started with a firewall.
     pub fn firewall(&self) -> &Firewall {
         self.table().expect("this view was not started with a firewall")
     }
 
-    /// The revision of etcd. It falls only when the store is replaced.
+    /// Returns the etcd revision of this state. The revision decreases only when the store is wiped or restored.
     pub fn revision(&self) -> i64 {
         self.revision.unwrap_or(0)
     }
 
-    /// Why the state is not current, if it is not.
+    /// Returns why the state is stale, or `None` if it is current.
     pub fn staleness(&self) -> Option<&Staleness> {
         self.staleness.as_ref()
     }
 
     fn values<T: 'static>(&self) -> &BTreeMap<String, Arc<T>> {
         &self
-            .table::<Table<T>>()
+            .table::<ValueTable<T>>()
             .unwrap_or_else(|| panic!("this view was not started with {}", type_name::<T>()))
             .values
     }
@@ -71,7 +72,7 @@ impl State {
         self.tables.iter().find_map(|table| (table.as_ref() as &dyn Any).downcast_ref())
     }
 
-    /// `None` if an agent would see no difference.
+    /// Applies an update and returns its batch, or `None` if an agent would see no difference.
     pub(super) fn apply(&mut self, update: Update) -> Option<Batch> {
         let mut batch = Batch {
             is_first_state: self.revision.is_none() && update.revision.is_some(),
@@ -82,7 +83,8 @@ impl State {
         let mut edits = update.delta.into_edits().collect();
         self.tables.iter_mut().for_each(|table| table.apply(&mut edits, &mut batch));
         let is_same = batch.changes.is_empty() && batch.undecodable.is_empty() && self.staleness == update.staleness;
-        (self.revision, self.staleness) = (update.revision, update.staleness);
+        self.revision = update.revision;
+        self.staleness = update.staleness;
         (batch.is_first_state || !is_same).then_some(batch)
     }
 }

@@ -1,4 +1,4 @@
-//! The decoded values of one type in a view.
+//! Holds a view's decoded values of one type, and turns edits of keys into changes of objects.
 
 use std::any::Any;
 use std::collections::BTreeMap;
@@ -10,35 +10,35 @@ use super::follower::Edit;
 use crate::etcd::KeyRange;
 
 #[derive(Debug)]
-pub struct Table<T> {
+pub struct ValueTable<T> {
     pub values: BTreeMap<String, Arc<T>>,
     pub key_ranges: Vec<KeyRange>,
-    /// How much of a key is not the value's name.
-    pub hidden: usize,
+    /// Removing this many bytes from the start of a key leaves the value's name.
+    pub prefix_len: usize,
     decode: Decode<T>,
 }
 
-/// From a name and a value.
+/// This function decodes a value, given its name and its bytes.
 pub type Decode<T> = fn(&str, Vec<u8>) -> Result<T, String>;
 
 pub trait AnyTable: Any + Debug + Send + Sync {
-    /// Takes the edits that are its own.
+    /// Removes this table's edits from `edits`, applies them, and adds the changes to the batch.
     fn apply(&mut self, edits: &mut Vec<Edit>, batch: &mut Batch);
 }
 
-impl<T> Table<T> {
-    pub fn new(hidden: usize, decode: Decode<T>) -> Self {
-        Self { values: BTreeMap::new(), key_ranges: Vec::new(), hidden, decode }
+impl<T> ValueTable<T> {
+    pub fn new(prefix_len: usize, decode: Decode<T>) -> Self {
+        Self { values: BTreeMap::new(), key_ranges: Vec::new(), prefix_len, decode }
     }
 }
 
-impl<T: Debug + PartialEq + Send + Sync + 'static> AnyTable for Table<T> {
+impl<T: Debug + PartialEq + Send + Sync + 'static> AnyTable for ValueTable<T> {
     fn apply(&mut self, edits: &mut Vec<Edit>, batch: &mut Batch) {
         let mut changes = Vec::new();
         for (whole_key, value) in
             edits.extract_if(.., |(key, _)| self.key_ranges.iter().any(|key_range| key_range.contains(key)))
         {
-            let key = String::from_utf8_lossy(&whole_key[self.hidden..]).into_owned();
+            let key = String::from_utf8_lossy(&whole_key[self.prefix_len..]).into_owned();
             let new = match value.map(|value| (self.decode)(&key, value)).transpose() {
                 Ok(new) => new.map(Arc::new),
                 Err(reason) => {
@@ -46,7 +46,7 @@ impl<T: Debug + PartialEq + Send + Sync + 'static> AnyTable for Table<T> {
                     continue;
                 }
             };
-            // A repair or a change of encoding rewrites a value and changes no object.
+            // A repair or a change of encoding rewrites a value without changing the object.
             if self.values.get(&key) != new.as_ref() {
                 let old = match &new {
                     Some(new) => self.values.insert(key.clone(), new.clone()),

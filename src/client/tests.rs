@@ -1,4 +1,4 @@
-//! The cases for back ends and the firewall, which the Go client's tests read too.
+//! Runs the test cases for back ends and for the firewall. The Go client's tests run the same cases.
 
 use harness::cases::{self, items, sorted_texts};
 use serde_json::Value;
@@ -7,7 +7,7 @@ use super::follower::Update;
 use super::{Backends, Batch, Change, Client, Direction, Frontend, State};
 use crate::messages::v1::Protocol;
 
-/// `None` if an agent would see no difference.
+/// Applies a step's writes and returns the batch, or `None` if an agent would see no difference.
 fn apply(state: &mut State, step: &Value) -> Option<Batch> {
     let mut update = Update { delta: Default::default(), revision: Some(1), staleness: None };
     for (key, value) in cases::writes(step) {
@@ -38,7 +38,8 @@ fn describe(change: &Change<Frontend>) -> String {
 #[test]
 fn the_cases_for_back_ends_hold() {
     for case in cases::read("backends.json") {
-        let (mut state, mut backends) = (client().view().backends("here").state, Backends::new("here"));
+        let mut state = client().view().backends("here").state;
+        let mut backends = Backends::new("here");
         for (number, step) in items(&case["steps"]).iter().enumerate() {
             let changes = apply(&mut state, step).map(|batch| backends.apply(&batch));
             let mut changes: Vec<_> = changes.iter().flatten().map(describe).collect();
@@ -53,8 +54,10 @@ fn the_cases_for_the_firewall_hold() {
     for case in cases::read("firewall.json") {
         let mut state = client().view().firewall("n1").state;
         for (number, step) in items(&case["steps"]).iter().enumerate() {
-            let (what, batch) = (format!("{}, step {number}", case["name"]), apply(&mut state, step).unwrap());
-            let (changes, firewall) = (batch.firewall_changes().unwrap(), state.firewall());
+            let what = format!("{}, step {number}", case["name"]);
+            let batch = apply(&mut state, step).unwrap();
+            let changes = batch.firewall_changes().unwrap();
+            let firewall = state.firewall();
             assert!(changes.pods.iter().eq(&sorted_texts(&step["pods"])), "{what}: {changes:?}");
             assert!(changes.sets.iter().eq(&sorted_texts(&step["sets"])), "{what}: {changes:?}");
             assert_eq!(batch.undecodable().len() as u64, step["undecodable"].as_u64().unwrap_or(0), "{what}");

@@ -1,4 +1,4 @@
-//! Several kinds on one connection, as one state and then batches.
+//! A view follows several kinds on one connection, and delivers one state and then batches of changes.
 
 use std::any::{Any, type_name};
 use std::fmt::Debug;
@@ -15,12 +15,12 @@ use super::resource::{Namespaced, Resource, decode_object};
 use super::scope::Scope;
 use super::session::Session;
 use super::state::State;
-use super::table::{Decode, Table};
+use super::table::{Decode, ValueTable};
 use crate::etcd::{Etcd, KeyRange};
 use crate::keyspace::{ClusterPrefix, PODS_BY_NODE, is_dns_name, overlap};
 use crate::messages::v1;
 
-/// Says what a [`View`] holds. [`Client::view`](super::Client::view) gives one.
+/// The builder selects what a [`View`] holds. [`Client::view`](super::Client::view) returns a builder.
 #[derive(Debug)]
 #[must_use]
 pub struct ViewBuilder {
@@ -28,11 +28,11 @@ pub struct ViewBuilder {
     cluster_prefix: ClusterPrefix,
     scopes: Vec<Scope>,
     pub(super) state: State,
-    /// The first thing that was wrong.
+    /// `start` returns this error, which is from the first invalid call.
     error: Option<String>,
 }
 
-/// A state that follows etcd, and the batches that change it. It never ends, and dropping it stops it.
+/// A view holds a state that follows etcd, and yields the batches that change the state. It runs until it is dropped.
 #[derive(Debug)]
 pub struct View {
     session: Session,
@@ -44,29 +44,30 @@ impl ViewBuilder {
         Self { etcd, cluster_prefix, scopes: Vec::new(), state: State::default(), error: None }
     }
 
-    /// Every object of a kind.
+    /// Adds every object of a kind.
     pub fn all<R: Resource>(self) -> Self {
         let scope = Scope::under(&self.cluster_prefix, R::PLURAL, "");
         self.objects::<R>(scope)
     }
 
-    /// The objects of a kind in one namespace. Call it again for more namespaces.
+    /// Adds the objects of a kind in one namespace. Call this method once for each namespace.
     pub fn in_namespace<R: Namespaced>(self, namespace: &str) -> Self {
         let scope = Scope::under(&self.cluster_prefix, R::PLURAL, &format!("{namespace}/"));
         self.check_name("namespace", namespace).objects::<R>(scope)
     }
 
-    /// The pods of one node, as the view's only pods. The reflector must have `pods-by-node` turned on.
+    /// Adds the pods of one node. The view can hold no other pods, and the reflector must have `pods-by-node` turned
+    /// on.
     pub fn pods_on_node(self, node: &str) -> Self {
         let scope = Scope::under(&self.cluster_prefix, PODS_BY_NODE, &format!("{node}/"));
-        let hidden = scope.key_range.start().len();
+        let prefix_len = scope.key_range.start().len();
         if self.scopes.iter().any(|other| other.writers == scope.writers && other.key_range != scope.key_range) {
             return self.refuse("a view holds the pods of one node; start another for the second".to_owned());
         }
-        self.check_name("node", node).add(scope, hidden, decode_object::<v1::Pod>)
+        self.check_name("node", node).add(scope, prefix_len, decode_object::<v1::Pod>)
     }
 
-    /// One `Node` object.
+    /// Adds one `Node` object.
     pub fn node(self, node: &str) -> Self {
         let plural = v1::Node::PLURAL;
         let scope = Scope::new(
@@ -76,12 +77,14 @@ impl ViewBuilder {
         self.check_name("node", node).objects::<v1::Node>(scope)
     }
 
-    /// What [`Backends`](super::Backends) needs: all services and slices, and the node itself for its zone.
+    /// Adds what [`Backends`](super::Backends) needs: all services, all endpoint slices, and the node itself for its
+    /// zone.
     pub fn backends(self, node: &str) -> Self {
         self.all::<v1::Service>().all::<v1::EndpointSlice>().node(node)
     }
 
-    /// One node's pods with their rules, and the sets that those name. The reflector must have `firewall` turned on.
+    /// Adds one node's pods with their rules, and the sets that the rules name. The reflector must have `firewall`
+    /// turned on.
     pub fn firewall(mut self, node: &str) -> Self {
         if self.state.table::<Firewall>().is_some() {
             return self.refuse("a view holds the firewall of one node; start another for the second".to_owned());
@@ -92,8 +95,9 @@ impl ViewBuilder {
         self.check_name("node", node)
     }
 
-    /// The keys under `prefix`, which the custom reflector `name` writes. Name every reflector that shares the
-    /// prefix, or its keys seem deleted after a wipe. One of another cluster is `cluster/name`.
+    /// Adds the keys under `prefix`, which the custom reflector `name` writes. Call this method for every reflector
+    /// that shares the prefix, or else the other reflectors' keys will seem deleted after a wipe. Name a reflector of
+    /// another cluster as `cluster/name`.
     pub fn custom(self, name: &str, prefix: &str) -> Self {
         let (cluster, name) = name.split_once('/').unwrap_or((self.cluster_prefix.cluster(), name));
         let cluster_prefix = match self.cluster_prefix.sibling(cluster) {
@@ -101,10 +105,9 @@ impl ViewBuilder {
             Err(why) => return self.refuse(why),
         };
         if overlap(prefix, self.cluster_prefix.siblings()) {
-            let cluster_prefix = self.cluster_prefix.siblings().to_owned();
-            return self.refuse(format!(
-                "the prefix {prefix:?} overlaps {cluster_prefix}; give the custom reflector's own prefix"
-            ));
+            let reserved = self.cluster_prefix.siblings().to_owned();
+            return self
+                .refuse(format!("the prefix {prefix:?} overlaps {reserved}; give the custom reflector's own prefix"));
         }
         if name.is_empty() || name.contains('/') {
             return self.refuse(format!("{name:?} is not a custom reflector's name; give its `name` setting"));
@@ -113,7 +116,7 @@ impl ViewBuilder {
         self.add(scope, 0, |_, value| Ok(value))
     }
 
-    /// Connects in the background. It must be called within a tokio runtime.
+    /// Starts the view, which connects in the background. This method must be called within a tokio runtime.
     pub fn start(self) -> Result<View, Error> {
         if let Some(error) = self.error {
             return Err(Error(error));
@@ -125,25 +128,25 @@ impl ViewBuilder {
     }
 
     fn objects<R: Resource>(self, scope: Scope) -> Self {
-        let hidden = self.cluster_prefix.objects(R::PLURAL).len();
-        self.add(scope, hidden, decode_object::<R>)
+        let prefix_len = self.cluster_prefix.objects(R::PLURAL).len();
+        self.add(scope, prefix_len, decode_object::<R>)
     }
 
     fn add<T: Debug + PartialEq + Send + Sync + 'static>(
         mut self,
         scope: Scope,
-        hidden: usize,
+        prefix_len: usize,
         decode: Decode<T>,
     ) -> Self {
         let mut tables = self.state.tables.iter_mut();
-        match tables.find_map(|table| (table.as_mut() as &mut dyn Any).downcast_mut::<Table<T>>()) {
-            Some(table) if table.hidden == hidden => table.key_ranges.push(scope.key_range.clone()),
+        match tables.find_map(|table| (table.as_mut() as &mut dyn Any).downcast_mut::<ValueTable<T>>()) {
+            Some(table) if table.prefix_len == prefix_len => table.key_ranges.push(scope.key_range.clone()),
             Some(_) => {
                 let kind = type_name::<T>();
                 return self.refuse(format!("a view has {kind} either by node or by namespace; start another view"));
             }
             None => {
-                let mut table = Table::new(hidden, decode);
+                let mut table = ValueTable::new(prefix_len, decode);
                 table.key_ranges.push(scope.key_range.clone());
                 self.state.tables.push(Box::new(table));
             }
@@ -152,7 +155,7 @@ impl ViewBuilder {
         self
     }
 
-    /// With a name that nothing can have, a view would be current and empty for ever.
+    /// Rejects a name that no object can have, because the view would otherwise stay current and empty for ever.
     fn check_name(self, what: &str, name: &str) -> Self {
         match is_dns_name(name) {
             true => self,
@@ -167,18 +170,19 @@ impl ViewBuilder {
 }
 
 impl View {
-    /// Waits for a change, and applies it to the state. An agent that is slow to ask gets a larger batch.
-    /// Safe to cancel, so it can be a branch of `tokio::select!`.
+    /// Waits for a change, and applies it to the state. An agent that calls less often gets larger batches. The future
+    /// is safe to cancel, so it can be a branch of `tokio::select!`.
     pub async fn next(&mut self) -> Batch {
         poll_fn(|context| self.poll_batch(context)).await
     }
 
-    /// The state as of the last batch. `None` until every kind has been complete, which is not the same as empty.
+    /// Returns the state as of the last batch. The result is `None` until every kind has been complete, so an empty
+    /// state really means that there are no objects.
     pub fn state(&self) -> Option<&State> {
         self.state.revision.map(|_| &self.state)
     }
 
-    /// How often it has begun to read all its keys. For the benchmark.
+    /// Returns how often the view has begun to read all its keys. The benchmark reports this number.
     #[doc(hidden)]
     pub fn full_reads(&self) -> u64 {
         self.session.full_reads()

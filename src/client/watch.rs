@@ -1,4 +1,4 @@
-//! One kind, as a stream of single events.
+//! A watch delivers one kind as a stream of single events.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::future::poll_fn;
@@ -9,40 +9,40 @@ use super::resource::{Resource, decode_object};
 use super::session::Session;
 use super::staleness::Stale;
 
-/// What a [`Watch`] tells. A key is `namespace/name`, or `name` for a kind without namespaces.
+/// A [`Watch`] yields these events. A key is `namespace/name`, or `name` for a kind without namespaces.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Event<R> {
-    /// All the objects at one moment. It comes once, before any change, and only from a complete store.
-    /// If they are not current, [`Event::Stale`] comes first.
+    /// The snapshot has all the objects at one revision. It comes once, before any change, and only from a complete
+    /// store. If the objects are not current, [`Event::Stale`] comes first.
     Snapshot(BTreeMap<String, Arc<R>>),
     /// An object is new or has changed.
     Put { key: String, object: Arc<R> },
-    /// An object is gone from the cluster, perhaps since a time when etcd could not be reached.
+    /// An object was deleted from the cluster. That may have happened earlier, while etcd could not be reached.
     Delete { key: String, last: Arc<R> },
     /// The objects are complete, and a live reflector is following the cluster.
     Fresh,
-    /// The objects are the last that were known. Keep using them: [`Event::Fresh`] follows the repair.
+    /// The objects may be out of date. Keep using them; [`Event::Fresh`] follows when the problem is over.
     Stale(Stale),
-    /// A value could not be decoded. The object stays as it was.
+    /// A value could not be decoded. The watch keeps the previous version of the object.
     Undecodable { key: String, reason: String },
 }
 
-/// A stream of events that never ends, and the objects that they add up to. Dropping it stops it.
+/// A watch yields events, and holds the objects that result from them. It runs until it is dropped.
 #[derive(Debug)]
 pub struct Watch<R> {
     session: Session,
-    /// How much of a key is not the object's.
-    hidden: usize,
-    steps: VecDeque<Step>,
+    /// Removing this many bytes from the start of an etcd key leaves the object's key.
+    prefix_len: usize,
+    pending: VecDeque<PendingEvent>,
     objects: Option<BTreeMap<String, Arc<R>>>,
-    /// The last of `Fresh` and `Stale`, as `None` and `Some`.
-    told: Option<Option<Stale>>,
+    /// This is `Some(None)` after a `Fresh` event, `Some(Some(_))` after a `Stale` event, and `None` before either.
+    reported: Option<Option<Stale>>,
 }
 
-/// A part of an update that has not been told.
+/// This is a part of an update that the agent has not received yet.
 #[derive(Debug)]
-enum Step {
+enum PendingEvent {
     Snapshot(Vec<Edit>),
     Edit(Edit),
     Undecodable { key: String, reason: String },
@@ -50,15 +50,15 @@ enum Step {
 }
 
 impl<R: Resource> Watch<R> {
-    pub(super) fn new(session: Session, hidden: usize) -> Self {
-        Self { session, hidden, steps: VecDeque::new(), objects: None, told: None }
+    pub(super) fn new(session: Session, prefix_len: usize) -> Self {
+        Self { session, prefix_len, pending: VecDeque::new(), objects: None, reported: None }
     }
 
-    /// Waits for the next event. Safe to cancel, so it can be a branch of `tokio::select!`.
+    /// Waits for the next event. The future is safe to cancel, so it can be a branch of `tokio::select!`.
     pub async fn next(&mut self) -> Event<R> {
         loop {
-            while let Some(step) = self.steps.pop_front() {
-                if let Some(event) = self.take(step) {
+            while let Some(pending) = self.pending.pop_front() {
+                if let Some(event) = self.take(pending) {
                     return event;
                 }
             }
@@ -67,64 +67,65 @@ impl<R: Resource> Watch<R> {
         }
     }
 
-    /// The objects as of the last event. `None` until the snapshot, which is not the same as none.
+    /// Returns the objects as of the last event, or `None` before the snapshot.
     pub fn objects(&self) -> Option<&BTreeMap<String, Arc<R>>> {
         self.objects.as_ref()
     }
 
-    /// Whether the last of [`Event::Fresh`] and [`Event::Stale`] was `Fresh`.
+    /// Returns whether [`Event::Fresh`] has come, with no [`Event::Stale`] after it.
     pub fn is_fresh(&self) -> bool {
-        self.told == Some(None)
+        self.reported == Some(None)
     }
 
     fn split(&mut self, update: Update) {
         if self.objects.is_none() && update.revision.is_some() {
-            self.steps.push_back(Step::Snapshot(update.delta.into_edits().collect()));
+            self.pending.push_back(PendingEvent::Snapshot(update.delta.into_edits().collect()));
         } else {
-            self.steps.extend(update.delta.into_edits().map(Step::Edit));
+            self.pending.extend(update.delta.into_edits().map(PendingEvent::Edit));
         }
-        // An agent learns of a doubt before it acts, and is fresh only once it has.
+        // `Stale` goes before the changes, so that the agent is warned before it acts on them. `Fresh` goes after them,
+        // because only then is the agent current.
         match update.staleness {
-            Some(staleness) => self.steps.push_front(Step::Freshness(Some(staleness.reason))),
-            None => self.steps.push_back(Step::Freshness(None)),
+            Some(staleness) => self.pending.push_front(PendingEvent::Freshness(Some(staleness.reason))),
+            None => self.pending.push_back(PendingEvent::Freshness(None)),
         }
     }
 
-    fn take(&mut self, step: Step) -> Option<Event<R>> {
-        match step {
-            Step::Snapshot(all) => {
+    fn take(&mut self, pending: PendingEvent) -> Option<Event<R>> {
+        match pending {
+            PendingEvent::Snapshot(all) => {
                 let objects: BTreeMap<_, _> =
                     all.into_iter().filter_map(|(key, value)| self.decode(&key, value?)).collect();
                 self.objects = Some(objects.clone());
                 Some(Event::Snapshot(objects))
             }
-            Step::Edit((key, Some(value))) => {
+            PendingEvent::Edit((key, Some(value))) => {
                 let (key, object) = self.decode(&key, value)?;
-                // A repair or a change of encoding rewrites a value and changes no object.
+                // A repair or a change of encoding rewrites a value without changing the object.
                 let before = self.objects.as_mut()?.insert(key.clone(), object.clone());
                 (before.as_ref() != Some(&object)).then_some(Event::Put { key, object })
             }
-            Step::Edit((key, None)) => {
+            PendingEvent::Edit((key, None)) => {
                 let key = self.name(&key);
                 Some(Event::Delete { last: self.objects.as_mut()?.remove(&key)?, key })
             }
-            Step::Undecodable { key, reason } => Some(Event::Undecodable { key, reason }),
-            Step::Freshness(stale) => {
-                let is_news = self.told.replace(stale.clone()).as_ref() != Some(&stale);
-                is_news.then(|| stale.map_or(Event::Fresh, Event::Stale))
+            PendingEvent::Undecodable { key, reason } => Some(Event::Undecodable { key, reason }),
+            PendingEvent::Freshness(stale) => {
+                let has_changed = self.reported.replace(stale.clone()).as_ref() != Some(&stale);
+                has_changed.then(|| stale.map_or(Event::Fresh, Event::Stale))
             }
         }
     }
 
     fn name(&self, key: &[u8]) -> String {
-        String::from_utf8_lossy(key.get(self.hidden..).unwrap_or(key)).into_owned()
+        String::from_utf8_lossy(key.get(self.prefix_len..).unwrap_or(key)).into_owned()
     }
 
     fn decode(&mut self, key: &[u8], value: Vec<u8>) -> Option<(String, Arc<R>)> {
         let key = self.name(key);
         match decode_object(&key, value) {
             Ok(object) => return Some((key, Arc::new(object))),
-            Err(reason) => self.steps.push_front(Step::Undecodable { key, reason }),
+            Err(reason) => self.pending.push_front(PendingEvent::Undecodable { key, reason }),
         }
         None
     }

@@ -1,4 +1,4 @@
-// A tiny agent: it prints the pods of one node, and then each change.
+// This tiny agent prints the pods of one node, and then each change.
 //
 //	go run ./examples/agent 127.0.0.1:2379 node-1
 package main

@@ -1,4 +1,4 @@
-//! What a load balancer must program.
+//! The types that describe what a load balancer must program.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -10,31 +10,33 @@ use ipnet::IpNet;
 use crate::messages::v1::Protocol;
 use crate::messages::v1::service::IpFamily;
 
-/// One address and port that a service is reached on, and where one node sends its traffic.
+/// A front end is one address and port of a service, with the back ends to which one node sends its traffic.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Frontend {
-    /// `namespace/name`.
+    /// The service is named as `namespace/name`.
     pub service: String,
-    /// Empty for a service's one unnamed port.
+    /// The name is empty if the service has a single, unnamed port.
     pub port_name: String,
     pub kind: FrontendKind,
     pub family: IpFamily,
-    /// `None` for a node port, which is open on the node's own addresses of that family.
+    /// The address is `None` for a node port, which is open on the node's own addresses of this family.
     pub address: Option<IpAddr>,
     pub protocol: Protocol,
     pub port: u16,
-    /// In order. For all but a cluster IP, these are for traffic from outside the cluster.
+    /// The back ends are sorted. Unless the front end is a cluster IP, they are for traffic from outside the cluster.
     pub backends: Arc<[SocketAddr]>,
-    /// For traffic from pods and from the node itself, which the external traffic policy does not confine.
+    /// These back ends are for traffic from pods and from the node itself, which the external traffic policy does not
+    /// restrict.
     pub internal_backends: Arc<[SocketAddr]>,
-    /// The traffic policy is Local: `backends` are on this node, and the client's address is kept.
+    /// If this is true, the traffic policy is `Local`: `backends` are on this node, and the client's source address is
+    /// preserved.
     pub is_local: bool,
-    /// For how long a client keeps its back end.
+    /// With session affinity, a client keeps its back end for this long.
     pub affinity: Option<Duration>,
-    /// The clients that a load balancer's address admits. Empty for all.
+    /// A load balancer's address admits only clients in these ranges. An empty list admits all clients.
     pub source_ranges: Vec<IpNet>,
-    /// The same for all of a service's front ends of one family.
+    /// All of a service's front ends of one family have the same health check.
     pub health_check: Option<HealthCheck>,
 }
 
@@ -47,23 +49,23 @@ pub enum FrontendKind {
     LoadBalancer,
 }
 
-/// Where a load balancer outside the cluster asks whether to send a service's traffic to this node.
+/// An external load balancer uses this check to decide whether to send a service's traffic to this node.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct HealthCheck {
     pub port: u16,
-    /// The service's ready addresses of this family on this node. With none, the check should fail.
+    /// This counts the service's ready addresses of this family on this node. The check should fail if it is 0.
     pub local_endpoints: usize,
 }
 
 impl Frontend {
-    /// No two front ends of a service have the same.
+    /// Returns the fields that distinguish this front end from the service's other front ends.
     pub(super) fn identity(&self) -> (Option<IpAddr>, IpFamily, Protocol, u16) {
         (self.address, self.family, self.protocol, self.port)
     }
 }
 
-/// Such as `10.96.0.7:80/TCP`. A node port has the unspecified address of its family.
+/// Writes a text such as `10.96.0.7:80/TCP`. A node port is shown with the unspecified address of its family.
 impl fmt::Display for Frontend {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let any = if self.family == IpFamily::Ipv4 { IpAddr::from([0; 4]) } else { IpAddr::from([0u8; 16]) };

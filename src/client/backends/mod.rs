@@ -1,4 +1,4 @@
-//! For one node, every front end of every service with the back ends that kube-proxy would use.
+//! Keeps one node's front ends and back ends up to date as services and endpoint slices change.
 
 mod frontend;
 mod rules;
@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 pub use frontend::{Frontend, FrontendKind, HealthCheck};
-use rules::Place;
+use rules::LocalNode;
 
 use super::batch::{Batch, Change};
 use crate::keyspace::{object_id, split_id};
@@ -17,26 +17,27 @@ use crate::messages::v1::{EndpointSlice, Node, Service};
 
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 
-/// For one node, every front end of every service with the back ends that kube-proxy would use.
+/// `Backends` holds every front end of every service, with the back ends that kube-proxy would use on one node.
 ///
-/// It has no I/O. Give it every batch of a view that has [`ViewBuilder::backends`](super::ViewBuilder::backends).
+/// It does no I/O. Pass it every batch of a view that was started with
+/// [`ViewBuilder::backends`](super::ViewBuilder::backends).
 #[derive(Debug)]
 pub struct Backends {
-    place: Place,
+    local_node: LocalNode,
     services: HashMap<String, Arc<Service>>,
-    /// By their service, and then by their own name.
+    /// The slices are indexed by their service, and then by their own name.
     slices: HashMap<String, BTreeMap<String, Arc<EndpointSlice>>>,
     frontends: BTreeMap<String, Vec<Arc<Frontend>>>,
 }
 
 impl Backends {
     pub fn new(node: &str) -> Self {
-        let place = Place { node: node.to_owned(), zone: String::new() };
-        Self { place, services: HashMap::new(), slices: HashMap::new(), frontends: BTreeMap::new() }
+        let local_node = LocalNode { node: node.to_owned(), zone: String::new() };
+        Self { local_node, services: HashMap::new(), slices: HashMap::new(), frontends: BTreeMap::new() }
     }
 
-    /// Gives the front ends that the batch changes, removals first. A change's key is the service.
-    /// Only the services that the batch touches are worked out again.
+    /// Returns the front ends that the batch changes, with the removals first. The key of each change names the
+    /// service. Only the services that the batch touches are computed again.
     pub fn apply(&mut self, batch: &Batch) -> Vec<Change<Frontend>> {
         let mut touched = BTreeSet::new();
         for Change { key, new, .. } in batch.changes::<Service>() {
@@ -49,29 +50,29 @@ impl Backends {
         for change in batch.changes::<EndpointSlice>() {
             self.move_slice(change, &mut touched);
         }
-        if let Some(change) = batch.changes::<Node>().iter().find(|change| change.key == self.place.node) {
+        if let Some(change) = batch.changes::<Node>().iter().find(|change| change.key == self.local_node.node) {
             let zone = change.new.as_ref().and_then(|node| node.metadata.as_ref()?.labels.get(ZONE_LABEL).cloned());
-            if std::mem::replace(&mut self.place.zone, zone.unwrap_or_default()) != self.place.zone {
+            if std::mem::replace(&mut self.local_node.zone, zone.unwrap_or_default()) != self.local_node.zone {
                 touched.extend(self.services.keys().cloned());
             }
         }
         let mut changes = Vec::new();
-        touched.into_iter().for_each(|service| self.work_out(service, &mut changes));
+        touched.into_iter().for_each(|service| self.recompute(service, &mut changes));
         changes.sort_by_key(|change| change.new.is_some());
         changes
     }
 
-    /// All front ends, by service.
+    /// Returns all front ends, sorted by service.
     pub fn frontends(&self) -> impl Iterator<Item = &Arc<Frontend>> {
         self.frontends.values().flatten()
     }
 
-    /// The front ends of the service `namespace/name`.
+    /// Returns the front ends of the service `namespace/name`.
     pub fn of_service(&self, service: &str) -> &[Arc<Frontend>] {
         self.frontends.get(service).map_or(&[], Vec::as_slice)
     }
 
-    /// A slice can pass from one service to another.
+    /// Updates the index of slices. A changed slice may belong to another service than before.
     fn move_slice(&mut self, change: &Change<EndpointSlice>, touched: &mut BTreeSet<String>) {
         let service = |slice: &EndpointSlice| object_id(split_id(&change.key).0, &slice.service);
         if let Some(service) = change.old.as_deref().map(service) {
@@ -88,9 +89,9 @@ impl Backends {
         }
     }
 
-    fn work_out(&mut self, id: String, changes: &mut Vec<Change<Frontend>>) {
+    fn recompute(&mut self, id: String, changes: &mut Vec<Change<Frontend>>) {
         let slices: Vec<_> = self.slices.get(&id).into_iter().flatten().map(|(_, slice)| slice.as_ref()).collect();
-        let now = self.services.get(&id).map(|service| rules::frontends(&id, service, &slices, &self.place));
+        let now = self.services.get(&id).map(|service| rules::frontends(&id, service, &slices, &self.local_node));
         let now: Vec<_> = now.into_iter().flatten().map(Arc::new).collect();
         let before = self.frontends.remove(&id).into_iter().flatten();
         let mut before: BTreeMap<_, _> = before.map(|frontend| (frontend.identity(), frontend)).collect();

@@ -1,4 +1,4 @@
-//! kube-proxy's rules, for one service on one node.
+//! Applies kube-proxy's rules to one service on one node.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -14,20 +14,20 @@ use crate::messages::v1::service::ingress::IpMode;
 use crate::messages::v1::service::{IpFamily, Port, SessionAffinity, TrafficPolicy, Type};
 use crate::messages::v1::{EndpointSlice, Metadata, Protocol, Service};
 
-/// kube-proxy does not see a service or a slice that has one of these labels.
+/// kube-proxy ignores a service or a slice that has one of these labels.
 const HIDING_LABELS: [&str; 2] = ["service.kubernetes.io/service-proxy-name", "service.kubernetes.io/headless"];
 
-/// The node that the answers are for.
+/// The back ends are chosen for this node.
 #[derive(Debug)]
-pub struct Place {
+pub struct LocalNode {
     pub node: String,
     pub zone: String,
 }
 
-type Endpoints<'a> = BTreeMap<SocketAddr, &'a Endpoint>;
+type EndpointsByAddress<'a> = BTreeMap<SocketAddr, &'a Endpoint>;
 
-/// `id` is the service's `namespace/name`.
-pub fn frontends(id: &str, service: &Service, slices: &[&EndpointSlice], place: &Place) -> Vec<Frontend> {
+/// Returns the front ends of a service. `id` is the service's `namespace/name`.
+pub fn frontends(id: &str, service: &Service, slices: &[&EndpointSlice], local_node: &LocalNode) -> Vec<Frontend> {
     let mut all = BTreeMap::new();
     if is_hidden(&service.metadata) || service.r#type() == Type::ExternalName {
         return Vec::new();
@@ -37,12 +37,13 @@ pub fn frontends(id: &str, service: &Service, slices: &[&EndpointSlice], place: 
         let address_type = if cluster_ip.is_ipv4() { AddressType::Ipv4 } else { AddressType::Ipv6 };
         let is_seen = |slice: &&EndpointSlice| slice.address_type() == address_type && !is_hidden(&slice.metadata);
         let slices: Vec<_> = slices.iter().copied().filter(is_seen).collect();
-        let health_check = health_check(service, &slices, place);
+        let health_check = health_check(service, &slices, local_node);
 
         for port in service.ports.iter().filter(|port| port.protocol() != Protocol::Unrecognized) {
             let endpoints = endpoints(&port.name, port.protocol, &slices);
-            let (anywhere, local) = (cluster_wide(&endpoints, place), on_node(&endpoints, place));
-            for (kind, address, number) in entrances(service, port, cluster_ip) {
+            let anywhere = cluster_wide(&endpoints, local_node);
+            let local = on_node(&endpoints, local_node);
+            for (kind, address, number) in port_addresses(service, port, cluster_ip) {
                 let is_local = match kind {
                     FrontendKind::ClusterIp => service.internal_traffic_policy() == TrafficPolicy::Local,
                     _ => service.external_traffic_policy() == TrafficPolicy::Local,
@@ -89,24 +90,25 @@ fn port_number(number: u32) -> Option<u16> {
     number.try_into().ok().filter(|number| *number != 0)
 }
 
-/// The ways to one port in one family. Where an address has two roles the first counts, so that a load
-/// balancer's source ranges hold.
-fn entrances(service: &Service, port: &Port, cluster_ip: IpAddr) -> Vec<(FrontendKind, Option<IpAddr>, u16)> {
+/// Returns the addresses at which one service port is reachable in the family of `cluster_ip`. If an address is listed
+/// twice, the caller uses the first entry. Load-balancer addresses therefore come before external IPs, so that their
+/// source ranges apply.
+fn port_addresses(service: &Service, port: &Port, cluster_ip: IpAddr) -> Vec<(FrontendKind, Option<IpAddr>, u16)> {
     let balancers = service.load_balancer_ingress.iter().filter(|ingress| ingress.ip_mode() == IpMode::Vip);
     let balancers = addresses(balancers.map(|ingress| &ingress.ip)).map(|ip| (FrontendKind::LoadBalancer, ip));
     let external = service.external_ip_addrs().map(|ip| (FrontendKind::ExternalIp, ip));
-    let mut entrances = Vec::new();
+    let mut found = Vec::new();
     for (kind, address) in [(FrontendKind::ClusterIp, cluster_ip)].into_iter().chain(balancers).chain(external) {
         if family_of(address) == family_of(cluster_ip) {
-            entrances.extend(port_number(port.port).map(|number| (kind, Some(address), number)));
+            found.extend(port_number(port.port).map(|number| (kind, Some(address), number)));
         }
     }
-    entrances.extend(port_number(port.node_port).map(|number| (FrontendKind::NodePort, None, number)));
-    entrances
+    found.extend(port_number(port.node_port).map(|number| (FrontendKind::NodePort, None, number)));
+    found
 }
 
-fn endpoints<'a>(port_name: &str, protocol: i32, slices: &[&'a EndpointSlice]) -> Endpoints<'a> {
-    let mut endpoints = Endpoints::new();
+fn endpoints<'a>(port_name: &str, protocol: i32, slices: &[&'a EndpointSlice]) -> EndpointsByAddress<'a> {
+    let mut endpoints = EndpointsByAddress::new();
     for slice in slices {
         let serving = slice.ports.iter().filter(|each| each.name == port_name && each.protocol == protocol);
         for number in serving.filter_map(|each| port_number(each.port?)) {
@@ -122,22 +124,23 @@ fn endpoints<'a>(port_name: &str, protocol: i32, slices: &[&'a EndpointSlice]) -
     endpoints
 }
 
-/// Hints count only if every ready endpoint has them and one is meant for this place.
-fn cluster_wide(endpoints: &Endpoints, place: &Place) -> Arc<[SocketAddr]> {
+/// Returns the back ends for the traffic policy `Cluster`. Topology hints apply only if every ready endpoint has them,
+/// and at least one hint names this node or its zone.
+fn cluster_wide(endpoints: &EndpointsByAddress, local_node: &LocalNode) -> Arc<[SocketAddr]> {
     let hinted = |hints: fn(&Endpoint) -> &[String], name: &String| {
         let all_have_hints = endpoints.values().all(|endpoint| !endpoint.ready || !hints(endpoint).is_empty());
         choose(endpoints, |endpoint| all_have_hints && endpoint.ready && hints(endpoint).contains(name))
     };
-    hinted(|endpoint| &endpoint.for_nodes, &place.node)
-        .or_else(|| hinted(|endpoint| &endpoint.for_zones, &place.zone))
+    hinted(|endpoint| &endpoint.for_nodes, &local_node.node)
+        .or_else(|| hinted(|endpoint| &endpoint.for_zones, &local_node.zone))
         .or_else(|| choose(endpoints, |endpoint| endpoint.ready))
         .or_else(|| choose(endpoints, is_draining))
         .unwrap_or_default()
 }
 
-fn on_node(endpoints: &Endpoints, place: &Place) -> Arc<[SocketAddr]> {
-    choose(endpoints, |endpoint| endpoint.node == place.node && endpoint.ready)
-        .or_else(|| choose(endpoints, |endpoint| endpoint.node == place.node && is_draining(endpoint)))
+fn on_node(endpoints: &EndpointsByAddress, local_node: &LocalNode) -> Arc<[SocketAddr]> {
+    choose(endpoints, |endpoint| endpoint.node == local_node.node && endpoint.ready)
+        .or_else(|| choose(endpoints, |endpoint| endpoint.node == local_node.node && is_draining(endpoint)))
         .unwrap_or_default()
 }
 
@@ -145,8 +148,8 @@ fn is_draining(endpoint: &Endpoint) -> bool {
     endpoint.serving && endpoint.terminating
 }
 
-/// `None` if there is none.
-fn choose(endpoints: &Endpoints, is_chosen: impl Fn(&Endpoint) -> bool) -> Option<Arc<[SocketAddr]>> {
+/// Returns the addresses of the chosen endpoints, or `None` if no endpoint is chosen.
+fn choose(endpoints: &EndpointsByAddress, is_chosen: impl Fn(&Endpoint) -> bool) -> Option<Arc<[SocketAddr]>> {
     let chosen: Arc<[_]> = endpoints.iter().filter(|(_, each)| is_chosen(each)).map(|(address, _)| *address).collect();
     (!chosen.is_empty()).then_some(chosen)
 }
@@ -157,17 +160,17 @@ fn source_ranges(service: &Service, family: IpFamily) -> Vec<IpNet> {
     if ranges.iter().any(|range| range.prefix_len() == 0) { Vec::new() } else { ranges }
 }
 
-fn health_check(service: &Service, slices: &[&EndpointSlice], place: &Place) -> Option<HealthCheck> {
+fn health_check(service: &Service, slices: &[&EndpointSlice], local_node: &LocalNode) -> Option<HealthCheck> {
     let is_needed = service.r#type() == Type::LoadBalancer && service.external_traffic_policy() == TrafficPolicy::Local;
     let port = port_number(service.health_check_node_port).filter(|_| is_needed)?;
     let mut ready = BTreeSet::new();
-    // Ports that the service lacks count too.
+    // Endpoints count even if the service does not have their port, as in kube-proxy.
     let served: BTreeSet<_> =
         slices.iter().flat_map(|slice| &slice.ports).map(|port| (&port.name, port.protocol)).collect();
     for (name, protocol) in served {
         let endpoints = endpoints(name, protocol, slices).into_iter();
         ready.extend(
-            endpoints.filter(|(_, each)| each.ready && each.node == place.node).map(|(address, _)| address.ip()),
+            endpoints.filter(|(_, each)| each.ready && each.node == local_node.node).map(|(address, _)| address.ip()),
         );
     }
     Some(HealthCheck { port, local_endpoints: ready.len() })

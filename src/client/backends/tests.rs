@@ -1,4 +1,5 @@
-//! Batches add up. The rules have cases in `tests/data/clients/`, and `scripts/conformance` compares with kube-proxy.
+//! Tests that the changes from successive batches add up to the right front ends. The rules themselves have cases in
+//! `tests/data/clients/`, and `scripts/conformance` compares them with kube-proxy.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -21,7 +22,7 @@ fn service(more: Value) -> Value {
     harness::objects::with(json!({"clusterIps": ["10.96.0.7"], "ports": [port]}), more)
 }
 
-/// Each endpoint is the last number of its address, and then words.
+/// Builds a slice. Each endpoint is written as the last byte of its address, followed by flags such as `local`.
 fn slice(endpoints: &[&str]) -> Value {
     let endpoint = |text: &&str| {
         let words: Vec<_> = text.split(' ').collect();
@@ -47,7 +48,9 @@ fn node(zone: &str) -> Value {
 #[test]
 fn the_changes_add_up_to_the_answer_for_the_last_state() {
     let mut random = fastrand::Rng::with_seed(1);
-    let (mut backends, mut objects, mut programmed) = (Backends::new("here"), BTreeMap::new(), BTreeMap::new());
+    let mut backends = Backends::new("here");
+    let mut objects = BTreeMap::new();
+    let mut programmed = BTreeMap::new();
     let batch_for = |key: &str, old: Option<&Value>, new: Option<&Value>| match key {
         "here" => batch::<Node>(key, old, new),
         _ if key.contains('-') => batch::<EndpointSlice>(key, old, new),

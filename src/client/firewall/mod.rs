@@ -1,4 +1,4 @@
-//! One node's pods, with the policies and the peers that they name.
+//! Holds one node's pods, with the policies that select them and the peers that those policies name.
 
 mod rules;
 
@@ -19,16 +19,16 @@ use crate::messages::decode;
 use crate::messages::v1::firewall_entry::{Entry, Member, Pod, Policy};
 use crate::messages::v1::{FirewallEntry, Protocol};
 
-/// One node's pods and their rules. `State::firewall` gives it.
+/// A firewall holds one node's pods and their rules. `State::firewall` returns it.
 ///
-/// A pod that is not here is not known yet, and must be kept closed.
+/// A pod that is missing here is not known yet, and the agent must deny its traffic.
 #[derive(Debug)]
 pub struct Firewall {
-    /// The reflector's folder, and the node's within it.
+    /// `prefix` is the prefix of all firewall keys, and `node_folder` is relative to it.
     prefix: String,
     node_folder: String,
     pods: BTreeMap<String, Pod>,
-    /// By set, and then by name.
+    /// The policies are indexed by their set, and then by their name.
     policies: HashMap<String, BTreeMap<String, Policy>>,
     peers: HashMap<String, PeerSet>,
 }
@@ -36,17 +36,17 @@ pub struct Firewall {
 #[derive(Debug, Default)]
 struct PeerSet {
     members: HashMap<String, Member>,
-    /// With how many members have each. For a moment, two can.
+    /// This counts the members that have each address. Two members can briefly have the same address.
     addresses: BTreeMap<IpAddr, usize>,
 }
 
-/// What a batch did to a [`Firewall`].
+/// This lists what a batch changed in a [`Firewall`].
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct FirewallChanges {
-    /// The pods that have come or gone, or whose rules may have changed, as `namespace/name`.
+    /// These pods were added or removed, or their rules may have changed. Each is named as `namespace/name`.
     pub pods: BTreeSet<String>,
-    /// The sets whose members have changed.
+    /// The members of these sets have changed.
     pub sets: BTreeSet<String>,
 }
 
@@ -61,35 +61,37 @@ impl Firewall {
         Scope { links: Some(links), ..Scope::under(cluster_prefix, FOLDER, &self.node_folder) }
     }
 
-    /// In the order of their names.
+    /// Returns the pods, sorted by name.
     pub fn pods(&self) -> impl Iterator<Item = &Pod> {
         self.pods.values()
     }
 
-    /// By `namespace/name`.
+    /// Returns the pod `namespace/name`.
     pub fn pod(&self, name: &str) -> Option<&Pod> {
         self.pods.get(name)
     }
 
-    /// The pod that has an address. While it passes from one pod to another, both can show it, and then it is `None`.
+    /// Returns the pod that has this address. While an address moves from one pod to another, both pods can list it,
+    /// and the result is then `None`.
     pub fn pod_at(&self, address: IpAddr) -> Option<&Pod> {
         let mut claimants = self.pods().filter(|pod| pod.ip_addrs().any(|each| each == address.to_canonical()));
         claimants.next().filter(|_| claimants.next().is_none())
     }
 
-    /// The first rule that matches decides, and the last matches everything.
+    /// Returns the pod's rules in order. The first rule that matches decides, and the last rule matches everything.
     pub fn rules(&self, pod: &Pod, direction: Direction) -> Vec<Rule> {
         let members = |set: &str| self.peers.get(set).into_iter().flat_map(|set| set.members.values()).collect();
         rules::resolve(pod, self.policies_of(pod), direction, &members)
     }
 
-    /// The addresses in a set that a [`Rule`] names, in order.
+    /// Returns the sorted addresses in a set that a [`Rule`] names.
     pub fn members(&self, set: &str) -> impl Iterator<Item = IpAddr> {
         self.peers.get(set).map(|set| set.addresses.keys()).unwrap_or_default().copied()
     }
 
-    /// Whether the pod `namespace/name` may take a connection from `peer`, or make one to it. `port` is the
-    /// destination's. A flow between two pods needs the egress of one and the ingress of the other.
+    /// Returns whether the pod `namespace/name` may accept a connection from `peer`, or open a connection to `peer`.
+    /// `port` is the destination port. A flow between two pods must pass both the sender's egress rules and the
+    /// receiver's ingress rules.
     ///
     /// Each call resolves the pod's rules, so a data plane should program [`Self::rules`] instead.
     pub fn allows(&self, pod: &str, direction: Direction, peer: IpAddr, protocol: Protocol, port: u16) -> bool {
@@ -104,18 +106,20 @@ impl Firewall {
             || rule.sets.iter().filter_map(|set| self.peers.get(set)).any(|set| set.addresses.contains_key(&peer))
     }
 
-    /// Those that select the pod.
+    /// Returns the policies that select the pod.
     pub(crate) fn policies_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Policy> {
         pod.policy_sets.iter().filter_map(|set| self.policies.get(set)).flat_map(BTreeMap::values)
     }
 
-    /// Takes keys of any node and set. A value that cannot be decoded closes whatever it is about.
+    /// Applies edits to the keys of this node and of any set, and ignores other nodes' keys. A value that cannot be
+    /// decoded fails closed: a pod or a peer is dropped, and a policy denies everything.
     pub(crate) fn edit(
         &mut self,
         edits: impl Iterator<Item = Edit>,
         undecodable: &mut Vec<Undecodable>,
     ) -> FirewallChanges {
-        let (mut changes, mut policy_sets) = (FirewallChanges::default(), BTreeSet::new());
+        let mut changes = FirewallChanges::default();
+        let mut policy_sets = BTreeSet::new();
         for (key, value) in edits {
             let whole_key = String::from_utf8_lossy(&key).into_owned();
             let key = &whole_key[self.prefix.len()..];
@@ -137,12 +141,12 @@ impl Firewall {
             let sets = self.policies.iter().filter(|(_, policies)| policies.values().any(resolves));
             policy_sets.extend(sets.map(|(set, _)| set.clone()));
         }
-        let ruled = self.pods.values().filter(|pod| pod.policy_sets.iter().any(|set| policy_sets.contains(set)));
-        changes.pods.extend(ruled.map(|pod| pod.name.clone()));
+        let affected = self.pods.values().filter(|pod| pod.policy_sets.iter().any(|set| policy_sets.contains(set)));
+        changes.pods.extend(affected.map(|pod| pod.name.clone()));
         changes
     }
 
-    /// Like the next two, it gives whether anything changed.
+    /// Returns whether anything changed, as `set_policy` and `set_member` do.
     fn set_pod(&mut self, name: &str, entry: Option<Entry>) -> bool {
         match entry {
             Some(Entry::Pod(pod)) => self.pods.insert(name.to_owned(), pod).as_ref() != self.pods.get(name),
@@ -183,7 +187,7 @@ impl Firewall {
 }
 
 impl Batch {
-    /// `None` if the view's firewall is as it was.
+    /// Returns what changed in the view's firewall, or `None` if nothing did.
     pub fn firewall_changes(&self) -> Option<&FirewallChanges> {
         self.changes.iter().find_map(|changes| changes.downcast_ref())
     }
@@ -200,7 +204,7 @@ impl AnyTable for Firewall {
     }
 }
 
-/// `key` is within the reflector's folder.
+/// Decodes an entry and checks that it fits its key. `key` is relative to the prefix of all firewall keys.
 fn decode_entry(key: &str, value: &[u8]) -> Result<Entry, String> {
     let entry = decode::<FirewallEntry>(value)?.entry.filter(|entry| match entry {
         Entry::Pod(pod) => key.starts_with(NODES) && key.splitn(3, '/').nth(2) == Some(&pod.name),
@@ -210,7 +214,8 @@ fn decode_entry(key: &str, value: &[u8]) -> Result<Entry, String> {
     entry.ok_or_else(|| "it is not the entry that its key names".to_owned())
 }
 
-/// A pod names sets of policies, and a policy names sets of peers.
+/// Returns the key ranges of the sets that a value names. A pod names sets of policies, and a policy names sets of
+/// peers.
 fn named_sets(sets_prefix: &str, key: &[u8], value: &[u8]) -> Vec<KeyRange> {
     let prefix = sets_prefix.strip_suffix(SETS).unwrap_or(sets_prefix);
     let key = String::from_utf8_lossy(&key[prefix.len()..]);

@@ -1,4 +1,5 @@
-//! Resolves a pod's policies into one ordered list, with no names of ports and no holes in ranges.
+//! Resolves a pod's policies into one ordered list of rules. Named ports become numbers, and `except` ranges are
+//! subtracted from their blocks.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -15,22 +16,23 @@ pub enum Direction {
     Egress,
 }
 
-/// Matches traffic whose peer is in one of the sets or ranges, and whose destination is one of the ports.
+/// A rule matches traffic whose peer is in one of `sets` or `ranges`, and whose destination port is in `ports`.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Rule {
-    /// `namespace/name`. `None` for the first rule, which lets a pod reach itself, and for the last.
+    /// The rule comes from this policy, named as `namespace/name`. The field is `None` for the first rule, which lets a
+    /// pod reach itself, and for the last rule, which is the pod's default.
     pub policy: Option<String>,
     pub allows: bool,
-    /// `Firewall::members` has their addresses. Many rules share one set.
+    /// `Firewall::members` returns the addresses in each of these sets. Many rules share one set.
     pub sets: Vec<String>,
-    /// They do not overlap.
+    /// The ranges do not overlap.
     pub ranges: Vec<IpNet>,
-    /// `None` for every port of every protocol.
+    /// `None` stands for every port of every protocol.
     pub ports: Option<Vec<PortRange>>,
 }
 
-/// The members of a set.
+/// This function returns the members of a set.
 pub type Members<'a> = &'a dyn Fn(&str) -> Vec<&'a Member>;
 
 impl Rule {
@@ -50,13 +52,14 @@ impl Rule {
     }
 }
 
-fn everywhere() -> [IpNet; 2] {
+fn all_addresses() -> [IpNet; 2] {
     [IpNet::V4(Default::default()), IpNet::V6(Default::default())]
 }
 
-/// Stands in for a policy that cannot be read, which may be a denial.
+/// Returns the substitute for a policy that cannot be decoded. It denies everything, because the real policy may be a
+/// denial.
 pub fn denying_all(name: &str) -> Policy {
-    let peers = everywhere().map(|range| Peer { cidr: range.to_string(), ..Peer::default() }).into();
+    let peers = all_addresses().map(|range| Peer { cidr: range.to_string(), ..Peer::default() }).into();
     let rules = vec![stored::Rule { action: Action::Deny.into(), peers, all_ports: true, ..Default::default() }];
     Policy {
         name: name.to_owned(),
@@ -67,7 +70,8 @@ pub fn denying_all(name: &str) -> Policy {
     }
 }
 
-/// Whether its resolved rules hold the addresses of one of these sets, and not just the set's name.
+/// Returns whether the policy's resolved rules contain addresses from one of these sets, rather than only the set's
+/// name. Such rules change when the set's members do.
 pub fn resolves_members(policy: &Policy, sets: &BTreeSet<String>) -> bool {
     let narrows = |rule: &stored::Rule| rule.peers.iter().any(|peer| sets.contains(&peer.set) && !peer.cidr.is_empty());
     let names_ports =
@@ -98,10 +102,10 @@ pub fn resolve<'a>(
             ports,
         };
         if !allows && !is_understood(rule) {
-            rules.push(new(Vec::new(), everywhere().into(), None));
+            rules.push(new(Vec::new(), all_addresses().into(), None));
             continue;
         }
-        let mut ports: Vec<_> = rule.ports.iter().copied().filter(is_sound).collect();
+        let mut ports: Vec<_> = rule.ports.iter().copied().filter(is_valid).collect();
         if direction == Direction::Ingress {
             ports.extend(numbers(&rule.named_ports, &pod.ports));
         } else {
@@ -113,37 +117,38 @@ pub fn resolve<'a>(
         rules.push(new(sets, ranges, (!rule.all_ports).then_some(ports)));
     }
     let default = if direction == Direction::Ingress { pod.ingress_default() } else { pod.egress_default() };
-    rules.push(Rule::for_all_ports(default == Action::Allow, everywhere()));
+    rules.push(Rule::for_all_ports(default == Action::Allow, all_addresses()));
     rules.retain(|rule| {
         rule.sets.len() + rule.ranges.len() > 0 && rule.ports.as_ref().is_none_or(|ports| !ports.is_empty())
     });
     rules
 }
 
-/// What is not understood matches nothing, which is safe only in a rule that allows.
+/// Returns whether every peer and port of the rule is valid. An invalid part matches nothing, which is safe only in a
+/// rule that allows traffic.
 fn is_understood(rule: &stored::Rule) -> bool {
     let is_readable = |peer: &Peer| match peer.cidr.is_empty() {
         true => !peer.set.is_empty(),
         false => peer.except.iter().chain([&peer.cidr]).all(|range| range.parse::<IpNet>().is_ok()),
     };
     rule.peers.iter().all(is_readable)
-        && rule.ports.iter().all(is_sound)
+        && rule.ports.iter().all(is_valid)
         && rule.named_ports.iter().all(|port| port.protocol() != Protocol::Unrecognized)
 }
 
-fn is_sound(range: &PortRange) -> bool {
+fn is_valid(range: &PortRange) -> bool {
     range.protocol() != Protocol::Unrecognized && range.first <= range.last && range.last <= u16::MAX.into()
 }
 
-/// What the names stand for on a pod that declares these ports.
+/// Returns the numbers of the named ports on a pod that declares the ports in `declared`.
 fn numbers(names: &[NamedPort], declared: &[NamedPort]) -> impl Iterator<Item = PortRange> {
     let is_named =
         |port: &&NamedPort| names.iter().any(|each| each.name == port.name && each.protocol == port.protocol);
     let range = |port: &NamedPort| PortRange { protocol: port.protocol, first: port.number, last: port.number };
-    declared.iter().filter(is_named).map(range).filter(is_sound)
+    declared.iter().filter(is_named).map(range).filter(is_valid)
 }
 
-/// For each protocol and number, the peers on which one of the rule's names stands for it.
+/// Resolves an egress rule's named ports on each peer, and returns the peers' addresses by protocol and port number.
 fn by_destination_port(rule: &stored::Rule, members: Members) -> BTreeMap<(i32, u32), Vec<IpNet>> {
     let mut by_port = BTreeMap::<_, Vec<_>>::new();
     for peer in rule.peers.iter().filter(|_| !rule.named_ports.is_empty()) {
@@ -158,7 +163,8 @@ fn by_destination_port(rule: &stored::Rule, members: Members) -> BTreeMap<(i32, 
 }
 
 fn peers(rule: &stored::Rule, members: Members) -> (Vec<String>, Vec<IpNet>) {
-    let (mut sets, mut all) = (Vec::new(), Vec::new());
+    let mut sets = Vec::new();
+    let mut all = Vec::new();
     for peer in &rule.peers {
         match (peer.set.is_empty(), peer.cidr.is_empty()) {
             (true, true) => {}
@@ -178,14 +184,16 @@ fn within(member: &Member, ranges: &[IpNet]) -> impl Iterator<Item = IpNet> {
     addresses(&member.ips).filter(is_within).map(IpNet::from)
 }
 
-/// A peer's range without its holes. Everywhere if it has no range, and nowhere if that cannot be read.
+/// Returns a peer's CIDR minus its `except` ranges. The result covers every address if the peer has no CIDR, and is
+/// empty if any range cannot be parsed.
 fn ranges(peer: &Peer) -> Vec<IpNet> {
     if peer.cidr.is_empty() {
-        return everywhere().into();
+        return all_addresses().into();
     }
     let holes = peer.except.iter().map(|hole| hole.parse::<IpNet>()).collect::<Result<Vec<_>, _>>();
     let (Ok(range), Ok(holes)) = (peer.cidr.parse::<IpNet>(), holes) else { return Vec::new() };
-    let (mut whole, mut unsure) = (Vec::new(), vec![(range.trunc(), holes)]);
+    let mut whole = Vec::new();
+    let mut unsure = vec![(range.trunc(), holes)];
     while let Some((range, mut holes)) = unsure.pop() {
         if holes.iter().any(|hole| hole.contains(&range)) {
             continue;

@@ -1,10 +1,11 @@
-//! Changes that have not been passed on. Each key is there once, so they never outgrow the state.
+//! Collects the changes that the reader has not received yet. Each key appears at most once, so the backlog never
+//! outgrows the state.
 
 use std::collections::{BTreeSet, HashMap};
 
 use crate::client::staleness::Staleness;
 
-/// A key and its new value, which is `None` for a delete.
+/// An edit is a key with its new value, which is `None` for a delete.
 pub type Edit = (Vec<u8>, Option<Vec<u8>>);
 
 #[derive(Debug, Default)]
@@ -17,7 +18,7 @@ pub struct Delta {
 struct Put {
     value: Vec<u8>,
     revision: i64,
-    /// Whoever gets the delta does not have the key.
+    /// The receiver of the delta does not have the key yet, so a later delete simply cancels the put.
     is_new: bool,
 }
 
@@ -44,15 +45,15 @@ impl Delta {
         self.deletes.iter().map(Vec::as_slice)
     }
 
-    /// In no order.
+    /// Returns the edits in no particular order.
     pub fn edits(&self) -> impl Iterator<Item = (&[u8], Option<&[u8]>)> {
         let puts = self.puts.iter().map(|(key, put)| (key.as_slice(), Some(put.value.as_slice())));
         puts.chain(self.deletes().map(|key| (key, None)))
     }
 
-    /// Takes all puts, and the deletes that may be believed.
-    pub fn take(&mut self, is_vouched_for: impl Fn(&[u8]) -> bool) -> Self {
-        let deletes = self.deletes.extract_if(.., |key| is_vouched_for(key)).collect();
+    /// Removes and returns all puts, and the deletes for which `is_trusted` holds.
+    pub fn take(&mut self, is_trusted: impl Fn(&[u8]) -> bool) -> Self {
+        let deletes = self.deletes.extract_if(.., |key| is_trusted(key)).collect();
         Self { puts: std::mem::take(&mut self.puts), deletes }
     }
 
@@ -61,8 +62,8 @@ impl Delta {
         later.puts.into_iter().for_each(|(key, put)| self.put(key, put.value, put.revision, put.is_new));
     }
 
-    /// Deletes come first and puts in the order of their writing, because a new object may have been
-    /// given the address of another.
+    /// Returns the deletes first, and then the puts in revision order, because a new object may have taken over the
+    /// address of an old object.
     pub fn into_edits(self) -> impl Iterator<Item = Edit> {
         let mut puts: Vec<_> = self.puts.into_iter().map(|(key, put)| (put.revision, key, put.value)).collect();
         puts.sort_unstable();
@@ -71,13 +72,13 @@ impl Delta {
     }
 }
 
-/// What a reader is told.
+/// The follower sends updates to the reader.
 #[derive(Debug)]
 pub struct Update {
     pub delta: Delta,
-    /// The revision that the reader's state is at after the delta. `None` until it has a state.
+    /// The reader's state is at this revision after the delta. The field is `None` until the reader has a state.
     pub revision: Option<i64>,
-    /// `None` for current.
+    /// `None` means that the state is current.
     pub staleness: Option<Staleness>,
 }
 

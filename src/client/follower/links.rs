@@ -1,4 +1,5 @@
-//! Counts which key ranges are named by the values that the reader has.
+//! Counts how many of the reader's values name each linked key range, so that the follower knows which ranges to read
+//! and which to drop.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -10,7 +11,7 @@ use crate::etcd::KeyRange;
 pub struct LinkCounts {
     named_by: HashMap<Vec<u8>, Vec<KeyRange>>,
     counts: BTreeMap<KeyRange, usize>,
-    /// The key ranges whose count has changed, until the mirror agrees.
+    /// The counts of these key ranges have changed, and the mirror may not reflect that yet.
     touched: BTreeSet<KeyRange>,
 }
 
@@ -33,7 +34,7 @@ impl LinkCounts {
         }
     }
 
-    /// The key ranges that are named and have not been read.
+    /// Returns the key ranges that a value names and that have not been read yet.
     pub fn missing(&self, mirror: &Mirror) -> Vec<KeyRange> {
         let is_missing = |key_range: &&KeyRange| {
             self.counts.contains_key(key_range) && !mirror.contains(key_range.start().as_bytes())
@@ -41,7 +42,8 @@ impl LinkCounts {
         self.touched.iter().filter(is_missing).cloned().collect()
     }
 
-    /// A key range that nothing names any more. Call it only when none is missing.
+    /// Returns the next key range that no value names any more. Call this method only when `missing` is empty, because
+    /// it also forgets which other ranges were touched.
     pub fn pop_unused(&mut self) -> Option<KeyRange> {
         std::iter::from_fn(|| self.touched.pop_first()).find(|key_range| !self.counts.contains_key(key_range))
     }

@@ -1,35 +1,36 @@
-//! The follower itself: a step function from the outcome of one request to the next request.
+//! The follower's state machine. Each step takes the result of one request and returns the next request.
 
 use std::time::Duration;
 
 use super::delta::{Delta, Update};
 use super::links::LinkCounts;
-use super::markers::{Doubt, Markers};
-use super::mirror::{Effect, Mirror, OtherHistory};
+use super::markers::{StaleReport, WatchedMarkers};
+use super::mirror::{KeyChange, Mirror, StoreReplaced};
 use super::outbox::Outbox;
 use super::pace::{Due, Pace};
-use super::reload::{Cause, Reload};
-use super::verifier::{Purpose, Verdict, Verifier};
+use super::reload::{Reload, ReloadCause};
+use super::verifier::{CheckResult, Purpose, Verifier};
 use crate::client::scope::Scope;
 use crate::client::staleness::Stale;
 use crate::etcd::{Error, KeyRange, Notice, Question, Record, Route};
 use crate::retry::Retry;
 
-/// Following for this long starts the waits between attempts anew. Waiting for a turn to read does not count.
-const STEADY: Duration = Duration::from_secs(10);
+/// The reconnection back-off is reset after the follower has watched the objects for this long. Time spent waiting to
+/// read does not count.
+const RESET_BACKOFF_AFTER: Duration = Duration::from_secs(10);
 
-/// Each is answered by one [`Event`].
+/// The follower asks its caller to do this I/O. The caller answers each request with one [`Completion`].
 #[derive(Debug)]
 pub enum Request {
-    /// Close the connection, and make another at this time.
+    /// Close the connection, and open a new connection at this time.
     Connect(Duration),
-    /// At one revision, where 0 is the latest.
+    /// Read the key ranges at this revision, where 0 means the latest.
     Read(Vec<KeyRange>, i64),
-    /// Each question as of the revision beside it, where 0 is the latest.
+    /// Ask each question at the revision that is paired with it, where 0 means the latest.
     Ask(Vec<(Question, i64)>),
-    /// Replace all watchers. Each starts after the revision beside it.
+    /// Replace all watchers. Each new watcher starts after the revision that is paired with its key range.
     Watch(Vec<(KeyRange, i64)>),
-    /// The same, but keep the watchers that there are for these key ranges.
+    /// Watch exactly these key ranges, as with `Watch`, but keep the watchers that already exist for them.
     Amend(Vec<(KeyRange, i64)>),
     Listen {
         until: Duration,
@@ -38,62 +39,63 @@ pub enum Request {
 }
 
 #[derive(Debug)]
-pub enum Event {
-    /// With whether the etcd role covers the `behind` markers.
+pub enum Completion {
+    /// `can_read_lag` says whether the etcd role covers the `behind` markers.
     Connected {
-        sees_lag: bool,
+        can_read_lag: bool,
     },
     Read(Vec<Record>, i64),
-    /// With the store's revision.
+    /// The answers come with the store's current revision.
     Answered(Vec<i64>, i64),
     Watching(Route),
-    /// `None` when the time is up, and after an amendment.
-    SeenIn(Option<Notice>),
+    /// The notice is `None` when `Listen` reaches its deadline, and after `Amend`.
+    Received(Option<Notice>),
     Failed(Error),
 }
 
-/// What the request under way is for.
-enum Phase {
+/// This records the purpose of the request that is in flight.
+enum InFlight {
     Connecting,
     ReadingMarkers,
     ReadingAll,
     ReadingLinked(Vec<KeyRange>),
     Verifying(Purpose),
-    /// The watchers start where a read ended.
+    /// The watchers start at the revision of the last read.
     Opening,
-    /// They start in the past.
+    /// The watchers resume from their old cursors, so they must catch up.
     Reopening,
     Listening,
 }
 
-/// How the watchers stand to the key ranges.
+/// This says whether the open watchers match the key ranges that are followed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Watchers {
-    Right,
+enum WatcherState {
+    UpToDate,
     Outdated,
     Missing,
 }
 
 pub struct Follower {
     scopes: Vec<Scope>,
-    markers: Markers,
+    markers: WatchedMarkers,
     objects: Mirror,
-    /// From what the reader was told, to the last state at one revision, and on to what `objects` has.
+    /// `settled` leads from the state that the reader has to the last consistent state. `delta` leads from there to the
+    /// contents of `objects`.
     settled: Delta,
     delta: Delta,
     links: LinkCounts,
-    watchers: Watchers,
-    /// While this is set, only the markers are followed.
+    watchers: WatcherState,
+    /// While a reload is pending, only the markers are followed.
     reload: Option<Reload>,
 
-    phase: Phase,
+    in_flight: InFlight,
     pace: Pace,
     verifier: Verifier,
     must_confirm: bool,
 
     outbox: Outbox,
 
-    /// All times count from the Unix epoch.
+    /// All times are measured from the Unix epoch.
     now: Duration,
     following_since: Option<Duration>,
     quick_retry: Retry,
@@ -102,19 +104,19 @@ pub struct Follower {
 }
 
 impl Follower {
-    /// The first request is always to connect.
+    /// Creates a follower. The caller must begin with `Request::Connect`.
     pub fn new(scopes: Vec<Scope>, now: Duration, seed: u64) -> Self {
         let scopes = Scope::merge(scopes);
         Self {
-            markers: Markers::new(&scopes),
+            markers: WatchedMarkers::new(&scopes),
             objects: Mirror::new(scopes.iter().map(|scope| scope.key_range.clone())),
             scopes,
             settled: Delta::default(),
             delta: Delta::default(),
             links: LinkCounts::default(),
-            watchers: Watchers::Missing,
-            reload: Some(Reload::new(Cause::Start, now)),
-            phase: Phase::Connecting,
+            watchers: WatcherState::Missing,
+            reload: Some(Reload::new(ReloadCause::Start, now)),
+            in_flight: InFlight::Connecting,
             pace: Pace::new(Route::Direct, now),
             verifier: Verifier::default(),
             must_confirm: false,
@@ -127,28 +129,28 @@ impl Follower {
         }
     }
 
-    pub fn step(&mut self, now: Duration, event: Event) -> (Request, Option<Update>) {
+    pub fn step(&mut self, now: Duration, event: Completion) -> (Request, Option<Update>) {
         self.now = now;
-        let request = match (std::mem::replace(&mut self.phase, Phase::Listening), event) {
-            (phase, Event::Failed(error)) => self.fail(phase, error),
-            (_, Event::Connected { sees_lag }) => self.connected(sees_lag),
-            (Phase::ReadingAll, Event::Read(records, revision)) => self.load(records, revision),
-            (Phase::ReadingLinked(key_ranges), Event::Read(records, revision)) => {
+        let request = match (std::mem::replace(&mut self.in_flight, InFlight::Listening), event) {
+            (in_flight, Completion::Failed(error)) => self.fail(in_flight, error),
+            (_, Completion::Connected { can_read_lag }) => self.connected(can_read_lag),
+            (InFlight::ReadingAll, Completion::Read(records, revision)) => self.load(records, revision),
+            (InFlight::ReadingLinked(key_ranges), Completion::Read(records, revision)) => {
                 self.load_linked(key_ranges, records, revision)
             }
-            (_, Event::Read(records, revision)) => {
+            (_, Completion::Read(records, revision)) => {
                 self.load_markers(records, revision);
                 self.await_reload()
             }
-            (Phase::Verifying(purpose), Event::Answered(answers, revision)) => {
+            (InFlight::Verifying(purpose), Completion::Answered(answers, revision)) => {
                 self.verified(purpose, &answers, revision)
             }
-            (phase, Event::Watching(route)) => {
+            (in_flight, Completion::Watching(route)) => {
                 self.pace = Pace::new(route, now);
                 if self.reload.is_none() {
                     self.following_since.get_or_insert(now);
                 }
-                if let Phase::Reopening = phase {
+                if let InFlight::Reopening = in_flight {
                     self.pace.catch_up(now);
                 }
                 if route == Route::Direct {
@@ -156,54 +158,54 @@ impl Follower {
                 }
                 self.listen()
             }
-            (_, Event::SeenIn(Some(notice))) => {
-                self.receive(notice).unwrap_or_else(|OtherHistory| self.start_over(Cause::Replaced))
+            (_, Completion::Received(Some(notice))) => {
+                self.receive(notice).unwrap_or_else(|StoreReplaced| self.start_over(ReloadCause::Replaced))
             }
-            (_, Event::SeenIn(None) | Event::Answered(..)) => self.listen(),
+            (_, Completion::Received(None) | Completion::Answered(..)) => self.listen(),
         };
         (request, self.outbox.take())
     }
 
-    fn connected(&mut self, sees_lag: bool) -> Request {
-        self.markers.forget_work();
+    fn connected(&mut self, can_read_lag: bool) -> Request {
+        self.markers.forget_writes();
         if let Some(reload) = &mut self.reload {
             reload.markers_changed(self.now);
         }
-        self.resume_with(sees_lag)
+        self.resume_with(can_read_lag)
     }
 
-    fn resume_with(&mut self, sees_lag: bool) -> Request {
-        if sees_lag != self.markers.sees_lag() {
-            self.markers.see_lag(sees_lag);
-            self.reload.get_or_insert(Reload::new(Cause::LostPlace, self.now));
+    fn resume_with(&mut self, can_read_lag: bool) -> Request {
+        if can_read_lag != self.markers.can_read_lag() {
+            self.markers.set_can_read_lag(can_read_lag);
+            self.reload.get_or_insert(Reload::new(ReloadCause::MissedUpdates, self.now));
         }
         if self.reload.is_some() { self.read_markers() } else { self.verify(Purpose::Resume) }
     }
 
     fn resume(&mut self) -> Request {
-        self.resume_with(self.markers.sees_lag())
+        self.resume_with(self.markers.can_read_lag())
     }
 
-    fn fail(&mut self, phase: Phase, error: Error) -> Request {
+    fn fail(&mut self, in_flight: InFlight, error: Error) -> Request {
         self.reload.iter_mut().for_each(Reload::failed);
-        match (phase, error) {
-            (Phase::Verifying(purpose), Error::Compacted) if self.verifier.drop_checkpoint() => self.verify(purpose),
-            (Phase::Verifying(Purpose::Probe), Error::Compacted) => self.verify(Purpose::ProbeLatest),
-            (Phase::Verifying(Purpose::Resume), Error::Compacted) => self.start_over(Cause::LostPlace),
-            (_, Error::FutureRevision) => self.start_over(Cause::Replaced),
+        match (in_flight, error) {
+            (InFlight::Verifying(purpose), Error::Compacted) if self.verifier.drop_checkpoint() => self.verify(purpose),
+            (InFlight::Verifying(Purpose::Probe), Error::Compacted) => self.verify(Purpose::ProbeLatest),
+            (InFlight::Verifying(Purpose::Resume), Error::Compacted) => self.start_over(ReloadCause::MissedUpdates),
+            (_, Error::FutureRevision) => self.start_over(ReloadCause::Replaced),
             (
-                Phase::Verifying(..) | Phase::ReadingMarkers | Phase::ReadingAll | Phase::ReadingLinked(_),
+                InFlight::Verifying(..) | InFlight::ReadingMarkers | InFlight::ReadingAll | InFlight::ReadingLinked(_),
                 Error::Compacted,
             ) => self.resume(),
-            (_, Error::Compacted) => self.start_over(Cause::LostPlace),
-            // A stream keeps the token that it was opened with.
-            (Phase::Listening, Error::Token(_)) => self.resume(),
+            (_, Error::Compacted) => self.start_over(ReloadCause::MissedUpdates),
+            // A watch stream keeps the token that it was opened with, so an expired token needs a new stream.
+            (InFlight::Listening, Error::Token(_)) => self.resume(),
             (_, error) => self.reconnect(&error),
         }
     }
 
     fn stop_following(&mut self) {
-        if self.following_since.take().is_some_and(|since| self.now > since + STEADY) {
+        if self.following_since.take().is_some_and(|since| self.now > since + RESET_BACKOFF_AFTER) {
             self.quick_retry.reset();
             self.slow_retry.reset();
         }
@@ -211,12 +213,12 @@ impl Follower {
 
     fn reconnect(&mut self, error: &Error) -> Request {
         self.stop_following();
-        // A time-out may mean a crowd, which quick retries would keep up for ever.
-        let is_passing = matches!(error, Error::Unavailable(_)) && !error.is_timeout();
-        let wait = if is_passing { self.quick_retry.next() } else { self.slow_retry.next() };
+        // A timeout may mean that etcd is overloaded, and quick retries would keep it overloaded.
+        let is_transient = matches!(error, Error::Unavailable(_)) && !error.is_timeout();
+        let wait = if is_transient { self.quick_retry.next() } else { self.slow_retry.next() };
         let reason = if *error == Error::Denied { self.needed_permissions() } else { error.to_string() };
-        self.notify_doubt(Stale::Disconnected(reason).into());
-        self.phase = Phase::Connecting;
+        self.notify_stale(Stale::Disconnected(reason).into());
+        self.in_flight = InFlight::Connecting;
         Request::Connect(self.now + wait)
     }
 
@@ -227,18 +229,23 @@ impl Follower {
         format!("etcd denies access: the user's role must be able to read {}", prefixes.join(" and "))
     }
 
-    fn start_over(&mut self, cause: Cause) -> Request {
+    fn start_over(&mut self, cause: ReloadCause) -> Request {
         self.stop_following();
-        // A reader that has no state yet has nothing to lose, and one that distrusts the store goes on doing so.
-        let cause =
-            self.reload.as_ref().map(|reload| reload.cause).filter(|old| *old != Cause::LostPlace).unwrap_or(cause);
+        // A pending cause of `Start` stays, because a reader without a state has nothing to lose. `Replaced` stays too,
+        // because the store is still not trusted.
+        let cause = self
+            .reload
+            .as_ref()
+            .map(|reload| reload.cause)
+            .filter(|old| *old != ReloadCause::MissedUpdates)
+            .unwrap_or(cause);
         self.reload = Some(Reload::new(cause, self.now));
-        self.markers.forget_work();
+        self.markers.forget_writes();
         self.read_markers()
     }
 
     fn read_markers(&mut self) -> Request {
-        self.phase = Phase::ReadingMarkers;
+        self.in_flight = InFlight::ReadingMarkers;
         Request::Read(self.markers.mirror.key_ranges().cloned().collect(), 0)
     }
 
@@ -248,13 +255,13 @@ impl Follower {
         }
     }
 
-    /// Reads everything if that is due, and else watches the markers until it is.
+    /// Reads all keys if the reload is due. Otherwise it watches the markers until the reload is due.
     fn await_reload(&mut self) -> Request {
         if self.reload_due().is_some_and(|due| due <= self.now) {
             return self.read_all();
         }
         self.notify_why_waiting();
-        self.phase = Phase::Opening;
+        self.in_flight = InFlight::Opening;
         Request::Watch(self.markers.mirror.cursors().collect())
     }
 
@@ -267,12 +274,12 @@ impl Follower {
         let incomplete = self
             .markers
             .find(&self.scopes, Stale::Incomplete, |writer| !writer.is_complete || !reload.accepts(writer, self.now));
-        let reason = if reload.cause == Cause::LostPlace { Stale::Behind } else { Stale::Incomplete };
-        self.notify_doubt(incomplete.unwrap_or(reason.into()));
+        let reason = if reload.cause == ReloadCause::MissedUpdates { Stale::Behind } else { Stale::Incomplete };
+        self.notify_stale(incomplete.unwrap_or(reason.into()));
     }
 
     fn read_all(&mut self) -> Request {
-        self.phase = Phase::ReadingAll;
+        self.in_flight = InFlight::ReadingAll;
         Request::Read(self.markers.mirror.key_ranges().chain(self.objects.key_ranges()).cloned().collect(), 0)
     }
 
@@ -281,49 +288,52 @@ impl Follower {
             records.into_iter().partition(|record| self.objects.contains(&record.key));
         self.load_markers(markers, revision);
         let Some(reload) = &mut self.reload else { return self.resume() };
-        if reload.cause == Cause::LostPlace && self.objects.is_contradicted(&objects, revision) {
-            reload.cause = Cause::Replaced;
+        if reload.cause == ReloadCause::MissedUpdates && self.objects.is_contradicted(&objects, revision) {
+            reload.cause = ReloadCause::Replaced;
         }
         if !reload.may_read(&self.markers, self.now) {
             return self.await_reload();
         }
         self.reload = None;
-        // Another store may have the same revision for another value, so every value is passed on.
+        // A replaced store may have a different value at the same revision, so every value is delivered again.
         self.objects.load(objects, revision, |record, effect| note(&mut self.delta, record, effect));
         self.markers.trust_terms();
         self.verifier.loaded(&self.markers.mirror, &self.objects, revision);
-        self.watchers = Watchers::Missing;
+        self.watchers = WatcherState::Missing;
         self.settle()
     }
 
     fn verify(&mut self, purpose: Purpose) -> Request {
-        let deletes = self.delta.deletes().filter(|key| is_vouched_for(key, &self.scopes, &self.markers));
+        let deletes = self.delta.deletes().filter(|key| is_delete_trusted(key, &self.scopes, &self.markers));
         let questions = self.verifier.questions(purpose, &self.markers.mirror, &self.objects, deletes);
         if questions.is_empty() {
             return self.verified(purpose, &[], self.highest_revision());
         }
-        self.phase = Phase::Verifying(purpose);
+        self.in_flight = InFlight::Verifying(purpose);
         Request::Ask(questions)
     }
 
     fn verified(&mut self, purpose: Purpose, answers: &[i64], revision: i64) -> Request {
         if revision < self.highest_revision() {
-            return self.start_over(Cause::Replaced);
+            return self.start_over(ReloadCause::Replaced);
         }
-        match (self.verifier.verdict(purpose, answers, revision), purpose) {
-            (Verdict::Replaced, _) | (Verdict::Differs, Purpose::Resume) => return self.start_over(Cause::Replaced),
-            (Verdict::Differs, Purpose::Probe | Purpose::ProbeLatest) => return self.resume(),
-            (Verdict::Differs, Purpose::CatchUp | Purpose::Confirm) => {
+        match (self.verifier.evaluate(purpose, answers, revision), purpose) {
+            (CheckResult::Replaced, _) | (CheckResult::Differs, Purpose::Resume) => {
+                return self.start_over(ReloadCause::Replaced);
+            }
+            (CheckResult::Differs, Purpose::Probe | Purpose::ProbeLatest) => return self.resume(),
+            (CheckResult::Differs, Purpose::CatchUp | Purpose::Confirm) => {
                 self.pace.postpone(self.now);
                 return self.listen();
             }
-            (Verdict::Reached(revision), _) => self.advance(revision),
-            (Verdict::Holds, _) => {}
+            (CheckResult::Reached(revision), _) => self.advance(revision),
+            (CheckResult::Holds, _) => {}
         }
         match purpose {
             Purpose::Resume => {
-                (self.phase, self.watchers) = (Phase::Reopening, Watchers::Right);
-                // Later releases of etcd give no progress while a watcher's start lies in the future.
+                (self.in_flight, self.watchers) = (InFlight::Reopening, WatcherState::UpToDate);
+                // Newer releases of etcd send no progress notification while a watcher's start revision is in the
+                // future.
                 let cursors = self.cursors().into_iter();
                 return Request::Watch(
                     cursors.map(|(key_range, cursor)| (key_range, cursor.min(revision - 1))).collect(),
@@ -344,27 +354,28 @@ impl Follower {
         self.objects.advance(revision);
     }
 
-    fn receive(&mut self, notice: Notice) -> Result<Request, OtherHistory> {
-        self.pace.heard_anything();
+    fn receive(&mut self, notice: Notice) -> Result<Request, StoreReplaced> {
+        self.pace.received_anything();
         let is_following = self.reload.is_none();
         match notice {
             Notice::Changes(records) => {
                 let key = records.first().map(|record| record.key.clone()).unwrap_or_default();
                 if !self.objects.contains(&key) {
-                    let news = self.markers.apply(records)?;
-                    self.must_confirm |= news.became_complete;
-                    if let Some(reload) = self.reload.as_mut().filter(|_| news.any) {
+                    let changes = self.markers.apply(records)?;
+                    self.must_confirm |= changes.became_complete;
+                    if let Some(reload) = self.reload.as_mut().filter(|_| changes.any) {
                         reload.markers_changed(self.now);
                     }
                 } else if is_following {
                     self.objects.apply(records, |record, effect| {
-                        // So a wipe looks, if the markers' delete is late.
-                        self.must_confirm |= effect == Effect::Emptied;
+                        // An emptied key range may be a wipe whose marker deletes have not arrived yet, so confirm it
+                        // first.
+                        self.must_confirm |= effect == KeyChange::Emptied;
                         note(&mut self.delta, record, effect);
                     })?;
                 }
                 if is_following {
-                    self.pace.heard_changes(self.now);
+                    self.pace.received_changes(self.now);
                 }
             }
             Notice::Progress(revision) if is_following => {
@@ -387,31 +398,31 @@ impl Follower {
             return self.read_all();
         }
         if self.pace.is_late(self.now) && self.outbox.is_current() {
-            self.notify_doubt(Stale::Behind.into());
+            self.notify_stale(Stale::Behind.into());
         }
         let due = self.pace.due(self.now);
         match due {
             Due::Restart => return self.resume(),
             Due::Probe if self.reload.is_some() => return self.read_markers(),
             Due::Probe => return self.verify(Purpose::Probe),
-            Due::Lull if self.pace.is_catching_up() => return self.verify(Purpose::CatchUp),
-            Due::Lull if self.has_doubtful_deletes() => return self.verify(Purpose::Confirm),
-            Due::Lull => return self.settle(),
+            Due::Quiet if self.pace.is_catching_up() => return self.verify(Purpose::CatchUp),
+            Due::Quiet if self.has_unconfirmed_deletes() => return self.verify(Purpose::Confirm),
+            Due::Quiet => return self.settle(),
             Due::Progress | Due::Nothing => {}
         }
         let until = self.pace.wake_at().min(reload_due.unwrap_or(Duration::MAX));
         Request::Listen { until, request_progress: matches!(due, Due::Progress) }
     }
 
-    fn has_doubtful_deletes(&self) -> bool {
-        self.must_confirm && self.delta.deletes().any(|key| is_vouched_for(key, &self.scopes, &self.markers))
+    fn has_unconfirmed_deletes(&self) -> bool {
+        self.must_confirm && self.delta.deletes().any(|key| is_delete_trusted(key, &self.scopes, &self.markers))
     }
 
-    /// All watchers are at one revision, so the reader gets the state there.
+    /// Delivers the current state to the reader. All watchers must have reached the same revision.
     fn settle(&mut self) -> Request {
         self.pace.settled();
         self.must_confirm = false;
-        let delta = self.delta.take(|key| is_vouched_for(key, &self.scopes, &self.markers));
+        let delta = self.delta.take(|key| is_delete_trusted(key, &self.scopes, &self.markers));
         delta.edits().for_each(|(key, value)| self.links.note(&self.scopes, key, value));
         self.settled.append(delta);
         self.follow_links()
@@ -419,19 +430,20 @@ impl Follower {
 
     fn load_linked(&mut self, key_ranges: Vec<KeyRange>, records: Vec<Record>, revision: i64) -> Request {
         self.objects.add_linked(key_ranges, &records, revision);
-        self.watchers = self.watchers.max(Watchers::Outdated);
+        self.watchers = self.watchers.max(WatcherState::Outdated);
         for record in records {
             self.links.note(&self.scopes, &record.key, record.value.as_deref());
-            note(&mut self.settled, record, Effect::Added);
+            note(&mut self.settled, record, KeyChange::Added);
         }
         self.follow_links()
     }
 
-    /// No event is taken in meanwhile, so the key ranges that the state names are read at its own revision.
+    /// Reads the newly linked key ranges, drops the unused ranges, and then delivers the state. No watch event is
+    /// applied in the meantime, so the linked ranges are read at the state's own revision.
     fn follow_links(&mut self) -> Request {
         let (missing, revision) = (self.links.missing(&self.objects), self.highest_revision());
         if !missing.is_empty() {
-            self.phase = Phase::ReadingLinked(missing.clone());
+            self.in_flight = InFlight::ReadingLinked(missing.clone());
             return Request::Read(missing, revision);
         }
         while let Some(key_range) = self.links.pop_unused() {
@@ -440,21 +452,21 @@ impl Follower {
                 self.links.note(&self.scopes, &key, None);
                 self.settled.delete(key);
             }
-            self.watchers = self.watchers.max(Watchers::Outdated);
+            self.watchers = self.watchers.max(WatcherState::Outdated);
         }
         self.outbox.notify(
             std::mem::take(&mut self.settled),
             Some(revision),
-            self.markers.doubt(&self.scopes),
+            self.markers.staleness(&self.scopes),
             self.now,
         );
-        match std::mem::replace(&mut self.watchers, Watchers::Right) {
-            Watchers::Right => self.listen(),
-            Watchers::Outdated => {
+        match std::mem::replace(&mut self.watchers, WatcherState::UpToDate) {
+            WatcherState::UpToDate => self.listen(),
+            WatcherState::Outdated => {
                 Request::Amend(self.markers.mirror.own_cursors().chain(self.objects.own_cursors()).collect())
             }
-            Watchers::Missing => {
-                self.phase = Phase::Opening;
+            WatcherState::Missing => {
+                self.in_flight = InFlight::Opening;
                 Request::Watch(self.cursors())
             }
         }
@@ -468,18 +480,18 @@ impl Follower {
         self.objects.revision().max(self.markers.mirror.revision())
     }
 
-    fn notify_doubt(&mut self, doubt: Doubt) {
-        self.outbox.notify_doubt(doubt, self.now);
+    fn notify_stale(&mut self, staleness: StaleReport) {
+        self.outbox.notify_stale(staleness, self.now);
     }
 }
 
-fn note(delta: &mut Delta, record: Record, effect: Effect) {
+fn note(delta: &mut Delta, record: Record, effect: KeyChange) {
     match record.value {
-        Some(value) => delta.put(record.key, value, record.revision, effect == Effect::Added),
+        Some(value) => delta.put(record.key, value, record.revision, effect == KeyChange::Added),
         None => delta.delete(record.key),
     }
 }
 
-fn is_vouched_for(key: &[u8], scopes: &[Scope], markers: &Markers) -> bool {
-    scopes.iter().filter(|scope| scope.contains(key)).all(|scope| markers.vouch_for(scope))
+fn is_delete_trusted(key: &[u8], scopes: &[Scope], markers: &WatchedMarkers) -> bool {
+    scopes.iter().filter(|scope| scope.contains(key)).all(|scope| markers.are_complete(scope))
 }

@@ -1,8 +1,8 @@
-//! What the markers say of each reflector whose keys are followed.
+//! Tracks the `complete`, `live` and `behind` markers of each reflector whose keys are followed.
 
 use std::collections::BTreeMap;
 
-use super::mirror::{Effect, Mirror, OtherHistory};
+use super::mirror::{KeyChange, Mirror, StoreReplaced};
 use crate::client::scope::{Scope, WriterName};
 use crate::client::staleness::Stale;
 use crate::etcd::{KeyRange, Record};
@@ -10,81 +10,81 @@ use crate::keyspace::marker::{COMPLETE, LIVE};
 use crate::keyspace::overlap;
 use crate::messages::{decode, v1};
 
-pub struct Markers {
+pub struct WatchedMarkers {
     pub mirror: Mirror,
     writers: BTreeMap<WriterName, Writer>,
-    sees_lag: bool,
+    can_read_lag: bool,
 }
 
-/// One reflector.
+/// This is what the markers say about one reflector.
 #[derive(Default)]
 pub struct Writer {
-    /// Where the reader takes it to write.
+    /// The reader expects this reflector to write the key ranges that start at these keys.
     starts: Vec<String>,
     pub is_complete: bool,
-    /// When the term of the live reflector began.
+    /// The live reflector's term began at this time, in Unix milliseconds.
     pub live: Option<i64>,
-    /// When its oldest unwritten change came.
+    /// The reflector's oldest unwritten change arrived at this time, in Unix milliseconds.
     behind: Option<i64>,
-    /// The latest term that was seen in a store that could be trusted.
+    /// This is the latest term that was seen in a trusted store.
     known_term: i64,
-    /// A watch has shown it write a marker, since the markers were last found changed by a read.
-    was_seen_at_work: bool,
+    /// The watch has delivered a put of `complete` or `live` since a read last found those markers changed.
+    was_seen_writing: bool,
 }
 
 impl Writer {
-    /// Whether its markers are sure not to be those of a restored backup.
-    pub fn is_at_work(&self) -> bool {
-        // A new leader's clock may be behind the last one's, so the term alone is not enough.
-        self.is_complete && (self.was_seen_at_work || self.live.is_some_and(|term| term > self.known_term))
+    /// Returns whether a running reflector wrote the markers, so that they cannot come from a restored backup.
+    pub fn is_active(&self) -> bool {
+        // A new leader's clock may be behind the previous leader's clock, so comparing terms is not enough.
+        self.is_complete && (self.was_seen_writing || self.live.is_some_and(|term| term > self.known_term))
     }
 }
 
-/// A reason for doubt, as the markers give it.
-pub struct Doubt {
+/// This is a reason for staleness. The outbox turns it into a `Staleness` by settling the start time.
+pub struct StaleReport {
     pub reason: Stale,
     pub prefix: Option<String>,
     pub since_unix_ms: Option<i64>,
 }
 
-impl From<Stale> for Doubt {
+impl From<Stale> for StaleReport {
     fn from(reason: Stale) -> Self {
         Self { reason, prefix: None, since_unix_ms: None }
     }
 }
 
-/// What a reply did to the markers.
+/// This says how a read or a watch response changed the `complete` and `live` markers.
 #[derive(Default)]
-pub struct News {
+pub struct MarkerChanges {
     pub any: bool,
     pub became_complete: bool,
 }
 
-impl Markers {
+impl WatchedMarkers {
     pub fn new(scopes: &[Scope]) -> Self {
-        let mut markers = Self { mirror: Mirror::default(), writers: BTreeMap::new(), sees_lag: false };
+        let mut markers = Self { mirror: Mirror::default(), writers: BTreeMap::new(), can_read_lag: false };
         for scope in scopes {
             for name in &scope.writers {
                 markers.writers.entry(name.clone()).or_default().starts.push(scope.key_range.start().to_owned());
             }
         }
-        markers.see_lag(false);
+        markers.set_can_read_lag(false);
         markers
     }
 
-    pub fn sees_lag(&self) -> bool {
-        self.sees_lag
+    pub fn can_read_lag(&self) -> bool {
+        self.can_read_lag
     }
 
-    /// Says whether the etcd role covers the `behind` markers. The markers must be loaded after this.
-    pub fn see_lag(&mut self, sees_lag: bool) {
+    /// Records whether the etcd role covers the `behind` markers. The markers must be loaded again afterwards.
+    pub fn set_can_read_lag(&mut self, can_read_lag: bool) {
         let mut key_ranges = Vec::new();
         for (cluster_prefix, name) in self.writers.keys() {
             key_ranges.push(KeyRange::Prefix(cluster_prefix.status(name)));
-            key_ranges.extend(sees_lag.then(|| KeyRange::Prefix(cluster_prefix.behind(""))));
+            key_ranges.extend(can_read_lag.then(|| KeyRange::Prefix(cluster_prefix.behind(""))));
         }
         self.mirror = Mirror::new(key_ranges);
-        self.sees_lag = sees_lag;
+        self.can_read_lag = can_read_lag;
         for writer in self.writers.values_mut() {
             *writer = Writer {
                 starts: std::mem::take(&mut writer.starts),
@@ -98,65 +98,65 @@ impl Markers {
         self.writers.values()
     }
 
-    pub fn load(&mut self, records: Vec<Record>, revision: i64) -> News {
-        let mut told = Vec::new();
-        self.mirror.load(records, revision, |record, effect| told.push((record, effect)));
-        let mut news = News::default();
-        for (record, effect) in told {
-            if let Some(writer) = self.note(&record, effect, &mut news).filter(|_| effect != Effect::None) {
-                writer.was_seen_at_work = false;
+    pub fn load(&mut self, records: Vec<Record>, revision: i64) -> MarkerChanges {
+        let mut applied = Vec::new();
+        self.mirror.load(records, revision, |record, effect| applied.push((record, effect)));
+        let mut changes = MarkerChanges::default();
+        for (record, effect) in applied {
+            if let Some(writer) = self.note(&record, effect, &mut changes).filter(|_| effect != KeyChange::None) {
+                writer.was_seen_writing = false;
             }
         }
-        news
+        changes
     }
 
-    pub fn apply(&mut self, records: Vec<Record>) -> Result<News, OtherHistory> {
-        let (mut told, mut news) = (Vec::new(), News::default());
-        let outcome = self.mirror.apply(records, |record, effect| told.push((record, effect)));
-        for (record, effect) in told {
-            if let Some(writer) = self.note(&record, effect, &mut news) {
-                writer.was_seen_at_work |= record.value.is_some();
+    pub fn apply(&mut self, records: Vec<Record>) -> Result<MarkerChanges, StoreReplaced> {
+        let (mut applied, mut changes) = (Vec::new(), MarkerChanges::default());
+        let outcome = self.mirror.apply(records, |record, effect| applied.push((record, effect)));
+        for (record, effect) in applied {
+            if let Some(writer) = self.note(&record, effect, &mut changes) {
+                writer.was_seen_writing |= record.value.is_some();
             }
         }
-        outcome.map(|()| news)
+        outcome.map(|()| changes)
     }
 
-    /// The store is known to be the one that was followed.
+    /// Remembers the current terms. Call this method only when the store is known not to have been replaced.
     pub fn trust_terms(&mut self) {
         for writer in self.writers.values_mut() {
             writer.known_term = writer.known_term.max(writer.live.unwrap_or(0));
         }
     }
 
-    /// The store may be another from here on.
-    pub fn forget_work(&mut self) {
-        self.writers.values_mut().for_each(|writer| writer.was_seen_at_work = false);
+    /// Forgets which reflectors were seen writing, because the store may have been replaced since.
+    pub fn forget_writes(&mut self) {
+        self.writers.values_mut().for_each(|writer| writer.was_seen_writing = false);
     }
 
-    /// Whether a key that is missing from the scope means a missing object.
-    pub fn vouch_for(&self, scope: &Scope) -> bool {
+    /// Returns whether all the scope's reflectors have `complete`. Only then does a missing key mean a deleted object.
+    pub fn are_complete(&self, scope: &Scope) -> bool {
         scope.writers.iter().all(|name| self.writers[name].is_complete)
     }
 
-    /// The gravest one.
-    pub fn doubt(&self, scopes: &[Scope]) -> Option<Doubt> {
+    /// Returns the most serious reason for staleness that the markers show.
+    pub fn staleness(&self, scopes: &[Scope]) -> Option<StaleReport> {
         self.find(scopes, Stale::Incomplete, |writer| !writer.is_complete)
             .or_else(|| self.find(scopes, Stale::NoReflector, |writer| writer.live.is_none()))
             .or_else(|| self.find(scopes, Stale::Behind, |writer| writer.behind.is_some()))
     }
 
-    /// A doubt about the first scope with a writer that it applies to.
-    pub fn find(&self, scopes: &[Scope], reason: Stale, applies: impl Fn(&Writer) -> bool) -> Option<Doubt> {
+    /// Reports `reason` for the first scope that has a writer for which `applies` holds.
+    pub fn find(&self, scopes: &[Scope], reason: Stale, applies: impl Fn(&Writer) -> bool) -> Option<StaleReport> {
         let mut all =
             scopes.iter().flat_map(|scope| scope.writers.iter().map(move |name| (scope, &self.writers[name])));
         let (scope, writer) = all.find(|(_, writer)| applies(writer))?;
-        Some(Doubt { reason, prefix: Some(scope.key_range.start().to_owned()), since_unix_ms: writer.behind })
+        Some(StaleReport { reason, prefix: Some(scope.key_range.start().to_owned()), since_unix_ms: writer.behind })
     }
 
-    /// Gives the writer, if the record is its `complete` or its `live`.
-    fn note(&mut self, record: &Record, effect: Effect, news: &mut News) -> Option<&mut Writer> {
+    /// Applies a marker's record to its writer. Returns the writer if the marker is `complete` or `live`.
+    fn note(&mut self, record: &Record, effect: KeyChange, changes: &mut MarkerChanges) -> Option<&mut Writer> {
         let key = str::from_utf8(&record.key).ok()?;
-        // Without a lease it is a copy, which would never go.
+        // A `live` or `behind` marker without a lease is a copy that would never expire, so it is ignored.
         let leased = record.value.as_deref().filter(|_| record.has_lease);
         if let Some((_, writer)) =
             self.writers.iter_mut().find(|((cluster_prefix, name), _)| cluster_prefix.behind(name) == key)
@@ -175,7 +175,7 @@ impl Markers {
                     record.value.as_ref().map(|value| decode::<v1::Complete>(value).unwrap_or_default().prefix);
                 let is_complete =
                     prefix.is_some_and(|prefix| writer.starts.iter().all(|start| overlap(start, &prefix)));
-                news.became_complete |= is_complete && !writer.is_complete;
+                changes.became_complete |= is_complete && !writer.is_complete;
                 writer.is_complete = is_complete;
             }
             LIVE => {
@@ -183,7 +183,7 @@ impl Markers {
             }
             _ => return None,
         }
-        news.any |= effect != Effect::None;
+        changes.any |= effect != KeyChange::None;
         Some(writer)
     }
 }

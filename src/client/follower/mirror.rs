@@ -1,11 +1,12 @@
-//! What etcd holds in some key ranges, without the values, and the facts that would show another store.
+//! Tracks which keys etcd holds in some key ranges, without their values. From that it derives the facts with which the
+//! follower can detect a replaced store.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Bound;
 
 use crate::etcd::{KeyRange, Question, Record, checksum};
 
-/// The key ranges do not overlap.
+/// A mirror has one part for each key range. The key ranges do not overlap.
 #[derive(Default)]
 pub struct Mirror {
     parts: BTreeMap<Vec<u8>, Part>,
@@ -16,10 +17,10 @@ pub struct Mirror {
 struct Part {
     key_range: KeyRange,
     is_linked: bool,
-    /// It has every change up to this revision.
+    /// The part has every change up to this revision.
     cursor: i64,
     keys: HashMap<Vec<u8>, Seen>,
-    /// The key that changed last, which is what a restored backup is surest to differ in.
+    /// This key changed last, so it is the key most likely to differ in a restored backup.
     latest: Option<Vec<u8>>,
     latest_checksum: i64,
 }
@@ -29,22 +30,22 @@ struct Seen {
     version: i64,
 }
 
-/// What a record did to a mirror.
+/// This says how a record changed a mirror.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Effect {
+pub enum KeyChange {
     Added,
     Changed,
     Deleted,
     /// The last key of its key range was deleted.
     Emptied,
-    /// A read found it as it was.
+    /// A read found the key unchanged.
     None,
 }
 
-/// A change cannot follow what is known of its key, so it comes from another store.
-pub struct OtherHistory;
+/// This error means that an event does not fit the known version of its key, so the event comes from another store.
+pub struct StoreReplaced;
 
-/// What etcd must answer, if it is the store that was followed.
+/// A fact is a question with the answer that etcd must return at `revision`, unless the store was replaced.
 #[derive(Clone, Debug)]
 pub struct Fact {
     pub question: Question,
@@ -60,10 +61,11 @@ impl Fact {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Detail {
-    /// Costs etcd the same for any key range.
+    /// Check only the latest key, which costs etcd the same for a key range of any size.
     LatestKey,
     AlsoCount,
-    /// A small store can be refilled at the very same revisions, and then only the value of `live` differs.
+    /// Check the latest key's value too. A small store can be refilled at exactly the same revisions, and then only the
+    /// value of `live` differs.
     AlsoValue,
 }
 
@@ -73,7 +75,7 @@ impl Mirror {
         Self { parts: parts.collect(), progress: 0 }
     }
 
-    /// Adds key ranges that values name, with what was read of them at `revision`.
+    /// Adds linked key ranges, with the records that were read from them at `revision`.
     pub fn add_linked(&mut self, key_ranges: Vec<KeyRange>, records: &[Record], revision: i64) {
         self.parts.extend(
             key_ranges.into_iter().map(|key_range| (key_range.start().into(), Part::new(key_range, revision, true))),
@@ -83,7 +85,7 @@ impl Mirror {
         }
     }
 
-    /// Gives the keys that it had.
+    /// Removes a key range, and returns the keys that were in it.
     pub fn remove(&mut self, key_range: &KeyRange) -> Vec<Vec<u8>> {
         self.parts.remove(key_range.start().as_bytes()).into_iter().flat_map(|part| part.keys.into_keys()).collect()
     }
@@ -100,12 +102,12 @@ impl Mirror {
         self.parts.values().map(|part| part.keys.len()).sum()
     }
 
-    /// The highest revision that any part has reached.
+    /// Returns the highest revision that any part has reached.
     pub fn revision(&self) -> i64 {
         self.parts.values().map(|part| part.cursor).fold(self.progress, i64::max)
     }
 
-    /// Each key range with the revision after which its new watcher must start.
+    /// Returns each key range with the revision after which a new watcher must start.
     pub fn cursors(&mut self) -> impl Iterator<Item = (KeyRange, i64)> {
         let progress = self.progress;
         self.parts.values_mut().map(move |part| {
@@ -114,7 +116,8 @@ impl Mirror {
         })
     }
 
-    /// The same, for watchers that stay. Progress can come early, so their late events must still count.
+    /// Returns the cursors without raising them to `progress`, for watchers that stay open. A progress notification can
+    /// overtake events, and those late events must still be applied.
     pub fn own_cursors(&self) -> impl Iterator<Item = (KeyRange, i64)> {
         self.parts.values().map(|part| (part.key_range.clone(), part.cursor))
     }
@@ -129,14 +132,18 @@ impl Mirror {
         }
     }
 
-    /// Takes one watcher's reply, and tells of each record.
-    pub fn apply(&mut self, records: Vec<Record>, mut notify: impl FnMut(Record, Effect)) -> Result<(), OtherHistory> {
+    /// Applies one watcher's response, and calls `notify` for each new record.
+    pub fn apply(
+        &mut self,
+        records: Vec<Record>,
+        mut notify: impl FnMut(Record, KeyChange),
+    ) -> Result<(), StoreReplaced> {
         let Some(part) = records.first().and_then(|first| self.part_mut(&first.key)) else { return Ok(()) };
         let known_until = part.cursor;
         for record in records.into_iter().filter(|record| record.revision > known_until) {
             let version = part.keys.get(&record.key).map_or(0, |seen| seen.version);
             if if record.value.is_some() { record.version != version + 1 } else { version == 0 } {
-                return Err(OtherHistory);
+                return Err(StoreReplaced);
             }
             let effect = part.set(&record);
             part.cursor = record.revision;
@@ -146,8 +153,9 @@ impl Mirror {
         Ok(())
     }
 
-    /// Replaces all with what was read at `revision`. Tells of each record, and of each key that has gone.
-    pub fn load(&mut self, records: Vec<Record>, revision: i64, mut notify: impl FnMut(Record, Effect)) {
+    /// Replaces the contents with the records that were read at `revision`. Calls `notify` for each record, and for
+    /// each key that no longer exists.
+    pub fn load(&mut self, records: Vec<Record>, revision: i64, mut notify: impl FnMut(Record, KeyChange)) {
         let parts = self
             .parts
             .iter()
@@ -158,18 +166,18 @@ impl Mirror {
             let Some(part) = self.part_mut(&record.key) else { continue };
             part.load(&record);
             let effect = match old.part_mut(&record.key).and_then(|part| part.keys.remove(&record.key)) {
-                None => Effect::Added,
-                Some(seen) if seen.revision == record.revision => Effect::None,
-                Some(_) => Effect::Changed,
+                None => KeyChange::Added,
+                Some(seen) if seen.revision == record.revision => KeyChange::None,
+                Some(_) => KeyChange::Changed,
             };
             notify(record, effect);
         }
         for key in old.parts.into_values().flat_map(|part| part.keys.into_keys()) {
-            notify(Record { key, value: None, revision, version: 0, has_lease: false }, Effect::Deleted);
+            notify(Record { key, value: None, revision, version: 0, has_lease: false }, KeyChange::Deleted);
         }
     }
 
-    /// Whether a read shows a past that is not the one that was followed.
+    /// Returns whether a read contradicts the history that the mirror has followed.
     pub fn is_contradicted(&self, records: &[Record], revision: i64) -> bool {
         let was_never_seen = |record: &Record| {
             self.part(&record.key).is_some_and(|part| {
@@ -181,13 +189,14 @@ impl Mirror {
         revision < self.revision() || records.iter().any(was_never_seen)
     }
 
-    /// What holds at each part's own revision, or at `at_least` if nothing has happened there since.
+    /// Returns facts about each part at its own cursor, or at `at_least` if that is later. In that case the facts hold
+    /// only if the part has not changed in between.
     pub fn facts(&self, detail: Detail, at_least: i64) -> Vec<Fact> {
         let mut facts = Vec::new();
-        // Linked key ranges are many, and share their markers with the key range that names them.
+        // Probes skip the linked key ranges, which are numerous and share their markers with the range that names them.
         for part in self.parts.values().filter(|part| !part.is_linked || detail != Detail::LatestKey) {
             let revision = part.cursor.max(self.progress).max(at_least);
-            // With no key to ask about, there is little to count.
+            // A part without a latest key is empty, so counting its keys is cheap.
             if detail != Detail::LatestKey || part.latest.is_none() {
                 facts.push(Fact {
                     question: Question::Count(part.key_range.clone()),
@@ -210,7 +219,7 @@ impl Mirror {
         facts
     }
 
-    /// What holds if the parts that have not reached `revision` have missed nothing on the way.
+    /// Returns the facts that hold if no part has changed between its cursor and `revision`.
     pub fn facts_of_quiet(&self, revision: i64) -> Vec<Fact> {
         let mut facts = Vec::new();
         for part in self.parts.values().filter(|part| part.cursor.max(self.progress) < revision) {
@@ -253,14 +262,14 @@ impl Part {
         (self.latest, self.latest_checksum) = (Some(record.key.clone()), checksum(record.value.as_deref()));
     }
 
-    fn set(&mut self, record: &Record) -> Effect {
+    fn set(&mut self, record: &Record) -> KeyChange {
         if record.value.is_none() {
             self.keys.remove(&record.key);
-            return if self.keys.is_empty() { Effect::Emptied } else { Effect::Deleted };
+            return if self.keys.is_empty() { KeyChange::Emptied } else { KeyChange::Deleted };
         }
         match self.keys.insert(record.key.clone(), Seen { revision: record.revision, version: record.version }) {
-            Some(_) => Effect::Changed,
-            None => Effect::Added,
+            Some(_) => KeyChange::Changed,
+            None => KeyChange::Added,
         }
     }
 }

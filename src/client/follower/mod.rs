@@ -1,13 +1,13 @@
-//! Follows keys in etcd, as `docs/protocol.md` describes. There is no I/O and no clock here.
+//! Follows keys in etcd, as `docs/protocol.md` describes. This module does no I/O and reads no clock.
 //!
 //! ```text
-//! Event ──▶ machine.rs ──▶ Request, and perhaps an Update
-//!             ├─ mirror.rs: what etcd holds
-//!             ├─ verifier.rs: whether it is still the same store
-//!             ├─ markers.rs: how far that can be trusted
-//!             ├─ links.rs: which further key ranges the values name
-//!             ├─ reload.rs: when to read everything
-//!             └─ pace.rs: when changes from several watchers make one state
+//! Completion ──▶ machine.rs ──▶ Request, and perhaps an Update
+//!                  ├─ mirror.rs tracks which keys etcd holds.
+//!                  ├─ verifier.rs checks that the store has not been replaced.
+//!                  ├─ markers.rs tracks whether the keys are complete and current.
+//!                  ├─ links.rs tracks the further key ranges that the values name.
+//!                  ├─ reload.rs decides when to read all keys.
+//!                  └─ pace.rs decides when changes from several watchers form one state.
 //! ```
 
 mod delta;
@@ -25,4 +25,4 @@ mod tests;
 mod verifier;
 
 pub use delta::{Edit, Update};
-pub use machine::{Event, Follower, Request};
+pub use machine::{Completion, Follower, Request};

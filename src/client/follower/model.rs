@@ -1,11 +1,11 @@
-//! A model of etcd, of its gRPC proxy and of a reflector, which answers a follower's requests.
+//! Simulates etcd, its gRPC proxy and a reflector, in order to answer a follower's requests in tests.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use prost::Message;
 
-use super::{Event, Request};
+use super::{Completion, Request};
 use crate::etcd::{Error, KeyRange, Notice, Question, Record, Route, checksum};
 use crate::keyspace::ClusterPrefix;
 use crate::messages::v1::Live;
@@ -16,20 +16,20 @@ pub fn cluster_prefix() -> ClusterPrefix {
     ClusterPrefix::v1("/ksr", "default").unwrap()
 }
 
-/// Every value is a number that rises with each change in the cluster.
+/// Decodes a value. Every value is a stamp, which is a number that rises with each change in the cluster.
 pub fn stamp(value: &[u8]) -> u64 {
     u64::from_be_bytes(value.try_into().unwrap())
 }
 
 #[derive(Clone, Default)]
-pub struct Store {
+pub struct ModelStore {
     log: Vec<Record>,
     current: BTreeMap<Vec<u8>, Record>,
     pub revision: i64,
     compacted: i64,
 }
 
-impl Store {
+impl ModelStore {
     fn new() -> Self {
         Self { revision: 1, ..Self::default() }
     }
@@ -87,7 +87,7 @@ pub enum Fault {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Reflector {
+enum ReflectorState {
     Down,
     Starting,
     Repairing,
@@ -96,30 +96,30 @@ enum Reflector {
 
 pub struct World {
     pub now: Duration,
-    pub store: Store,
+    pub store: ModelStore,
     pub cluster: BTreeMap<Vec<u8>, u64>,
-    /// For each key, the stamp at which its object was last deleted.
+    /// This maps each key to the stamp at which its object was last deleted.
     pub deleted: BTreeMap<Vec<u8>, u64>,
-    /// With none, the cluster stays as it is too.
+    /// The world injects these faults at random. If the list is empty, the cluster does not change either.
     pub faults: &'static [Fault],
-    /// How often the store has been wiped or restored.
+    /// This counts how often the store has been wiped or restored.
     pub replacements: usize,
-    /// Since the watchers were started.
-    pub has_given_progress: bool,
-    /// As in etcd before 3.4.31 and 3.5.13.
-    pub gives_progress_early: bool,
+    /// A progress notification has been sent since the watchers were started.
+    pub has_sent_progress: bool,
+    /// Progress notifications can overtake events, as in etcd before 3.4.31 and 3.5.13.
+    pub sends_progress_early: bool,
     route: Route,
     random: fastrand::Rng,
     stamp: u64,
-    reflector: Reflector,
+    reflector: ReflectorState,
     term: i64,
-    backup: Option<Store>,
+    backup: Option<ModelStore>,
     is_connected: bool,
-    /// Each with the last revision that it has given.
+    /// Each watcher is paired with the last revision that it has sent.
     watchers: Vec<(KeyRange, i64)>,
-    /// Later releases of etcd give no progress until they have reached this revision.
+    /// Newer releases of etcd send no progress notification until the store has reached this start revision.
     latest_start: i64,
-    /// etcd can be slow to catch new watchers up.
+    /// New watchers that are behind send nothing until this time, because etcd can be slow to catch them up.
     silent_until: Duration,
     owes_progress: bool,
 }
@@ -128,17 +128,17 @@ impl World {
     pub fn new(route: Route, seed: u64) -> Self {
         Self {
             now: Duration::from_secs(1),
-            store: Store::new(),
+            store: ModelStore::new(),
             cluster: BTreeMap::new(),
             deleted: BTreeMap::new(),
             faults: &[],
             replacements: 0,
-            gives_progress_early: false,
-            has_given_progress: false,
+            sends_progress_early: false,
+            has_sent_progress: false,
             route,
             random: fastrand::Rng::with_seed(seed),
             stamp: 0,
-            reflector: Reflector::Down,
+            reflector: ReflectorState::Down,
             term: 0,
             backup: None,
             is_connected: false,
@@ -149,19 +149,19 @@ impl World {
         }
     }
 
-    pub fn carry_out(&mut self, request: Request) -> Event {
+    pub fn carry_out(&mut self, request: Request) -> Completion {
         self.tick();
         if let Request::Connect(time) = request {
             while self.now < time {
                 self.tick();
             }
             (self.is_connected, self.watchers) = (true, Vec::new());
-            return Event::Connected { sees_lag: true };
+            return Completion::Connected { can_read_lag: true };
         }
-        self.answer(request).unwrap_or_else(Event::Failed)
+        self.answer(request).unwrap_or_else(Completion::Failed)
     }
 
-    fn answer(&mut self, request: Request) -> Result<Event, Error> {
+    fn answer(&mut self, request: Request) -> Result<Completion, Error> {
         self.check_connection()?;
         Ok(match request {
             Request::Connect(_) => unreachable!(),
@@ -176,11 +176,11 @@ impl World {
                     .at(revision)
                     .into_values()
                     .filter(|each| key_ranges.iter().any(|key_range| key_range.contains(&each.key)));
-                Event::Read(found.collect(), revision)
+                Completion::Read(found.collect(), revision)
             }
             Request::Ask(questions) => {
                 let answers = questions.iter().map(|(question, revision)| self.store.answer(question, *revision));
-                Event::Answered(answers.collect::<Result<_, _>>()?, self.store.revision)
+                Completion::Answered(answers.collect::<Result<_, _>>()?, self.store.revision)
             }
             Request::Watch(watchers) => {
                 if watchers.iter().any(|(_, after)| after + 1 < self.store.compacted) {
@@ -189,8 +189,8 @@ impl World {
                 self.latest_start = watchers.iter().map(|(_, after)| after + 1).max().unwrap_or(0);
                 self.silent_until = self.now + Duration::from_secs(if self.random.u8(..4) == 0 { 2 } else { 0 });
                 (self.watchers, self.owes_progress) = (watchers, false);
-                self.has_given_progress = false;
-                Event::Watching(self.route)
+                self.has_sent_progress = false;
+                Completion::Watching(self.route)
             }
             Request::Amend(mut watchers) => {
                 for (key_range, after) in &mut watchers {
@@ -201,14 +201,14 @@ impl World {
                     }
                 }
                 self.watchers = watchers;
-                Event::SeenIn(None)
+                Completion::Received(None)
             }
             Request::Listen { until, request_progress } => {
                 self.owes_progress |= request_progress;
                 loop {
                     let notice = self.notice();
                     if notice.is_some() || self.now >= until {
-                        break Event::SeenIn(notice);
+                        break Completion::Received(notice);
                     }
                     self.tick();
                     self.check_connection()?;
@@ -217,7 +217,7 @@ impl World {
         })
     }
 
-    fn gives_progress(&self) -> bool {
+    fn sends_progress(&self) -> bool {
         self.route == Route::Direct && self.latest_start <= self.store.revision
     }
 
@@ -235,16 +235,16 @@ impl World {
         (0..self.watchers.len()).any(|watcher| self.unsent(watcher).next().is_some())
     }
 
-    /// From any one watcher, so the others are late.
+    /// Returns the next notice. Events come from one random watcher, so the other watchers fall behind.
     fn notice(&mut self) -> Option<Notice> {
         if self.now < self.silent_until && self.is_behind() {
             return None;
         }
         if std::mem::take(&mut self.owes_progress)
-            && (self.gives_progress_early || !self.is_behind())
-            && self.gives_progress()
+            && (self.sends_progress_early || !self.is_behind())
+            && self.sends_progress()
         {
-            self.has_given_progress = true;
+            self.has_sent_progress = true;
             return Some(Notice::Progress(self.store.revision));
         }
         let watcher = self.random.usize(..self.watchers.len().max(1));
@@ -314,22 +314,22 @@ impl World {
         let has_complete =
             self.store.current.contains_key((cluster_prefix().status(FOLDERS[0]) + "complete").as_bytes());
         self.reflector = match self.reflector {
-            Reflector::Down if self.faults.is_empty() || self.random.u8(..4) == 0 => {
+            ReflectorState::Down if self.faults.is_empty() || self.random.u8(..4) == 0 => {
                 self.term = self.now.as_millis() as i64;
-                Reflector::Starting
+                ReflectorState::Starting
             }
-            // Its lease runs out, also in a restored backup.
-            Reflector::Down => {
+            // The stopped reflector's lease expires, even in a restored backup.
+            ReflectorState::Down => {
                 self.mark(&["live"], false);
-                Reflector::Down
+                ReflectorState::Down
             }
-            Reflector::Starting | Reflector::Repairing if writes.is_empty() => {
+            ReflectorState::Starting | ReflectorState::Repairing if writes.is_empty() => {
                 self.mark(if has_complete { &["live"] } else { &["complete", "live"] }, true);
-                Reflector::Following
+                ReflectorState::Following
             }
-            Reflector::Starting => {
+            ReflectorState::Starting => {
                 self.mark(&["live", "complete"], false);
-                Reflector::Repairing
+                ReflectorState::Repairing
             }
             state => {
                 let mut writes = Vec::from_iter(writes);
@@ -344,18 +344,18 @@ impl World {
     pub fn inject(&mut self, fault: Fault) {
         match fault {
             Fault::Disconnect => self.is_connected = false,
-            Fault::HandOver => (self.reflector, self.term) = (Reflector::Starting, self.now.as_millis() as i64),
-            Fault::ReflectorStops => self.reflector = Reflector::Down,
+            Fault::HandOver => (self.reflector, self.term) = (ReflectorState::Starting, self.now.as_millis() as i64),
+            Fault::ReflectorStops => self.reflector = ReflectorState::Down,
             Fault::DeleteAll => {
                 self.store.commit(self.store.current.keys().map(|key| (key.clone(), None)).collect());
-                self.reflector = Reflector::Down;
+                self.reflector = ReflectorState::Down;
             }
             Fault::Compact => {
                 self.store.compacted = self.store.revision;
-                // etcd would cancel such a watcher.
+                // etcd would cancel a watcher that is behind the compaction.
                 self.is_connected &= !self.is_behind();
             }
-            Fault::Wipe => self.replace(Store::new()),
+            Fault::Wipe => self.replace(ModelStore::new()),
             Fault::BackUp => self.backup = Some(self.store.clone()),
             Fault::Restore => self.backup.take().into_iter().for_each(|backup| self.replace(backup)),
         }
@@ -363,15 +363,15 @@ impl World {
 
     pub fn wipe_and_refill(&mut self) {
         self.inject(Fault::Wipe);
-        while self.reflector != Reflector::Following {
+        while self.reflector != ReflectorState::Following {
             self.reflect();
         }
     }
 
-    /// Others may write so much that the revision does not seem to fall.
-    fn replace(&mut self, store: Store) {
+    /// Replaces the store. Other clients may then write so much that the revision does not appear to decrease.
+    fn replace(&mut self, store: ModelStore) {
         let lost = (self.store.revision - store.revision).max(0) as usize;
-        (self.store, self.reflector) = (store, Reflector::Down);
+        (self.store, self.reflector) = (store, ReflectorState::Down);
         let times = if self.random.bool() { self.random.usize(..lost + 10) } else { 0 };
         self.write_others(times);
         self.is_connected &= self.route == Route::Proxy;

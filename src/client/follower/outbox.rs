@@ -1,9 +1,9 @@
-//! What the reader has been told, and what it is about to be.
+//! Holds the next update for the reader, and remembers the last update so that nothing is reported twice.
 
 use std::time::{Duration, UNIX_EPOCH};
 
 use super::delta::{Delta, Update};
-use super::markers::Doubt;
+use super::markers::StaleReport;
 use crate::client::staleness::Staleness;
 
 pub struct Outbox {
@@ -26,16 +26,16 @@ impl Outbox {
         self.update.take()
     }
 
-    /// The state stays as it is.
-    pub fn notify_doubt(&mut self, doubt: Doubt, now: Duration) {
-        self.notify(Delta::default(), self.revision, Some(doubt), now);
+    /// Reports staleness without changing the reader's objects.
+    pub fn notify_stale(&mut self, report: StaleReport, now: Duration) {
+        self.notify(Delta::default(), self.revision, Some(report), now);
     }
 
-    pub fn notify(&mut self, delta: Delta, revision: Option<i64>, doubt: Option<Doubt>, now: Duration) {
-        let staleness = doubt.map(|Doubt { reason, prefix, since_unix_ms }| {
+    pub fn notify(&mut self, delta: Delta, revision: Option<i64>, report: Option<StaleReport>, now: Duration) {
+        let staleness = report.map(|StaleReport { reason, prefix, since_unix_ms }| {
             let noticed = if self.revision.is_some() { now } else { self.started };
-            let said = since_unix_ms.and_then(|since| since.try_into().ok()).map(Duration::from_millis);
-            let since = UNIX_EPOCH + said.map_or(noticed, |said| said.min(noticed));
+            let reported = since_unix_ms.and_then(|since| since.try_into().ok()).map(Duration::from_millis);
+            let since = UNIX_EPOCH + reported.map_or(noticed, |reported| reported.min(noticed));
             Staleness { reason, prefix, since: self.staleness.as_ref().map_or(since, |earlier| earlier.since) }
         });
         if delta.is_empty() && staleness == self.staleness && revision.is_some() == self.revision.is_some() {

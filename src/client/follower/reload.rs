@@ -1,46 +1,47 @@
-//! Decides when a follower that must read everything may do so.
+//! Decides when a follower that must read all its keys may do so.
 
 use std::time::Duration;
 
-use super::markers::{Markers, Writer};
+use super::markers::{WatchedMarkers, Writer};
 
-/// Longer than a lease, so a `live` that lasts this long is no copy from a backup.
-const LONGEST_DISTRUST: Duration = Duration::from_secs(60);
-/// All readers lose their place together, so each waits for a random part of a time that grows with its state.
+/// This timeout is longer than a lease, so a `live` marker that outlasts it cannot come from a backup.
+const TRUST_TIMEOUT: Duration = Duration::from_secs(60);
+/// All readers need a reload at the same time, so each waits for a random part of a period that grows with its number
+/// of keys.
 const SHORTEST_SPREAD: Duration = Duration::from_secs(2);
 const SPREAD_PER_KEY: Duration = Duration::from_millis(1);
 const LONGEST_SPREAD: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Cause {
+pub enum ReloadCause {
     Start,
-    /// The store seems the same, and no longer has the changes that were missed.
-    LostPlace,
+    /// The store seems to be the same, but the follower cannot get the changes that it missed.
+    MissedUpdates,
     /// The store was wiped or restored, so even its markers may be old.
     Replaced,
 }
 
 pub struct Reload {
-    pub cause: Cause,
-    /// Since when the markers have been as they are, on one connection.
+    pub cause: ReloadCause,
+    /// The markers have not changed, and the connection has not broken, since this time.
     steady_since: Duration,
     read_time: ReadTime,
 }
 
 #[derive(Clone, Copy)]
 enum ReadTime {
-    /// Readers do not start all at once, so there is nothing to spread.
+    /// The first read needs no random delay, because readers do not all start at once.
     Now,
-    NotDrawn,
+    NotChosen,
     At(Duration),
 }
 
 impl Reload {
-    pub fn new(cause: Cause, now: Duration) -> Self {
+    pub fn new(cause: ReloadCause, now: Duration) -> Self {
         Self {
             cause,
             steady_since: now,
-            read_time: if cause == Cause::Start { ReadTime::Now } else { ReadTime::NotDrawn },
+            read_time: if cause == ReloadCause::Start { ReadTime::Now } else { ReadTime::NotChosen },
         }
     }
 
@@ -48,37 +49,41 @@ impl Reload {
         self.steady_since = now;
     }
 
-    /// Whether the store is fit to be read.
-    pub fn may_read(&self, markers: &Markers, now: Duration) -> bool {
+    /// Returns whether the markers allow the store to be read.
+    pub fn may_read(&self, markers: &WatchedMarkers, now: Duration) -> bool {
         markers.writers().all(|writer| self.accepts(writer, now))
     }
 
     pub fn accepts(&self, writer: &Writer, now: Duration) -> bool {
-        let is_steady = now >= self.steady_since + LONGEST_DISTRUST;
+        let is_steady = now >= self.steady_since + TRUST_TIMEOUT;
         match self.cause {
-            Cause::Start => writer.is_complete,
-            Cause::LostPlace => true,
-            // Without `complete` no delete is believed, and a store that stays so must still give its puts.
-            Cause::Replaced => writer.is_at_work() || (is_steady && (writer.live.is_some() || !writer.is_complete)),
+            ReloadCause::Start => writer.is_complete,
+            ReloadCause::MissedUpdates => true,
+            // Without `complete`, deletes are held back anyway. A store that stays incomplete must still deliver its
+            // puts.
+            ReloadCause::Replaced => {
+                writer.is_active() || (is_steady && (writer.live.is_some() || !writer.is_complete))
+            }
         }
     }
 
-    /// When to read or to ask again, unless only a change of the markers can help.
+    /// Returns when to read, or when to call this method again. Returns `None` if only a change of the markers can
+    /// allow the read.
     pub fn due(
         &mut self,
-        markers: &Markers,
+        markers: &WatchedMarkers,
         keys: usize,
         now: Duration,
         random: &mut fastrand::Rng,
     ) -> Option<Duration> {
         if !self.may_read(markers, now) {
-            self.read_time = ReadTime::NotDrawn;
-            return Some(self.steady_since + LONGEST_DISTRUST).filter(|end| *end > now);
+            self.read_time = ReadTime::NotChosen;
+            return Some(self.steady_since + TRUST_TIMEOUT).filter(|end| *end > now);
         }
         let time = match self.read_time {
             ReadTime::Now => now,
             ReadTime::At(time) => time,
-            ReadTime::NotDrawn => {
+            ReadTime::NotChosen => {
                 let spread = SHORTEST_SPREAD + SPREAD_PER_KEY.saturating_mul(keys.try_into().unwrap_or(u32::MAX));
                 now + spread.min(LONGEST_SPREAD).mul_f64(random.f64())
             }
@@ -87,10 +92,10 @@ impl Reload {
         Some(time)
     }
 
-    /// A read has failed, perhaps because too many were reading.
+    /// Discards the chosen time after a failure, because too many readers may have been reading at once.
     pub fn failed(&mut self) {
         if let ReadTime::At(_) = self.read_time {
-            self.read_time = ReadTime::NotDrawn;
+            self.read_time = ReadTime::NotChosen;
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Seeded histories of a follower against the model. `KSR_HISTORIES` sets how many of each sort.
+//! Runs a follower against the model through seeded random histories. `KSR_HISTORIES` sets the number of histories for
+//! each mix of faults.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -7,33 +8,33 @@ use super::delta::Delta;
 use super::model::Fault::*;
 use super::model::{FOLDERS, Fault, World, cluster_prefix, stamp};
 use super::pace::{Due, Pace};
-use super::{Event, Follower, Request, Update};
+use super::{Completion, Follower, Request, Update};
 use crate::client::scope::{Links, Scope};
 use crate::etcd::{Error, KeyRange, Route, no_answer, out_of_reach};
 
 const GENTLE: &[Fault] = &[Disconnect, HandOver, ReflectorStops, DeleteAll];
 const COMPACTING: &[Fault] = &[Disconnect, HandOver, ReflectorStops, DeleteAll, Wipe, Compact, Compact];
 const RESTORING: &[Fault] = &[Disconnect, HandOver, ReflectorStops, DeleteAll, Wipe, BackUp, BackUp, Restore];
-/// A restore can hide behind a compaction, so only the end of such a history is checked.
+/// A compaction can hide a restore, so with these faults an object may briefly go back or seem deleted.
 const ALL: &[Fault] = &[Disconnect, HandOver, Wipe, Compact, BackUp, Restore];
 
-struct Reader {
+struct TestReader {
     world: World,
     follower: Follower,
     request: Request,
     route: Route,
     faults: &'static [Fault],
     objects: BTreeMap<Vec<u8>, u64>,
-    /// The highest stamp that each key has had, also if it is gone.
+    /// This has the highest stamp that each key has had, even if the key has been deleted.
     highest: BTreeMap<Vec<u8>, u64>,
-    /// The last revision, with the number of stores that there had been.
+    /// This pairs the number of store replacements so far with the last delivered revision.
     revision: Option<(usize, i64)>,
     is_current: bool,
-    /// The store's revision at the last connection.
+    /// The store was at this revision when the reader last connected.
     connected_at: i64,
 }
 
-impl Reader {
+impl TestReader {
     fn new(route: Route, faults: &'static [Fault], seed: u64) -> Self {
         let world = World::new(route, seed);
         let scopes = FOLDERS.iter().map(|folder| Scope::under(&cluster_prefix(), folder, "")).collect();
@@ -69,7 +70,7 @@ impl Reader {
                 assert!(!matches!(self.request, Request::Read(..)), "it read again");
                 let asks = matches!(self.request, Request::Ask(_));
                 assert!(
-                    !asks || was_connecting || was_asking || !self.world.has_given_progress,
+                    !asks || was_connecting || was_asking || !self.world.has_sent_progress,
                     "it asked for no reason"
                 );
             }
@@ -82,7 +83,7 @@ impl Reader {
         for (key, value) in update.delta.into_edits() {
             let (name, highest) =
                 (String::from_utf8_lossy(&key).into_owned(), self.highest.entry(key.clone()).or_default());
-            let is_sound = match value.as_deref().map(stamp) {
+            let is_plausible = match value.as_deref().map(stamp) {
                 Some(stamp) => {
                     self.objects.insert(key, stamp);
                     std::mem::replace(highest, stamp) <= stamp
@@ -92,7 +93,7 @@ impl Reader {
                     self.world.deleted.get(&key).is_some_and(|deleted| *deleted > *highest)
                 }
             };
-            assert!(is_sound || self.faults == ALL, "{name} went back, or was deleted while it lived: {value:?}");
+            assert!(is_plausible || self.faults == ALL, "{name} went back, or was deleted while it lived: {value:?}");
         }
         self.is_current = update.staleness.is_none();
         let Some(revision) = update.revision else { return assert!(!self.is_current && !has_changes) };
@@ -128,7 +129,7 @@ fn count() -> u64 {
 fn histories(route: Route, faults: &'static [Fault]) {
     for seed in 0..count() {
         let history = || {
-            let mut reader = Reader::new(route, faults, seed);
+            let mut reader = TestReader::new(route, faults, seed);
             for _ in 0..3 {
                 reader.world.faults = faults;
                 reader.run_for(Duration::from_secs(40));
@@ -189,7 +190,7 @@ fn what_waits_for_a_slow_reader_does_not_outgrow_the_state() {
 #[test]
 fn readers_that_lose_their_store_together_do_not_read_together() {
     let time_of_reading = |seed| {
-        let mut reader = Reader::new(Route::Direct, ALL, seed);
+        let mut reader = TestReader::new(Route::Direct, ALL, seed);
         reader.run_for(Duration::from_secs(20));
         reader.world.wipe_and_refill();
         let wiped = reader.world.now;
@@ -208,7 +209,7 @@ fn a_replaced_store_is_noticed_within_fifteen_seconds() {
     for (route, seed) in
         [Route::Direct, Route::Proxy].into_iter().flat_map(|route| (0..20).map(move |seed| (route, seed)))
     {
-        let mut reader = Reader::new(route, ALL, seed);
+        let mut reader = TestReader::new(route, ALL, seed);
         reader.run_for(Duration::from_secs(20 + seed));
         assert!(reader.is_current);
         reader.world.wipe_and_refill();
@@ -221,10 +222,10 @@ fn a_replaced_store_is_noticed_within_fifteen_seconds() {
 }
 
 #[test]
-fn a_quiet_reader_keeps_its_place_within_the_history() {
+fn an_idle_reader_stays_ahead_of_compaction() {
     for route in [Route::Direct, Route::Proxy] {
         // With these faults, any further read fails the test.
-        let mut reader = Reader::new(route, GENTLE, 0);
+        let mut reader = TestReader::new(route, GENTLE, 0);
         reader.run_for(Duration::from_secs(20));
         reader.world.write_others(10);
         reader.run_for(Duration::from_secs(90));
@@ -234,7 +235,7 @@ fn a_quiet_reader_keeps_its_place_within_the_history() {
     }
 }
 
-/// The first pod names two services by its stamp, and the others name one.
+/// Returns the services that a pod's stamp selects. The first pod names two services, and each other pod names one.
 fn named_services(prefix: &str, key: &[u8], value: &[u8]) -> Vec<KeyRange> {
     let count = if key.starts_with(prefix.as_bytes()) { 0 } else { 1 + u64::from(key.ends_with(b"0/key")) };
     (0..count).map(|more| KeyRange::Prefix(format!("{prefix}{}/", (stamp(value) + more) % 4))).collect()
@@ -255,7 +256,7 @@ fn a_reader_holds_exactly_the_key_ranges_that_its_values_name() {
         [Route::Direct, Route::Proxy].into_iter().flat_map(|route| (0..count()).map(move |seed| (route, seed)))
     {
         let (mut world, mut objects) = (World::new(route, seed), BTreeMap::new());
-        world.gives_progress_early = seed % 3 == 2;
+        world.sends_progress_early = seed % 3 == 2;
         let links = Some(Links { prefix: services.clone(), find: named_services });
         let mut follower =
             Follower::new(vec![Scope { links, ..Scope::under(&cluster_prefix(), FOLDERS[0], "") }], world.now, seed);
@@ -275,7 +276,7 @@ fn a_reader_holds_exactly_the_key_ranges_that_its_values_name() {
                 objects.extend(value.map(|value| (key, stamp(&value))));
             }
             assert_eq!(objects, named(objects.clone()), "{route:?}, seed {seed}");
-            if route == Route::Direct && staleness.is_none() && !world.gives_progress_early {
+            if route == Route::Direct && staleness.is_none() && !world.sends_progress_early {
                 let stored = world.store.at(revision).into_iter().filter(|(key, _)| key.ends_with(b"/key"));
                 assert_eq!(
                     objects,
@@ -291,8 +292,8 @@ fn a_reader_holds_exactly_the_key_ranges_that_its_values_name() {
 #[test]
 fn time_outs_are_retried_more_slowly_than_refusals() {
     let tenth_wait = |error: Error| {
-        let mut follower = Reader::new(Route::Direct, ALL, 0).follower;
-        let requests = (0..10).map(|_| follower.step(Duration::ZERO, Event::Failed(error.clone())).0);
+        let mut follower = TestReader::new(Route::Direct, ALL, 0).follower;
+        let requests = (0..10).map(|_| follower.step(Duration::ZERO, Completion::Failed(error.clone())).0);
         let Some(Request::Connect(time)) = Vec::from_iter(requests).pop() else { panic!("it does not connect") };
         time.as_secs_f64()
     };
@@ -302,17 +303,17 @@ fn time_outs_are_retried_more_slowly_than_refusals() {
 }
 
 #[test]
-fn only_following_starts_the_waits_anew() {
-    let mut reader = Reader::new(Route::Direct, GENTLE, 0);
-    let time_out = |reader: &mut Reader| {
+fn only_watching_resets_the_back_off() {
+    let mut reader = TestReader::new(Route::Direct, GENTLE, 0);
+    let time_out = |reader: &mut TestReader| {
         let now = reader.world.now;
-        reader.request = reader.follower.step(now, Event::Failed(no_answer(Duration::from_secs(3)))).0;
+        reader.request = reader.follower.step(now, Completion::Failed(no_answer(Duration::from_secs(3)))).0;
         let Request::Connect(time) = reader.request else { panic!("it does not connect") };
         (time - now).as_secs()
     };
     for least in [1, 2, 4, 8, 10] {
-        reader.follower.step(reader.world.now, Event::Connected { sees_lag: true });
-        // It waits for its turn, and then its read times out.
+        reader.follower.step(reader.world.now, Completion::Connected { can_read_lag: true });
+        // The reader backs off before reading, and then its read times out.
         reader.world.now += Duration::from_secs(15);
         assert!(time_out(&mut reader) >= least);
     }

@@ -1,60 +1,60 @@
-//! Asks etcd about its past, to learn without reading an object whether the mirrors are still right.
+//! Checks that the mirrors still match etcd, by asking about past revisions without reading any object.
 
 use super::mirror::{Detail, Fact, Mirror};
 use crate::etcd::Question;
 
-/// One probe in this many also moves the cursors of quiet key ranges, so that they stay within etcd's history.
+/// One probe in this many also advances the cursors of unchanged key ranges, so that they stay ahead of compaction.
 const PROBES_PER_ADVANCE: u32 = 6;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
-    /// To go on from where the watchers were.
+    /// Check that the watchers can resume from their cursors.
     Resume,
-    /// To learn that the watchers have caught up behind the proxy.
+    /// Check that the watchers have caught up behind the proxy.
     CatchUp,
-    /// To find a store that was replaced, or has gone silent, behind an open stream.
+    /// Detect a store that was replaced, or has gone silent, behind an open stream.
     Probe,
-    /// The same, when etcd has compacted the revision of the last probe.
+    /// Probe at the latest revision, because etcd has compacted the revision of the last probe.
     ProbeLatest,
-    /// To believe deletes that came through the proxy, where the markers may be early or late.
+    /// Confirm deletes that came through the proxy, where marker events may arrive early or late.
     Confirm,
 }
 
-pub enum Verdict {
+pub enum CheckResult {
     Holds,
-    /// It holds, and every key range has all changes up to this revision.
+    /// The facts hold, and every key range has all changes up to this revision.
     Reached(i64),
     /// The mirrors differ from the store. Changes may still be on their way.
     Differs,
-    /// The store's past is not what it was.
+    /// The store's history has changed, so the store was wiped or restored.
     Replaced,
 }
 
 #[derive(Default)]
 pub struct Verifier {
-    /// What held at the last probe. It is asked again, because later events may come from another store.
+    /// These facts held at the last probe. They are checked again, because later events may come from another store.
     checkpoint: Vec<Fact>,
-    /// The store's revision at the last probe, resume or read.
+    /// The store was at this revision at the last probe, resume or read.
     revision: i64,
     probes: u32,
-    /// Asked after the checkpoint: first those for the next checkpoint, and then the others.
-    lasting: Vec<Fact>,
-    passing: Vec<Fact>,
+    /// These two lists are checked after the checkpoint, in this order. The first becomes the next checkpoint.
+    next_checkpoint: Vec<Fact>,
+    one_off: Vec<Fact>,
     reaches: Option<i64>,
 }
 
 impl Verifier {
-    /// The mirrors have just been read.
+    /// Takes a checkpoint of mirrors that have just been read.
     pub fn loaded(&mut self, markers: &Mirror, objects: &Mirror, revision: i64) {
         (self.checkpoint, self.revision) = (probe(markers, objects, revision), revision);
     }
 
-    /// Gives whether there was one.
+    /// Discards the checkpoint, and returns whether there was a checkpoint.
     pub fn drop_checkpoint(&mut self) -> bool {
         !std::mem::take(&mut self.checkpoint).is_empty()
     }
 
-    /// `deletes` are those that a confirmation is about.
+    /// Returns the questions to ask etcd. Only `Purpose::Confirm` uses `deletes`, which are the keys to confirm.
     pub fn questions<'a>(
         &mut self,
         purpose: Purpose,
@@ -62,53 +62,56 @@ impl Verifier {
         objects: &Mirror,
         deletes: impl Iterator<Item = &'a [u8]>,
     ) -> Vec<(Question, i64)> {
-        (self.lasting, self.passing, self.reaches) = Default::default();
+        (self.next_checkpoint, self.one_off, self.reaches) = Default::default();
         match purpose {
             Purpose::Resume => {
-                self.passing = [markers.facts(Detail::AlsoValue, 0), objects.facts(Detail::AlsoCount, 0)].concat()
+                self.one_off = [markers.facts(Detail::AlsoValue, 0), objects.facts(Detail::AlsoCount, 0)].concat()
             }
             Purpose::CatchUp => self.reaches = Some(self.revision),
             Purpose::Probe => {
-                // What had happened by the last probe has long arrived.
-                self.lasting = probe(markers, objects, self.revision);
+                // The events up to the last probe's revision have had plenty of time to arrive.
+                self.next_checkpoint = probe(markers, objects, self.revision);
                 self.reaches = ((self.probes + 1).is_multiple_of(PROBES_PER_ADVANCE)).then_some(self.revision);
             }
             Purpose::ProbeLatest => {
-                self.lasting = probe(markers, objects, 0);
-                self.lasting.iter_mut().for_each(|fact| fact.revision = 0);
+                self.next_checkpoint = probe(markers, objects, 0);
+                self.next_checkpoint.iter_mut().for_each(|fact| fact.revision = 0);
             }
             Purpose::Confirm => {
                 let revision = markers.revision().max(objects.revision());
-                self.passing = markers.facts(Detail::AlsoValue, revision);
-                self.passing.extend(deletes.map(|key| Fact::absent(key, revision)));
+                self.one_off = markers.facts(Detail::AlsoValue, revision);
+                self.one_off.extend(deletes.map(|key| Fact::absent(key, revision)));
             }
         }
         if let Some(revision) = self.reaches {
-            self.passing = [markers, objects].map(|each| each.facts_of_quiet(revision)).concat();
+            self.one_off = [markers, objects].map(|each| each.facts_of_quiet(revision)).concat();
         }
-        let facts = self.checkpoint.iter().chain(&self.lasting).chain(&self.passing);
+        let facts = self.checkpoint.iter().chain(&self.next_checkpoint).chain(&self.one_off);
         facts.map(|fact| (fact.question.clone(), fact.revision)).collect()
     }
 
-    /// `revision` is the store's.
-    pub fn verdict(&mut self, purpose: Purpose, answers: &[i64], revision: i64) -> Verdict {
+    /// Compares etcd's answers with the expected answers. `revision` is the store's current revision.
+    pub fn evaluate(&mut self, purpose: Purpose, answers: &[i64], revision: i64) -> CheckResult {
         let (then, now) = answers.split_at(self.checkpoint.len().min(answers.len()));
         if self.checkpoint.iter().map(|fact| &fact.answer).ne(then) {
-            return Verdict::Replaced;
+            return CheckResult::Replaced;
         }
-        if self.lasting.iter().chain(&self.passing).map(|fact| &fact.answer).ne(now) {
-            return Verdict::Differs;
+        if self.next_checkpoint.iter().chain(&self.one_off).map(|fact| &fact.answer).ne(now) {
+            return CheckResult::Differs;
         }
         match purpose {
             Purpose::Resume => self.revision = revision,
             Purpose::Probe | Purpose::ProbeLatest => {
-                self.lasting.iter_mut().filter(|fact| fact.revision == 0).for_each(|fact| fact.revision = revision);
-                (self.checkpoint, self.revision) = (std::mem::take(&mut self.lasting), revision);
+                self.next_checkpoint
+                    .iter_mut()
+                    .filter(|fact| fact.revision == 0)
+                    .for_each(|fact| fact.revision = revision);
+                (self.checkpoint, self.revision) = (std::mem::take(&mut self.next_checkpoint), revision);
                 self.probes += 1;
             }
             Purpose::CatchUp | Purpose::Confirm => {}
         }
-        self.reaches.map_or(Verdict::Holds, Verdict::Reached)
+        self.reaches.map_or(CheckResult::Holds, CheckResult::Reached)
     }
 }
 

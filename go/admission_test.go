@@ -18,7 +18,7 @@ import (
 	"example.com/ksr/ksrv1"
 )
 
-// slowReads holds up as many reads of one key as it is told to, and notes all reads.
+// slowReads records the reads of a client, and delays the next toHold reads of the single key that the follower times.
 type slowReads struct {
 	sync.Mutex
 	toHold int
@@ -27,7 +27,7 @@ type slowReads struct {
 
 func (s *slowReads) intercept(ctx context.Context, method string, request, reply any, c *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
 	if read, isRead := request.(*pb.RangeRequest); isRead && s.holds(read) {
-		sleep(ctx, 3*prompt)
+		sleep(ctx, 3*latencyLimit)
 	}
 	return invoke(ctx, method, request, reply, c, options...)
 }
@@ -36,11 +36,12 @@ func (s *slowReads) holds(read *pb.RangeRequest) bool {
 	s.Lock()
 	defer s.Unlock()
 	kind := "other"
-	if string(read.Key) == home+"pods/" && len(read.RangeEnd) > 0 {
+	if string(read.Key) == defaultPrefix+"pods/" && len(read.RangeEnd) > 0 {
 		kind = "all"
-	} else if string(read.Key) == home+"pods/" && s.toHold > 0 {
-		kind, s.toHold = "held", s.toHold-1
-	} else if string(read.Key) == home+"pods/" && !read.CountOnly {
+	} else if string(read.Key) == defaultPrefix+"pods/" && s.toHold > 0 {
+		kind = "held"
+		s.toHold = s.toHold - 1
+	} else if string(read.Key) == defaultPrefix+"pods/" && !read.CountOnly {
 		kind = "timed"
 	}
 	s.asked = append(s.asked, kind)
@@ -49,12 +50,14 @@ func (s *slowReads) holds(read *pb.RangeRequest) bool {
 
 func TestASlowEtcdIsAskedOnlyForSingleKeys(t *testing.T) {
 	t.Parallel()
-	etcd, reads := startServer(t), &slowReads{toHold: 2}
+	etcd := startServer(t)
+	reads := &slowReads{toHold: 2}
 	view := must(Follow(t.Context(), connect(t, etcd.address, grpc.WithChainUnaryInterceptor(reads.intercept)), All[*ksrv1.Pod](), quiet))
 	until(t, view, func(batch *Batch) bool { return errors.Is(batch.Stale, ErrIncomplete) })
 	reads.Lock()
 	expectSame(t, "the first requests", reads.asked[:2], []string{"held", "held"})
-	reads.toHold, reads.asked = 1, nil
+	reads.toHold = 1
+	reads.asked = nil
 	reads.Unlock()
 
 	etcd.write(writes{"status/pods/complete": []byte("{}"), "status/pods/live": []byte("{}")})
@@ -66,13 +69,13 @@ func TestASlowEtcdIsAskedOnlyForSingleKeys(t *testing.T) {
 	}
 }
 
-func TestAViewIsNotCurrentWhileItWaitsItsTurn(t *testing.T) {
+func TestAViewIsNotCurrentWhileItBacksOff(t *testing.T) {
 	t.Parallel()
 	client := connect(t, startServer(t).address, grpc.WithChainUnaryInterceptor((&slowReads{toHold: 1}).intercept))
 	view := must(newView(t.Context(), []Option{All[*ksrv1.Pod](), quiet}))
 	f := newFollower(client, view.settings, view.scopes, view.mailbox)
-	f.tell(update{revision: 1})
-	must(0, f.waitForTurn(patient(t)))
+	f.report(update{revision: 1})
+	must(0, f.waitForAdmission(withTimeout(t)))
 	until(t, view, func(batch *Batch) bool { return errors.Is(batch.Stale, ErrBehind) })
 }
 
@@ -83,14 +86,15 @@ func TestWaitingToReadDoesNotCountAsFollowing(t *testing.T) {
 	client := connect(t, etcd.address, grpc.WithChainUnaryInterceptor((&slowReads{toHold: 1}).intercept))
 	view := must(newView(t.Context(), []Option{All[*ksrv1.Pod](), quiet}))
 	f := newFollower(client, view.settings, view.scopes, view.mailbox)
-	if followed := must(f.attempt(patient(t))); followed != 0 || f.reload != none {
+	if followed := must(f.attempt(withTimeout(t))); followed != 0 || f.reload != none {
 		t.Errorf("a load counted as following for %v, and left the cause %v", followed, f.reload)
 	}
 }
 
-func TestAFailureCostsNoSecondTurnAfterTheLoad(t *testing.T) {
+func TestAFailureCostsNoSecondAdmissionAfterTheLoad(t *testing.T) {
 	t.Parallel()
-	etcd, reads := startServer(t), &slowReads{}
+	etcd := startServer(t)
+	reads := &slowReads{}
 	etcd.write(writes{"status/pods/complete": []byte("{}"), "status/pods/live": []byte("{}")})
 	var hasFailed atomic.Bool
 	failOnce := func(ctx context.Context, method string, request, reply any, c *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
@@ -101,8 +105,8 @@ func TestAFailureCostsNoSecondTurnAfterTheLoad(t *testing.T) {
 	}
 	view := must(Follow(t.Context(), connect(t, etcd.address, grpc.WithChainUnaryInterceptor(failOnce, reads.intercept)), All[*ksrv1.Pod](), quiet))
 	until(t, view, func(batch *Batch) bool { return batch.First })
-	// Only a watcher brings this, so the follower is past whatever it does after the load.
-	must(etcd.client.Delete(patient(t), home+"status/pods/live"))
+	// Only a watcher can deliver this delete, so the follower has then finished whatever it does after the load.
+	must(etcd.client.Delete(withTimeout(t), defaultPrefix+"status/pods/live"))
 	until(t, view, func(batch *Batch) bool { return errors.Is(batch.Stale, ErrNoReflector) })
 	reads.Lock()
 	defer reads.Unlock()
@@ -116,9 +120,10 @@ func TestAFailureCostsNoSecondTurnAfterTheLoad(t *testing.T) {
 	t.Errorf("it timed etcd again after it had read its keys: %v", reads.asked)
 }
 
-func TestARestartOfEtcdCostsATurnAndNoLoad(t *testing.T) {
+func TestARestartOfEtcdCostsAnAdmissionAndNoLoad(t *testing.T) {
 	t.Parallel()
-	etcd, reads := startServer(t), &slowReads{}
+	etcd := startServer(t)
+	reads := &slowReads{}
 	etcd.write(writes{"status/pods/complete": []byte("{}"), "status/pods/live": []byte("{}")})
 	view := must(Follow(t.Context(), connect(t, etcd.address, grpc.WithChainUnaryInterceptor(reads.intercept)), All[*ksrv1.Pod](), quiet))
 	until(t, view, func(batch *Batch) bool { return batch.First })
@@ -140,14 +145,15 @@ func TestARestartOfEtcdCostsATurnAndNoLoad(t *testing.T) {
 func TestOnlyTimeOutsOnAGoodConnectionAreRetriedSlowly(t *testing.T) {
 	var failed failures
 	for range 10 {
-		down, broken := failed.wait(context.DeadlineExceeded, connectivity.TransientFailure), failed.wait(errors.New("reset"), connectivity.Ready)
+		down := failed.wait(context.DeadlineExceeded, connectivity.TransientFailure)
+		broken := failed.wait(errors.New("reset"), connectivity.Ready)
 		if max(down, broken) > 2*time.Second {
 			t.Errorf("it waits %v for an etcd that is down, and %v after a break", down, broken)
 		}
 	}
 	for _, least := range []time.Duration{1, 2, 4, 8, 10, 10} {
 		if wait := failed.wait(context.DeadlineExceeded, connectivity.Ready); wait < least*time.Second || wait > 2*least*time.Second {
-			t.Errorf("in a crowd it waits %v, and not %d s or up to twice that", wait, least)
+			t.Errorf("with an overloaded etcd it waits %v, and not %d s or up to twice that", wait, least)
 		}
 	}
 }
