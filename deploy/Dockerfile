@@ -1,5 +1,5 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t ksr:0.1.0 .
-# BASE is any Debian with Rust and a C compiler.
+# Run this from the repository's root: docker build -f deploy/Dockerfile -t ksr:0.1.0 .
+# BASE is any Debian image with Rust and a C compiler.
 ARG BASE=rust:1.95-slim-bookworm
 FROM ${BASE} AS build
 RUN apt-get update \
@@ -9,7 +9,7 @@ WORKDIR /src
 COPY . .
 RUN cargo build --release --locked --package ksr --bin ksr
 
-# The image holds the program, the libraries that it links, and the public authorities.
+# The image holds the program, the libraries that it links, and the public CA certificates.
 RUN install -D target/release/ksr /image/usr/local/bin/ksr \
     && cp --parents --dereference $(ldd target/release/ksr | grep -o '/[^ ]*') \
         /etc/ssl/certs/ca-certificates.crt /image \

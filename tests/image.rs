@@ -9,7 +9,8 @@ use harness::{Launch, V1, World};
 use serde_json::{Value, json};
 use tokio::net::UdpSocket;
 
-/// In a mount namespace of its own. The arguments are the image's files, a scratch folder, the user and the command.
+/// This script runs in its own mount namespace. Its arguments are the image's files, a scratch folder, the user and the
+/// command.
 const CONTAINER: &str = r#"set -e; image=$1 scratch=$2 user=$3; shift 3
     /bin/cp -a "$image/." "$scratch/root"
     /bin/mount --bind "$scratch/root" "$scratch/root"
@@ -17,7 +18,7 @@ const CONTAINER: &str = r#"set -e; image=$1 scratch=$2 user=$3; shift 3
     /bin/mount -t proc proc "$scratch/root/proc"
     exec /usr/sbin/chroot --userspec "$user" "$scratch/root" "$@""#;
 
-/// Says that every name is at 127.0.0.1. Gives its address; the port is DNS's own.
+/// Starts a name server on the standard DNS port, which resolves every name to 127.0.0.1. Returns its address.
 async fn name_server() -> String {
     let address = format!("127.{}.{}.53", fastrand::u8(1..), fastrand::u8(..));
     let socket = UdpSocket::bind((address.as_str(), 53)).await.unwrap();
@@ -27,7 +28,7 @@ async fn name_server() -> String {
             let mut reply = query[..length].to_vec();
             (reply[2], reply[3]) = (0x81, 0x80);
             if reply.ends_with(&[0, 1, 0, 1]) {
-                // One answer: the question's name, type A, class IN, 60 s, and four bytes.
+                // The reply has one answer: the question's name, type A, class IN, 60 s, and four bytes.
                 reply[7] = 1;
                 reply.extend([0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 60, 0, 4, 127, 0, 0, 1]);
             }
@@ -49,17 +50,20 @@ async fn the_image_resolves_a_name_and_reflects_a_cluster_as_a_pod_would() {
     let variable = |name| std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set; run scripts/image"));
     let config = serde_json::from_str::<Value>(&variable("KSR_IMAGE_CONFIG")).unwrap()["OCIv1"]["config"].take();
     let texts = |field: &str| config[field].as_array().unwrap().iter().map(|text| text.as_str().unwrap());
-    let (world, scratch) = (World::start("").await, tempfile::TempDir::new().unwrap());
+    let world = World::start("").await;
+    let scratch = tempfile::TempDir::new().unwrap();
 
-    // What a kubelet adds.
-    let (root, account) = (scratch.path().join("root"), "var/run/secrets/kubernetes.io/serviceaccount");
+    // A kubelet would add these files.
+    let root = scratch.path().join("root");
+    let account = "var/run/secrets/kubernetes.io/serviceaccount";
     put(&root, "etc/resolv.conf", format!("nameserver {}\n", name_server().await));
     put(&root, &format!("{account}/token"), &world.kube.token);
     put(&root, &format!("{account}/namespace"), "default");
     put(&root, &format!("{account}/ca.crt"), std::fs::read(world.api.folder().join("ca.crt")).unwrap());
     std::fs::create_dir(root.join("proc")).unwrap();
 
-    let (image, user) = (variable("KSR_IMAGE_ROOT"), config["User"].as_str().unwrap());
+    let image = variable("KSR_IMAGE_ROOT");
+    let user = config["User"].as_str().unwrap();
     let mut launch = Launch::new("/usr/bin/unshare")
         .args(&["--mount", "/bin/sh", "-c", CONTAINER, "container", &image, scratch.path().to_str().unwrap(), user])
         .args(&texts("Entrypoint").chain(["--schema=v1", "--encoding=json"]).collect::<Vec<_>>())

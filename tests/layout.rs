@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-/// A module's path from the root of its crate.
+/// This is a module's path from the root of its crate.
 type Module = Vec<String>;
 
 /// Tests may import whatever they check.
@@ -29,7 +29,7 @@ fn collect(path: PathBuf, module: Module, files: &mut BTreeMap<Module, String>) 
     }
 }
 
-/// The paths that start where `text` does: one for `a::b`, and two for `a::{b, c::d}`.
+/// Returns the paths at the start of `text`: one for `a::b`, and two for `a::{b, c::d}`.
 fn paths(text: &str) -> Vec<Module> {
     let end = text.find(|char: char| !(char.is_alphanumeric() || "_:".contains(char))).unwrap_or(text.len());
     let stem: Module = text[..end].split_terminator("::").map(str::to_owned).collect();
@@ -41,9 +41,10 @@ fn paths(text: &str) -> Vec<Module> {
     }
 }
 
-/// The modules that a module names, and those that it declares.
+/// Returns the modules that a module refers to or declares.
 fn imports(module: &Module, files: &BTreeMap<Module, String>) -> BTreeSet<Module> {
-    let (code, parent) = (&files[module], &module[..module.len().saturating_sub(1)]);
+    let code = &files[module];
+    let parent = &module[..module.len().saturating_sub(1)];
     let mut found: BTreeSet<_> =
         files.keys().filter(|other| other.split_last().is_some_and(|(_, up)| up == module)).cloned().collect();
     for (word, base) in [("crate::", &[][..]), ("super::", parent)] {
@@ -68,7 +69,7 @@ fn no_imports_go_in_a_circle() {
         collect(harness::repository().join(root), Module::new(), &mut files);
         let mut graph: BTreeMap<_, _> = files.keys().map(|module| (module.clone(), imports(module, &files))).collect();
         assert!(graph.values().filter(|imports| !imports.is_empty()).count() > 2, "no imports were found in {root}");
-        // Whatever imports nothing that is left, or is imported by nothing that is left, is in no circle.
+        // A module is in no cycle if it imports no remaining module, or if no remaining module imports it.
         while let Some(module) = graph.iter().find_map(|(module, imports)| {
             let is_imported = graph.values().any(|imports| imports.contains(module));
             (!is_imported || imports.iter().all(|other| !graph.contains_key(other))).then(|| module.clone())

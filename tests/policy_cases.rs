@@ -23,7 +23,8 @@ async fn every_probe_gives_its_expected_result() {
     let cases = std::fs::read_to_string(std::env::var("KSR_POLICY_CASES").expect("set KSR_POLICY_CASES")).unwrap();
     let world = World::start(env!("CARGO_BIN_EXE_ksr")).await;
     let ksr = || world.ksr().args(&["--schema", "v1", "--resources", "firewall"]);
-    let (_ksr, mut probes) = (ksr().ready().await, 0);
+    let _ksr = ksr().ready().await;
+    let mut probes = 0;
     for case in cases.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()) {
         let (namespaces, others): (Vec<_>, Vec<_>) =
             case["items"].as_array().unwrap().iter().partition(|item| item["kind"] == "Namespace");

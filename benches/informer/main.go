@@ -46,13 +46,13 @@ func main() {
 	}
 }
 
-// client-go streams its lists, unless the variable KUBE_FEATURE_WatchListClient is false.
+// run starts the informers. client-go streams its lists, unless the variable KUBE_FEATURE_WatchListClient is false.
 func run(kubeconfig string, resources []string, compress bool, node string) error {
 	config, err := clientcmd.BuildConfigFromFlags("", kubeconfig)
 	if err != nil {
 		return err
 	}
-	// Only the two groups in use, where the usual client set would load every one.
+	// The scheme has only the two API groups in use. The usual client set would load every group.
 	scheme := runtime.NewScheme()
 	groups := runtime.NewSchemeBuilder(core.AddToScheme, networking.AddToScheme)
 	if err := groups.AddToScheme(scheme); err != nil {
@@ -100,7 +100,7 @@ func newInformer(config rest.Config, resource string) (cache.SharedInformer, err
 	return informer, informer.SetTransform(trim)
 }
 
-// Each line has the Unix time in nanoseconds, the pod, and how far the pod has come.
+// printChanges prints a line for each change, with the Unix time in nanoseconds, the pod, and the pod's stage.
 func printChanges(node string) cache.ResourceEventHandler {
 	report := func(object any, isGone bool) {
 		pod, isPod := object.(*core.Pod)

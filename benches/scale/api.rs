@@ -1,4 +1,4 @@
-//! Plain requests to the API server.
+//! Makes plain requests to the API server.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use harness::{ApiServer, Kube, eventually_within};
 
 use crate::outcome::{Outcome, text};
 
-/// Until the API server has a resource in memory, as of a revision of its storage.
+/// Waits until the API server's cache of a resource has reached a revision of its storage.
 pub async fn wait_for_cache(api: &ApiServer, path: &str, revision: i64) {
     let url = format!(
         "{path}?resourceVersion={revision}&resourceVersionMatch=NotOlderThan&fieldSelector=metadata.name%3Dnone"

@@ -1,4 +1,4 @@
-//! A plain watcher beside the reflector, which notes when the API server sends each change.
+//! Runs a plain watcher beside the reflector, which records when the API server sends each change.
 
 use std::collections::HashMap;
 use std::time::Instant;
@@ -13,16 +13,19 @@ use crate::serial::serial_in;
 
 #[derive(Default)]
 pub struct Arrivals {
-    /// By serial number.
+    /// The key is the change's serial number.
     pub times: HashMap<u64, Instant>,
-    /// How often the API server ended this watch. Each makes some times late, and so a reflector's lag too short.
+    /// This counts how often the API server ended the watch. Each time, some changes arrive late, which makes a
+    /// reflector's lag look too short.
     pub cuts: usize,
 }
 
 /// The task ends when `count` changes have come.
 pub async fn watch(cluster: &Cluster, count: usize) -> Outcome<JoinHandle<Outcome<Arrivals>>> {
-    let (kube, start) = (cluster.api.new_client(), cluster.api.storage.store().await.revision().await as usize);
-    // Each change has a revision of its own, so a watch that skips as many revisions as it has changes misses none.
+    let kube = cluster.api.new_client();
+    let start = cluster.api.storage.store().await.revision().await as usize;
+    // Each change has its own revision, so the watch misses nothing if it resumes one revision later for each change
+    // that it has seen.
     let path = move |seen: usize| format!("/api/v1/pods?watch=1&resourceVersion={}", start + seen);
     let mut body = Body::new(get(&kube, &path(0)).await?);
     Ok(tokio::spawn(async move {

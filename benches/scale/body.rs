@@ -1,4 +1,4 @@
-//! Reads a reply in Kubernetes' protobuf framing as it arrives, and holds one chunk.
+//! Reads a reply in Kubernetes' protobuf framing as it arrives, and holds only one chunk in memory.
 
 use harness::reqwest::Response;
 use prost::bytes::{Buf, Bytes};

@@ -1,5 +1,6 @@
-//! Changes to pods, one per revision, written straight to the API server's storage so that its write
-//! path is not the limit. A change gives a label the next serial number, which shows in the pod's key.
+//! Changes pods, one in each revision. The changes go straight to the API server's storage, so that the server's write
+//! path is not the bottleneck. A change sets a label to the next serial number, which then shows in the pod's value in
+//! etcd.
 
 use std::cell::Cell;
 use std::time::Instant;
@@ -23,7 +24,7 @@ pub struct Change {
     revision: i64,
 }
 
-/// A pod in protobuf, as an API server stores it. JSON would make its decoding the limit.
+/// This is a pod in protobuf, as an API server stores it. With JSON, the server's decoding would be the bottleneck.
 struct Template {
     place: Place,
     bytes: Vec<u8>,
@@ -32,7 +33,7 @@ struct Template {
 
 pub struct Changes {
     storage: Store,
-    /// From the last pod of a list backwards.
+    /// The pods are in reverse list order.
     pods: Vec<Template>,
     last_serial: Cell<u64>,
 }
@@ -48,26 +49,29 @@ impl Changes {
         let pods = stream::iter((0..shape.pods).rev().take(MOST_PODS)).map(fetch).buffered(WRITERS).try_collect();
         let pods = bounded(pods).await.expect("the API server gives the pods");
         let changes = Self { storage: api.storage.store().await, pods, last_serial: Cell::new(0) };
-        // The server also decodes the value that a change replaces, and the first program must not pay more for that.
+        // The server also decodes the value that a change replaces. Every pod is rewritten once here, so that the first
+        // program measured does not pay more for that than the others.
         let written = bounded(changes.burst(changes.available())).await.expect("the storage takes the changes");
         wait_for_cache(api, "/api/v1/pods", written.iter().map(|change| change.revision).max().unwrap()).await;
         changes
     }
 
-    /// How many different pods can change. A measurement changes each only once, so nothing coalesces.
+    /// Returns how many different pods can change. A measurement changes each pod only once, so no changes are merged.
     pub fn available(&self) -> usize {
         self.pods.len()
     }
 
-    /// In protobuf.
+    /// Returns the size of a pod in protobuf.
     pub fn pod_bytes(&self) -> usize {
         self.pods[0].bytes.len()
     }
 
     pub async fn make(&self, pod: usize) -> Outcome<Change> {
-        let (template, serial) = (&self.pods[pod], self.last_serial.get() + 1);
+        let template = &self.pods[pod];
+        let serial = self.last_serial.get() + 1;
         self.last_serial.set(serial);
-        let (mut bytes, label) = (template.bytes.clone(), serial_text(serial));
+        let mut bytes = template.bytes.clone();
+        let label = serial_text(serial);
         bytes[template.serial_offset..][..label.len()].copy_from_slice(label.as_bytes());
         let key = format!("/registry/pods/{}/{}", template.place.namespace, template.place.name);
         let sent = Instant::now();
@@ -80,7 +84,7 @@ impl Changes {
         })
     }
 
-    /// Changes the first `count` pods, and gives the changes in that order.
+    /// Changes the first `count` pods, and returns the changes in that order.
     pub async fn burst(&self, count: usize) -> Outcome<Vec<Change>> {
         stream::iter(0..count).map(|pod| self.make(pod)).buffered(WRITERS).try_collect().await
     }

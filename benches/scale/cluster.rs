@@ -1,4 +1,4 @@
-//! An API server that starts with its storage already full.
+//! Runs an API server that starts with its storage already full.
 
 use std::time::Instant;
 
@@ -23,7 +23,8 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn start(shape: Shape, with_custom_resources: bool) -> Self {
-        let (mut api, started) = (ApiServer::new().await, Instant::now());
+        let mut api = ApiServer::new().await;
+        let started = Instant::now();
         let progress = |what| eprintln!("{what} (at {:.0?})", started.elapsed());
         let description = describe(shape);
         eprintln!("seeding {description}");
@@ -46,17 +47,17 @@ impl Cluster {
         Self { api, shape, changes, description }
     }
 
-    /// Since the API server started, by its own metrics.
+    /// Returns the total since the API server started, from the server's own metrics.
     pub async fn bytes_of_pods_listed(&self) -> Outcome<f64> {
         self.metric(&["apiserver_response_sizes_sum{", r#"resource="pods""#, r#"verb="LIST""#]).await
     }
 
-    /// The watches of pods that it has ended because they fell behind.
+    /// Returns how many watches of pods the API server has ended because they fell behind.
     pub async fn watches_cut(&self) -> Outcome<f64> {
         self.metric(&["apiserver_terminated_watchers_total{", r#"resource="pods""#]).await
     }
 
-    /// The sum of the lines that have all these parts.
+    /// Returns the sum of the metric lines that contain all of `parts`.
     async fn metric(&self, parts: &[&str]) -> Outcome<f64> {
         let metrics = api::get(&self.api.admin, "/metrics").await?.text().await.map_err(text)?;
         let lines = metrics.lines().filter(|line| parts.iter().all(|part| line.contains(part)));

@@ -1,5 +1,5 @@
-//! Cold syncs of every program, of the informers, and of the servers alone. They take turns, so that
-//! a machine whose speed drifts treats all alike.
+//! Measures cold syncs of every program, of the informers, and of the servers alone. They run alternately, so that a
+//! drift in the machine's speed affects them all alike.
 
 use std::time::{Duration, Instant};
 
@@ -17,7 +17,8 @@ use crate::wait::until_ready;
 use crate::{firewall, floor};
 
 pub async fn measure(cluster: &Cluster, options: &Options, report: &mut Report) {
-    let (mut runs, mut values) = (Runs::default(), Vec::new());
+    let mut runs = Runs::default();
+    let mut values = Vec::new();
     for _ in 0..options.runs {
         for program in options.programs() {
             let outcome = sync(cluster, &program).await;
@@ -49,7 +50,8 @@ async fn sync_firewall(cluster: &Cluster, ksr: &Program) -> Outcome<Vec<Figure>>
 }
 
 async fn fill_caches(cluster: &Cluster, listing: Listing) -> Outcome<Vec<Figure>> {
-    let (started, api_server_before) = (Instant::now(), cluster.api.process().cpu());
+    let started = Instant::now();
+    let api_server_before = cluster.api.process().cpu();
     let process = informer::spawn(cluster, cluster.api.port, listing, ALL_KINDS, "");
     until_ready(&process).await?;
     Ok(figures(cluster, &process, started.elapsed(), api_server_before))

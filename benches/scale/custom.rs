@@ -1,4 +1,4 @@
-//! The cold sync of a custom reflector, with a CEL filter and CEL entries.
+//! Measures the cold sync of a custom reflector with a CEL filter and CEL entries.
 
 use harness::reqwest::Method;
 use serde_json::{Value, json};
@@ -24,7 +24,7 @@ custom:
         {"address": object.spec.address, "ports": object.spec.ports.map(each, each.port)}}
 "#;
 
-/// Defines a resource in example.com, unless that has been done.
+/// Defines a resource in the group example.com, unless it is already defined.
 pub async fn install(cluster: &Cluster, plural: &str, kind: &str) {
     let path = format!("/apis/example.com/v1/{plural}");
     if cluster.api.admin.send(Method::GET, &format!("{path}?limit=1"), None).await.is_err() {

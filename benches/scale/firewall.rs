@@ -1,4 +1,4 @@
-//! What the firewall costs on clusters that are hard for it, beside a plain sync of the three kinds that it reads.
+//! Measures the firewall on clusters that are hard for it, beside a plain sync of the three kinds that it reads.
 
 use std::time::{Duration, Instant};
 
@@ -24,7 +24,7 @@ type Make = fn(Shape, usize) -> Value;
 
 struct Case {
     name: String,
-    /// For each of [`PLAIN`], how many there are and how each is made.
+    /// For each kind in [`PLAIN`], this holds the number of objects and the function that makes them.
     objects: [(usize, Make); 3],
 }
 
@@ -38,9 +38,10 @@ fn pod(namespace: &str, index: usize, labels: Value) -> Value {
     with(objects::pod(namespace, &format!("pod-{index}")), more)
 }
 
-/// The pods with these labels may talk to each other, and to nothing else.
+/// Returns a policy that lets the pods with these labels talk to each other, and to nothing else.
 fn among(namespace: &str, index: usize, labels: Value) -> Value {
-    let (selector, port) = (json!({"matchLabels": labels}), json!([{"port": 1 + index % 60_000}]));
+    let selector = json!({"matchLabels": labels});
+    let port = json!([{"port": 1 + index % 60_000}]);
     let spec = json!({
         "podSelector": selector, "policyTypes": ["Ingress", "Egress"],
         "ingress": [{"from": [{"podSelector": selector}], "ports": port}], "egress": [{"to": [{"podSelector": selector}]}],
@@ -72,7 +73,7 @@ fn one_namespace(name: &str, count: usize, policy: Make) -> Case {
 
 pub async fn measure(program: &Program, runs: u32) -> Outcome<Vec<Figure>> {
     let mut figures = Vec::new();
-    // Two sizes, to show how the cost grows.
+    // Two sizes show how the cost grows.
     for count in [5_000, 10_000] {
         let case = one_namespace("each in every policy", count, |_, index| among("team", index, json!({"app": "all"})));
         let api = start(&case).await;
@@ -101,17 +102,18 @@ async fn start(case: &Case) -> ApiServer {
     api
 }
 
-/// With these reflectors of the `v1` schema.
+/// Starts ksr with these reflectors of the `v1` schema.
 pub fn spawn(program: &Program, api: &ApiServer, target: &Target, reflectors: &[&str]) -> Ksr {
     let launch = Launch::new(&program.path).env("KSR_KUBECONFIG", api.kubeconfig());
     let launch = launch.env("KSR_ETCD_ENDPOINTS", target.etcd.endpoint());
     launch.args(&["--schema", "v1", "--resources", &reflectors.join(",")]).spawn()
 }
 
-/// Fills an empty etcd, and gives how long that took.
+/// Fills an empty etcd, and measures how long that takes.
 pub async fn sync(program: &Program, api: &ApiServer, reflectors: &[&str]) -> Outcome<(Ksr, Target, Duration)> {
     let target = Target::empty().await;
-    let (started, ksr) = (Instant::now(), spawn(program, api, &target, reflectors));
+    let started = Instant::now();
+    let ksr = spawn(program, api, &target, reflectors);
     let live = async {
         for name in reflectors {
             while target.store.get(&format!("{V1}status/{name}/live")).await.is_none() {
@@ -140,12 +142,13 @@ async fn compare(program: &Program, api: &ApiServer, case: &Case, runs: u32) -> 
     repeat(runs, sync_both).await
 }
 
-/// Every pod is a peer of the pods on every node.
+/// Measures the cost of single changes in a cluster where every pod is a peer of the pods on every node.
 async fn single_changes(program: &Program, api: &ApiServer, pods: usize) -> Outcome<Vec<Figure>> {
     let (_ksr, target, _) = sync(program, api, &["firewall"]).await?;
     let options = WatchOptions::new().with_prefix().with_start_revision(target.store.revision().await + 1);
     let mut watch = target.store.0.watch_client().watch(V1, Some(options)).await.map_err(text)?;
-    // Changes are written in order, so a last pod's key ends the count. Its transactions are left out.
+    // Changes are written in order, so the count ends when the key of one last pod appears. That pod's transactions are
+    // not counted.
     let mut written_until = async |last: &str| {
         let mut sizes = Vec::new();
         api.admin.create(&with(objects::pod("default", last), json!({"spec": {"nodeName": "node-0"}}))).await;

@@ -1,5 +1,5 @@
-//! The least time that a cold sync can take. The API server must send the lists, and the cores must
-//! do the work of both servers.
+//! Measures the least time that a cold sync can take. The API server must send the lists, and the cores must do the
+//! work of both servers.
 
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,7 @@ use crate::target::{Expected, FULL_TRANSACTION, IN_FLIGHT, Target};
 use crate::trial::servers_cpu;
 use crate::wait::bounded;
 
-/// The values are those that a reflector wrote.
+/// `values` are the values that a reflector wrote.
 pub async fn measure(cluster: &Cluster, values: &[KeyValue]) -> Outcome<Vec<Figure>> {
     let (sending, api_server_cpu) = bounded(send_lists(cluster)).await?;
     let etcd_cpu = bounded(take_values(values, &Expected::contiv(cluster.shape))).await?;
@@ -26,14 +26,16 @@ pub async fn measure(cluster: &Cluster, values: &[KeyValue]) -> Outcome<Vec<Figu
     Ok(figures)
 }
 
-/// Gives the time, and the API server's CPU.
+/// Returns the elapsed time and the API server's CPU time.
 async fn send_lists(cluster: &Cluster) -> Outcome<(Duration, Duration)> {
-    let (kube, started, before) = (cluster.api.new_client(), Instant::now(), cluster.api.process().cpu());
+    let kube = cluster.api.new_client();
+    let started = Instant::now();
+    let before = cluster.api.process().cpu();
     try_join_all(cluster.shape.kinds().map(|kind| lists::drain(&kube, kind.path, None, kind.count()))).await?;
     Ok((started.elapsed(), cluster.api.process().cpu() - before))
 }
 
-/// Gives etcd's CPU.
+/// Returns etcd's CPU time.
 async fn take_values(values: &[KeyValue], expected: &Expected) -> Outcome<Duration> {
     let target = Target::empty().await;
     let write = async |batch: &[KeyValue]| {

@@ -1,4 +1,4 @@
-//! What objects that are made to be costly can do to other kinds, to memory and to the lease.
+//! Measures how deliberately costly objects affect other kinds, memory and the lease.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use crate::cluster::Cluster;
+use crate::commits::Commits;
 use crate::custom::install;
-use crate::landings::Landings;
 use crate::outcome::Outcome;
 use crate::report::Figure;
 use crate::target::Expected;
@@ -29,12 +29,13 @@ custom:
         string(host): has(object.spec.copied) ? object.spec : object.spec.?text.orValue("").replace("a", string(host))
       })
 "#;
-/// The API server needs seconds to take each of the nested objects.
+/// The API server needs seconds to store each of the nested objects.
 const ROUNDS: usize = 8;
 const ALIKE: usize = 400;
 const PAUSE: Duration = Duration::from_millis(10);
 
-/// Over the limit on work, on the result, on memory while it is evaluated, and on memory while it is read.
+/// Returns four specs, each over one limit: work, the result's size, memory during evaluation, and memory during
+/// reading.
 fn specs() -> [Value; 4] {
     let nested: Vec<_> = (0..150_000).map(|_| json!([[[]]])).collect();
     [
@@ -58,8 +59,10 @@ pub async fn measure(cluster: &Cluster, program: &Program) -> Outcome<Vec<Figure
     install(cluster, "sites", "Site").await;
     kube.send(Method::DELETE, "/apis/example.com/v1/namespaces/default/sites", None).await?;
     let (trial, _) = Trial::sync(cluster, program, Some(CONFIG), Expected::contiv(cluster.shape)).await?;
-    let (ksr, landings) = (&trial.process, trial.rest().await?);
-    let (before, is_over) = (ksr.resident_mib(), Cell::new(false));
+    let ksr = &trial.process;
+    let commits = trial.rest().await?;
+    let before = ksr.resident_mib();
+    let is_over = Cell::new(false);
     let started = Instant::now();
     let wait_until = async |reported: usize, keys: usize| {
         eprintln!("  waiting for {reported} objects to be reported, and {keys} keys (at {:.0?})", started.elapsed());
@@ -74,19 +77,19 @@ pub async fn measure(cluster: &Cluster, program: &Program) -> Outcome<Vec<Figure
         for number in 0..ROUNDS * specs.len() {
             kube.create(&site(&format!("costly-{number}"), &specs[number % specs.len()])).await;
         }
-        // Near the most that one object may have stored.
+        // This object is near the most that one object may store.
         let largest = site("largest", &json!({"hosts": hosts(15_000)}));
         kube.create(&largest).await;
         wait_until(ROUNDS * specs.len(), 15_000).await;
         kube.delete(&largest).await;
         wait_until(ROUNDS * specs.len(), 0).await;
-        // Many that give the same keys.
+        // These objects all produce the same keys.
         let alike = |number| site(&format!("alike-{number}"), &json!({"hosts": hosts(50)}));
         for number in 0..ALIKE {
             kube.create(&alike(number)).await;
         }
         wait_until(ROUNDS * specs.len(), 50).await;
-        // A list brings them all at once.
+        // A relist delivers all the objects at once.
         let errors = r#"ksr_errors_total{reflector="custom/sites",stage="convert"}"#;
         let failed_again = ksr.metric(errors).await + (ROUNDS * specs.len()) as f64;
         ksr.request(Method::POST, "/debug/resync").await;
@@ -101,7 +104,7 @@ pub async fn measure(cluster: &Cluster, program: &Program) -> Outcome<Vec<Figure
         Ok(())
     };
     let work = async {
-        tokio::try_join!(attack, slowest_pod(cluster, &landings, &is_over), slowest_probe(cluster, &trial, &is_over))
+        tokio::try_join!(attack, slowest_pod(cluster, &commits, &is_over), slowest_probe(cluster, &trial, &is_over))
     };
     let ((), pod, probe) = trial.run(work).await?;
     if ksr.log().matches("leading").count() != 1 {
@@ -114,11 +117,11 @@ pub async fn measure(cluster: &Cluster, program: &Program) -> Outcome<Vec<Figure
     ])
 }
 
-async fn slowest_pod(cluster: &Cluster, landings: &Landings, is_over: &Cell<bool>) -> Outcome<Duration> {
+async fn slowest_pod(cluster: &Cluster, commits: &Commits, is_over: &Cell<bool>) -> Outcome<Duration> {
     let mut slowest = Duration::ZERO;
     while !is_over.get() {
         let change = cluster.changes.make(0).await?;
-        slowest = slowest.max(landings.of(&change).await?.saturating_duration_since(change.written));
+        slowest = slowest.max(commits.of(&change).await?.saturating_duration_since(change.written));
         sleep(PAUSE).await;
     }
     Ok(slowest)
@@ -126,7 +129,8 @@ async fn slowest_pod(cluster: &Cluster, landings: &Landings, is_over: &Cell<bool
 
 async fn slowest_probe(cluster: &Cluster, trial: &Trial, is_over: &Cell<bool>) -> Outcome<Duration> {
     let probe = namespaced("v1", "ConfigMap", "default", &format!("probe-{}", trial.process.id()), json!({}));
-    let (mut slowest, mut serial) = (Duration::ZERO, 0);
+    let mut slowest = Duration::ZERO;
+    let mut serial = 0;
     cluster.api.admin.create(&probe).await;
     while !is_over.get() {
         serial += 1;

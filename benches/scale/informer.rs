@@ -1,4 +1,4 @@
-//! The rival, from `benches/informer/`: client-go's informers, as a process.
+//! Runs client-go's informers from `benches/informer/` as a process, for comparison.
 
 use std::process::Command;
 
@@ -6,19 +6,19 @@ use harness::{Process, tool};
 
 use crate::cluster::Cluster;
 
-/// What the `contiv` schema reflects.
+/// The `contiv` schema reflects these kinds.
 pub const ALL_KINDS: &str = "namespaces,nodes,services,endpoints,networkpolicies,pods";
-/// What an agent needs to evaluate policies itself.
+/// An agent needs these kinds to evaluate policies itself.
 pub const FIREWALL_KINDS: &str = "namespaces,networkpolicies,pods";
 
-/// How the caches are filled. Each way is the best at something.
+/// This says how the caches are filled. Each way is the best at something.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Listing {
-    /// The least memory.
+    /// A streaming list takes the least memory.
     Streamed,
-    /// The least CPU.
+    /// One list takes the least CPU.
     Whole,
-    /// The fewest bytes.
+    /// One list in gzip takes the fewest bytes.
     Gzipped,
 }
 
@@ -32,7 +32,7 @@ impl Listing {
     }
 }
 
-/// `port` is the API server's or a relay's. With a `node`, it prints each change to a pod there.
+/// `port` is the API server's or a relay's. If `node` is set, the process prints each change to a pod on that node.
 pub fn spawn(cluster: &Cluster, port: u16, listing: Listing, kinds: &str, node: &str) -> Process {
     let kubeconfig = cluster.api.kubeconfig_for(serde_json::json!({"token": cluster.api.admin.token}), port);
     let mut command = Command::new(tool("informer"));

@@ -1,18 +1,18 @@
-//! The kinds that the cluster holds, and how many of each.
+//! Lists the kinds that the cluster holds, and how many objects each has.
 
 use serde_json::Value;
 
 use crate::objects::{Shape, endpoints, namespace, node, policy, service};
 use crate::pod::pod;
 
-/// A kind that the `contiv` schema reflects.
+/// This describes a kind that the `contiv` schema reflects.
 pub struct Kind {
-    /// Under `/registry/`.
+    /// The API server stores the kind in this folder under `/registry/`.
     pub storage_folder: &'static str,
     pub contiv_folder: &'static str,
     pub path: &'static str,
     pub seeded: usize,
-    /// The API server creates these by itself.
+    /// The API server creates this many objects by itself.
     pub built_in: usize,
     pub make: fn(Shape, usize) -> Value,
 }
@@ -34,7 +34,8 @@ impl Shape {
             make,
         };
         let services = self.services();
-        let (namespaces, policies) = (self.namespaces(), self.policies());
+        let namespaces = self.namespaces();
+        let policies = self.policies();
         [
             kind("namespaces", "namespace", "/api/v1/namespaces", namespaces, 4, namespace),
             kind("minions", "node", "/api/v1/nodes", self.nodes, 0, node),

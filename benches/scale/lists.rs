@@ -1,4 +1,4 @@
-//! Has the API server send lists as uncompressed protobuf, and only counts the items.
+//! Requests lists from the API server as uncompressed protobuf, and only counts the items.
 
 use std::time::Instant;
 
@@ -16,7 +16,8 @@ const PAGE: usize = 10_000;
 const MAGIC_BYTES: usize = 4;
 
 pub async fn compare(cluster: &Cluster, runs: u32) -> Outcome<Vec<Figure>> {
-    let (kube, pods) = (&cluster.api.admin, cluster.shape.pods);
+    let kube = &cluster.api.admin;
+    let pods = cluster.shape.pods;
     let send = async |_| {
         Ok(vec![
             timed("Sending the pods in one list", drain(kube, PODS, None, pods)).await?,
@@ -34,12 +35,13 @@ async fn timed(label: &str, work: impl Future<Output = Outcome<()>>) -> Outcome<
 }
 
 pub async fn drain(kube: &Kube, path: &str, page: Option<usize>, expected: usize) -> Outcome<()> {
-    let (mut items, mut token) = (0, String::new());
+    let mut items = 0;
+    let mut token = String::new();
     loop {
         let query = page.map(|limit| format!("?limit={limit}&continue={token}")).unwrap_or_default();
         let mut body = Body::new(get(kube, &format!("{path}{query}")).await?);
         body.skip(MAGIC_BYTES).await?;
-        // The envelope is the type and then the list, which is its metadata and then the items.
+        // The envelope holds the type and then the list. The list holds its metadata and then the items.
         let type_bytes = body.field_length().await?;
         body.skip(type_bytes).await?;
         let list_bytes = body.field_length().await?;
@@ -60,7 +62,8 @@ pub async fn drain(kube: &Kube, path: &str, page: Option<usize>, expected: usize
 
 async fn drain_stream(kube: &Kube, path: &str, expected: usize) -> Outcome<()> {
     let query = "watch=1&sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true";
-    let (mut body, mut items) = (Body::new(get(kube, &format!("{path}?{query}")).await?), 0);
+    let mut body = Body::new(get(kube, &format!("{path}?{query}")).await?);
+    let mut items = 0;
     loop {
         let frame_bytes = body.frame_length().await?;
         let end = body.position + frame_bytes;

@@ -7,6 +7,7 @@ mod body;
 mod changes;
 mod cluster;
 mod cold;
+mod commits;
 mod custom;
 mod firewall;
 mod fleet;
@@ -14,7 +15,6 @@ mod floor;
 mod hostile;
 mod informer;
 mod kinds;
-mod landings;
 mod lists;
 mod objects;
 mod options;
@@ -55,7 +55,9 @@ fn main() -> ExitCode {
 }
 
 async fn measure_all(options: &Options) -> Report {
-    let (shape, programs, mut report) = (Shape::new(options.pods as usize), options.programs(), Report::default());
+    let shape = Shape::new(options.pods as usize);
+    let programs = options.programs();
+    let mut report = Report::default();
     let ksr = &programs[0];
     if options.wants(Step::Cold) || options.wants(Step::Agent) || !options.steps_for(ksr).is_empty() {
         let cluster = Cluster::start(shape, options.wants(Step::Custom)).await;
@@ -87,7 +89,7 @@ async fn measure_all(options: &Options) -> Report {
     report
 }
 
-/// Steps share one `synced` process, until one fails and leaves it in an unknown state.
+/// The steps share one synced process, until a step fails and leaves the process in an unknown state.
 async fn measure(
     step: Step,
     cluster: &Cluster,

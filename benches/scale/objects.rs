@@ -1,4 +1,4 @@
-//! What the cluster holds. Each object follows from its index, so none need be kept.
+//! Generates the cluster's objects. Each object is computed from its index, so none has to be kept.
 
 use std::net::Ipv4Addr;
 
@@ -9,7 +9,7 @@ const PODS_PER_NODE: usize = 30;
 const PODS_PER_SERVICE: usize = 15;
 const SERVICES_PER_NAMESPACE: usize = 10;
 const SERVICES_PER_POLICY: usize = 5;
-/// One policy in this many admits every pod of the cluster. The others admit those of their own namespace.
+/// One policy in this many admits every pod of the cluster. The others admit the pods of their own namespace.
 const POLICIES_PER_WIDE_ONE: usize = 20;
 pub const CREATED: &str = "2025-01-06T09:30:00Z";
 
@@ -36,19 +36,20 @@ impl Shape {
         self.services().div_ceil(SERVICES_PER_POLICY)
     }
 
-    /// Neighbours are on different nodes, as a scheduler would spread them. Each round of the nodes starts at
-    /// another, or the pods of every twentieth policy would meet on the same few.
+    /// Consecutive pods are on different nodes, as a scheduler would spread them. Each pass over the nodes starts at a
+    /// different node. Otherwise the pods of every twentieth policy would all be on the same few nodes.
     pub fn node_of(self, pod: usize) -> usize {
         (pod + fastrand::Rng::with_seed((pod / self.nodes) as u64).usize(..self.nodes)) % self.nodes
     }
 
-    /// Evenly spaced, because neighbouring nodes hold the same services.
+    /// Returns evenly spaced nodes, because neighbouring nodes hold the same services.
     pub fn sample_nodes(self, count: usize) -> Vec<usize> {
         (0..count).map(|position| position * self.nodes / count).collect()
     }
 
     pub fn place(self, pod: usize) -> Place {
-        let (service, node) = (pod / PODS_PER_SERVICE, self.node_of(pod));
+        let service = pod / PODS_PER_SERVICE;
+        let node = self.node_of(pod);
         Place {
             name: format!("{}-7d9f8b6c5d-{:05}", service_name(service), pod % PODS_PER_SERVICE),
             namespace: namespace_of(service),
@@ -61,7 +62,7 @@ impl Shape {
     }
 }
 
-/// Where a pod is. Names sort as the indexes do.
+/// This says where a pod is. Names sort in the same order as indexes.
 pub struct Place {
     pub name: String,
     pub namespace: String,
@@ -106,7 +107,7 @@ pub fn uid(kind: &str, index: usize) -> String {
     [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
 }
 
-/// Adds what the API server would have, had it created the object.
+/// Adds the fields that the API server would have set if it had created the object.
 pub fn stored(object: Value, index: usize, rest: Value) -> Value {
     let metadata = json!({"uid": uid(object["kind"].as_str().unwrap(), index), "creationTimestamp": CREATED});
     with(with(object, json!({"metadata": metadata})), rest)
@@ -123,7 +124,8 @@ pub fn namespace(_: Shape, index: usize) -> Value {
 }
 
 pub fn node(_: Shape, index: usize) -> Value {
-    let (name, id) = (node_name(index), uid("machine", index));
+    let name = node_name(index);
+    let id = uid("machine", index);
     let resources = json!({"cpu": "16", "memory": "64Gi", "ephemeral-storage": "200Gi", "pods": "110"});
     let condition = |(kind, status)| json!({"type": kind, "status": status, "lastHeartbeatTime": CREATED, "lastTransitionTime": CREATED});
     let conditions =
@@ -148,7 +150,8 @@ pub fn node(_: Shape, index: usize) -> Value {
 }
 
 pub fn service(_: Shape, index: usize) -> Value {
-    let (name, ip) = (service_name(index), cluster_ip(index));
+    let name = service_name(index);
+    let ip = cluster_ip(index);
     let rest = json!({
         "metadata": {"labels": {"app": name}},
         "spec": {
@@ -160,7 +163,7 @@ pub fn service(_: Shape, index: usize) -> Value {
     stored(objects::service(&namespace_of(index), &name), index, rest)
 }
 
-/// Without these, the API server would spend its start-up creating one for each service.
+/// Without these IPAddress objects, the API server would spend its startup creating one for each service.
 pub fn ip_address(_: Shape, service: usize) -> Value {
     let object = json!({
         "apiVersion": "networking.k8s.io/v1", "kind": "IPAddress",

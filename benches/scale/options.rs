@@ -1,4 +1,4 @@
-//! The command line.
+//! Defines the benchmark's command line.
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -30,7 +30,7 @@ pub struct Options {
     /// Only these steps, separated by commas [default: all]
     #[arg(long, value_delimiter = ',', value_name = "LIST")]
     steps: Vec<Step>,
-    /// Take the median of this many runs of each cold sync, list, spell of churn and the hostile step
+    /// Take the median of this many runs of each cold sync, list, period of churn and the hostile step
     #[arg(long, default_value_t = 3, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     pub runs: u32,
     /// The sizes of the fleet, separated by commas
@@ -45,13 +45,13 @@ pub struct Options {
     /// Makes this process one firewall agent, so that its memory can be measured.
     #[arg(long, hide = true, num_args = 2, value_names = ["ENDPOINT", "NODE"])]
     pub be_agent: Vec<String>,
-    /// Cargo passes it.
+    /// Cargo passes this flag.
     #[arg(long = "bench", hide = true)]
     _bench: bool,
 }
 
 impl Options {
-    /// ksr comes first.
+    /// Returns the programs to measure, with ksr first.
     pub fn programs(&self) -> Vec<Program> {
         let path = self.ksr.clone().unwrap_or_else(|| env!("CARGO_BIN_EXE_ksr").into());
         let mut programs = vec![Program { name: KSR.to_owned(), path, is_peer: false }];
@@ -70,7 +70,7 @@ impl Options {
         self.steps.is_empty() || self.steps.contains(&step)
     }
 
-    /// Those that each program goes through by itself, on the one large cluster.
+    /// Returns the steps that each program goes through separately, on the one large cluster.
     pub fn steps_for(&self, program: &Program) -> Vec<Step> {
         let applies = |step| match step {
             Step::Idle | Step::Loaded | Step::Burst | Step::Restart | Step::Refill => true,
@@ -81,7 +81,7 @@ impl Options {
     }
 }
 
-/// Absolute, because each program runs in a folder of its own.
+/// Returns an absolute path, because each program runs in a folder of its own.
 fn existing(path: &str) -> Result<PathBuf, String> {
     let path = std::path::absolute(path).map_err(text)?;
     if path.is_file() { Ok(path) } else { Err(format!("there is no file at {}", path.display())) }

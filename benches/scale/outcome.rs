@@ -1,6 +1,6 @@
-//! What every step gives.
+//! Defines the result type of every step.
 
-/// A figure, or why there is none.
+/// An outcome is a measurement, or the reason why there is none.
 pub type Outcome<T> = Result<T, String>;
 
 pub fn text(error: impl ToString) -> String {

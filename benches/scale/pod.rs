@@ -1,4 +1,4 @@
-//! A pod as a Deployment and a kubelet leave it: about 8 KB of JSON.
+//! Builds a pod as a Deployment and a kubelet leave it, which is about 8 KB of JSON.
 
 use std::sync::OnceLock;
 
@@ -104,7 +104,7 @@ fn managed_fields(pod: &Value) -> Value {
     json!([entry("kube-controller-manager", json!({"metadata": metadata, "spec": pod["spec"]})), kubelet])
 }
 
-/// Names every field, and the items of a list by their key.
+/// Returns a managed-fields set that names every field, and names the items of a list by their key.
 fn field_set(value: &Value) -> Value {
     let keyed = |item: &Value| {
         let key = ["name", "type"].into_iter().find(|key| item[key].is_string())?;

@@ -1,4 +1,4 @@
-//! Figures, printed as they come and then as one table.
+//! Prints each figure as it is measured, and then all figures as one table.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use crate::outcome::Outcome;
 use crate::step::Step;
 
 pub const KSR: &str = "ksr";
-/// The column for what the servers do with no reflector.
+/// This column shows what the servers do with no reflector.
 pub const SERVERS: &str = "floor";
 pub const COLD_SYNC: &str = "Cold sync";
 
@@ -35,7 +35,7 @@ impl Figure {
         Self { label: label.into(), value, unit, decimals: 1 }
     }
 
-    /// The median and the 99th percentile.
+    /// Returns the median and the 99th percentile.
     pub fn percentiles(label: &str, mut times: Vec<Duration>) -> Vec<Self> {
         times.sort_unstable();
         let figure =
@@ -52,7 +52,7 @@ impl Figure {
     }
 }
 
-/// Measures `runs` times, counting from 1, and gives the medians.
+/// Measures `runs` times, counting from 1, and returns the medians.
 pub async fn repeat(runs: u32, mut measure: impl AsyncFnMut(u32) -> Outcome<Vec<Figure>>) -> Outcome<Vec<Figure>> {
     let mut all = Vec::new();
     for run in 1..=runs {
@@ -63,7 +63,7 @@ pub async fn repeat(runs: u32, mut measure: impl AsyncFnMut(u32) -> Outcome<Vec<
     Ok(medians(&all))
 }
 
-/// The median of each figure by itself.
+/// Returns the median of each figure, taken separately.
 fn medians(runs: &[Vec<Figure>]) -> Vec<Figure> {
     let mut figures = runs[0].clone();
     for (position, figure) in figures.iter_mut().enumerate() {
@@ -72,7 +72,7 @@ fn medians(runs: &[Vec<Figure>]) -> Vec<Figure> {
     figures
 }
 
-/// Of an even number of values, the greater of the middle two.
+/// For an even number of values, returns the greater of the middle two.
 pub fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]
@@ -82,7 +82,7 @@ fn in_a_row(figures: &[Figure]) -> String {
     figures.iter().map(Figure::text).collect::<Vec<_>>().join(", ")
 }
 
-/// The runs of several columns that take turns.
+/// This collects the runs of several columns that are measured alternately.
 #[derive(Default)]
 pub struct Runs(Vec<(String, Outcome<Vec<Figure>>)>);
 

@@ -1,4 +1,4 @@
-//! The serial number that a change puts in a pod's label.
+//! Handles the serial number that a change puts in a pod's label.
 
 pub const SERIAL_LABEL: &str = "change";
 const SERIAL_PREFIX: &str = "serial-";

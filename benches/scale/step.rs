@@ -1,10 +1,10 @@
-//! What can be measured.
+//! Lists the steps that can be measured.
 
 use std::fmt;
 
 use clap::ValueEnum;
 
-/// In the order that they run.
+/// The steps run in this order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Step {
     /// From the start of the process until an empty etcd has every key, beside the floor and the informers

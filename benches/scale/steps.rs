@@ -1,4 +1,4 @@
-//! What a reflector of the `contiv` schema is put through.
+//! Implements the steps that measure a reflector of the `contiv` schema.
 
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,7 @@ use tokio::time::{sleep, sleep_until};
 use crate::arrivals;
 use crate::changes::Change;
 use crate::cluster::Cluster;
-use crate::landings::Landings;
+use crate::commits::Commits;
 use crate::outcome::{Outcome, text};
 use crate::report::Figure;
 use crate::trial::{Program, Trial};
@@ -21,8 +21,9 @@ const CHANGES_PER_SECOND: u32 = 500;
 const GRACE_PERIOD: Duration = Duration::from_secs(30);
 
 pub async fn relist(cluster: &Cluster, trial: &Trial) -> Outcome<Vec<Figure>> {
-    let (ksr, landings) = (&trial.process, trial.rest().await?);
-    // The API server is the witness that the pods were sent again. In a list each is a little smaller.
+    let ksr = &trial.process;
+    let commits = trial.rest().await?;
+    // The API server's metrics prove that the pods were sent again. Each pod is a little smaller in a list.
     let most_of_a_list = 0.9 * (cluster.shape.pods * cluster.changes.pod_bytes()) as f64;
     let relisted = async {
         let before = cluster.bytes_of_pods_listed().await?;
@@ -31,7 +32,7 @@ pub async fn relist(cluster: &Cluster, trial: &Trial) -> Outcome<Vec<Figure>> {
             return Err(format!("/debug/resync answered {code}: {body}"));
         }
         loop {
-            trial.settled(&landings).await;
+            trial.settled(&commits).await;
             let is_sent = cluster.bytes_of_pods_listed().await? - before >= most_of_a_list;
             if is_sent && ksr.reflector("contiv/pods").await["state"] == "synced" {
                 return Ok(());
@@ -43,17 +44,18 @@ pub async fn relist(cluster: &Cluster, trial: &Trial) -> Outcome<Vec<Figure>> {
 }
 
 pub async fn one_at_a_time(cluster: &Cluster, trial: &Trial) -> Outcome<Vec<Figure>> {
-    let landings = trial.rest().await?;
-    let (count, cpu_before) = (cluster.changes.available(), trial.process.cpu());
+    let commits = trial.rest().await?;
+    let count = cluster.changes.available();
+    let cpu_before = trial.process.cpu();
     let one_by_one = async {
         let mut changes = Vec::new();
         for pod in 0..count {
             let change = cluster.changes.make(pod).await?;
-            landings.of(&change).await?;
+            commits.of(&change).await?;
             changes.push(change);
             sleep(IDLE_PAUSE).await;
         }
-        percentiles("Change to key, idle", &changes, &landings).await
+        percentiles("Change to key, idle", &changes, &commits).await
     };
     let mut figures = trial.run(one_by_one).await?;
     figures
@@ -62,39 +64,43 @@ pub async fn one_at_a_time(cluster: &Cluster, trial: &Trial) -> Outcome<Vec<Figu
 }
 
 pub async fn loaded_latency(cluster: &Cluster, trial: &Trial) -> Outcome<Vec<Figure>> {
-    let landings = trial.rest().await?;
-    let (count, started) = (LOADED_CHANGES.min(cluster.changes.available()), Instant::now());
-    // On a fixed schedule, so that a slow write does not lighten the load.
+    let commits = trial.rest().await?;
+    let count = LOADED_CHANGES.min(cluster.changes.available());
+    let started = Instant::now();
+    // Changes follow a fixed schedule, so that a slow write does not lighten the load.
     let due = async |pod: usize| {
         sleep_until((started + Duration::from_secs(pod as u64) / CHANGES_PER_SECOND).into()).await;
         cluster.changes.make(pod).await
     };
     let paced = async {
         let changes: Vec<_> = stream::iter(0..count).map(due).buffer_unordered(count).try_collect().await?;
-        percentiles(&format!("Change to key, at {CHANGES_PER_SECOND} a second"), &changes, &landings).await
+        percentiles(&format!("Change to key, at {CHANGES_PER_SECOND} a second"), &changes, &commits).await
     };
     trial.run(paced).await
 }
 
-async fn percentiles(label: &str, changes: &[Change], landings: &Landings) -> Outcome<Vec<Figure>> {
+async fn percentiles(label: &str, changes: &[Change], commits: &Commits) -> Outcome<Vec<Figure>> {
     let mut times = Vec::new();
     for change in changes {
-        times.push(landings.of(change).await? - change.sent);
+        times.push(commits.of(change).await? - change.sent);
     }
     Ok(Figure::percentiles(label, times))
 }
 
 /// A change's lag counts from when a plain watcher got it, so a slow API server is left out.
 pub async fn burst(cluster: &Cluster, trial: &Trial) -> Outcome<Vec<Figure>> {
-    let (landings, count) = (trial.rest().await?, cluster.changes.available());
-    let (cut_before, arrivals) = (cluster.watches_cut().await?, arrivals::watch(cluster, count).await?);
+    let commits = trial.rest().await?;
+    let count = cluster.changes.available();
+    let cut_before = cluster.watches_cut().await?;
+    let arrivals = arrivals::watch(cluster, count).await?;
     let cpu_before = trial.process.cpu();
     let all_landed = async {
         let changes = cluster.changes.burst(count).await?;
-        let (arrivals, mut lags) = (arrivals.await.map_err(text)??, Vec::new());
+        let arrivals = arrivals.await.map_err(text)??;
+        let mut lags = Vec::new();
         for change in changes {
             let arrived = arrivals.times.get(&change.serial).ok_or("the plain watcher missed a change")?;
-            lags.push(landings.of(&change).await?.saturating_duration_since(*arrived));
+            lags.push(commits.of(&change).await?.saturating_duration_since(*arrived));
         }
         Ok((lags, arrivals.cuts))
     };
@@ -108,22 +114,22 @@ pub async fn burst(cluster: &Cluster, trial: &Trial) -> Outcome<Vec<Figure>> {
 }
 
 pub async fn restart(cluster: &Cluster, program: &Program, trial: &mut Trial) -> Outcome<Vec<Figure>> {
-    let landings = trial.rest().await?;
+    let commits = trial.rest().await?;
     // The harness panics at the end of the grace period, and a slow peer must not end the run.
     let stop = tokio::time::timeout(GRACE_PERIOD - Duration::from_secs(1), trial.process.terminate());
     stop.await.map_err(|_| "it did not stop on SIGTERM")?;
-    // The last pod of the list, so the whole list must be read to find it.
+    // The change is to the last pod of the list, so the whole list must be read to find it.
     let change = cluster.changes.make(0).await?;
     let started = Instant::now();
     trial.process = program.spawn(cluster, &trial.target, None);
     let caught_up = async {
-        landings.of(&change).await?;
-        Ok(trial.settled(&landings).await)
+        commits.of(&change).await?;
+        Ok(trial.settled(&commits).await)
     };
     let settled = trial.run(caught_up).await?;
     Ok(vec![
         Figure::seconds("Restart on a full store", settled - started),
-        Figure::count("Restart, needless writes", landings.writes()? - 1),
+        Figure::count("Restart, needless writes", commits.writes()? - 1),
     ])
 }
 

@@ -1,4 +1,4 @@
-//! The etcd that is reflected into, and the keys that it should come to hold.
+//! Runs the etcd that is reflected into, and describes the keys that it should end up with.
 
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,7 @@ use tokio::time::sleep;
 use crate::objects::Shape;
 use crate::outcome::{Outcome, text};
 
-/// etcd's default limit on the operations in a transaction.
+/// This is etcd's default limit on the operations in a transaction.
 pub const FULL_TRANSACTION: usize = 128;
 pub const IN_FLIGHT: usize = 8;
 const POLL: Duration = Duration::from_millis(10);
@@ -20,9 +20,9 @@ pub fn objects_prefix() -> String {
 }
 
 pub struct Expected {
-    /// Keys from all over the largest prefix.
+    /// These keys are spread over the largest prefix.
     pub samples: Vec<String>,
-    /// The number of keys under each prefix.
+    /// This holds the number of keys under each prefix.
     pub counts: Vec<(String, usize)>,
 }
 
@@ -38,7 +38,7 @@ impl Expected {
     }
 }
 
-/// A few indexes below `count`, from the last backwards.
+/// Returns a few indexes below `count`, from the last backwards.
 pub fn spread(count: usize) -> impl Iterator<Item = usize> {
     (0..count).rev().step_by(count.div_ceil(SAMPLES))
 }
@@ -54,7 +54,8 @@ impl Target {
         Self { store: etcd.store().await, etcd }
     }
 
-    /// Counting walks etcd's index, so it waits for the samples first, which cost next to nothing.
+    /// Waits until etcd has every key. Counting walks etcd's index, so this first waits for the sample keys, which are
+    /// cheap to read.
     pub async fn filled(&self, expected: &Expected) -> Outcome<()> {
         let started = Instant::now();
         for key in &expected.samples {

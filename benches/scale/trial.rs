@@ -1,4 +1,4 @@
-//! One program, running against an etcd of its own.
+//! Runs one program against an etcd of its own.
 
 use std::collections::VecDeque;
 use std::path::PathBuf;
@@ -8,7 +8,7 @@ use harness::{Ksr, Launch, Process, free_port};
 use tokio::time::sleep;
 
 use crate::cluster::Cluster;
-use crate::landings::Landings;
+use crate::commits::Commits;
 use crate::outcome::Outcome;
 use crate::report::Figure;
 use crate::target::{Expected, Target};
@@ -17,7 +17,8 @@ use crate::wait::while_running;
 const QUIET: Duration = Duration::from_secs(2);
 const SAMPLE_PERIOD: Duration = Duration::from_millis(20);
 const SAMPLES_IN_WINDOW: usize = 10;
-/// In one window. More than one tick, which a process at rest uses now and then.
+/// A process is busy if it uses this much CPU in one window. It is more than one tick, which an idle process uses now
+/// and then.
 const BUSY: Duration = Duration::from_millis(30);
 
 pub struct Program {
@@ -27,9 +28,11 @@ pub struct Program {
 }
 
 impl Program {
-    /// With contiv-ksr's command line. `config` is ksr's own file, for what that cannot say.
+    /// Starts the program with contiv-ksr's command line. `config` is ksr's configuration file, for settings that this
+    /// command line lacks.
     pub fn spawn(&self, cluster: &Cluster, target: &Target, config: Option<&str>) -> Ksr {
-        let (port, kubeconfig) = (free_port(), cluster.api.kubeconfig().display().to_string());
+        let port = free_port();
+        let kubeconfig = cluster.api.kubeconfig().display().to_string();
         let mut launch = Launch::new(&self.path)
             .file("etcd.conf", format!("endpoints: [\"{}\"]\ninsecure-transport: true\n", target.etcd.endpoint()))
             .file("http.conf", format!("endpoint: \"127.0.0.1:{port}\"\n"))
@@ -50,7 +53,7 @@ pub struct Trial {
     pub expected: Expected,
 }
 
-/// What a cold sync took.
+/// This is the cost of a cold sync.
 pub struct Cost {
     pub wall: Duration,
     pub own_cpu: Duration,
@@ -59,7 +62,7 @@ pub struct Cost {
 }
 
 impl Cost {
-    /// The memory is that of `process` up to now.
+    /// The memory figure is the peak of `process` so far.
     pub fn figures(&self, label: &str, process: &Process) -> Vec<Figure> {
         let mut figures = vec![
             Figure::seconds(label, self.wall),
@@ -86,7 +89,8 @@ impl Trial {
         expected: Expected,
     ) -> Outcome<(Self, Cost)> {
         let target = Target::empty().await;
-        let (api_server_before, etcd_before) = (cluster.api.process().cpu(), target.etcd.process().cpu());
+        let api_server_before = cluster.api.process().cpu();
+        let etcd_before = target.etcd.process().cpu();
         let started = Instant::now();
         let process = program.spawn(cluster, &target, config);
         while_running(&process, target.filled(&expected)).await?;
@@ -109,17 +113,18 @@ impl Trial {
         while_running(&self.process, work).await
     }
 
-    /// Waits until for two seconds it has written no object and used under 15% of a core. Gives when
-    /// that calm began, or the time of the call if it already had.
-    pub async fn settled(&self, landings: &Landings) -> Instant {
-        let (mut window, mut active) = (VecDeque::from([self.process.cpu()]), Instant::now());
+    /// Waits until the program has written no object and used under 15% of a core for two seconds. Returns when that
+    /// quiet period began, or the time of the call if it began earlier.
+    pub async fn settled(&self, commits: &Commits) -> Instant {
+        let mut window = VecDeque::from([self.process.cpu()]);
+        let mut active = Instant::now();
         while active.elapsed() < QUIET {
             sleep(SAMPLE_PERIOD).await;
             let cpu = self.process.cpu();
             if window.back() != Some(&cpu) && cpu - window[0] >= BUSY {
                 active = Instant::now();
             }
-            active = active.max(landings.last_write().unwrap_or(active));
+            active = active.max(commits.last_write().unwrap_or(active));
             window.push_back(cpu);
             if window.len() > SAMPLES_IN_WINDOW {
                 window.pop_front();
@@ -128,11 +133,11 @@ impl Trial {
         active
     }
 
-    /// Lets the step before die down, so that it does not count toward the next.
-    pub async fn rest(&self) -> Outcome<Landings> {
+    /// Waits for the previous step's work to end, so that it does not count toward the next step.
+    pub async fn rest(&self) -> Outcome<Commits> {
         self.run(async {
-            self.settled(&Landings::watch(&self.target).await?).await;
-            Landings::watch(&self.target).await
+            self.settled(&Commits::watch(&self.target).await?).await;
+            Commits::watch(&self.target).await
         })
         .await
     }

@@ -1,4 +1,4 @@
-//! Bounds on waiting.
+//! Puts time limits on waiting.
 
 use std::time::Duration;
 
@@ -7,13 +7,13 @@ use tokio::time::{sleep, timeout};
 
 use crate::outcome::Outcome;
 
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 pub async fn bounded<T>(work: impl Future<Output = Outcome<T>>) -> Outcome<T> {
-    timeout(PATIENCE, work).await.map_err(|_| format!("not finished in {} s", PATIENCE.as_secs()))?
+    timeout(TIMEOUT, work).await.map_err(|_| format!("not finished in {} s", TIMEOUT.as_secs()))?
 }
 
-/// For a process that prints that word on a line.
+/// Waits until the process prints the line `ready`.
 pub async fn until_ready(process: &Process) -> Outcome<()> {
     let ready = async {
         while !process.log().lines().any(|line| line == "ready") {
@@ -24,7 +24,7 @@ pub async fn until_ready(process: &Process) -> Outcome<()> {
     while_running(process, ready).await
 }
 
-/// Also gives up as soon as the process that should do the work has gone.
+/// Waits for `work`, and gives up as soon as the process that should do the work has exited.
 pub async fn while_running<T>(process: &Process, work: impl Future<Output = Outcome<T>>) -> Outcome<T> {
     let exit = async {
         while !process.has_exited() {

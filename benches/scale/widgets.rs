@@ -1,4 +1,4 @@
-//! The custom resources that the cluster holds.
+//! Generates the cluster's custom resources.
 
 use harness::objects::namespaced;
 use serde_json::{Value, json};

@@ -24,13 +24,14 @@ impl Churn {
     pub fn start(kube: Kube, mut random: fastrand::Rng, deletes: Deletes) -> Self {
         let (stop, stopped) = watch::channel(false);
         let task = tokio::spawn(async move {
-            let (mut stamp, mut changes) = (0, 0);
+            let mut stamp = 0;
+            let mut changes = 0;
             while !*stopped.borrow() {
                 stamp += 1;
                 let kind = &KINDS[random.usize(..KINDS.len())];
-                // Not shared between kinds: deleting a Service deletes the Endpoints of its name.
+                // Kinds do not share names, because deleting a Service deletes the Endpoints of the same name.
                 let name = format!("{}-{}", kind.plural, random.usize(..NAMES_PER_KIND));
-                // Some fail: the object is not there, or the API server is down.
+                // Some requests fail, because the object does not exist or the API server is down.
                 let outcome = match random.u8(..5) {
                     0 => delete(&kube, kind, &name, stamp, &deletes).await,
                     _ => create_or_change(&kube, kind, &name, stamp).await,
@@ -43,7 +44,7 @@ impl Churn {
         Self { stop, task }
     }
 
-    /// Gives the number of changes made.
+    /// Stops the churn, and returns the number of changes made.
     pub async fn stop(self) -> usize {
         self.stop.send_replace(true);
         self.task.await.unwrap()
@@ -51,7 +52,8 @@ impl Churn {
 }
 
 async fn create_or_change(kube: &Kube, kind: &Kind, name: &str, stamp: u64) -> Result<(), String> {
-    let (object, patch) = (kind.object(name, stamp), kind.patch(stamp));
+    let object = kind.object(name, stamp);
+    let patch = kind.patch(stamp);
     let path = object_path(&object) + if patch["status"].is_null() { "" } else { "/status" };
     match kube.send(Method::PATCH, &path, Some(&patch)).await {
         Err(error) if error.starts_with("404") => {

@@ -1,4 +1,4 @@
-//! The faults, and how long ksr takes to get over each. ksr runs with its default timings.
+//! Injects the faults, and measures how long ksr takes to recover from each. ksr runs with its default timings.
 
 use std::time::{Duration, Instant};
 
@@ -46,7 +46,7 @@ impl Fault {
         PermissionLost,
     ];
 
-    /// What is measured, and the promise in seconds if there is one.
+    /// Returns a description of what is measured, and the target in seconds if there is one.
     pub fn describe(self) -> (&'static str, Option<u32>) {
         match self {
             Drift => ("junk, delete and stray key", Some(1)),
@@ -69,10 +69,11 @@ impl Fault {
 pub struct Rig {
     pub world: World,
     pub observer: Observer,
-    /// It has a cluster name of its own and meets every fault but the kills, so its memory has a history.
+    /// This instance has its own cluster name. It goes through every fault but is never killed, so its memory can be
+    /// compared over the whole run.
     pub survivor: Ksr,
     replicas: Vec<Ksr>,
-    /// One for each replica, and then the survivor's.
+    /// There is a relay for each replica, and the last relay is the survivor's.
     to_etcd: Vec<Relay>,
     to_api: Relay,
     canary: u64,
@@ -97,7 +98,8 @@ fn role_binding(namespace: &str) -> Value {
     )
 }
 
-/// With a list of namespaces, a Role in each, and the right to read nodes and the cluster's identity.
+/// Starts the survivor with a list of namespaces, a Role in each, and the right to read nodes and the cluster's
+/// identity.
 async fn launch_survivor(world: &World, to_etcd: &Relay, to_api: &Relay) -> Ksr {
     let rules = |resources: &[&str]| json!([{"apiGroups": ["*"], "resources": resources, "verbs": ["list", "watch"]}]);
     world.kube.create(&namespaced("v1", "ServiceAccount", NAMESPACES[0], "survivor", json!({}))).await;
@@ -105,7 +107,8 @@ async fn launch_survivor(world: &World, to_etcd: &Relay, to_api: &Relay) -> Ksr 
         world.kube.create(&namespaced(RBAC, "Role", namespace, "survivor", json!({"rules": rules(&["*"])}))).await;
         world.kube.create(&role_binding(namespace)).await;
     }
-    let (metadata, subjects) = (json!({"name": "survivor"}), &role_binding("")["subjects"]);
+    let metadata = json!({"name": "survivor"});
+    let subjects = &role_binding("")["subjects"];
     for object in [
         json!({"apiVersion": RBAC, "kind": "ClusterRole", "metadata": metadata, "rules": rules(&["nodes", "namespaces"])}),
         json!({
@@ -129,7 +132,8 @@ impl Rig {
         for name in ["canary", VICTIM] {
             world.kube.create(&POD.object(name, 1)).await;
         }
-        let (to_api, mut to_etcd) = (Relay::to(world.api.port).await, Vec::new());
+        let to_api = Relay::to(world.api.port).await;
+        let mut to_etcd = Vec::new();
         for _ in 0..3 {
             to_etcd.push(Relay::to(world.etcd.port).await);
         }
@@ -140,7 +144,7 @@ impl Rig {
         Self { world, observer, survivor, replicas, to_etcd, to_api, canary: 1 }
     }
 
-    /// Gives the time until the replicas' keys have a change that was made during the fault, and are whole.
+    /// Returns the time until the replicas' keys are complete, and include a change that was made during the fault.
     pub async fn inject(&mut self, fault: Fault, random: &mut fastrand::Rng) -> Duration {
         let leader = self.settle().await;
         sleep(Duration::from_millis(random.u64(500..1500))).await;
@@ -185,7 +189,7 @@ impl Rig {
                 self.world.etcd.start().await;
                 self.world.store = self.world.etcd.store().await;
             }
-            self.mend();
+            self.repair();
             since = Instant::now();
         }
         self.canary_arrives(CLUSTERS[0]).await;
@@ -196,9 +200,9 @@ impl Rig {
         took
     }
 
-    /// Until all three are ready and have caught up. Gives the leader's index.
+    /// Waits until all three instances are ready and have caught up. Returns the leader's index.
     pub async fn settle(&mut self) -> usize {
-        self.mend();
+        self.repair();
         let mut leaders = Vec::new();
         eventually("all are ready, and one replica leads", async || {
             let statuses =
@@ -214,8 +218,8 @@ impl Rig {
         leaders[0]
     }
 
-    fn mend(&self) {
-        self.to_etcd.iter().chain([&self.to_api]).for_each(Relay::mend);
+    fn repair(&self) {
+        self.to_etcd.iter().chain([&self.to_api]).for_each(Relay::repair);
     }
 
     fn replace(&mut self, index: usize) {
@@ -228,7 +232,8 @@ impl Rig {
     }
 
     async fn canary_arrives(&self, cluster: &str) {
-        let (store, root) = (&self.world.store, format!("/ksr/v1/{cluster}/"));
+        let store = &self.world.store;
+        let root = format!("/ksr/v1/{cluster}/");
         let is_whole = async || {
             let markers = store.keys(&format!("{root}status/")).await;
             let mut kinds = crate::kinds::KINDS
@@ -247,14 +252,15 @@ impl Rig {
         stored.is_some_and(|kv| stamp_in(kv.value()) == self.canary)
     }
 
-    /// The survivor loses its second namespace and then its connection to etcd. The first must still flow.
+    /// The survivor loses its second namespace and then its connection to etcd. Changes in the first namespace must
+    /// still be written.
     async fn lose_namespace(&mut self, outage: Duration) -> Duration {
         let binding = role_binding(NAMESPACES[1]);
         self.world.kube.delete(&binding).await;
         eventually("the survivor is forbidden", async || {
             let (code, why) = self.survivor.get("/readyz").await;
             if code == 200 {
-                // A watch that is open outlasts its permission.
+                // An open watch keeps working after its permission is removed.
                 self.to_api.reset();
             }
             why.contains("forbidden to")
@@ -274,8 +280,10 @@ impl Rig {
     }
 
     async fn spoil(&self) -> Duration {
-        let (store, keys) = (&self.world.store, POD.keys(&(POD.base)(VICTIM)));
-        let (stray, since) = (format!("{}-stray", keys[0]), Instant::now());
+        let store = &self.world.store;
+        let keys = POD.keys(&(POD.base)(VICTIM));
+        let stray = format!("{}-stray", keys[0]);
+        let since = Instant::now();
         store.put(&keys[2], "junk").await;
         store.delete(&keys[0]).await;
         store.put(&stray, "junk").await;

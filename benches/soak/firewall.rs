@@ -1,5 +1,5 @@
-//! A database behind a policy, while its peers' labels and the policy keep changing. No agent may ever let in
-//! what no state of the cluster allows, and each must end with what the last state does.
+//! Keeps changing a database's policy and the labels of its peers. No agent may ever admit traffic that no state of the
+//! cluster allows, and each agent must end with what the last state allows.
 
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
@@ -15,12 +15,12 @@ use tokio::task::JoinHandle;
 
 use crate::kinds::GUARDED;
 
-/// The first is the database, and the second is never a client.
+/// The first pod is the database, and the second is never a client.
 const PODS: u8 = 8;
 const PORTS: [u16; 3] = [22, 5432, 5433];
 const PAUSE: Duration = Duration::from_millis(200);
 
-/// A pod's number, and a port of the database.
+/// A flow is a pod's number and a port of the database.
 type Flow = (u8, u16);
 
 fn address(number: u8) -> IpAddr {
@@ -35,14 +35,14 @@ fn role(name: &str) -> Value {
     json!({"metadata": {"labels": {"role": name}}})
 }
 
-/// Each selector names another set, and selects the database.
+/// Each pod selector selects the database, but belongs to a different set.
 fn spec(random: &mut fastrand::Rng) -> Value {
     let selector = json!({"matchExpressions": [{"key": "role", "operator": "In", "values": ["db", format!("x{}", random.u8(..3))]}]});
     let from = json!([{"podSelector": {"matchLabels": {"role": random.choice(["web", "batch"])}}}]);
     json!({"spec": {"podSelector": selector, "ingress": [{"from": from, "ports": [{"port": random.choice(&PORTS[1..])}]}]}})
 }
 
-/// Makes the objects. They change until the task is aborted.
+/// Creates the objects, and keeps changing them until the task is aborted.
 pub async fn start(kube: Kube, mut random: fastrand::Rng) -> JoinHandle<()> {
     kube.create(&namespace(GUARDED)).await;
     kube.create(&with(policy(GUARDED, "db"), spec(&mut random))).await;
@@ -56,7 +56,7 @@ pub async fn start(kube: Kube, mut random: fastrand::Rng) -> JoinHandle<()> {
                 1 => (policy(GUARDED, "db"), spec(&mut random)),
                 number => (guarded(number), role(random.choice(["web", "batch", "other"]).unwrap())),
             };
-            // It fails while the API server is down.
+            // The request fails while the API server is down.
             let _ = kube.send(Method::PATCH, &object_path(&object), Some(&patch)).await;
             tokio::time::sleep(PAUSE).await;
         }
@@ -80,7 +80,7 @@ pub struct FirewallAgent(Arc<Mutex<Seen>>);
 
 #[derive(Default)]
 struct Seen {
-    /// `None` unless it is current.
+    /// This is `None` unless the view is current.
     allowed: Option<Vec<Flow>>,
     states: usize,
     violations: Vec<String>,
@@ -89,7 +89,8 @@ struct Seen {
 impl FirewallAgent {
     pub fn start(endpoint: &str) -> Self {
         let mut view = Client::new([endpoint]).unwrap().view().firewall(GUARDED).start().unwrap();
-        let (seen, database) = (Arc::<Mutex<Seen>>::default(), format!("{GUARDED}/p0"));
+        let seen = Arc::<Mutex<Seen>>::default();
+        let database = format!("{GUARDED}/p0");
         let agent = Self(seen.clone());
         tokio::spawn(async move {
             let mut was_known = false;
@@ -117,7 +118,7 @@ impl FirewallAgent {
         self.0.lock().unwrap().allowed.as_deref() == Some(allowed)
     }
 
-    /// Prints what it saw, and gives what was wrong.
+    /// Prints what the agent saw, and returns the violations.
     pub fn finish(&self, allowed: &[Flow]) -> Vec<String> {
         let unequal = (!self.is_equal_to(allowed)).then(|| "a firewall does not equal the cluster".to_owned());
         let seen = self.0.lock().unwrap();

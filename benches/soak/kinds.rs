@@ -1,5 +1,5 @@
-//! The kinds, and the keys that their objects should have. Every change carries a rising stamp, put
-//! where both schemas keep it, so a stored value shows which state it is without being decoded.
+//! Lists the kinds, and the keys that their objects should have. Every change carries an increasing stamp in a field
+//! that both schemas keep, so a stored value shows its state without being decoded.
 
 use std::collections::BTreeMap;
 
@@ -7,11 +7,11 @@ use harness::objects::{self, with};
 use harness::{CONTIV, World};
 use serde_json::{Value, json};
 
-/// The replicas write the first. The instance that is never killed writes the second.
+/// The replicas write the first cluster's keys. The survivor, which is never killed, writes the second cluster's.
 pub const CLUSTERS: [&str; 2] = ["default", "survivor"];
-/// The survivor lists these, and holds a Role in each. It can lose the second.
+/// The survivor lists these namespaces, and holds a Role in each. It can lose the second.
 pub const NAMESPACES: [&str; 2] = ["default", "annex"];
-/// The firewall's namespace and node. Its objects carry no stamps, and are checked on their own.
+/// This names the firewall's namespace and node. Their objects carry no stamps, and are checked separately.
 pub const GUARDED: &str = "guarded";
 const SFC: &str = "sfc-controller/v2/status/network-pod-to-node-map/";
 
@@ -19,7 +19,7 @@ pub struct Kind {
     pub plural: &'static str,
     contiv_folder: Option<&'static str>,
     pub base: fn(&str) -> Value,
-    /// The part of an object that carries a stamp.
+    /// This returns the part of an object that carries a stamp.
     stamped: fn(&str) -> Value,
 }
 
@@ -70,17 +70,17 @@ impl Kind {
         (self.stamped)(&format!("stamp-{stamp:09}"))
     }
 
-    /// Some pods are SFC pods. Their node's name is all that such a key says, so it is a stamp too.
+    /// Some pods are SFC pods. An SFC key stores only the node's name, so that name is a stamp too.
     pub fn object(&self, name: &str, stamp: u64) -> Value {
         let object = with((self.base)(name), self.patch(stamp));
         let sfc = json!({"metadata": {"labels": {"sfc": "true"}}, "spec": {"nodeName": format!("stamp-{stamp:09}")}});
         if self.plural == "pods" && stamp.is_multiple_of(3) { with(object, sfc) } else { object }
     }
 
-    /// All the keys that the object could have.
+    /// Returns all the keys that the object could have.
     pub fn keys(&self, object: &Value) -> Vec<String> {
-        let (name, namespace) =
-            (object["metadata"]["name"].as_str().unwrap(), object["metadata"]["namespace"].as_str());
+        let name = object["metadata"]["name"].as_str().unwrap();
+        let namespace = object["metadata"]["namespace"].as_str();
         let suffix = namespace.map(|namespace| format!("/namespace/{namespace}")).unwrap_or_default();
         self.prefixes()
             .into_iter()
@@ -101,15 +101,17 @@ impl Kind {
     }
 }
 
-/// The highest stamp in some text; 0 for an object that the soak did not make.
+/// Returns the highest stamp in some text, or 0 for an object that the soak test did not create.
 pub fn stamp_in(bytes: &[u8]) -> u64 {
     let text = String::from_utf8_lossy(bytes);
     text.split("stamp-").skip(1).filter_map(|rest| rest.get(..9)?.parse().ok()).max().unwrap_or(0)
 }
 
-/// The keys that there should be with their stamps, and each that is wrong, missing or extra.
+/// Returns the expected keys with their stamps, and a line for each key that is wrong, missing or extra.
 pub async fn compare(world: &World) -> (BTreeMap<String, u64>, Vec<String>) {
-    let (mut wanted, mut stored, kube) = (BTreeMap::<String, _>::new(), BTreeMap::new(), world.api.new_client());
+    let mut wanted = BTreeMap::<String, _>::new();
+    let mut stored = BTreeMap::new();
+    let kube = world.api.new_client();
     for kind in &KINDS {
         let path = objects::collection_path(&(kind.base)("any"));
         for object in kube.get(&path).await["items"].as_array().unwrap() {

@@ -1,6 +1,6 @@
-//! Steady churn on every kind, two replicas, and random faults. An observer on etcd checks each change
-//! as it happens, and at the end the store is compared with the cluster. None of that uses ksr's code.
-//! Agents watch as well, directly and through etcd's gRPC proxy.
+//! The soak test runs two replicas under random faults and steady churn on every kind. An observer on etcd checks each
+//! change as it happens, and at the end the store is compared with the cluster. Neither check uses ksr's code. Agents
+//! watch as well, directly and through etcd's gRPC proxy.
 
 mod churn;
 mod faults;
@@ -35,8 +35,9 @@ struct Options {
 
 /// Allocators round up, and buffers grow once to their working size.
 const MEMORY_GROWTH_ALLOWED: f64 = 1.15;
-/// The last fault may have been a wipe, which takes a probe to notice and a wait to read again.
-const AGENTS_PATIENCE: Duration = Duration::from_secs(90);
+/// The last fault may have been a wipe. An agent needs a probe to notice a wipe, and then backs off before it reads
+/// again.
+const AGENTS_TIMEOUT: Duration = Duration::from_secs(90);
 
 #[tokio::main]
 async fn main() -> ExitCode {
@@ -50,8 +51,10 @@ async fn main() -> ExitCode {
     let guarded_churn = firewall::start(rig.world.api.new_client(), random.fork()).await;
     let churn = churn::Churn::start(rig.world.api.new_client(), random.fork(), rig.observer.deletes());
 
-    let (started, mut deck) = (Instant::now(), Vec::new());
-    let (mut recoveries, mut memory) = (BTreeMap::<Fault, Vec<Duration>>::new(), Vec::new());
+    let started = Instant::now();
+    let mut deck = Vec::new();
+    let mut recoveries = BTreeMap::<Fault, Vec<Duration>>::new();
+    let mut memory = Vec::new();
     while started.elapsed() < options.duration {
         if deck.is_empty() {
             deck = Fault::ALL.to_vec();
@@ -68,12 +71,13 @@ async fn main() -> ExitCode {
     let changes = churn.stop().await;
     rig.settle().await;
     let (wanted, mut violations) = kinds::compare(&rig.world).await;
-    let (keys, settled) = (wanted.len(), Instant::now());
+    let keys = wanted.len();
+    let settled = Instant::now();
     let allowed = firewall::allowed_by_the_cluster(&rig.world.kube).await;
     let are_equal = || {
         agents.iter().all(|each| each.is_equal_to(&wanted)) && firewalls.iter().all(|each| each.is_equal_to(&allowed))
     };
-    while !are_equal() && settled.elapsed() < AGENTS_PATIENCE {
+    while !are_equal() && settled.elapsed() < AGENTS_TIMEOUT {
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
     violations.extend(agents.iter().flat_map(|agent| agent.finish(&wanted)));
@@ -93,8 +97,8 @@ fn report_recoveries(recoveries: BTreeMap<Fault, Vec<Duration>>) -> bool {
     let mut all_on_time = true;
     for (fault, mut times) in recoveries {
         times.sort();
-        let ((name, target), [median, worst]) =
-            (fault.describe(), [times.len() / 2, times.len() - 1].map(|at| times[at].as_secs_f64()));
+        let (name, target) = fault.describe();
+        let [median, worst] = [times.len() / 2, times.len() - 1].map(|at| times[at].as_secs_f64());
         let on_time = target.is_none_or(|target| worst <= f64::from(target));
         let target = target.map_or("-".to_owned(), |target| format!("{target} s"));
         println!(

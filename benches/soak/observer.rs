@@ -12,7 +12,7 @@ use crate::kinds::{KINDS, stamp_in};
 /// The soak itself spoils and deletes this object's keys.
 pub const VICTIM: &str = "victim";
 
-/// For each key, the stamps at which its object's deletion was asked for.
+/// This holds, for each key, the stamps at which the deletion of its object was requested.
 #[derive(Clone, Default)]
 pub struct Deletes(Arc<Mutex<HashMap<String, Vec<u64>>>>);
 
@@ -49,14 +49,16 @@ impl Observer {
         self.deletes.clone()
     }
 
-    /// From the first revision, knowing nothing: at the start, and after each wipe.
+    /// Forgets everything and watches from the first revision. This happens at the start, and after each wipe.
     pub fn watch_afresh(&mut self) {
         let prefixes = KINDS.iter().flat_map(|kind| kind.prefixes()).collect();
-        let (deletes, findings, endpoint) = (self.deletes(), self.findings.clone(), self.endpoint.clone());
+        let deletes = self.deletes();
+        let findings = self.findings.clone();
+        let endpoint = self.endpoint.clone();
         let mut history = History { prefixes, stamps: HashMap::new(), revision: 0, deletes, findings };
         let task = tokio::spawn(async move {
             loop {
-                // It fails while etcd is down, and goes on from where it was.
+                // The watch fails while etcd is down, and then resumes where it stopped.
                 let _ = history.follow(&endpoint).await;
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
@@ -64,7 +66,7 @@ impl Observer {
         self.task.replace(task).inspect(JoinHandle::abort);
     }
 
-    /// The number of events checked, and what was wrong.
+    /// Returns the number of events checked, and the violations.
     pub fn finish(&self) -> (usize, Vec<String>) {
         let mut findings = self.findings.lock().unwrap();
         if findings.events == 0 || self.task.as_ref().is_none_or(JoinHandle::is_finished) {

@@ -1,5 +1,5 @@
-//! Agents among the observers: a view of each kind that the soak changes, which must never show a live
-//! object as deleted or as older than it was, and must end equal to the cluster.
+//! Runs agents as further observers, with a view of each kind that the soak test changes. A view must never show a live
+//! object as deleted or as older than before, and must end equal to the cluster.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -56,7 +56,7 @@ impl Agent {
         seen.is_current && wanted.iter().filter(|(key, _)| key.starts_with(V1)).eq(&seen.stamps)
     }
 
-    /// Prints what it saw, and gives what was wrong.
+    /// Prints what the agent saw, and returns the violations.
     pub fn finish(&self, wanted: &BTreeMap<String, u64>) -> Vec<String> {
         let unequal = (!self.is_equal_to(wanted)).then(|| "it does not equal the cluster".to_owned());
         let seen = self.seen.lock().unwrap();

@@ -1,3 +1,5 @@
+//! Runs a kube-apiserver, and provides a JSON client for it.
+
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -9,12 +11,12 @@ use tempfile::TempDir;
 use crate::objects::{collection_path, object_path};
 use crate::{Authority, Etcd, Process, eventually_within, free_port, tool};
 
-/// A dual-stack kube-apiserver with RBAC, and the etcd that it stores into. No controller runs.
+/// This is a dual-stack kube-apiserver with RBAC, and the etcd that it stores into. No controller runs.
 pub struct ApiServer {
     pub port: u16,
-    /// Further flags, for the next start.
+    /// These extra flags apply at the next start.
     pub flags: Vec<String>,
-    /// With every permission.
+    /// This client has every permission.
     pub admin: Kube,
     process: Option<Process>,
     pub storage: Etcd,
@@ -22,9 +24,11 @@ pub struct ApiServer {
 }
 
 impl ApiServer {
-    /// Its storage runs and it does not, so objects can be written there first.
+    /// Starts the server's etcd but not the server, so that objects can be written to the storage first.
     pub async fn new() -> Self {
-        let (folder, port, token) = (TempDir::new().unwrap(), free_port(), format!("{:x}", fastrand::u128(..)));
+        let folder = TempDir::new().unwrap();
+        let port = free_port();
+        let token = format!("{:x}", fastrand::u128(..));
         let authority = Authority::new(&folder.path().join("ca.crt"));
         authority.issue(folder.path(), "server");
         authority.issue(folder.path(), "accounts");
@@ -62,7 +66,7 @@ impl ApiServer {
         self.process = Some(Process::spawn(command.args(&self.flags)));
         let ready = async || {
             assert!(!self.process().has_exited(), "kube-apiserver has exited");
-            // These come a moment after it says that it is ready.
+            // The server creates these objects a moment after it reports that it is ready.
             for path in
                 ["/readyz", "/api/v1/namespaces/kube-node-lease", "/api/v1/namespaces/default/services/kubernetes"]
             {
@@ -73,19 +77,19 @@ impl ApiServer {
         eventually_within(Duration::from_secs(900), "kube-apiserver is ready", ready).await;
     }
 
-    /// Kubernetes' own controller, which makes the EndpointSlices of Services.
+    /// Starts Kubernetes' own controller that makes the EndpointSlices of Services.
     pub fn start_slice_controller(&self) -> Process {
         let mut command = Command::new(tool("kube-controller-manager"));
         command.args(["--controllers=endpointslice", "--leader-elect=false", "--secure-port=0", "--kubeconfig"]);
         Process::spawn(command.arg(self.kubeconfig()))
     }
 
-    /// Like `admin`, with connections of its own. Connections die with the runtime that made them.
+    /// Returns a client like `admin`, with its own connections. Connections die with the runtime that made them.
     pub fn new_client(&self) -> Kube {
         Kube::new(self.folder(), self.admin.url.clone(), self.admin.token.clone())
     }
 
-    /// Kills it.
+    /// Kills the server.
     pub fn stop(&mut self) {
         self.process = None;
     }
@@ -94,7 +98,7 @@ impl ApiServer {
         self.process.as_ref().expect("kube-apiserver is stopped")
     }
 
-    /// A folder that lasts as long as it does. `ca.crt` is there.
+    /// Returns a folder that lasts as long as this value, and holds `ca.crt`.
     pub fn folder(&self) -> &Path {
         self.folder.path()
     }
@@ -113,12 +117,12 @@ impl ApiServer {
         file
     }
 
-    /// With every permission.
+    /// Writes a kubeconfig that has every permission.
     pub fn kubeconfig(&self) -> PathBuf {
         self.kubeconfig_for(json!({"token": self.admin.token}), self.port)
     }
 
-    /// A token of a service account that exists.
+    /// Returns a token for an existing service account.
     pub async fn token(&self, namespace: &str, account: &str) -> String {
         let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token");
         let a_day = json!({"spec": {"expirationSeconds": 86_400}});
@@ -126,7 +130,8 @@ impl ApiServer {
         reply["status"]["token"].as_str().unwrap().to_owned()
     }
 
-    /// Runs kubectl as the administrator, with `input`. Gives its output, or else its errors.
+    /// Runs kubectl as the administrator, with `input` on standard input. Returns its output, or its errors if it
+    /// fails.
     pub fn kubectl(&self, args: &[&str], input: &str) -> Result<String, String> {
         let file = self.folder().join(format!("input-{:x}", fastrand::u32(..)));
         std::fs::write(&file, input).unwrap();
@@ -137,14 +142,14 @@ impl ApiServer {
         if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
     }
 
-    /// Writes an object straight into the storage, past validation. `folder` is as in `/registry/<folder>/`.
-    pub async fn smuggle(&self, folder: &str, object: &Value) {
+    /// Writes an object straight into the storage, which skips validation. The key is under `/registry/<folder>/`.
+    pub async fn store_unvalidated(&self, folder: &str, object: &Value) {
         let key = format!("/registry/{folder}/{}", crate::objects::id(object));
         self.storage.store().await.put(&key, object.to_string()).await;
     }
 }
 
-/// A JSON client of the API server. An object's `apiVersion`, `kind` and `metadata` say where it goes.
+/// This is a JSON client of the API server. An object's `apiVersion`, `kind` and `metadata` determine its URL.
 #[derive(Clone)]
 pub struct Kube {
     pub http: reqwest::Client,
@@ -166,7 +171,8 @@ impl Kube {
             request = request.header("content-type", media).body(body.to_string());
         }
         let reply = request.send().await.map_err(|error| error.to_string())?;
-        let (status, text) = (reply.status(), reply.text().await.map_err(|error| error.to_string())?);
+        let status = reply.status();
+        let text = reply.text().await.map_err(|error| error.to_string())?;
         if status.is_success() {
             Ok(serde_json::from_str(&text).unwrap_or_default())
         } else {
@@ -178,7 +184,7 @@ impl Kube {
         self.send(Method::GET, path, None).await.unwrap()
     }
 
-    /// Sets its `status` too, if it has one. Gives the object as the server has it.
+    /// Creates the object, and sets its `status` if it has one. Returns the object as the server has it.
     pub async fn create(&self, object: &Value) -> Value {
         let created = self.send(Method::POST, &collection_path(object), Some(object)).await.unwrap();
         if object["status"].is_null() { created } else { self.set_status(object, object["status"].clone()).await }
@@ -196,7 +202,7 @@ impl Kube {
         self.patch(object, json!({"metadata": {"labels": {key: value}}})).await
     }
 
-    /// At once, doing the work that a kubelet or the namespace controller would.
+    /// Deletes the object at once, by doing the work of a kubelet or the namespace controller.
     pub async fn delete(&self, object: &Value) {
         let path = object_path(object);
         let mut deleted = self.send(Method::DELETE, &format!("{path}?gracePeriodSeconds=0"), None).await.unwrap();

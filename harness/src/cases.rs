@@ -1,4 +1,4 @@
-//! The cases that both clients' tests read. `tests/data/clients/README.md` describes them.
+//! Reads the cases that the Rust and Go clients' tests share. `tests/data/clients/README.md` describes them.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
@@ -12,7 +12,7 @@ pub fn read(file: &str) -> Vec<Value> {
     cases
 }
 
-/// Empty for a list that is left out.
+/// Returns an empty slice if the list is absent.
 pub fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }
@@ -23,7 +23,7 @@ pub fn sorted_texts(list: &Value) -> Vec<String> {
     texts
 }
 
-/// A step's whole keys, with `None` for a delete.
+/// Returns the full keys that a step writes, with their values. The value is `None` for a delete.
 pub fn writes(step: &Value) -> Vec<(String, Option<Vec<u8>>)> {
     let bytes = |value: &Value| match value {
         Value::Null => None,

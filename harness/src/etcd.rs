@@ -1,3 +1,5 @@
+//! Runs etcd members, and provides a client with shorthands for tests.
+
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};
@@ -10,17 +12,17 @@ use tempfile::TempDir;
 
 use crate::{Process, Relay, eventually, eventually_eq, eventually_within, free_port, tool};
 
-/// One member. It keeps its ports and its data when it is stopped.
+/// This is one etcd member. It keeps its ports and its data when it is stopped.
 pub struct Etcd {
     pub port: u16,
-    /// Further flags, for the next start.
+    /// These extra flags apply at the next start.
     pub flags: Vec<String>,
-    /// How the harness logs in, if it must.
+    /// The harness connects with these options, which hold a login if etcd requires one.
     pub options: ConnectOptions,
     pub scheme: &'static str,
-    /// Its name in `.tools/bin`.
+    /// This is the program's name in `.tools/bin`.
     pub program: &'static str,
-    /// In a cluster, what the other members reach it through.
+    /// In a cluster, the other members reach this member through this relay.
     peer_relay: Option<Relay>,
     peer_port: u16,
     folder: TempDir,
@@ -28,9 +30,10 @@ pub struct Etcd {
 }
 
 impl Etcd {
-    /// Not started yet.
+    /// Prepares a member without starting it.
     pub fn new(flags: &[&str]) -> Self {
-        let (flags, folder) = (flags.iter().map(|flag| (*flag).to_owned()).collect(), TempDir::new().unwrap());
+        let flags = flags.iter().map(|flag| (*flag).to_owned()).collect();
+        let folder = TempDir::new().unwrap();
         let options = ConnectOptions::new();
         Self {
             port: free_port(),
@@ -67,7 +70,7 @@ impl Etcd {
         members
     }
 
-    /// Parts a member from the others, both ways. Clients still reach it.
+    /// Partitions this member from the others, in both directions. Clients can still reach it.
     pub async fn cut_off(&self, others: &[&Self]) {
         let id = self.store().await.0.status().await.unwrap().header().unwrap().member_id();
         self.peer_relay.as_ref().unwrap().cut();
@@ -87,18 +90,18 @@ impl Etcd {
         self.ready().await;
     }
 
-    /// Kills it.
+    /// Kills the member.
     pub fn stop(&mut self) {
         self.process = None;
     }
 
-    /// Stops it and deletes its data.
+    /// Stops the member and deletes its data.
     pub fn wipe(&mut self) {
         self.stop();
         std::fs::remove_dir_all(self.data()).unwrap();
     }
 
-    /// A copy of its data as of now. It stays up.
+    /// Copies the member's current data while the member keeps running.
     pub fn back_up(&self) -> TempDir {
         let backup = TempDir::new().unwrap();
         self.process().pause();
@@ -107,18 +110,18 @@ impl Etcd {
         backup
     }
 
-    /// Stops it and puts the backup in place.
+    /// Stops the member and replaces its data with the backup.
     pub fn restore(&mut self, backup: &TempDir) {
         self.wipe();
         copy(&backup.path().join("data"), &self.data());
     }
 
-    /// A new connection.
+    /// Opens a new connection.
     pub async fn store(&self) -> Store {
         self.connect().await.unwrap()
     }
 
-    /// How many calls of a method such as `Range` it has had since it started.
+    /// Returns how often a method such as `Range` has been called since the member started.
     pub async fn calls(&self, method: &str) -> u64 {
         let http = reqwest::Client::builder().no_proxy().build().unwrap();
         let metrics =
@@ -141,7 +144,8 @@ impl Etcd {
     }
 
     fn spawn(&mut self) {
-        let (client, peer) = (format!("{}://{}", self.scheme, self.endpoint()), self.peer_url());
+        let client = format!("{}://{}", self.scheme, self.endpoint());
+        let peer = self.peer_url();
         let mut command = Command::new(tool(self.program));
         command.env_clear().args(["--name", &format!("m{}", self.port), "--data-dir"]).arg(self.data());
         command.args(["--listen-client-urls", &client, "--advertise-client-urls", &client]);
@@ -166,7 +170,7 @@ fn copy(from: &Path, to: &Path) {
     assert!(Command::new("cp").arg("-a").args([from, to]).status().unwrap().success());
 }
 
-/// A stock client, with shorthands.
+/// This wraps a stock etcd client with shorthands for tests.
 #[derive(Clone)]
 pub struct Store(pub Client);
 
@@ -187,7 +191,7 @@ impl Store {
         self.0.kv_client().get(key, None).await.unwrap().take_kvs().pop()
     }
 
-    /// Null if the key is missing or its value is not JSON.
+    /// Returns null if the key is missing or its value is not JSON.
     pub async fn json(&self, key: &str) -> Value {
         self.get(key).await.and_then(|kv| serde_json::from_slice(kv.value()).ok()).unwrap_or_default()
     }
@@ -198,17 +202,17 @@ impl Store {
         keys.into_iter().map(|kv| (String::from_utf8_lossy(kv.key()).into_owned(), kv)).collect()
     }
 
-    /// The keys under a prefix, without it.
+    /// Returns the keys under a prefix, with the prefix removed.
     pub async fn keys(&self, prefix: &str) -> Vec<String> {
         self.all(prefix).await.into_keys().map(|key| key[prefix.len()..].to_owned()).collect()
     }
 
-    /// When each key under a prefix was last written.
+    /// Returns the revision at which each key under a prefix was last written.
     pub async fn revisions(&self, prefix: &str) -> BTreeMap<String, i64> {
         self.all(prefix).await.into_iter().map(|(key, kv)| (key, kv.mod_revision())).collect()
     }
 
-    /// Every value that a key has had, with `None` for a delete.
+    /// Returns every value that a key has had, with `None` for a delete.
     pub async fn history(&self, key: &str) -> Vec<Option<Value>> {
         let end = format!("/end-of-history/{}", fastrand::u64(..));
         self.put(&end, "").await;
@@ -217,7 +221,8 @@ impl Store {
         let mut values = Vec::new();
         loop {
             for event in watch.message().await.unwrap().unwrap().events() {
-                let (kv, is_put) = (event.kv().unwrap(), event.event_type() == etcd_client::EventType::Put);
+                let kv = event.kv().unwrap();
+                let is_put = event.event_type() == etcd_client::EventType::Put;
                 if kv.key() == end.as_bytes() {
                     return values;
                 } else if kv.key() == key.as_bytes() {
@@ -244,7 +249,7 @@ impl Store {
         eventually(&format!("{key} is gone"), async || self.get(key).await.is_none()).await;
     }
 
-    /// Until the JSON value has `expected` at a JSON pointer such as `/labels/app`.
+    /// Waits until the key's JSON value has `expected` at a JSON pointer such as `/labels/app`.
     pub async fn wait_for_field<T: Debug>(&self, key: &str, pointer: &str, expected: T)
     where
         Value: PartialEq<T>,

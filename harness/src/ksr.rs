@@ -1,3 +1,5 @@
+//! Runs the ksr program, and reads its admin port.
+
 use std::ffi::OsStr;
 use std::ops::{Deref, DerefMut};
 use std::path::Path;
@@ -9,13 +11,13 @@ use tempfile::TempDir;
 
 use crate::{Process, eventually, eventually_eq, free_port};
 
-/// A command line for ksr, with an empty environment and a folder of its own to run in.
+/// This builds a command line for ksr, which runs with an empty environment in a folder of its own.
 pub struct Launch {
     pub command: Command,
     pub folder: TempDir,
 }
 
-/// What a command that has ended gave.
+/// This is the result of a command that has ended.
 #[derive(Debug)]
 pub struct Ran {
     pub code: i32,
@@ -31,9 +33,11 @@ impl Ran {
 
 impl Launch {
     pub fn new(program: impl AsRef<Path>) -> Self {
-        let (mut command, folder) = (Command::new(program.as_ref()), TempDir::new().unwrap());
+        let mut command = Command::new(program.as_ref());
+        let folder = TempDir::new().unwrap();
         command.env_clear().env("HOME", folder.path()).current_dir(folder.path());
-        // By the weakest means that there are, so that no mistake ends at ksr's default addresses.
+        // This unused address is set with the lowest precedence, so that a mistake in a test never reaches ksr's
+        // default addresses.
         static NOWHERE: LazyLock<String> = LazyLock::new(|| format!("127.0.0.1:{}", free_port()));
         Self { command, folder }.env("ETCDV3_ENDPOINTS", &*NOWHERE).file("http.conf", "endpoint: 127.0.0.1:0")
     }
@@ -48,18 +52,18 @@ impl Launch {
         self
     }
 
-    /// Writes a file into its folder.
+    /// Writes a file into the folder that ksr runs in.
     pub fn file(self, name: &str, contents: impl AsRef<[u8]>) -> Self {
         std::fs::write(self.folder.path().join(name), contents).unwrap();
         self
     }
 
-    /// Gives it a configuration file. Flags and variables are stronger.
+    /// Sets ksr's configuration file. Flags and variables override the file.
     pub fn config(self, yaml: &str) -> Self {
         self.file("ksr.yaml", yaml).env("KSR_CONFIG", "ksr.yaml")
     }
 
-    /// Runs it to its end.
+    /// Runs ksr until it exits.
     pub async fn run(self) -> Ran {
         let output = tokio::process::Command::from(self.command).stdin(Stdio::null()).kill_on_drop(true).output();
         let output =
@@ -68,19 +72,19 @@ impl Launch {
         Ran { code: output.status.code().unwrap_or(-1), stdout: text(&output.stdout), stderr: text(&output.stderr) }
     }
 
-    /// Starts it with its admin port on loopback.
+    /// Starts ksr with its admin port on loopback.
     pub fn spawn(self) -> Ksr {
         let port = free_port();
         self.env("KSR_LISTEN", format!("127.0.0.1:{port}")).spawn_as_is(port, None)
     }
 
-    /// For settings that already put the admin port at `port`.
+    /// Starts ksr with settings that already put the admin port at `port`.
     pub fn spawn_as_is(mut self, port: u16, stderr: Option<Stdio>) -> Ksr {
         let process = Process::spawn_with_stderr(&mut self.command, stderr);
         Ksr { process, url: format!("http://127.0.0.1:{port}"), _folder: self.folder }
     }
 
-    /// Starts it, and waits for `/readyz`.
+    /// Starts ksr, and waits until `/readyz` passes.
     pub async fn ready(self) -> Ksr {
         let ksr = self.spawn();
         ksr.wait_until_ready().await;
@@ -88,7 +92,7 @@ impl Launch {
     }
 }
 
-/// A running ksr. Dropping it is a `kill -9`.
+/// This is a running ksr. Dropping it kills the process with SIGKILL.
 pub struct Ksr {
     process: Process,
     pub url: String,
@@ -96,13 +100,13 @@ pub struct Ksr {
 }
 
 impl Ksr {
-    /// The status code and the body; 0 if there is no answer.
+    /// Returns the status code and the body. The code is 0 if ksr does not answer.
     pub async fn get(&self, path: &str) -> (u16, String) {
         self.request(reqwest::Method::GET, path).await
     }
 
     pub async fn request(&self, method: reqwest::Method, path: &str) -> (u16, String) {
-        // Without a pool, because tests have runtimes of their own.
+        // The client has no connection pool, because each test has its own runtime.
         static HTTP: LazyLock<reqwest::Client> =
             LazyLock::new(|| reqwest::Client::builder().no_proxy().pool_max_idle_per_host(0).build().unwrap());
         match HTTP
@@ -119,12 +123,12 @@ impl Ksr {
         }
     }
 
-    /// `/status`, or null.
+    /// Returns the body of `/status`, or null if there is none.
     pub async fn status(&self) -> Value {
         serde_json::from_str(&self.get("/status").await.1).unwrap_or_default()
     }
 
-    /// The entry in `/status` of a reflector such as `v1/pods`, or null.
+    /// Returns the entry in `/status` of a reflector such as `v1/pods`, or null if there is none.
     pub async fn reflector(&self, name: &str) -> Value {
         let status = self.status().await;
         status["reflectors"]
@@ -136,7 +140,7 @@ impl Ksr {
             .unwrap_or_default()
     }
 
-    /// The sum of the lines of `/metrics` that start with `series`.
+    /// Returns the sum of the lines of `/metrics` that start with `series`.
     pub async fn metric(&self, series: &str) -> f64 {
         let text = self.get("/metrics").await.1;
         let values: Vec<f64> = text

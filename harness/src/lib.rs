@@ -1,5 +1,5 @@
-//! Real servers on loopback for ksr's tests, benchmark, soak and demo. Whatever goes wrong here
-//! panics, so a test whose server is missing fails. Dropping a server kills it.
+//! Runs real servers on loopback for ksr's tests, benchmark, soak test and demo. Every failure here panics, so a test
+//! whose server is missing fails. Dropping a server kills it.
 
 mod apiserver;
 pub mod cases;

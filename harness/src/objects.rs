@@ -1,4 +1,4 @@
-//! The least that the API server takes for each kind, and where an object lives.
+//! Builds the smallest object of each kind that the API server accepts, and finds an object's URL.
 
 use serde_json::{Value, json};
 
@@ -34,7 +34,7 @@ pub fn namespaced(api_version: &str, kind: &str, namespace: &str, name: &str, re
     with(json!({"apiVersion": api_version, "kind": kind, "metadata": {"namespace": namespace, "name": name}}), rest)
 }
 
-/// `object` with `more` merged into it.
+/// Returns `object` with `more` merged into it.
 pub fn with(object: Value, more: Value) -> Value {
     match (object, more) {
         (Value::Object(mut object), Value::Object(more)) => {
@@ -48,14 +48,15 @@ pub fn with(object: Value, more: Value) -> Value {
     }
 }
 
-/// `namespace/name`, or `name`.
+/// Returns `namespace/name`, or `name` if the object has no namespace.
 pub fn id(object: &Value) -> String {
     let parts: Vec<_> = ["namespace", "name"].iter().filter_map(|part| object["metadata"][part].as_str()).collect();
     parts.join("/")
 }
 
 pub fn collection_path(object: &Value) -> String {
-    let (version, kind) = (object["apiVersion"].as_str().unwrap(), object["kind"].as_str().unwrap().to_lowercase());
+    let version = object["apiVersion"].as_str().unwrap();
+    let kind = object["kind"].as_str().unwrap().to_lowercase();
     let plural = match kind.strip_suffix("cy") {
         Some(stem) => format!("{stem}cies"),
         None => format!("{}s", kind.trim_end_matches('s')),

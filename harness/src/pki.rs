@@ -1,12 +1,14 @@
+//! Issues certificates for tests.
+
 use std::path::Path;
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 
-/// A throwaway certificate authority.
+/// This is a throwaway certificate authority.
 pub struct Authority(CertifiedIssuer<'static, KeyPair>);
 
 impl Authority {
-    /// Writes its certificate to `file`.
+    /// Creates an authority, and writes its certificate to `file`.
     pub fn new(file: &Path) -> Self {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);

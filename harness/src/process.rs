@@ -1,3 +1,5 @@
+//! Runs child processes, finds the installed tools, and reserves ports.
+
 use std::fs::File;
 use std::net::TcpListener;
 use std::os::fd::AsFd;
@@ -16,15 +18,16 @@ pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
-/// A program that `scripts/tools` has installed.
+/// Returns the path of a program that `scripts/tools` has installed.
 pub fn tool(name: &str) -> PathBuf {
     let path = repository().join(".tools/bin").join(name);
     assert!(path.exists(), "{} is missing; scripts/test installs it", path.display());
     path
 }
 
-/// A port that stays this process's, also while its server is down. It is below the range that the
-/// kernel hands to outgoing connections, and other test processes see the neighbour that reserves it.
+/// Returns a port that stays reserved for this process, even while its server is down. The port is below the range that
+/// the kernel uses for outgoing connections. This process holds a neighbouring port, which tells other test processes
+/// that the port is taken.
 pub fn free_port() -> u16 {
     static RESERVED: Mutex<Vec<TcpListener>> = Mutex::new(Vec::new());
     loop {
@@ -38,7 +41,7 @@ pub fn free_port() -> u16 {
     }
 }
 
-/// A child with its output in a file. If a test fails, the end of that file is shown.
+/// This is a child process whose output goes to a file. If a test fails, the end of that file is shown.
 pub struct Process {
     child: Child,
     name: String,
@@ -92,7 +95,7 @@ impl Process {
         self.exit().await
     }
 
-    /// Waits for as long as Kubernetes' default grace period.
+    /// Waits for the process to exit, for up to Kubernetes' default grace period.
     pub async fn exit(&mut self) -> ExitStatus {
         let exited = async || self.child.try_wait().unwrap().ok_or_else(|| "still running".to_owned());
         eventually_within(Duration::from_secs(30), "the process exits", exited).await
@@ -103,7 +106,7 @@ impl Process {
         prlimit(Some(Pid::from_child(&self.child)), Resource::Nofile, limit).unwrap();
     }
 
-    /// Runs `work` in its network namespace. A socket stays in the namespace where it was made.
+    /// Runs `work` in the process's network namespace. A socket stays in the namespace where it was made.
     pub fn in_its_network<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         let namespace = File::open(format!("/proc/{}/ns/net", self.id())).unwrap();
         let enter_and_work = || {
@@ -117,7 +120,7 @@ impl Process {
         std::fs::read_dir(format!("/proc/{}/fd", self.id())).unwrap().count()
     }
 
-    /// User and system time so far.
+    /// Returns the user and system time that the process has used.
     pub fn cpu(&self) -> Duration {
         let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.id())).unwrap();
         let ticks: u64 =

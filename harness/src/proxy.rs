@@ -1,8 +1,10 @@
+//! Runs etcd's gRPC proxy.
+
 use std::process::Command;
 
 use crate::{Etcd, Process, eventually, free_port, tool};
 
-/// etcd's gRPC proxy, in front of one member.
+/// This is etcd's gRPC proxy, in front of one member.
 pub struct GrpcProxy {
     pub port: u16,
     pub process: Process,
@@ -11,7 +13,8 @@ pub struct GrpcProxy {
 
 impl GrpcProxy {
     pub async fn to(etcd: &Etcd) -> Self {
-        let (port, folder) = (free_port(), tempfile::TempDir::new().unwrap());
+        let port = free_port();
+        let folder = tempfile::TempDir::new().unwrap();
         let mut command = Command::new(tool(etcd.program));
         command.env_clear().current_dir(folder.path()).args(["grpc-proxy", "start", "--endpoints", &etcd.endpoint()]);
         for flag in ["--listen-addr", "--advertise-client-url"] {

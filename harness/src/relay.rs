@@ -1,3 +1,5 @@
+//! Injects network faults between a client and a server.
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
@@ -11,7 +13,7 @@ use tokio::time::sleep;
 
 use crate::free_port;
 
-/// A TCP relay on loopback that can cut connections, or hold their bytes back without a reset.
+/// This TCP relay on loopback can cut connections, or hold their bytes back without a reset.
 pub struct Relay {
     pub port: u16,
     rules: watch::Sender<Rules>,
@@ -19,7 +21,7 @@ pub struct Relay {
     task: JoinHandle<()>,
 }
 
-/// Connections are numbered as they come, and a rule covers those below its number.
+/// Connections are numbered in order of arrival. A rule applies to the connections below the rule's number.
 #[derive(Clone, Default)]
 struct Rules {
     cut: usize,
@@ -29,9 +31,9 @@ struct Rules {
     reply_limit: Option<usize>,
     /// Each connection goes silent for good after this many bytes from the server.
     stall_limit: Option<usize>,
-    /// Each piece of a reply is this late.
+    /// Each chunk of a reply is delayed by this long.
     reply_delay: Option<Duration>,
-    /// A connection is cut when its client sends this.
+    /// A connection is cut when its client sends this text.
     banned: Option<String>,
 }
 
@@ -46,8 +48,10 @@ impl Relay {
     pub async fn to(target: u16) -> Self {
         let port = free_port();
         let listener = TcpListener::bind(("127.0.0.1", port)).await.unwrap();
-        let (rules, counts) = (watch::Sender::new(Rules::default()), Arc::new(Counts::default()));
-        let (receiver, shared) = (rules.subscribe(), counts.clone());
+        let rules = watch::Sender::new(Rules::default());
+        let counts = Arc::new(Counts::default());
+        let receiver = rules.subscribe();
+        let shared = counts.clone();
         let task = tokio::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((client, _)) = listener.accept().await {
@@ -71,38 +75,38 @@ impl Relay {
         self.counts.accepted.load(SeqCst)
     }
 
-    /// What clients have sent that is being held back.
+    /// Returns how many bytes from clients are being held back.
     pub fn held_request_bytes(&self) -> usize {
         self.counts.held_request_bytes.load(SeqCst)
     }
 
-    /// All that the server has sent.
+    /// Returns how many bytes the server has sent.
     pub fn reply_bytes(&self) -> usize {
         self.counts.reply_bytes.load(SeqCst)
     }
 
-    /// Closes the open connections, and new ones until [`Self::mend`].
+    /// Closes the open connections, and closes new connections until [`Self::repair`] is called.
     pub fn cut(&self) {
         self.rules.send_modify(|rules| rules.cut = usize::MAX);
     }
 
-    /// Closes the open connections. New ones work.
+    /// Closes the open connections. New connections work.
     pub fn reset(&self) {
         self.rules.send_modify(|rules| rules.cut = self.connections());
     }
 
-    /// The open connections pass nothing until [`Self::mend`]. New ones work.
+    /// Holds back all bytes on the open connections until [`Self::repair`] is called. New connections work.
     pub fn silence(&self) {
         self.rules
             .send_modify(|rules| (rules.requests_held, rules.replies_held) = (self.connections(), self.connections()));
     }
 
-    /// As [`Self::silence`], but requests still reach the server.
+    /// Works like [`Self::silence`], but requests still reach the server.
     pub fn silence_replies(&self) {
         self.rules.send_modify(|rules| rules.replies_held = self.connections());
     }
 
-    /// Closes the open connections, and new ones whose client sends `text`.
+    /// Closes the open connections, and any new connection whose client sends `text`.
     pub fn ban(&self, text: &str) {
         self.rules.send_modify(|rules| rules.banned = Some(text.to_owned()));
         self.reset();
@@ -121,8 +125,8 @@ impl Relay {
         self.rules.send_modify(|rules| rules.reply_delay = Some(delay));
     }
 
-    /// What was held back is delivered now, however late.
-    pub fn mend(&self) {
+    /// Ends the fault. Bytes that were held back are delivered now, however late.
+    pub fn repair(&self) {
         self.rules.send_modify(|rules| *rules = Rules { cut: rules.cut.min(self.connections()), ..Rules::default() });
     }
 }
@@ -145,9 +149,10 @@ async fn carry(client: TcpStream, target: u16, mut link: Link) -> Option<()> {
     (number >= link.rules.borrow().cut).then_some(())?;
     let server = TcpStream::connect(("127.0.0.1", target)).await.ok()?;
     client.set_nodelay(true).and(server.set_nodelay(true)).ok()?;
-    let ((from_client, to_client), (from_server, to_server)) = (client.into_split(), server.into_split());
-    let (requests, replies) =
-        (link.clone().pump(from_client, to_server, true), link.clone().pump(from_server, to_client, false));
+    let (from_client, to_client) = client.into_split();
+    let (from_server, to_server) = server.into_split();
+    let requests = link.clone().pump(from_client, to_server, true);
+    let replies = link.clone().pump(from_server, to_client, false);
     tokio::select! {
         _ = async { tokio::join!(requests, replies) } => None,
         _ = link.rules.wait_for(|rules| number < rules.cut) => None,
@@ -158,7 +163,8 @@ impl Link {
     async fn pump(mut self, mut from: OwnedReadHalf, mut to: OwnedWriteHalf, is_request: bool) -> Option<()> {
         let number = self.number;
         let is_held = move |rules: &Rules| number < if is_request { rules.requests_held } else { rules.replies_held };
-        let (mut passed, mut ended) = (0, false);
+        let mut passed = 0;
+        let mut ended = false;
         while !ended {
             let mut chunks = vec![read(&mut from, &mut ended).await];
             let mut counted = 0;
@@ -187,7 +193,8 @@ impl Link {
                 // The other side may have hung up, and the rest of the bytes must still be drained.
                 let _ = to.write_all(&chunk).await;
                 if counted > 0 {
-                    // A slow network: the server acts on a late request before it learns that the client gave up.
+                    // This imitates a slow network, where the server acts on a late request before it learns that the
+                    // client gave up.
                     sleep(Duration::from_millis(100)).await;
                 }
             }

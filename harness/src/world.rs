@@ -1,3 +1,5 @@
+//! Starts the servers that a test needs: a whole cluster, or a namespace in a shared cluster.
+
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
@@ -5,16 +7,16 @@ use tokio::sync::Mutex;
 
 use crate::{ApiServer, Etcd, Kube, Launch, Store};
 
-/// Where each schema's keys start, with default settings.
+/// Each schema's keys start with these prefixes, with default settings.
 pub const CONTIV: &str = "/vnf-agent/contiv-ksr/";
 pub const V1: &str = "/ksr/v1/default/";
 
-/// A cluster, the etcd that it is reflected into, and the ksr to do it with.
+/// This holds a cluster, the etcd that the cluster is reflected into, and the path of the ksr program.
 pub struct World {
     pub api: ApiServer,
     pub kube: Kube,
     pub etcd: Etcd,
-    /// It reconnects by itself when `etcd` is started again.
+    /// The client reconnects by itself when `etcd` is restarted.
     pub store: Store,
     program: PathBuf,
 }
@@ -30,20 +32,21 @@ impl World {
         Self { kube: api.admin.clone(), api, store: etcd.store().await, etcd, program: program.into() }
     }
 
-    /// ksr, pointed at both servers by `KSR_KUBECONFIG` and `KSR_ETCD_ENDPOINTS`, as the cluster's administrator.
+    /// Returns a command line that points ksr at both servers, through `KSR_KUBECONFIG` and `KSR_ETCD_ENDPOINTS`. ksr
+    /// runs as the cluster's administrator.
     pub fn ksr(&self) -> Launch {
         launch(&self.program, &self.api, &self.etcd)
     }
 }
 
-/// A namespace of its own in an API server that tests share, and an etcd of its own. Starting an
-/// API server is most of a test's cost, so prefer this where namespaced objects are enough.
+/// A tenant has its own namespace in an API server that tests share, and its own etcd. Starting an API server is most
+/// of a test's cost, so prefer a tenant where namespaced objects are enough.
 pub struct Tenant {
     pub api: Arc<ApiServer>,
     pub kube: Kube,
     pub namespace: String,
     pub etcd: Etcd,
-    /// It reconnects by itself when `etcd` is started again.
+    /// The client reconnects by itself when `etcd` is restarted.
     pub store: Store,
     program: PathBuf,
 }
@@ -54,7 +57,7 @@ impl Tenant {
     }
 
     pub async fn with_etcd(program: &str, etcd: impl Future<Output = Etcd>) -> Self {
-        // Weak, so that the server stops when its last tenant ends.
+        // The reference is weak, so that the server stops when its last tenant is dropped.
         static SHARED: Mutex<Weak<ApiServer>> = Mutex::const_new(Weak::new());
         let shared = async {
             let mut shared = SHARED.lock().await;
@@ -66,17 +69,18 @@ impl Tenant {
             api
         };
         let (api, etcd) = tokio::join!(shared, etcd);
-        let (kube, namespace) = (api.new_client(), format!("tenant-{:x}", fastrand::u32(..)));
+        let kube = api.new_client();
+        let namespace = format!("tenant-{:x}", fastrand::u32(..));
         kube.create(&crate::objects::namespace(&namespace)).await;
         Self { api, kube, namespace, store: etcd.store().await, etcd, program: program.into() }
     }
 
-    /// As [`World::ksr`], for this namespace only.
+    /// Works like [`World::ksr`], but ksr reflects only this namespace.
     pub fn ksr(&self) -> Launch {
         self.ksr_with("")
     }
 
-    /// With more lines in its configuration file.
+    /// Works like [`Self::ksr`], and adds `yaml` to the configuration file.
     pub fn ksr_with(&self, yaml: &str) -> Launch {
         launch(&self.program, &self.api, &self.etcd)
             .config(&format!("namespaces: {{include: [{}]}}\n{yaml}", self.namespace))

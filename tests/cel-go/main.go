@@ -109,8 +109,8 @@ func withNumbers(value any) any {
 	return value
 }
 
-// stored gives cel-go's JSON for a value, with ksr's documented additions: an integer of any size is a number, a
-// type is its name, and a map's key of any type is text.
+// stored returns cel-go's JSON for a value, with ksr's documented additions: an integer of any size is a number, a type
+// is its name, and a map's key of any type is text.
 func stored(value ref.Val) (any, error) {
 	switch value := value.(type) {
 	case types.Int, types.Uint:

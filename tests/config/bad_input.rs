@@ -1,4 +1,4 @@
-//! Each message names the file, the field and the cure.
+//! Tests that each error message names the file, the field and the fix.
 
 use harness::{Authority, Launch};
 
@@ -14,7 +14,7 @@ fn with_file(name: &str, contents: impl AsRef<[u8]>) -> Launch {
 
 async fn each_is_refused(file: &str, cases: &[(&str, &[&str])]) {
     for (contents, words) in cases {
-        // Should it start after all, it stays on loopback.
+        // If ksr starts after all, it listens only on loopback.
         let listen =
             if contents.contains("listen:") || contents.contains("endpoint:") { None } else { Some(unused_address()) };
         let launch = listen.into_iter().fold(with_file(file, contents), |launch, at| launch.env("KSR_LISTEN", at));
@@ -40,8 +40,8 @@ async fn a_malformed_file_is_refused() {
             ("a: {b:1}", &["space after the colon"]),
         ];
         each_is_refused(file, cases).await;
-        for (contents, cure) in [(b"a: \xe9".to_vec(), "save it as UTF-8"), (vec![b'#'; 2 << 20], "1 MiB")] {
-            refused(with_file(file, contents).env("KSR_LISTEN", unused_address()), &[file, cure]).await;
+        for (contents, advice) in [(b"a: \xe9".to_vec(), "save it as UTF-8"), (vec![b'#'; 2 << 20], "1 MiB")] {
+            refused(with_file(file, contents).env("KSR_LISTEN", unused_address()), &[file, advice]).await;
         }
     }
 }
@@ -120,8 +120,8 @@ async fn a_busy_admin_port_is_named() {
 async fn an_unknown_field_in_contiv_ksrs_files_is_only_a_warning() {
     let ksr = ksr().file("etcd.conf", "dial-timout: 1").file("http.conf", "endpont: x").spawn();
     first_status(&ksr).await;
-    for (file, cure) in [("etcd.conf", "`dial-timeout`"), ("http.conf", "`endpoint`")] {
-        let warns = |line: &str| line.contains("WARN") && line.contains(file) && line.contains(cure);
+    for (file, advice) in [("etcd.conf", "`dial-timeout`"), ("http.conf", "`endpoint`")] {
+        let warns = |line: &str| line.contains("WARN") && line.contains(file) && line.contains(advice);
         assert!(ksr.log().lines().any(warns), "{}", ksr.log());
     }
 }

@@ -1,4 +1,4 @@
-//! The files in `config/`.
+//! Tests the files in `config/`.
 
 use harness::{Authority, Launch, repository};
 
@@ -46,7 +46,7 @@ async fn ksr_yaml_explains_every_field() {
     let sections = ["kubernetes", "etcd", "http", "log", "namespaces"].map(|name| format!("{name}: {{0: 0}}"));
     let others = ["0: 0", "custom: [{0: 0}]", "resources: {pods: {0: 0}}"];
     for yaml in sections.iter().map(String::as_str).chain(others) {
-        // A name that is like none of them makes ksr list them all.
+        // A name that resembles no field makes ksr list all the fields.
         let message = refused(ksr().config(yaml), &["use one of: "]).await;
         for field in message.split("use one of: ").nth(1).unwrap().trim().split(", ") {
             assert!(example.contains(&format!("{field}:")), "config/ksr.yaml leaves out {field}");

@@ -1,4 +1,4 @@
-//! The same settings, as people and their editors write them.
+//! Tests the same settings in the forms that people and their editors write.
 
 use harness::{Etcd, eventually_eq, free_port};
 
@@ -7,7 +7,9 @@ use crate::support::{first_status, ksr, kubeconfig, unused_address};
 #[tokio::test]
 async fn files_saved_on_windows_read_like_clean_ones() {
     let windows = |text: String| format!("\u{feff}{}", text.replace('\n', "\r\n"));
-    let (etcd, cluster, port) = (unused_address(), unused_address(), free_port());
+    let etcd = unused_address();
+    let cluster = unused_address();
+    let port = free_port();
     let launch = ksr()
         .config(&windows("cluster: east\nschemas:\n  - v1\n".to_owned()))
         .file("etcd.conf", windows(format!("endpoints:\n  - {etcd}\n")))
@@ -24,7 +26,8 @@ async fn files_saved_on_windows_read_like_clean_ones() {
 #[tokio::test]
 async fn endpoints_work_with_or_without_a_scheme() {
     let etcd = Etcd::started(&[]).await;
-    let (live, dead) = (etcd.endpoint(), unused_address());
+    let live = etcd.endpoint();
+    let dead = unused_address();
     for list in [live.clone(), format!("http://{live}"), format!("HTTP://{live}/"), format!("{dead}, {live},")] {
         let ksr = ksr().args(&["--etcd-endpoints", &list]).spawn();
         eventually_eq(&list, async || ksr.status().await["etcd"]["connected"].clone(), true).await;

@@ -1,3 +1,5 @@
+//! Tests how ksr finds its kubeconfig and chooses a context.
+
 use harness::Launch;
 
 use crate::support::{kubeconfig, refused, status_of, unused_address, without_cluster};
@@ -34,7 +36,7 @@ async fn each_way_to_name_the_cluster_overrides_all_weaker_ones() {
 
 #[tokio::test]
 async fn a_pods_service_account_comes_after_kubeconfig_and_before_the_home_folder() {
-    // Without KUBERNETES_SERVICE_PORT it stops before it reads any real account.
+    // Without KUBERNETES_SERVICE_PORT, ksr stops before it reads any real service account.
     let in_pod = || with_home_config(&unused_address()).env("KUBERNETES_SERVICE_HOST", "127.0.0.1");
     refused(in_pod(), &["the pod's service account", "--kubeconfig"]).await;
     let address = unused_address();
@@ -44,7 +46,8 @@ async fn a_pods_service_account_comes_after_kubeconfig_and_before_the_home_folde
 
 #[tokio::test]
 async fn a_context_is_chosen_among_the_merged_files() {
-    let (first, second) = (unused_address(), unused_address());
+    let first = unused_address();
+    let second = unused_address();
     let launch = || {
         without_cluster()
             .file("one", kubeconfig(&[("first", &first)], "token: t"))

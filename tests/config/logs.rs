@@ -1,4 +1,4 @@
-//! Logging, retrying and stopping.
+//! Tests logging, retrying and stopping.
 
 use harness::{Etcd, eventually};
 use serde_json::Value;
@@ -7,7 +7,8 @@ use crate::support::{first_status, ksr, kubeconfig, unused_address};
 
 #[tokio::test]
 async fn unreachable_servers_are_named_with_the_reason_and_retried() {
-    let (mut etcd, cluster) = (Etcd::new(&[]), unused_address());
+    let mut etcd = Etcd::new(&[]);
+    let cluster = unused_address();
     let launch = ksr().file("cluster", kubeconfig(&[("a", &cluster)], "token: t"));
     let ksr = launch.args(&["--etcd-endpoints", &etcd.endpoint()]).spawn();
     for address in [&etcd.endpoint(), &cluster] {
@@ -44,9 +45,10 @@ async fn the_level_hides_what_is_less_severe() {
 #[tokio::test]
 async fn ctrl_c_stops_it_cleanly_and_gives_up_the_lead() {
     let etcd = Etcd::started(&[]).await;
-    // So long that only resigning can remove the key.
+    // The lease is so long that only resigning can remove the key.
     let launch = ksr().config("etcd: {lease: 10m}");
-    let (store, mut leader) = (etcd.store().await, launch.args(&["--etcd-endpoints", &etcd.endpoint()]).spawn());
+    let store = etcd.store().await;
+    let mut leader = launch.args(&["--etcd-endpoints", &etcd.endpoint()]).spawn();
     leader.wait_for_log("leading").await;
     assert_eq!(store.count("/contiv-ksr/election/").await, 1);
     assert!(leader.interrupt().await.success());

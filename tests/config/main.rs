@@ -1,4 +1,4 @@
-//! Flags, variables and files. No API server is needed: `/status` shows what took effect.
+//! Tests flags, variables and files. No API server is needed, because `/status` shows what took effect.
 
 mod bad_input;
 mod examples;

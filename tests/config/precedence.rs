@@ -1,3 +1,5 @@
+//! Tests the precedence of flags, variables and files.
+
 use harness::{Launch, free_port};
 
 use crate::support::{etcd_of, first_status, ksr, status_of, unused_address};
@@ -38,7 +40,9 @@ async fn a_bare_ksr_runs_the_contiv_schema() {
 #[tokio::test]
 async fn contiv_flags_take_one_dash_or_two_and_override_their_variables() {
     for (dashes, joined) in [("-", true), ("-", false), ("--", true), ("--", false)] {
-        let (etcd, cluster, port) = (unused_address(), unused_address(), free_port());
+        let etcd = unused_address();
+        let cluster = unused_address();
+        let port = free_port();
         let mut launch = ksr();
         std::fs::create_dir(launch.folder.path().join("conf")).unwrap();
         launch = launch
@@ -67,14 +71,16 @@ async fn contiv_flags_take_one_dash_or_two_and_override_their_variables() {
 
 #[tokio::test]
 async fn default_files_are_found_in_config_dir_and_an_empty_variable_names_none() {
-    let (launch, etcd) = (ksr().env("CONFIG_DIR", "conf").env("ETCD_CONFIG", ""), unused_address());
+    let launch = ksr().env("CONFIG_DIR", "conf").env("ETCD_CONFIG", "");
+    let etcd = unused_address();
     std::fs::create_dir(launch.folder.path().join("conf")).unwrap();
     assert_eq!(etcd_of(launch.file("conf/etcd.conf", format!("endpoints: [{etcd}]"))).await, etcd);
 }
 
 #[tokio::test]
 async fn paths_in_ksrs_own_file_start_at_its_folder() {
-    let (launch, cluster) = (ksr().args(&["--config", "conf/ksr.yaml"]), unused_address());
+    let launch = ksr().args(&["--config", "conf/ksr.yaml"]);
+    let cluster = unused_address();
     std::fs::create_dir(launch.folder.path().join("conf")).unwrap();
     let launch = launch
         .file("conf/ksr.yaml", "kubernetes: {kubeconfig: cluster}")

@@ -69,7 +69,7 @@ async fn errors_in_a_kubeconfig_quote_no_secret() {
         "exec: {apiVersion: client.authentication.k8s.io/v1, command: /bin/sh, args: [-c, 'echo \\\"SECRET\\\"']}",
     ] {
         let contents = kubeconfig(&[("a", &unused_address())], &user.replace("SECRET", SECRET));
-        // Unlike `run`, this ends even if the file is taken.
+        // Unlike `run`, `check` exits even if the file is accepted.
         let ran = ksr().file("cluster", contents).args(&["check"]).run().await;
         assert_ne!(ran.code, 0);
         leaks.extend(Some(ran.stdout + &ran.stderr).filter(|text| text.contains(SECRET)).map(|text| (user, text)));
@@ -110,8 +110,9 @@ async fn contents_pasted_into_a_variable_for_a_path_are_not_quoted() {
 
 #[tokio::test]
 async fn a_proxy_is_used_and_its_password_is_not_quoted() {
-    // As in kubectl, loopback would not go through it. Only the proxy is given this name.
-    let (proxy, server) = (tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(), "cluster.invalid");
+    // As in kubectl, a loopback address would bypass the proxy. Only the proxy ever receives this name.
+    let proxy = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let server = "cluster.invalid";
     let through = |scheme| {
         let url = format!("{scheme}://ann:{SECRET}@{}", proxy.local_addr().unwrap());
         ksr().file("cluster", kubeconfig(&[("a", server)], "token: t")).env("HTTP_PROXY", url)
@@ -119,7 +120,8 @@ async fn a_proxy_is_used_and_its_password_is_not_quoted() {
     assert!(!refused(through("gopher"), &["proxy"]).await.contains(SECRET));
 
     let ksr = through("http").spawn();
-    let (mut request, asked) = ([0; 7], tokio::time::timeout(Duration::from_secs(90), proxy.accept()).await);
+    let mut request = [0; 7];
+    let asked = tokio::time::timeout(Duration::from_secs(90), proxy.accept()).await;
     asked.unwrap().unwrap().0.read_exact(&mut request).await.unwrap();
     assert_eq!(&request, b"CONNECT");
     ksr.wait_for_log("held up").await;

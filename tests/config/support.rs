@@ -7,7 +7,7 @@ pub fn unused_address() -> String {
     format!("127.0.0.1:{}", free_port())
 }
 
-/// Each context has a cluster at its address. The first is the current one.
+/// Returns a kubeconfig in which each context has a cluster at the given address. The first context is the current one.
 pub fn kubeconfig(contexts: &[(&str, &str)], user: &str) -> String {
     let list = |entry: fn(&str, &str) -> String| -> String {
         contexts.iter().map(|(name, address)| format!("- name: {name}\n  {}\n", entry(name, address))).collect()
@@ -41,7 +41,7 @@ pub async fn etcd_of(launch: Launch) -> Value {
     status_of(launch).await["etcd"]["address"].clone()
 }
 
-/// Asserts that it ends with one line that has all the `words`, and gives that line.
+/// Asserts that ksr exits with one line that has all the `words`, and returns that line.
 pub async fn refused(launch: Launch, words: &[&str]) -> String {
     let ran = launch.run().await;
     assert_eq!((ran.code, ran.stdout.as_str(), ran.stderr.lines().count()), (2, "", 1), "{ran:?}");

@@ -19,7 +19,8 @@ const ZONE: &str = "topology.kubernetes.io/zone";
 fn answers(rows: &[Value]) -> Answers {
     let answer = |row: &Value| {
         let set = |field: &str| serde_json::from_value::<BTreeSet<String>>(row[field].clone()).unwrap();
-        let (backends, internal_backends) = (set("backends"), set("internal_backends"));
+        let backends = set("backends");
+        let internal_backends = set("internal_backends");
         let affinity_seconds =
             row["affinity_seconds"].as_u64().filter(|_| backends.len() + internal_backends.len() > 0);
         let text = |field: &str| row[field].as_str().unwrap_or("node");
@@ -29,11 +30,12 @@ fn answers(rows: &[Value]) -> Answers {
     rows.iter().map(answer).collect()
 }
 
-/// Gives the rows.
+/// Waits until ksr and kube-proxy agree, and returns ksr's rows.
 async fn until_both_agree(rows: impl AsyncFn() -> Value) -> Vec<Value> {
     let agree = async || {
         let rows = rows().await.as_array().cloned().unwrap_or_default();
-        let (ours, theirs) = (answers(&rows), kube_proxy::answers());
+        let ours = answers(&rows);
+        let theirs = kube_proxy::answers();
         let keys: BTreeSet<_> = ours.keys().chain(theirs.keys()).collect();
         let differing: Vec<_> = keys.into_iter().filter(|key| ours.get(*key) != theirs.get(*key)).collect();
         let Some(key) = differing.first() else { return Ok(rows) };
@@ -76,7 +78,8 @@ async fn every_front_end_has_the_back_ends_that_kube_proxy_gives_it() {
     assert_is_own_namespace();
     run(&format!("ip address add {} dev lo; ip address add {} dev lo", NODE_ADDRESSES[0], NODE_ADDRESSES[1]));
     let seed = std::env::var("KSR_SEED").map_or(1, |seed| seed.parse().unwrap());
-    let (world, mut random) = (World::start(crate::KSR).await, fastrand::Rng::with_seed(seed));
+    let world = World::start(crate::KSR).await;
+    let mut random = fastrand::Rng::with_seed(seed);
     let addresses = NODE_ADDRESSES.map(|address| json!({"type": "InternalIP", "address": address}));
     let here = with(node(NODE), json!({"status": {"addresses": addresses}}));
     world.kube.create(&here).await;
@@ -90,7 +93,7 @@ async fn every_front_end_has_the_back_ends_that_kube_proxy_gives_it() {
     let command = || world.ksr().args(&["backends", "--node", NODE, "-o", "json"]);
     compare_health_checks(&until_both_agree(async || command().run().await.json()).await).await;
 
-    // Now by changes, which both work out step by step.
+    // The test now makes changes, which both programs apply incrementally.
     let watch = command().args(&["--watch"]).spawn();
     watch.wait_for_log("\n").await;
     world.kube.label(&here, ZONE, "b").await;

@@ -14,10 +14,10 @@ use serde_json::{Value, json};
 use crate::host::{Host, PORTS};
 use crate::network::{assert_is_own_namespace, run};
 
-/// The first three are pods. `unknown` is on a pod's interface, and Kubernetes has not heard of it.
+/// The first three are pods. `unknown` is on a pod's interface, but Kubernetes does not know it.
 const NAMES: [&str; 5] = ["db", "web", "cache", "unknown", "outside"];
 
-/// The source, the destination, whether it is IPv6, the protocol and the port.
+/// A flow is the source, the destination, whether it is IPv6, the protocol and the port.
 type Flow = (&'static str, &'static str, bool, &'static str, u16);
 
 fn flows() -> Vec<Flow> {
@@ -70,7 +70,8 @@ async fn the_agent_refuses_pods_on_a_bridge() {
 async fn packets_pass_as_the_policies_say() {
     assert_is_own_namespace();
     run("echo 1 >/proc/sys/net/ipv4/ip_forward; echo 1 >/proc/sys/net/ipv6/conf/all/forwarding");
-    let (world, mut hosts) = (World::start(crate::KSR).await, Vec::new());
+    let world = World::start(crate::KSR).await;
+    let mut hosts = Vec::new();
     for (number, name) in (1..).zip(NAMES) {
         hosts.push(
             Host::start(&if name == "outside" { "uplink".to_owned() } else { format!("pod{number}") }, number).await,
@@ -119,7 +120,8 @@ async fn packets_pass_as_the_policies_say() {
     until_packets_pass_as(&hosts, "with two policies", with_web_label_on("web")).await;
     // A pod needs egress to reach its node, and the node needs nothing to reach the pod.
     let _on_node = TcpListener::bind("10.50.2.1:81").unwrap();
-    let (node, db) = ("10.50.2.1:81".parse().unwrap(), SocketAddr::new(hosts[0].addresses[0], 81));
+    let node = "10.50.2.1:81".parse().unwrap();
+    let db = SocketAddr::new(hosts[0].addresses[0], 81);
     assert!(!hosts[1].reaches("TCP", node).await);
     eventually("an open pod reaches its node", async || hosts[2].reaches("TCP", node).await).await;
     TcpStream::connect_timeout(&db, Duration::from_secs(30)).unwrap();

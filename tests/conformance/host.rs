@@ -1,4 +1,4 @@
-//! A network namespace behind a veth pair, which answers on a few TCP and UDP ports.
+//! Runs a host in a network namespace behind a veth pair. The host answers on a few TCP and UDP ports.
 
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::process::Command;
@@ -12,7 +12,7 @@ use crate::network::run;
 
 pub const PORTS: [u16; 2] = [80, 81];
 /// Only a dropped packet takes this long.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Host {
     pub addresses: [IpAddr; 2],
@@ -20,13 +20,14 @@ pub struct Host {
 }
 
 impl Host {
-    /// `interface` is the name of its end in this namespace, which routes between the hosts.
+    /// `interface` names the veth pair's end in the test's namespace, which routes between the hosts.
     pub async fn start(interface: &str, number: u8) -> Self {
         let process = Process::spawn(Command::new("unshare").args(["--net", "sleep", "infinity"]));
         let namespace = |process: &str| std::fs::read_link(format!("/proc/{process}/ns/net")).unwrap();
         let id = process.id().to_string();
         eventually("it has a namespace", async || namespace(&id) != namespace("self")).await;
-        let (four, six) = (format!("10.50.{number}."), format!("fd00:50:{number}::"));
+        let four = format!("10.50.{number}.");
+        let six = format!("fd00:50:{number}::");
         let set_up = |interface: &str, last: u8| {
             format!(
                 "ip address add {four}{last}/24 dev {interface}; ip address add {six}{last}/64 dev {interface} nodad; ip link set {interface} up"
@@ -40,7 +41,8 @@ impl Host {
         for address in host.addresses.iter().flat_map(|address| PORTS.map(|port| SocketAddr::new(*address, port))) {
             let listener = host.process.in_its_network(|| std::net::TcpListener::bind(address).unwrap());
             listener.set_nonblocking(true).unwrap();
-            let (listener, echo) = (TcpListener::from_std(listener).unwrap(), host.udp(address));
+            let listener = TcpListener::from_std(listener).unwrap();
+            let echo = host.udp(address);
             tokio::spawn(async move { while listener.accept().await.is_ok() {} });
             tokio::spawn(async move {
                 while let Ok((_, sender)) = echo.recv_from(&mut [0]).await {
@@ -55,11 +57,11 @@ impl Host {
         if protocol == "TCP" {
             let socket =
                 self.process.in_its_network(if destination.is_ipv4() { TcpSocket::new_v4 } else { TcpSocket::new_v6 });
-            return matches!(timeout(PATIENCE, socket.unwrap().connect(destination)).await, Ok(Ok(_)));
+            return matches!(timeout(TIMEOUT, socket.unwrap().connect(destination)).await, Ok(Ok(_)));
         }
         let socket = self.udp(SocketAddr::new(self.addresses[usize::from(destination.is_ipv6())], 0));
         socket.send_to(b"?", destination).await.unwrap();
-        matches!(timeout(PATIENCE, socket.recv(&mut [0])).await, Ok(Ok(_)))
+        matches!(timeout(TIMEOUT, socket.recv(&mut [0])).await, Ok(Ok(_)))
     }
 
     fn udp(&self, address: SocketAddr) -> tokio::net::UdpSocket {

@@ -14,12 +14,12 @@ use crate::services::NODE;
 pub struct Answer {
     pub backends: BTreeSet<String>,
     pub internal_backends: BTreeSet<String>,
-    /// It shows only where there is a back end.
+    /// kube-proxy's rules show the affinity only where there is a back end.
     pub affinity_seconds: Option<u64>,
     pub source_ranges: BTreeSet<String>,
 }
 
-/// By family, address (or `node`), protocol and port.
+/// The key is made of the family, the address (or `node`), the protocol and the port.
 pub type Answers = BTreeMap<String, Answer>;
 
 /// kube-proxy 1.34 can read its node before it has registered the handler for the zone. It then misses the zone until
@@ -28,7 +28,7 @@ pub async fn start(api: &ApiServer) -> Process {
     let mut command = Command::new(tool("kube-proxy"));
     command.args(["--proxy-mode=nftables", "--hostname-override", NODE, "--kubeconfig"]).arg(api.kubeconfig());
     command.args(["--healthz-bind-address=", "--metrics-bind-address=127.0.0.1:10249", "--oom-score-adj=0"]);
-    // These would change the whole machine.
+    // These flags turn off settings that would change the whole machine.
     command.args(
         ["max-per-core", "tcp-timeout-established", "tcp-timeout-close-wait"]
             .map(|flag| format!("--conntrack-{flag}=0")),
@@ -61,11 +61,11 @@ pub fn answers() -> Answers {
 #[derive(Default)]
 struct Table<'a> {
     rules: HashMap<&'a str, Vec<&'a Value>>,
-    /// Sets and maps.
+    /// This holds both the sets and the maps of nftables.
     sets: HashMap<&'a str, &'a Value>,
 }
 
-/// Every value of a field with this name, at any depth.
+/// Returns every value of a field with this name, at any depth.
 fn find<'a>(value: &'a Value, name: &str) -> Vec<&'a Value> {
     match value {
         Value::Object(fields) => {
@@ -108,7 +108,8 @@ impl<'a> Table<'a> {
     }
 
     fn follow(&self, chain: &str, answer: &mut Answer) {
-        let (mut outside, mut inside) = (Some(chain), Some(chain));
+        let mut outside = Some(chain);
+        let mut inside = Some(chain);
         if chain.starts_with("external-") {
             let rules = self.rules(chain);
             outside = rules.iter().filter(|rule| rule["comment"].is_null()).find_map(|rule| target(rule));
@@ -124,7 +125,8 @@ impl<'a> Table<'a> {
         let mut backends = BTreeSet::new();
         for endpoint in choice.flat_map(|choice| find(choice, "target")).map(|chain| chain.as_str().unwrap()) {
             let translation = self.rules(endpoint).iter().flat_map(|rule| find(rule, "dnat")).next().unwrap();
-            let (address, port) = (translation["addr"].as_str().unwrap(), translation["port"].as_u64().unwrap());
+            let address = translation["addr"].as_str().unwrap();
+            let port = translation["port"].as_u64().unwrap();
             backends.insert(SocketAddr::new(address.parse().unwrap(), port as u16).to_string());
             let clients = self.sets.get(&*endpoint.replacen("endpoint-", "affinity-", 1));
             *affinity = clients.and_then(|clients| clients["timeout"].as_u64());

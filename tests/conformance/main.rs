@@ -1,4 +1,4 @@
-//! Comparisons with the real data plane. They change the network, so `scripts/conformance` runs them in a
+//! These tests compare ksr with the real data plane. They change the network, so `scripts/conformance` runs them in a
 //! network namespace of their own.
 
 mod backends;

@@ -1,8 +1,8 @@
-//! Commands that change the network.
+//! Runs commands that change the network.
 
 use std::process::Command;
 
-/// Gives the output.
+/// Runs a command line, and returns its output.
 pub fn run(line: &str) -> String {
     let output = Command::new("sh").args(["-ec", line]).output().unwrap();
     assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));

@@ -1,4 +1,4 @@
-//! Seeded random services and their slices.
+//! Generates seeded random services and their slices.
 
 use fastrand::Rng;
 use harness::objects::{endpoint_slice, service, with};
@@ -20,7 +20,7 @@ fn hiding_labels(random: &mut Rng) -> Value {
     if rarely(random) { json!({label: "other"}) } else { json!({}) }
 }
 
-/// Its addresses outside the cluster hold `number`, so no two services have the same.
+/// The service's external addresses contain `number`, so no two services share an address.
 pub fn random_service(random: &mut Rng, number: u8) -> Value {
     let ports: Vec<_> = (0..random.usize(1..=PORTS.len()))
         .map(|index| json!({"name": PORTS[index].0, "protocol": PORTS[index].1, "port": 80 + index}))
@@ -57,7 +57,8 @@ pub fn random_service(random: &mut Rng, number: u8) -> Value {
         ];
         spec["loadBalancerSourceRanges"] = json!(pick(random, &ranges));
         let mut entrance = |ip: String| json!({"ip": ip, "ipMode": pick(random, &["VIP", "VIP", "Proxy"])});
-        let (four, six) = (entrance(format!("203.0.113.{number}")), entrance(format!("2001:db8:2::1:{number}")));
+        let four = entrance(format!("203.0.113.{number}"));
+        let six = entrance(format!("2001:db8:2::1:{number}"));
         status = json!({"loadBalancer": {"ingress": [four, six, {"hostname": "lb.example.com"}]}});
     }
     let more = json!({"metadata": {"labels": hiding_labels(random)}, "spec": spec, "status": status});
@@ -91,9 +92,10 @@ fn wins_or_loses(wins: bool) -> Value {
     json!({"nodeName": if wins { NODE } else { "there" }, "conditions": {"terminating": !wins}})
 }
 
-/// Always the same names for one number.
+/// The slices always have the same names for the same `number`.
 pub fn random_slices(random: &mut Rng, number: u8) -> Vec<Value> {
-    let (hints, readiness) = (pick(random, &[Hints::None, Hints::Zones, Hints::NodesAndZones]), random.u8(..=4));
+    let hints = pick(random, &[Hints::None, Hints::Zones, Hints::NodesAndZones]);
+    let readiness = random.u8(..=4);
     let mut slices = Vec::new();
     for (family, stem) in [("IPv4", format!("10.1.{number}.")), ("IPv6", format!("fd00:1::1:{number}:"))] {
         let endpoint = |random: &mut Rng, last: u8| random_endpoint(random, &format!("{stem}{last}"), hints, readiness);
@@ -105,7 +107,8 @@ pub fn random_slices(random: &mut Rng, number: u8) -> Vec<Value> {
             let is_repeat = second.iter().any(|earlier| earlier["addresses"] == next["addresses"]);
             second.push(if is_repeat { with(next, wins_or_loses(random.bool())) } else { next });
         }
-        // kube-proxy reads slices in any order, so a repeat in another slice is a copy, or one of the two loses.
+        // kube-proxy reads slices in any order. An endpoint that is repeated in another slice must therefore be an
+        // exact copy, or one of the two must clearly lose.
         if let Some(again) = first.first_mut().filter(|_| random.bool()) {
             if random.bool() {
                 *again = with(again.clone(), wins_or_loses(false));

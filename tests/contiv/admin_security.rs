@@ -1,4 +1,4 @@
-//! TLS, client certificates and basic auth, as `http.conf` asks for them.
+//! Tests TLS, client certificates and basic auth, as `http.conf` configures them.
 
 use std::path::Path;
 
@@ -16,7 +16,7 @@ async fn serve(tenant: &Tenant, http_conf: &str) -> Ksr {
     ksr
 }
 
-/// `None` if there was no answer.
+/// Returns the status code, or `None` if there was no answer.
 async fn code(request: RequestBuilder) -> Option<u16> {
     request.send().await.ok().map(|reply| reply.status().as_u16())
 }
@@ -34,7 +34,8 @@ fn client(folder: &Path, identity: Option<&str>) -> Client {
 
 #[tokio::test]
 async fn tls_is_served_and_client_certificates_are_demanded_only_if_listed() {
-    let (tenant, folder) = (Tenant::start(KSR).await, TempDir::new().unwrap());
+    let tenant = Tenant::start(KSR).await;
+    let folder = TempDir::new().unwrap();
     let folder = folder.path();
     let authority = Authority::new(&folder.join("ca.crt"));
     authority.issue(folder, "server");

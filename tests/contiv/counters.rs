@@ -1,4 +1,4 @@
-//! `status/gauges` and `/stats`.
+//! Tests the counters in `status/gauges` and `/stats`.
 
 use harness::objects::pod;
 use harness::{Tenant, eventually_eq};
@@ -12,7 +12,8 @@ const REFLECTORS: [&str; 7] = ["Namespace", "Node", "Pod", "Service", "Endpoints
 #[tokio::test]
 async fn writes_are_counted_in_etcd_and_in_stats() {
     let tenant = Tenant::start(KSR).await;
-    let (kube, store) = (&tenant.kube, &tenant.store);
+    let kube = &tenant.kube;
+    let store = &tenant.store;
     let ksr = tenant.ksr_with("resources: {nodes: true, namespaces: true}").ready().await;
     for name in ["a", "b", "c"] {
         kube.create(&pod(&tenant.namespace, name)).await;

@@ -1,4 +1,4 @@
-//! contiv-ksr uses etcd's standard election, and so does the rival here.
+//! Tests the election against a rival that uses etcd's standard election, as contiv-ksr does.
 
 use harness::objects::pod;
 use harness::{CONTIV, Tenant, eventually, eventually_eq};
@@ -14,7 +14,8 @@ async fn lease(tenant: &Tenant) -> i64 {
 #[tokio::test]
 async fn ksr_writes_nothing_until_a_standard_leader_resigns() {
     let tenant = Tenant::start(KSR).await;
-    let (store, lease) = (&tenant.store, lease(&tenant).await);
+    let store = &tenant.store;
+    let lease = lease(&tenant).await;
     store.0.election_client().campaign(ELECTION, "contiv-ksr", lease).await.unwrap();
     store.put(&key_in(&tenant, "pod", "stale"), "{}").await;
     let before = store.revisions(CONTIV).await;
@@ -33,8 +34,10 @@ async fn ksr_writes_nothing_until_a_standard_leader_resigns() {
 #[tokio::test]
 async fn a_standard_candidate_waits_until_ksr_stops() {
     let tenant = Tenant::start(KSR).await;
-    let (store, mut ksr) = (&tenant.store, tenant.ksr().ready().await);
-    let (mut election, lease) = (store.0.election_client(), lease(&tenant).await);
+    let store = &tenant.store;
+    let mut ksr = tenant.ksr().ready().await;
+    let mut election = store.0.election_client();
+    let lease = lease(&tenant).await;
     let campaign = tokio::spawn(async move { election.campaign(ELECTION, "contiv-ksr", lease).await });
     store.wait_for(&format!("{ELECTION}/{lease:x}")).await;
 

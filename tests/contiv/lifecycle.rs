@@ -1,4 +1,4 @@
-//! Each reflector's whole life, with no more rights than the shipped role grants.
+//! Tests the whole lifecycle of each reflector's objects, with no more rights than the shipped role grants.
 
 use harness::objects::{endpoints, namespace, node, pod, policy, service, with};
 use harness::reqwest::Method;
@@ -10,7 +10,10 @@ use crate::{KSR, SFC, key, key_in};
 #[tokio::test]
 async fn all_seven_reflectors_create_update_and_delete_under_the_shipped_role() {
     let tenant = Tenant::start(KSR).await;
-    let (api, kube, store, home) = (&tenant.api, &tenant.kube, &tenant.store, tenant.namespace.as_str());
+    let api = &tenant.api;
+    let kube = &tenant.kube;
+    let store = &tenant.store;
+    let home = tenant.namespace.as_str();
     let manifests = std::fs::read_to_string(repository().join("deploy/ksr.yaml")).unwrap();
     api.kubectl(&["apply", "-f", "-"], &manifests).unwrap();
     let mut account = api.new_client();

@@ -1,4 +1,4 @@
-//! What the schema cannot say, and keys that it cannot tell apart.
+//! Tests what the schema cannot represent, and keys that it cannot tell apart.
 
 use harness::objects::{namespace, pod, policy, with};
 use harness::{Tenant, eventually_eq};
@@ -9,18 +9,21 @@ use crate::{KSR, SFC, key, key_in};
 #[tokio::test]
 async fn two_sfc_pods_share_a_key_by_a_fixed_rule_while_either_exists() {
     let tenant = Tenant::start(KSR).await;
-    let (kube, store, home) = (&tenant.kube, &tenant.store, &tenant.namespace);
+    let kube = &tenant.kube;
+    let store = &tenant.store;
+    let home = &tenant.namespace;
     let other = format!("b-namespace-{home}");
     kube.create(&namespace(&other)).await;
     let chained = |namespace, name| with(pod(namespace, name), json!({"metadata": {"labels": {"sfc": "true"}}}));
-    let (winner, loser) = (chained(&other, "a"), chained(home, "a-namespace-b"));
+    let winner = chained(&other, "a");
+    let loser = chained(home, "a-namespace-b");
     let shared = key(&format!("{SFC}a-namespace-b-namespace-{home}"));
     let ksr = tenant.ksr().config(&format!("namespaces: {{include: [{home}, {other}]}}")).ready().await;
     let conflicts = async |count: f64| {
         eventually_eq("clashes are counted", async || ksr.metric("ksr_key_conflicts").await, count).await;
     };
 
-    // It is first by name too, so it wins also if both are created within one second.
+    // The winner is first by name too, so it wins even if both pods are created within one second.
     kube.create(&winner).await;
     store.wait_for_field(&shared, "/pod", "a").await;
     let created = store.get(&shared).await.unwrap().create_revision();
@@ -43,7 +46,9 @@ async fn two_sfc_pods_share_a_key_by_a_fixed_rule_while_either_exists() {
 #[tokio::test]
 async fn a_lossy_object_is_warned_about_once_and_counted_while_it_is_lossy() {
     let tenant = Tenant::start(KSR).await;
-    let (kube, store, home) = (&tenant.kube, &tenant.store, &tenant.namespace);
+    let kube = &tenant.kube;
+    let store = &tenant.store;
+    let home = &tenant.namespace;
     let ksr = tenant.ksr().ready().await;
     let lossy = async |reflector: &str, count: f64| {
         let series = format!("ksr_objects_lossy{{reflector=\"contiv/{reflector}\"}}");

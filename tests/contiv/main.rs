@@ -1,4 +1,4 @@
-//! ksr as a drop-in for contiv-ksr, against real servers.
+//! Tests ksr as a drop-in replacement for contiv-ksr, against real servers.
 
 mod admin_security;
 mod counters;
@@ -19,12 +19,13 @@ fn key(rest: &str) -> String {
     format!("{CONTIV}{rest}")
 }
 
-/// The key of an object in the tenant's namespace. `folder` is as in `k8s/<folder>/`.
+/// Returns the key of an object in the tenant's namespace. The key is under `k8s/<folder>/`.
 fn key_in(tenant: &Tenant, folder: &str, name: &str) -> String {
     key(&format!("k8s/{folder}/{name}/namespace/{}", tenant.namespace))
 }
 
-/// With none of ksr's own settings, so the test must name etcd and the admin port in contiv-ksr's way.
+/// Returns a command line with none of ksr's own settings, so the test must name etcd and the admin port in
+/// contiv-ksr's way.
 fn without_own_settings(tenant: &Tenant) -> Launch {
     Launch::new(KSR).env("KUBECONFIG", tenant.api.kubeconfig())
 }

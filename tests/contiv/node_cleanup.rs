@@ -1,4 +1,4 @@
-//! What goes with a node, and what must stay.
+//! Tests which keys are deleted with a node, and which must stay.
 
 use harness::etcd_client::{EventType, WatchOptions};
 use harness::objects::{node, pod};
@@ -11,7 +11,7 @@ async fn reflect_nodes(tenant: &Tenant) -> Ksr {
     tenant.ksr_with("resources: {nodes: true}").ready().await
 }
 
-/// Stores what a node's agent would, and gives the keys.
+/// Stores what a node's agent would, and returns the keys.
 async fn act_as_agent(store: &Store, node: &str, id: u32) -> [String; 2] {
     let keys = [key(&format!("allocatedIDs/{id}")), format!("/vnf-agent/{node}/config/route")];
     store.put(&keys[0], json!({"id": id, "name": node}).to_string()).await;
@@ -26,9 +26,11 @@ async fn present(store: &Store, keys: &[String; 2]) -> [bool; 2] {
 #[tokio::test]
 async fn a_deleted_node_takes_its_id_and_its_agents_keys_and_no_others() {
     let tenant = Tenant::start(KSR).await;
-    let (kube, store) = (&tenant.kube, &tenant.store);
+    let kube = &tenant.kube;
+    let store = &tenant.store;
     kube.create(&node("live-1")).await;
-    let (own, look_alike) = (act_as_agent(store, "live-1", 1).await, act_as_agent(store, "live-10", 10).await);
+    let own = act_as_agent(store, "live-1", 1).await;
+    let look_alike = act_as_agent(store, "live-10", 10).await;
     store.put(&key("allocatedIDs/junk"), "live-1").await;
     let _ksr = reflect_nodes(&tenant).await;
     store.wait_for(&key("k8s/node/live-1")).await;
@@ -44,7 +46,9 @@ async fn a_deleted_node_takes_its_id_and_its_agents_keys_and_no_others() {
 #[tokio::test]
 async fn a_node_that_went_while_ksr_was_down_is_cleaned_up_and_its_own_key_goes_last() {
     let tenant = Tenant::start(KSR).await;
-    let (kube, store, node_key) = (&tenant.kube, &tenant.store, key("k8s/node/unseen"));
+    let kube = &tenant.kube;
+    let store = &tenant.store;
+    let node_key = key("k8s/node/unseen");
     kube.create(&node("unseen")).await;
     let own = act_as_agent(store, "unseen", 1).await;
     assert!(reflect_nodes(&tenant).await.terminate().await.success());
@@ -70,7 +74,8 @@ async fn a_node_that_went_while_ksr_was_down_is_cleaned_up_and_its_own_key_goes_
 #[tokio::test]
 async fn a_node_named_contiv_ksr_does_not_take_the_root_with_it() {
     let tenant = Tenant::start(KSR).await;
-    let (kube, store) = (&tenant.kube, &tenant.store);
+    let kube = &tenant.kube;
+    let store = &tenant.store;
     kube.create(&node("contiv-ksr")).await;
     kube.create(&pod(&tenant.namespace, "bystander")).await;
     let own = act_as_agent(store, "contiv-ksr", 1).await;

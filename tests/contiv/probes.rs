@@ -1,4 +1,4 @@
-//! The probes, through an outage of etcd.
+//! Tests the probes through an outage of etcd.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 

@@ -1,4 +1,4 @@
-//! The variables and files that Contiv-VPP's manifests give the pod.
+//! Tests the variables and files that Contiv-VPP's manifests give the pod.
 
 use harness::etcd_client::GetOptions;
 use harness::objects::pod;
@@ -8,7 +8,8 @@ use crate::{KSR, key_in, without_own_settings};
 
 #[tokio::test]
 async fn a_stock_pods_variables_and_files_work_without_arguments_or_warnings() {
-    let (tenant, port) = (Tenant::start(KSR).await, free_port());
+    let tenant = Tenant::start(KSR).await;
+    let port = free_port();
     tenant.kube.create(&pod(&tenant.namespace, "web")).await;
     let etcd_conf = format!(
         "insecure-transport: true\ndial-timeout: 10000000000\nallow-delayed-start: true\nsession-ttl: 17\n\

@@ -1,4 +1,4 @@
-//! The recorded cases, in a cluster that no other test writes to.
+//! Tests the recorded cases, in a cluster that no other test writes to.
 
 use std::collections::BTreeMap;
 
@@ -83,7 +83,7 @@ async fn a_restart_sweeps_stale_keys_keeps_foreign_ones_and_rewrites_nothing() {
     assert_eq!(revisions(&world.store).await, kept);
 }
 
-/// With labels in another order, and empty maps written out.
+/// Returns the value with its labels in another order, and its empty maps written out.
 fn as_contiv_ksr_may_write(name: &str, mut value: Value) -> Value {
     if let Some(labels) = value.get_mut("label").and_then(Value::as_array_mut) {
         labels.reverse();

@@ -1,4 +1,4 @@
-//! A resource that arrives late, is removed, comes back, or changes its version.
+//! Tests a resource that arrives late, is removed, comes back, or changes its version.
 
 use harness::objects::{namespaced, pod};
 use harness::{Tenant, V1};
@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-/// A group of the tenant's own, because definitions have no namespace.
+/// Returns an API group for this tenant alone, because definitions have no namespace.
 fn group(tenant: &Tenant) -> String {
     format!("{}.example.com", tenant.namespace)
 }
@@ -23,7 +23,9 @@ fn gadgets(tenant: &Tenant) -> harness::Launch {
 #[tokio::test]
 async fn follows_a_definition_that_comes_late_goes_and_comes_back() {
     let tenant = Tenant::start(KSR).await;
-    let (kube, store, crd) = (&tenant.kube, &tenant.store, definition(&group(&tenant), "Gadget", &["v1"]));
+    let kube = &tenant.kube;
+    let store = &tenant.store;
+    let crd = definition(&group(&tenant), "Gadget", &["v1"]);
     let ksr = gadgets(&tenant).args(&["--schema=v1", "--resources=pods"]).ready().await;
     ksr.wait_until_leading().await;
     let status = ksr.reflector(REFLECTOR).await;
@@ -97,7 +99,7 @@ async fn a_misspelt_resource_sweeps_nothing() {
     ksr.wait_for_state(REFLECTOR, "waiting").await;
     ksr.wait_until_leading().await;
     harness::eventually("etcd has been read", async || ksr.metric("ksr_resyncs_total").await > 0.0).await;
-    // Stopping flushes whatever it meant to write.
+    // Stopping flushes any write that ksr had pending.
     ksr.terminate().await;
     assert_eq!(tenant.store.keys(PREFIX).await, [format!("{}/kept", tenant.namespace)]);
 }

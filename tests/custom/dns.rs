@@ -1,4 +1,4 @@
-//! The DNS recipe in two clusters, as the real CoreDNS answers from it.
+//! Tests the DNS recipe in two clusters, by querying the real CoreDNS.
 
 use std::process::Command;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use tokio::net::UdpSocket;
 
 use crate::support::*;
 
-/// It forwards nothing, so it dials nothing but etcd.
+/// This CoreDNS forwards nothing, so it connects only to etcd.
 struct CoreDns {
     process: Process,
     port: u16,
@@ -22,18 +22,20 @@ struct CoreDns {
 
 impl CoreDns {
     fn start(etcd: &Etcd) -> Self {
-        let (port, corefile) = (free_port(), NamedTempFile::new().unwrap());
+        let port = free_port();
+        let corefile = NamedTempFile::new().unwrap();
         let plugin = format!("etcd cluster.local in-addr.arpa ip6.arpa {{\n endpoint http://{}\n }}", etcd.endpoint());
         std::fs::write(&corefile, format!(".:{port} {{\n bind 127.0.0.1\n {plugin}\n}}\n")).unwrap();
         let process = Process::spawn(Command::new(tool("coredns")).env_clear().arg("-conf").arg(corefile.path()));
         Self { process, port, _corefile: corefile }
     }
 
-    /// The sorted answers, or the response code if it is an error. `None` if it does not reply.
+    /// Returns the sorted answers, or the response code if it is an error. Returns `None` if CoreDNS does not reply.
     async fn ask(&self, kind: TYPE, name: &str) -> Option<Vec<String>> {
         assert!(!self.process.has_exited(), "CoreDNS has exited");
-        let (socket, mut query, mut buffer) =
-            (UdpSocket::bind("127.0.0.1:0").await.unwrap(), Packet::new_query(1), [0; 4096]);
+        let socket = UdpSocket::bind("127.0.0.1:0").await.unwrap();
+        let mut query = Packet::new_query(1);
+        let mut buffer = [0; 4096];
         query.questions.push(Question::new(Name::new_unchecked(name), kind.into(), CLASS::IN.into(), false));
         socket.send_to(&query.build_bytes_vec().unwrap(), ("127.0.0.1", self.port)).await.unwrap();
         let length = tokio::time::timeout(Duration::from_secs(1), socket.recv(&mut buffer)).await.ok()?.ok()?;
@@ -97,12 +99,15 @@ async fn one_name_answers_for_two_clusters_through_scaling_deletes_a_restart_and
     let (east, west, mut etcd) = tokio::join!(ApiServer::started(), ApiServer::started(), Etcd::started(&[]));
     let _controllers = [&east, &west].map(ApiServer::start_slice_controller);
     tokio::join!(fill(&east, 1), fill(&west, 2));
-    let (dns, endpoint, store) = (CoreDns::start(&etcd), etcd.endpoint(), etcd.store().await);
+    let dns = CoreDns::start(&etcd);
+    let endpoint = etcd.endpoint();
+    let store = etcd.store().await;
     let launch = |api: &ApiServer, cluster| {
         let launch = Launch::new(KSR).env("KSR_KUBECONFIG", api.kubeconfig()).env("KSR_ETCD_ENDPOINTS", &endpoint);
         launch.env("KSR_CONFIG", repository().join("config/recipes/coredns.yaml")).args(&["--cluster", cluster])
     };
-    let (mut east_ksr, mut west_ksr) = (launch(&east, "east").spawn(), launch(&west, "west").spawn());
+    let mut east_ksr = launch(&east, "east").spawn();
+    let mut west_ksr = launch(&west, "west").spawn();
 
     dns.expect(A, "web~", &["10.96.1.10", "10.96.2.10"]).await;
     dns.expect(AAAA, "web~", &["fd00:96::110", "fd00:96::210"]).await;

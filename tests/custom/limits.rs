@@ -1,4 +1,4 @@
-//! What one object may cost.
+//! Tests the limits on what one object may cost.
 
 use harness::objects::{endpoint_slice, namespaced, pod, with};
 use harness::{Tenant, V1, eventually_eq, repository};
@@ -45,7 +45,7 @@ async fn an_object_over_the_budget_is_reported_by_every_replica_and_the_rest_flo
 #[tokio::test]
 async fn each_limit_admits_its_bound_and_no_more() {
     let tenant = Tenant::start(KSR).await;
-    // A ConfigMap is too small to pass the limit on values by itself.
+    // A ConfigMap is too small to exceed the limit on values by itself.
     let entries = "has(object.data.half) ? [{object.data.key: object.data.half + object.data.half + object.data.rest}] \
                    : lists.range(int(object.data.keys)).map(n, {object.metadata.name + '/' + string(n): ''})";
     let ksr = reflect(&tenant, "configmaps", json!({"entries": entries})).spawn();
@@ -92,7 +92,8 @@ async fn the_dns_recipe_takes_a_full_slice_with_many_ports() {
     let endpoint = |index: usize| json!({"addresses": [format!("2001:db8::1:{index:x}")]});
     let port = |index| json!({"name": format!("port-{index}"), "port": 8000 + index});
     let labels = json!({"service.kubernetes.io/headless": "", "kubernetes.io/service-name": "db"});
-    let (endpoints, ports): (Value, Value) = ((0..1000).map(endpoint).collect(), (0..10).map(port).collect());
+    let endpoints: Value = (0..1000).map(endpoint).collect();
+    let ports: Value = (0..10).map(port).collect();
     let more = json!({"metadata": {"labels": labels}, "addressType": "IPv6", "endpoints": endpoints, "ports": ports});
     tenant.kube.create(&with(endpoint_slice(&tenant.namespace, "db"), more)).await;
 

@@ -1,4 +1,4 @@
-//! Selecting objects, and reflectors that the configuration defines, against real servers.
+//! Tests the selection of objects, and custom reflectors, against real servers.
 
 mod definitions;
 mod dns;

@@ -1,4 +1,4 @@
-//! Which prefixes ksr may write, and the markers that say so.
+//! Tests which prefixes ksr may write, and the markers that record this.
 
 use harness::{Launch, Tenant, eventually, eventually_eq};
 use serde_json::json;
@@ -27,7 +27,7 @@ async fn leaves_a_prefix_with_foreign_keys_alone_until_told_to_adopt_it() {
     wait_for_texts(store, json!({"ours": "1"})).await;
     ksr.terminate().await;
 
-    // From now on the prefix is ksr's, without the setting.
+    // From now on, ksr owns the prefix even without `adopt`.
     store.put("/things/stray", "x").await;
     let _ksr = launch(false).spawn();
     wait_for_texts(store, json!({"ours": "1"})).await;
@@ -51,7 +51,9 @@ async fn owning_one_prefix_gives_no_right_to_the_next() {
 #[tokio::test]
 async fn has_markers_metrics_and_repair_like_a_built_in_reflector() {
     let tenant = Tenant::start(KSR).await;
-    let (store, complete, live) = (&tenant.store, format!("{MARKERS}complete"), format!("{MARKERS}live"));
+    let store = &tenant.store;
+    let complete = format!("{MARKERS}complete");
+    let live = format!("{MARKERS}live");
     tenant.kube.create(&config_map(&tenant, "good", json!({"a": "1", "b": "2"}))).await;
     tenant.kube.create(&config_map(&tenant, "bad", json!(null))).await;
     let mut ksr = reflect(&tenant, "configmaps", json!({"entries": "object.data"})).args(&["--encoding=json"]).spawn();
@@ -72,7 +74,7 @@ async fn has_markers_metrics_and_repair_like_a_built_in_reflector() {
     assert_eq!(store.keys(MARKERS).await, ["complete", "prefix", "resource"]);
 }
 
-/// A reflector of another `--cluster`, whose one key is named after that cluster.
+/// Returns a ksr with another `--cluster`, whose one key is named after that cluster.
 fn in_cluster(tenant: &Tenant, cluster: &str, prefix: &str, adopt: bool) -> Launch {
     let entry = json!({"prefix": prefix, "entries": format!("{{'{cluster}': ''}}"), "adopt": adopt});
     reflect(tenant, "configmaps", entry).args(&["--cluster", cluster])
@@ -133,7 +135,7 @@ async fn adopt_takes_a_prefix_from_an_owner_that_is_gone_which_is_then_refused()
     let check = in_cluster(&tenant, "second", PREFIX, false).args(&["check"]).run().await;
     assert!(check.code == 1 && check.stdout.contains("/ksr/v1/first/") && check.stdout.contains("adopt"), "{check:?}");
 
-    let _heir = in_cluster(&tenant, "second", PREFIX, true).ready().await;
+    let _successor = in_cluster(&tenant, "second", PREFIX, true).ready().await;
     assert_eq!(tenant.store.count("/ksr/v1/first/status/").await, 0);
     let mut returned = in_cluster(&tenant, "first", PREFIX, false).spawn();
     returned.wait_for_log("/ksr/v1/second/").await;

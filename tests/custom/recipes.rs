@@ -1,4 +1,4 @@
-//! The files in `config/recipes`, each run as it is.
+//! Tests the files in `config/recipes`, each run unchanged.
 
 use std::collections::BTreeSet;
 use std::process::Command;
@@ -40,7 +40,7 @@ async fn widgets() {
 #[tokio::test]
 async fn httproutes() {
     let tenant = Tenant::start(KSR).await;
-    // The API server asks this of every group under k8s.io.
+    // The API server requires this annotation for every group under k8s.io.
     let approval = json!({"metadata": {"annotations": {"api-approved.kubernetes.io": "unapproved, for a test"}}});
     install(&tenant.kube, &with(definition("gateway.networking.k8s.io", "HTTPRoute", &["v1"]), approval)).await;
     let spec = json!({
@@ -57,7 +57,7 @@ async fn httproutes() {
     tenant.store.wait_until_gone(&key).await;
 }
 
-/// No request is routed through it, so it dials nothing but etcd.
+/// No request is routed through this Traefik, so it connects only to etcd.
 struct Traefik {
     process: Process,
     port: u16,
@@ -65,7 +65,8 @@ struct Traefik {
 
 impl Traefik {
     fn start(etcd: &str) -> Self {
-        let (port, mut command) = (free_port(), Command::new(tool("traefik")));
+        let port = free_port();
+        let mut command = Command::new(tool("traefik"));
         command.env_clear().args([
             "--global.checknewversion=false",
             "--global.sendanonymoususage=false",
@@ -78,7 +79,7 @@ impl Traefik {
         Self { process: Process::spawn(&mut command), port }
     }
 
-    /// The rule and the sorted servers of each enabled router from etcd, or null while its API is not up.
+    /// Returns the rule and the sorted servers of each enabled router from etcd, or null while Traefik's API is not up.
     async fn routes(&self) -> Value {
         assert!(!self.process.has_exited(), "Traefik has exited");
         let http = reqwest::Client::builder().no_proxy().build().unwrap();
@@ -129,7 +130,8 @@ async fn traefik_routes_to_annotated_services() {
 #[tokio::test]
 async fn traefik_routes_straight_to_ready_pods() {
     let world = World::start(KSR).await;
-    let (kube, _controller) = (&world.kube, world.api.start_slice_controller());
+    let kube = &world.kube;
+    let _controller = world.api.start_slice_controller();
     let spec = json!({
         "selector": {"app": "shop"}, "ipFamilyPolicy": "RequireDualStack",
         "ports": [{"name": "admin", "port": 81}, {"name": "http", "port": 80, "targetPort": "http"}],

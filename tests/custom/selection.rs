@@ -1,4 +1,4 @@
-//! Choosing reflectors, namespaces and objects.
+//! Tests the selection of reflectors, namespaces and objects.
 
 use harness::objects::{namespace, namespaced, node, pod, service, with};
 use harness::{CONTIV, Ksr, Tenant, V1};
@@ -37,7 +37,9 @@ async fn a_reflector_that_is_off_neither_writes_nor_sweeps() {
 #[tokio::test]
 async fn a_list_of_namespaces_needs_only_roles() {
     let tenant = Tenant::start(KSR).await;
-    let (kube, first, second) = (&tenant.kube, &tenant.namespace, &second_namespace(&tenant).await);
+    let kube = &tenant.kube;
+    let first = &tenant.namespace;
+    let second = &second_namespace(&tenant).await;
     kube.create(&namespaced("v1", "ServiceAccount", first, "ksr", json!({}))).await;
     for namespace in [first, second] {
         let rbac = |kind, rest| namespaced("rbac.authorization.k8s.io/v1", kind, namespace, "ksr", rest);
@@ -67,7 +69,8 @@ async fn a_list_of_namespaces_needs_only_roles() {
 #[tokio::test]
 async fn an_excluded_namespace_loses_its_keys_at_the_next_start() {
     let tenant = Tenant::start(KSR).await;
-    let (kept, dropped) = (&tenant.namespace, &second_namespace(&tenant).await);
+    let kept = &tenant.namespace;
+    let dropped = &second_namespace(&tenant).await;
     let mut keys = Vec::new();
     for namespace in [kept, dropped] {
         tenant.kube.create(&pod(namespace, "web")).await;
@@ -90,7 +93,9 @@ async fn an_excluded_namespace_loses_its_keys_at_the_next_start() {
 #[tokio::test]
 async fn an_object_that_leaves_the_selectors_loses_its_key() {
     let tenant = Tenant::start(KSR).await;
-    let (kube, store, pods) = (&tenant.kube, &tenant.store, format!("{V1}pods/{}/", tenant.namespace));
+    let kube = &tenant.kube;
+    let store = &tenant.store;
+    let pods = format!("{V1}pods/{}/", tenant.namespace);
     let placed = |name, tier, node| {
         with(labelled(pod(&tenant.namespace, name), json!({"tier": tier})), json!({"spec": {"nodeName": node}}))
     };
@@ -147,7 +152,8 @@ async fn a_selector_that_the_server_refuses_sweeps_nothing() {
 async fn a_node_that_leaves_the_selector_keeps_its_agents_keys() {
     let tenant = Tenant::start(KSR).await;
     let name = &tenant.namespace;
-    let (node, agents_key) = (labelled(node(name), json!({"pool": name})), format!("/vnf-agent/{name}/config"));
+    let node = labelled(node(name), json!({"pool": name}));
+    let agents_key = format!("/vnf-agent/{name}/config");
     tenant.kube.create(&node).await;
     tenant.store.put(&agents_key, "x").await;
     let _ksr = tenant.ksr_with(&format!("resources: {{nodes: {{label-selector: pool={name}}}}}")).spawn();
@@ -162,7 +168,8 @@ async fn a_node_that_leaves_the_selector_keeps_its_agents_keys() {
 async fn instances_with_disjoint_resources_lead_side_by_side() {
     let tenant = Tenant::start(KSR).await;
     let launch = |resources| tenant.ksr().args(&["--schema=v1", "--resources", resources]).spawn();
-    let (pods, services) = (launch("pods"), launch("services"));
+    let pods = launch("pods");
+    let services = launch("services");
     pods.wait_until_leading().await;
     services.wait_until_leading().await;
     let overlapping = launch("pods,networkpolicies");

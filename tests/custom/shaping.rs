@@ -1,4 +1,4 @@
-//! From an object to its keys: expressions, conflicts, and objects that cannot be stored.
+//! Tests how an object becomes keys: expressions, conflicts, and objects that cannot be stored.
 
 use std::time::{Duration, SystemTime};
 
@@ -27,7 +27,8 @@ async fn stores_the_object_as_json_without_what_changes_on_every_write() {
 #[tokio::test]
 async fn an_object_gives_no_key_one_or_many() {
     let tenant = Tenant::start(KSR).await;
-    let (kube, store) = (&tenant.kube, &tenant.store);
+    let kube = &tenant.kube;
+    let store = &tenant.store;
     let entries = "object.data.keys.split(',').filter(key, key != '').map(key, \
                    {key: key == 'text' ? 'as \"is\"' : {'size': size(key) + 1, 'on': [true, null]}})";
     let shape = json!({"filter": "object.data.on == 'yes'", "entries": entries});
@@ -51,7 +52,8 @@ async fn an_object_gives_no_key_one_or_many() {
 #[tokio::test]
 async fn the_oldest_object_has_a_shared_key_and_the_next_takes_over() {
     let tenant = Tenant::start(KSR).await;
-    let (kube, store) = (&tenant.kube, &tenant.store);
+    let kube = &tenant.kube;
+    let store = &tenant.store;
     let [oldest, second, third] = ["z", "a", "b"].map(|name| config_map(&tenant, name, json!({"shared": name})));
     let created = kube.create(&oldest).await;
     let created = humantime::parse_rfc3339(created["metadata"]["creationTimestamp"].as_str().unwrap()).unwrap();
@@ -96,7 +98,8 @@ async fn no_key_leaves_the_prefix() {
 #[tokio::test]
 async fn a_failing_object_keeps_its_last_good_keys_also_across_restarts() {
     let tenant = Tenant::start(KSR).await;
-    let (kube, store) = (&tenant.kube, &tenant.store);
+    let kube = &tenant.kube;
+    let store = &tenant.store;
     let launch = || reflect(&tenant, "configmaps", json!({"entries": "{object.metadata.name: int(object.data.n)}"}));
     let [fragile, other] = ["fragile", "other"].map(|name| config_map(&tenant, name, json!({"n": "1"})));
     kube.create(&fragile).await;
@@ -169,7 +172,8 @@ async fn an_expression_of_the_wrong_type_is_reported() {
 #[tokio::test]
 async fn an_entry_can_choose_that_a_failing_object_loses_its_keys() {
     let tenant = Tenant::with_etcd(KSR, Etcd::started(&["--max-request-bytes=100000"])).await;
-    let (kube, store) = (&tenant.kube, &tenant.store);
+    let kube = &tenant.kube;
+    let store = &tenant.store;
     let entries = "{object.metadata.name: int(object.data.n), ?'text': object.data.?text}";
     let launch = || reflect(&tenant, "configmaps", json!({"entries": entries, "on-error": "delete"}));
     let [watched, listed] = ["watched", "listed"].map(|name| config_map(&tenant, name, json!({"n": "1"})));

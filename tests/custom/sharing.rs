@@ -1,4 +1,4 @@
-//! Prefixes that several entries share. Two `--cluster` names with a label each stand for two clusters.
+//! Tests prefixes that several entries share. Two `--cluster` names, each with its own label, stand for two clusters.
 
 use harness::objects::with;
 use harness::{Etcd, Ksr, Launch, Tenant, eventually_eq};
@@ -17,7 +17,7 @@ async fn start(tenant: &Tenant, cluster: &str) -> Ksr {
     ksr
 }
 
-/// The cluster's one object, which has its name.
+/// Creates the cluster's one object, which is named after the cluster.
 async fn create(tenant: &Tenant, cluster: &str, data: Value) -> Value {
     let object = with(config_map(tenant, cluster, data), json!({"metadata": {"labels": {"in": cluster}}}));
     tenant.kube.create(&object).await;
@@ -25,9 +25,10 @@ async fn create(tenant: &Tenant, cluster: &str, data: Value) -> Value {
 }
 
 #[tokio::test]
-async fn a_key_goes_to_the_first_cluster_by_name_and_passes_on_without_a_gap() {
+async fn a_key_goes_to_the_first_cluster_by_name_and_passes_on_without_a_delete() {
     let tenant = Tenant::start(KSR).await;
-    let (kube, store) = (&tenant.kube, &tenant.store);
+    let kube = &tenant.kube;
+    let store = &tenant.store;
     let b = create(&tenant, "b", json!({"both": "2", "only-b": "2"})).await;
     let mut second = start(&tenant, "b").await;
     let a = create(&tenant, "a", json!({"both": "1", "only-a": "1"})).await;
@@ -77,7 +78,8 @@ async fn purge_takes_out_one_sharer_beside_another_that_runs() {
     create(&tenant, "a", with(many("1"), json!({"both": "1"}))).await;
     create(&tenant, "b", json!({"both": "2", "only-b": "2"})).await;
     tenant.store.put("/things/by-hand", "x").await;
-    let (mut first, _second) = (start(&tenant, "a").await, start(&tenant, "b").await);
+    let mut first = start(&tenant, "a").await;
+    let _second = start(&tenant, "b").await;
     let purge = async || member(&tenant, "a", json!({})).args(&["purge", "--yes", "-o", "json"]).run().await;
     assert_eq!(purge().await.code, 1);
 
@@ -163,7 +165,8 @@ async fn an_entry_that_begins_to_share_keeps_track_of_its_keys() {
 async fn status_and_check_name_an_owner_that_is_not_running() {
     let tenant = Tenant::start(KSR).await;
     create(&tenant, "old", json!({"a": "1", "b": "2"})).await;
-    let (mut old, _new) = (start(&tenant, "old").await, start(&tenant, "new").await);
+    let mut old = start(&tenant, "old").await;
+    let _new = start(&tenant, "new").await;
     wait_for_texts(&tenant.store, json!({"a": "1", "b": "2"})).await;
     let ask = async |command| member(&tenant, "new", json!({})).args(&[command]).run().await;
     assert!(!ask("status").await.stdout.contains("cluster old"));

@@ -1,4 +1,4 @@
-//! Settings that stop the start. The kubeconfig is missing, so nothing is dialled.
+//! Tests settings that stop ksr at startup. The kubeconfig is missing, so ksr connects to nothing.
 
 use harness::Launch;
 use harness::objects::with;

@@ -1,4 +1,4 @@
-//! Objects and waits that these tests share.
+//! Provides the objects and waits that these tests share.
 
 use std::collections::BTreeMap;
 
@@ -8,12 +8,12 @@ use harness::{Ksr, Kube, Launch, Store, Tenant, eventually, eventually_eq};
 use serde_json::{Value, json};
 
 pub const KSR: &str = env!("CARGO_BIN_EXE_ksr");
-/// The reflector of [`reflect`], and where its markers are.
+/// These are the name of the reflector that [`reflect`] defines, and the prefix of its markers.
 pub const REFLECTOR: &str = "custom/things";
 pub const MARKERS: &str = "/ksr/v1/default/status/custom/things/";
 pub const PREFIX: &str = "/things/";
 
-/// ksr with one custom reflector. `more` is further fields of its entry.
+/// Returns a ksr with one custom reflector. `more` holds further fields of the reflector's entry.
 pub fn reflect(tenant: &Tenant, resource: &str, more: Value) -> Launch {
     let entry = with(json!({"name": "things", "resource": resource, "prefix": PREFIX}), more);
     tenant.ksr_with(&format!("schemas: []\ncustom: [{entry}]"))
@@ -23,7 +23,7 @@ pub fn config_map(tenant: &Tenant, name: &str, data: Value) -> Value {
     namespaced("v1", "ConfigMap", &tenant.namespace, name, json!({"data": data}))
 }
 
-/// A namespaced CRD that takes any fields. It serves and stores the last of `versions`.
+/// Returns a namespaced CRD that accepts any fields. It serves and stores the last of `versions`.
 pub fn definition(group: &str, kind: &str, versions: &[&str]) -> Value {
     let plural = format!("{}s", kind.to_lowercase());
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
@@ -50,7 +50,7 @@ pub async fn install(kube: &Kube, definition: &Value) {
     eventually("the resource is served", async || kube.send(Method::GET, &path, None).await.is_ok()).await;
 }
 
-/// A pod of the Service `app`, with a port named http.
+/// Returns a pod of the Service `app`, with a port named http.
 pub fn ready_pod(app: &str, name: &str, address: &str) -> Value {
     let containers = json!([{"name": "app", "image": "app", "ports": [{"name": "http", "containerPort": 8080}]}]);
     let more = json!({
@@ -67,7 +67,7 @@ pub async fn uninstall(kube: &Kube, definition: &Value) {
     eventually("the definition is gone", async || kube.send(Method::GET, &path, None).await.is_err()).await;
 }
 
-/// The keys under a prefix, without it, and their values.
+/// Returns the keys under a prefix, with the prefix removed, and their values.
 pub async fn texts(store: &Store, prefix: &str) -> Value {
     let all = store.all(prefix).await;
     let texts: BTreeMap<_, _> = all.iter().map(|(key, kv)| (&key[prefix.len()..], kv.value_str().unwrap())).collect();
@@ -82,7 +82,7 @@ pub async fn wait_for_keys(store: &Store, prefix: &str, expected: &[&str]) {
     eventually_eq("the keys are right", async || store.keys(prefix).await, expected).await;
 }
 
-/// Waits until `/status` reports a problem with the object of that name, and gives it.
+/// Waits until `/status` reports a problem with the object of that name, and returns the problem.
 pub async fn problem(ksr: &Ksr, name: &str) -> Value {
     let find = async || {
         let status = ksr.reflector(REFLECTOR).await;

@@ -1,4 +1,4 @@
-//! The API server fails, or refuses.
+//! Tests an API server that fails or refuses requests.
 
 use futures_util::future::join_all;
 use harness::objects::{namespaced, pod, policy, service, with};
@@ -25,7 +25,7 @@ async fn nothing_is_deleted_while_it_is_down_at_start() {
         .await;
     assert_eq!((tenant.store.count(PODS).await, ksr.metric("ksr_api_server_up").await), (2, 0.0));
 
-    relay.mend();
+    relay.repair();
     tenant.holds_exactly(&["live"]).await;
     tenant.arrives("live", 0).await;
 }
@@ -48,7 +48,7 @@ async fn nothing_is_deleted_until_a_list_completes() {
     .await;
     assert!(tenant.store.get(&tenant.key("stale")).await.is_some());
 
-    relay.mend();
+    relay.repair();
     tenant.holds_exactly(&["a", "b", "c", "z"]).await;
     assert_eq!(steps(&tenant.store, &tenant.key("z")).await, ["junk", "0"]);
 }
@@ -61,7 +61,8 @@ async fn an_expired_version_or_a_restored_server_leads_to_a_new_list() {
         world.kube.create(&pod("default", name)).await;
     }
     let ksr = world.ksr().args(&["--resources", "pods"]).ready().await;
-    let (backup, pods) = (world.api.storage.back_up(), async || world.store.keys(PODS).await);
+    let backup = world.api.storage.back_up();
+    let pods = async || world.store.keys(PODS).await;
 
     ksr.pause();
     world.api.stop();
@@ -70,7 +71,7 @@ async fn an_expired_version_or_a_restored_server_leads_to_a_new_list() {
     ksr.resume();
     eventually_eq("the missed delete is made", pods, ["kept/namespace/default"]).await;
 
-    // Far enough ahead that the restored server does not catch up by itself.
+    // The revision moves so far ahead that the restored server does not catch up by itself.
     let storage = world.api.storage.store().await;
     for _ in 0..150 {
         storage.put("/elsewhere", "").await;
@@ -160,14 +161,15 @@ async fn a_forbidden_kind_is_named_keeps_its_keys_and_holds_up_no_other() {
 #[tokio::test]
 async fn an_object_that_cannot_be_converted_is_named_and_keeps_its_last_good_value() {
     let tenant = Tenant::start(KSR).await;
-    let (odd, odd_key) = (policy(&tenant.namespace, "odd"), key("policy", &tenant.namespace, "odd"));
+    let odd = policy(&tenant.namespace, "odd");
+    let odd_key = key("policy", &tenant.namespace, "odd");
     let created = tenant.kube.create(&odd).await;
     let mut ksr = tenant.ksr().ready().await;
     let good = tenant.store.json(&odd_key).await;
 
     let selector = json!({"matchExpressions": [{"key": "app", "operator": "Resembles"}]});
     let broken = with(created, json!({"metadata": {"resourceVersion": ""}, "spec": {"podSelector": selector}}));
-    tenant.api.smuggle("networkpolicies", &broken).await;
+    tenant.api.store_unvalidated("networkpolicies", &broken).await;
     tenant.kube.create(&policy(&tenant.namespace, "next")).await;
     tenant.store.wait_for(&key("policy", &tenant.namespace, "next")).await;
     ksr.wait_for_log(&format!("{}/odd", tenant.namespace)).await;
@@ -198,7 +200,8 @@ async fn a_token_file_that_is_replaced_is_used() {
 #[tokio::test]
 async fn a_credential_plugin_that_hangs_does_not_cost_the_lead() {
     let tenant = Tenant::start(KSR).await;
-    let (relay, folder) = (Relay::to(tenant.api.port).await, tempfile::TempDir::new().unwrap());
+    let relay = Relay::to(tenant.api.port).await;
+    let folder = tempfile::TempDir::new().unwrap();
     let version = "client.authentication.k8s.io/v1";
     let credential = json!({"apiVersion": version, "kind": "ExecCredential", "status": {"token": tenant.kube.token}});
     let script = format!("cd $0; while [ -e hang ]; do : >hung; /bin/sleep 0.1; done; echo '{credential}'");
@@ -239,7 +242,7 @@ async fn lists_that_are_cut_short_while_pods_come_and_go_do_not_pile_up_keys() {
     let keys = tenant.store.count(PODS).await;
     assert!((60..=175).contains(&keys), "{keys} keys");
 
-    relay.mend();
+    relay.repair();
     tenant.holds_exactly(&["z"]).await;
 }
 

@@ -1,4 +1,4 @@
-//! Others change what is in the store.
+//! Tests changes that other writers make to the store.
 
 use std::time::Instant;
 
@@ -52,7 +52,7 @@ async fn an_etcd_that_comes_back_empty_is_filled_again() {
     tenant.holds_exactly(&["a", "b"]).await;
     ksr.wait_until_leading().await;
 
-    // The same loss, with no break in the connection.
+    // The store loses its keys again, this time with no break in the connection.
     tenant.store.delete_prefix("/").await;
     tenant.holds_exactly(&["a", "b"]).await;
     tenant.store.wait_for(&format!("{CONTIV}status/gauges")).await;
@@ -83,7 +83,7 @@ async fn a_compaction_past_the_watch_leads_to_a_new_read() {
     tenant.add("web").await;
     let ksr = tenant.ksr_with("etcd: {lease: 120s, operation-timeout: 60s}").ready().await;
 
-    // Enough to fill every buffer on the way, so that etcd leaves the watch behind.
+    // The writes fill every buffer on the way, so that ksr's watch falls behind in etcd.
     ksr.pause();
     for round in 0..250 {
         tenant.store.put(&tenant.key("stray"), vec![b'x'; if round < 8 { 1 << 20 } else { 1 }]).await;
@@ -124,7 +124,9 @@ async fn a_fight_with_another_writer_slows_down_and_is_reported() {
     tenant.add("peaceful").await;
     let ksr = tenant.ksr().ready().await;
 
-    let (store, key, started) = (tenant.store.clone(), tenant.key("disputed"), Instant::now());
+    let store = tenant.store.clone();
+    let key = tenant.key("disputed");
+    let started = Instant::now();
     let mut changes = store.0.watch_client().watch(key.as_str(), None).await.unwrap();
     let rival = tokio::spawn(async move {
         loop {

@@ -1,4 +1,4 @@
-//! etcd fails, or refuses.
+//! Tests an etcd that fails or refuses requests.
 
 use harness::etcd_client::{AlarmAction, AlarmOptions, AlarmType, CompactionOptions};
 use harness::{Etcd, Relay, Tenant, V1, eventually, eventually_eq, free_port};
@@ -43,7 +43,7 @@ async fn an_outage_at_start_or_later_is_waited_out_with_one_entry_for_each_key()
     assert_eq!(steps(&tenant.store, &tenant.key("busy")).await, ["0", "20"]);
 }
 
-/// The index of the member that ksr is connected to.
+/// Returns the index of the member that ksr is connected to.
 async fn member_in_use(ksr: &harness::Ksr, members: &[Etcd]) -> usize {
     let check = async || {
         let status = ksr.status().await;
@@ -61,7 +61,7 @@ async fn it_carries_on_through_the_other_members() {
         [format!("127.0.0.1:{}", free_port())].into_iter().chain(members.iter().map(Etcd::endpoint)).collect();
     let ksr = tenant.ksr().env("KSR_ETCD_ENDPOINTS", endpoints.join(",")).ready().await;
 
-    // Each in turn, so both etcd's leader and the member in use are among them.
+    // Every member takes its turn, so the test covers both etcd's leader and the member in use.
     for index in 0..3 {
         members[index].stop();
         let survivor = &members[(index + 1) % 3];
@@ -105,19 +105,19 @@ async fn a_silent_connection_is_replaced_whether_idle_or_in_use() {
 }
 
 /// The lease outlasts the test, so that only the fence stands between a late write and the store.
-const IMPATIENT: &str = "etcd: {lease: 300s, operation-timeout: 2s}";
+const SHORT_TIMEOUT: &str = "etcd: {lease: 300s, operation-timeout: 2s}";
 
 #[tokio::test]
 async fn a_write_that_lands_without_an_answer_is_put_right() {
     let tenant = Tenant::start(KSR).await;
     tenant.add("web").await;
     let relay = Relay::to(tenant.etcd.port).await;
-    let _ksr = tenant.ksr_with(IMPATIENT).env("KSR_ETCD_ENDPOINTS", relay.endpoint()).ready().await;
+    let _ksr = tenant.ksr_with(SHORT_TIMEOUT).env("KSR_ETCD_ENDPOINTS", relay.endpoint()).ready().await;
 
     relay.silence_replies();
     tenant.step("web", 1).await;
     tenant.arrives("web", 1).await;
-    // Back to what ksr last knew to be stored.
+    // The pod goes back to the value that ksr last knew to be stored.
     tenant.step("web", 0).await;
     tenant.arrives("web", 0).await;
 }
@@ -127,7 +127,7 @@ async fn a_write_that_timed_out_cannot_land_after_a_newer_one() {
     let tenant = Tenant::start(KSR).await;
     tenant.add("web").await;
     let relay = Relay::to(tenant.etcd.port).await;
-    let _ksr = tenant.ksr_with(IMPATIENT).env("KSR_ETCD_ENDPOINTS", relay.endpoint()).ready().await;
+    let _ksr = tenant.ksr_with(SHORT_TIMEOUT).env("KSR_ETCD_ENDPOINTS", relay.endpoint()).ready().await;
 
     relay.silence();
     tenant.step("web", 1).await;
@@ -135,7 +135,7 @@ async fn a_write_that_timed_out_cannot_land_after_a_newer_one() {
     tenant.step("web", 2).await;
     tenant.arrives("web", 2).await;
     assert!(relay.held_request_bytes() > 0);
-    relay.mend();
+    relay.repair();
     eventually("the old write has reached etcd", async || relay.held_request_bytes() == 0).await;
     assert_eq!(steps(&tenant.store, &tenant.key("web")).await, ["0", "1", "2"]);
 }

@@ -1,4 +1,4 @@
-//! Credentials toward etcd, and their replacement.
+//! Tests the credentials for etcd, and their replacement.
 
 use std::path::Path;
 
@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 use crate::{KSR, Pods};
 
-/// Its tokens last for two seconds. The user `ksr` has the password `first-secret`.
+/// Starts an etcd whose tokens last for two seconds. The user `ksr` has the password `first-secret`.
 async fn with_logins(folder: &Path) -> Tenant {
     std::fs::write(folder.join("signing-key"), "only for this test").unwrap();
     let tokens = format!("--auth-token=jwt,priv-key={},sign-method=HS256,ttl=2s", folder.join("signing-key").display());
@@ -59,12 +59,14 @@ async fn it_outlives_its_token_and_changes_to_the_auth_store() {
 }
 
 #[tokio::test]
-async fn a_wrong_password_is_named_and_retried_slowly_until_its_file_is_mended() {
+async fn a_wrong_password_is_named_and_retried_slowly_until_its_file_is_repaired() {
     let folder = TempDir::new().unwrap();
-    let (tenant, file) = (with_logins(folder.path()).await, folder.path().join("password"));
+    let tenant = with_logins(folder.path()).await;
+    let file = folder.path().join("password");
     tenant.add("web").await;
     std::fs::write(&file, "wrong-secret\n").unwrap();
-    let (relay, started) = (Relay::to(tenant.etcd.port).await, std::time::Instant::now());
+    let relay = Relay::to(tenant.etcd.port).await;
+    let started = std::time::Instant::now();
     let launch = tenant.ksr().env("KSR_ETCD_ENDPOINTS", relay.endpoint()).env("KSR_ETCD_USER", "ksr");
     let ksr = launch.env("KSR_ETCD_PASSWORD_FILE", &file).spawn();
     ksr.wait_for_log("check the etcd user and password").await;
@@ -76,7 +78,7 @@ async fn a_wrong_password_is_named_and_retried_slowly_until_its_file_is_mended()
     assert!(!ksr.log().contains("-secret"));
 }
 
-/// Makes a new authority, with a certificate for each side. Gives the harness's way in.
+/// Makes a new authority, with a certificate for each side. Returns the options that the harness connects with.
 fn issue_all(folder: &Path) -> ConnectOptions {
     let authority = Authority::new(&folder.join("ca.crt"));
     authority.issue(folder, "server");

@@ -1,4 +1,4 @@
-//! ksr is pointed at another cluster than the one that the keys belong to.
+//! Tests a ksr that is pointed at a different cluster from the one that the keys belong to.
 
 use harness::objects::{namespaced, node, pod};
 use harness::{ApiServer, Kube, Launch, Relay, Tenant, V1, World, eventually, eventually_eq};
@@ -20,7 +20,7 @@ async fn recorded(world: &World) -> Vec<String> {
     uids
 }
 
-/// A cluster with a pod, and a node whose agent has a key; and another cluster, which is empty.
+/// Returns two clusters. The first has a pod, and a node whose agent has a key. The second is empty.
 async fn two_clusters() -> (World, ApiServer) {
     let (world, other) = tokio::join!(World::start(KSR), ApiServer::started());
     world.kube.create(&pod("default", "web")).await;
@@ -36,7 +36,8 @@ fn both_schemas(world: &World) -> Launch {
 #[tokio::test]
 async fn another_cluster_writes_nothing_and_never_leads_until_it_is_accepted() {
     let (world, other) = two_clusters().await;
-    let (ours, theirs) = (uid(&world.kube).await, uid(&other.admin).await);
+    let ours = uid(&world.kube).await;
+    let theirs = uid(&other.admin).await;
     let misdirected = || both_schemas(&world).env("KSR_KUBECONFIG", other.kubeconfig());
     let mut leader = both_schemas(&world).ready().await;
     assert_eq!(recorded(&world).await, [ours.as_str(); 2]);
@@ -122,7 +123,7 @@ async fn a_record_that_is_deleted_comes_back_and_one_that_is_replaced_ends_the_l
 }
 
 #[tokio::test]
-async fn a_role_that_cannot_read_the_identity_runs_unguarded_and_check_gives_the_cure() {
+async fn a_role_that_cannot_read_the_identity_runs_unguarded_and_check_gives_the_fix() {
     let tenant = Tenant::start(KSR).await;
     let name = &tenant.namespace;
     tenant.kube.create(&namespaced("v1", "ServiceAccount", name, "ksr", json!({}))).await;

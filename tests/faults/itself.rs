@@ -1,4 +1,4 @@
-//! ksr dies, stalls, or has a twin.
+//! Tests a ksr that dies, stalls, or runs beside another instance.
 
 use std::process::Command;
 
@@ -55,7 +55,7 @@ async fn no_write_of_a_deposed_leader_lands() {
     second.wait_until_leading().await;
     tenant.step("web", 2).await;
     tenant.arrives("web", 2).await;
-    relay.mend();
+    relay.repair();
     first.resume();
 
     eventually("the old write has reached etcd", async || relay.held_request_bytes() == 0).await;
@@ -133,7 +133,7 @@ async fn on_sigterm_it_flushes_resigns_and_exits_0_also_without_etcd() {
     assert!(stranded.terminate().await.success());
 }
 
-/// A panic's way out is tested beside `pass_on_panic`.
+/// The exit after a panic is tested beside `pass_on_panic`.
 #[tokio::test]
 async fn a_stalled_engine_fails_its_probes() {
     let tenant = Tenant::start(KSR).await;
@@ -141,7 +141,7 @@ async fn a_stalled_engine_fails_its_probes() {
     let kubeconfig = tenant.api.kubeconfig_for(json!({"token": tenant.kube.token}), relay.port);
     let ksr = tenant.ksr_with("http: {stall-timeout: 2s}").env("KSR_KUBECONFIG", &kubeconfig).ready().await;
 
-    // A file system that hangs: opening this pipe blocks until something opens its other end.
+    // This imitates a file system that hangs. Opening the pipe blocks until something opens its other end.
     std::fs::remove_file(&kubeconfig).unwrap();
     assert!(Command::new("mkfifo").arg(&kubeconfig).status().unwrap().success());
     relay.reset();
@@ -166,9 +166,10 @@ async fn when_nothing_changes_it_writes_no_object_and_logs_nothing() {
     let ksr = launch.args(&["--schema", "contiv,v1", "--resync-period", "1s"]).ready().await;
     ksr.wait_for_log("synced").await;
     let keys = async || (tenant.store.revisions(PODS).await, tenant.store.revisions("/ksr/v1/default/status/").await);
-    let (log, before) = (ksr.log(), keys().await);
+    let log = ksr.log();
+    let before = keys().await;
 
-    // Long enough for many pings on each connection, too.
+    // This wait is also long enough for many pings on each connection.
     eventually("it has resynced often", async || ksr.metric("ksr_resyncs_total{reflector=\"v1/pods\"}").await > 33.0)
         .await;
     assert_eq!((ksr.log(), keys().await), (log, before));
@@ -201,7 +202,8 @@ async fn a_leader_that_cannot_reach_the_cluster_lets_a_standby_lead() {
 #[tokio::test]
 async fn a_leader_whose_token_file_is_gone_says_so_and_lets_a_standby_lead() {
     let tenant = Tenant::start(KSR).await;
-    let (relay, file) = (Relay::to(tenant.api.port).await, tempfile::NamedTempFile::new().unwrap());
+    let relay = Relay::to(tenant.api.port).await;
+    let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, &tenant.kube.token).unwrap();
     let kubeconfig = tenant.api.kubeconfig_for(json!({"tokenFile": file.path()}), relay.port);
     let leader = tenant.ksr_with(SHORT_LEASE).env("KSR_KUBECONFIG", kubeconfig).ready().await;

@@ -1,4 +1,4 @@
-//! The limits that an operator can set. A slow machine cannot fail these: they bound time from below.
+//! Tests the limits that an operator can set. The tests check only a minimum time, so a slow machine cannot fail them.
 
 use std::time::{Duration, Instant};
 
@@ -22,7 +22,7 @@ async fn writes_keep_to_their_rate() {
 async fn requests_keep_to_their_rate_after_the_burst() {
     let tenant = Tenant::start(KSR).await;
     let started = Instant::now();
-    // A list and a watch for each of four resources.
+    // ksr makes a list and a watch for each of four resources.
     let _ksr = tenant.ksr().args(&["--kube-qps", "3", "--kube-burst", "2"]).ready().await;
     assert!(started.elapsed() >= Duration::from_secs(2));
 }

@@ -1,4 +1,4 @@
-//! One test for each failure in `docs/guarantees.md`. How long each recovery takes is for the soak to say.
+//! There is one test for each failure in `docs/guarantees.md`. The soak test measures how long each recovery takes.
 
 mod api_server;
 mod contents;
@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 const KSR: &str = env!("CARGO_BIN_EXE_ksr");
 const PODS: &str = "/vnf-agent/contiv-ksr/k8s/pod/";
 
-/// Pods that carry a step number in a label, so that a stored value shows which state it is.
+/// These pods carry a step number in a label, so that a stored value shows which state it holds.
 trait Pods {
     fn key(&self, name: &str) -> String;
     async fn add(&self, name: &str);
@@ -68,7 +68,7 @@ fn key(folder: &str, namespace: &str, name: &str) -> String {
     format!("{CONTIV}k8s/{folder}/{name}/namespace/{namespace}")
 }
 
-/// The steps that a key has shown, with "gone" for a delete.
+/// Returns the steps that a key has held, with "gone" for a delete.
 async fn steps(store: &Store, key: &str) -> Vec<String> {
     let step = |value: Value| value["labels"]["step"].as_str().unwrap_or("junk").to_owned();
     store.history(key).await.into_iter().map(|value| value.map_or("gone".to_owned(), step)).collect()

@@ -1,4 +1,4 @@
-//! `namespaces.include`, where each namespace has inputs of its own.
+//! Tests `namespaces.include`, where each namespace has inputs of its own.
 
 use harness::objects::{namespace, namespaced, pod, with};
 use harness::{Launch, Relay, Tenant, V1, World, eventually, eventually_eq};
@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{KSR, Pods, key};
 
-/// An account with a Role in the tenant's namespace and in a second one.
+/// This is an account with a Role in the tenant's namespace and in a second namespace.
 struct TwoNamespaces {
     tenant: Tenant,
     second: String,
@@ -63,7 +63,7 @@ impl TwoNamespaces {
         for key in &keys {
             tenant.store.wait_until_gone(key).await;
         }
-        // Without it, agents would hold back those deletes.
+        // Without this marker, agents would hold back those deletes.
         tenant.store.wait_for(&format!("{V1}status/pods/complete")).await;
     }
 }
@@ -82,7 +82,7 @@ async fn a_lost_namespace_keeps_its_keys_and_holds_up_no_other_through_restarts_
 
     both.tenant.kube.delete(&both.binding(&both.second)).await;
     eventually("both have lost the namespace", async || {
-        // A watch that is open outlasts its permission.
+        // An open watch keeps working after its permission is removed.
         let is_lost =
             async |ksr: &harness::Ksr| ksr.get("/readyz").await.1.contains(&format!("in namespace {}", both.second));
         let are_lost = is_lost(&leader).await && is_lost(&standby).await;
@@ -137,10 +137,10 @@ async fn a_thousand_namespaces_need_no_settings_and_few_descriptors() {
 }
 
 #[tokio::test]
-async fn an_input_that_waits_for_its_turn_is_not_reported_as_following() {
+async fn an_input_that_is_throttled_is_not_reported_as_following() {
     let tenant = Tenant::start(KSR).await;
     let config = format!("schemas: [v1]\nnamespaces: {{include: [{}, a, b]}}", tenant.namespace);
-    // Enough for the three lists and one watch.
+    // The burst is enough for the three lists and one watch.
     let limits = ["--resources", "pods", "--kube-qps", "0.1", "--kube-burst", "4"];
     let ksr = tenant.ksr().config(&config).args(&limits).spawn();
     tenant.store.wait_for(&format!("{V1}status/pods/complete")).await;

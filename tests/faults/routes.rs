@@ -1,4 +1,4 @@
-//! The API server is reached by a less direct route.
+//! Tests indirect routes to the API server.
 
 use std::sync::{Arc, Mutex};
 
@@ -23,10 +23,13 @@ async fn follows_with(tenant: &Tenant, changes: Value, pod: &str) {
     ksr.terminate().await;
 }
 
-/// A proxy that speaks HTTP or SOCKS5, and leads to `port` whatever it is asked for. Gives its address and what it has read.
+/// Starts a proxy that speaks HTTP or SOCKS5, and connects every request to `port`. Returns its address and the bytes
+/// that it has read.
 async fn proxy(port: u16) -> (String, Arc<Mutex<Vec<u8>>>) {
-    let (listener, requests) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Arc::<Mutex<Vec<u8>>>::default());
-    let (address, seen) = (listener.local_addr().unwrap().to_string(), requests.clone());
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let requests = Arc::<Mutex<Vec<u8>>>::default();
+    let address = listener.local_addr().unwrap().to_string();
+    let seen = requests.clone();
     tokio::spawn(async move {
         while let Ok((mut client, _)) = listener.accept().await {
             let mut request = Vec::with_capacity(1024);

@@ -1,4 +1,4 @@
-//! Replies that a real API server cannot be made to give on cue.
+//! Tests replies that a real API server cannot be made to send on cue.
 
 use std::future::ready;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -12,7 +12,7 @@ use serde_json::json;
 
 use crate::{KSR, key};
 
-/// A protobuf field with up to 127 bytes in it.
+/// Encodes a protobuf field of up to 127 bytes.
 fn field(number: u8, bytes: &[u8]) -> Vec<u8> {
     [&[number << 3 | 2, bytes.len() as u8], bytes].concat()
 }
@@ -34,7 +34,7 @@ fn silent_watch() -> Response {
     axum::body::Body::from_stream(never).into_response()
 }
 
-/// It lasts long enough to count as healthy, and then ends in good order.
+/// Returns a watch that lasts long enough to count as healthy, and then ends cleanly.
 fn healthy_watch() -> Response {
     let end = async {
         tokio::time::sleep(Duration::from_secs(6)).await;
@@ -43,7 +43,7 @@ fn healthy_watch() -> Response {
     axum::body::Body::from_stream(futures_util::stream::once(end)).into_response()
 }
 
-/// ksr, pointed at a server that says which cluster it is, and leaves every other request to `reply`.
+/// Points ksr at a server that reports its cluster's identity, and passes every other request to `reply`.
 async fn against<F>(etcd: &Etcd, reply: impl Fn(String) -> F + Clone + Send + Sync + 'static) -> Launch
 where
     F: Future<Output = Response> + Send,
@@ -79,7 +79,7 @@ async fn it_waits_as_told_and_does_not_list_again() {
         }
         let mut seen = seen.lock().unwrap();
         seen.push((if url.contains("watch") { "watch" } else { "list" }, Instant::now()));
-        // Status: code 429, and details that say to wait for a second.
+        // This Status has the code 429, and details that say to wait for a second.
         let status = enveloped(&[&field(5, &[5 << 3, 1])[..], &[6 << 3, 0xad, 0x03]].concat());
         ready(match seen.len() {
             2 => empty_list(),
@@ -110,7 +110,8 @@ async fn a_list_whose_reply_starts_after_40_seconds_completes() {
         empty_list()
     };
     let etcd = Etcd::started(&[]).await;
-    let (store, stale) = (etcd.store().await, key("pod", "default", "stale"));
+    let store = etcd.store().await;
+    let stale = key("pod", "default", "stale");
     store.put(&stale, "{}").await;
     let ksr = against(&etcd, reply).await.args(&["--resources", "pods"]).ready().await;
     assert!(store.get(&stale).await.is_none());
@@ -125,7 +126,7 @@ async fn one_miss_by_discovery_deletes_nothing_also_for_a_resource_that_came_lat
         let json = |value: serde_json::Value| value.to_string().into_response();
         let widget = json!({"metadata": {"name": "kept", "resourceVersion": "5"}});
         ready(match url.as_str() {
-            // Late, then there once, then missed once.
+            // Discovery omits the resource twice, lists it once, omits it once more, and then lists it for good.
             "/apis/example.com/v1" if matches!(counted.fetch_add(1, SeqCst), 0 | 1 | 3) => {
                 StatusCode::NOT_FOUND.into_response()
             }
@@ -147,10 +148,12 @@ async fn one_miss_by_discovery_deletes_nothing_also_for_a_resource_that_came_lat
 
 #[tokio::test]
 async fn a_resync_that_is_asked_for_during_a_list_or_a_wait_is_made() {
-    let (lists, (release, released)) = (Arc::new(AtomicUsize::new(0)), tokio::sync::watch::channel(false));
+    let lists = Arc::new(AtomicUsize::new(0));
+    let (release, released) = tokio::sync::watch::channel(false);
     let counted = lists.clone();
     let reply = move |url: String| {
-        let (lists, mut released) = (counted.clone(), released.clone());
+        let lists = counted.clone();
+        let mut released = released.clone();
         async move {
             match lists.load(SeqCst) {
                 2 if url.contains("watch") => (StatusCode::TOO_MANY_REQUESTS, [("retry-after", "3")]).into_response(),
@@ -181,7 +184,8 @@ async fn a_resync_that_is_asked_for_during_a_list_or_a_wait_is_made() {
 
 #[tokio::test]
 async fn a_watch_that_ends_in_good_order_is_renewed_with_no_list_log_line_or_change_of_markers() {
-    let (lists, watches) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicUsize::new(0)));
+    let lists = Arc::new(AtomicUsize::new(0));
+    let watches = Arc::new(AtomicUsize::new(0));
     let counted = (lists.clone(), watches.clone());
     let reply = move |url: String| {
         if !url.contains("watch") {
@@ -205,7 +209,8 @@ async fn a_watch_that_ends_in_good_order_is_renewed_with_no_list_log_line_or_cha
 
 #[tokio::test]
 async fn a_pod_that_cannot_be_decoded_keeps_its_key_by_node_through_a_restart() {
-    let (is_broken, etcd) = (Arc::new(AtomicBool::new(false)), Etcd::started(&[]).await);
+    let is_broken = Arc::new(AtomicBool::new(false));
+    let etcd = Etcd::started(&[]).await;
     let broken = is_broken.clone();
     let reply = move |url: String| {
         // When broken, the node's name is a number.
@@ -245,7 +250,8 @@ async fn a_resource_whose_versions_are_not_numbers_is_reflected_and_resumed() {
     };
     let etcd = Etcd::started(&[]).await;
     let config = "{schemas: [], custom: [{name: things, resource: things.example.com, version: v1, prefix: /things/}]}";
-    let (store, ksr) = (etcd.store().await, against(&etcd, reply).await.config(config).spawn());
+    let store = etcd.store().await;
+    let ksr = against(&etcd, reply).await.config(config).spawn();
     eventually_eq("each change has come", async || store.keys("/things/").await, ["second", "third"]).await;
     ksr.wait_for_state("custom/things", "synced").await;
 }

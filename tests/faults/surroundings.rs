@@ -1,4 +1,4 @@
-//! Whatever reads the log, asks the admin port or holds the terminal misbehaves.
+//! Tests a misbehaving log reader, admin port client or terminal.
 
 use std::process::Stdio;
 
@@ -15,13 +15,14 @@ const ELECTION: &str = "/contiv-ksr/election/";
 #[tokio::test]
 async fn with_a_log_that_nobody_reads_it_carries_on_counts_the_lines_and_stops() {
     let tenant = Tenant::start(KSR).await;
-    // Each object that an entry fails on is a warning.
+    // ksr logs a warning for each object that an entry fails on.
     for name in 0..150 {
         tenant.kube.create(&namespaced("v1", "ConfigMap", &tenant.namespace, &format!("c{name}"), json!({}))).await;
     }
     let entry = |name| json!({"name": format!("c{name}"), "resource": "configmaps", "prefix": format!("/c{name}/"), "filter": "1"});
     let entries: serde_json::Value = (0..40).map(entry).collect();
-    let ((_reader, writer), port) = (std::io::pipe().unwrap(), free_port());
+    let (_reader, writer) = std::io::pipe().unwrap();
+    let port = free_port();
     let launch = tenant.ksr_with(&format!("http: {{listen: '127.0.0.1:{port}'}}\ncustom: {entries}"));
     let mut ksr = launch.spawn_as_is(port, Some(Stdio::from(writer)));
     ksr.wait_until_ready().await;

@@ -1,5 +1,5 @@
-//! A store that the first release wrote. `tests/data/released/` has its settings, the objects as the
-//! API server stored them, and every key that it left in etcd.
+//! Tests the upgrade of a store that the first release wrote. `tests/data/released/` has that release's settings, the
+//! objects as the API server stored them, and every key that the release left in etcd.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use harness::{ApiServer, Etcd, Launch, Store, repository};

@@ -1,4 +1,4 @@
-//! Whose an address is: one of several pods', a service's, or a node's.
+//! Tests who has an address: one of several pods, a service, or a node.
 
 use harness::objects::{node, policy, service, with};
 use harness::{World, free_port};
@@ -8,7 +8,7 @@ use crate::support::*;
 
 const ADDRESS: &str = "10.1.0.3";
 
-/// `sandbox` is the minute since which it is up, or `None` if it is down.
+/// `sandbox` is the minute at which the sandbox came up, or `None` if it is down.
 fn status(address: &str, sandbox: Option<u8>, is_ready: bool) -> Value {
     let word = |holds: bool| if holds { "True" } else { "False" };
     let since = format!("2026-01-01T00:{:02}:00Z", sandbox.unwrap_or(59));
@@ -18,7 +18,7 @@ fn status(address: &str, sandbox: Option<u8>, is_ready: bool) -> Value {
     ]})
 }
 
-/// Gives the older pod `vault`, which takes nothing, and the younger `site`, which is open and has [`ADDRESS`].
+/// Returns the older pod `vault`, which admits nothing, and the younger pod `site`, which is open and has [`ADDRESS`].
 async fn vault_and_site(world: &World) -> (Value, Value) {
     world.kube.create(&with(policy("shop", "vault"), json!({"spec": {"podSelector": app("vault")}}))).await;
     let pod = |id, address, minute| {
@@ -42,7 +42,7 @@ async fn after_a_node_restarts_an_address_is_the_pods_that_came_back_with_it() {
     let _ksr = firewall(&world).ready().await;
     assert_eq!(comes_to_belong_to(&world, json!("shop/site")).await["allowed"], json!({"TCP": [[80, 80]]}));
 
-    // The pod that has the address may not show it yet.
+    // The pod that has the address may not report it yet.
     world.kube.set_status(&site, status(ADDRESS, None, false)).await;
     let verdict = comes_to_belong_to(&world, Value::Null).await;
     assert_eq!((&verdict["allowed"], &verdict["to"]["unconfirmed_pods"]), (&json!({}), &json!(["shop/site"])));
@@ -59,11 +59,11 @@ async fn an_older_pod_does_not_get_the_access_of_a_younger_one_that_is_terminati
     world.kube.set_status(&vault, status(ADDRESS, Some(30), false)).await;
     assert_eq!(comes_to_belong_to(&world, json!("shop/vault")).await["allowed"], json!({}));
 
-    // Now the times speak for one pod, and all else for the other.
+    // Now the sandbox times favour one pod, and all other evidence favours the other.
     world.kube.set_status(&vault, status(ADDRESS, Some(1), true)).await;
     comes_to_belong_to(&world, Value::Null).await;
-    let told = run(&world, "reach shop/web 10.1.0.3", 1).await.stdout;
-    assert!(told.contains("10.1.0.3 is closed: it is shown by shop/site, shop/vault"), "{told}");
+    let output = run(&world, "reach shop/web 10.1.0.3", 1).await.stdout;
+    assert!(output.contains("10.1.0.3 is closed: it is shown by shop/site, shop/vault"), "{output}");
     assert!(run(&world, "reach shop/vault shop/web", 1).await.stderr.contains("is not known to have it"));
 }
 

@@ -1,4 +1,4 @@
-//! A node's view of the firewall.
+//! Tests a node's view of the firewall.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -19,7 +19,7 @@ fn db_takes(firewall: &Firewall, from: impl Into<IpAddr>, port: u16) -> bool {
     firewall.allows("shop/db", Direction::Ingress, from.into(), Protocol::Tcp, port)
 }
 
-/// Until the view is current and `done` holds. Every state on the way must be `safe`. Gives the last batch.
+/// Waits until the view is current and `done` holds, and returns the last batch. Every state on the way must be `safe`.
 async fn follow(view: &mut View, safe: impl Fn(&Firewall) -> bool, done: impl Fn(&Firewall) -> bool) -> Batch {
     loop {
         let batch = tokio::time::timeout(Duration::from_secs(90), view.next()).await;
@@ -48,7 +48,7 @@ async fn follows_the_sets_that_its_pods_name(world: &World, client: Client) {
     let changes = batch.firewall_changes().unwrap();
     assert!(changes.pods.is_empty() && changes.sets.iter().eq([&webs]));
 
-    // Another set takes the place of that one.
+    // The policy replaces that set of peers with another set.
     let from_ops =
         json!([{"from": [{"namespaceSelector": {"matchLabels": {"team": "ops"}}}], "ports": [{"port": 5432}]}]);
     world.kube.patch(&db_policy(json!({})), json!({"spec": {"ingress": from_ops}})).await;

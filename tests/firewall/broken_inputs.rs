@@ -8,7 +8,7 @@ use crate::support::*;
 
 const RBAC: &str = "rbac.authorization.k8s.io/v1";
 
-/// A ksr whose role changes. It also reflects pods, whose keys show how far it has got.
+/// This is a ksr whose role changes. It also reflects pods, whose keys show its progress.
 struct Limited {
     world: World,
     relay: Relay,
@@ -51,7 +51,7 @@ impl Limited {
         self.world.kube.patch(&role(&[]), role(resources)).await;
         eventually("a kind is forbidden", async || {
             let why = self.ksr.reflector("v1/firewall").await["reason"].to_string();
-            // A watch that is open outlasts its permission.
+            // An open watch keeps working after its permission is removed.
             if why == "null" {
                 self.relay.reset();
             }

@@ -1,4 +1,4 @@
-//! `ksr reach`, and the other commands on the firewall's keys.
+//! Tests `ksr reach`, and the other commands on the firewall's keys.
 
 use harness::objects::{pod, policy, with};
 use harness::{Launch, V1, World, eventually};
@@ -26,7 +26,8 @@ async fn reach_names_the_ports_and_the_policies() {
         assert!(run(&world, bad, 2).await.stderr.contains("write "));
     }
 
-    // Egress by a port's name, which each destination gives its own number, to a block that has pods in it.
+    // This egress rule has an IP block that contains pods, and a named port that each destination maps to its own
+    // number.
     let block = json!({"ipBlock": {"cidr": "10.0.0.0/8", "except": ["10.9.0.0/16"]}});
     let ports = json!([{"port": "main"}, {"protocol": "SCTP", "port": 100, "endPort": 200}]);
     let spec =
@@ -37,7 +38,7 @@ async fn reach_names_the_ports_and_the_policies() {
     becomes_allowed(&world, "shop/web 10.8.0.1", json!({"SCTP": [[100, 200]]})).await;
     becomes_allowed(&world, "shop/web 10.9.0.1", json!({})).await;
 
-    // Another pod shows the web's address, and then finishes.
+    // Another pod reports the web pod's address, and then finishes.
     let other = world.kube.create(&running("shop/other", "n2", &["10.2.0.1"], 80)).await;
     becomes_allowed(&world, "10.2.0.1 shop/db", json!({})).await;
     world.kube.set_status(&other, json!({"phase": "Succeeded"})).await;
@@ -121,7 +122,7 @@ async fn a_policy_that_is_not_understood_still_isolates() {
     let world = shop().await;
     let selector = json!({"matchLabels": {"app": "cache"}, "matchExpressions": [{"key": "zone", "operator": "Near"}]});
     let spec = json!({"podSelector": selector, "policyTypes": ["Ingress"], "ingress": [{}]});
-    world.api.smuggle("networkpolicies", &with(policy("shop", "odd"), json!({"spec": spec}))).await;
+    world.api.store_unvalidated("networkpolicies", &with(policy("shop", "odd"), json!({"spec": spec}))).await;
     let ksr = firewall(&world).ready().await;
     becomes_allowed(&world, "shop/web shop/cache", json!({})).await;
     run(&world, "reach shop/cache shop/web", 0).await;

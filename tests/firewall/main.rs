@@ -1,4 +1,4 @@
-//! The `firewall` reflector, its client and its commands.
+//! Tests the `firewall` reflector, its client and its commands.
 
 mod addresses;
 mod agents;

@@ -1,4 +1,4 @@
-//! A small application with policies.
+//! Provides a small application with policies.
 
 use harness::objects::{namespace, pod, policy, with};
 use harness::{Launch, Ran, World};
@@ -11,7 +11,7 @@ pub fn firewall(world: &World) -> Launch {
     world.ksr().args(&ONLY_FIREWALL)
 }
 
-/// Its `app` label is its name, and it has the port `main`.
+/// Returns a running pod whose `app` label is its name, with a port named `main`.
 pub fn running(id: &str, node: &str, addresses: &[&str], port: u16) -> Value {
     let (namespace, name) = id.split_once('/').unwrap();
     let container = json!({"name": "app", "image": "app", "ports": [{"name": "main", "containerPort": port}]});
@@ -31,7 +31,7 @@ pub fn db_policy(spec: Value) -> Value {
     with(policy("shop", "db"), json!({"spec": with(json!({"podSelector": app("db")}), spec)}))
 }
 
-/// `shop/db` on n1 takes its port `main` from `shop/web` on n2, and nothing from `shop/cache`.
+/// `shop/db` on n1 admits `shop/web` on n2 to its port `main`, and admits nothing from `shop/cache`.
 pub async fn shop() -> World {
     let world = World::start(KSR).await;
     for object in [

@@ -13,7 +13,9 @@ fn grants(objects: &[Value]) -> BTreeSet<String> {
     let mut grants = BTreeSet::new();
     for role in objects {
         for rule in items(&role["rules"]) {
-            let (place, groups, verbs) = (&role["metadata"]["namespace"], &rule["apiGroups"], &rule["verbs"]);
+            let place = &role["metadata"]["namespace"];
+            let groups = &rule["apiGroups"];
+            let verbs = &rule["verbs"];
             let grant = |resource| format!("{} in {place}: {verbs} {groups} {resource}", role["kind"]);
             grants.extend(items(&rule["resources"]).map(grant));
         }

@@ -1,4 +1,4 @@
-# For `promtool test rules`.
+# Run this file with `promtool test rules`.
 rule_files: [../../deploy/helm/ksr/files/alerts.yaml]
 tests:
   - name: a reflector that goes from listing to failed fires; a standby and a missing resource do not

@@ -6,11 +6,11 @@ use harness::{ApiServer, repository, tool};
 use serde_json::Value;
 use tempfile::TempDir;
 
-/// Unlike the plain manifests' names, so that one written into a template shows.
+/// The name differs from the plain manifests' names, so that a name hard-coded in a template is noticed.
 pub const RELEASE: &str = "blue";
 pub const NAME: &str = "blue-ksr";
 
-/// The output, or else everything that it printed.
+/// Returns the command's output, or everything that it printed if it fails.
 pub fn output(command: &mut Command) -> Result<String, String> {
     let output = command.output().unwrap();
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
@@ -30,7 +30,7 @@ pub fn render(namespace: &str, values: &Value) -> Result<Vec<Value>, String> {
     helm("template", namespace, values, None).map(|yaml| serde_saphyr::from_multiple(&yaml).unwrap())
 }
 
-/// Gives the notes.
+/// Installs the chart, and returns the release's notes.
 pub fn install(api: &ApiServer, namespace: &str, values: &Value) -> String {
     helm("install", namespace, values, Some(api)).unwrap()
 }

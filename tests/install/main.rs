@@ -1,4 +1,4 @@
-//! What is under `deploy/`, against the real Helm, API server, etcd and Prometheus.
+//! Tests the files under `deploy/`, against the real Helm, API server, etcd and Prometheus.
 
 mod access;
 mod chart;

@@ -1,4 +1,4 @@
-//! The metrics, the alerts and the dashboard.
+//! Tests the metrics, the alerts and the dashboard.
 
 use std::fs::File;
 use std::process::Command;
@@ -27,7 +27,8 @@ fn alerts(objects: &[Value]) -> Vec<&Value> {
     items(&find(objects, "PrometheusRule", NAME)["spec"]["groups"]).flat_map(|group| items(&group["rules"])).collect()
 }
 
-/// Each `metric{labels}`. Every query here narrows every metric to one release, so none is without braces.
+/// Returns each `metric{labels}` in a query. Every query narrows every metric to one release, so every metric has
+/// braces.
 fn selectors(query: &str) -> Vec<&str> {
     let selector = |(brace, _)| {
         let start = query[..brace].trim_end_matches(|char: char| char.is_alphanumeric() || char == '_').len();
@@ -45,8 +46,10 @@ struct Prometheus {
 impl Prometheus {
     /// Scrapes as the operator would for the ServiceMonitor.
     fn start(objects: &[Value], target: &str) -> Self {
-        let (port, folder) = (free_port(), TempDir::new().unwrap());
-        let (monitor, service) = (&find(objects, "ServiceMonitor", NAME)["spec"], find(objects, "Service", NAME));
+        let port = free_port();
+        let folder = TempDir::new().unwrap();
+        let monitor = &find(objects, "ServiceMonitor", NAME)["spec"];
+        let service = find(objects, "Service", NAME);
         assert_eq!(monitor["selector"]["matchLabels"], service["metadata"]["labels"]);
         assert_eq!(monitor["endpoints"][0]["port"], service["spec"]["ports"][0]["name"]);
         let job = json!({
@@ -81,7 +84,8 @@ impl Prometheus {
 
 #[tokio::test]
 async fn every_query_works_on_a_real_scrape() {
-    let (world, objects) = (World::start(KSR).await, monitored());
+    let world = World::start(KSR).await;
+    let objects = monitored();
     let ksr = world.ksr().ready().await;
     let prometheus = Prometheus::start(&objects, ksr.url.trim_start_matches("http://"));
     ksr.wait_until_leading().await;
@@ -126,7 +130,8 @@ async fn every_query_works_on_a_real_scrape() {
 
 #[tokio::test]
 async fn promtool_passes_the_metrics() {
-    let (promtool, world) = (tool("promtool"), World::start(KSR).await);
+    let promtool = tool("promtool");
+    let world = World::start(KSR).await;
     let ksr = world.ksr().args(&["--schema=contiv,v1"]).ready().await;
     ksr.wait_until_leading().await;
     world.kube.create(&objects::pod("default", "web")).await;
@@ -149,7 +154,9 @@ fn promtool_passes_the_alerts_unit_tests() {
 #[test]
 fn every_alert_has_a_runbook_entry_and_a_unit_test() {
     let read = |path| std::fs::read_to_string(repository().join(path)).unwrap();
-    let (runbook, tests, objects) = (read("docs/runbook.md"), read("tests/install/alerts.yaml"), monitored());
+    let runbook = read("docs/runbook.md");
+    let tests = read("tests/install/alerts.yaml");
+    let objects = monitored();
     let headings = runbook.lines().filter_map(|line| line.strip_prefix("## ")).filter(|name| name.starts_with("Ksr"));
     let entries: Vec<_> = headings.map(|name| format!("{RUNBOOK}#{}", name.to_lowercase())).collect();
     let links: Vec<_> = alerts(&objects).iter().map(|alert| text(&alert["annotations"]["runbook_url"])).collect();

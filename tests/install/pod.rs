@@ -25,7 +25,7 @@ impl<'a> Pod<'a> {
         Self { api, namespace, object }
     }
 
-    /// Pod Security refuses a pod, and only warns of a Deployment.
+    /// This creates a pod, because Pod Security refuses a bad pod but only warns about a bad Deployment.
     pub async fn admit(&self) -> Result<Value, String> {
         self.api.admin.send(Method::POST, &self.path("pods"), Some(&self.object)).await
     }
@@ -70,7 +70,7 @@ impl<'a> Pod<'a> {
             .env("KSR_ETCD_ENDPOINTS", etcd)
     }
 
-    /// With its own arguments, on loopback at `port` and with its volume in `folder`.
+    /// Runs etcd with the container's arguments, on loopback at `port` and with its volume in `folder`.
     pub async fn run_etcd(&self, port: u16, folder: &TempDir) -> Process {
         let volume = text(&self.container()["volumeMounts"][0]["mountPath"]);
         let tls = &self.container()["volumeMounts"][1];

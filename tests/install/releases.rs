@@ -47,7 +47,8 @@ async fn with_no_values_it_syncs_into_the_bundled_etcd() {
     restrict(&api).await;
     assert!(install(&api, HOME, &json!({})).contains("for trials only"));
     let bundled = format!("{NAME}-etcd");
-    let (ksr, etcd) = (Pod::of(&api, HOME, NAME).await, Pod::of(&api, HOME, &bundled).await);
+    let ksr = Pod::of(&api, HOME, NAME).await;
+    let etcd = Pod::of(&api, HOME, &bundled).await;
     for (name, pod) in [(NAME, &ksr), (&bundled, &etcd)] {
         let admitted = pod.admit().await.unwrap();
         let service = api.admin.get(&format!("/api/v1/namespaces/{HOME}/services/{name}")).await;
@@ -57,8 +58,10 @@ async fn with_no_values_it_syncs_into_the_bundled_etcd() {
     let config = api.admin.get(&format!("/api/v1/namespaces/{HOME}/configmaps/{NAME}")).await;
     assert!(text(&config["data"]["ksr.yaml"]).contains(&format!("{bundled}.{HOME}.svc:2379")));
 
-    let (port, volume) = (free_port(), TempDir::new().unwrap());
-    let (_etcd, endpoint) = (etcd.run_etcd(port, &volume).await, format!("127.0.0.1:{port}"));
+    let port = free_port();
+    let volume = TempDir::new().unwrap();
+    let _etcd = etcd.run_etcd(port, &volume).await;
+    let endpoint = format!("127.0.0.1:{port}");
     let _ksr = ksr.run_ksr(&endpoint).await;
     let store = Store(Client::connect([endpoint], None).await.unwrap());
     store.wait_for(&format!("{CONTIV}k8s/namespace/{HOME}")).await;
@@ -121,7 +124,7 @@ async fn certificates_and_a_login_come_from_secrets() {
     let path = |name: &str| folder.path().join(name).display().to_string();
     let read = |name: &str| std::fs::read_to_string(path(name)).unwrap();
     let authority = Authority::new(&folder.path().join("ca.crt"));
-    // etcd takes a certificate's name for a user, and "nobody" is none, so ksr needs the password too.
+    // etcd treats a certificate's name as a user. "nobody" is not a user, so ksr needs the password too.
     for name in ["server", "root", "nobody"] {
         authority.issue(folder.path(), name);
     }
@@ -154,10 +157,11 @@ async fn certificates_and_a_login_come_from_secrets() {
 
 #[tokio::test]
 async fn the_bundled_etcd_keeps_its_data_behind_tls_and_the_admin_port_has_tls_too() {
-    let (api, folder, volume) = (ApiServer::started().await, TempDir::new().unwrap(), TempDir::new().unwrap());
-    let (authority, read) = (Authority::new(&folder.path().join("ca.crt")), |name: &str| {
-        std::fs::read_to_string(folder.path().join(name)).unwrap()
-    });
+    let api = ApiServer::started().await;
+    let folder = TempDir::new().unwrap();
+    let volume = TempDir::new().unwrap();
+    let authority = Authority::new(&folder.path().join("ca.crt"));
+    let read = |name: &str| std::fs::read_to_string(folder.path().join(name)).unwrap();
     restrict(&api).await;
     for name in ["server", "client", "admin"] {
         authority.issue(folder.path(), name);
@@ -180,7 +184,8 @@ async fn the_bundled_etcd_keeps_its_data_behind_tls_and_the_admin_port_has_tls_t
     );
     assert!(!notes.contains("trials") && !notes.contains("goes with its pod"), "{notes}");
     let bundled = format!("{NAME}-etcd");
-    let (ksr, etcd) = (Pod::of(&api, HOME, NAME).await, Pod::of(&api, HOME, &bundled).await);
+    let ksr = Pod::of(&api, HOME, NAME).await;
+    let etcd = Pod::of(&api, HOME, &bundled).await;
     let labels = [ksr.admit().await, etcd.admit().await].map(|pod| pod.unwrap()["metadata"]["labels"].take());
     let claim = text(&etcd.object["spec"]["volumes"][0]["persistentVolumeClaim"]["claimName"]);
     api.admin.get(&format!("/api/v1/namespaces/{HOME}/persistentvolumeclaims/{claim}")).await;
@@ -194,7 +199,8 @@ async fn the_bundled_etcd_keeps_its_data_behind_tls_and_the_admin_port_has_tls_t
     assert!(policies[0]["ingress"].is_null());
     assert_eq!(policies[1]["ingress"][0]["from"], json!([{"podSelector": {"matchLabels": labels[0]}}, agents]));
 
-    let (port, admin_port) = (free_port(), free_port());
+    let port = free_port();
+    let admin_port = free_port();
     let server = etcd.run_etcd(port, &volume).await;
     let launch = ksr.launch_ksr(&format!("127.0.0.1:{port}")).await;
     assert!(launch.folder.path().join("more/other.yaml").exists());

@@ -1,4 +1,4 @@
-//! What values do to the rendered objects. Bad ones stop Helm, with a message that names them.
+//! Tests how values change the rendered objects. A bad value stops Helm, with a message that names it.
 
 use harness::objects::with;
 use serde_json::json;

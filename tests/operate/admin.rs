@@ -1,4 +1,4 @@
-//! The admin port's routes for programs.
+//! Tests the admin port's machine-readable routes.
 
 use std::collections::BTreeSet;
 
@@ -17,7 +17,7 @@ const DEBUG_ROUTES: [(Method, &str); 3] = [
 ];
 
 #[tokio::test]
-async fn status_tells_of_connections_problems_drift_and_an_outage() {
+async fn status_reports_connections_problems_drift_and_an_outage() {
     let mut tenant = Tenant::start(KSR).await;
     tenant.kube.create(&note(&tenant.namespace, "good", "key", "value")).await;
     tenant.kube.create(&note(&tenant.namespace, "bad", "..", "")).await;

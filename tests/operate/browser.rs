@@ -1,4 +1,4 @@
-//! Headless Firefox, driven over WebDriver on loopback.
+//! Drives a headless Firefox over WebDriver on loopback.
 
 use std::process::Command;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use harness::{Process, eventually, eventually_within, free_port, tool};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-/// Firefox resolves no name, and starts none of its own errands.
+/// With these preferences, Firefox resolves no name and makes no background requests.
 const PREFERENCES: &[(&str, &str)] = &[
     ("network.dns.disabled", "true"),
     ("network.trr.mode", "5"),
@@ -44,7 +44,9 @@ pub struct Browser {
 impl Browser {
     /// Firefox is started here and not by the driver, so that it ends with a test that fails.
     pub async fn start() -> Self {
-        let (profile, driver_port, firefox_port) = (TempDir::new().unwrap(), free_port(), free_port().to_string());
+        let profile = TempDir::new().unwrap();
+        let driver_port = free_port();
+        let firefox_port = free_port().to_string();
         let preferences = PREFERENCES.iter().copied().chain([("marionette.port", firefox_port.as_str())]);
         let lines: Vec<_> = preferences.map(|(name, value)| format!("user_pref('{name}', {value});\n")).collect();
         std::fs::write(profile.path().join("user.js"), lines.concat()).unwrap();
@@ -78,13 +80,13 @@ impl Browser {
         send(Method::POST, &format!("{}/url", self.session), json!({"url": url})).await;
     }
 
-    /// The value of a JavaScript expression in the page.
+    /// Returns the value of a JavaScript expression in the page.
     pub async fn evaluate(&self, expression: &str) -> Value {
         let script = format!("return document.readyState == 'complete' ? {expression} : null");
         self.ask(Method::POST, "execute/sync", json!({"script": script, "args": []})).await
     }
 
-    /// A PNG of the whole page.
+    /// Returns a PNG of the whole page.
     pub async fn screenshot(&self) -> Vec<u8> {
         let encoded = self.ask(Method::GET, "moz/screenshot/full", Value::Null).await;
         BASE64_STANDARD.decode(encoded.as_str().unwrap()).unwrap()
@@ -113,6 +115,7 @@ async fn try_send(method: Method, url: &str, body: Value) -> Result<Value, Strin
         request.header("content-type", "application/json").body(body.to_string())
     };
     let reply = request.send().await.unwrap();
-    let (status, text) = (reply.status(), reply.text().await.unwrap());
+    let status = reply.status();
+    let text = reply.text().await.unwrap();
     if status.is_success() { Ok(serde_json::from_str::<Value>(&text).unwrap()["value"].take()) } else { Err(text) }
 }

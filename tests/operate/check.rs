@@ -1,4 +1,4 @@
-//! `ksr check`.
+//! Tests `ksr check`.
 
 use harness::etcd_client::{ConnectOptions, Permission};
 use harness::objects::{namespaced, with};
@@ -12,7 +12,7 @@ async fn passes_once_the_rules_that_it_prints_are_applied() {
     let tenant = Tenant::start(KSR).await;
     let name = &tenant.namespace;
     tenant.kube.create(&namespaced("v1", "ServiceAccount", name, "ksr", json!({}))).await;
-    // Bound to the roles that are yet to be applied.
+    // These bindings refer to roles that are applied later.
     for (kind, role, metadata) in
         [("RoleBinding", "Role", json!({"namespace": name})), ("ClusterRoleBinding", "ClusterRole", json!({}))]
     {

@@ -1,4 +1,4 @@
-//! What `scripts/demo` runs.
+//! Tests the program that `scripts/demo` runs.
 
 use std::path::Path;
 use std::process::Command;

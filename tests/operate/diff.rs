@@ -1,4 +1,4 @@
-//! `ksr diff`.
+//! Tests `ksr diff`.
 
 use harness::objects::{pod, with};
 use harness::{CONTIV, Tenant, V1};
@@ -9,7 +9,9 @@ use crate::support::*;
 #[tokio::test]
 async fn lists_missing_stale_and_differing_keys_and_writes_nothing() {
     let tenant = Tenant::start(KSR).await;
-    let (kube, namespace, launch) = (&tenant.kube, &tenant.namespace, || tenant.ksr_with(WITH_NOTES));
+    let kube = &tenant.kube;
+    let namespace = &tenant.namespace;
+    let launch = || tenant.ksr_with(WITH_NOTES);
     let [changed, deleted, garbled, same] = ["changed", "deleted", "garbled", "same"].map(|name| pod(namespace, name));
     for pod in [&changed, &deleted, &garbled, &same] {
         kube.create(pod).await;
@@ -71,7 +73,8 @@ async fn a_server_that_cannot_be_reached_is_an_error_and_no_verdict() {
 async fn its_verdict_survives_a_closed_pipe() {
     let tenant = Tenant::start(KSR).await;
     tenant.kube.create(&pod(&tenant.namespace, "missing")).await;
-    let (mut launch, closed) = (tenant.ksr().args(&["diff"]), std::io::pipe().unwrap().1);
+    let mut launch = tenant.ksr().args(&["diff"]);
+    let closed = std::io::pipe().unwrap().1;
     assert_eq!(launch.command.stdout(closed).status().unwrap().code(), Some(1));
 }
 

@@ -1,4 +1,4 @@
-//! `ksr explain`.
+//! Tests `ksr explain`.
 
 use harness::objects::{pod, with};
 use harness::{Tenant, V1};
@@ -67,7 +67,8 @@ custom:
 #[tokio::test]
 async fn follows_a_pod_through_each_built_in_reflector() {
     let tenant = Tenant::start(KSR).await;
-    let (namespace, launch) = (&tenant.namespace, || tenant.ksr_with("schemas: [contiv, v1]"));
+    let namespace = &tenant.namespace;
+    let launch = || tenant.ksr_with("schemas: [contiv, v1]");
     let web = with(pod(namespace, "web"), json!({"metadata": {"labels": {"a": "1"}}}));
     tenant.kube.create(&web).await;
     sync_once(launch()).await;

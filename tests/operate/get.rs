@@ -1,4 +1,4 @@
-//! `ksr get` and `ksr watch`.
+//! Tests `ksr get` and `ksr watch`.
 
 use harness::objects::{endpoint_slice, pod, service, with};
 use harness::{Tenant, V1, eventually};
@@ -103,7 +103,8 @@ async fn finds_a_custom_reflectors_keys_by_their_start() {
 #[tokio::test]
 async fn watch_shows_what_exists_then_each_change_and_when_it_may_be_stale() {
     let tenant = Tenant::start(KSR).await;
-    let (namespace, launch) = (&tenant.namespace, || tenant.ksr_with("schemas: [v1]"));
+    let namespace = &tenant.namespace;
+    let launch = || tenant.ksr_with("schemas: [v1]");
     let [old, new] = ["old", "new"].map(|name| pod(namespace, name));
     tenant.kube.create(&old).await;
     let mut ksr = leading(launch()).await;

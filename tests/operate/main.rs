@@ -1,4 +1,4 @@
-//! The commands and the admin port, as an operator meets them.
+//! Tests the commands and the admin port, as an operator uses them.
 
 mod admin;
 mod browser;

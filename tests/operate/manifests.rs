@@ -1,4 +1,4 @@
-//! `ksr preview -f` takes what kubectl takes, and gives the keys that the real server's objects would.
+//! `ksr preview -f` accepts what kubectl accepts, and prints the keys that the real server's objects would produce.
 
 use harness::{Launch, World};
 use serde_json::{Value, json};
@@ -155,7 +155,8 @@ async fn what_the_server_refuses_is_an_error_that_names_the_field() {
 async fn a_field_of_a_newer_server_can_be_let_through() {
     let service =
         |metadata: Value| json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {"new": 1}});
-    let (written, served) = (json!({"name": "a"}), json!({"name": "a", "uid": "1", "resourceVersion": "1"}));
+    let written = json!({"name": "a"});
+    let served = json!({"name": "a", "uid": "1", "resourceVersion": "1"});
     for (metadata, line) in [(written, "preview -f app.yaml --validate=false"), (served, "preview -f app.yaml")] {
         let ran = run(offline(service(metadata).to_string()), line, 0).await;
         assert_has(&ran.stderr, "warning: app.yaml: document 1: Service a: spec.new: unknown field");

@@ -1,4 +1,4 @@
-//! The status page in a real browser.
+//! Tests the status page in a real browser.
 
 use std::path::Path;
 
@@ -19,7 +19,7 @@ custom:
 
 const MARKUP: &str = r#"</td><img src=x onerror="document.title='run'"><script>document.title='run'</script>"#;
 
-/// A small cluster with one of each thing that the page reports.
+/// Sets up a small cluster with one of each thing that the page reports.
 async fn shop(tenant: &Tenant) -> Ksr {
     let kube = &tenant.kube;
     kube.create(&namespace("shop")).await;
@@ -42,7 +42,7 @@ async fn text(browser: &Browser) -> String {
     browser.evaluate("document.body.innerText").await.as_str().unwrap().to_owned()
 }
 
-/// It leaves a picture in `target/tmp/status-page.png`, which is where the manual's comes from.
+/// This test saves `target/tmp/status-page.png`, which is the source of the picture in the manual.
 #[tokio::test]
 async fn shows_how_things_stand_and_keeps_cluster_text_as_text() {
     let (tenant, browser) = tokio::join!(Tenant::start(KSR), Browser::start());

@@ -1,4 +1,4 @@
-//! `ksr preview`.
+//! Tests `ksr preview`.
 
 use harness::objects::pod;
 use harness::{Launch, Tenant, World, repository};
@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-/// With no server to reach.
+/// Returns a ksr that has no server to reach.
 fn offline(config: &str, file: impl AsRef<[u8]>) -> Launch {
     Launch::new(KSR).env("KUBECONFIG", "absent").config(config).file("objects", file)
 }
@@ -101,7 +101,8 @@ async fn the_manuals_first_entry_gives_what_the_manual_shows() {
     let blocks: Vec<_> =
         manual.split("```").skip(1).step_by(2).map(|block| block.split_once('\n').unwrap().1).collect();
     let shown = |block: usize| blocks[block].split_once('\n').unwrap().1;
-    let (config, object) = (blocks[0], blocks[1]);
+    let config = blocks[0];
+    let object = blocks[1];
     assert_eq!(run(offline(config, object), "preview -f objects", 0).await.stdout, shown(2));
 
     let world = World::start(KSR).await;

@@ -1,4 +1,4 @@
-//! `ksr purge`.
+//! Tests `ksr purge`.
 
 use harness::objects::{pod, service};
 use harness::{CONTIV, Tenant, V1};
@@ -18,7 +18,8 @@ async fn populated() -> Tenant {
 #[tokio::test]
 async fn shows_what_would_go_and_then_removes_that_alone() {
     let tenant = populated().await;
-    let (store, launch) = (&tenant.store, || tenant.ksr_with(WITH_NOTES).env("KSR_SCHEMA", "contiv,v1"));
+    let store = &tenant.store;
+    let launch = || tenant.ksr_with(WITH_NOTES).env("KSR_SCHEMA", "contiv,v1");
     let foreign = [
         "/ksr/v1/default-2/pods/a/b",
         "/notes-2/a",

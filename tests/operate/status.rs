@@ -1,4 +1,4 @@
-//! `ksr status`.
+//! Tests `ksr status`.
 
 use harness::objects::pod;
 use harness::{Tenant, eventually};

@@ -1,4 +1,4 @@
-//! What these tests share.
+//! Provides what these tests share.
 
 use harness::etcd_client::PutOptions;
 use harness::objects::namespaced;
@@ -7,14 +7,14 @@ use serde_json::{Value, json};
 
 pub const KSR: &str = env!("CARGO_BIN_EXE_ksr");
 
-/// v1, and a custom reflector that stores each ConfigMap's `value` under its `key`.
+/// These settings turn on v1, and a custom reflector that stores each ConfigMap's `value` under its `key`.
 pub const WITH_NOTES: &str = "
 schemas: [v1]
 custom:
   - {name: notes, resource: configmaps, prefix: /notes/, entries: '{object.data.key: object.data.value}'}
 ";
 
-/// Would clear a terminal in two ways, forge a line, and reverse the reading order.
+/// Unescaped, this text would clear a terminal in two ways, forge a line, and reverse the reading order.
 pub const ESCAPES: &str = "\u{1b}[2J\u{9b}2J\r\nforged\u{202e}";
 
 pub fn note(namespace: &str, name: &str, key: &str, value: &str) -> Value {
@@ -40,7 +40,7 @@ pub async fn sync_once(launch: Launch) {
     assert!(leading(launch).await.terminate().await.success());
 }
 
-/// Stands in the election as contiv-ksr does. Gives the lease.
+/// Joins the election as contiv-ksr does, and returns the lease.
 pub async fn lead_as_contiv_ksr(store: &Store) -> i64 {
     let mut client = store.0.clone();
     let lease = client.lease_grant(600, None).await.unwrap().id();
@@ -48,7 +48,7 @@ pub async fn lead_as_contiv_ksr(store: &Store) -> i64 {
     lease
 }
 
-/// Pointed at a loopback port that is reserved, and where nothing listens.
+/// Points ksr at a reserved loopback port where nothing listens.
 pub fn without_etcd(launch: Launch) -> Launch {
     launch.env("KSR_ETCD_ENDPOINTS", format!("127.0.0.1:{}", free_port()))
 }
@@ -57,12 +57,12 @@ pub fn without_cluster(tenant: &Tenant) -> Launch {
     tenant.ksr().env("KSR_KUBECONFIG", tenant.api.kubeconfig_for(json!({"token": "none"}), free_port()))
 }
 
-/// Each line with single spaces, so that the widths of columns do not matter.
+/// Returns each line with single spaces, so that the widths of columns do not matter.
 pub fn rows(text: &str) -> Vec<String> {
     text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect()
 }
 
-/// One field of each item of a list.
+/// Returns one field of each item of a list.
 pub fn column(list: &Value, field: &str) -> Value {
     list.as_array().unwrap().iter().map(|item| item[field].clone()).collect()
 }
@@ -77,7 +77,7 @@ pub fn assert_row(text: &str, row: &str) {
     assert!(rows(text).iter().any(|each| each == row), "{row:?} is not a row of:\n{text}");
 }
 
-/// The text shows [`ESCAPES`], and none of it acts.
+/// Asserts that the text shows [`ESCAPES`] only in escaped form.
 #[track_caller]
 pub fn assert_defused(text: &str) {
     assert_has(text, "forged");

@@ -1,4 +1,4 @@
-//! What all the commands share: help, completions and exit codes.
+//! Tests what all the commands share: help, completions and exit codes.
 
 use std::process::Command;
 

@@ -1,4 +1,4 @@
-//! Certificates as OpenSSL's commands make them, toward both servers.
+//! Tests certificates as OpenSSL's commands make them, against both servers.
 
 use std::path::Path;
 
@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 use crate::support::*;
 
-/// A server's certificate, the file that is trusted for it, and why it must be refused.
+/// Each row has a server's certificate, the CA file that is trusted for it, and the reason if it must be refused.
 const SERVERS: &[(&str, &str, Option<&str>)] = &[
     ("plain", "ca.crt", None),
     ("p521", "ca.crt", None),
@@ -21,7 +21,7 @@ const SERVERS: &[(&str, &str, Option<&str>)] = &[
     ("plain", "self-signed.crt", Some("unable to get local issuer certificate")),
     ("self-signed", "ca.crt", Some("self-signed certificate")),
 ];
-/// How each client's key is made. Their certificates are of version 1.
+/// Each row says how a client's key is made. The clients' certificates are of version 1.
 const CLIENTS: &[(&str, &str)] = &[
     ("pkcs1", "genrsa -traditional -out KEY 2048"),
     ("small", "genrsa -out KEY 1024"),
@@ -50,8 +50,8 @@ fn make_all(folder: &Path) {
         ("subject-only", "prime256v1", "basicConstraints=CA:FALSE".to_owned(), 1),
     ] {
         std::fs::write(folder.join("extensions"), extension).unwrap();
-        let (make_key, subject) =
-            (format!("ecparam -genkey -name {curve} -out KEY"), format!("/CN=localhost/CN={name}.test"));
+        let make_key = format!("ecparam -genkey -name {curve} -out KEY");
+        let subject = format!("/CN=localhost/CN={name}.test");
         issue(name, &make_key, &subject, &format!("-extfile extensions -days {days}"));
     }
     for (name, make_key) in CLIENTS {
@@ -61,8 +61,10 @@ fn make_all(folder: &Path) {
 
 #[tokio::test]
 async fn ksr_takes_what_kubectl_takes_and_says_why_it_refuses_the_rest() {
-    let (mut api, folder) = (ApiServer::new().await, TempDir::new().unwrap());
-    let (folder, mut names) = (folder.path(), Vec::from_iter(SERVERS.iter().map(|(name, ..)| name)));
+    let mut api = ApiServer::new().await;
+    let folder = TempDir::new().unwrap();
+    let folder = folder.path();
+    let mut names = Vec::from_iter(SERVERS.iter().map(|(name, ..)| name));
     make_all(folder);
     names.sort();
     names.dedup();
@@ -85,10 +87,8 @@ async fn ksr_takes_what_kubectl_takes_and_says_why_it_refuses_the_rest() {
     let user = json!({"client-certificate": "sec1.crt", "client-key": "sec1.key", "exec": absent});
     assert_agree("a certificate beside a plugin", both_with(folder, cluster("plain", "ca.crt"), user).await, None);
     let read = |file| std::fs::read_to_string(folder.join(file)).unwrap();
-    let (version, status) = (
-        "client.authentication.k8s.io/v1",
-        json!({"clientCertificateData": read("sec1.crt"), "clientKeyData": read("sec1.key")}),
-    );
+    let version = "client.authentication.k8s.io/v1";
+    let status = json!({"clientCertificateData": read("sec1.crt"), "clientKeyData": read("sec1.key")});
     std::fs::write(
         folder.join("reply"),
         json!({"apiVersion": version, "kind": "ExecCredential", "status": status}).to_string(),
@@ -98,16 +98,17 @@ async fn ksr_takes_what_kubectl_takes_and_says_why_it_refuses_the_rest() {
     assert_agree("a plugin's certificate", both_with(folder, cluster("plain", "ca.crt"), plugin).await, None);
 }
 
-/// The harness keeps its plain port. Gives the endpoint with TLS.
+/// Starts an etcd that keeps a plain port for the harness. Returns it with its TLS endpoint.
 async fn etcd_with(folder: &Path, flags: &str) -> (Etcd, String) {
-    let (mut etcd, port) = (Etcd::new(&[]), free_port());
+    let mut etcd = Etcd::new(&[]);
+    let port = free_port();
     etcd.flags.push(format!("--listen-client-urls=http://{},https://127.0.0.1:{port}", etcd.endpoint()));
     etcd.flags.extend(flags.split(' ').map(|flag| flag.replace('=', &format!("={}/", folder.display()))));
     etcd.start().await;
     (etcd, format!("https://localhost:{port}"))
 }
 
-/// Whether etcdctl, and whether ksr, can read.
+/// Returns whether etcdctl can read, and whether ksr can.
 async fn both_read(folder: &Path, endpoint: &str, etcdctl: &str, settings: &str) -> [Result<(), String>; 2] {
     let control = run("etcdctl", folder, &format!("--endpoints {endpoint} {etcdctl} --command-timeout 3s get key"));
     std::fs::write(
@@ -144,7 +145,7 @@ async fn ksr_takes_what_etcdctl_takes_and_says_why_it_refuses_the_rest() {
         Some("certificate"),
     );
 
-    // Go takes so weak a key from a server, and ksr never has.
+    // Go accepts such a weak key from a server, and ksr does not.
     let (_etcd, endpoint) = etcd_with(folder, "--cert-file=small.crt --key-file=small.key").await;
     let [_, weak] = both_read(folder, &endpoint, "--cacert ca.crt", "ca-file: ca.crt").await;
     assert!(weak.as_ref().is_err_and(|why| why.contains("too weak")), "{weak:?}");
@@ -165,7 +166,8 @@ async fn an_agent_takes_them_too() {
     let folder = TempDir::new().unwrap();
     make_all(folder.path());
     let flags = "--cert-file=self-signed.crt --key-file=self-signed.key --trusted-ca-file=ca.crt --client-cert-auth";
-    let ((_etcd, endpoint), file) = (etcd_with(folder.path(), flags).await, |name| folder.path().join(name));
+    let (_etcd, endpoint) = etcd_with(folder.path(), flags).await;
+    let file = |name| folder.path().join(name);
     let client = ksr::client::Client::new([endpoint]).unwrap().with_ca_file(file("self-signed.crt")).unwrap();
     let mut pods = client.with_identity(file("sec1.crt"), file("sec1.key")).unwrap().watch::<ksr::v1::Pod>();
     assert_eq!(pods.next().await, ksr::client::Event::Stale(ksr::client::Stale::Incomplete));

@@ -1,4 +1,4 @@
-//! Kubeconfigs as people and their tools write them.
+//! Tests kubeconfigs as people and their tools write them.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use harness::Tenant;
@@ -8,8 +8,11 @@ use crate::support::*;
 
 #[tokio::test]
 async fn ksr_reads_a_kubeconfig_as_kubectl_does() {
-    let (tenant, folder) = (Tenant::start(KSR).await, tempfile::TempDir::new().unwrap());
-    let (folder, token, server) = (folder.path(), &tenant.kube.token, &tenant.kube.url);
+    let tenant = Tenant::start(KSR).await;
+    let folder = tempfile::TempDir::new().unwrap();
+    let folder = folder.path();
+    let token = &tenant.kube.token;
+    let server = &tenant.kube.url;
     for (name, contents) in [
         ("good", format!("{token}\n")),
         ("padded", format!(" {token}\r\n\n")),

@@ -1,4 +1,4 @@
-//! etcd's logins, on a release that checks the token of nearly every call.
+//! Tests etcd's logins, on a release that checks the token of nearly every call.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use crate::support::*;
 
-/// Auth is still off. Tokens last for `seconds`.
+/// Starts an etcd with users, whose authentication is still off. Tokens last for `seconds`.
 async fn with_users(folder: &TempDir, seconds: u32) -> Tenant {
     let key = folder.path().join("signing-key");
     std::fs::write(&key, "only for this test").unwrap();
@@ -57,7 +57,7 @@ async fn ksr_and_an_agent_go_through_a_roll_out_expiry_and_new_roles_with_no_new
         kube.delete(&web).await;
         loop {
             match next().await {
-                // It is marked as terminating first.
+                // The pod is marked as terminating first.
                 Event::Put { .. } => {}
                 other => break assert!(matches!(other, Event::Delete { .. }), "{other:?}"),
             }
@@ -67,7 +67,7 @@ async fn ksr_and_an_agent_go_through_a_roll_out_expiry_and_new_roles_with_no_new
     turn_auth_on(&mut tenant).await;
     a_pod_comes_and_goes().await;
 
-    // Twice, which is longer than the lease.
+    // The test waits for two tokens to expire in turn, which takes longer than the lease.
     for _ in 0..2 {
         let mut later_login = tenant.etcd.store().await.0;
         eventually("a younger token has expired", async || {
@@ -84,8 +84,10 @@ async fn ksr_and_an_agent_go_through_a_roll_out_expiry_and_new_roles_with_no_new
 
 #[tokio::test]
 async fn a_roll_out_also_works_with_a_client_certificate_and_etcds_default_tokens() {
-    let (folder, port) = (TempDir::new().unwrap(), free_port());
-    let (authority, file) = (Authority::new(&folder.path().join("ca.crt")), |name| folder.path().join(name));
+    let folder = TempDir::new().unwrap();
+    let port = free_port();
+    let authority = Authority::new(&folder.path().join("ca.crt"));
+    let file = |name| folder.path().join(name);
     ["server", "nobody"].iter().for_each(|name| authority.issue(folder.path(), name));
     let mut etcd = Etcd::new(&["--client-cert-auth", "--bcrypt-cost=4"]);
     etcd.flags.push(format!("--listen-client-urls=http://{},https://127.0.0.1:{port}", etcd.endpoint()));
@@ -116,7 +118,8 @@ async fn a_compaction_that_etcd_denies_is_named_by_the_log_and_by_check() {
     let etcdctl = |args| {
         run("etcdctl", folder.path(), &format!("--endpoints {} --user ksr:password {args}", tenant.etcd.endpoint()))
     };
-    let (control, check) = (etcdctl("compact 1"), launch().args(&["check"]).run().await);
+    let control = etcdctl("compact 1");
+    let check = launch().args(&["check"]).run().await;
     assert_eq!(check.stdout.contains("only root compact"), control.is_err(), "{check:?} {control:?}");
     let ksr = launch().ready().await;
     match control {
@@ -124,7 +127,7 @@ async fn a_compaction_that_etcd_denies_is_named_by_the_log_and_by_check() {
             assert!(why.contains("permission denied"), "{why}");
             ksr.wait_for_log("only root compact").await
         }
-        // Where no such release can be had, the test runs on an earlier one.
+        // Where no such release is available, the test runs on an earlier release.
         Ok(()) => {
             eventually("it has compacted", async || {
                 etcdctl("get /ksr/v1/default/ --rev 1").is_err_and(|why| why.contains("compacted"))

@@ -1,4 +1,4 @@
-//! The certificates, credentials and servers that people really have. kubectl and etcdctl are the controls.
+//! Tests the certificates, credentials and servers that people really have. kubectl and etcdctl are the controls.
 
 mod certificates;
 mod kubeconfig;

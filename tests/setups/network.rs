@@ -1,10 +1,11 @@
-//! Names with several addresses, and both families. ksr runs in namespaces of its own, which need no root.
+//! Tests names with several addresses, and both IP families. ksr runs in Linux namespaces of its own, which need no
+//! root.
 
 use harness::{Etcd, Launch, free_port};
 
 use crate::support::*;
 
-/// ksr, after a shell command in new namespaces of these kinds.
+/// Returns a ksr that runs after a shell command, in new Linux namespaces of these kinds.
 fn unshared(kinds: &str, command: &str) -> Launch {
     let script = format!("set -e; {command}");
     Launch::new("/usr/bin/unshare").args(&["--map-root-user", kinds, "/bin/bash", "-c", &script, KSR])
@@ -13,7 +14,7 @@ fn unshared(kinds: &str, command: &str) -> Launch {
 #[tokio::test]
 async fn every_address_behind_a_name_is_tried() {
     let mut etcd = Etcd::new(&[]);
-    // It accepts connections and never answers.
+    // This listener accepts connections and never answers.
     let _hung = std::net::TcpListener::bind(("127.0.0.2", etcd.port)).unwrap();
     etcd.flags.push(format!("--listen-client-urls=http://127.0.0.3:{0},http://127.0.0.1:{0}", etcd.port));
     etcd.start().await;

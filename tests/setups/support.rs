@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 pub const KSR: &str = env!("CARGO_BIN_EXE_ksr");
 
-/// Gives its errors if it fails.
+/// Runs the program, and returns its errors if it fails.
 pub fn run(program: &str, folder: &Path, args: &str) -> Result<(), String> {
     let mut command = Command::new(tool(program));
     let output =
@@ -16,7 +16,7 @@ pub fn run(program: &str, folder: &Path, args: &str) -> Result<(), String> {
     if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into_owned()) }
 }
 
-/// Whether kubectl, and whether ksr, can list namespaces with these parts of a kubeconfig in `folder`.
+/// Returns whether kubectl can list namespaces, and whether ksr can, with these parts of a kubeconfig in `folder`.
 pub async fn both_with(folder: &Path, cluster: Value, user: Value) -> [Result<(), String>; 2] {
     let kubeconfig = json!({
         "apiVersion": "v1", "kind": "Config", "current-context": "it",
@@ -33,7 +33,7 @@ pub async fn both_with(folder: &Path, cluster: Value, user: Value) -> [Result<()
     [kubectl, if check.stdout.contains("can list and watch") { Ok(()) } else { Err(check.stdout + &check.stderr) }]
 }
 
-/// Both must take it, or else both must refuse it, and ksr must give that `cause`.
+/// Asserts that both programs accept the case, or that both refuse it and ksr reports `cause`.
 #[track_caller]
 pub fn assert_agree(case: &str, [control, ksr]: [Result<(), String>; 2], cause: Option<&str>) {
     match cause {

@@ -1,4 +1,4 @@
-//! Values that the API server takes and passes on as they were written.
+//! Tests values that the API server accepts and passes on as they were written.
 
 use harness::objects::{self, namespaced, with};
 use harness::reqwest::Method;
@@ -38,7 +38,8 @@ async fn bytes_that_are_not_text_cost_no_key_and_are_replaced_where_they_are_sto
 #[tokio::test]
 async fn v1_has_every_address_in_canonical_form_and_contiv_has_it_as_written() {
     let world = harness::World::start(KSR).await;
-    let (ip, range) = ("10.96.020.030", "10.096.20.30/16");
+    let ip = "10.96.020.030";
+    let range = "10.096.20.30/16";
     let balancer =
         json!({"type": "LoadBalancer", "clusterIP": ip, "externalIPs": [ip], "loadBalancerSourceRanges": [range]});
     let container =

@@ -1,4 +1,4 @@
-//! `ksr backends`, and the example load balancer. `scripts/conformance` compares the rules with kube-proxy.
+//! Tests `ksr backends` and the example load balancer. `scripts/conformance` compares the rules with kube-proxy.
 
 use std::path::Path;
 use std::process::Command;
@@ -31,7 +31,8 @@ async fn the_command_shows_a_row_for_each_front_end() {
     let _ksr = start(&tenant, "").await;
     let ran = run(&[&id, "-o", "json"]).await;
     let short = |row: &Value| json!(["service", "address", "protocol", "port", "backends"].map(|field| &row[field]));
-    let (address, node_port) = (&web["spec"]["clusterIP"], &web["spec"]["ports"][0]["nodePort"]);
+    let address = &web["spec"]["clusterIP"];
+    let node_port = &web["spec"]["ports"][0]["nodePort"];
     let expected = [
         json!([id, address, "TCP", 80, ["10.1.0.4:8080", "10.1.0.5:8080"]]),
         json!([id, null, "TCP", node_port, ["10.1.0.4:8080"]]),

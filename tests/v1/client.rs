@@ -1,4 +1,4 @@
-//! The agent client in fair weather.
+//! Tests the agent client when nothing fails.
 
 use harness::etcd_client::{ConnectOptions, Permission};
 use harness::objects::{pod, with};
@@ -21,7 +21,7 @@ async fn no_policies_differs_from_not_synced_and_quiet_from_dead() {
     assert!(policies.objects().is_none());
 
     let mut ksr = start(&tenant, "").await;
-    assert_eq!(told(&until_fresh_with(&mut policies, &[]).await), ["snapshot of 0"]);
+    assert_eq!(summaries(&until_fresh_with(&mut policies, &[]).await), ["snapshot of 0"]);
     ksr.terminate().await;
     assert_eq!(policies.next().await, Event::Stale(Stale::NoReflector));
 }
@@ -33,9 +33,9 @@ async fn gives_a_snapshot_and_then_changes_of_one_namespace() {
     tenant.store.wait_for(&key::<Pod>(&old)).await;
     let client = Client::new([tenant.etcd.endpoint()]).unwrap();
     let mut look_alike = client.watch_namespace::<Pod>(&tenant.namespace[..8]);
-    assert_eq!(told(&until_fresh_with(&mut look_alike, &[]).await), ["snapshot of 0"]);
+    assert_eq!(summaries(&until_fresh_with(&mut look_alike, &[]).await), ["snapshot of 0"]);
     let mut pods = client.watch_namespace::<Pod>(&tenant.namespace);
-    assert_eq!(told(&until_fresh_with(&mut pods, &["old"]).await), ["snapshot of 1"]);
+    assert_eq!(summaries(&until_fresh_with(&mut pods, &["old"]).await), ["snapshot of 1"]);
 
     tenant.kube.label(&old, "app", "web").await;
     let Event::Put { key, object } = pods.next().await else { panic!("not a put") };
@@ -44,7 +44,7 @@ async fn gives_a_snapshot_and_then_changes_of_one_namespace() {
         (&format!("{}/old", tenant.namespace), "web")
     );
     tenant.kube.delete(&old).await;
-    assert_eq!(told(&until_fresh_with(&mut pods, &[]).await).last().unwrap(), "delete old");
+    assert_eq!(summaries(&until_fresh_with(&mut pods, &[]).await).last().unwrap(), "delete old");
 }
 
 #[tokio::test]
@@ -74,7 +74,7 @@ async fn an_etcd_role_confines_an_agent_to_its_node() {
     for mut forbidden in [client.watch_node("node-10"), client.watch()] {
         let denied =
             |event: &Event<Pod>| matches!(event, Event::Stale(why) if why.to_string().contains("denies access"));
-        assert_eq!(told(&events_until(&mut forbidden, |_, event| denied(event)).await), [""; 0]);
+        assert_eq!(summaries(&events_until(&mut forbidden, |_, event| denied(event)).await), [""; 0]);
     }
 }
 
@@ -84,14 +84,14 @@ async fn a_value_that_cannot_be_decoded_is_reported_and_the_stream_goes_on() {
     let web = tenant.kube.create(&pod(&tenant.namespace, "web")).await;
     let mut pods = Client::new([tenant.etcd.endpoint()]).unwrap().watch::<Pod>();
     until_fresh_with(&mut pods, &["web"]).await;
-    // It might repair a value before the agent has seen it.
+    // A running ksr might repair a value before the agent has seen it.
     ksr.terminate().await;
     for junk in [&b"\xff\xff"[..], b"{not json", b""] {
         tenant.store.put(&key::<Pod>(&web), junk).await;
         let events = events_until(&mut pods, |_, event| matches!(event, Event::Undecodable { .. })).await;
-        assert_eq!((told(&events), names(&pods)), (vec!["undecodable web".to_owned()], vec!["web"]));
+        assert_eq!((summaries(&events), names(&pods)), (vec!["undecodable web".to_owned()], vec!["web"]));
     }
     tenant.kube.create(&pod(&tenant.namespace, "zoo")).await;
     let _ksr = start(&tenant, "").await;
-    assert_eq!(told(&until_fresh_with(&mut pods, &["web", "zoo"]).await), ["put zoo"]);
+    assert_eq!(summaries(&until_fresh_with(&mut pods, &["web", "zoo"]).await), ["put zoo"]);
 }

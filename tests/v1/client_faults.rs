@@ -1,4 +1,4 @@
-//! The agent client when etcd fails it.
+//! Tests the agent client when etcd fails.
 
 use harness::objects::pod;
 use harness::{Ksr, Relay, Tenant, V1, eventually_eq};
@@ -7,7 +7,7 @@ use ksr::v1::Pod;
 
 use crate::support::*;
 
-/// One key a transaction, so that an agent can see a store half filled.
+/// ksr then writes one key in each transaction, so that an agent can see a half-filled store.
 const SLOWLY: &str = "etcd: {writes-per-second: 10}";
 
 struct Scene {
@@ -18,7 +18,7 @@ struct Scene {
 }
 
 impl Scene {
-    /// An agent that has seen pods `a` to `d`, through a relay.
+    /// Starts an agent behind a relay, and waits until it has seen pods `a` to `d`.
     async fn new() -> Self {
         let (tenant, ksr) = reflected(SLOWLY).await;
         let relay = Relay::to(tenant.etcd.port).await;
@@ -38,16 +38,16 @@ impl Scene {
         }
     }
 
-    /// Until the agent equals the cluster. Gives what it was told on the way, sorted.
+    /// Waits until the agent equals the cluster. Returns the events that it received on the way, sorted.
     async fn catch_up(&mut self, expected: &[&str]) -> Vec<String> {
-        let mut events = told(&until_fresh_with(&mut self.pods, expected).await);
+        let mut events = summaries(&until_fresh_with(&mut self.pods, expected).await);
         events.sort();
         events
     }
 
     async fn until_stale(&mut self, stale: Stale) {
         let events = events_until(&mut self.pods, |_, event| *event == Event::Stale(stale.clone())).await;
-        assert_eq!(told(&events), [""; 0]);
+        assert_eq!(summaries(&events), [""; 0]);
     }
 }
 
@@ -71,7 +71,7 @@ async fn an_emptied_store_is_incomplete_until_a_reflector_has_filled_it() {
     let mut newcomer = Client::new([scene.relay.endpoint()]).unwrap().watch::<Pod>();
     scene.ksr = start(&scene.tenant, SLOWLY).await;
     assert_eq!(scene.catch_up(&["a", "c", "d"]).await, ["delete b"]);
-    assert_eq!(told(&until_fresh_with(&mut newcomer, &["a", "c", "d"]).await), ["snapshot of 3"]);
+    assert_eq!(summaries(&until_fresh_with(&mut newcomer, &["a", "c", "d"]).await), ["snapshot of 3"]);
 }
 
 #[tokio::test]
@@ -80,10 +80,11 @@ async fn deletes_that_were_compacted_away_during_a_disconnect_are_reported() {
     scene.relay.cut();
     assert!(matches!(scene.pods.next().await, Event::Stale(Stale::Disconnected(_))));
     scene.change(&["e"], &["a", "b"]).await;
-    let (store, folder) = (&scene.tenant.store, format!("{V1}pods/{}/", scene.tenant.namespace));
+    let store = &scene.tenant.store;
+    let folder = format!("{V1}pods/{}/", scene.tenant.namespace);
     eventually_eq("etcd has the changes", async || store.keys(&folder).await, ["c", "d", "e"]).await;
     store.0.kv_client().compact(store.revision().await, None).await.unwrap();
-    scene.relay.mend();
+    scene.relay.repair();
     assert_eq!(scene.catch_up(&["c", "d", "e"]).await, ["delete a", "delete b", "put e"]);
 }
 
@@ -110,7 +111,7 @@ async fn an_old_backup_is_not_believed(created: &[&str], deleted: &[&str], now: 
     for _ in 0..writes {
         store.put("/other", "").await;
     }
-    scene.relay.mend();
+    scene.relay.repair();
     scene.until_stale(Stale::Incomplete).await;
     scene.ksr = start(&scene.tenant, SLOWLY).await;
     assert_eq!(scene.catch_up(now).await, [""; 0]);

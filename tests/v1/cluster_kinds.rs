@@ -1,3 +1,5 @@
+//! Tests the cluster-scoped kinds of the `v1` schema.
+
 use harness::objects::{namespace, node, with};
 use harness::{V1, World, eventually_eq};
 use ksr::v1::{Namespace, Node, ServiceCidr};
@@ -9,7 +11,8 @@ use crate::support::*;
 async fn nodes_namespaces_and_service_ranges() {
     let world = World::start(KSR).await;
     let ksr = world.ksr().args(&["--schema", "v1"]).ready().await;
-    let (kube, store) = (&world.kube, &world.store);
+    let kube = &world.kube;
+    let store = &world.store;
 
     let labels = json!({"metadata": {"labels": {"zone": "a"}}});
     let spec = json!({"podCIDRs": ["10.1.0.0/24", "fd00:1::/64"], "unschedulable": true, "providerID": "cloud://1"});

@@ -1,3 +1,5 @@
+//! Tests EndpointSlices and Endpoints in the `v1` schema.
+
 use harness::World;
 use harness::objects::{endpoint_slice, endpoints, node, pod, service, with};
 use ksr::client::{Client, Watch};
@@ -61,7 +63,7 @@ async fn endpoints_are_off_until_turned_on() {
     becomes::<Endpoints>(&tenant.store, &web, expected).await;
 }
 
-/// Each endpoint of the service `web`: its address, port, zone and readiness.
+/// Returns the address, port, zone and readiness of each endpoint of the service `web`.
 fn backends(slices: &Watch<EndpointSlice>) -> Vec<(&str, Option<u32>, &str, bool)> {
     let of_web = slices.objects().into_iter().flat_map(|all| all.values()).filter(|slice| slice.service == "web");
     let mut all: Vec<_> = of_web

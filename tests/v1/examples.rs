@@ -1,4 +1,4 @@
-//! The agents in `examples/`, run as their first lines say.
+//! Tests the agents in `examples/`, run as their first lines say.
 
 use std::path::Path;
 use std::process::Command;
@@ -64,7 +64,7 @@ async fn the_python_agent_reads_no_object_again_for_a_delete_a_hand_over_or_a_re
     relay.cut();
     says(&agent, "stale: disconnected", 1).await;
     tenant.kube.delete(&service(&tenant.namespace, "db")).await;
-    relay.mend();
+    relay.repair();
     says(&agent, "delete", 2).await;
     assert!(before > BALLAST && relay.reply_bytes() - before < BALLAST);
 }

@@ -1,4 +1,4 @@
-//! A reader is told whenever what it holds may be out of date, and why.
+//! A reader is notified whenever its data may be out of date, and learns why.
 
 use std::time::SystemTime;
 
@@ -10,13 +10,14 @@ use ksr::v1::{NetworkPolicy, Pod};
 use crate::support::*;
 
 #[tokio::test]
-async fn readers_and_status_are_told_when_the_store_is_behind() {
+async fn readers_and_status_report_when_the_store_is_behind() {
     let (tenant, ksr) = reflected("etcd: {writes-per-second: 5}").await;
     let client = Client::new([tenant.etcd.endpoint()]).unwrap();
     let mut view = client.view().all::<Pod>().all::<NetworkPolicy>().start().unwrap();
     until_current(&mut view, |_| true).await;
     let markers = async || tenant.store.revisions(&format!("{V1}status/networkpolicies/")).await;
-    let (before, started) = (markers().await, SystemTime::now());
+    let before = markers().await;
+    let started = SystemTime::now();
 
     let policies: Vec<_> = (0..60).map(|index| policy(&tenant.namespace, &format!("p{index}"))).collect();
     futures_util::future::join_all(policies.iter().map(|policy| tenant.kube.create(policy))).await;
@@ -71,7 +72,7 @@ async fn behind_the_grpc_proxy_a_wipe_and_a_silence_are_noticed() {
         let keys: Vec<_> = names.iter().map(|name| format!("{namespace}/{name}")).collect();
         move |state: &ksr::client::State| state.objects::<Pod>().keys().eq(&keys)
     };
-    // So that the new store's revision stays below the reader's.
+    // These writes keep the new store's revision below the reader's.
     for _ in 0..200 {
         tenant.store.put("/other", "").await;
     }

@@ -1,4 +1,4 @@
-//! The Go example agent beside the Rust one, and the Go module as another would use it.
+//! Tests the Go example agent beside the Rust agent, and the Go module as a dependency of another module.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -15,7 +15,7 @@ const BALLAST: usize = 100_000;
 
 struct Scene {
     tenant: Tenant,
-    /// Each with the relay that it reads through.
+    /// Each agent is paired with the relay that it reads through.
     agents: Vec<(Process, Relay)>,
     live: BTreeSet<String>,
     deleted: BTreeSet<String>,
@@ -35,7 +35,7 @@ impl Scene {
         }
     }
 
-    /// Until every agent equals the cluster. None may have been told of a delete that did not happen.
+    /// Waits until every agent equals the cluster. No agent may have received a delete that did not happen.
     async fn catch_up(&self, after: &str) {
         for (number, (agent, _)) in self.agents.iter().enumerate() {
             let held = async || {
@@ -72,10 +72,8 @@ impl Scene {
 #[tokio::test]
 async fn the_go_agent_and_the_rust_one_end_equal_to_the_cluster_after_every_fault() {
     let (tenant, mut ksr) = reflected(SETTINGS).await;
-    let (mut scene, rust) = (
-        Scene { tenant, agents: Vec::new(), live: BTreeSet::new(), deleted: BTreeSet::new() },
-        Path::new(KSR).with_file_name("examples/agent"),
-    );
+    let mut scene = Scene { tenant, agents: Vec::new(), live: BTreeSet::new(), deleted: BTreeSet::new() };
+    let rust = Path::new(KSR).with_file_name("examples/agent");
     let add_agents = async |scene: &mut Scene, port| {
         for program in [&tool("go-agent"), &rust] {
             let relay = Relay::to(port).await;
@@ -86,7 +84,7 @@ async fn the_go_agent_and_the_rust_one_end_equal_to_the_cluster_after_every_faul
     add_agents(&mut scene, port).await;
     scene.change(&["large", "a", "b", "c", "d", "e"], &[]).await;
     scene.catch_up("the start").await;
-    // By this change, every agent is watching.
+    // Once the agents have received this change, they are all watching.
     scene.change(&["first"], &[]).await;
     scene.catch_up("the first change").await;
     let reads = scene.tenant.etcd.calls("Range").await;
@@ -106,7 +104,7 @@ async fn the_go_agent_and_the_rust_one_end_equal_to_the_cluster_after_every_faul
     scene.relays().for_each(Relay::cut);
     scene.change(&["h"], &["c"]).await;
     scene.until_stored().await;
-    scene.relays().for_each(Relay::mend);
+    scene.relays().for_each(Relay::repair);
     scene.catch_up("a disconnect").await;
     assert!(scene.relays().zip(sent).all(|(relay, before)| relay.reply_bytes() - before < BALLAST));
 
@@ -114,7 +112,7 @@ async fn the_go_agent_and_the_rust_one_end_equal_to_the_cluster_after_every_faul
     scene.change(&["i"], &["d"]).await;
     scene.until_stored().await;
     scene.tenant.store.0.kv_client().compact(scene.tenant.store.revision().await, None).await.unwrap();
-    scene.relays().for_each(Relay::mend);
+    scene.relays().for_each(Relay::repair);
     scene.catch_up("a compaction").await;
 
     scene.tenant.etcd.wipe();
@@ -127,16 +125,16 @@ async fn the_go_agent_and_the_rust_one_end_equal_to_the_cluster_after_every_faul
     scene.catch_up("a backup").await;
     ksr.terminate().await;
     let go_log = |scene: &Scene| scene.agents[0].0.log().matches("not complete").count();
-    let doubts = go_log(&scene);
+    let stale_reports = go_log(&scene);
     scene.tenant.etcd.restore(&backup);
     scene.tenant.etcd.start().await;
-    eventually("the Go agent distrusts the backup", async || go_log(&scene) > doubts).await;
+    eventually("the Go agent distrusts the backup", async || go_log(&scene) > stale_reports).await;
     scene.change(&["l"], &["g"]).await;
     let _ksr = start(&scene.tenant, SETTINGS).await;
     scene.catch_up("a restore").await;
 }
 
-/// The text of the first block in a language that has `part` in it.
+/// Returns the text of the first code block in `language` that contains `part`.
 fn block<'a>(page: &'a str, language: &str, part: &str) -> &'a str {
     let blocks = page.split("```").filter_map(|block| block.strip_prefix(language)?.strip_prefix('\n'));
     blocks.into_iter().find(|block| block.contains(part)).unwrap()

@@ -1,4 +1,4 @@
-//! The follower's histories on a real etcd. The Go client's tests read them too.
+//! Runs the follower's histories on a real etcd. The Go client's tests read the same histories.
 
 use std::collections::BTreeMap;
 
@@ -12,11 +12,13 @@ use serde_json::{Value, json};
 
 const BALLAST: usize = 100_000;
 
-/// One transaction. The large pod comes with every `complete`.
+/// Writes a step in one transaction. The large pod is written with every `complete` marker.
 async fn write(store: &Store, step: &Value) {
-    let (mut operations, large) = (Vec::new(), format!("{V1}pods/large/pod"));
+    let mut operations = Vec::new();
+    let large = format!("{V1}pods/large/pod");
     for (key, value) in cases::writes(step) {
-        let (name, mut options) = (key.rsplit('/').next().unwrap(), None);
+        let name = key.rsplit('/').next().unwrap();
+        let mut options = None;
         let Some(mut value) = value else {
             operations.push(TxnOp::delete(key, None));
             continue;
@@ -49,7 +51,8 @@ fn objects(state: Option<&State>, is_firewall: bool) -> BTreeMap<String, String>
 }
 
 async fn expect(view: &mut View, step: &Value, is_firewall: bool, what: &str) {
-    let (mut before, mut removed) = (objects(view.state(), is_firewall), Vec::new());
+    let mut before = objects(view.state(), is_firewall);
+    let mut removed = Vec::new();
     loop {
         let batch = tokio::time::timeout(std::time::Duration::from_secs(90), view.next()).await;
         let batch = batch.unwrap_or_else(|_| panic!("{what}: gave up waiting for {step}, at {before:?}"));
@@ -75,16 +78,18 @@ async fn run(history: Value, is_behind_proxy: bool) {
     let mut etcd = Etcd::started(&["--heartbeat-interval=20", "--election-timeout=200"]).await;
     let proxy = if is_behind_proxy { Some(GrpcProxy::to(&etcd).await) } else { None };
     let relay = Relay::to(proxy.as_ref().map_or(etcd.port, |proxy| proxy.port)).await;
-    let (view, is_firewall) = (Client::new([relay.endpoint()]).unwrap().view(), history["firewall"] == true);
+    let view = Client::new([relay.endpoint()]).unwrap().view();
+    let is_firewall = history["firewall"] == true;
     let mut view = if is_firewall { view.firewall("n1") } else { view.all::<Pod>() }.start().unwrap();
-    let (what, mut backup) = (history["name"].to_string(), None);
+    let what = history["name"].to_string();
+    let mut backup = None;
     for step in items(&history["steps"]) {
         let store = etcd.store().await;
         match step["do"].as_str() {
             None if step["write"].is_object() => write(&store, step).await,
             None => expect(&mut view, step, is_firewall, &what).await,
             Some("cut") => relay.cut(),
-            Some("mend") => relay.mend(),
+            Some("mend") => relay.repair(),
             Some("compact") => _ = store.0.kv_client().compact(store.revision().await, None).await.unwrap(),
             Some("back up") => backup = Some(etcd.back_up()),
             Some("delete all") => store.delete_prefix("/ksr/").await,

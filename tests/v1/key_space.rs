@@ -1,4 +1,4 @@
-//! Schemas, encodings and clusters, side by side in one etcd.
+//! Tests schemas, encodings and clusters side by side in one etcd.
 
 use harness::objects::pod;
 use harness::{CONTIV, Launch, Tenant, V1, eventually};
@@ -14,7 +14,8 @@ async fn both_schemas_are_written_at_once_and_the_default_is_contiv() {
     let mut before = tenant.ksr().spawn();
     before.wait_until_leading().await;
     assert_eq!(tenant.store.count(V1).await, 0);
-    let (contiv, old_key) = (format!("{CONTIV}k8s/"), format!("{CONTIV}k8s/pod/web/namespace/{}", tenant.namespace));
+    let contiv = format!("{CONTIV}k8s/");
+    let old_key = format!("{CONTIV}k8s/pod/web/namespace/{}", tenant.namespace);
     let written = tenant.store.revisions(&contiv).await;
     before.terminate().await;
 
@@ -28,7 +29,7 @@ async fn both_schemas_are_written_at_once_and_the_default_is_contiv() {
 }
 
 #[tokio::test]
-async fn a_change_of_encoding_converges_in_place_and_tells_an_agent_nothing() {
+async fn a_change_of_encoding_converges_in_place_and_sends_an_agent_no_event() {
     let (tenant, mut ksr) = reflected("").await;
     let web = tenant.kube.create(&pod(&tenant.namespace, "web")).await;
     let mut pods = Client::new([tenant.etcd.endpoint()]).unwrap().watch::<Pod>();
@@ -40,7 +41,7 @@ async fn a_change_of_encoding_converges_in_place_and_tells_an_agent_nothing() {
     assert_eq!(tenant.store.json(&key::<Pod>(&web)).await, as_protobuf);
     assert_eq!(tenant.store.get(&key::<Pod>(&web)).await.unwrap().version(), 2, "it was not deleted on the way");
     tenant.kube.create(&pod(&tenant.namespace, "zoo")).await;
-    assert_eq!(told(&until_fresh_with(&mut pods, &["web", "zoo"]).await), ["put zoo"]);
+    assert_eq!(summaries(&until_fresh_with(&mut pods, &["web", "zoo"]).await), ["put zoo"]);
 }
 
 #[tokio::test]
@@ -58,7 +59,7 @@ async fn clusters_with_look_alike_names_share_an_etcd_and_each_leads() {
     assert_eq!(one.store.keys("/net/ksr/v1/eu/pods/").await, [format!("{}/eu", one.namespace)]);
     assert_eq!(one.store.keys("/net/ksr/v1/eu-2/pods/").await, [format!("{}/eu-2", two.namespace)]);
     let client = Client::new([one.etcd.endpoint()]).unwrap().with_cluster("/net/ksr", "eu").unwrap();
-    assert_eq!(told(&until_fresh_with(&mut client.watch::<Pod>(), &["eu"]).await), ["snapshot of 1"]);
+    assert_eq!(summaries(&until_fresh_with(&mut client.watch::<Pod>(), &["eu"]).await), ["snapshot of 1"]);
 }
 
 #[tokio::test]

@@ -1,4 +1,4 @@
-//! The `v1` schema, its markers, and its readers.
+//! Tests the `v1` schema, its markers, and its readers.
 
 mod backends;
 mod client;

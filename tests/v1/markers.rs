@@ -1,4 +1,4 @@
-//! A marker appears only after all that it vouches for, and goes when that stops being true.
+//! A marker appears only after all the keys that it covers, and is deleted when it stops being true.
 
 use harness::objects::pod;
 use harness::{Relay, Tenant, V1, eventually_eq};
@@ -25,7 +25,7 @@ async fn markers_come_after_the_objects_and_only_live_dies_with_ksr() {
     for index in 0..20 {
         tenant.kube.create(&pod(&tenant.namespace, &format!("web-{index}"))).await;
     }
-    // Slowed down, so that the fill is many transactions.
+    // Writes are slowed down, so that the fill takes many transactions.
     let ksr = start(&tenant, "etcd: {writes-per-second: 20, lease: 2s}").await;
     assert_markers_came_last(&tenant, 20).await;
 
@@ -36,7 +36,7 @@ async fn markers_come_after_the_objects_and_only_live_dies_with_ksr() {
 }
 
 #[tokio::test]
-async fn complete_is_withdrawn_while_missed_changes_are_mended() {
+async fn complete_is_withdrawn_while_missed_changes_are_repaired() {
     let (tenant, mut ksr) = reflected("").await;
     ksr.terminate().await;
     tenant.kube.create(&pod(&tenant.namespace, "missed")).await;
@@ -53,7 +53,7 @@ async fn live_is_withdrawn_while_the_cluster_is_out_of_reach() {
     markers_become(&tenant, &["complete", "live"]).await;
     relay.cut();
     markers_become(&tenant, &["complete"]).await;
-    relay.mend();
+    relay.repair();
     markers_become(&tenant, &["complete", "live"]).await;
 }
 
@@ -64,7 +64,7 @@ async fn a_resync_that_meets_deletes_on_their_way_leaves_the_markers() {
     for pod in &pods {
         tenant.kube.create(pod).await;
     }
-    // Slowed down, so that many resyncs come while deletes wait.
+    // Writes are slowed down, so that many resyncs happen while deletes wait.
     let ksr = start(&tenant, "resync-period: 50ms\netcd: {writes-per-second: 20}").await;
     markers_become(&tenant, &["complete", "live"]).await;
     let markers = async || tenant.store.revisions(&format!("{V1}status/pods/")).await;

@@ -1,3 +1,5 @@
+//! Tests pods in the `v1` schema.
+
 use harness::objects::{object_path, pod, with};
 use harness::reqwest::Method;
 use harness::{V1, eventually_eq};
@@ -76,7 +78,8 @@ async fn metadata_has_the_allowed_annotations_and_says_when_a_pod_is_terminating
 #[tokio::test]
 async fn changes_without_meaning_cause_no_write() {
     let (tenant, _ksr) = reflected("").await;
-    let (web, later) = (running(&tenant.namespace), pod(&tenant.namespace, "later"));
+    let web = running(&tenant.namespace);
+    let later = pod(&tenant.namespace, "later");
     tenant.kube.create(&web).await;
     eventually_eq("it runs", async || stored::<Pod>(&tenant.store, &web).await["ready"].clone(), true).await;
     let before = tenant.store.revisions(&key::<Pod>(&web)).await;
@@ -95,7 +98,7 @@ async fn an_enum_value_from_a_later_kubernetes_is_not_taken_for_a_known_one() {
     let containers = json!([{"name": "app", "image": "app", "ports": [{"containerPort": 443, "protocol": "QUIC"}]}]);
     let more = json!({"spec": {"containers": containers}, "status": {"phase": "Hibernating"}});
     let future = with(pod(&tenant.namespace, "future"), more);
-    tenant.api.smuggle("pods", &future).await;
+    tenant.api.store_unvalidated("pods", &future).await;
     // The JSON form leaves out 0, which is UNRECOGNIZED.
     becomes::<Pod>(&tenant.store, &future, json!({"ports": [{"port": 443, "container": "app"}]})).await;
 }
@@ -103,7 +106,8 @@ async fn an_enum_value_from_a_later_kubernetes_is_not_taken_for_a_known_one() {
 #[tokio::test]
 async fn the_copy_under_a_node_comes_with_scheduling_and_goes_with_the_pod() {
     let (tenant, _ksr) = reflected("resources: {pods-by-node: true}").await;
-    let (web, by_node) = (pod(&tenant.namespace, "web"), format!("{V1}pods-by-node/"));
+    let web = pod(&tenant.namespace, "web");
+    let by_node = format!("{V1}pods-by-node/");
     tenant.kube.create(&web).await;
     tenant.store.wait_for(&key::<Pod>(&web)).await;
     assert_eq!(tenant.store.count(&by_node).await, 0);

@@ -1,3 +1,5 @@
+//! Tests network policies in the `v1` schema.
+
 use harness::objects::{policy, with};
 use ksr::v1::NetworkPolicy;
 use serde_json::json;

@@ -1,4 +1,4 @@
-//! What readers cost etcd. Each pod is large, so that a second read of the objects would show.
+//! Tests what readers cost etcd. Each pod is large, so that a second read of the objects would show.
 
 use std::time::Duration;
 
@@ -34,24 +34,24 @@ async fn reads_no_object_again(mut tenant: Tenant, mut ksr: Ksr, port: u16) {
     let before = relay.reply_bytes();
     assert!(before > PODS * POD_BYTES);
 
-    // A hand-over that has a missed change to mend.
+    // This hand-over has a missed change to repair.
     ksr.terminate().await;
     let missed = tenant.kube.create(&pod(&tenant.namespace, "missed")).await;
     let ksr = start(&tenant, SETTINGS).await;
     until_count(&mut view, PODS + 1).await;
 
-    // A relist, and a repaired key.
+    // Next, ksr lists again and repairs a key.
     ksr.request(harness::reqwest::Method::POST, "/debug/resync").await;
     tenant.store.put(&key::<Pod>(&missed), "junk").await;
     eventually_eq("it is repaired", async || ksr.metric("ksr_drift").await > 0.0, true).await;
     tenant.kube.delete(&missed).await;
     until_count(&mut view, PODS).await;
 
-    // A reconnect, and then a restart of etcd.
+    // Next, the readers reconnect, and then etcd restarts.
     relay.cut();
     until_stale(&mut view, |reason| matches!(reason, Stale::Disconnected(_))).await;
     tenant.kube.create(&pod(&tenant.namespace, "during")).await;
-    relay.mend();
+    relay.repair();
     until_count(&mut view, PODS + 1).await;
     tenant.etcd.stop();
     tenant.etcd.start().await;
@@ -101,32 +101,33 @@ async fn deletes_cost_no_read() {
 async fn a_reader_asks_a_slow_etcd_only_for_single_keys() {
     const SLOW: Duration = Duration::from_millis(500);
     let etcd = harness::Etcd::started(&[]).await;
-    let (store, relay) = (etcd.store().await, Relay::to(etcd.port).await);
+    let store = etcd.store().await;
+    let relay = Relay::to(etcd.port).await;
     let until_more_reads = async |count| {
         let enough = etcd.calls("Range").await + count;
         eventually("it has asked again", async || etcd.calls("Range").await >= enough).await;
     };
-    // The second scope takes in the first.
+    // The second scope includes the first.
     let mut view =
         Client::new([relay.endpoint()]).unwrap().view().in_namespace::<Pod>("shop").all::<Pod>().start().unwrap();
     until_stale(&mut view, |reason| *reason == Stale::Incomplete).await;
 
-    // Before it reads its keys.
+    // While etcd is slow, the reader waits before it reads its keys.
     relay.delay_replies(SLOW);
     store.put(&format!("{V1}status/pods/complete"), "").await;
     until_more_reads(2).await;
     assert_eq!(view.full_reads(), 0);
-    relay.mend();
+    relay.repair();
     until_stale(&mut view, |reason| *reason == Stale::NoReflector).await;
 
-    // Before it tests the store's past, which takes a transaction.
+    // The reader also waits before it checks the store's history, which takes a transaction.
     relay.delay_replies(SLOW);
     relay.reset();
     until_stale(&mut view, |reason| matches!(reason, Stale::Disconnected(_))).await;
     let transactions = etcd.calls("Txn").await;
     until_more_reads(3).await;
     assert_eq!(etcd.calls("Txn").await, transactions);
-    relay.mend();
+    relay.repair();
     until_stale(&mut view, |reason| *reason == Stale::NoReflector).await;
     assert_eq!(view.full_reads(), 1);
 }

@@ -14,7 +14,7 @@ use serde_json::Value;
 #[derive(Deserialize)]
 struct Sample {
     message: String,
-    /// In base64.
+    /// The value is in base64.
     protobuf: String,
     json: Value,
 }

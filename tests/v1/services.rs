@@ -1,10 +1,12 @@
+//! Tests services in the `v1` schema.
+
 use harness::objects::{namespaced, service, with};
 use ksr::v1::Service;
 use serde_json::{Value, json};
 
 use crate::support::*;
 
-/// What a service has where it says nothing.
+/// Returns the defaults of a service's unset fields, merged with `more`.
 fn defaults(more: Value) -> Value {
     let defaults = json!({
         "internalTrafficPolicy": "TRAFFIC_POLICY_CLUSTER", "externalTrafficPolicy": "TRAFFIC_POLICY_CLUSTER",

@@ -1,4 +1,4 @@
-//! What these tests share.
+//! Provides what these tests share.
 
 use std::fmt::Debug;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use serde_json::Value;
 
 pub const KSR: &str = env!("CARGO_BIN_EXE_ksr");
 
-/// A tenant and its ksr, with more lines of configuration.
+/// Starts a tenant and its ksr, with `yaml` added to the configuration.
 pub async fn reflected(yaml: &str) -> (Tenant, Ksr) {
     let tenant = Tenant::start(KSR).await;
     let ksr = start(&tenant, yaml).await;
@@ -28,13 +28,13 @@ pub fn key<R: Resource>(object: &Value) -> String {
     format!("{V1}{}/{}", R::PLURAL, id(object))
 }
 
-/// The protobuf value of an object's key, in its JSON form; null if there is none.
+/// Returns the protobuf value of an object's key in its JSON form, or null if there is none.
 pub async fn stored<R: Resource + Serialize>(store: &Store, object: &Value) -> Value {
     let value = store.get(&key::<R>(object)).await.map(|kv| R::decode(kv.value()).unwrap());
     serde_json::to_value(value).unwrap()
 }
 
-/// Until the whole message, but for its metadata, is `expected`.
+/// Waits until the whole message, apart from its metadata, equals `expected`.
 pub async fn becomes<R: Resource + Serialize>(store: &Store, object: &Value, expected: Value) {
     let body = async || {
         let mut message = stored::<R>(store, object).await;
@@ -44,12 +44,13 @@ pub async fn becomes<R: Resource + Serialize>(store: &Store, object: &Value, exp
     eventually_eq(&format!("{} is right", key::<R>(object)), body, expected).await;
 }
 
-/// The 34 of Kubernetes 1.34. Older servers drop the fields that they do not know.
+/// Returns the server's minor version, such as 34 for Kubernetes 1.34. Older servers drop the fields that they do not
+/// know.
 pub async fn minor_version(kube: &Kube) -> u32 {
     kube.get("/version").await["gitVersion"].as_str().unwrap().split('.').nth(1).unwrap().parse().unwrap()
 }
 
-/// The events up to and including the one after which `done` holds.
+/// Returns the events up to and including the one after which `done` holds.
 pub async fn events_until<R: Resource + Debug>(
     watch: &mut Watch<R>,
     done: impl Fn(&Watch<R>, &Event<R>) -> bool,
@@ -57,12 +58,12 @@ pub async fn events_until<R: Resource + Debug>(
     let mut events = Vec::new();
     while !events.last().is_some_and(|event| done(watch, event)) {
         let event = tokio::time::timeout(Duration::from_secs(90), watch.next()).await;
-        events.push(event.unwrap_or_else(|_| panic!("gave up waiting, after {:?}", told(&events))));
+        events.push(event.unwrap_or_else(|_| panic!("gave up waiting, after {:?}", summaries(&events))));
     }
     events
 }
 
-/// Until the watch is fresh and holds objects of exactly these names.
+/// Waits until the watch is fresh and holds objects of exactly these names.
 pub async fn until_fresh_with<R: Resource + Debug>(watch: &mut Watch<R>, expected: &[&str]) -> Vec<Event<R>> {
     events_until(watch, |watch, _| watch.is_fresh() && names(watch) == expected).await
 }
@@ -71,8 +72,8 @@ pub fn names<R: Resource>(watch: &Watch<R>) -> Vec<&str> {
     watch.objects().into_iter().flatten().map(|(_, object)| object.metadata().unwrap().name.as_str()).collect()
 }
 
-/// The events about objects, in short.
-pub fn told<R>(events: &[Event<R>]) -> Vec<String> {
+/// Returns a short description of each event about objects.
+pub fn summaries<R>(events: &[Event<R>]) -> Vec<String> {
     let name = |key: &str| key.rsplit('/').next().unwrap().to_owned();
     let short = |event: &Event<R>| match event {
         Event::Snapshot(all) => Some(format!("snapshot of {}", all.len())),
@@ -84,7 +85,7 @@ pub fn told<R>(events: &[Event<R>]) -> Vec<String> {
     events.iter().filter_map(short).collect()
 }
 
-/// The batches up to and including the one after which `done` holds.
+/// Returns the batches up to and including the one after which `done` holds.
 pub async fn batches_until(view: &mut View, done: impl Fn(Option<&State>, &Batch) -> bool) -> Vec<Batch> {
     let mut batches = Vec::new();
     while !batches.last().is_some_and(|batch| done(view.state(), batch)) {
@@ -94,7 +95,7 @@ pub async fn batches_until(view: &mut View, done: impl Fn(Option<&State>, &Batch
     batches
 }
 
-/// Until the view is current and `done` holds.
+/// Waits until the view is current and `done` holds.
 pub async fn until_current(view: &mut View, done: impl Fn(&State) -> bool) -> Vec<Batch> {
     batches_until(view, |state, _| state.is_some_and(|state| state.staleness().is_none() && done(state))).await
 }
@@ -103,7 +104,7 @@ pub async fn until_stale(view: &mut View, is_reason: impl Fn(&Stale) -> bool) ->
     batches_until(view, |_, batch| batch.staleness().is_some_and(|staleness| is_reason(&staleness.reason))).await
 }
 
-/// The names of the objects that the batches removed.
+/// Returns the names of the objects that the batches removed.
 pub fn removed<R: Resource>(batches: &[Batch]) -> Vec<&str> {
     let changes = batches.iter().flat_map(Batch::changes::<R>).filter(|change| change.new.is_none());
     changes.map(|change| change.key.rsplit('/').next().unwrap()).collect()

@@ -1,4 +1,4 @@
-//! A view of several kinds.
+//! Tests a view of several kinds.
 
 use futures_util::StreamExt;
 use harness::etcd_client::{Txn, TxnOp};
@@ -45,7 +45,7 @@ async fn holds_kinds_scopes_and_custom_keys_on_one_connection() {
     assert_eq!(relay.connections(), 1);
 }
 
-/// Two custom prefixes that are complete, and that the test writes itself.
+/// Sets up two complete custom prefixes, which the test writes itself.
 async fn two_prefixes(etcd: &Etcd) -> (Store, ViewBuilder) {
     let store = etcd.store().await;
     for name in ["a", "b"] {
@@ -99,7 +99,8 @@ async fn a_slow_agent_gets_one_change_for_each_key() {
 #[tokio::test]
 async fn a_value_that_cannot_be_decoded_is_reported_by_its_key() {
     let etcd = Etcd::started(&[]).await;
-    let (store, key) = (etcd.store().await, format!("{V1}pods/shop/web"));
+    let store = etcd.store().await;
+    let key = format!("{V1}pods/shop/web");
     store.put(&key, "junk").await;
     store.put(&format!("{V1}status/pods/complete"), "").await;
     let mut view =

@@ -1,4 +1,4 @@
-//! Agents on ksr's client, as one task and one connection for each node.
+//! Runs agents on ksr's client, with one task and one connection for each node.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
@@ -14,21 +14,22 @@ use crate::outcome::{Outcome, text};
 use crate::wait::bounded;
 
 const POLL: Duration = Duration::from_millis(50);
-/// The pod that is made on every node, to find out that every agent still follows.
-pub const ROLL_CALL: &str = "roll-call-";
+/// A probe pod is created on every node, to check that every agent still receives changes. Its name starts with this.
+pub const PROBE_POD: &str = "roll-call-";
 
-/// What one agent has.
+/// This is the state of one agent.
 #[derive(Default)]
 pub struct Agent {
     pub is_current: bool,
-    pub has_roll_call: bool,
-    /// How often it has read all its keys.
+    pub has_probe_pod: bool,
+    /// This counts how often the agent has read all its keys.
     pub full_reads: u64,
-    /// How often it has lost a pod of its own that was never deleted, or had fewer peers than before any churn.
+    /// This counts how often the agent lost one of its pods that was never deleted, or had fewer peers than before the
+    /// churn.
     pub wrong_deletes: usize,
-    /// Its pods, and the size of each set of peers that they name.
+    /// These are the agent's pods, and the size of each set of peers that they refer to.
     pub contents: Contents,
-    /// The size of each set before any churn, which only adds to it.
+    /// These are the sets' sizes before any churn. Churn only adds members to those.
     first_sets: Option<BTreeMap<String, usize>>,
     seen: Vec<Moment>,
 }
@@ -40,18 +41,21 @@ pub struct Contents {
 }
 
 pub struct Agents {
-    /// The node of each.
+    /// This holds each agent's node.
     pub nodes: Vec<usize>,
     all: Vec<Arc<Mutex<Agent>>>,
     _tasks: JoinSet<()>,
 }
 
 impl Agents {
-    /// Starts all at once, and waits until each is current.
+    /// Starts all agents at once, and waits until each is current.
     pub async fn start(endpoint: &str, nodes: Vec<usize>) -> Outcome<Self> {
-        let (client, mut tasks, mut all) = (Client::new([endpoint]).map_err(text)?, JoinSet::new(), Vec::new());
+        let client = Client::new([endpoint]).map_err(text)?;
+        let mut tasks = JoinSet::new();
+        let mut all = Vec::new();
         for &node in &nodes {
-            let (view, agent) = (client.view().firewall(&node_name(node)).start().map_err(text)?, Arc::default());
+            let view = client.view().firewall(&node_name(node)).start().map_err(text)?;
+            let agent = Arc::default();
             all.push(Arc::clone(&agent));
             tasks.spawn(follow(view, agent));
         }
@@ -60,12 +64,12 @@ impl Agents {
         Ok(agents)
     }
 
-    /// One value for each agent.
+    /// Returns one value for each agent.
     pub fn each<T>(&self, value: impl Fn(&Agent) -> T) -> Vec<T> {
         self.all.iter().map(|agent| value(&agent.lock().unwrap())).collect()
     }
 
-    /// Until the condition holds for all at one time. It is given the agent's place among them.
+    /// Waits until `holds` is true for all agents at the same time. Its first argument is the agent's index.
     pub async fn until(&self, what: &str, holds: impl Fn(usize, &Agent) -> bool) -> Outcome<()> {
         let done = || self.all.iter().enumerate().filter(|(at, agent)| holds(*at, &agent.lock().unwrap())).count();
         let wait = async {
@@ -110,8 +114,8 @@ impl Agent {
             };
             if name.contains(PASSING) {
                 self.seen.push(Moment { pod: name.clone(), stage, time });
-            } else if name.contains(ROLL_CALL) {
-                self.has_roll_call = stage != Stage::Gone;
+            } else if name.contains(PROBE_POD) {
+                self.has_probe_pod = stage != Stage::Gone;
             } else if stage == Stage::Gone {
                 self.wrong_deletes += 1;
             }
@@ -123,7 +127,8 @@ impl Agent {
                 Contents { pods: firewall.pods().count(), sets: sets.into_iter().map(|set| (set, 0)).collect() };
         }
         for (set, size) in &mut self.contents.sets {
-            // The hint is exact, and to count a set of the whole cluster on each change would be the largest cost here.
+            // The size hint is exact. Counting a set of the whole cluster on each change would be the largest cost
+            // here.
             *size = firewall.members(set).size_hint().0;
         }
         for (set, least) in self.first_sets.get_or_insert_with(|| self.contents.sets.clone()) {

@@ -1,4 +1,4 @@
-//! Pods that come and go on the agents' nodes, written straight to the API server's storage.
+//! Creates and deletes pods on the agents' nodes, by writing straight to the API server's storage.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant, SystemTime};
@@ -14,15 +14,15 @@ use crate::cluster::Cluster;
 use crate::objects::{CREATED, Shape, address, node_name, uid};
 use crate::pod::pod;
 
-/// With a creation, a binding and two steps of deletion each, five lives a second are the 20 changes
-/// of specs a second that Kubernetes' own scalability limits allow.
+/// Each pod has a creation, a binding and two steps of deletion. Five pods a second therefore make the 20 spec changes
+/// a second that Kubernetes' own scalability limits allow.
 const BETWEEN_LIVES: Duration = Duration::from_millis(200);
 const LONGEST_STEP_MS: u64 = 600;
 pub const CHANGES_PER_LIFE: usize = 7;
-/// It starts the name of each pod that comes and goes.
+/// The name of each short-lived pod starts with this.
 pub const PASSING: &str = "passing-";
 
-/// How far a pod has come, as the agent of its node can tell.
+/// A stage says how far a pod has come, as far as its node's agent can tell.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum Stage {
     Placed,
@@ -30,7 +30,7 @@ pub enum Stage {
     Gone,
 }
 
-/// A change that was made, or that an agent saw.
+/// This records a change that was made, or that an agent saw.
 #[derive(Clone)]
 pub struct Moment {
     pub pod: String,
@@ -38,11 +38,14 @@ pub struct Moment {
     pub time: SystemTime,
 }
 
-/// Starts lives on these nodes until `is_over`, and lets each end. The same `seed` gives the
-/// same services. Gives the number of lives, and the changes that a node's agent must see.
+/// Starts short-lived pods on these nodes until `is_over`, and waits until each is deleted. The same `seed` chooses the
+/// same services. Returns the number of pods, and the changes that a node's agent must see.
 pub async fn run(cluster: &Cluster, nodes: &[usize], seed: u64, is_over: &Cell<bool>) -> (usize, Vec<Moment>) {
-    let (storage, started) = (cluster.api.storage.store().await, Instant::now());
-    let (mut under_way, mut lives, mut made) = (FuturesUnordered::new(), 0, Vec::new());
+    let storage = cluster.api.storage.store().await;
+    let started = Instant::now();
+    let mut under_way = FuturesUnordered::new();
+    let mut lives = 0;
+    let mut made = Vec::new();
     while !is_over.get() {
         tokio::select! {
             () = sleep_until((started + BETWEEN_LIVES * lives as u32).into()) => {
@@ -58,8 +61,10 @@ pub async fn run(cluster: &Cluster, nodes: &[usize], seed: u64, is_over: &Cell<b
 }
 
 async fn life(storage: &Store, shape: Shape, nodes: &[usize], number: usize, mut random: fastrand::Rng) -> Vec<Moment> {
-    let (sibling, node) = (random.usize(..shape.pods), node_name(nodes[random.u32(..) as usize % nodes.len()]));
-    let (ip, unique) = (address([10, 64, 0, 1], number), fastrand::u32(..) as usize);
+    let sibling = random.usize(..shape.pods);
+    let node = node_name(nodes[random.u32(..) as usize % nodes.len()]);
+    let ip = address([10, 64, 0, 1], number);
+    let unique = fastrand::u32(..) as usize;
     let names = json!({"metadata": {"name": format!("{PASSING}{unique:08x}"), "uid": uid("passing", unique)}});
     let ready = with(with(pod(shape, sibling), names), json!({"spec": {"nodeName": node}}));
     let ready = with(ready, json!({"status": {"podIP": ip, "podIPs": [{"ip": ip}]}}));
@@ -77,7 +82,8 @@ async fn life(storage: &Store, shape: Shape, nodes: &[usize], number: usize, mut
         (Some(terminating(&starting)), None),
         (None, Some(Stage::Gone)),
     ];
-    let (name, mut made) = (id(&ready), Vec::new());
+    let name = id(&ready);
+    let mut made = Vec::new();
     let key = format!("/registry/pods/{name}");
     for (object, stage) in steps {
         sleep(Duration::from_millis(random.u64(LONGEST_STEP_MS / 3..LONGEST_STEP_MS))).await;

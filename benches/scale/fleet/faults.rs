@@ -1,4 +1,4 @@
-//! A hand-over, a restart of etcd and a wipe, each under churn.
+//! Measures the recovery from a hand-over, a restart of etcd and a wipe, each under churn.
 
 use std::cell::Cell;
 use std::time::Instant;
@@ -7,7 +7,7 @@ use futures_util::{StreamExt, stream};
 use harness::objects::{self, with};
 use serde_json::{Value, json};
 
-use super::agents::{Agents, ROLL_CALL};
+use super::agents::{Agents, PROBE_POD};
 use super::churn;
 use super::site::{Site, start_standby};
 use crate::cluster::Cluster;
@@ -24,7 +24,7 @@ pub enum Fault {
     HandOver,
     /// etcd is killed, and started again.
     Restart,
-    /// The same, without its data.
+    /// etcd is killed, and started again without its data.
     Wipe,
 }
 
@@ -61,21 +61,24 @@ pub async fn measure(
     site: &mut Site,
     agents: &Agents,
 ) -> Outcome<Vec<Figure>> {
-    let (storage, leases) = (cluster.api.storage.store().await, site.leases().await?);
+    let storage = cluster.api.storage.store().await;
+    let leases = site.leases().await?;
     if leases.len() != 2 {
         return Err(format!("before {}, the leader and its standby had {} leases", fault.name(), leases.len()));
     }
-    let (contents, reads) = (agents.each(|agent| agent.contents.clone()), agents.each(|agent| agent.full_reads));
-    let (started, is_over) = (Instant::now(), Cell::new(false));
+    let contents = agents.each(|agent| agent.contents.clone());
+    let reads = agents.each(|agent| agent.full_reads);
+    let started = Instant::now();
+    let is_over = Cell::new(false);
     let recover = async {
         fault.strike(site).await;
-        on_each_node(agents, async |node| storage.put(&roll_call_key(node), roll_call(node).to_string()).await).await;
-        let outcome = agents.until("have recovered", |_, agent| agent.is_current && agent.has_roll_call).await;
+        on_each_node(agents, async |node| storage.put(&probe_pod_key(node), probe_pod(node).to_string()).await).await;
+        let outcome = agents.until("have recovered", |_, agent| agent.is_current && agent.has_probe_pod).await;
         is_over.set(true);
         outcome.map(|()| started.elapsed())
     };
     let took = tokio::join!(recover, churn::run(cluster, &agents.nodes, 0, &is_over)).0?;
-    on_each_node(agents, async |node| storage.delete(&roll_call_key(node)).await).await;
+    on_each_node(agents, async |node| storage.delete(&probe_pod_key(node)).await).await;
     agents.until("hold what they held before", |at, agent| agent.is_current && agent.contents == contents[at]).await?;
     if agents.each(|agent| agent.wrong_deletes).iter().any(|count| *count > 0) {
         return Err(format!("through {}, an agent lost a pod that was never deleted", fault.name()));
@@ -97,16 +100,17 @@ pub async fn measure(
     Ok(vec![Figure::seconds(format!("{label}, {}: until all have recovered", fault.name()), took)])
 }
 
-/// One object a revision, as an API server writes them. A watch that resumes within a revision would skip its rest.
+/// Writes one object in each revision, as an API server does. A watch that resumes within a revision would skip the
+/// rest of that revision.
 async fn on_each_node(agents: &Agents, write: impl AsyncFn(usize)) {
     stream::iter(&agents.nodes).for_each_concurrent(WRITERS, |node| write(*node)).await;
 }
 
-fn roll_call_key(node: usize) -> String {
-    format!("/registry/pods/default/{ROLL_CALL}{node}")
+fn probe_pod_key(node: usize) -> String {
+    format!("/registry/pods/default/{PROBE_POD}{node}")
 }
 
-/// It has no address, so it is in no set, and only its own node hears of it.
-fn roll_call(node: usize) -> Value {
-    with(objects::pod("default", &format!("{ROLL_CALL}{node}")), json!({"spec": {"nodeName": node_name(node)}}))
+/// The probe pod has no address, so it is in no set, and only its own node's agent receives it.
+fn probe_pod(node: usize) -> Value {
+    with(objects::pod("default", &format!("{PROBE_POD}{node}")), json!({"spec": {"nodeName": node_name(node)}}))
 }

@@ -1,12 +1,12 @@
-//! Fleets of several sizes on one cluster, which has a node for each agent of the largest.
+//! Measures fleets of several sizes on one cluster, which has a node for each agent of the largest fleet.
 
 use std::time::Instant;
 
 use super::agents::Agents;
+use super::churn_run::ChurnRun;
 use super::faults::{self, Fault};
 use super::informers::Informers;
 use super::site::{Route, Site};
-use super::spells::Spell;
 use crate::cluster::Cluster;
 use crate::informer::Listing;
 use crate::objects::Shape;
@@ -53,14 +53,16 @@ async fn on_ksr(
     runs: u32,
     mut record: impl FnMut(Vec<Figure>),
 ) -> Outcome<()> {
-    let (mut site, label) = (Site::start(cluster, ksr, route).await?, format!("{size} agents"));
+    let mut site = Site::start(cluster, ksr, route).await?;
+    let label = format!("{size} agents");
     let started = Instant::now();
     let agents = Agents::start(&site.endpoint(), cluster.shape.sample_nodes(size)).await?;
     record(vec![Figure::seconds(format!("{label}, until all are ready"), started.elapsed())]);
     let mut pods = vec![0; cluster.shape.nodes];
     (0..cluster.shape.pods).for_each(|pod| pods[cluster.shape.node_of(pod)] += 1);
     agents.until("have their node's pods", |at, agent| agent.contents.pods == pods[agents.nodes[at]]).await?;
-    let (contents, peers) = (agents.each(|agent| agent.contents.clone()), agents.each(|agent| agent.contents.peers()));
+    let contents = agents.each(|agent| agent.contents.clone());
+    let peers = agents.each(|agent| agent.contents.peers());
     let wide = peers.iter().filter(|peers| **peers >= cluster.shape.pods).count();
     if size == cluster.shape.nodes && wide == 0 {
         return Err("no agent holds every pod as a peer, though a policy admits the whole cluster".to_owned());
@@ -70,12 +72,12 @@ async fn on_ksr(
         Figure::count(format!("{label}, peers that they hold in all"), peers.iter().sum()),
     ]);
 
-    let spell = async |run| {
-        let spell = Spell::run(cluster, &agents.nodes, run, &site.processes()).await;
+    let churn_run = async |run| {
+        let churn_run = ChurnRun::run(cluster, &agents.nodes, run, &site.processes()).await;
         agents.until("hold what they held before", |at, agent| agent.contents == contents[at]).await?;
-        spell.figures(&label, &agents.take_seen())
+        churn_run.figures(&label, &agents.take_seen())
     };
-    record(repeat(runs, spell).await?);
+    record(repeat(runs, churn_run).await?);
     record(peaks(&format!("{label}, peak memory"), &site));
     for fault in Fault::ALL {
         record(faults::measure(fault, &label, cluster, ksr, &mut site, &agents).await?);
@@ -92,10 +94,11 @@ fn peaks(label: &str, site: &Site) -> Vec<Figure> {
 }
 
 async fn on_informers(cluster: &Cluster, size: usize, runs: u32) -> Outcome<Vec<Figure>> {
-    let (started, label) = (Instant::now(), format!("{size} agents"));
+    let started = Instant::now();
+    let label = format!("{size} agents");
     let nodes = cluster.shape.sample_nodes(size);
     let informers = Informers::start(cluster, &nodes).await?;
     let ready = Figure::seconds(format!("{label}, until all are ready"), started.elapsed());
-    let spell = async |run| Spell::run(cluster, &nodes, run, &[]).await.figures(&label, &informers.seen());
-    Ok([vec![ready], repeat(runs, spell).await?].concat())
+    let churn_run = async |run| ChurnRun::run(cluster, &nodes, run, &[]).await.figures(&label, &informers.seen());
+    Ok([vec![ready], repeat(runs, churn_run).await?].concat())
 }

@@ -1,4 +1,4 @@
-//! Agents that each watch the API server, as one process for each node.
+//! Runs agents that each watch the API server, with one process for each node.
 
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -15,7 +15,7 @@ use crate::wait::until_ready;
 pub struct Informers(Vec<Process>);
 
 impl Informers {
-    /// Starts all at once, and waits until each has filled its caches.
+    /// Starts all agents at once, and waits until each has filled its caches.
     pub async fn start(cluster: &Cluster, nodes: &[usize]) -> Outcome<Self> {
         let spawn =
             |node| informer::spawn(cluster, cluster.api.port, Listing::Streamed, FIREWALL_KINDS, &node_name(node));

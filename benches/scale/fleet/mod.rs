@@ -1,13 +1,13 @@
-//! Firewall agents, on ksr's client and on informers.
+//! Measures firewall agents, on ksr's client and on informers.
 
 mod agents;
 mod churn;
+mod churn_run;
 mod faults;
 mod growth;
 mod informers;
 mod single;
 mod site;
-mod spells;
 
 pub use growth::{Plan, grow};
 pub use single::{be_agent, compare_one};

@@ -1,4 +1,4 @@
-//! What one more firewall agent costs, on ksr and on informers.
+//! Measures what one more firewall agent costs, on ksr and on informers.
 
 use std::process::{Command, ExitCode};
 
@@ -6,9 +6,9 @@ use harness::{Process, Relay};
 use ksr::client::Client;
 
 use super::agents::Agents;
+use super::churn_run::ChurnRun;
 use super::informers::Informers;
 use super::site::{Route, Site};
-use super::spells::Spell;
 use crate::cluster::Cluster;
 use crate::informer::{self, FIREWALL_KINDS, Listing};
 use crate::objects::node_name;
@@ -19,13 +19,13 @@ use crate::trial::Program;
 use crate::wait::until_ready;
 
 const SAMPLED_NODES: usize = 50;
-/// Enough that their cost stands out from the servers' own.
+/// This many agents are enough for their cost to stand out from the servers' own.
 const MOST_AGENTS: usize = 500;
 const INFORMERS: usize = 25;
 const BYTES: &str = "One agent, received until ready";
 const MEMORY: &str = "One agent, peak memory";
 
-/// Prints `ready` when it is current, and goes on following.
+/// Runs one agent, which prints `ready` when it is current and keeps following.
 pub async fn be_agent(endpoint: &str, node: &str) -> ExitCode {
     let mut view = Client::new([endpoint]).unwrap().view().firewall(node).start().unwrap();
     loop {
@@ -49,7 +49,7 @@ pub async fn compare_one(cluster: &Cluster, ksr: &Program, runs: u32, report: &m
         for listing in [Listing::Streamed, Listing::Whole, Listing::Gzipped] {
             let relay = Relay::to(cluster.api.port).await;
             let process = informer::spawn(cluster, relay.port, listing, FIREWALL_KINDS, "");
-            // They are the same on every node.
+            // Informers cost the same on every node, so no nodes are sampled.
             starts.add(listing.column(), start(&relay, &process).await.map(|start| summary(&[start])));
         }
     }
@@ -78,12 +78,13 @@ async fn start(relay: &Relay, process: &Process) -> Outcome<Start> {
     Ok(Start { bytes: relay.reply_bytes(), peak_mib: process.peak_mib() })
 }
 
-/// Nodes differ by whether a pod of theirs admits the whole cluster, so the median is not all there is to say.
+/// Samples many nodes, because a node costs more if one of its pods admits the whole cluster.
 async fn start_on_ksr(cluster: &Cluster, site: &Site) -> Outcome<Vec<Figure>> {
-    let (nodes, mut starts) = (cluster.shape.nodes, Vec::new());
+    let nodes = cluster.shape.nodes;
+    let mut starts = Vec::new();
     for node in cluster.shape.sample_nodes(nodes.min(SAMPLED_NODES)) {
-        let (relay, mut command) =
-            (Relay::to(site.target.etcd.port).await, Command::new(std::env::current_exe().map_err(text)?));
+        let relay = Relay::to(site.target.etcd.port).await;
+        let mut command = Command::new(std::env::current_exe().map_err(text)?);
         let process = Process::spawn(command.args(["--be-agent", &relay.endpoint(), &node_name(node)]));
         starts.push(start(&relay, &process).await?);
     }
@@ -91,12 +92,13 @@ async fn start_on_ksr(cluster: &Cluster, site: &Site) -> Outcome<Vec<Figure>> {
 }
 
 async fn follow_on_ksr(cluster: &Cluster, site: &Site, runs: u32) -> Outcome<Vec<Figure>> {
-    let (count, servers) = (cluster.shape.nodes.min(MOST_AGENTS), site.processes());
+    let count = cluster.shape.nodes.min(MOST_AGENTS);
+    let servers = site.processes();
     let alone = micros_per_change(cluster, &servers, runs).await;
     let agents = Agents::start(&site.endpoint(), cluster.shape.sample_nodes(count)).await?;
     let with_agents = micros_per_change(cluster, &servers, runs).await;
     // Agents that had stopped following would look cheap.
-    Spell::run(cluster, &agents.nodes, 0, &[]).await.waits(&agents.take_seen())?;
+    ChurnRun::run(cluster, &agents.nodes, 0, &[]).await.waits(&agents.take_seen())?;
     Ok(cost_of_following(alone, with_agents, count))
 }
 
@@ -105,15 +107,17 @@ async fn follow_on_informers(cluster: &Cluster, runs: u32) -> Outcome<Vec<Figure
     let nodes = cluster.shape.sample_nodes(INFORMERS);
     let informers = Informers::start(cluster, &nodes).await?;
     let with_agents = micros_per_change(cluster, &[], runs).await;
-    Spell::run(cluster, &nodes, 0, &[]).await.waits(&informers.seen())?;
+    ChurnRun::run(cluster, &nodes, 0, &[]).await.waits(&informers.seen())?;
     Ok(cost_of_following(alone, with_agents, INFORMERS))
 }
 
-/// The median of the spells. The pods come and go on all nodes, so that an agent has its share of changes and no more.
+/// Returns the median of the runs. Pods come and go on all nodes, so that an agent gets its share of changes and no
+/// more.
 async fn micros_per_change(cluster: &Cluster, servers: &[&Process], runs: u32) -> f64 {
-    let (nodes, mut all) = (Vec::from_iter(0..cluster.shape.nodes), Vec::new());
+    let nodes = Vec::from_iter(0..cluster.shape.nodes);
+    let mut all = Vec::new();
     for run in 1..=runs {
-        all.push(Spell::run(cluster, &nodes, run, servers).await.micros_per_change());
+        all.push(ChurnRun::run(cluster, &nodes, run, servers).await.micros_per_change());
     }
     median(all)
 }

@@ -1,4 +1,4 @@
-//! What agents read from: a leader, a standby, their etcd, and perhaps its gRPC proxy.
+//! Runs the servers that agents read from: a leader, a standby, their etcd, and optionally etcd's gRPC proxy.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -39,19 +39,19 @@ impl Site {
         Ok(Self { leader, standby, proxy, target })
     }
 
-    /// Where the agents connect.
+    /// Returns the endpoint that the agents connect to.
     pub fn endpoint(&self) -> String {
         self.proxy.as_ref().map_or_else(|| self.target.etcd.endpoint(), GrpcProxy::endpoint)
     }
 
-    /// Those that an agent on informers has no need of.
+    /// Returns the server processes that agents on informers would not need.
     pub fn processes(&self) -> Vec<&Process> {
         let mut all = vec![&*self.leader, &*self.standby, self.target.etcd.process()];
         all.extend(self.proxy.as_ref().map(|proxy| &proxy.process));
         all
     }
 
-    /// Those of the leader and the standby.
+    /// Returns the leases of the leader and the standby.
     pub async fn leases(&self) -> Outcome<BTreeSet<i64>> {
         let read = async {
             let keys = self.target.etcd.store().await.all(&format!("{V1}election/")).await;

@@ -1,24 +1,26 @@
 # No image is published. Build deploy/Dockerfile, push it, and name it here.
 image:
   repository: ksr
-  tag: "" # The chart's appVersion.
+  tag: "" # The default is the chart's appVersion.
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# One instance writes; the others stand by. More than one adds spreading and a PodDisruptionBudget.
+# One instance writes, and the others stand by. With more than one, the chart spreads the pods and adds a
+# PodDisruptionBudget.
 replicas: 1
 
-# ksr's own file, with its own field names. The chart adds etcd's address and credentials and the
-# admin port, and derives the RBAC rules from schemas, resources, namespaces and custom.
+# This is ksr's configuration file, with ksr's field names. The chart adds etcd's address, etcd's credentials and the
+# admin port. It derives the RBAC rules from schemas, resources, namespaces and custom.
 config:
   schemas: [contiv]
 
 etcd:
-  # An existing etcd's members. With none, the chart runs the bundled one.
+  # List the members of an existing etcd here. If the list is empty, the chart runs the bundled etcd.
   endpoints: []
   tls:
     secretName: ""
-    # The Secret's keys. Empty caKey to trust the image's authorities, or the other two to show no certificate.
+    # These name the Secret's keys. Set caKey to "" to trust the image's CA certificates. Set the other two to "" to
+    # send no client certificate.
     caKey: ca.crt
     certKey: tls.crt
     keyKey: tls.key
@@ -26,18 +28,18 @@ etcd:
     secretName: ""
     userKey: username
     passwordKey: password
-  # One member. Without persistence and tls, it is for trials only.
+  # The bundled etcd has one member. Without persistence and tls, it is for trials only.
   bundled:
     image: docker.io/rancher/mirrored-coreos-etcd:v3.5.16
-    # How much history it keeps.
+    # etcd keeps this much history.
     compaction: 10m
     persistence:
       enabled: false
       size: 4Gi
-      storageClassName: "" # The cluster's default.
+      storageClassName: "" # The default is the cluster's default class.
     tls:
-      # ca.crt, tls.crt and tls.key, for its Service's name. Every client then needs a certificate
-      # that ca.crt signed, so etcd.tls.secretName must name ksr's.
+      # This Secret holds ca.crt, tls.crt and tls.key for the name of etcd's Service. Every client then needs a
+      # certificate that ca.crt signed, so etcd.tls.secretName must name ksr's certificate.
       secretName: ""
     resources:
       requests: {cpu: 50m, memory: 128Mi}
@@ -45,40 +47,43 @@ etcd:
 
 serviceAccount:
   create: true
-  name: "" # The release's full name.
+  name: "" # The default is the release's full name.
 
 rbac:
   create: true
-  # Resources in config.custom that have no namespace. It matters only with a namespace list,
-  # where the chart would otherwise grant them through Roles.
+  # List the cluster-scoped resources of config.custom here. This matters only with a namespace list, where the chart
+  # would otherwise grant them through Roles.
   clusterScoped: []
   # Adds a Role in kube-system that lets ksr read that namespace's uid, and so notice a wrong cluster.
   # It is needed only where ksr does not reflect namespaces, as with a namespace list.
   clusterIdentity: false
 
-# The admin port: status page, probes and metrics.
+# The admin port serves the status page, the probes and the metrics.
 port: 9191
 tls:
-  # tls.crt and tls.key, to serve that port over HTTPS.
+  # Name a Secret with tls.crt and tls.key to serve the admin port over HTTPS.
   secretName: ""
 
-# Admits only the peers below, each a list as in a NetworkPolicy's `from`. Outgoing traffic is not limited.
+# The policy admits only the peers below. Each list has the form of a NetworkPolicy's `from`. Outgoing traffic is not
+# limited.
 networkPolicy:
   enabled: false
-  # To the admin port, such as Prometheus.
+  # These peers may reach the admin port. Prometheus is a typical one.
   adminFrom: []
-  # To the bundled etcd, besides ksr: the agents.
+  # These peers, usually the agents, may reach the bundled etcd. ksr always may.
   etcdFrom: []
 
 resources:
   requests: {cpu: 50m, memory: 64Mi}
   limits: {memory: 384Mi}
 
-# For a network plugin that needs ksr before pods have a network. The restricted level forbids it.
+# Turn this on for a network plugin that needs ksr before pods have a network. The restricted Pod Security level forbids
+# it.
 hostNetwork: false
-# Empty for the cluster's DNS. Use Default, which is the node's, where ksr must start before that can.
+# Leave this empty to use the cluster's DNS. Set Default, which uses the node's DNS, if ksr must start before the
+# cluster's DNS can.
 dnsPolicy: ""
-# The user and group of every pod. Set it to null where the platform assigns them.
+# Every pod runs with this user and group. Set it to null where the platform assigns them.
 runAsUser: 65532
 priorityClassName: ""
 nodeSelector: {}
@@ -86,7 +91,7 @@ tolerations: []
 affinity: {}
 podLabels: {}
 podAnnotations: {}
-# Added to ksr's container and pod as they are.
+# These are added to ksr's container and pod unchanged.
 extraEnv: []
 extraVolumes: []
 extraVolumeMounts: []
@@ -96,7 +101,7 @@ monitoring:
   serviceMonitor:
     enabled: false
     interval: 30s
-    # With tls.secretName, it trusts that Secret's ca.crt for the Service's name, unless this says otherwise.
+    # With tls.secretName, Prometheus trusts that Secret's ca.crt for the Service's name, unless you set this.
     tlsConfig: {}
     labels: {}
   prometheusRule:
@@ -104,7 +109,7 @@ monitoring:
     labels: {}
     # Each alert links to an anchor of this page.
     runbookUrl: docs/runbook.md
-  # A ConfigMap for Grafana's sidecar. One dashboard serves every release.
+  # This adds a ConfigMap for Grafana's sidecar. One dashboard serves every release.
   dashboard:
     enabled: false
     labels:

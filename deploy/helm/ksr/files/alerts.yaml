@@ -1,4 +1,4 @@
-# A Prometheus rule file for deploy/ksr.yaml. The chart puts its own namespace, job and runbook URL in.
+# This is a Prometheus rule file for deploy/ksr.yaml. The chart substitutes its own namespace, job and runbook URL.
 groups:
   - name: ksr
     rules:
@@ -13,7 +13,8 @@ groups:
           summary: "{{ $labels.reflector }} is not in step with the cluster."
           runbook_url: docs/runbook.md#ksrnotsynced
 
-      # Both halves give the same labels, so an instance that comes and goes does not restart the wait.
+      # Both halves of the expression have the same labels, so an instance that comes and goes does not restart the
+      # wait.
       - alert: KsrNoLeader
         expr: >-
           max by (namespace, job) (ksr_leader{namespace="ksr-system", job="ksr"}) == 0
@@ -34,7 +35,8 @@ groups:
           summary: "{{ $labels.instance }} cannot use etcd: it is unreachable, is full, or refuses the login."
           runbook_url: docs/runbook.md#ksretcdunreachable
 
-      # By age, not by size: a large burst that drains is fine, and one stuck key is not.
+      # The alert uses the backlog's age instead of its size. A large burst that drains is fine, and one stuck key is
+      # not.
       - alert: KsrBacklogGrowing
         expr: max by (namespace, job, reflector) (ksr_lag_seconds{namespace="ksr-system", job="ksr"}) > 30
         for: 5m

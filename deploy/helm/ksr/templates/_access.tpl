@@ -1,5 +1,5 @@
 {{/*
-What ksr will watch, as JSON: {namespace: [resource.group]}, where "" is the whole cluster.
+This returns what ksr will watch, as JSON: {namespace: [resource.group]}, where "" is the whole cluster.
 It follows `is_on` in src/reflector/registry.rs; tests/install compares the two.
 scripts/manifests generates files/reflectors.json.
 */}}
@@ -28,7 +28,7 @@ scripts/manifests generates files/reflectors.json.
   {{- else if hasKey $choices $plural -}}
     {{- $choice = get $choices $plural -}}
   {{- end -}}
-  {{- /* Selectors turn it on, even when there are none. */ -}}
+  {{- /* A map of selectors turns the reflector on, even if the map is empty. */ -}}
   {{- if or (kindIs "map" $choice) $choice -}}
     {{- range $resource := prepend ($reflector.also | default list) $reflector.resource -}}
       {{- $watches = append $watches (dict "resource" $resource "in" $included) -}}
@@ -58,7 +58,7 @@ scripts/manifests generates files/reflectors.json.
 {{- toJson $access -}}
 {{- end -}}
 
-{{/* Rules for a list of resource.group, one for each group. */}}
+{{/* This returns the RBAC rules for a list of resource.group, with one rule for each group. */}}
 {{- define "ksr.rules" -}}
 {{- $groups := dict -}}
 {{- range . -}}

@@ -1,4 +1,4 @@
-{{/* ksr's file: .Values.config, and what the chart knows about etcd and the port. */}}
+{{/* This returns ksr's configuration file: .Values.config, plus what the chart knows about etcd and the port. */}}
 {{- define "ksr.config" -}}
 {{- $etcd := dict "endpoints" .Values.etcd.endpoints -}}
 {{- if not .Values.etcd.endpoints -}}

@@ -1,4 +1,4 @@
-{{/* Short enough for a Service's name with "-etcd" after it. */}}
+{{/* The name is short enough for a Service, even with "-etcd" after it. */}}
 {{- define "ksr.name" -}}
 {{- ternary .Release.Name (printf "%s-ksr" .Release.Name) (contains "ksr" .Release.Name) | trunc 58 | trimSuffix "-" -}}
 {{- end -}}

@@ -1,4 +1,4 @@
-{{/* What the restricted Pod Security level asks for. */}}
+{{/* The restricted Pod Security level requires these settings. */}}
 {{- define "ksr.podSecurity" -}}
 runAsNonRoot: true
 {{- with .Values.runAsUser }}

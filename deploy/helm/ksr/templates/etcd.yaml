@@ -55,7 +55,7 @@ spec:
           command: [etcd]
           args:
             - --data-dir=/var/lib/etcd/data
-            # In Go, this is all addresses of both families.
+            # In Go, 0.0.0.0 means all IPv4 and IPv6 addresses.
             - --listen-client-urls={{ $scheme }}://0.0.0.0:2379
             - --advertise-client-urls={{ $scheme }}://{{ $name }}.{{ .Release.Namespace }}.svc:2379
             - --listen-peer-urls=http://127.0.0.1:2380
@@ -111,7 +111,7 @@ metadata:
   labels:
     {{- include "ksr.etcdLabels" . | nindent 4 }}
   annotations:
-    # It may hold the agents' own keys, which nothing can rebuild.
+    # The volume may hold the agents' own keys, which nothing can rebuild.
     helm.sh/resource-policy: keep
 spec:
   accessModes: [ReadWriteOnce]

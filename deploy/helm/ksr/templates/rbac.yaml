@@ -1,5 +1,5 @@
 {{- if .Values.rbac.create }}
-{{- /* These live outside the release's namespace, so their name has it. */}}
+{{- /* These objects live outside the release's namespace, so their name includes that namespace. */}}
 {{- $name := printf "%s:%s" .Release.Namespace (include "ksr.name" .) }}
 {{- $access := include "ksr.access" . | fromJson }}
 {{- if and .Values.rbac.clusterIdentity (not (hasKey $access "kube-system")) }}

@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use harness::etcd_client::{Event, EventType, WatchOptions, WatchStream};
 use harness::{Store, V1};
 
-/// ksr's bookkeeping, which would drown out the objects.
+/// The demo hides ksr's bookkeeping keys, which would drown out the objects.
 const HIDDEN: [&str; 4] = ["election/", "progress/", "reports/", "status/"];
 
 pub struct Changes(WatchStream);
@@ -39,7 +39,7 @@ impl Changes {
 
     async fn next(&mut self) -> Vec<(String, String)> {
         let Ok(Some(reply)) = self.0.message().await else {
-            // Ctrl-C reaches etcd too, and this may hear of it first.
+            // Ctrl-C reaches etcd too, and the watch may end before the demo receives the signal.
             tokio::time::sleep(std::time::Duration::from_secs(1)).await;
             panic!("etcd has stopped");
         };
@@ -51,7 +51,7 @@ fn is_object(key: &str) -> bool {
     !HIDDEN.iter().any(|folder| key[V1.len()..].starts_with(folder))
 }
 
-/// A line about the key, and its value.
+/// Returns a line that describes the key, and the key's value.
 fn describe(event: &Event) -> Option<(String, String)> {
     let kv = event.kv()?;
     let key = kv.key_str().ok().filter(|key| is_object(key))?;

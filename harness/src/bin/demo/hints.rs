@@ -1,4 +1,4 @@
-//! Commands to paste. Each names the demo's servers itself, so none can reach a real cluster.
+//! Prints commands for the user to paste. Each command names the demo's servers, so none can reach a real cluster.
 
 use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
@@ -31,7 +31,7 @@ Ctrl-C stops everything. Waiting for changes...
     );
 }
 
-/// A kubectl that knows only the demo's cluster, and keeps its cache out of the home folder.
+/// Writes a kubectl wrapper that knows only the demo's cluster, and keeps its cache out of the home folder.
 fn write_kubectl(api: &ApiServer) -> PathBuf {
     let [kubectl, config, cache] =
         [tool("kubectl"), api.kubeconfig(), api.folder().join("cache")].map(|path| quoted(&path));

@@ -1,4 +1,4 @@
-//! What `scripts/demo` runs: two local servers, a sample application, and ksr between them.
+//! `scripts/demo` runs this program, which starts two local servers, a sample application, and ksr between them.
 
 mod changes;
 mod hints;
@@ -14,7 +14,7 @@ use tokio::signal::unix::{SignalKind, signal};
 async fn main() {
     let [mut interrupt, mut terminate, mut hang_up] =
         [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()].map(|kind| signal(kind).unwrap());
-    // Dropping `demo`, wherever it has got to, kills its servers and removes their folders.
+    // Dropping the `demo` future at any point kills its servers and removes their folders.
     tokio::select! {
         biased;
         _ = interrupt.recv() => {}

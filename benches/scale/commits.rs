@@ -1,4 +1,4 @@
-//! Watches the target etcd, and notes when each write of an object lands.
+//! Watches the target etcd, and records when each write of an object is committed.
 
 use std::collections::HashMap;
 use std::time::Instant;
@@ -19,12 +19,12 @@ struct Seen {
     last_write: Option<Instant>,
 }
 
-pub struct Landings {
+pub struct Commits {
     seen: watch::Receiver<Seen>,
     task: JoinHandle<()>,
 }
 
-impl Landings {
+impl Commits {
     pub async fn watch(target: &Target) -> Outcome<Self> {
         let mut client = target.store.0.watch_client().max_decoding_message_size(usize::MAX);
         let options = WatchOptions::new().with_prefix();
@@ -67,7 +67,7 @@ impl Landings {
     }
 }
 
-impl Drop for Landings {
+impl Drop for Commits {
     fn drop(&mut self) {
         self.task.abort();
     }

@@ -1,4 +1,4 @@
-//! Spells of steady churn: how long a change takes to reach its node, and what it costs the servers.
+//! Measures a run of steady churn: how long a change takes to reach its node, and what it costs the servers.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -11,26 +11,28 @@ use crate::cluster::Cluster;
 use crate::outcome::Outcome;
 use crate::report::Figure;
 
-/// Long enough for agents' own upkeep to count.
-const SPELL: Duration = Duration::from_secs(20);
-/// For the last change to arrive.
+/// A run is long enough to include the agents' periodic upkeep.
+const DURATION: Duration = Duration::from_secs(20);
+/// The last change has this long to arrive.
 const GRACE: Duration = Duration::from_secs(1);
 
-pub struct Spell {
+pub struct ChurnRun {
     made: Vec<Moment>,
     changes: usize,
     lasted: Duration,
-    /// Of the API server, and of the processes that were named.
+    /// This is the CPU time of the API server and of the processes in `servers`.
     cpu: Duration,
 }
 
-impl Spell {
+impl ChurnRun {
     /// The pods come and go on these nodes.
     pub async fn run(cluster: &Cluster, nodes: &[usize], seed: u32, servers: &[&Process]) -> Self {
         let cpu = || servers.iter().map(|server| server.cpu()).sum::<Duration>() + cluster.api.process().cpu();
-        let (before, started, is_over) = (cpu(), Instant::now(), Cell::new(false));
+        let before = cpu();
+        let started = Instant::now();
+        let is_over = Cell::new(false);
         let end = async {
-            sleep(SPELL).await;
+            sleep(DURATION).await;
             is_over.set(true);
         };
         let ((lives, made), ()) = tokio::join!(churn::run(cluster, nodes, seed.into(), &is_over), end);
@@ -43,7 +45,7 @@ impl Spell {
         self.cpu.as_secs_f64() * 1e6 / self.changes as f64
     }
 
-    /// How long each change took to reach its node. It fails if one never did.
+    /// Returns how long each change took to reach its node, or an error if a change never arrived.
     pub fn waits(&self, seen: &[Moment]) -> Outcome<Vec<Duration>> {
         let mut waits = Vec::new();
         for made in &self.made {
