@@ -63,7 +63,7 @@ func (s *server) write(w writes) {
 func (s *server) do(what string, r *relay) {
 	ctx := withTimeout(s.t)
 	switch what {
-	case "cut", "mend":
+	case "cut", "repair":
 		r.setCut(what == "cut")
 	case "compact":
 		must(s.client.Compact(ctx, must(s.client.Get(ctx, "health")).Header.Revision))

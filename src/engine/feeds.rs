@@ -1,4 +1,4 @@
-//! A task for each input, which lists and watches it.
+//! Runs a task for each input, which lists and watches it, and collects their events for the engine.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -11,9 +11,9 @@ use super::ids::InputId;
 use super::router::Router;
 use crate::source::{Event, Feed, Source};
 
-/// Objects that may wait for the engine. Beyond it, the watches wait instead.
+/// This many events may wait for the engine. When the queue is full, the watches wait.
 const BACKLOG: usize = 128;
-/// A list arrives an object at a time, and a step of the engine for each would cost more than the object does.
+/// A list's objects are gathered for this long, because an engine step for each would cost more than the object does.
 const GATHER_LIST: Duration = Duration::from_millis(1);
 
 pub struct Feeds {
@@ -30,13 +30,14 @@ impl Feeds {
         for (tag, selection) in router.inputs.ids().zip(router.inputs.selections.clone()) {
             let (ask, relist) = watch::channel(());
             feeds.relists.push(ask);
-            let (source, converter, events) = (source.clone(), router.converter(tag), sender.clone());
-            feeds.tasks.spawn_local(Feed { source, selection, converter, relist, tag, events }.run());
+            let converter = router.converter(tag);
+            let feed = Feed { source: source.clone(), selection, converter, relist, tag, events: sender.clone() };
+            feeds.tasks.spawn_local(feed.run());
         }
         feeds
     }
 
-    /// Until there may be something to drain. Safe to cancel.
+    /// Waits until there may be events to drain. It is safe to cancel.
     pub async fn wait(&mut self) {
         if self.received.is_none() {
             tokio::select! {
@@ -50,7 +51,7 @@ impl Feeds {
         }
     }
 
-    /// The events that have come, each with its input's number.
+    /// Returns the events that have arrived, each with its input.
     pub fn drain(&mut self) -> impl Iterator<Item = (InputId, Event)> {
         std::iter::from_fn(|| self.received.take().or_else(|| self.events.try_recv().ok()))
     }
@@ -68,7 +69,7 @@ impl Feeds {
     }
 }
 
-/// tokio would keep a task's panic to itself, and ksr would go on looking healthy without it.
+/// tokio catches a task's panic, and ksr would then look healthy with that task dead. So the panic is raised again.
 pub fn pass_on_panic(ended: Result<(), JoinError>) {
     if let Err(Ok(panic)) = ended.map_err(JoinError::try_into_panic) {
         std::panic::resume_unwind(panic);

@@ -60,7 +60,7 @@ impl Gate<'_> {
         let need = if change == Change::Delete { Need::Listed } else { Need::NotBehind };
         if !self.inputs_allow(&[id.to_owned()], need) {
             Decision::Hold
-        } else if self.problems.keeper(id).is_some() {
+        } else if self.problems.kept_object(id).is_some() {
             Decision::Keep
         } else {
             Decision::Write
@@ -104,7 +104,7 @@ impl Gate<'_> {
 
     /// Returns whether the key may hold the last good value of an object that now fails to convert.
     fn is_kept(&self, key: &[u8], ids: &[String]) -> bool {
-        let Some(keeper) = ids.iter().filter_map(|id| self.problems.keeper(id)).min() else { return false };
-        self.index.source_objects(key).next().is_none_or(|winner| keeper < *winner)
+        let Some(kept_object) = ids.iter().filter_map(|id| self.problems.kept_object(id)).min() else { return false };
+        self.index.source_objects(key).next().is_none_or(|winner| kept_object < *winner)
     }
 }

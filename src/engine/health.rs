@@ -1,9 +1,8 @@
-//! Puts how one reflector stands into words, for the status, the log and `ksr diff`.
+//! Describes one reflector's state and problems, for the status, the log and `ksr diff`.
 
 use super::inputs::Inputs;
-use super::ownership::Holder;
-
 use super::markers::Completeness;
+use super::ownership::Holder;
 use super::reconciler::Reconciler;
 use crate::keyspace::Key;
 use crate::leader::PrefixAccess;
@@ -13,26 +12,21 @@ use crate::status::State;
 
 impl Reconciler {
     pub(super) fn state(&self, is_leading: bool) -> State {
-        let is_marked =
-            self.markers.as_ref().is_none_or(|markers| markers.ledger.is_read() && !markers.ledger.is_busy());
-        let is_recorded = self.ownership.records().is_none_or(|owners| !owners.has_missed_updates());
+        let is_synced = self.completeness() == Completeness::Complete
+            && self.store.has_access()
+            && self.markers.as_ref().is_none_or(|markers| markers.ledger.is_read() && !markers.ledger.is_busy())
+            && self.ownership.records().is_none_or(|records| !records.has_missed_updates());
         match () {
             () if self.dependencies.overview.first_failed.is_some() || self.store_failure().is_some() => State::Failed,
             () if self.is_waiting() => State::Waiting,
             () if !self.dependencies.overview.all_following => State::Listing,
             () if !is_leading => State::Listed,
-            () if self.completeness() == Completeness::Complete
-                && self.store.has_access()
-                && is_marked
-                && is_recorded =>
-            {
-                State::Synced
-            }
+            () if is_synced => State::Synced,
             () => State::Syncing,
         }
     }
 
-    /// Its resource is not installed.
+    /// Returns whether the reflector is waiting for its resource to be installed in the cluster.
     pub fn is_waiting(&self) -> bool {
         self.dependencies.overview.any_not_served
     }
@@ -66,26 +60,24 @@ impl Reconciler {
             return Some(why.clone());
         }
         let prefix = &self.reflector.storage.prefix;
-        let mut disputed = self.objects.disputed();
-        disputed
-            .next()
-            .map(|_| format!("another writer keeps changing keys under {prefix}, so ksr is backing off; stop it"))
+        self.objects.disputed().next()?;
+        Some(format!("another writer keeps changing keys under {prefix}, so ksr is backing off; stop it"))
     }
 
     pub fn object_count(&self, inputs: &Inputs) -> usize {
-        self.dependencies.all().map(|number| inputs.states[number].object_count()).sum()
+        self.dependencies.all().map(|id| inputs.states[id].object_count()).sum()
     }
 
-    /// The objects that could not be stored, and why.
+    /// Returns the objects that could not be stored, each with the reason.
     pub fn not_stored(&self) -> impl Iterator<Item = (String, String)> {
         let failing = self.problems.failing().map(|(id, why)| (id.to_owned(), why.to_owned()));
         let too_large = self.objects.keys(Stage::TooLarge).chain(self.store.too_large.keys());
         failing.chain(too_large.map(|key| self.describe_too_large(key)))
     }
 
-    /// The object that gives the key, and the cure.
+    /// Returns the object that produces the key, and a message that says how to fix the problem.
     pub(super) fn describe_too_large(&self, key: &[u8]) -> (String, String) {
-        let by_index = self.index.source_objects(key).next().map(|source_object| source_object.name.id.to_string());
+        let by_index = self.index.source_objects(key).next().map(|source| source.name.id.to_string());
         let by_layout = || self.reflector.storage.layout.object_ids(&String::from_utf8_lossy(key)).pop();
         let bytes =
             self.objects.wanted(key).or(self.store.too_large.get(key).map(|value| &**value)).map_or(0, <[u8]>::len);
@@ -95,7 +87,7 @@ impl Reconciler {
         )
     }
 
-    /// The keys that do not hold what one of its objects gives, because somebody else has them.
+    /// Returns the keys that an object produces and cannot have, because another object or writer has them.
     pub fn conflicts(&self) -> Vec<Key> {
         let mut keys = self.index.conflicts();
         let yielded = self.ownership.yielded_keys();
@@ -107,7 +99,7 @@ impl Reconciler {
         keys
     }
 
-    /// The keys that it wants and may not write, and that no other sharer has written either.
+    /// Returns the keys that this reflector wants and may not write, and that no other sharer has written either.
     pub fn unserved_keys(&self) -> impl Iterator<Item = &Key> {
         self.ownership.yielded_keys().into_iter().filter(|key| match self.holder(key) {
             Some(Holder::Rival(_)) => !self.objects.is_stored(key),
@@ -116,7 +108,7 @@ impl Reconciler {
         })
     }
 
-    /// Why a key is not meant to hold the value that an object gives it, if it is not.
+    /// If an object produces this value for the key, and loses the key to another, this returns the explanation.
     pub fn overruled(&self, key: &[u8], value: &[u8]) -> Option<String> {
         let is_overruled = self.objects.wanted(key) != Some(value) && self.index.source_objects(key).nth(1).is_some();
         (is_overruled || self.holder(key).is_some()).then(|| self.describe_conflict(key).1)
@@ -126,19 +118,19 @@ impl Reconciler {
         self.ownership.holder(&self.objects, key)
     }
 
-    /// The object that loses a key which several give, and what has happened.
+    /// For a key that several objects or writers want, returns the object that loses and an explanation.
     pub fn describe_conflict(&self, key: &[u8]) -> (String, String) {
         let source_objects = || self.index.source_objects(key);
-        if let (Some(holder), Some(source_object)) = (self.holder(key), source_objects().next()) {
+        if let (Some(holder), Some(source)) = (self.holder(key), source_objects().next()) {
             let why = match holder {
                 Holder::Rival(rival) => format!("is also given by {}, whose name sorts first", rival.describe()),
                 Holder::Outsider => "was put there by another writer; delete it, or set `adopt: true`".to_owned(),
             };
-            return (source_object.name.id.to_string(), format!("{} {why}", self.full_key(key)));
+            return (source.name.id.to_string(), format!("{} {why}", self.full_key(key)));
         }
-        let names: Vec<&str> = source_objects().take(5).map(|source_object| &*source_object.name.id).collect();
+        let names: Vec<&str> = source_objects().take(5).map(|source| &*source.name.id).collect();
         (
-            source_objects().next_back().map(|source_object| source_object.name.id.to_string()).unwrap_or_default(),
+            source_objects().next_back().map(|source| source.name.id.to_string()).unwrap_or_default(),
             format!(
                 "{} is given by {}; the first, which is the oldest, has it",
                 self.full_key(key),

@@ -1,4 +1,4 @@
-//! Logs what goes wrong, once, and remembers the latest for the status page.
+//! Logs errors and drift, and remembers the most recent of each for the status page.
 
 use std::collections::VecDeque;
 use std::time::SystemTime;
@@ -24,13 +24,13 @@ impl Journal {
     }
 
     pub fn not_stored(&mut self, reflector: &Reflector, object: &str, reason: &str) {
-        let fate = if reflector.storage.on_error == ErrorPolicy::KeepKeys {
+        let outcome = if reflector.storage.on_error == ErrorPolicy::KeepKeys {
             "keeps its last good value"
         } else {
             "loses its keys"
         };
         let reflector = &reflector.name;
-        tracing::warn!(reflector, object, reason, "an object cannot be stored, and {fate}");
+        tracing::warn!(reflector, object, reason, "an object cannot be stored, and {outcome}");
         remember(&mut self.errors, reflector, format!("{object}: {reason}"));
     }
 

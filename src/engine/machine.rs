@@ -1,4 +1,4 @@
-//! The engine itself: a step function from what has happened to what to do. It has no I/O or clock.
+//! The engine is a state machine: each step takes events and returns actions. It has no I/O and no clock.
 
 use std::num::NonZeroU32;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use prometheus::HistogramVec;
 
 use super::ids::{FolderId, InputId, ReflectorId};
-use super::markers::Signature;
+use super::markers::LeaderInfo;
 use super::reconciler::Reconciler;
 use super::router::Router;
 use super::term::{LaneId, Term, Transaction};
@@ -14,13 +14,13 @@ use crate::etcd::{self, Observation};
 use crate::leader::{Error, PrefixAccess, Standing};
 use crate::source::{self, Input, UNKNOWN_VERSION};
 
-/// How often [`Event::Tick`] is due. No ordinary change waits for it.
+/// [`Event::Tick`] is due this often. No ordinary change waits for it.
 pub const TICK: Duration = Duration::from_millis(250);
 
 pub enum Event {
     Cluster(InputId, source::Event),
     Standing(Standing),
-    /// From the connection of the current term. Nothing from an earlier term may be passed in.
+    /// The event must come from the connection of the current term, and never from an earlier term.
     Store(StoreEvent),
     Resync,
     Tick,
@@ -45,22 +45,22 @@ pub enum Action {
 }
 
 pub(super) enum Role {
-    /// With the reason, unless it has only just started.
+    /// etcd cannot be used. The text says why, if that is known yet.
     Disconnected(Option<String>),
-    /// The keys belong to another cluster, or may.
+    /// The instance stays out of the election, because the keys may belong to another cluster.
     Barred(String),
     Standby,
     Leader(Term),
 }
 
-/// The last other instance that was seen to lead.
-pub(super) struct Rival {
+/// The other instance that was most recently seen to lead.
+pub(super) struct OtherLeader {
     pub name: String,
     is_ksr: bool,
 }
 
 pub struct Options {
-    /// This instance's name.
+    /// This is the name by which other instances know this one.
     pub instance: String,
     pub writes_per_second: Option<NonZeroU32>,
     pub commit_seconds: HistogramVec,
@@ -70,8 +70,8 @@ pub struct Engine {
     pub(super) options: Options,
     pub(super) router: Router,
     pub(super) role: Role,
-    pub(super) rival: Option<Rival>,
-    /// The member of etcd that was last in use.
+    pub(super) other_leader: Option<OtherLeader>,
+    /// This is the etcd member that was used last.
     pub(super) endpoint: Option<String>,
     actions: Vec<Action>,
     now: Duration,
@@ -80,18 +80,18 @@ pub struct Engine {
 impl Engine {
     pub fn new(router: Router, options: Options) -> Self {
         let role = Role::Disconnected(None);
-        Self { options, router, role, rival: None, endpoint: None, actions: Vec::new(), now: Duration::ZERO }
+        Self { options, router, role, other_leader: None, endpoint: None, actions: Vec::new(), now: Duration::ZERO }
     }
 
-    /// Takes in events that have come by `now`, and says what to do.
+    /// Handles the events that have arrived by `now`, and returns what the caller must do.
     pub fn step(&mut self, now: Duration, events: impl IntoIterator<Item = Event>) -> Vec<Action> {
         self.now = now;
         self.router.advance(now);
-        events.into_iter().for_each(|event| self.take_in(event));
+        events.into_iter().for_each(|event| self.handle(event));
         self.router.review();
         self.router.log_failures();
         if let Role::Leader(term) = &mut self.role {
-            self.router.reconcilers.iter_mut().for_each(|reconciler| reconciler.update_markers(&term.signature));
+            self.router.reconcilers.iter_mut().for_each(|reconciler| reconciler.update_markers(&term.leader));
             self.actions.extend(term.start_writes(&mut self.router, now).into_iter().map(Action::Write));
         }
         self.actions.extend(self.router.relists.drain(..).map(Action::Relist));
@@ -106,17 +106,17 @@ impl Engine {
         self.router.inputs.states.iter().any(Input::is_following)
     }
 
-    /// It has keys to write, and may write them.
+    /// Returns whether any reflector has keys to write, and may write them.
     pub fn is_busy(&self) -> bool {
         self.router.reconcilers.iter().any(Reconciler::is_busy)
     }
 
-    fn take_in(&mut self, event: Event) {
+    fn handle(&mut self, event: Event) {
         match event {
             Event::Cluster(input, event) => self.router.receive(input, &event),
-            Event::Standing(standing) => self.assume(standing),
+            Event::Standing(standing) => self.follow_standing(standing),
             Event::Store(event) => {
-                if let Err(error) = self.receive_store(event) {
+                if let Err(error) = self.handle_store_event(event) {
                     self.set_role(Role::Disconnected(None));
                     self.actions.push(Action::EndTerm(error));
                 }
@@ -131,7 +131,7 @@ impl Engine {
     }
 
     /// An error ends the term.
-    fn receive_store(&mut self, event: StoreEvent) -> Result<(), Error> {
+    fn handle_store_event(&mut self, event: StoreEvent) -> Result<(), Error> {
         let Role::Leader(term) = &mut self.role else { return Ok(()) };
         match event {
             StoreEvent::Observed(id, observation) => self.router.observe(id, &observation),
@@ -151,7 +151,7 @@ impl Engine {
         Ok(())
     }
 
-    fn assume(&mut self, standing: Standing) {
+    fn follow_standing(&mut self, standing: Standing) {
         let journal = &mut self.router.journal;
         match standing {
             Standing::Disconnected(error) => {
@@ -165,25 +165,26 @@ impl Engine {
             }
             Standing::Standby { endpoint, leader, leader_is_ksr } => {
                 journal.etcd_recovered();
-                if self.rival.as_ref().is_none_or(|rival| rival.name != leader) {
+                if self.other_leader.as_ref().is_none_or(|other_leader| other_leader.name != leader) {
                     tracing::info!(leader, "standing by");
                 }
-                (self.endpoint, self.rival) = (Some(endpoint), Some(Rival { name: leader, is_ksr: leader_is_ksr }));
+                self.endpoint = Some(endpoint);
+                self.other_leader = Some(OtherLeader { name: leader, is_ksr: leader_is_ksr });
                 self.set_role(Role::Standby);
             }
             Standing::Leader { endpoint, progress, since_unix_ms } => {
                 journal.etcd_recovered();
                 tracing::info!(etcd = endpoint, "leading");
                 self.endpoint = Some(endpoint);
-                match self.rival.take() {
-                    // Another program records nothing, and may have been ahead.
-                    Some(Rival { is_ksr: false, .. }) => self.take_over(|_| UNKNOWN_VERSION),
+                match self.other_leader.take() {
+                    // Another program, such as contiv-ksr, records no progress, so it may have been ahead of every input.
+                    Some(OtherLeader { is_ksr: false, .. }) => self.take_over(|_| UNKNOWN_VERSION),
                     Some(_) => self.take_over(|prefix| progress.get(prefix).copied().unwrap_or(0)),
                     None => self.router.inherit(|prefix| progress.get(prefix).copied().unwrap_or(0)),
                 }
                 let Options { instance, writes_per_second, commit_seconds } = &self.options;
-                let signature = Signature { leader: instance.clone(), since_unix_ms };
-                self.set_role(Role::Leader(Term::new(&self.router, signature, *writes_per_second, commit_seconds)));
+                let leader = LeaderInfo { name: instance.clone(), since_unix_ms };
+                self.set_role(Role::Leader(Term::new(&self.router, leader, *writes_per_second, commit_seconds)));
             }
         }
     }

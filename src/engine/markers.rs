@@ -1,5 +1,6 @@
-//! A reflector's keys under `status/`. They have a small ledger of their own, so they are written,
-//! withdrawn and repaired like any others.
+//! Maintains a reflector's markers, the keys under `status/` that tell readers whether its keys are complete and live.
+//!
+//! The markers have a small ledger of their own, so they are written, deleted and repaired like any other keys.
 
 use crate::config::Encoding;
 use crate::keyspace::marker::{CLAIM, COMPLETE, LIVE, RESOURCE, SHARED_CLAIM};
@@ -7,14 +8,14 @@ use crate::ledger::{Cause, Decision, Ledger, Stage};
 use crate::messages::v1::{Complete, Live};
 use crate::reflector::{PrefixKind, Reflector};
 
-/// What a reflector knows of its keys at one moment.
+/// What a reflector knows, at one moment, about whether etcd has all its keys.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Completeness {
     /// Every input is listed, and the store lacks nothing but the latest changes.
     Complete,
-    /// The store has missed something, which is being repaired.
+    /// The store has missed updates, and they are being repaired.
     MissedUpdates,
-    /// Something else has changed keys that cannot be repaired yet.
+    /// Another writer has changed keys that cannot be repaired yet.
     Damaged,
     /// A list or a read has yet to show whether the store has missed something.
     Checking,
@@ -22,34 +23,35 @@ pub enum Completeness {
     Stuck,
 }
 
-/// What `complete` should say.
+/// This state decides whether the marker `complete` is stored.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-enum Picture {
-    /// Whatever an earlier leader said stands.
+enum CompleteState {
+    /// The marker stays as an earlier leader left it.
     #[default]
     Inherited,
-    Whole,
-    /// It was whole, and is again when the gaps that were found are repaired.
+    Complete,
+    /// The keys were complete, and will be again when the missed updates are repaired.
     Repairing,
-    /// It is not whole until every input has been listed.
-    Broken,
+    /// The keys are not complete until every input has been listed.
+    Incomplete,
 }
 
-impl Picture {
+impl CompleteState {
     fn after(self, completeness: Completeness, is_marked_complete: bool) -> Self {
         match (self, completeness) {
-            (_, Completeness::Complete) => Self::Whole,
-            (_, Completeness::Damaged) => Self::Broken,
-            (Self::Whole | Self::Repairing, Completeness::MissedUpdates) => Self::Repairing,
+            (_, Completeness::Complete) => Self::Complete,
+            (_, Completeness::Damaged) => Self::Incomplete,
+            (Self::Complete | Self::Repairing, Completeness::MissedUpdates) => Self::Repairing,
             (Self::Inherited, Completeness::MissedUpdates) if is_marked_complete => Self::Repairing,
-            (_, Completeness::MissedUpdates) => Self::Broken,
-            // Otherwise one lost namespace would make agents hold back the deletes of all others.
-            (Self::Repairing, Completeness::Stuck) => Self::Whole,
-            (picture, Completeness::Checking | Completeness::Stuck) => picture,
+            (_, Completeness::MissedUpdates) => Self::Incomplete,
+            // Otherwise one namespace that cannot be listed would make agents hold back the deletes of all others.
+            (Self::Repairing, Completeness::Stuck) => Self::Complete,
+            (state, Completeness::Checking | Completeness::Stuck) => state,
         }
     }
 }
 
+/// The part of a reflector's state that its markers report.
 pub struct Facts {
     pub completeness: Completeness,
     pub is_following: bool,
@@ -57,14 +59,15 @@ pub struct Facts {
     pub skipped_objects: usize,
 }
 
-/// The leader, as `live` names it.
-pub struct Signature {
-    pub leader: String,
+/// The marker `live` names the leader with these fields.
+pub struct LeaderInfo {
+    pub name: String,
     pub since_unix_ms: i64,
 }
 
+/// What should happen to one marker.
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Wish<T> {
+enum Plan<T> {
     #[default]
     Leave,
     Delete,
@@ -72,19 +75,19 @@ enum Wish<T> {
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-struct Wishes {
-    /// With the number of skipped objects.
-    complete: Wish<usize>,
-    live: Wish<()>,
-    resource: Wish<()>,
+struct Plans {
+    /// This marker holds the number of skipped objects.
+    complete: Plan<usize>,
+    live: Plan<()>,
+    resource: Plan<()>,
 }
 
 pub struct Markers {
     pub ledger: Ledger,
     encoding: Encoding,
-    picture: Picture,
-    wishes: Wishes,
-    /// Each rewrite of `complete` makes agents read again, so its count follows only on a tick.
+    state: CompleteState,
+    plans: Plans,
+    /// Each rewrite of `complete` makes agents read everything again, so its count is updated only after a tick.
     may_recount: bool,
 }
 
@@ -93,77 +96,79 @@ impl Markers {
         Self {
             ledger: Ledger::new(None),
             encoding,
-            picture: Picture::default(),
-            wishes: Wishes::default(),
+            state: CompleteState::default(),
+            plans: Plans::default(),
             may_recount: false,
         }
     }
 
     pub fn forget_store(&mut self) {
         self.ledger.forget_store();
-        (self.picture, self.wishes) = Default::default();
+        self.state = CompleteState::default();
+        self.plans = Plans::default();
     }
 
     pub fn tick(&mut self) {
         self.may_recount = true;
     }
 
-    pub fn update(&mut self, facts: &Facts, reflector: &Reflector, signature: &Signature) {
+    pub fn update(&mut self, facts: &Facts, reflector: &Reflector, leader: &LeaderInfo) {
         if !self.ledger.is_read() {
             return;
         }
-        self.picture = self.picture.after(facts.completeness, self.ledger.is_stored(COMPLETE.as_bytes()));
+        self.state = self.state.after(facts.completeness, self.ledger.is_stored(COMPLETE.as_bytes()));
         let may_recount = std::mem::take(&mut self.may_recount);
-        let wishes = Wishes {
-            complete: match (self.picture, self.wishes.complete) {
-                (Picture::Inherited, _) => Wish::Leave,
-                (Picture::Repairing | Picture::Broken, _) => Wish::Delete,
-                (Picture::Whole, counted @ Wish::Put(_)) if !may_recount => counted,
-                (Picture::Whole, _) => Wish::Put(facts.skipped_objects),
+        let plans = Plans {
+            complete: match (self.state, self.plans.complete) {
+                (CompleteState::Inherited, _) => Plan::Leave,
+                (CompleteState::Repairing | CompleteState::Incomplete, _) => Plan::Delete,
+                (CompleteState::Complete, counted @ Plan::Put(_)) if !may_recount => counted,
+                (CompleteState::Complete, _) => Plan::Put(facts.skipped_objects),
             },
             live: match facts.completeness {
-                _ if !facts.is_following => Wish::Delete,
-                Completeness::Complete => Wish::Put(()),
-                Completeness::MissedUpdates | Completeness::Damaged => Wish::Delete,
-                // All inputs are following, so whatever a key waits for is about to come.
-                Completeness::Checking | Completeness::Stuck => self.wishes.live,
+                _ if !facts.is_following => Plan::Delete,
+                Completeness::Complete => Plan::Put(()),
+                Completeness::MissedUpdates | Completeness::Damaged => Plan::Delete,
+                // All inputs are being watched, so a held key will be released soon, and the marker need not change.
+                Completeness::Checking | Completeness::Stuck => self.plans.live,
             },
             resource: if facts.was_served && reflector.storage.prefix_kind != PrefixKind::BuiltIn {
-                Wish::Put(())
+                Plan::Put(())
             } else {
-                Wish::Leave
+                Plan::Leave
             },
         };
-        if std::mem::replace(&mut self.wishes, wishes) != wishes {
-            self.want(reflector, signature);
+        if std::mem::replace(&mut self.plans, plans) != plans {
+            self.want(reflector, leader);
         }
         self.ledger.review(|difference| match str::from_utf8(difference.key) {
-            Ok(COMPLETE) if wishes.complete == Wish::Leave => Decision::Keep,
-            Ok(LIVE) if wishes.live == Wish::Leave => Decision::Keep,
-            Ok(RESOURCE) if wishes.resource == Wish::Leave => Decision::Keep,
-            // The claim is written before the reflector may write anything.
+            Ok(COMPLETE) if plans.complete == Plan::Leave => Decision::Keep,
+            Ok(LIVE) if plans.live == Plan::Leave => Decision::Keep,
+            Ok(RESOURCE) if plans.resource == Plan::Leave => Decision::Keep,
+            // The claim is in this folder too, but `leader/claim.rs` writes it.
             Ok(CLAIM | SHARED_CLAIM) => Decision::Keep,
             _ => Decision::Write,
         });
     }
 
+    /// Returns whether etcd records that the cluster has served the reflector's resource before.
     pub fn records_resource(&self, reflector: &Reflector) -> bool {
         reflector.storage.prefix_kind != PrefixKind::BuiltIn
             && self.ledger.holds(RESOURCE, reflector.target().to_string().as_bytes())
     }
 
-    fn want(&mut self, reflector: &Reflector, signature: &Signature) {
-        let complete = match self.wishes.complete {
-            Wish::Put(skipped) => {
+    fn want(&mut self, reflector: &Reflector, leader: &LeaderInfo) {
+        let complete = match self.plans.complete {
+            Plan::Put(skipped) => {
                 let marker = Complete { prefix: reflector.storage.prefix.clone(), skipped_objects: skipped as u32 };
                 self.encoding.encode(&marker).ok()
             }
-            Wish::Leave | Wish::Delete => None,
+            Plan::Leave | Plan::Delete => None,
         };
-        let live = Live { leader: signature.leader.clone(), since_unix_ms: signature.since_unix_ms };
-        let live = self.encoding.encode(&live).ok().filter(|_| self.wishes.live == Wish::Put(()));
-        let resource = (self.wishes.resource == Wish::Put(())).then(|| reflector.target().to_string().into_bytes());
-        // In case they land apart: `live` comes after `complete`, and goes before it.
+        let live = Live { leader: leader.name.clone(), since_unix_ms: leader.since_unix_ms };
+        let live = self.encoding.encode(&live).ok().filter(|_| self.plans.live == Plan::Put(()));
+        let resource = (self.plans.resource == Plan::Put(())).then(|| reflector.target().to_string().into_bytes());
+        // The writes may land in separate transactions, so `live` is put after `complete`, and deleted before it.
         let order = if live.is_some() {
             [(RESOURCE, resource), (COMPLETE, complete), (LIVE, live)]
         } else {

@@ -1,4 +1,4 @@
-//! The objects that a reflector cannot convert, or cannot store in full.
+//! Tracks the objects that a reflector cannot convert, or cannot store in full.
 
 use std::collections::BTreeMap;
 
@@ -9,8 +9,8 @@ use crate::source::UNKNOWN_VERSION;
 pub struct Problems {
     failing: BTreeMap<ObjectName, Failing>,
     lossy: BTreeMap<ObjectName, String>,
-    /// The failing objects whose last good state this process may not have seen, and when each was
-    /// created. etcd may hold that state, so their keys are left as they are.
+    /// This process may not have seen the last good state of these failing objects. etcd may hold that state, so
+    /// their keys are left as they are. The value is the object's creation time.
     unknown_past: BTreeMap<ObjectName, i64>,
 }
 
@@ -27,20 +27,20 @@ pub enum SeenIn {
 }
 
 impl Problems {
-    /// Gives whether the reason is new.
-    pub fn failed(&mut self, source_object: &SourceObject, seen_in: SeenIn, why: &str) -> bool {
+    /// Records that the object cannot be converted. Returns whether the reason is new.
+    pub fn failed(&mut self, source: &SourceObject, seen_in: SeenIn, why: &str) -> bool {
         let (SeenIn::List(version) | SeenIn::Watch(version)) = seen_in;
-        self.lossy.remove(&source_object.name);
-        let before = self.failing.insert(source_object.name.clone(), Failing { why: why.to_owned(), version });
+        self.lossy.remove(&source.name);
+        let before = self.failing.insert(source.name.clone(), Failing { why: why.to_owned(), version });
         if seen_in == SeenIn::List(version)
             && before.as_ref().is_none_or(|before| before.version != version || version == UNKNOWN_VERSION)
         {
-            self.unknown_past.insert(source_object.name.clone(), source_object.created);
+            self.unknown_past.insert(source.name.clone(), source.created);
         }
         before.is_none_or(|before| before.why != why)
     }
 
-    /// Notes what the schema could not say of an object. Gives whether that is new.
+    /// Records what the schema could not express of an object. Returns whether that is new.
     pub fn lost(&mut self, name: &ObjectName, lost: &str) -> bool {
         if lost.is_empty() {
             self.lossy.remove(name);
@@ -49,7 +49,7 @@ impl Problems {
         self.lossy.insert(name.clone(), lost.to_owned()).as_deref() != Some(lost)
     }
 
-    /// The object has been converted, or is gone. Gives whether its keys were being left as they are.
+    /// The object has been converted, or is gone. Returns whether its keys were being left as they are.
     pub fn cease_failing(&mut self, name: &ObjectName) -> bool {
         self.failing.remove(name);
         self.unknown_past.remove(name).is_some()
@@ -63,8 +63,8 @@ impl Problems {
         !self.unknown_past.is_empty()
     }
 
-    /// The object of the first resource with this id, if its keys are left as they are.
-    pub fn keeper(&self, id: &str) -> Option<SourceObject> {
+    /// Returns the object of the first resource that has this id, if its keys are left as they are.
+    pub fn kept_object(&self, id: &str) -> Option<SourceObject> {
         let name = ObjectName { resource: 0, id: id.into() };
         Some(SourceObject { created: *self.unknown_past.get(&name)?, name })
     }

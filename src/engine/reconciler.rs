@@ -12,7 +12,7 @@ use super::gate::Gate;
 use super::ids::{Folder, InputId};
 use super::inputs::Inputs;
 use super::journal::Journal;
-use super::markers::{Completeness, Facts, Markers, Signature};
+use super::markers::{Completeness, Facts, LeaderInfo, Markers};
 use super::ownership::{self, Ownership};
 use super::problems::{Problems, SeenIn};
 use super::restriction::Restriction;
@@ -315,7 +315,7 @@ impl Reconciler {
         self.ownership.review(&mut self.objects, &mut gate);
     }
 
-    pub(super) fn update_markers(&mut self, signature: &Signature) {
+    pub(super) fn update_markers(&mut self, leader: &LeaderInfo) {
         let facts = Facts {
             completeness: self.completeness(),
             is_following: self.dependencies.overview.all_following,
@@ -326,7 +326,7 @@ impl Reconciler {
             self.objects.drift_repaired();
         }
         if let Some(markers) = self.markers.as_mut().filter(|_| self.store.has_access()) {
-            markers.update(&facts, &self.reflector, signature);
+            markers.update(&facts, &self.reflector, leader);
         }
     }
 

@@ -5,15 +5,15 @@ use super::reconciler::Reconciler;
 use crate::source::Phase;
 use crate::status::{Link, Problem, ProblemKind, ReflectorStatus, State, Status, Summary};
 
-/// Of each sort, for each reflector.
+/// For each reflector, the status shows this many problems of each kind.
 const PROBLEMS_SHOWN: usize = 20;
 const BEHIND: &str = "the store is behind: changes come faster than etcd or etcd.writes-per-second takes them";
 
-/// What a snapshot says that the engine does not know.
-pub struct Surroundings {
+/// The facts in a snapshot that the engine does not know itself.
+pub struct ProcessInfo {
     pub started_unix_ms: i64,
     pub api_server: String,
-    /// All the members that are set, for when none is in use.
+    /// This lists all configured etcd members. It is shown while no member is in use.
     pub etcd: String,
 }
 
@@ -22,9 +22,9 @@ impl Engine {
         self.router.reconcilers.iter().map(|reconciler| self.state(reconciler))
     }
 
-    pub fn status(&self, surroundings: Surroundings) -> Status {
+    pub fn status(&self, process: ProcessInfo) -> Status {
         let reflectors: Vec<_> = self.router.reconcilers.iter().map(|each| self.reflector_status(each)).collect();
-        let address = self.endpoint.clone().unwrap_or(surroundings.etcd);
+        let address = self.endpoint.clone().unwrap_or(process.etcd);
         let etcd = match &self.role {
             Role::Disconnected(error) => Link { connected: false, address, error: error.clone() },
             _ => Link { connected: true, address, error: None },
@@ -44,15 +44,15 @@ impl Engine {
         Status {
             version: env!("CARGO_PKG_VERSION"),
             identity: self.options.instance.clone(),
-            started_unix_ms: surroundings.started_unix_ms,
+            started_unix_ms: process.started_unix_ms,
             is_leader: self.is_leading(),
             leader: match self.role {
                 Role::Leader(_) => Some(self.options.instance.clone()),
-                Role::Standby => self.rival.as_ref().map(|rival| rival.name.clone()),
+                Role::Standby => self.other_leader.as_ref().map(|leader| leader.name.clone()),
                 Role::Disconnected(_) | Role::Barred(_) => None,
             },
             etcd,
-            api_server: self.api_server(surroundings.api_server),
+            api_server: self.api_server(process.api_server),
             ready: not_ready.is_empty(),
             not_ready,
             reflectors,
@@ -82,8 +82,8 @@ impl Engine {
         let inputs = &self.router.inputs;
         let barred = if let Role::Barred(reason) = &self.role { Some(reason.clone()) } else { None };
         let outage = reconciler.source_failure(inputs).filter(|failure| failure.is_outage());
-        // Only the instance that is to write the keys has a backlog.
-        let ledger = Some(&reconciler.objects).filter(|_| self.rival.is_none() && barred.is_none());
+        // A standby writes nothing, so it reports no backlog.
+        let ledger = Some(&reconciler.objects).filter(|_| self.other_leader.is_none() && barred.is_none());
         let behind = reconciler.store.is_behind.then(|| BEHIND.to_owned());
         Summary {
             name: reconciler.reflector.name.clone(),

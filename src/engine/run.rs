@@ -1,4 +1,4 @@
-//! The loop around the engine: it waits for something to happen, and does what the engine says.
+//! Runs the engine's event loop, which waits for events, passes them to the engine, and carries out its actions.
 
 use std::pin::{Pin, pin};
 use std::rc::Rc;
@@ -12,7 +12,7 @@ use tokio::time::{Instant, Interval, MissedTickBehavior, interval, timeout};
 use super::feeds::Feeds;
 use super::ids::ReflectorId;
 use super::machine::{Action, Engine, Event, Options, TICK};
-use super::report::Surroundings;
+use super::report::ProcessInfo;
 use super::router::Router;
 use super::session::Session;
 use crate::config::Settings;
@@ -22,19 +22,19 @@ use crate::source::{Api, Identity, Source};
 use crate::status::{State, Status};
 use crate::text::unix_millis;
 
-/// For an address that leads now to one cluster, now to another.
+/// ksr starts over at most this often, in case the API server's address alternates between two clusters.
 const SHORTEST_RUN: Duration = Duration::from_secs(1);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// The engine's side of what it shares with the admin port.
+/// The engine's ends of the channels that it shares with the admin port.
 pub struct Controls {
-    /// The latest snapshot and when it was taken.
+    /// This holds the latest snapshot, and the time at which it was taken.
     pub status: watch::Sender<(Status, Instant)>,
     pub resync: Arc<Notify>,
     pub commit_seconds: HistogramVec,
 }
 
-/// What lasts as long as the process.
+/// The state that lasts as long as the process.
 struct Process<'a> {
     settings: &'a Settings,
     reflectors: &'a [Rc<Reflector>],
@@ -44,7 +44,7 @@ struct Process<'a> {
     started_unix_ms: i64,
 }
 
-/// What lasts as long as the API server is that of one cluster.
+/// The state that lasts as long as the API server belongs to the same cluster.
 struct Loop<'a> {
     process: &'a Process<'a>,
     engine: Engine,
@@ -56,11 +56,11 @@ struct Loop<'a> {
     claimants: Vec<(ReflectorId, Rc<Claimant>)>,
     session: Option<Session>,
     published_states: Vec<State>,
-    /// Whether this term has logged that it is in sync.
+    /// This term has logged that it is in sync.
     has_synced: bool,
 }
 
-/// Reflects until `stop`, then flushes and resigns. A panic in any task ends the program.
+/// Reflects until `stop` completes, then writes what is pending and resigns. A panic in any task ends the program.
 pub async fn run(settings: &Settings, reflectors: &[Rc<Reflector>], api: Api, controls: Controls, stop: impl Future) {
     let instance = format!("{}/{}", gethostname::gethostname().to_string_lossy(), std::process::id());
     let started_unix_ms = unix_millis(SystemTime::now());
@@ -70,7 +70,7 @@ pub async fn run(settings: &Settings, reflectors: &[Rc<Reflector>], api: Api, co
         identity = Identity::at_start(&process.api) => identity,
         _ = &mut stop => return tracing::info!("stopping"),
     };
-    // Nothing that was heard of one cluster may be written for another, so all starts over.
+    // Nothing that was received from one cluster may be written for another, so all state is thrown away.
     let mut starts = interval(SHORTEST_RUN);
     starts.set_missed_tick_behavior(MissedTickBehavior::Delay);
     while let Some(other) = process.reflect(identity, stop.as_mut()).await {
@@ -82,7 +82,7 @@ pub async fn run(settings: &Settings, reflectors: &[Rc<Reflector>], api: Api, co
 }
 
 impl Process<'_> {
-    /// Gives the new identity if that has changed, and `None` after `stop`.
+    /// Returns the cluster's new identity when that changes, or `None` after `stop`.
     async fn reflect(&self, identity: Identity, stop: Pin<&mut impl Future>) -> Option<Identity> {
         let Self { settings, reflectors, .. } = *self;
         if identity == Identity::Forbidden {
@@ -95,9 +95,9 @@ impl Process<'_> {
             identity: identity.clone(),
             accepted: settings.accepted_cluster.clone(),
         };
-        let (is_following, told_following) = watch::channel(false);
+        let (is_following, following_updates) = watch::channel(false);
         let (mut campaign, standings) =
-            Campaign::new(settings.etcd.clone(), candidate, guard, settings.auto_compact, told_following);
+            Campaign::new(settings.etcd.clone(), candidate, guard, settings.auto_compact, following_updates);
 
         let router = Router::new(reflectors, settings.encoding);
         let source = Source::new(self.api.clone(), identity, router.inputs.selections.len());
@@ -138,21 +138,21 @@ impl Process<'_> {
 impl Loop<'_> {
     async fn run_until(&mut self, stop: Pin<&mut impl Future>) {
         tokio::select! {
-            () = async { loop { self.turn().await } } => {}
+            () = async { loop { self.step().await } } => {}
             _ = stop => {}
         }
         tracing::info!("stopping");
         self.feeds.stop();
         let flush = async {
             while !self.feeds.is_empty() || self.engine.is_busy() {
-                self.turn().await;
+                self.step().await;
             }
         };
         let _ = timeout(FLUSH_TIMEOUT, flush).await;
     }
 
-    /// Safe to cancel.
-    async fn turn(&mut self) {
+    /// Waits for events, and runs one step of the engine. It is safe to cancel.
+    async fn step(&mut self) {
         let event = tokio::select! {
             Some((standing, lead)) = self.standings.recv() => {
                 self.session = lead.map(|lead| self.begin_session(lead));
@@ -164,14 +164,14 @@ impl Loop<'_> {
             () = self.process.controls.resync.notified() => Some(Event::Resync),
             _ = self.ticks.tick() => Some(Event::Tick),
         };
-        let is_news = matches!(event, Some(Event::Tick | Event::Standing(_)));
-        // The cluster's events go first: a list that was asked for before the lead was won must not
-        // count as one from after.
+        let must_publish = matches!(event, Some(Event::Tick | Event::Standing(_)));
+        // The cluster's events go first, because a list that was requested before this instance won the election
+        // must not count as newer than the last leader's writes.
         let events = self.feeds.drain().map(|(input, event)| Event::Cluster(input, event)).chain(event);
         for action in self.engine.step(self.epoch.elapsed(), events) {
             self.carry_out(action);
         }
-        if is_news || !self.engine.states().eq(self.published_states.iter().copied()) {
+        if must_publish || !self.engine.states().eq(self.published_states.iter().copied()) {
             self.publish();
         }
     }
@@ -182,8 +182,8 @@ impl Loop<'_> {
         for (id, prefix) in self.engine.router.folders() {
             session.mirror(id, prefix, settings.resync_period);
         }
-        for (reconciler, claimant) in &self.claimants {
-            session.claim(*reconciler, claimant.clone());
+        for (reflector, claimant) in &self.claimants {
+            session.claim(*reflector, claimant.clone());
         }
         let reports = self.process.reflectors.iter().filter_map(|reflector| reflector.storage.hooks.report);
         session.report(reports.collect(), controls.status.subscribe());
@@ -210,7 +210,7 @@ impl Loop<'_> {
 
     fn publish(&mut self) {
         let endpoints: Vec<_> = self.process.settings.etcd.endpoints.iter().map(ToString::to_string).collect();
-        let status = self.engine.status(Surroundings {
+        let status = self.engine.status(ProcessInfo {
             started_unix_ms: self.process.started_unix_ms,
             api_server: self.process.api.address(),
             etcd: endpoints.join(", "),
@@ -222,7 +222,7 @@ impl Loop<'_> {
             tracing::info!(objects, "synced");
         }
         let is_following = self.engine.follows_anything();
-        self.is_following.send_if_modified(|told| std::mem::replace(told, is_following) != is_following);
+        self.is_following.send_if_modified(|sent| std::mem::replace(sent, is_following) != is_following);
         self.process.controls.status.send_replace((status, Instant::now()));
     }
 }

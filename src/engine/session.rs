@@ -1,5 +1,5 @@
-//! The tasks that speak to etcd during one term: a mirror of each folder, the claims, the writes and
-//! the reports. Dropping it stops them all, so no answer from an earlier term reaches the engine.
+//! Runs the tasks that talk to etcd during one leadership term: a read and watch of each folder, the claims, the writes
+//! and the reports. Dropping the session stops them all, so no answer from an earlier term reaches the engine.
 
 use std::num::NonZeroU32;
 use std::rc::Rc;
@@ -16,7 +16,7 @@ use super::machine::StoreEvent;
 use super::term::{RETRY_AFTER_REFUSAL, Transaction, burst};
 use crate::config::Encoding;
 use crate::etcd::{self, KeyRange};
-use crate::leader::{self, Claimant, Error, Lead, Operation};
+use crate::leader::{self, Claimant, Error, Lead, Leadership, Operation};
 use crate::reflector::StatusReport;
 use crate::status::Status;
 
@@ -31,18 +31,17 @@ pub struct Session {
 
 impl Session {
     pub fn new(lead: Lead, writes_per_second: Option<NonZeroU32>) -> Self {
-        // Short, because a page of a read is large.
+        // The queue is short, because one event can hold a whole page of a read.
         let (sender, events) = mpsc::channel(2);
         let limiter = |rate| Rc::new(RateLimiter::direct(Quota::per_second(rate).allow_burst(burst(rate))));
-        let (limiter, read_again) = (writes_per_second.map(limiter), watch::Sender::new(()));
-        Self { lead, limiter, tasks: JoinSet::new(), sender, events, read_again }
+        let limiter = writes_per_second.map(limiter);
+        Self { lead, limiter, tasks: JoinSet::new(), sender, events, read_again: watch::Sender::new(()) }
     }
 
     /// Reads a folder, watches it, and reads it again each `period`.
     pub fn mirror(&mut self, id: FolderId, prefix: String, period: Duration) {
-        let (leadership, sender) = (self.lead.leadership.clone(), self.sender.clone());
         let mut read_again = self.read_again.subscribe();
-        self.tasks.spawn_local(async move {
+        self.spawn(async move |leadership, sender| {
             loop {
                 let notify = async |observation| drop(sender.send(StoreEvent::Observed(id, observation)).await);
                 let error = etcd::mirror(&leadership.connection, &prefix, period, &mut read_again, notify).await;
@@ -52,37 +51,34 @@ impl Session {
         });
     }
 
-    pub fn claim(&mut self, reconciler: ReflectorId, claimant: Rc<Claimant>) {
-        let (leadership, sender) = (self.lead.leadership.clone(), self.sender.clone());
-        self.tasks.spawn_local(async move {
-            let notify = async |ownership| drop(sender.send(StoreEvent::PrefixAccess(reconciler, ownership)).await);
-            let Err(error) = claimant.keep(&leadership, notify).await;
-            drop(sender.send(StoreEvent::Failed(error)).await);
+    pub fn claim(&mut self, reflector: ReflectorId, claimant: Rc<Claimant>) {
+        self.spawn(async move |leadership, sender| {
+            let notify = async |access| drop(sender.send(StoreEvent::PrefixAccess(reflector, access)).await);
+            let Err(error) = claimant.keep(leadership, notify).await;
+            StoreEvent::Failed(error)
         });
     }
 
     pub fn report(&mut self, reports: Vec<StatusReport>, status: watch::Receiver<(Status, Instant)>) {
-        let (leadership, sender) = (self.lead.leadership.clone(), self.sender.clone());
-        self.tasks.spawn_local(async move {
-            let Err(error) = leader::keep_reporting(&leadership, &reports, || status.borrow().0.clone()).await;
-            drop(sender.send(StoreEvent::Failed(error)).await);
+        self.spawn(async move |leadership, _| {
+            let Err(error) = leader::keep_reporting(leadership, &reports, || status.borrow().0.clone()).await;
+            StoreEvent::Failed(error)
         });
     }
 
     pub fn mark_lag(&mut self, encoding: Encoding, status: watch::Receiver<(Status, Instant)>) {
-        let (leadership, sender) = (self.lead.leadership.clone(), self.sender.clone());
-        self.tasks.spawn_local(async move {
-            let Err(error) = leader::keep_lag_markers(&leadership, encoding, status).await;
-            drop(sender.send(StoreEvent::Failed(error)).await);
+        self.spawn(async move |leadership, _| {
+            let Err(error) = leader::keep_lag_markers(leadership, encoding, status).await;
+            StoreEvent::Failed(error)
         });
     }
 
     pub fn write(&mut self, transaction: Transaction) {
-        let (leadership, sender, limiter) = (self.lead.leadership.clone(), self.sender.clone(), self.limiter.clone());
+        let limiter = self.limiter.clone();
         let Transaction { lane, claim, conditions, operations, paced_keys, before_delete } = transaction;
-        self.tasks.spawn_local(async move {
+        self.spawn(async move |leadership, _| {
             if let (Some(limiter), Some(keys)) = (limiter, NonZeroU32::new(paced_keys)) {
-                // It fails only for more than the burst, which no batch is.
+                // This fails only for more keys than the burst, and no batch has that many.
                 let _ = limiter.until_n_ready(keys).await;
             }
             let outcome = async {
@@ -95,15 +91,22 @@ impl Session {
                 }
                 leadership.write_if(claim.as_ref(), &conditions, operations).await
             };
-            drop(sender.send(StoreEvent::Written(lane, outcome.await)).await);
+            StoreEvent::Written(lane, outcome.await)
         });
+    }
+
+    /// Starts a task, and sends its result to the engine as an event.
+    fn spawn(&mut self, task: impl AsyncFnOnce(&Leadership, &mpsc::Sender<StoreEvent>) -> StoreEvent + 'static) {
+        let leadership = self.lead.leadership.clone();
+        let sender = self.sender.clone();
+        self.tasks.spawn_local(async move { drop(sender.send(task(&leadership, &sender).await).await) });
     }
 
     pub fn read_again(&self) {
         self.read_again.send_replace(());
     }
 
-    /// Never comes without a session. Safe to cancel.
+    /// Returns the next event. Without a session, it waits for ever. It is safe to cancel.
     pub async fn next(session: &mut Option<Self>) -> StoreEvent {
         let Some(session) = session else { return std::future::pending().await };
         loop {
@@ -115,7 +118,7 @@ impl Session {
     }
 
     pub fn end(self, error: Error) {
-        // The campaign may have noticed first.
+        // The send fails if the campaign has ended the term already.
         let _ = self.lead.give_up.send(error);
     }
 }

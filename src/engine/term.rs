@@ -1,5 +1,6 @@
-//! One spell as the leader on one connection: cuts the ledgers' differences into transactions, and
-//! takes in their answers.
+//! Gathers the ledgers' queued keys into etcd transactions, and handles etcd's answers.
+//!
+//! A term is the time for which this instance leads on one connection to etcd. Any failure of etcd ends it.
 
 use std::num::NonZeroU32;
 use std::time::Duration;
@@ -8,7 +9,7 @@ use prometheus::{Histogram, HistogramVec};
 
 use super::ids::{Folder, FolderId, InputId};
 use super::inputs::Inputs;
-use super::markers::Signature;
+use super::markers::LeaderInfo;
 use super::reconciler::Reconciler;
 use super::router::Router;
 use crate::etcd::{self, Condition};
@@ -19,20 +20,20 @@ use crate::reflector::{BeforeDelete, DeletedKey};
 use crate::source::UNKNOWN_VERSION;
 use crate::status::ByChange;
 
-/// etcd's defaults, less room for the framing. They shrink if etcd objects.
+/// These are etcd's default limits, less room for the framing. A term lowers them if etcd refuses a transaction.
 const LIMITS: BatchLimits = BatchLimits { writes: 128, bytes: 1 << 20 };
-/// Transactions in flight for one folder.
+/// A folder can have this many transactions in flight. Each takes a numbered lane, which has its own progress key.
 const LANES: usize = 4;
-const RETRY_WHEN_OVERTAKEN: Duration = Duration::from_millis(100);
+const RETRY_AFTER_FAILED_CONDITION: Duration = Duration::from_millis(100);
 pub const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(2);
 
-/// One fenced write.
+/// A transaction that takes effect only while this instance leads.
 pub struct Transaction {
     pub lane: LaneId,
     pub claim: Option<KeyRevision>,
     pub conditions: Vec<Condition>,
     pub operations: Vec<Operation>,
-    /// How many of its keys count against the limit on writes per second.
+    /// This many of its keys count against the limit on writes per second.
     pub paced_keys: u32,
     /// The hook finds other keys that must be deleted before these are.
     pub before_delete: Option<(BeforeDelete, Vec<DeletedKey>)>,
@@ -45,27 +46,28 @@ pub struct LaneId {
 }
 
 pub struct Term {
-    pub signature: Signature,
+    pub leader: LeaderInfo,
     queues: Vec<WriteQueue>,
     limits: BatchLimits,
 }
 
-/// The way out for one folder's writes.
+/// The state of the writes to one folder.
 struct WriteQueue {
     id: FolderId,
     prefix: String,
     lanes: [Lane; LANES],
     paused_until: Duration,
-    /// How many transactions in a row have failed on a condition.
-    times_overtaken: usize,
+    /// This many transactions in a row have failed on a condition.
+    failed_conditions: usize,
     commit_seconds: Histogram,
 }
 
 #[derive(Default)]
 struct Lane {
-    /// Empty while it is free.
+    /// This list is empty while the lane is free.
     writes: Vec<Write>,
-    /// The resource versions in its progress keys. Lanes land in any order, so each has its own.
+    /// The lane's progress keys hold these resource versions. Transactions land in any order, so if lanes shared a
+    /// key, its version could go backwards.
     progress: Vec<u64>,
 }
 
@@ -77,7 +79,7 @@ pub fn burst(writes_per_second: NonZeroU32) -> NonZeroU32 {
 impl Term {
     pub fn new(
         router: &Router,
-        signature: Signature,
+        leader: LeaderInfo,
         writes_per_second: Option<NonZeroU32>,
         commit_seconds: &HistogramVec,
     ) -> Self {
@@ -88,7 +90,7 @@ impl Term {
                 prefix,
                 lanes: Default::default(),
                 paused_until: Duration::ZERO,
-                times_overtaken: 0,
+                failed_conditions: 0,
                 commit_seconds,
             }
         };
@@ -96,11 +98,11 @@ impl Term {
         let resources = router.reconcilers.iter().map(|each| each.reflector.reads.resources.len()).max().unwrap_or(0);
         let paced = writes_per_second.map_or(usize::MAX, |rate| burst(rate).get() as usize);
         let limits = BatchLimits { writes: paced.min(LIMITS.writes - resources), ..LIMITS };
-        Self { signature, queues: router.folders().into_iter().map(queue).collect(), limits }
+        Self { leader, queues: router.folders().into_iter().map(queue).collect(), limits }
     }
 
-    /// Every transaction that can start. An idle folder writes at once; a busy one gathers changes
-    /// until its write is answered, and takes another lane only for a full batch.
+    /// Returns every transaction that can start. An idle folder writes at once. A busy folder gathers changes until its
+    /// write is answered, and starts a second transaction only for a full batch.
     pub fn start_writes(&mut self, router: &mut Router, now: Duration) -> Vec<Transaction> {
         let mut transactions = Vec::new();
         for (index, queue) in self.queues.iter_mut().enumerate() {
@@ -124,7 +126,7 @@ impl Term {
         transactions
     }
 
-    /// An error ends the term.
+    /// Handles etcd's answer to a transaction. If this returns an error, the term ends.
     pub fn written(
         &mut self,
         lane: LaneId,
@@ -133,7 +135,8 @@ impl Term {
         now: Duration,
     ) -> Result<(), Error> {
         let queue = &mut self.queues[lane.queue];
-        let (folder, reconciler) = (queue.id.folder, &mut router.reconcilers[queue.id.reflector]);
+        let folder = queue.id.folder;
+        let reconciler = &mut router.reconcilers[queue.id.reflector];
         let writes = std::mem::take(&mut queue.lanes[lane.lane].writes);
         let counted = if folder == Folder::Objects { &writes[..] } else { &[] };
         let error = match outcome {
@@ -144,7 +147,7 @@ impl Term {
                     reconciler.ownership.key_changed(&mut reconciler.objects, folder, &write.key);
                 }
                 reconciler.store.errors[folder as usize] = None;
-                queue.times_overtaken = 0;
+                queue.failed_conditions = 0;
                 count(&mut reconciler.counters.writes, counted);
                 counted
                     .iter()
@@ -155,11 +158,11 @@ impl Term {
         };
         queue.lanes[lane.lane].progress.clear();
         match (&error, &writes[..]) {
-            // Another sharer wrote first, or the lead is lost. Either news is on its way through a watch.
+            // Another sharer wrote first, or this instance no longer leads. A watch will soon report which.
             (Error::Overtaken, _) => {
-                queue.times_overtaken += 1;
-                if queue.times_overtaken > LANES {
-                    queue.paused_until = now + RETRY_WHEN_OVERTAKEN;
+                queue.failed_conditions += 1;
+                if queue.failed_conditions > LANES {
+                    queue.paused_until = now + RETRY_AFTER_FAILED_CONDITION;
                 }
                 reconciler.ledger(folder).rejected(&writes, Cause::Change);
             }

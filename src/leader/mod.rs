@@ -25,7 +25,7 @@ pub use claim_search::claims_of;
 pub use compaction::COMPACTION_DENIED;
 pub use election::{Candidacy, Candidate, candidates};
 pub use error::Error;
-pub use fence::{KeyRevision, Operation};
+pub use fence::{KeyRevision, Leadership, Operation};
 pub use identity::Guard;
 pub use lag::keep_lag_markers;
 pub use reports::keep_reporting;

@@ -34,7 +34,7 @@ async fn a_named_file_must_exist() {
 async fn a_malformed_file_is_refused() {
     for file in ["ksr.yaml", "etcd.conf", "http.conf"] {
         let cases: &[(&str, &[&str])] = &[
-            ("a: 1\nb: [2\n", &["not valid YAML", "line", "mend"]),
+            ("a: 1\nb: [2\n", &["not valid YAML", "line", "fix"]),
             ("a: 1\na: 2\n", &["not valid YAML", "line 2"]),
             ("just words", &["`field: value`"]),
             ("a: {b:1}", &["space after the colon"]),

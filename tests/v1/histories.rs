@@ -89,7 +89,7 @@ async fn run(history: Value, is_behind_proxy: bool) {
             None if step["write"].is_object() => write(&store, step).await,
             None => expect(&mut view, step, is_firewall, &what).await,
             Some("cut") => relay.cut(),
-            Some("mend") => relay.repair(),
+            Some("repair") => relay.repair(),
             Some("compact") => _ = store.0.kv_client().compact(store.revision().await, None).await.unwrap(),
             Some("back up") => backup = Some(etcd.back_up()),
             Some("delete all") => store.delete_prefix("/ksr/").await,

@@ -1,4 +1,4 @@
-//! Ownership for a reflector that has its prefix to itself, and keeps no owner records.
+//! This is the ownership of a reflector that has its prefix to itself, and keeps no owner records.
 
 use super::interface::Ownership;
 use crate::engine::gate::Gate;

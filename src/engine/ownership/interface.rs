@@ -1,4 +1,4 @@
-//! What the engine asks of each kind of ownership.
+//! Defines what the engine asks of each kind of ownership.
 
 use super::key_claims::Holder;
 use crate::engine::gate::Gate;

@@ -1,4 +1,4 @@
-//! Applies the rule in `sharing.rs` to what a reflector knows of the common folder of records.
+//! Answers who has a key in a shared prefix, by applying the rule in `sharing.rs` to the ledger of the owner records.
 
 use crate::etcd::Condition;
 use crate::keyspace::{Key, owner_record};
@@ -11,15 +11,15 @@ pub struct KeyClaims<'a> {
     pub records: &'a Ledger,
 }
 
-/// Who has a key, where that is not this reflector.
+/// The other party that has a key which this reflector wants.
 pub enum Holder<'a> {
     Rival(Rival<'a>),
-    /// No sharer has bid for it, so it is another writer's.
+    /// No sharer has claimed the key, so it belongs to a writer that is not ksr.
     Outsider,
 }
 
 impl<'a> KeyClaims<'a> {
-    /// For a key that is wanted, and needs this change.
+    /// Returns who has a key that this reflector wants to make this change to, or `None` if it may be written.
     pub fn holder(&self, key: &str, change: Change) -> Option<Holder<'a>> {
         match self.rival(key) {
             Some(rival) => rival.outranks.then_some(Holder::Rival(rival)),
@@ -31,18 +31,18 @@ impl<'a> KeyClaims<'a> {
         self.own(key).next().is_some()
     }
 
-    /// The other sharer that has the key, or will have it when this one lets go.
+    /// Returns the other sharer that has the key, or will have it when this reflector withdraws its claim.
     pub fn successor(&self, key: &str) -> Option<Rival<'a>> {
         self.rival(key).filter(|rival| rival.is_successor(|record| self.records.is_stored(record)))
     }
 
-    /// On the removal of one of its own bids.
+    /// Decides whether one of this reflector's claims on the key may be deleted now.
     pub fn withdrawal(&self, key: &str, record: &[u8], objects: &Ledger) -> Decision {
         match objects.stage(key.as_bytes()) {
             _ if self.lasting_own(key, record).is_some() => Decision::Write,
             _ if self.rival(key).is_some_and(|rival| rival.outranks) => Decision::Write,
             Some(Stage::Held) => Decision::Hold,
-            // Another of its objects gives the key, and its bid is on the way.
+            // Another object of this reflector produces the key, and that object's claim is not stored yet.
             _ if objects.wanted(key.as_bytes()).is_some() && objects.is_stored(key.as_bytes()) => Decision::Block,
             _ if !objects.is_stored(key.as_bytes()) || self.successor(key).is_some() => Decision::Write,
             _ => Decision::Block,
@@ -51,12 +51,12 @@ impl<'a> KeyClaims<'a> {
 
     pub fn conditions_of_write(&self, key: &str) -> Vec<Condition> {
         let own = self.lasting_own(key, b"").or_else(|| self.own(key).next());
-        // With none, the condition fails, and the key is judged again.
+        // If this reflector has no claim, the condition fails, and the key is reviewed again.
         let own = own.map_or_else(|| self.sharer.own_claims(key).into_bytes(), |record| record.to_vec());
         vec![self.sharer.is_not_outranked(key), self.sharer.has_record(&own)]
     }
 
-    /// No key is ever left without a bid.
+    /// These conditions ensure that a stored key is never left without a claim.
     pub fn conditions_of_withdrawal(&self, key: &str, record: &[u8]) -> Vec<Condition> {
         match (self.lasting_own(key, record), self.successor(key)) {
             (Some(own), _) => vec![self.sharer.has_record(own)],
@@ -73,7 +73,7 @@ impl<'a> KeyClaims<'a> {
         self.stored(self.sharer.own_claims(key))
     }
 
-    /// One that is not on its way out.
+    /// Returns a claim of this reflector, other than `except`, that is not about to be deleted.
     fn lasting_own(&self, key: &str, except: &[u8]) -> Option<&'a Key> {
         self.own(key).find(|record| ***record != *except && !self.records.is_pending(record))
     }

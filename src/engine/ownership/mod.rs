@@ -1,4 +1,4 @@
-//! The three ways in which a reflector can own its keys, behind one interface.
+//! A reflector can own its keys in three ways, which have one interface.
 //!
 //! - `exclusive.rs`: the reflector owns its whole prefix, and needs no record of which object produces a key.
 //! - `recorded.rs`: it owns its whole prefix, and keeps an owner record for each key and object.

@@ -1,4 +1,4 @@
-//! Ownership for a reflector whose keys do not name their objects, so that it records which object produces which.
+//! This is the ownership of a reflector whose keys do not name their objects. It records which object produces which.
 //!
 //! A record is written before its key and deleted after it. So a later leader never finds a key without its record,
 //! and can tell which keys to keep for an object that fails to convert.

@@ -1,4 +1,6 @@
-//! Ownership for a reflector that shares its prefix. Its owner records are claims on keys, as `sharing.rs` explains.
+//! This is the ownership of a reflector that shares its prefix.
+//!
+//! Its owner records are claims on keys, as `sharing.rs` explains.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;

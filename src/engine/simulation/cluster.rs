@@ -1,11 +1,11 @@
-//! A cluster with two resources, as the list of all its changes.
+//! Simulates a cluster, as the list of all changes to its objects.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::source::{Item, Scope, Target, Version};
 
 pub const RESOURCES: [&str; 2] = ["pods", "policies"];
-/// With [`NAMES`], the last one lets two objects have the same key in the SFC layout.
+/// Together with [`NAMES`], the last namespace lets two objects have the same key in the SFC layout.
 pub const NAMESPACES: [&str; 3] = ["a", "b", "a-namespace-b"];
 pub const NAMES: [&str; 2] = ["p", "p-namespace-a"];
 
@@ -21,20 +21,20 @@ pub struct Object {
     pub name: Name,
     pub created: i64,
     pub version: u64,
-    /// Decides its key in the layouts that go by contents.
+    /// This decides the object's key in the layouts where keys come from contents.
     pub place: u8,
-    /// It cannot be converted.
+    /// The object cannot be converted.
     pub is_broken: bool,
 }
 
 #[derive(Default)]
 pub struct Cluster {
-    /// The nth has version n + 1. `None` is a delete.
+    /// The change at position n has the resource version n + 1. `None` is a delete.
     pub changes: Vec<(Name, Option<Object>)>,
     pub objects: BTreeMap<Name, Object>,
     /// No watch can start from before this version.
     pub compacted: u64,
-    /// Resources and namespaces that no instance may list or watch.
+    /// No instance may list or watch these resources and namespaces.
     pub forbidden: BTreeSet<(&'static str, &'static str)>,
 }
 
@@ -44,7 +44,8 @@ impl Name {
     }
 
     pub fn item(&self, version: u64, object: Option<Object>) -> Item {
-        let (namespace, name) = (self.namespace.to_owned(), self.name.to_owned());
+        let namespace = self.namespace.to_owned();
+        let name = self.name.to_owned();
         let created = object.map_or(0, |object| object.created);
         Item {
             namespace,

@@ -1,4 +1,4 @@
-//! Single histories, written out, for cases that the random ones are too small to reach.
+//! These tests spell out single histories, for cases that the random histories are too small to reach.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -20,7 +20,7 @@ struct Bench {
     relists: usize,
 }
 
-/// A put with the version in its value, or a delete.
+/// A write is a put, with the version in its value, or a delete.
 type Written = Vec<(String, Option<u8>)>;
 
 impl Bench {
@@ -50,9 +50,10 @@ impl Bench {
         events.into_iter().flat_map(|event| self.step(Event::Cluster(InputId(input), event))).collect()
     }
 
-    /// Gives what it makes the engine write under the reflector's prefix.
+    /// Returns what the engine then writes under the reflector's prefix.
     fn step(&mut self, event: Event) -> Written {
-        let (prefix, mut written) = (self.engine.router.reconcilers[0].reflector.storage.prefix.clone(), Vec::new());
+        let prefix = self.engine.router.reconcilers[0].reflector.storage.prefix.clone();
+        let mut written = Vec::new();
         for action in self.engine.step(Duration::ZERO, [event]) {
             let Action::Write(transaction) = action else {
                 self.relists += 1;
@@ -128,7 +129,7 @@ fn lists_that_keep_breaking_while_pods_come_and_go_do_not_pile_up_objects() {
         assert!(bench.objects() <= 400, "{} objects after {round} lists", bench.objects());
     }
 
-    // A list that had to ignore some is not the cluster, so nothing may be concluded from it.
+    // If some of a list's objects were ignored, the list does not show the whole cluster, and no key may be deleted.
     bench.receive(0, list(10_000, 400).chain([InitDone, Following]));
     assert!(bench.relists == 1 && !bench.engine.states().all(|state| state.is_ready()));
     bench.receive(0, list(10_000, 400).chain([InitDone, Following]));

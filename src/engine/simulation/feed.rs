@@ -26,14 +26,15 @@ impl Feed {
         Self { selection, watcher, doing: Doing::Asking(Request::Resolve), is_relist_wanted: false }
     }
 
-    /// Gives whether anything happened.
+    /// Returns whether anything happened.
     pub fn advance(&mut self, cluster: &Cluster, now: Duration, notify: &mut impl FnMut(Event)) -> bool {
         let Selection { target, scope, .. } = &self.selection;
         let response = match &mut self.doing {
             Doing::Waiting { until } if now < *until => return false,
             Doing::Waiting { .. } | Doing::Asking(Request::Wait(_)) => Response::Waited,
             Doing::Asking(Request::Resolve) => {
-                let (target, api_version) = (target.clone(), String::new());
+                let target = target.clone();
+                let api_version = String::new();
                 Response::Resolved(Served { target, api_version, kind: String::new(), namespaced: true })
             }
             Doing::Asking(Request::Watch(_) | Request::Resume(_)) | Doing::Watching { .. } if self.is_relist_wanted => {

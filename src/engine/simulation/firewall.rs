@@ -1,5 +1,5 @@
-//! Histories of the firewall. One object changes at a time while all else goes wrong, and after every write
-//! no agent may admit what both the state before and the state after refuse.
+//! This scenario changes one pod, namespace or policy at a time, while every fault happens. After each write, it
+//! checks that traffic which is denied before and after the change is not allowed by any agent.
 
 use std::any::Any;
 use std::collections::BTreeSet;
@@ -18,16 +18,16 @@ use crate::reflector::firewall_model::{Agents, Flow, IDS, Objects, decoded, rand
 use crate::reflector::{Changes, Index, ObjectName, Reflector, SourceObject, Storage, every_built_in};
 
 const RESOURCES: [&str; 3] = ["pods", "namespaces", "networkpolicies"];
-/// Room for the three progress keys, and for so few others that a change takes several transactions.
+/// A transaction has room for the three progress keys, and for so few others that a change takes several of them.
 const MOST_OPERATIONS: usize = 4;
 
-/// What a simulated object stands for.
+/// Returns the pod, namespace or policy that a simulated object stands for.
 fn contents(resource: usize, object: &Object) -> Value {
     let mut random = Rng::with_seed(object.version << 8 | u64::from(object.place));
     if object.is_broken { Value::Null } else { random_object(resource, object.version, &mut random) }
 }
 
-/// Gives the real index those objects.
+/// Passes the pods, namespaces and policies to the real index.
 struct Adapter(Box<dyn Index>);
 
 impl Index for Adapter {

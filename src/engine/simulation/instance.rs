@@ -1,4 +1,4 @@
-//! One process: a real engine, with stand-ins for the tasks that `run.rs` puts around it.
+//! Simulates one ksr process: a real engine, with stand-ins for the tasks that `run.rs` puts around it.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -19,13 +19,13 @@ use crate::reflector::Reflector;
 use crate::source::Failure;
 
 pub struct Instance {
-    /// Tells it from earlier processes, whose leases may still be alive.
+    /// This number distinguishes the process from earlier ones, whose leases may still be alive.
     pub process: u64,
     pub installation: usize,
     pub is_stopped: bool,
     pub engine: Engine,
     pub feeds: Vec<Feed>,
-    /// What the engine has yet to take in.
+    /// The engine has yet to handle these events.
     pub inbox: Vec<Event>,
     pub session: Option<Session>,
     is_standby: bool,
@@ -40,7 +40,7 @@ pub struct Session {
 pub struct InFlight {
     pub fence: u64,
     pub transaction: Transaction,
-    /// Known once etcd has dealt with it.
+    /// The outcome is known once etcd has handled the transaction.
     pub outcome: Option<Result<i64, Error>>,
 }
 
@@ -66,7 +66,7 @@ impl Instance {
         }
     }
 
-    /// Lets the engine take in its inbox. Gives the writes that are cut off if that ends its term.
+    /// Lets the engine handle its inbox. If that ends its term, this returns the writes that were in flight.
     pub fn step(&mut self, now: Duration) -> Vec<InFlight> {
         let mut cut_off = Vec::new();
         for action in self.engine.step(now, std::mem::take(&mut self.inbox)) {
@@ -89,7 +89,7 @@ impl Instance {
         }
     }
 
-    /// Gives its writes, which may yet land.
+    /// Returns the writes that were in flight, which may still land.
     pub fn disconnect(&mut self, error: Error) -> Vec<InFlight> {
         self.is_standby = false;
         self.inbox.retain(|event| !matches!(event, Event::Store(_)));
@@ -97,7 +97,7 @@ impl Instance {
         self.session.take().map(|session| session.writes).unwrap_or_default()
     }
 
-    /// Takes the lead if it is free or its own, and else stands by. Gives whether that is news.
+    /// Takes the lead unless another process has it. Returns whether the instance's role has changed.
     pub fn campaign(&mut self, store: &mut Store, election: &mut Election, now: Duration) -> bool {
         let endpoint = String::new();
         let standing = match election.leader {
@@ -123,7 +123,7 @@ impl Instance {
         true
     }
 
-    /// Gives whether anything happened.
+    /// Returns whether anything happened.
     pub fn receive_cluster(&mut self, input: usize, cluster: &Cluster, now: Duration) -> bool {
         let input = InputId(input % self.feeds.len());
         self.feeds[input].advance(cluster, now, &mut |event| self.inbox.push(Event::Cluster(input, event)))
@@ -134,7 +134,7 @@ impl Instance {
         self.feeds[input].interrupt(failure, now, &mut |event| self.inbox.push(Event::Cluster(input, event)));
     }
 
-    /// Answers a write that has landed, or gives one that has not, to be put back.
+    /// Answers a write that has landed. A write that has not landed is returned, so that the caller can land it.
     pub fn answer_write(&mut self, choice: usize) -> Option<Option<InFlight>> {
         let session = self.session.as_mut().filter(|session| !session.writes.is_empty())?;
         let mut write = session.writes.swap_remove(choice % session.writes.len());
@@ -143,7 +143,7 @@ impl Instance {
         Some(None)
     }
 
-    /// Gives whether the mirror had anything to tell.
+    /// Returns whether the mirror had anything to report.
     pub fn receive_store(&mut self, mirror: usize, store: &Store) -> bool {
         let Some(session) = &mut self.session else { return false };
         let count = session.mirrors.len();

@@ -8,7 +8,7 @@ use super::reflectors::{Shape, value};
 use super::store::{Contents, Store};
 use crate::reflector::Reflector;
 
-/// What another writer puts. No version is 0.
+/// Another writer puts this value. It is never right, because no object has the version 0.
 pub const JUNK: [u8; 1] = [0];
 
 /// What has happened since the store was last seen to be right.
@@ -30,11 +30,12 @@ pub struct Oracle {
     pub shape: Shape,
     pub reflector: Rc<Reflector>,
     pub excuses: Excuses,
-    /// The last value that ksr gave each key.
+    /// This holds the last value that ksr wrote to each key.
     written: Contents,
-    /// For a key and an object, the version of the cluster that the key has shown.
+    /// For each key and object, this holds the newest version of the cluster that the key has shown.
     shown: BTreeMap<(String, Name), u64>,
-    /// Since the store was last seen to be right: the keys that another writer changed, and the cluster's version then.
+    /// These describe the time since the store was last seen to be right: the keys that another writer has changed,
+    /// and the cluster's version at its start.
     pub tampered: BTreeSet<String>,
     settled_at: u64,
 }
@@ -78,10 +79,10 @@ impl Oracle {
         if let Some(short_key) = key.strip_prefix(&self.reflector.storage.prefix) {
             if self.is_undisturbed(short_key, cluster) && !excuses.differed_by_failure {
                 let mut markers = self.reflector.storage.markers.iter().flat_map(|prefix| store.under(prefix));
-                assert!(markers.all(|(name, _)| name != "complete"), "{key} was mended while marked complete");
+                assert!(markers.all(|(name, _)| name != "complete"), "{key} was repaired while marked complete");
             }
             if new.is_some() && self.tampered.contains(key) && self.shape != Shape::Join {
-                // A key that another writer has deleted may go to any object that gives it, for now.
+                // A key that another writer has deleted may go to any object that produces it, for now.
                 self.written.remove(short_key);
             }
             self.check_object(short_key, new, cluster);
@@ -101,7 +102,8 @@ impl Oracle {
         let objects = |value: Option<&Vec<u8>>| -> Vec<Object> {
             value.into_iter().flatten().map(|version| cluster.at(u64::from(*version)).1.unwrap()).collect()
         };
-        let (before, after) = (objects(self.written.get(key)), objects(new));
+        let before = objects(self.written.get(key));
+        let after = objects(new);
         for old in before.iter().filter(|old| after.iter().all(|new| new.name != old.name)) {
             let lets_go = |version: &u64| match cluster.at(*version) {
                 (name, _) if name != old.name => false,
@@ -139,7 +141,7 @@ impl Oracle {
         }
     }
 
-    /// Promises 1 and 8: once things have settled, only keys that depend on something stuck may be wrong.
+    /// Checks promises 1 and 8: once things have settled, only keys that depend on a stuck input may be wrong.
     pub fn check_settled(&mut self, cluster: &Cluster, store: &Store, is_split: bool) {
         let is_forbidden = |resource: &str, namespace: &str| {
             let is_everything = !is_split || self.shape == Shape::Join;
@@ -186,7 +188,7 @@ impl Oracle {
         }
     }
 
-    /// No object that concerns the key has changed since the store was right, so it has no ordinary change.
+    /// Returns whether all objects that concern the key are unchanged since the store was last right.
     fn is_undisturbed(&self, key: &str, cluster: &Cluster) -> bool {
         let changed = |name: &Name| cluster.changes[self.settled_at as usize..].iter().any(|(other, _)| other == name);
         !self.ever_gave(key, cluster).any(|name| changed(&name) || self.is_failing(&name, cluster))
@@ -207,7 +209,7 @@ impl Oracle {
         source_objects.into_iter().map(|(key, source_objects)| (key, value(source_objects))).collect()
     }
 
-    /// The objects that have given a key, or would have but for being broken.
+    /// Returns the objects that have produced a key, or would have if they could be converted.
     fn ever_gave<'a>(&'a self, key: &'a str, cluster: &'a Cluster) -> impl Iterator<Item = Name> + 'a {
         let gives = move |object: &Object| {
             // In this layout an object's name decides its key, and its contents only whether it has one.

@@ -1,4 +1,4 @@
-//! A reflector of each shape. A value lists the versions of the objects that it was made from.
+//! Defines a small reflector of each shape. A value lists the versions of the objects that it was made from.
 
 use std::any::Any;
 use std::collections::BTreeMap;
@@ -18,13 +18,13 @@ use crate::source::Target;
 pub enum Shape {
     Plain,
     ByNode,
-    /// No markers, and keys that can clash.
+    /// It has no markers, and its keys can clash.
     Sfc,
-    /// Keys that clash often, and owner records.
+    /// Its keys clash often, and it has owner records.
     Free,
-    /// A key for each namespace, made from the objects of both resources.
+    /// It has a key for each namespace, made from the objects of both resources.
     Join,
-    /// Of the second resource.
+    /// It reads the second resource.
     Policies,
 }
 
@@ -44,7 +44,8 @@ impl Shape {
     }
 
     pub fn key(self, object: &Object) -> Option<String> {
-        let (namespace, name) = (object.name.namespace, object.name.name);
+        let namespace = object.name.namespace;
+        let name = object.name.name;
         match self {
             _ if !self.resources().contains(&object.name.resource) || self.fails_on(object) => None,
             Self::Join => Some(namespace.to_owned()),
@@ -65,12 +66,12 @@ impl Shape {
         }
     }
 
-    /// With an input for each namespace, or one for all.
+    /// Defines the reflector, either with an input for each namespace or with one input for all.
     pub fn reflector(self, is_split: bool) -> Rc<Reflector> {
         Rc::new(self.define("sim", is_split, Vec::new()))
     }
 
-    /// Its values start with `tag`.
+    /// Defines a reflector whose values start with `tag`.
     pub fn sharing(self, cluster: &str, prefix: &str, is_split: bool, tag: u8) -> Rc<Reflector> {
         let mut reflector = self.define(cluster, is_split, vec![tag]);
         reflector.storage.prefix = prefix.to_owned();
@@ -80,7 +81,8 @@ impl Shape {
     }
 
     fn define(self, cluster: &str, is_split: bool, tag: Vec<u8>) -> Reflector {
-        let (name, cluster_prefix) = (format!("{self:?}"), ClusterPrefix::v1("/ksr", cluster).unwrap());
+        let name = format!("{self:?}");
+        let cluster_prefix = ClusterPrefix::v1("/ksr", cluster).unwrap();
         let keys = if tag.is_empty() { self.layout().into() } else { Keys::ByContents };
         let include = if is_split { NAMESPACES.map(str::to_owned).to_vec() } else { Vec::new() };
         let namespaces = Namespaces { include, exclude: Vec::new() };

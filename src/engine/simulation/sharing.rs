@@ -1,4 +1,4 @@
-//! Histories of three clusters that share one prefix with each other and with a writer that is not ksr.
+//! In this scenario, three clusters share one prefix with each other and with a writer that is not ksr.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use super::world::Disturbance::{self, *};
 use super::world::{Driver, Scenario, Step, World};
 
 const PREFIX: &str = "/shared/";
-/// In the order of their rank.
+/// The clusters are listed in the order of their rank.
 const CLUSTERS: [&str; 3] = ["east", "east-2", "west"];
 /// A value starts with the number of its cluster, or with this.
 const OUTSIDER: u8 = 9;

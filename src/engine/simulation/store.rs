@@ -1,4 +1,4 @@
-//! An etcd, the election of one cluster prefix, and a mirror of one of its prefixes.
+//! Simulates etcd, the election of one cluster prefix, and the read and watch of one prefix.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -13,15 +13,15 @@ pub type Contents = BTreeMap<String, Vec<u8>>;
 pub struct Store {
     pub keys: Contents,
     pub revision: i64,
-    /// Each change with its revision, since the last wipe.
+    /// This lists each change since the last wipe, with its revision.
     log: Vec<(i64, String, Option<Vec<u8>>)>,
 }
 
 #[derive(Default)]
 pub struct Election {
-    /// The process whose lease holds the lead.
+    /// The lease of this process holds the lead.
     pub leader: Option<u64>,
-    /// Changes with each term. A transaction from another cannot land.
+    /// This number changes with each term, and a transaction from another term cannot land.
     pub fence: u64,
     leased: BTreeSet<String>,
 }
@@ -77,7 +77,7 @@ impl Store {
         }
     }
 
-    /// It comes back with these contents, and lower revisions.
+    /// etcd comes back with these contents, and with lower revisions.
     pub fn replace(&mut self, keys: Contents) {
         *self = Self { keys, ..Self::default() };
     }
@@ -95,14 +95,14 @@ impl Store {
 
 #[derive(Default)]
 pub struct Mirror {
-    /// What a read has yet to tell, last first.
+    /// The read has yet to report these observations, which are in reverse order.
     unread: Vec<Observation>,
-    /// How much of the log it has told, once it has begun.
+    /// Once the watch has begun, it has reported this much of the log.
     position: Option<usize>,
 }
 
 impl Mirror {
-    /// `None` when it has told everything.
+    /// Returns `None` when everything has been reported.
     pub fn next(&mut self, store: &Store, prefix: &str) -> Option<Observation> {
         let Some(position) = &mut self.position else {
             let revision = store.revision;

@@ -1,4 +1,4 @@
-//! Joins pods, namespaces and policies, and gives the keys that each change touches.
+//! Joins pods, namespaces and policies, and works out which keys each change touches.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -25,7 +25,7 @@ use crate::reflector::v1::address_owners::AddressOwners;
 use crate::reflector::v1::kinds::convert_policy;
 use crate::source::slim;
 
-/// Within what etcd takes by default.
+/// etcd takes a value of this size with its default settings.
 const LARGEST_POLICY: usize = 1 << 20;
 
 type Values = Vec<(Key, Option<Value>)>;
@@ -44,15 +44,15 @@ pub struct Firewall {
     policies: HashMap<Rc<str>, Policy>,
 }
 
-/// A selection that some policy has, for its own pods or for peers.
+/// A selection that at least one policy uses, to select its own pods or its peers.
 struct Group {
     id: SetId,
     selection: Selection,
-    filed_under: Box<[Token]>,
+    indexed_by: Box<[Token]>,
     uses: Uses,
 }
 
-/// Counts of policies.
+/// Each field counts the policies that use a group in one way.
 #[derive(Clone, Copy, Default, PartialEq)]
 struct Uses {
     subject: i32,
@@ -63,7 +63,7 @@ struct Uses {
 
 struct Policy {
     key: Key,
-    /// What it adds to the uses of each group.
+    /// The policy adds these uses to these groups.
     uses: Box<[(usize, Uses)]>,
 }
 
@@ -77,6 +77,7 @@ impl Uses {
         }
     }
 
+    /// Returns the facts about a group that the entries of its pods depend on.
     fn as_entries_show(self) -> [bool; 3] {
         [self.subject > 0, self.ingress > 0, self.egress > 0]
     }
@@ -202,8 +203,8 @@ impl Firewall {
         self.rewrite(numbers, old_keys, values);
     }
 
-    /// Sets come first, then the policy, then the pods, and what is no longer used goes last. So what is
-    /// allowed both before and after is seldom refused in between.
+    /// The keys are queued in this order: the peers, the policy, its pods, and the deletes of unused keys. So traffic
+    /// that is allowed before and after the change is seldom denied during it.
     fn set_policy(&mut self, id: &Rc<str>, new: Option<Compiled>, changes: &mut Changes) {
         let old = self.policies.remove(id);
         if let Some(mut compiled) = new {
@@ -220,7 +221,8 @@ impl Firewall {
             let set = subject.id();
             let key = key(format!("{POLICIES}{set}/{}", split_id(id).1));
             changes.values.push((key.clone(), Some(value)));
-            let (ingress, egress) = (message.isolates_ingress.into(), message.isolates_egress.into());
+            let ingress = message.isolates_ingress.into();
+            let egress = message.isolates_egress.into();
             uses.push(self.add_use(set, subject, Uses { subject: 1, ingress, egress, peers: 0 }, &mut changes.values));
             self.policies.insert(id.clone(), Policy { key, uses: uses.into() });
             changes.lost.extend(lost);
@@ -237,20 +239,20 @@ impl Firewall {
 
     fn add_use(&mut self, id: SetId, selection: Selection, uses: Uses, values: &mut Values) -> (usize, Uses) {
         let number = *self.group_numbers.entry(id).or_insert_with(|| {
-            let filed_under = self.groups_by_token.rarest(&selection).into_boxed_slice();
-            self.groups_by_token.insert(&filed_under, self.groups.vacant_key());
-            self.groups.insert(Group { id, selection, filed_under, uses: Uses::default() })
+            let indexed_by = self.groups_by_token.rarest(&selection).into_boxed_slice();
+            self.groups_by_token.insert(&indexed_by, self.groups.vacant_key());
+            self.groups.insert(Group { id, selection, indexed_by, uses: Uses::default() })
         });
         self.set_uses(number, self.groups[number].uses.plus(uses, 1), values);
         (number, uses)
     }
 
-    /// Touches the group's pods only if a count passes to or from zero.
+    /// The keys of the group's pods change only if a count passes to or from zero.
     fn set_uses(&mut self, number: usize, uses: Uses, values: &mut Values) {
         let before = std::mem::replace(&mut self.groups[number].uses, uses);
         let group = &self.groups[number];
-        let (changes_members, changes_entries) =
-            ((before.peers > 0) != (uses.peers > 0), before.as_entries_show() != uses.as_entries_show());
+        let changes_members = (before.peers > 0) != (uses.peers > 0);
+        let changes_entries = before.as_entries_show() != uses.as_entries_show();
         if changes_members || changes_entries {
             let candidates = self.pods_by_token.find(&self.pods_by_token.rarest(&group.selection));
             for pod in candidates.into_iter().filter(|pod| self.matches(group, *pod)) {
@@ -264,18 +266,18 @@ impl Firewall {
         }
         if uses == Uses::default() {
             let group = self.groups.remove(number);
-            self.groups_by_token.remove(&group.filed_under, number);
+            self.groups_by_token.remove(&group.indexed_by, number);
             self.group_numbers.remove(&group.id);
         }
     }
 
-    /// Gives all keys of these pods, and deletes those of `old_keys` that are not among them.
+    /// Queues all keys of these pods, and deletes each of `old_keys` that is not among them.
     fn rewrite(&self, pods: impl IntoIterator<Item = usize>, old_keys: Vec<Key>, values: &mut Values) {
         let mut all: BTreeMap<_, _> = old_keys.into_iter().map(|key| (key, None)).collect();
         for pod in pods {
             all.extend(self.values(pod).into_iter().map(|(key, value)| (key, Some(value))));
         }
-        // Backwards, because the sets sort after the nodes.
+        // The order is reversed so that `sets/` is queued before `nodes/`.
         values.extend(all.into_iter().rev());
     }
 
@@ -298,9 +300,10 @@ impl Firewall {
         values
     }
 
-    /// `groups` are those that select it.
+    /// Returns a pod's entry. `groups` are the groups that select the pod.
     fn entry(&self, number: usize, groups: &[&Group]) -> Option<(Key, Value)> {
-        let (key, pod) = (self.entry_key(number)?, &self.pods[number]);
+        let key = self.entry_key(number)?;
+        let pod = &self.pods[number];
         let mut policy_sets: Vec<_> =
             groups.iter().filter(|group| group.uses.subject > 0).map(|group| group.id).collect();
         policy_sets.sort();
@@ -324,13 +327,13 @@ impl Firewall {
         Some((key, self.encode(Entry::Pod(entry))))
     }
 
-    /// `None` for a pod that is on no node.
+    /// Returns `None` for a pod that is on no node.
     fn entry_key(&self, number: usize) -> Option<Key> {
         let pod = &self.pods[number];
         (!pod.node.is_empty()).then(|| key(format!("{NODES}{}/{}", pod.node, pod.id)))
     }
 
-    /// `None` for a pod without an address.
+    /// Returns `None` for a pod without an address.
     fn member(&self, number: usize) -> Option<Value> {
         let pod = &self.pods[number];
         let ips = Some(self.owned_addresses(pod)).filter(|ips| !ips.is_empty())?;
@@ -350,7 +353,7 @@ impl Firewall {
     }
 
     fn encode(&self, entry: Entry) -> Value {
-        // It fails only for an enum number that has no name. Readers take an empty value as closed.
+        // Encoding fails only for an enum number that has no name. Readers take an empty value as closed.
         self.encoding.encode(&FirewallEntry { entry: Some(entry) }).unwrap_or_default().into()
     }
 
@@ -368,7 +371,8 @@ impl Firewall {
     }
 
     fn candidate(&self, number: usize) -> Candidate<'_> {
-        let (pod, namespace) = (&self.pods[number], split_id(&self.pods[number].id).0);
+        let pod = &self.pods[number];
+        let namespace = split_id(&pod.id).0;
         Candidate { labels: &pod.labels, namespace, namespace_labels: self.namespaces.get(namespace) }
     }
 }

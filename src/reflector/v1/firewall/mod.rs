@@ -1,8 +1,8 @@
 //! Computes network policy once for all nodes. `docs/firewall.md` describes the keys.
 //!
-//! It fails closed with no order among its writes, for two reasons. A set's id stands for a selection, so
-//! whatever is in a set has met that selection. And a pod's own entry says whether it is isolated, so a
-//! policy or a peer that is missing can only take away what is allowed.
+//! The firewall fails closed in whatever order its keys are written, for two reasons. First, a set's id is the hash of
+//! a selector, so every member of a set has matched that selector. Second, a pod's own entry says whether the pod is
+//! isolated, so a missing policy or peer can only take access away.
 
 mod index;
 #[cfg(test)]

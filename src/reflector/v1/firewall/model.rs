@@ -1,4 +1,4 @@
-//! Random objects, a plain evaluator written from Kubernetes' specification, and a reader of the keys.
+//! Gives the firewall's tests random objects, a plain evaluator of Kubernetes' specification, and agents.
 
 use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,9 +13,9 @@ use crate::keyspace::{ClusterPrefix, split_id};
 use crate::messages::v1::Protocol;
 use crate::source::slim;
 
-/// The objects of each of the reflector's resources.
+/// These are the ids of the pods, the namespaces and the policies.
 pub const IDS: [&[&str]; 3] = [&["a/p", "a/q", "a/r", "b/p", "b/q"], &["a", "b"], &["a/x", "a/y", "a/z", "b/x"]];
-/// Few, so that pods often show the same. The last two are outside the cluster.
+/// There are few addresses, so that pods often report the same one. The last two are outside the cluster.
 const ADDRESSES: [&str; 8] =
     ["10.0.0.1", "10.0.0.2", "10.0.0.3", "10.0.1.1", "fd00::1", "fd00::2", "192.0.2.1", "2001:db8::1"];
 const PORTS: [(Protocol, u16); 5] =
@@ -114,7 +114,7 @@ pub fn random_object(resource: usize, version: u64, random: &mut Rng) -> Value {
     }
 }
 
-/// As a watch would give it. Null stands for an object that cannot be decoded.
+/// Returns the object as a watch would deliver it. Null stands for an object that cannot be decoded.
 pub fn decoded(resource: usize, object: &Value) -> Option<Box<dyn Any>> {
     Some(match resource {
         _ if object.is_null() => return None,
@@ -124,11 +124,11 @@ pub fn decoded(resource: usize, object: &Value) -> Option<Box<dyn Any>> {
     })
 }
 
-/// For each resource, by id: when the object was created, and the object.
+/// For each resource, this maps an id to the object's creation time and the object.
 #[derive(Clone, Default)]
 pub struct Objects(pub [BTreeMap<String, (i64, Value)>; 3]);
 
-/// A pod, whether it is ingress, the peer, and the port.
+/// A flow is a pod, whether the traffic is ingress, the peer's address, and the port.
 pub type Flow = (String, bool, IpAddr, (Protocol, u16));
 
 fn items(list: &Value) -> &[Value] {
@@ -139,7 +139,7 @@ fn addresses() -> impl Iterator<Item = IpAddr> {
     ADDRESSES.iter().map(|address| address.parse().unwrap())
 }
 
-/// `label` gives `None` where that is not known. `unknown` is the answer to an operator that is not known.
+/// `label` returns `None` if the labels are not known. `unknown` is the result for an unknown operator.
 fn selects(selector: &Value, label: impl Fn(&str) -> Option<Value>, unknown: bool) -> bool {
     selector["matchLabels"].as_object().unwrap().iter().all(|(key, value)| label(key).as_ref() == Some(value))
         && items(&selector["matchExpressions"]).iter().all(|each| {
@@ -176,7 +176,7 @@ fn port_matches(port: &Value, destination: Option<&Value>, (protocol, number): (
 }
 
 impl Objects {
-    /// Every flow that the specification allows.
+    /// Returns every flow that the specification allows.
     pub fn admitted(&self) -> BTreeSet<Flow> {
         let (mut flows, peers) =
             (BTreeSet::new(), Vec::from_iter(addresses().map(|address| (address, self.pod_at(address)))));
@@ -210,7 +210,7 @@ impl Objects {
         flows
     }
 
-    /// `None` if the pod is not isolated.
+    /// Returns `None` if the pod is not isolated.
     fn rules(&self, id: &str, pod: &Value, is_ingress: bool) -> Option<Vec<&Value>> {
         let (mut rules, (name, field)) = (None, if is_ingress { ("Ingress", "ingress") } else { ("Egress", "egress") });
         for (_, (_, policy)) in self.0[2].iter().filter(|(policy, _)| split_id(policy).0 == split_id(id).0) {
@@ -252,7 +252,7 @@ impl Objects {
     fn peer_matches(
         &self,
         peer: &Value,
-        cluster_prefix: &str,
+        own_namespace: &str,
         address: IpAddr,
         other: Option<(&String, &Value)>,
     ) -> bool {
@@ -270,12 +270,12 @@ impl Objects {
         *peer != json!({})
             && peer
                 .get("namespaceSelector")
-                .map_or(namespace == cluster_prefix, |selector| selects(selector, label, false))
+                .map_or(namespace == own_namespace, |selector| selects(selector, label, false))
             && peer.get("podSelector").is_none_or(|selector| selects_pod(selector, pod, false))
     }
 }
 
-/// The client on each node.
+/// This holds the client's firewall for each node.
 pub struct Agents(Vec<Firewall>);
 
 impl Agents {
@@ -291,7 +291,7 @@ impl Agents {
         }
     }
 
-    /// A flow that they admit in the middle of a change, though it is refused before and after.
+    /// Returns a flow that the agents allow in the middle of a change, though it is denied before and after.
     pub fn leak(&self, before: &BTreeSet<Flow>, after: &BTreeSet<Flow>) -> Option<Flow> {
         // A pod has one address in a family. While that is unconfirmed, no packet of the family is taken for the pod's.
         let is_unconfirmed = |(pod, _, peer, _): &Flow| {

@@ -1,4 +1,4 @@
-//! What the firewall keeps of a pod.
+//! Extracts the fields of a pod that the firewall keeps.
 
 use std::net::IpAddr;
 use std::rc::Rc;
@@ -16,16 +16,17 @@ pub struct Pod {
     pub uid: String,
     pub node: String,
     pub labels: Labels,
-    /// Those that its status shows. Another pod may have them.
+    /// The pod's status reports these addresses, but another pod may have them.
     pub addresses: Box<[IpAddr]>,
     pub ports: Box<[NamedPort]>,
     pub evidence: Evidence,
 }
 
 impl Pod {
-    /// `None` for one on the host network, which policies neither protect nor select.
+    /// Returns `None` for a pod on the host network, which policies neither protect nor select.
     pub fn new(id: &Rc<str>, source: &slim::Pod) -> Option<Self> {
-        let (metadata, pod) = (part(&source.metadata), convert_pod(source, Metadata::default()));
+        let metadata = part(&source.metadata);
+        let pod = convert_pod(source, Metadata::default());
         let named = pod.ports.iter().filter(|port| !port.name.is_empty());
         let ports = named.map(|port| NamedPort { name: port.name.clone(), protocol: port.protocol, number: port.port });
         (!pod.host_network).then(|| Self {

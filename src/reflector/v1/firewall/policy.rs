@@ -1,4 +1,4 @@
-//! Turns a NetworkPolicy into rules. Whatever is not understood allows nothing, and still isolates.
+//! Turns a NetworkPolicy into rules. A part that is not understood allows nothing, and the policy still isolates.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,22 +10,22 @@ use crate::messages::v1::firewall_entry::{Action, NamedPort, Peer, Policy, PortR
 use crate::messages::v1::network_policy::{self as source, Type, port};
 use crate::messages::v1::{NetworkPolicy, Protocol};
 
-/// Leaves room on both sides for policies of the whole cluster.
+/// Every rule of a NetworkPolicy has this order, as `firewall.proto` promises.
 const ORDER: u32 = 1_000_000;
 const EVERYWHERE: [&str; 2] = ["0.0.0.0/0", "::/0"];
 
 pub struct Compiled {
-    /// The pods that it applies to.
+    /// The policy applies to these pods.
     pub subject: Selection,
     pub message: Policy,
-    /// The sets that its rules name.
+    /// Its rules name these sets.
     pub peers: BTreeMap<SetId, Selection>,
-    /// What was not understood.
+    /// Each message names a part that was not understood.
     pub lost: BTreeSet<&'static str>,
 }
 
-/// Who a rule is about: pods, a range, or the pods within a range.
-struct Party {
+/// A peer of a rule, which is a selection of pods, a range, or the selected pods within a range.
+struct ParsedPeer {
     pods: Option<Selection>,
     block: source::IpBlock,
 }
@@ -42,12 +42,13 @@ impl Compiled {
     }
 
     pub fn new(id: &str, policy: &NetworkPolicy) -> Self {
-        let (mut compiled, namespace) = (Self::unreadable(id), split_id(id).0);
+        let mut compiled = Self::unreadable(id);
+        let namespace = split_id(id).0;
         let types: Vec<_> = policy.policy_types.iter().map(|each| Type::try_from(*each).unwrap_or_default()).collect();
         if types.contains(&Type::Unrecognized) {
             compiled.lost.insert("a policy type is not recognised, so it isolates in both directions");
         } else if types.is_empty() {
-            // The API server's default, for a policy from a file.
+            // A policy from a file may have no types, so it gets the API server's default.
             compiled.message.isolates_egress = !policy.egress.is_empty();
         } else {
             compiled.message.isolates_ingress = types.contains(&Type::Ingress);
@@ -61,8 +62,9 @@ impl Compiled {
         }
         let applies = |direction| types.is_empty() || types.contains(&direction);
         for rule in policy.ingress.iter().filter(|_| applies(Type::Ingress)) {
-            let (parties, rule) = (compiled.parties(namespace, rule), compiled.ports(rule));
-            let rule = compiled.with_peers(rule, &parties);
+            let parsed_peers = compiled.parsed_peers(namespace, rule);
+            let rule = compiled.ports(rule);
+            let rule = compiled.with_peers(rule, &parsed_peers);
             compiled.message.ingress.push(rule);
         }
         for rule in policy.egress.iter().filter(|_| applies(Type::Egress)) {
@@ -72,30 +74,33 @@ impl Compiled {
     }
 
     pub fn allow_nothing(&mut self, why: &'static str) {
-        (self.message.ingress, self.message.egress, self.peers) = Default::default();
+        self.message.ingress.clear();
+        self.message.egress.clear();
+        self.peers.clear();
         self.lost.insert(why);
     }
 
-    /// A port's name means something only at a pod, so names get a rule in which every peer is a set.
+    /// Only a pod has named ports, so the named ports get a rule of their own, in which every peer is a set of pods.
     fn add_egress(&mut self, namespace: &str, source: &source::Rule) {
-        let (mut parties, mut by_number) = (self.parties(namespace, source), self.ports(source));
+        let mut parsed_peers = self.parsed_peers(namespace, source);
+        let mut by_number = self.ports(source);
         let named_ports = std::mem::take(&mut by_number.named_ports);
         if by_number.all_ports || !by_number.ports.is_empty() {
-            let rule = self.with_peers(by_number, &parties);
+            let rule = self.with_peers(by_number, &parsed_peers);
             self.message.egress.push(rule);
         }
         if !named_ports.is_empty() {
             let names: BTreeSet<_> = named_ports.iter().map(|port| port.name.clone()).collect();
-            for party in &mut parties {
-                party.pods.get_or_insert_default().port_names = names.iter().cloned().collect();
+            for peer in &mut parsed_peers {
+                peer.pods.get_or_insert_default().port_names = names.iter().cloned().collect();
             }
-            let rule = self.with_peers(Rule { named_ports, ..allowing() }, &parties);
+            let rule = self.with_peers(Rule { named_ports, ..allowing() }, &parsed_peers);
             self.message.egress.push(rule);
         }
     }
 
-    fn with_peers(&mut self, mut rule: Rule, parties: &[Party]) -> Rule {
-        for Party { pods, block } in parties {
+    fn with_peers(&mut self, mut rule: Rule, parsed_peers: &[ParsedPeer]) -> Rule {
+        for ParsedPeer { pods, block } in parsed_peers {
             let id = pods.as_ref().map(Selection::id);
             self.peers.extend(id.zip(pods.clone()));
             let set = id.map(|id| id.to_string()).unwrap_or_default();
@@ -104,19 +109,19 @@ impl Compiled {
         rule
     }
 
-    fn parties(&mut self, namespace: &str, rule: &source::Rule) -> Vec<Party> {
+    fn parsed_peers(&mut self, namespace: &str, rule: &source::Rule) -> Vec<ParsedPeer> {
         if rule.peers.is_empty() {
             let block = |cidr: &str| source::IpBlock { cidr: cidr.to_owned(), except: Vec::new() };
-            return EVERYWHERE.map(|cidr| Party { pods: None, block: block(cidr) }).into();
+            return EVERYWHERE.map(|cidr| ParsedPeer { pods: None, block: block(cidr) }).into();
         }
-        let parties: Vec<_> = rule.peers.iter().filter_map(|peer| party(namespace, peer)).collect();
-        if parties.len() < rule.peers.len() {
+        let parsed_peers: Vec<_> = rule.peers.iter().filter_map(|peer| parse_peer(namespace, peer)).collect();
+        if parsed_peers.len() < rule.peers.len() {
             self.lost.insert("a peer is not understood, and matches nothing");
         }
-        parties
+        parsed_peers
     }
 
-    /// A rule with no peers yet.
+    /// Returns a rule that has the ports of `source`, and no peers yet.
     fn ports(&mut self, source: &source::Rule) -> Rule {
         let mut rule = Rule { all_ports: source.ports.is_empty(), ..allowing() };
         for each in &source.ports {
@@ -146,11 +151,11 @@ fn allowing() -> Rule {
     Rule { action: Action::Allow.into(), order: ORDER, ..Rule::default() }
 }
 
-fn party(namespace: &str, peer: &source::Peer) -> Option<Party> {
+fn parse_peer(namespace: &str, peer: &source::Peer) -> Option<ParsedPeer> {
     match (&peer.ip_block, &peer.namespace_selector, &peer.pod_selector) {
         (Some(block), None, None) => {
             let is_readable = block.except.iter().chain([&block.cidr]).all(|range| range.parse::<IpNet>().is_ok());
-            is_readable.then(|| Party { pods: None, block: block.clone() })
+            is_readable.then(|| ParsedPeer { pods: None, block: block.clone() })
         }
         (Some(_), ..) | (None, None, None) => None,
         (None, namespaces, pods) => {
@@ -158,7 +163,7 @@ fn party(namespace: &str, peer: &source::Peer) -> Option<Party> {
                 if namespaces.is_some() { Selection::default() } else { Selection::in_namespace(namespace) };
             let is_understood = namespaces.iter().all(|selector| selection.require(Subject::Namespace, selector))
                 && pods.iter().all(|selector| selection.require(Subject::Pod, selector));
-            is_understood.then(|| Party { pods: Some(selection), block: source::IpBlock::default() })
+            is_understood.then(|| ParsedPeer { pods: Some(selection), block: source::IpBlock::default() })
         }
     }
 }

@@ -1,11 +1,11 @@
-//! The part of a change that only takes access away. It is all that may be written while an input is broken.
+//! Works out the part of a change that only takes access away. Nothing else may be written while an input is broken.
 
 use foldhash::{HashMap, HashSet};
 use prost::Message;
 
 use crate::messages::v1::firewall_entry::{Action, Entry, Member, Pod, Policy, Rule};
 
-/// An entry that allows only what both allow. `None` if they are not of one kind.
+/// Returns an entry that allows only what both allow, or `None` if they are different kinds of entry.
 pub fn restrict(stored: Entry, wanted: Entry) -> Option<Entry> {
     Some(match (stored, wanted) {
         (Entry::Pod(stored), Entry::Pod(wanted)) => Entry::Pod(pod(&stored, wanted)),
@@ -24,7 +24,7 @@ pub fn restrict(stored: Entry, wanted: Entry) -> Option<Entry> {
 fn pod(stored: &Pod, wanted: Pod) -> Pod {
     const ALLOW: i32 = Action::Allow as i32;
     let stricter = |stored: i32, wanted: i32| if stored == ALLOW { wanted } else { stored };
-    // No rule can allow more than a pod that is open has already.
+    // An open pod already allows everything, so no new policy can make it allow more.
     let was_open = stored.ingress_default == ALLOW && stored.egress_default == ALLOW;
     let (ips, new_ips): (Vec<_>, Vec<_>) = wanted.ips.into_iter().partition(|address| stored.ips.contains(address));
     Pod {

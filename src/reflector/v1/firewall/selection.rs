@@ -1,4 +1,4 @@
-//! A choice of pods in normal form, so that selectors which say the same share one set.
+//! Puts pod and namespace selectors into a normal form, so that selectors which mean the same share one set.
 
 use crate::messages::v1::Selector;
 use crate::messages::v1::selector::Operator;
@@ -6,7 +6,7 @@ use crate::messages::v1::selector::Operator;
 /// Every namespace has this label, so "in this namespace" is a condition like any other.
 pub const NAME_LABEL: &str = "kubernetes.io/metadata.name";
 
-/// Sorted by key.
+/// The labels are sorted by key.
 #[derive(Clone, PartialEq)]
 pub struct Labels(Box<[(Box<str>, Box<str>)]>);
 
@@ -26,11 +26,11 @@ impl Labels {
     }
 }
 
-/// What a selection can see of a pod.
+/// The facts about a pod that a selection is matched against.
 pub struct Candidate<'a> {
     pub labels: &'a Labels,
     pub namespace: &'a str,
-    /// All but the name. `None` while the namespace is not known.
+    /// These are the namespace's labels, without its name. They are `None` while the namespace is not known.
     pub namespace_labels: Option<&'a Labels>,
 }
 
@@ -45,19 +45,19 @@ pub struct Requirement {
     pub subject: Subject,
     pub key: Box<str>,
     pub operator: Operator,
-    /// Sorted.
+    /// The values are sorted.
     pub values: Box<[Box<str>]>,
 }
 
 #[derive(Clone, Default)]
 pub struct Selection {
-    /// Sorted.
+    /// A pod must meet all of these, which are sorted.
     pub requirements: Vec<Requirement>,
-    /// Unless it is empty, a pod must have a port with one of these names. Sorted.
+    /// Unless this sorted list is empty, a pod must have a port with one of these names.
     pub port_names: Vec<String>,
 }
 
-/// The first half of a SHA-256, so that no tenant can make up a selector with another's id.
+/// The id is the first half of a SHA-256 hash, so that no tenant can make up a selector with another's id.
 #[derive(Clone, Copy, Hash, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SetId([u8; 16]);
 
@@ -73,7 +73,7 @@ impl Selection {
         Self { requirements: vec![name], port_names: Vec::new() }
     }
 
-    /// Narrows it. Gives whether every condition was understood; the others are left out.
+    /// Adds the selector's requirements. Returns `false` if one was not understood, and has been left out.
     pub fn require(&mut self, subject: Subject, selector: &Selector) -> bool {
         for (key, value) in &selector.match_labels {
             self.requirements.push(Requirement::new(subject, key, Operator::In, [value.as_str()]));
@@ -92,7 +92,7 @@ impl Selection {
         is_understood
     }
 
-    /// A change to this rewrites every key, once.
+    /// Set ids are part of the stored keys, so a change to this function would rewrite every key at an upgrade.
     pub fn id(&self) -> SetId {
         let mut hash = openssl::sha::Sha256::new();
         let mut add = |tag: u8, text: &str| {
@@ -129,7 +129,7 @@ impl Requirement {
             (Subject::Pod, _) => pod.labels.get(&self.key),
             (Subject::Namespace, _) if &*self.key == NAME_LABEL => Some(pod.namespace),
             (Subject::Namespace, Some(labels)) => labels.get(&self.key),
-            // Even a condition that a label be absent must wait for the namespace.
+            // An unknown namespace may have any label, so it does not even meet `DoesNotExist`.
             (Subject::Namespace, None) => return false,
         };
         let is_listed = || value.is_some_and(|value| self.values.binary_search_by(|each| (**each).cmp(value)).is_ok());

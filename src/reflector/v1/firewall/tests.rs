@@ -1,4 +1,4 @@
-//! The index and the client together, against the plain evaluator. `KSR_HISTORIES` sets how many histories.
+//! Tests the index and the client together against the plain evaluator. `KSR_HISTORIES` sets the number of histories.
 
 use std::collections::BTreeMap;
 
@@ -29,7 +29,7 @@ impl Replica {
         Self { index: Firewall::new(encoding), keys: BTreeMap::new() }
     }
 
-    /// Gives the keys that must be written.
+    /// Returns the keys that must be written.
     fn set(&mut self, resource: usize, id: &str, object: Option<&(i64, Value)>) -> Writes {
         let mut changes = Changes::default();
         let object = object.map(|(_, object)| object);

@@ -1,7 +1,7 @@
 //! Finds the pods that a selection may match, and the selections that a pod may match, without trying all.
 //!
-//! A token is the hash of something that a pod has: a label, or just a label's key. A pod is filed under all
-//! of its tokens, and a selection under those of one condition. A collision only gives one more to try.
+//! This is an inverted index. A token is the hash of a label, or of just a label's key. A pod is indexed by all of its
+//! tokens, and a selection by the tokens of one of its requirements. A hash collision only adds a candidate to try.
 
 use std::collections::BTreeSet;
 use std::hash::BuildHasher;
@@ -13,7 +13,7 @@ use crate::messages::v1::selector::Operator;
 
 pub type Token = u32;
 
-/// Every pod has it.
+/// Every pod has this token.
 const ANY: Token = 0;
 
 fn token(subject: Subject, key: &str, value: Option<&str>) -> Token {
@@ -34,7 +34,7 @@ pub fn of_pod(pod: &Candidate) -> Vec<Token> {
     tokens
 }
 
-/// Lists of tokens. A pod that matches has a token from each list.
+/// Returns lists of tokens. A pod that matches the selection has a token from each list.
 fn choices(selection: &Selection) -> Vec<Vec<Token>> {
     let mut choices = Vec::new();
     for each in &selection.requirements {
@@ -49,7 +49,7 @@ fn choices(selection: &Selection) -> Vec<Vec<Token>> {
     if choices.is_empty() { vec![vec![ANY]] } else { choices }
 }
 
-/// The numbers of pods, or of selections, by token.
+/// Maps tokens to the numbers of pods, or of selections.
 #[derive(Default)]
 pub struct TokenIndex(BTreeSet<(Token, u32)>);
 
@@ -67,22 +67,22 @@ impl TokenIndex {
         self.0.is_empty()
     }
 
-    /// What is filed under any of the tokens, once each.
+    /// Returns each number that is indexed by any of the tokens, once.
     pub fn find(&self, tokens: &[Token]) -> Vec<usize> {
-        let mut numbers: Vec<_> = self.filed_under(tokens).collect();
+        let mut numbers: Vec<_> = self.indexed_by(tokens).collect();
         numbers.sort_unstable();
         numbers.dedup();
         numbers
     }
 
-    /// The tokens of that one of the selection's conditions which has the least filed under it.
+    /// Returns the tokens of the selection's requirement that has the fewest entries in the index.
     pub fn rarest(&self, selection: &Selection) -> Vec<Token> {
         let mut choices = choices(selection);
         if choices.len() == 1 {
             return choices.swap_remove(0);
         }
-        // In step, so that this costs no more than the shortest.
-        let mut walks: Vec<_> = choices.iter().map(|tokens| self.filed_under(tokens)).collect();
+        // The lists are walked in step, so that the cost depends only on the shortest.
+        let mut walks: Vec<_> = choices.iter().map(|tokens| self.indexed_by(tokens)).collect();
         loop {
             if let Some(ended) = walks.iter_mut().position(|walk| walk.next().is_none()) {
                 return choices[ended].clone();
@@ -90,7 +90,7 @@ impl TokenIndex {
         }
     }
 
-    fn filed_under(&self, tokens: &[Token]) -> impl Iterator<Item = usize> {
+    fn indexed_by(&self, tokens: &[Token]) -> impl Iterator<Item = usize> {
         let entries = tokens.iter().flat_map(|token| self.0.range((*token, 0)..=(*token, u32::MAX)));
         entries.map(|(_, number)| *number as usize)
     }
