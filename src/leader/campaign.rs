@@ -1,4 +1,4 @@
-//! Keeps a connection to etcd and a place in the election, and says what this instance may do.
+//! Stays connected to etcd, takes part in the election, and reports whether this instance is the leader.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -9,26 +9,27 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::compaction::Compaction;
-use super::election::{Candidacy, Candidate, Outcome};
+use super::election::{Candidacy, Candidate, ElectionResult};
 use super::error::Error;
 use super::fence::Leadership;
-use super::identity::{Guard, Records};
+use super::identity::{Guard, IdentityRecords};
 use crate::etcd::{self, Connection, Etcd};
 use crate::retry::Retry;
 use crate::source::UNKNOWN_VERSION;
 use crate::text::unix_millis;
 
-/// A connection that lasts this long was healthy, and the back-off starts again.
-const STEADY: Duration = Duration::from_secs(2);
+/// A connection that lasts this long counts as healthy, and resets the back-off.
+const HEALTHY_AFTER: Duration = Duration::from_secs(2);
 const RESIGN_TIMEOUT: Duration = Duration::from_secs(1);
-/// For how many lease times a leader may follow nothing while a standby could.
+/// A leader that has followed nothing in the cluster for this many lease TTLs resigns, if a standby can do better.
 const YIELD_AFTER_LEASES: u32 = 3;
 const RECHECK_PERIOD: Duration = Duration::from_secs(1);
 
+/// Describes this instance's current role in the election.
 pub enum Standing {
-    /// Nothing may be written, and nothing known about the store still holds.
+    /// Nothing may be written, and everything that was known about etcd's contents may be out of date.
     Disconnected(Error),
-    /// The keys belong to another cluster, or may, so this instance stays out of the election.
+    /// The keys belong to another cluster, or might belong to one, so this instance stays out of the election.
     Barred {
         endpoint: String,
         reason: String,
@@ -40,16 +41,16 @@ pub enum Standing {
     },
     Leader {
         endpoint: String,
-        /// The highest resource version under each progress prefix.
+        /// This maps each progress prefix to the highest resource version that is recorded under it.
         progress: HashMap<String, u64>,
         since_unix_ms: i64,
     },
 }
 
-/// What comes with [`Standing::Leader`].
+/// Holds the handles that are sent with [`Standing::Leader`].
 pub struct Lead {
     pub leadership: Rc<Leadership>,
-    /// Ends this term, and starts another on a new connection.
+    /// Sending an error here ends this term. The campaign then starts again on a new connection.
     pub give_up: oneshot::Sender<Error>,
 }
 
@@ -60,7 +61,7 @@ pub struct Campaign {
     standings: mpsc::UnboundedSender<(Standing, Option<Lead>)>,
     connection: Option<Connection>,
     compaction: Option<Compaction>,
-    /// Whether the engine follows anything in the cluster.
+    /// The value is true while the engine follows at least one input from the cluster.
     is_following: watch::Receiver<bool>,
 }
 
@@ -78,18 +79,19 @@ impl Campaign {
     }
 
     pub async fn run(&mut self) -> Infallible {
-        let mut quick = Retry::new(Duration::from_millis(10), Duration::from_millis(400));
-        let mut slow = Retry::new(Duration::from_secs(1), Duration::from_secs(10));
+        let mut fast_retry = Retry::new(Duration::from_millis(10), Duration::from_millis(400));
+        let mut slow_retry = Retry::new(Duration::from_secs(1), Duration::from_secs(10));
         loop {
             let started = Instant::now();
             let Err(error) = self.session().await;
             let connection = self.connection.take();
-            if connection.is_some() && started.elapsed() >= STEADY {
-                quick.reset();
-                slow.reset();
+            if connection.is_some() && started.elapsed() >= HEALTHY_AFTER {
+                fast_retry.reset();
+                slow_retry.reset();
             }
-            // The rest need an operator, and checking a password is costly for etcd.
-            let passing = matches!(
+            // Other errors need an operator to fix them. They are retried slowly, because each new connection may make
+            // etcd check a password, which is costly.
+            let is_transient = matches!(
                 error,
                 Error::Etcd(etcd::Error::Unavailable(_) | etcd::Error::Compacted)
                     | Error::NotLeader
@@ -97,14 +99,15 @@ impl Campaign {
             );
             self.notify(Standing::Disconnected(error.clone()), None);
             if let (Error::Etcd(etcd::Error::NoSpace) | Error::Yielded, Some(connection)) = (error, connection) {
-                // A full etcd takes no transaction, so this is the way left to withdraw the live markers.
+                // Resigning revokes the lease. A full etcd rejects transactions, so this is the only way left to remove
+                // the `live` markers.
                 let _ = self.candidate.resign(&connection).await;
             }
-            sleep(if passing { quick.next() } else { slow.next() }).await;
+            sleep(if is_transient { fast_retry.next() } else { slow_retry.next() }).await;
         }
     }
 
-    /// Lets a standby lead at once. If etcd does not answer, the lease runs out instead.
+    /// Revokes the lease, so that a standby can lead at once. If etcd does not answer, the lease expires instead.
     pub async fn resign(mut self) {
         if let Some(connection) = self.connection.take() {
             let _ = timeout(RESIGN_TIMEOUT, self.candidate.resign(&connection)).await;
@@ -116,9 +119,9 @@ impl Campaign {
         self.connection = Some(connection.clone());
         let outcome = async {
             self.wait_until_admitted(&connection).await?;
-            let heartbeat = self.candidate.enter(&connection).await?;
+            let renewer = self.candidate.enter(&connection).await?;
             tokio::select! {
-                outcome = heartbeat.run() => outcome,
+                outcome = renewer.run() => outcome,
                 outcome = self.campaign(&connection) => outcome,
             }
         };
@@ -130,6 +133,7 @@ impl Campaign {
         })
     }
 
+    /// Stays out of the election for as long as the identity records forbid this instance to lead.
     async fn wait_until_admitted(&mut self, connection: &Connection) -> Result<(), Error> {
         while let Some(reason) = self.guard.objection(&self.guard.read(connection).await?) {
             self.candidate.resign(connection).await?;
@@ -142,8 +146,10 @@ impl Campaign {
     async fn campaign(&mut self, connection: &Connection) -> Result<Infallible, Error> {
         let leadership = self.stand_by(connection).await?;
         let records = self.guard.record(&leadership).await?;
-        let (progress, (give_up, given_up)) = (self.progress(connection).await?, oneshot::channel());
-        let (endpoint, since_unix_ms) = (connection.endpoint.to_string(), unix_millis(SystemTime::now()));
+        let progress = self.progress(connection).await?;
+        let (give_up, given_up) = oneshot::channel();
+        let endpoint = connection.endpoint.to_string();
+        let since_unix_ms = unix_millis(SystemTime::now());
         let lead = Lead { leadership: leadership.clone(), give_up };
         self.notify(Standing::Leader { endpoint, progress, since_unix_ms }, Some(lead));
         let compact = async {
@@ -161,16 +167,17 @@ impl Campaign {
         }
     }
 
-    /// Until this instance has won.
+    /// Waits as a standby until this instance wins the election.
     async fn stand_by(&mut self, connection: &Connection) -> Result<Rc<Leadership>, Error> {
         loop {
             let is_following = *self.is_following.borrow_and_update();
             let (key, revision) = match self.candidate.find_leader(connection, is_following).await? {
-                Outcome::Won(leadership) => return Ok(leadership),
-                Outcome::Behind(key, revision) => (key, revision),
+                ElectionResult::Won(leadership) => return Ok(leadership),
+                ElectionResult::Waiting(key, revision) => (key, revision),
             };
             let records = self.guard.check(connection).await?;
-            let (leader, leader_is_ksr) = (Candidacy::name(&key), Candidacy::of(&key).is_some());
+            let leader = Candidacy::name(&key);
+            let leader_is_ksr = Candidacy::of(&key).is_some();
             self.notify(Standing::Standby { endpoint: connection.endpoint.to_string(), leader, leader_is_ksr }, None);
             tokio::select! {
                 outcome = self.candidate.changed(connection, revision) => outcome?,
@@ -194,7 +201,7 @@ impl Campaign {
     }
 
     fn notify(&self, standing: Standing, lead: Option<Lead>) {
-        // The receiver goes only when this campaign is about to.
+        // The receiver is dropped only when this campaign is about to be dropped too, so a failed send is harmless.
         let _ = self.standings.send((standing, lead));
     }
 }
@@ -202,7 +209,7 @@ impl Campaign {
 async fn keep_identity_recorded(
     guard: &Guard,
     leadership: &Leadership,
-    mut records: Records,
+    mut records: IdentityRecords,
 ) -> Result<Infallible, Error> {
     loop {
         records.changed(&leadership.connection).await?;
@@ -210,7 +217,9 @@ async fn keep_identity_recorded(
     }
 }
 
-/// The trouble may be this instance's alone: its route, its credentials or its permissions.
+/// Fails with [`Error::Yielded`] once this leader has followed nothing for too long and a standby can do better.
+///
+/// The fault may affect only this instance, if it lies in the instance's network route, credentials or permissions.
 async fn yield_when_unable(
     candidate: &Candidate,
     connection: &Connection,
@@ -222,7 +231,7 @@ async fn yield_when_unable(
         if *is_following.borrow() {
             last_following = Instant::now();
         } else if last_following.elapsed() >= candidate.ttl * YIELD_AFTER_LEASES
-            && candidate.has_able_standby(connection).await?
+            && candidate.has_capable_standby(connection).await?
         {
             return Err(Error::Yielded);
         }

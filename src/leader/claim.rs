@@ -1,5 +1,7 @@
-//! Gives a custom prefix one owner, or owners that all agree to share it. Each reflector writes its claim and
-//! then looks for others, so of two that start at once, at least one sees the other. The earlier claim wins.
+//! Makes sure that a custom prefix has one owner, or several owners that all agree to share it.
+//!
+//! Each reflector writes its claim and then looks for other claims. So if two reflectors start at the same time, at
+//! least one sees the other. The earlier claim wins.
 
 use std::cell::Cell;
 use std::convert::Infallible;
@@ -8,7 +10,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use super::claim_search::{Claim, overlapping};
+use super::claim_search::{PrefixClaim, overlapping};
 use super::conversion::claim_for_every_key;
 use super::election::any_change;
 use super::error::Error;
@@ -18,40 +20,41 @@ use crate::keyspace::{marker, overlap};
 use crate::reflector::{PrefixKind, Reflector, Storage};
 use crate::retry::Retry;
 
-/// Whether a reflector may write under its prefix.
+/// States whether a reflector may write under its prefix.
 #[derive(Clone, Default, PartialEq)]
 pub enum PrefixAccess {
     #[default]
     Unknown,
-    /// Each write must carry the condition, which is that the claim still stands.
+    /// If there is a claim, each write must check that the claim's key is still at this revision.
     Granted(Option<KeyRevision>),
     Refused(String),
 }
 
-/// A custom reflector that wants a prefix.
+/// Claims a prefix on behalf of one custom reflector.
 pub struct Claimant {
     reflector: Rc<Reflector>,
     adopt: bool,
-    /// The revision of its claim when the prefix was last found to be its own.
+    /// This is the revision that the claim had when the reflector was last confirmed as the prefix's owner.
     owned_at: Cell<Option<i64>>,
-    /// It has been refused by an owner that was running, whose restart must not count as its end.
-    has_met_live_owner: Cell<bool>,
+    /// This is true once the claim has been refused because of a running owner. If that owner disappears later, it may
+    /// only be restarting, so the prefix stays refused.
+    has_seen_live_owner: Cell<bool>,
 }
 
 enum Assessment {
-    /// It may have the prefix, once these claims of owners that are gone have been removed.
-    Free(Vec<Claim>),
+    /// The reflector may take the prefix, after it has removed these claims, whose owners are gone.
+    Free(Vec<PrefixClaim>),
     Refused(String),
 }
 
 impl Claimant {
-    /// `None` for a reflector whose prefix needs no claim.
+    /// Returns `None` for a reflector whose prefix needs no claim.
     pub fn of(reflector: &Rc<Reflector>) -> Option<Self> {
         let PrefixKind::Custom { adopt } = reflector.storage.prefix_kind else { return None };
-        Some(Self { reflector: reflector.clone(), adopt, owned_at: None.into(), has_met_live_owner: false.into() })
+        Some(Self { reflector: reflector.clone(), adopt, owned_at: None.into(), has_seen_live_owner: false.into() })
     }
 
-    /// Why it cannot have the prefix to itself, if it cannot. Writes nothing.
+    /// Returns the reason why the reflector cannot safely use the prefix, if there is one. This method writes nothing.
     pub async fn objection(&self, connection: &Connection) -> Result<Option<String>, etcd::Error> {
         let claimed_at = self.own_claim(connection).await?;
         if let Assessment::Refused(why) = self.assess(connection, claimed_at).await? {
@@ -61,7 +64,7 @@ impl Claimant {
             overlapping(connection, &self.reflector.storage.cluster_prefix, &self.reflector.storage.prefix).await?
         {
             if other.cluster_prefix != self.reflector.storage.cluster_prefix
-                && !self.is_partner(&other)
+                && !self.shares_prefix_with(&other)
                 && other.has_live_owner(connection).await?
             {
                 return Ok(Some(format!(
@@ -75,7 +78,7 @@ impl Claimant {
         Ok(None)
     }
 
-    /// Claims the prefix, and claims it again whenever that was refused or the claim is touched.
+    /// Claims the prefix, and tries again whenever the claim is refused or its key is changed.
     pub async fn keep(&self, leadership: &Leadership, notify: impl AsyncFn(PrefixAccess)) -> Result<Infallible, Error> {
         let mut retry = Retry::new(Duration::from_secs(1), Duration::from_secs(20));
         loop {
@@ -87,7 +90,7 @@ impl Claimant {
             };
             notify(access.clone()).await;
             if let PrefixAccess::Granted(Some(KeyRevision { key, .. })) = access {
-                self.wait_until_touched(&leadership.connection, key).await?;
+                self.wait_until_claim_changes(&leadership.connection, key).await?;
                 notify(PrefixAccess::Unknown).await;
             }
             sleep(retry.next()).await;
@@ -103,7 +106,7 @@ impl Claimant {
                 Assessment::Refused(why) => {
                     self.owned_at.set(None);
                     if claimed_at.is_some() {
-                        // Or `ksr purge` would take the claim's word, and delete the owner's keys.
+                        // Withdraw the refused claim, or `ksr purge` would trust it and delete the real owner's keys.
                         leadership
                             .write([Operation::DeletePrefix(
                                 self.reflector.storage.cluster_prefix.status(&self.reflector.name).into(),
@@ -132,7 +135,7 @@ impl Claimant {
         Ok(PrefixAccess::Granted(claimed_at.map(|revision| KeyRevision { key: self.key(), revision })))
     }
 
-    /// Gives its revision.
+    /// Writes the claim and returns its revision. A shared claim replaces the reflector's earlier exclusive claim.
     async fn write_claim(&self, leadership: &Leadership) -> Result<i64, Error> {
         let Reflector { name, storage: storage @ Storage { prefix, cluster_prefix, .. }, .. } = &*self.reflector;
         let sharer = storage.sharer();
@@ -165,12 +168,13 @@ impl Claimant {
         }
         let keys = connection.count(prefix).await?;
         let mut others = overlapping(connection, cluster_prefix, prefix).await?;
-        // Its own claim counts against it only if it has ceased to share, because others' keys may be there.
-        let is_own = |other: &Claim| {
+        // The reflector's own claim is an obstacle only if the reflector has stopped sharing the prefix, because keys
+        // of the other sharers may still be there.
+        let is_own = |other: &PrefixClaim| {
             (&other.cluster_prefix, &other.reflector) == (cluster_prefix, name)
                 && (sharer.is_some() || other.sharer.is_none())
         };
-        others.retain(|other| !is_own(other) && !self.is_partner(other));
+        others.retain(|other| !is_own(other) && !self.shares_prefix_with(other));
         others.retain(|other| claimed_at.is_none_or(|ours| other.revision < ours));
         for other in &others {
             let mut taken = format!("{prefix} overlaps {}, which belongs to {}", other.prefix, describe(other));
@@ -181,10 +185,10 @@ impl Claimant {
             let is_sibling = other.cluster_prefix == *cluster_prefix
                 && overlap(&other.elected_prefix(), &self.reflector.storage.elected_prefix());
             if !is_sibling && other.has_live_owner(connection).await? {
-                self.has_met_live_owner.set(true);
+                self.has_seen_live_owner.set(true);
                 return Ok(Assessment::Refused(format!("{taken}, and that is running; choose another prefix")));
             }
-            if !is_sibling && self.has_met_live_owner.get() {
+            if !is_sibling && self.has_seen_live_owner.get() {
                 return Ok(Assessment::Refused(format!(
                     "{taken}, and that was running a while ago; choose another prefix, or restart ksr if it is gone for good"
                 )));
@@ -207,18 +211,19 @@ impl Claimant {
         Ok(Assessment::Free(others))
     }
 
-    fn is_partner(&self, other: &Claim) -> bool {
+    /// Returns true if this reflector and the owner of `other` have both agreed to share the same prefix.
+    fn shares_prefix_with(&self, other: &PrefixClaim) -> bool {
         matches!((self.reflector.storage.sharer(), &other.sharer), (Some(ours), Some(theirs)) if ours.folder == theirs.folder)
     }
 
-    /// The revision at which it was written.
+    /// Returns the revision at which this reflector's claim was written, or `None` if it has no claim on this prefix.
     async fn own_claim(&self, connection: &Connection) -> Result<Option<i64>, etcd::Error> {
         let record = connection.get(self.key()).await?;
         Ok(record.filter(|kv| kv.value() == self.reflector.storage.prefix.as_bytes()).map(|kv| kv.mod_revision()))
     }
 
-    async fn wait_until_touched(&self, connection: &Connection, key: String) -> Result<(), Error> {
-        // The claim may be older than etcd's history, so the watch starts from a read.
+    async fn wait_until_claim_changes(&self, connection: &Connection, key: String) -> Result<(), Error> {
+        // The claim's revision may have been compacted, so the watch starts from the revision of a fresh read.
         loop {
             let (record, revision) = connection.get_with_revision(key.clone()).await?;
             if record.map(|kv| kv.mod_revision()) != self.owned_at.get() {
@@ -234,6 +239,6 @@ impl Claimant {
     }
 }
 
-fn describe(claim: &Claim) -> String {
+fn describe(claim: &PrefixClaim) -> String {
     format!("{} of {}", claim.reflector, claim.cluster_prefix.path())
 }

@@ -1,4 +1,4 @@
-//! Finds the claims of every installation in one etcd, as far as the etcd role lets them be seen.
+//! Finds the prefix claims of every ksr installation in one etcd, as far as the etcd role may read them.
 
 use super::election::{Candidacy, candidates};
 use crate::etcd::{Connection, Error, range_end};
@@ -6,26 +6,27 @@ use crate::keyspace::{ClusterPrefix, RESERVED, SHARED, marker, overlap};
 use crate::sharing::Sharer;
 
 const PAGE_KEYS: i64 = 2000;
-/// The search for other roots gives up after this many keys that are nobody's cluster prefix.
-const MOST_FOREIGN_KEYS: usize = 100_000;
+/// The search for other roots stops after this many keys that lie outside every cluster prefix.
+const MAX_FOREIGN_KEYS: usize = 100_000;
 
-/// A custom reflector's record that it owns a prefix.
-pub struct Claim {
+/// Describes a custom reflector's record in etcd that it owns a prefix.
+pub struct PrefixClaim {
     pub cluster_prefix: ClusterPrefix,
-    /// Such as `custom/widgets`.
+    /// This is the reflector's name, such as `custom/widgets`.
     pub reflector: String,
     pub prefix: String,
     pub sharer: Option<Sharer>,
     pub revision: i64,
 }
 
-impl Claim {
-    /// What its instance asks for in the election.
+impl PrefixClaim {
+    /// Returns the prefix that the owner's instance asks for in the election.
     pub fn elected_prefix(&self) -> String {
         self.sharer.as_ref().map_or_else(|| self.prefix.clone(), Sharer::elected_prefix)
     }
 
-    /// Whether an instance that wants the prefix is in its cluster prefix's election. One that cannot be seen is.
+    /// Returns true if an instance that wants the prefix is a candidate in the election of the claim's cluster prefix.
+    /// If the etcd role may not read that election, the owner is assumed to be running.
     pub async fn has_live_owner(&self, connection: &Connection) -> Result<bool, Error> {
         let wants_it = |candidacy: Candidacy| candidacy.wants(&self.elected_prefix());
         match candidates(connection, std::slice::from_ref(&self.cluster_prefix)).await {
@@ -36,8 +37,12 @@ impl Claim {
     }
 }
 
-/// The claims that overlap `prefix`, oldest first.
-pub async fn overlapping(connection: &Connection, own: &ClusterPrefix, prefix: &str) -> Result<Vec<Claim>, Error> {
+/// Returns the claims that overlap `prefix`, oldest first.
+pub async fn overlapping(
+    connection: &Connection,
+    own: &ClusterPrefix,
+    prefix: &str,
+) -> Result<Vec<PrefixClaim>, Error> {
     let mut cluster_prefixes = vec![own.clone()];
     for folder in [own.siblings(), "/"] {
         cluster_prefixes.extend(unless_denied(cluster_prefixes_under(connection, folder).await)?);
@@ -53,14 +58,14 @@ pub async fn overlapping(connection: &Connection, own: &ClusterPrefix, prefix: &
     Ok(claims)
 }
 
-pub async fn claims_of(connection: &Connection, cluster_prefix: &ClusterPrefix) -> Result<Vec<Claim>, Error> {
+pub async fn claims_of(connection: &Connection, cluster_prefix: &ClusterPrefix) -> Result<Vec<PrefixClaim>, Error> {
     let mut claims = Vec::new();
     for kv in connection.read_all(&cluster_prefix.custom_status()).await?.0 {
         if let (Some((entry, name)), Ok(prefix)) =
             (kv.key_str().ok().and_then(|key| cluster_prefix.claimant(key)), kv.value_str())
             && prefix.ends_with('/')
         {
-            claims.push(Claim {
+            claims.push(PrefixClaim {
                 cluster_prefix: cluster_prefix.clone(),
                 reflector: format!("custom/{entry}"),
                 prefix: prefix.to_owned(),
@@ -72,11 +77,14 @@ pub async fn claims_of(connection: &Connection, cluster_prefix: &ClusterPrefix) 
     Ok(claims)
 }
 
-/// Reads keys in order, and jumps over the rest of each cluster prefix that it meets.
+/// Returns the cluster prefixes under `folder`. It reads keys in order, and skips the rest of each cluster prefix that
+/// it finds.
 async fn cluster_prefixes_under(connection: &Connection, folder: &str) -> Result<Vec<ClusterPrefix>, Error> {
-    let (mut cluster_prefixes, mut foreign_keys) = (Vec::new(), 0);
-    let (mut next, end) = (folder.as_bytes().to_vec(), range_end(folder));
-    while next < end && foreign_keys < MOST_FOREIGN_KEYS {
+    let mut cluster_prefixes = Vec::new();
+    let mut foreign_keys = 0;
+    let mut next = folder.as_bytes().to_vec();
+    let end = range_end(folder);
+    while next < end && foreign_keys < MAX_FOREIGN_KEYS {
         let page = connection.keys_between(&next, &end, PAGE_KEYS).await?;
         if page.is_empty() {
             break;
@@ -99,7 +107,7 @@ async fn cluster_prefixes_under(connection: &Connection, folder: &str) -> Result
             }
         }
     }
-    if foreign_keys >= MOST_FOREIGN_KEYS {
+    if foreign_keys >= MAX_FOREIGN_KEYS {
         tracing::info!(folder, "etcd has too many other keys to search it all for the claims of other roots");
     }
     Ok(cluster_prefixes)

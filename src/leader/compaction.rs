@@ -13,7 +13,8 @@ pub const COMPACTION_DENIED: &str = "this etcd lets only root compact; \
 pub struct Compaction {
     period: Duration,
     due: Instant,
-    /// The revision one period ago. Readers that are less far behind are not disturbed.
+    /// This is etcd's revision of one period ago, and the next compaction stops there. So a reader that is less than
+    /// one period behind is not disturbed.
     revision: Option<i64>,
 }
 
@@ -22,7 +23,7 @@ impl Compaction {
         Self { period, due: Instant::now() + period, revision: None }
     }
 
-    /// `readable` is any key that the role may read.
+    /// Compacts once in each period. `readable` is any key that the role may read, and is used to learn the revision.
     pub async fn run(&mut self, connection: &Connection, readable: String) -> Infallible {
         loop {
             sleep_until(self.due).await;

@@ -1,4 +1,4 @@
-//! Turns the keys of a prefix that a reflector had to itself into bids, when it begins to share it.
+//! Converts a prefix that one reflector owned alone into a shared prefix, by writing a key claim for each of its keys.
 
 use std::collections::HashSet;
 
@@ -8,11 +8,14 @@ use crate::etcd;
 use crate::keyspace::split_owner_record;
 use crate::reflector::Reflector;
 
-/// Every key is its own, so each gets a bid, and a stray one is deleted later like any other. The old
-/// records stay until the old claim goes, so this can be cut short and done again.
+/// Writes a key claim in `folder` for each key under the prefix, because the reflector has owned them all so far.
+///
+/// A stray key is claimed too, and is deleted later like any other stray key. The old owner records stay until the
+/// exclusive claim is deleted, so it is safe to interrupt the conversion and run it again.
 pub async fn claim_for_every_key(leadership: &Leadership, reflector: &Reflector, folder: &str) -> Result<(), Error> {
-    let (old_folder, mut claims, mut recorded) =
-        (reflector.storage.cluster_prefix.owners(&reflector.name), Vec::new(), HashSet::new());
+    let old_folder = reflector.storage.cluster_prefix.owners(&reflector.name);
+    let mut claims = Vec::new();
+    let mut recorded = HashSet::new();
     for kv in leadership.connection.read_all(&old_folder).await?.0 {
         if let Some((key, id)) = kv.key_str().ok().and_then(|record| split_owner_record(&record[old_folder.len()..])) {
             claims.push(reflector.storage.owner_record(key.as_bytes(), id));
@@ -32,15 +35,16 @@ pub async fn claim_for_every_key(leadership: &Leadership, reflector: &Reflector,
             }
         }
     }
-    let (mut rest, mut batch) = (&claims[..], 128);
+    let mut rest = &claims[..];
+    let mut batch_size = 128;
     while !rest.is_empty() {
-        let (now, later) = rest.split_at(batch.min(rest.len()));
+        let (batch, remaining) = rest.split_at(batch_size.min(rest.len()));
         match leadership
-            .write(now.iter().map(|claim| Operation::Put([folder, claim].concat().into(), Vec::new())))
+            .write(batch.iter().map(|claim| Operation::Put([folder, claim].concat().into(), Vec::new())))
             .await
         {
-            Err(Error::Etcd(etcd::Error::TooManyOperations)) if batch > 1 => batch /= 2,
-            outcome => rest = outcome.map(|_| later)?,
+            Err(Error::Etcd(etcd::Error::TooManyOperations)) if batch_size > 1 => batch_size /= 2,
+            outcome => rest = outcome.map(|_| remaining)?,
         }
     }
     Ok(())

@@ -1,6 +1,8 @@
-//! etcd's standard election, which contiv-ksr uses too: each candidate puts a key under its lease, and
-//! the oldest key leads. ksr's key also lists the prefixes that it wants, and it waits only for older
-//! candidates that want any of them, so instances with disjoint resources lead side by side.
+//! Implements etcd's standard election, which contiv-ksr uses too. Each candidate puts a key that is attached to its
+//! lease, and the candidate with the oldest key leads.
+//!
+//! ksr's election key also lists the prefixes that the instance wants to write. An instance waits only for older
+//! candidates that want an overlapping prefix, so instances with disjoint prefixes can lead at the same time.
 
 use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
@@ -12,24 +14,25 @@ use serde::{Deserialize, Serialize};
 
 use super::error::Error;
 use super::fence::Leadership;
-use super::heartbeat::Heartbeat;
+use super::lease::LeaseRenewer;
 use crate::etcd::{self, Connection};
 use crate::keyspace::{ClusterPrefix, overlap};
 
-/// The value of ksr's election key.
+/// This is the value of ksr's election key.
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Candidacy {
     pub identity: String,
-    /// Tells apart two processes with the same host name and process id.
+    /// This random id distinguishes two processes that have the same host name and process id.
     pub instance: String,
     pub prefixes: Vec<String>,
-    /// Whether it follows anything in the cluster. A standby keeps this up to date, unless it is too old to.
+    /// This is true if the candidate follows at least one input from the cluster. A standby keeps the field up to date,
+    /// but older releases do not write it.
     #[serde(default)]
     pub following: Option<bool>,
 }
 
 impl Candidacy {
-    /// `None` for another program, which is taken to want everything.
+    /// Returns `None` if another program wrote the key. Such a candidate is assumed to want every prefix.
     pub fn of(key: &KeyValue) -> Option<Self> {
         serde_json::from_slice(key.value()).ok()
     }
@@ -39,7 +42,7 @@ impl Candidacy {
             .map_or_else(|| format!("another program, with lease {:x}", key.lease()), |candidacy| candidacy.identity)
     }
 
-    /// The oldest of `keys` that `key` has to wait for.
+    /// Returns the oldest of `keys` that `key` has to wait for.
     pub fn first_rival<'a>(key: &KeyValue, keys: &'a [KeyValue]) -> Option<&'a KeyValue> {
         let candidacy = Self::of(key);
         let is_rival = |other: &&KeyValue| match (&candidacy, Self::of(other)) {
@@ -58,16 +61,17 @@ impl Candidacy {
     }
 }
 
-/// The election keys in these cluster prefixes, oldest first, and the revision of the first read.
+/// Returns the election keys under these cluster prefixes, oldest first, and the revision of the first read.
 pub async fn candidates(
     connection: &Connection,
     cluster_prefixes: &[ClusterPrefix],
 ) -> Result<(Vec<KeyValue>, i64), etcd::Error> {
-    let (mut all, mut first) = (Vec::new(), None);
+    let mut all = Vec::new();
+    let mut first = None;
     for cluster_prefix in cluster_prefixes {
         let (keys, revision) = connection.read_all(&cluster_prefix.election()).await?;
         first.get_or_insert(revision);
-        // A key that was overwritten or copied has no lease, and would lead for ever.
+        // A key that was overwritten or copied has no lease. It is ignored, because it would otherwise lead for ever.
         all.extend(keys.into_iter().filter(|key| key.lease() != 0));
     }
     all.sort_by_key(KeyValue::create_revision);
@@ -78,14 +82,14 @@ pub struct Candidate {
     pub(super) cluster_prefixes: Vec<ClusterPrefix>,
     candidacy: Candidacy,
     pub(super) ttl: Duration,
-    /// Outlives a connection, so that a short outage does not cost the lead.
+    /// The lease outlives a connection, so that the leader stays the leader through a short outage.
     lease: Option<i64>,
 }
 
-pub(super) enum Outcome {
+pub(super) enum ElectionResult {
     Won(Rc<Leadership>),
-    /// Behind this key, as of this revision.
-    Behind(KeyValue, i64),
+    /// This instance has to wait for this election key, which was read at this revision.
+    Waiting(KeyValue, i64),
 }
 
 impl Candidate {
@@ -99,14 +103,14 @@ impl Candidate {
         }
     }
 
-    /// Makes sure of a live lease and a key in each election.
-    pub(super) async fn enter<'a>(&mut self, connection: &'a Connection) -> Result<Heartbeat<'a>, Error> {
+    /// Makes sure that this instance has a live lease, and a key in the election of each cluster prefix.
+    pub(super) async fn enter<'a>(&mut self, connection: &'a Connection) -> Result<LeaseRenewer<'a>, Error> {
         let (keys, _) = candidates(connection, &self.cluster_prefixes).await?;
         let ours =
             |key: &&KeyValue| Candidacy::of(key).is_some_and(|candidacy| candidacy.instance == self.candidacy.instance);
         let (current, former): (Vec<_>, Vec<_>) =
             keys.iter().filter(ours).partition(|key| Some(key.lease()) == self.lease);
-        // A restored snapshot can bring back a key of ours, which we would have to wait for.
+        // A restored snapshot can bring back an old key of this instance, which would rank ahead of its current key.
         for key in former {
             revoke(connection, key.lease()).await?;
         }
@@ -120,37 +124,46 @@ impl Candidate {
                     .await?
                     .id();
                 self.lease = Some(lease);
-                // One transaction, so that all elections rank the candidates alike.
+                // The keys are put in one transaction, so that every election ranks the candidates in the same order.
                 self.put_keys(connection, lease, 0).await?;
                 lease
             }
         };
-        Heartbeat::start(connection, lease, self.ttl).await
+        LeaseRenewer::start(connection, lease, self.ttl).await
     }
 
-    /// Finds out who leads. A standby also says whether it `is_following` the cluster.
-    pub(super) async fn find_leader(&mut self, connection: &Connection, is_following: bool) -> Result<Outcome, Error> {
+    /// Finds out who leads. A standby also records `is_following` in its election keys.
+    pub(super) async fn find_leader(
+        &mut self,
+        connection: &Connection,
+        is_following: bool,
+    ) -> Result<ElectionResult, Error> {
         self.candidacy.following = Some(is_following);
         let (keys, revision) = candidates(connection, &self.cluster_prefixes).await?;
         let ours = keys.iter().find(|key| Some(key.lease()) == self.lease).ok_or(Error::NotLeader)?;
         if let Some(rival) = Candidacy::first_rival(ours, &keys) {
-            if Candidacy::of(ours).is_none_or(|said| said.following != Some(is_following)) {
+            if Candidacy::of(ours).is_none_or(|stored| stored.following != Some(is_following)) {
                 self.put_keys(connection, ours.lease(), ours.mod_revision()).await?;
             }
-            return Ok(Outcome::Behind(rival.clone(), revision));
+            return Ok(ElectionResult::Waiting(rival.clone(), revision));
         }
         let lease = ours.lease();
         let fence = self.put_keys(connection, lease, ours.mod_revision()).await?;
-        Ok(Outcome::Won(Rc::new(Leadership { connection: connection.clone(), lease, keys: self.keys(lease), fence })))
+        Ok(ElectionResult::Won(Rc::new(Leadership {
+            connection: connection.clone(),
+            lease,
+            keys: self.keys(lease),
+            fence,
+        })))
     }
 
-    /// Whether a candidate that follows the cluster is waiting for this one.
-    pub(super) async fn has_able_standby(&self, connection: &Connection) -> Result<bool, Error> {
+    /// Returns true if a candidate is waiting for this instance, and has not reported that it follows nothing.
+    pub(super) async fn has_capable_standby(&self, connection: &Connection) -> Result<bool, Error> {
         let (keys, _) = candidates(connection, &self.cluster_prefixes).await?;
         let waits_for_us =
             |key| Candidacy::first_rival(key, &keys).is_some_and(|rival| Some(rival.lease()) == self.lease);
-        let is_able = |key| Candidacy::of(key).is_none_or(|candidacy| candidacy.following != Some(false));
-        Ok(keys.iter().any(|key| waits_for_us(key) && is_able(key)))
+        let is_capable = |key| Candidacy::of(key).is_none_or(|candidacy| candidacy.following != Some(false));
+        Ok(keys.iter().any(|key| waits_for_us(key) && is_capable(key)))
     }
 
     /// Waits for any change to the candidates after `revision`.
@@ -171,16 +184,18 @@ impl Candidate {
         self.cluster_prefixes.iter().map(|cluster_prefix| format!("{}{lease:x}", cluster_prefix.election())).collect()
     }
 
-    /// Writes the keys if they were last written at `revision`; 0 means that they must not exist.
+    /// Writes the election keys if they were last written at `revision`, and returns the new revision. A `revision` of
+    /// 0 means that the keys must not exist.
     async fn put_keys(&self, connection: &Connection, lease: i64, revision: i64) -> Result<i64, Error> {
-        let (keys, candidacy) = (self.keys(lease), serde_json::to_vec(&self.candidacy).unwrap_or_default());
+        let keys = self.keys(lease);
+        let candidacy = serde_json::to_vec(&self.candidacy).unwrap_or_default();
         let unchanged = keys.iter().map(|key| Compare::mod_revision(key.as_str(), CompareOp::Equal, revision));
         let puts =
             keys.iter().map(|key| TxnOp::put(key.as_str(), &*candidacy, Some(PutOptions::new().with_lease(lease))));
         match connection.commit(unchanged.collect(), puts.collect()).await? {
             Some(revision) => Ok(revision),
             None => {
-                // Someone has tampered with a key; starting afresh is the one way to rank it again.
+                // Something else has changed an election key. Only a new lease with new keys restores a valid rank.
                 revoke(connection, lease).await?;
                 Err(Error::NotLeader)
             }
@@ -189,7 +204,7 @@ impl Candidate {
 }
 
 impl Leadership {
-    /// Ends when the election keys are touched or the connection breaks.
+    /// Returns when an election key is changed or the connection breaks.
     pub(super) async fn lost(&self) -> Error {
         first_change(&self.connection, &self.keys, self.fence).await.err().unwrap_or(Error::NotLeader)
     }

@@ -1,4 +1,4 @@
-//! Why a write fails, or a term ends or cannot begin.
+//! Defines the reasons why a write fails, or why a term as the leader ends or cannot begin.
 
 use crate::etcd;
 
@@ -8,7 +8,8 @@ pub enum Error {
     Etcd(#[from] etcd::Error),
     #[error("this instance's election key, or a record that its writes depend on, has changed")]
     NotLeader,
-    /// Or the lead is lost, which is also noticed without a write.
+    /// A transaction with conditions on shared keys failed. The cause may also be lost leadership, but the watch on the
+    /// election keys detects that separately.
     #[error("another reflector that shares the prefix wrote first")]
     Overtaken,
     #[error("{0}")]

@@ -1,4 +1,4 @@
-//! Writes, each conditional on the lead in the same transaction.
+//! Sends writes to etcd. Each transaction also checks that this instance is still the leader.
 
 use etcd_client::{Compare, CompareOp, DeleteOptions, PutOptions, TxnOp};
 
@@ -7,24 +7,24 @@ use crate::etcd::{Condition, Connection};
 
 pub enum Operation {
     Put(Vec<u8>, Vec<u8>),
-    /// The key goes when this instance does.
+    /// The key is attached to this instance's lease, so etcd deletes it when the lease ends.
     PutLeased(Vec<u8>, Vec<u8>),
     Delete(Vec<u8>),
     DeletePrefix(Vec<u8>),
 }
 
-/// A key was last written at this revision. 0 means that it does not exist.
+/// States that a key was last written at this revision. A revision of 0 means that the key does not exist.
 #[derive(Clone, PartialEq)]
 pub struct KeyRevision {
     pub key: String,
     pub revision: i64,
 }
 
-/// The right to write, on one connection.
+/// Represents the right to write on one connection.
 ///
-/// The fence is the revision at which the election keys were last written, and they are written again
-/// on every new connection. So a write that timed out on an earlier one can never land after a later
-/// write, any more than a write of a former leader can.
+/// The fence is the revision at which the election keys were last written, and every transaction compares it. The keys
+/// are written again on every new connection. So a write that timed out on an earlier connection can never be committed
+/// after a later write, and neither can a write from a former leader.
 pub struct Leadership {
     pub connection: Connection,
     pub lease: i64,
@@ -33,19 +33,21 @@ pub struct Leadership {
 }
 
 impl Leadership {
-    /// Gives the revision at which the operations took effect.
+    /// Returns the revision at which the operations took effect.
     pub async fn write(&self, operations: impl IntoIterator<Item = Operation>) -> Result<i64, Error> {
         self.write_if(None, &[], operations).await
     }
 
-    /// A condition that does not hold counts as a lost lead.
+    /// Writes only if the fence, the `claim` and the `conditions` all hold. Otherwise it fails with
+    /// [`Error::NotLeader`] if `conditions` is empty, and with [`Error::Overtaken`] if it is not.
     pub async fn write_if(
         &self,
         claim: Option<&KeyRevision>,
         conditions: &[Condition],
         operations: impl IntoIterator<Item = Operation>,
     ) -> Result<i64, Error> {
-        let fence = self.keys.iter().map(|key| (key, self.fence)).chain(claim.map(|also| (&also.key, also.revision)));
+        let fence =
+            self.keys.iter().map(|key| (key, self.fence)).chain(claim.map(|claim| (&claim.key, claim.revision)));
         let fence = fence.map(|(key, revision)| Compare::mod_revision(key.as_str(), CompareOp::Equal, revision));
         let operations = operations.into_iter().map(|operation| match operation {
             Operation::Put(key, value) => TxnOp::put(key, value, None),

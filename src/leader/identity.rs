@@ -1,4 +1,5 @@
-//! Records which cluster the keys of a cluster prefix belong to, and keeps every other cluster from writing them.
+//! Records which Kubernetes cluster the keys under a cluster prefix belong to, and stops an instance that is connected
+//! to any other cluster from writing them.
 
 use etcd_client::KeyValue;
 
@@ -9,27 +10,28 @@ use crate::etcd::{self, Connection};
 use crate::keyspace::ClusterPrefix;
 use crate::source::Identity;
 
+/// Compares this instance's cluster with the identity records in etcd.
 pub struct Guard {
     pub cluster_prefixes: Vec<ClusterPrefix>,
-    /// That of the cluster which this instance is connected to.
+    /// This is the identity of the cluster that this instance is connected to.
     pub identity: Identity,
-    /// The operator lets this identity replace another.
+    /// The operator allows the cluster with this uid to replace a different recorded identity.
     pub accepted: Option<String>,
 }
 
-/// The record of each cluster prefix whose record the etcd role can read.
-pub struct Records {
+/// Holds the identity record of each cluster prefix, except for records that the etcd role may not read.
+pub struct IdentityRecords {
     found: Vec<(ClusterPrefix, Option<KeyValue>)>,
-    /// They are at least as new as this.
+    /// Every record was read at this revision or a later one.
     revision: i64,
 }
 
-impl Records {
-    /// Waits until one of them may have changed.
+impl IdentityRecords {
+    /// Waits until one of the records may have changed.
     pub(super) async fn changed(&self, connection: &Connection) -> Result<(), Error> {
         let keys: Vec<_> = self.found.iter().map(|(cluster_prefix, _)| cluster_prefix.identity()).collect();
         match any_change(connection, &keys, self.revision).await {
-            // The role may grant the key alone, and the watch is of a prefix.
+            // The role may grant only the exact key, whereas the watch asks for a prefix.
             Err(Error::Etcd(etcd::Error::Denied)) => std::future::pending().await,
             outcome => outcome,
         }
@@ -37,15 +39,15 @@ impl Records {
 }
 
 impl Guard {
-    pub async fn read(&self, connection: &Connection) -> Result<Records, etcd::Error> {
-        let mut records = Records { found: Vec::new(), revision: i64::MAX };
+    pub async fn read(&self, connection: &Connection) -> Result<IdentityRecords, etcd::Error> {
+        let mut records = IdentityRecords { found: Vec::new(), revision: i64::MAX };
         for cluster_prefix in &self.cluster_prefixes {
             match connection.get_with_revision(cluster_prefix.identity()).await {
                 Ok((record, revision)) => {
                     records.found.push((cluster_prefix.clone(), record));
                     records.revision = records.revision.min(revision);
                 }
-                // A role that was enough for an earlier release must stay enough.
+                // A role that was sufficient for an earlier release may not grant this key, and must still work.
                 Err(etcd::Error::Denied) => {}
                 Err(error) => return Err(error),
             }
@@ -53,8 +55,8 @@ impl Guard {
         Ok(records)
     }
 
-    /// Why this instance may not lead, if it may not.
-    pub fn objection(&self, records: &Records) -> Option<String> {
+    /// Returns the reason why this instance may not lead, or `None` if it may lead.
+    pub fn objection(&self, records: &IdentityRecords) -> Option<String> {
         for (cluster_prefix, record) in &records.found {
             let Some(record) = record else { continue };
             let recorded = String::from_utf8_lossy(&record.value()[..record.value().len().min(100)]);
@@ -77,8 +79,8 @@ impl Guard {
         None
     }
 
-    /// Reads the records, and fails if they object.
-    pub(super) async fn check(&self, connection: &Connection) -> Result<Records, Error> {
+    /// Reads the records, and fails if they forbid this instance to lead.
+    pub(super) async fn check(&self, connection: &Connection) -> Result<IdentityRecords, Error> {
         let records = self.read(connection).await?;
         match self.objection(&records) {
             Some(objection) => Err(Error::OtherCluster(objection)),
@@ -86,15 +88,16 @@ impl Guard {
         }
     }
 
-    /// As [`Self::check`], and then writes the records that are missing or are to be replaced.
-    pub(super) async fn record(&self, leadership: &Leadership) -> Result<Records, Error> {
+    /// Runs [`Self::check`], and then writes each record that is missing or that names a replaced cluster.
+    pub(super) async fn record(&self, leadership: &Leadership) -> Result<IdentityRecords, Error> {
         let records = self.check(&leadership.connection).await?;
         let Identity::Uid(uid) = &self.identity else { return Ok(records) };
         for (cluster_prefix, record) in &records.found {
             if record.as_ref().is_some_and(|record| record.value() == uid.as_bytes()) {
                 continue;
             }
-            // An instance with other reflectors may lead beside this one, for another cluster.
+            // The write is conditional, because an instance with other reflectors may be leading at the same time, and
+            // may be connected to another cluster.
             let unchanged = KeyRevision {
                 key: cluster_prefix.identity(),
                 revision: record.as_ref().map_or(0, KeyValue::mod_revision),

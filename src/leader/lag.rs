@@ -1,4 +1,6 @@
-//! Tells readers which reflectors are behind. These writes do not wait in the queue that they report on.
+//! Writes the `behind` markers, which show readers which reflectors have a backlog of changes.
+//!
+//! These writes bypass the write queue, because they report on the delay in that queue.
 
 use std::collections::HashSet;
 use std::convert::Infallible;
@@ -20,8 +22,10 @@ pub async fn keep_lag_markers(
     encoding: Encoding,
     mut statuses: watch::Receiver<(Status, Instant)>,
 ) -> Result<Infallible, Error> {
-    // A lease can outlive a term, and with it the markers of that term.
-    let (mut marked, mut is_first) = (HashSet::new(), true);
+    // A lease can outlive a term, and so can the markers that are attached to it. The first pass therefore puts or
+    // deletes every marker.
+    let mut marked = HashSet::new();
+    let mut is_first = true;
     statuses.mark_unchanged();
     while statuses.changed().await.is_ok() {
         let markers: Vec<_> = {
@@ -39,7 +43,7 @@ pub async fn keep_lag_markers(
                 Operation::Delete(key.clone().into())
             };
             match leadership.write([operation]).await {
-                // Objects do not depend on it.
+                // A denied write is ignored, because the objects' keys do not depend on the marker.
                 Ok(_) | Err(Error::Etcd(etcd::Error::Denied)) => {}
                 Err(error) => return Err(error),
             }

@@ -1,9 +1,9 @@
-//! Decides whether this instance may write, and makes every write conditional on that.
+//! Decides whether this instance may write to etcd, and makes every write conditional on its leadership.
 //!
 //! ```text
-//! campaign.rs ──▶ identity.rs: are these this cluster's keys?
-//!      └────────▶ election.rs ──▶ fence.rs: a Leadership, through which every write goes
-//! claim.rs: is this custom prefix ours?
+//! campaign.rs ──▶ identity.rs checks that the keys belong to this cluster.
+//!      └────────▶ election.rs ──▶ fence.rs defines the Leadership, through which every write goes.
+//! claim.rs checks that a custom reflector owns its prefix.
 //! ```
 
 mod campaign;
@@ -14,9 +14,9 @@ mod conversion;
 mod election;
 mod error;
 mod fence;
-mod heartbeat;
 mod identity;
 mod lag;
+mod lease;
 mod reports;
 
 pub use campaign::{Campaign, Lead, Standing};

@@ -1,24 +1,27 @@
-//! The keys that differ, by stage and oldest first. Every count of the ledger comes from here.
+//! Keeps the keys that differ, grouped by stage and ordered oldest first. The ledger's counts of such keys come from
+//! here.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::slot::{Slot, Stage, State};
+use super::slot::{Slot, SlotState, Stage};
 use crate::keyspace::Key;
 
-/// A ticket is the time in nanoseconds at which a key began to wait, raised if need be to be unique.
+/// Each stage maps tickets to keys. A ticket is the time in nanoseconds at which a key began to wait, increased if
+/// necessary to make it unique.
 #[derive(Default)]
 pub struct Backlog {
     stages: [BTreeMap<u64, Key>; Stage::COUNT],
-    gaps: usize,
+    missed_updates: usize,
     last_ticket: u64,
 }
 
 impl Backlog {
-    /// The one place where a slot's state changes.
-    pub fn set_state(&mut self, key: &Key, slot: &mut Slot, state: State, now: Duration) {
+    /// Changes a slot's state. No other code may do so, because the backlog has to match the slots.
+    pub fn set_state(&mut self, key: &Key, slot: &mut Slot, state: SlotState, now: Duration) {
         let old = std::mem::replace(&mut slot.state, state);
-        self.gaps = self.gaps + usize::from(state.is_missed_update()) - usize::from(old.is_missed_update());
+        self.missed_updates =
+            self.missed_updates + usize::from(state.is_missed_update()) - usize::from(old.is_missed_update());
         if old.stage() == state.stage() {
             return;
         }
@@ -39,15 +42,15 @@ impl Backlog {
         self.stages[stage as usize].len()
     }
 
-    pub fn gaps(&self) -> usize {
-        self.gaps
+    pub fn missed_updates(&self) -> usize {
+        self.missed_updates
     }
 
     pub fn keys(&self, stage: Stage) -> impl Iterator<Item = &Key> {
         self.stages[stage as usize].values()
     }
 
-    /// The key that has waited longest, and since when.
+    /// Returns the key that has waited longest in `stage`, and the time at which it began to wait.
     pub fn oldest(&self, stage: Stage) -> Option<(Key, Duration)> {
         let (ticket, key) = self.stages[stage as usize].first_key_value()?;
         Some((key.clone(), Duration::from_nanos(*ticket)))

@@ -1,46 +1,47 @@
-//! Hands out the difference as batches of writes, and takes back what became of them.
+//! Hands out the ledger's differences as batches of writes, and records the result of each write.
 
 use std::time::Duration;
 
-use super::book::Ledger;
-use super::slot::{Cause, Change, Fingerprint, Stage, State, Step};
+use super::slot::{Cause, Change, Fingerprint, KeyEvent, SlotState, Stage};
+use super::wanted::Ledger;
 use crate::keyspace::{Key, Value};
 
 pub struct Difference<'a> {
     pub key: &'a [u8],
     pub change: Change,
-    /// For a decision that depends on other keys.
+    /// The ledger is included for decisions that depend on other keys.
     pub ledger: &'a Ledger,
 }
 
-/// What to do about a difference. Any but `Write` stands until the key changes or is reconsidered.
+/// States what to do about a difference. Any decision other than `Write` stays in force until the key changes or is
+/// reconsidered.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Decision {
     Write,
-    /// Write it, after another key.
+    /// The key will be written, but another key must be written first.
     Block,
-    /// It is not known yet what it should hold.
+    /// The value that the key should have is not known yet.
     Hold,
-    /// Leave what is stored.
+    /// The stored value stays as it is.
     Keep,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct BatchLimits {
     pub writes: usize,
-    /// A larger value goes in a batch of its own.
+    /// A write that is larger than this limit goes in a batch of its own.
     pub bytes: usize,
 }
 
 #[derive(Debug)]
 pub struct Write {
     pub key: Key,
-    /// `None` deletes.
+    /// `None` deletes the key.
     pub value: Option<Value>,
     pub change: Change,
-    /// When the key came to need writing.
+    /// This is the time at which the key began to wait for a write.
     pub since: Duration,
-    /// False for the delete of a key that was only ever found in etcd.
+    /// This is false for the delete of a stray key, which was only ever found in etcd.
     pub was_wanted: bool,
     fingerprint: Option<Fingerprint>,
 }
@@ -52,50 +53,51 @@ impl Write {
 }
 
 impl Ledger {
-    /// Asks `judge` about each new difference. Nothing is written without that.
-    pub fn review(&mut self, mut judge: impl FnMut(&Difference) -> Decision) {
+    /// Calls `decide` for each unreviewed difference. No key is written before it has been reviewed.
+    pub fn review(&mut self, mut decide: impl FnMut(&Difference) -> Decision) {
         while self.is_read()
             && let Some((key, _)) = self.backlog.oldest(Stage::Unreviewed)
         {
             let slot = &self.slots[&key];
-            let State::Waiting(_, cause) = slot.state else { unreachable!("an unreviewed key is waiting") };
-            let decision = judge(&Difference { key: &key, change: slot.change(), ledger: self });
+            let SlotState::Waiting(_, cause) = slot.state else { unreachable!("an unreviewed key is waiting") };
+            let decision = decide(&Difference { key: &key, change: slot.change(), ledger: self });
             if cause == Cause::Drift && decision != Decision::Keep {
                 self.drift.count += 1;
                 self.drift.latest = Some(key.clone());
                 self.drift.touched_held_key |= decision == Decision::Hold;
-                self.disputes.strike(&key, self.now);
+                self.disputes.record_overwrite(&key, self.now);
             }
             let stage = match decision {
-                Decision::Write if self.disputes.is_waiting(&key) => Stage::BackingOff,
+                Decision::Write if self.disputes.is_backing_off(&key) => Stage::BackingOff,
                 Decision::Write => Stage::Queued,
                 Decision::Block => Stage::Blocked,
                 Decision::Hold => Stage::Held,
                 Decision::Keep => Stage::Kept,
             };
-            self.step(&key, Step::Reviewed(stage));
+            self.transition(&key, KeyEvent::Reviewed(stage));
         }
     }
 
-    /// Has the keys of a stage reviewed again.
+    /// Marks every key in `stage` for another review.
     pub fn reconsider(&mut self, stage: Stage) {
         while let Some((key, _)) = self.backlog.oldest(stage) {
-            self.step(&key, Step::Reconsidered);
+            self.transition(&key, KeyEvent::Reconsidered);
         }
     }
 
-    /// Has one key reviewed again, if it is at one of these stages.
+    /// Marks one key for another review, if it is in one of `stages`.
     pub fn reconsider_key(&mut self, key: &[u8], stages: &[Stage]) {
         if let Some((key, slot)) = self.slots.get_key_value(key)
             && slot.state.stage().is_some_and(|stage| stages.contains(&stage))
         {
-            self.step(&key.clone(), Step::Reconsidered);
+            self.transition(&key.clone(), KeyEvent::Reconsidered);
         }
     }
 
-    /// The next writes, oldest first. No key is handed out again until its write is answered.
+    /// Returns the next batch of writes, oldest first. A key is not handed out again until its write has a result.
     pub fn take(&mut self, limits: BatchLimits) -> Vec<Write> {
-        let (mut writes, mut bytes) = (Vec::new(), 0);
+        let mut writes = Vec::new();
+        let mut bytes = 0;
         while writes.len() < limits.writes
             && let Some((key, since)) = self.backlog.oldest(Stage::Queued)
         {
@@ -107,37 +109,43 @@ impl Ledger {
             if bytes > limits.bytes && !writes.is_empty() {
                 break;
             }
-            self.step(&write.key, Step::Taken);
+            self.transition(&write.key, KeyEvent::Taken);
             writes.push(write);
         }
         writes
     }
 
-    /// The writes landed at `revision`.
+    /// Records that etcd committed the writes at `revision`.
     pub fn committed(&mut self, writes: &[Write], revision: i64) {
         for write in writes {
             let Some(slot) = self.slots.get_mut(&write.key) else { continue };
-            let State::Writing { next_cause, .. } = slot.state else { continue };
+            let SlotState::Writing { next_cause, .. } = slot.state else { continue };
             if revision > slot.revision {
-                (slot.stored, slot.revision, slot.awaits_echo) = (write.fingerprint, revision, true);
+                slot.stored = write.fingerprint;
+                slot.revision = revision;
+                slot.awaits_own_write = true;
             }
-            let (differs, overwritten) = (slot.differs(), slot.stored != write.fingerprint);
-            self.step(&write.key, Step::Landed);
+            let differs = slot.differs();
+            let overwritten = slot.stored != write.fingerprint;
+            self.transition(&write.key, KeyEvent::Committed);
             if differs {
                 write.value.iter().for_each(|value| self.note_stored_value(&write.key, value.clone()));
-                self.step(&write.key, Step::Changed(if overwritten { Cause::Drift } else { next_cause }));
+                self.transition(&write.key, KeyEvent::Changed(if overwritten { Cause::Drift } else { next_cause }));
             }
         }
     }
 
-    /// etcd has said no. The writes will be handed out again.
+    /// Records that etcd rejected the writes. They will be reviewed and handed out again.
     pub fn rejected(&mut self, writes: &[Write], cause: Cause) {
-        writes.iter().for_each(|write| self.step(&write.key, Step::Rejected(cause)));
+        writes.iter().for_each(|write| self.transition(&write.key, KeyEvent::Rejected(cause)));
     }
 
-    /// etcd will never take this value. It is not tried again until it changes.
+    /// Records that the value is too large for etcd. The key is not tried again until it changes.
     pub fn too_large(&mut self, write: &Write) {
         let is_still_wanted = self.wanted(&write.key) == write.value.as_deref();
-        self.step(&write.key, if is_still_wanted { Step::FoundTooLarge } else { Step::Rejected(Cause::Change) });
+        self.transition(
+            &write.key,
+            if is_still_wanted { KeyEvent::FoundTooLarge } else { KeyEvent::Rejected(Cause::Change) },
+        );
     }
 }

@@ -1,13 +1,13 @@
-//! Knows what each key of one prefix should hold and what etcd is known to hold, and hands out the
-//! difference. It has no I/O, clock or locks: the caller says what happened, and when.
+//! Tracks the wanted value and the stored value of each key under one prefix, and turns the differences into writes.
+//!
+//! The ledger has no I/O, clock or locks. The caller reports what has happened, and at what time.
 //!
 //! ```text
-//! want (book.rs) ──▶ slots ◀── observe (stored.rs)
-//!                      └──▶ backlog.rs ──review, take (drain.rs)──▶ writes
+//! want (wanted.rs) ──▶ slots ◀── observe (stored.rs)
+//!                        └──▶ backlog.rs ──review, take (drain.rs)──▶ writes
 //! ```
 
 mod backlog;
-mod book;
 mod disputes;
 mod drain;
 #[cfg(test)]
@@ -16,7 +16,8 @@ mod slot;
 mod stored;
 #[cfg(test)]
 mod tests;
+mod wanted;
 
-pub use book::Ledger;
 pub use drain::{BatchLimits, Decision, Difference, Write};
 pub use slot::{Cause, Change, Stage};
+pub use wanted::Ledger;

@@ -1,4 +1,5 @@
-//! Drives two instances' ledgers through random orders of events, against a simple cluster and store.
+//! Drives the ledgers of two instances through random sequences of events, against simple models of the cluster and
+//! etcd.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -9,42 +10,42 @@ use proptest::test_runner::{Config, RngSeed};
 use super::{BatchLimits, Cause, Change, Decision, Ledger, Stage, Write};
 use crate::source::{Effect, Event, Input, Item, Version};
 
-/// An object's name is its key, and its value is its resource version.
+/// An object's name is used as its key, and its resource version is used as the key's value.
 type Name = u8;
 const NAMES: Name = 4;
 const JUNK: u64 = u64::MAX;
 
 #[derive(Clone, Copy, Debug)]
-enum Step {
+enum ModelStep {
     Change(Name),
     Delete(Name),
     ForeignEdit(Name, Option<u64>),
     Wipe,
-    /// A write that timed out lands after all.
+    /// A write that timed out is committed after all.
     LandLate(usize),
-    Instance(usize, Move),
+    Instance(usize, InstanceStep),
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Move {
-    HearCluster,
+enum InstanceStep {
+    ReceiveFromCluster,
     Relist,
     ReceiveFromStore,
     ReadAgain,
     Lead,
     Write(usize),
     Land(usize),
-    Answer(usize),
-    /// Its writes under way may have landed, may land later, or may never.
+    Respond(usize),
+    /// The instance's term ends. Its writes in flight may have been committed, or may be committed later, or never.
     TimeOut,
     Crash,
 }
 
-/// Both servers: the changes so far, where the nth has revision n.
+/// Models the API server or etcd as the list of its changes so far. The nth change has revision n.
 #[derive(Default)]
-struct Log(Vec<Vec<(Name, Option<u64>)>>);
+struct History(Vec<Vec<(Name, Option<u64>)>>);
 
-impl Log {
+impl History {
     fn now(&self) -> u64 {
         self.0.len() as u64
     }
@@ -60,7 +61,7 @@ impl Log {
 }
 
 #[derive(Default)]
-enum Feed {
+enum Cursor {
     #[default]
     Stopped,
     Listing(u64, VecDeque<(Name, u64)>),
@@ -76,26 +77,26 @@ struct Transaction {
 
 struct Term {
     fence: u64,
-    mirror: Feed,
-    /// The store's revision up to which it has had the chance to know everything.
-    informed: u64,
-    under_way: Vec<Transaction>,
+    mirror: Cursor,
+    /// The instance has received every change in etcd up to this revision.
+    received_revision: u64,
+    in_flight: Vec<Transaction>,
 }
 
 struct Instance {
     ledger: Ledger,
     input: Input,
-    source: Feed,
+    source: Cursor,
     term: Option<Term>,
 }
 
 #[derive(Default)]
 struct Servers {
-    cluster: Log,
-    store: Log,
+    cluster: History,
+    store: History,
     fence: u64,
     progress: u64,
-    /// The newest state of each object that ksr has stored.
+    /// This holds the newest version of each object that ksr has stored.
     written: BTreeMap<Name, u64>,
     timed_out: Vec<Transaction>,
 }
@@ -109,9 +110,11 @@ impl Servers {
         if transaction.fence != self.fence || transaction.landed.is_some() {
             return;
         }
-        let (before, mut changes) = (self.store.at(self.store.now()), Vec::new());
+        let before = self.store.at(self.store.now());
+        let mut changes = Vec::new();
         for write in &transaction.writes {
-            let (name, value) = (write.key[0], value_of(write));
+            let name = write.key[0];
+            let value = value_of(write);
             let written = self.written.get(&name).copied();
             if let Some(version) = value {
                 assert!(written <= Some(version), "key {name} went back from {written:?} to {version}");
@@ -130,7 +133,7 @@ impl Servers {
 
 impl Instance {
     fn new() -> Self {
-        Self { ledger: Ledger::new(None), input: Input::default(), source: Feed::Stopped, term: None }
+        Self { ledger: Ledger::new(None), input: Input::default(), source: Cursor::Stopped, term: None }
     }
 
     fn receive(&mut self, event: Event) {
@@ -145,7 +148,7 @@ impl Instance {
         }
     }
 
-    fn receive_cluster(&mut self, cluster: &Log) {
+    fn receive_from_cluster(&mut self, cluster: &History) {
         let item = |name: Name, version| Item {
             namespace: String::new(),
             name: char::from(name).to_string(),
@@ -154,19 +157,19 @@ impl Instance {
             object: Ok(Box::new(()) as _).into(),
         };
         match &mut self.source {
-            Feed::Stopped => {
+            Cursor::Stopped => {
                 self.receive(Event::Listing);
                 self.receive(Event::Init(cluster.now()));
-                self.source = Feed::Listing(cluster.now(), cluster.at(cluster.now()).into_iter().collect());
+                self.source = Cursor::Listing(cluster.now(), cluster.at(cluster.now()).into_iter().collect());
             }
-            Feed::Listing(at, rest) => match rest.pop_front() {
+            Cursor::Listing(at, rest) => match rest.pop_front() {
                 Some((name, version)) => self.receive(Event::InitApply(item(name, version))),
                 None => {
-                    self.source = Feed::Watching(*at);
+                    self.source = Cursor::Watching(*at);
                     self.receive(Event::InitDone);
                 }
             },
-            Feed::Watching(at) => {
+            Cursor::Watching(at) => {
                 let Some(&(name, value)) = cluster.0.get(*at as usize).and_then(|change| change.first()) else {
                     return;
                 };
@@ -177,24 +180,26 @@ impl Instance {
         }
     }
 
-    fn receive_store(&mut self, store: &Log) {
-        let (Some(term), ledger) = (&mut self.term, &mut self.ledger) else { return };
+    fn receive_from_store(&mut self, store: &History) {
+        let Some(term) = &mut self.term else { return };
+        let ledger = &mut self.ledger;
         match &mut term.mirror {
-            Feed::Stopped => {
+            Cursor::Stopped => {
                 ledger.read_started(store.now() as i64);
-                term.mirror = Feed::Listing(store.now(), store.at(store.now()).into_iter().collect());
+                term.mirror = Cursor::Listing(store.now(), store.at(store.now()).into_iter().collect());
             }
-            Feed::Listing(at, rest) => match rest.pop_front() {
+            Cursor::Listing(at, rest) => match rest.pop_front() {
                 Some((name, value)) => ledger.observe(&[name], Some(&value.to_be_bytes()), *at as i64),
                 None => {
                     ledger.read_finished();
-                    (term.informed, term.mirror) = (*at, Feed::Watching(*at));
+                    term.received_revision = *at;
+                    term.mirror = Cursor::Watching(*at);
                 }
             },
-            Feed::Watching(at) => {
+            Cursor::Watching(at) => {
                 let Some(changes) = store.0.get(*at as usize) else { return };
                 *at += 1;
-                term.informed = *at;
+                term.received_revision = *at;
                 for (name, value) in changes {
                     ledger.observe(&[*name], value.map(u64::to_be_bytes).as_ref().map(|bytes| &bytes[..]), *at as i64);
                 }
@@ -214,13 +219,13 @@ impl Instance {
         let stored = servers.store.at(servers.store.now());
         for write in &writes {
             let name = write.key[0];
-            let twice = term.under_way.iter().flat_map(|other| &other.writes).any(|other| other.key == write.key);
+            let twice = term.in_flight.iter().flat_map(|other| &other.writes).any(|other| other.key == write.key);
             assert!(!twice, "key {name} is in two transactions at once");
-            let could_know = !servers.store.touches(name, term.informed);
+            let could_know = !servers.store.touches(name, term.received_revision);
             assert!(!could_know || stored.get(&name).copied() != value_of(write), "key {name} was already right");
         }
         if !writes.is_empty() {
-            term.under_way.push(Transaction {
+            term.in_flight.push(Transaction {
                 fence: term.fence,
                 version: self.input.progress(),
                 writes,
@@ -231,36 +236,41 @@ impl Instance {
 
     fn time_out(&mut self, servers: &mut Servers) {
         if let Some(term) = self.term.take() {
-            servers.timed_out.extend(term.under_way);
+            servers.timed_out.extend(term.in_flight);
             self.ledger.forget_store();
         }
     }
 
-    fn make(&mut self, next: Move, servers: &mut Servers) {
+    fn perform(&mut self, next: InstanceStep, servers: &mut Servers) {
         match (next, &mut self.term) {
-            (Move::HearCluster, _) => self.receive_cluster(&servers.cluster),
-            (Move::Relist, _) => self.source = Feed::Stopped,
-            (Move::ReceiveFromStore, _) => self.receive_store(&servers.store),
-            (Move::Write(size), _) => self.write(servers, size),
-            (Move::TimeOut, _) => self.time_out(servers),
-            (Move::Crash, _) => {
+            (InstanceStep::ReceiveFromCluster, _) => self.receive_from_cluster(&servers.cluster),
+            (InstanceStep::Relist, _) => self.source = Cursor::Stopped,
+            (InstanceStep::ReceiveFromStore, _) => self.receive_from_store(&servers.store),
+            (InstanceStep::Write(size), _) => self.write(servers, size),
+            (InstanceStep::TimeOut, _) => self.time_out(servers),
+            (InstanceStep::Crash, _) => {
                 self.time_out(servers);
                 *self = Self::new();
             }
-            (Move::Lead, _) => {
+            (InstanceStep::Lead, _) => {
                 self.time_out(servers);
                 servers.fence += 1;
                 servers.store.0.push(Vec::new());
                 self.input.inherit(servers.progress);
-                let informed = servers.store.now();
-                self.term = Some(Term { fence: servers.fence, mirror: Feed::Stopped, informed, under_way: Vec::new() });
+                let received_revision = servers.store.now();
+                self.term = Some(Term {
+                    fence: servers.fence,
+                    mirror: Cursor::Stopped,
+                    received_revision,
+                    in_flight: Vec::new(),
+                });
             }
-            (Move::ReadAgain, Some(term)) => term.mirror = Feed::Stopped,
-            (Move::Land(index), Some(term)) => {
-                term.under_way.get_mut(index).into_iter().for_each(|each| servers.land(each))
+            (InstanceStep::ReadAgain, Some(term)) => term.mirror = Cursor::Stopped,
+            (InstanceStep::Land(index), Some(term)) => {
+                term.in_flight.get_mut(index).into_iter().for_each(|each| servers.land(each))
             }
-            (Move::Answer(index), Some(term)) if index < term.under_way.len() => {
-                let transaction = term.under_way.remove(index);
+            (InstanceStep::Respond(index), Some(term)) if index < term.in_flight.len() => {
+                let transaction = term.in_flight.remove(index);
                 match transaction.landed {
                     Some(revision) => self.ledger.committed(&transaction.writes, revision as i64),
                     None => self.ledger.rejected(&transaction.writes, Cause::Missed),
@@ -270,46 +280,54 @@ impl Instance {
         }
     }
 
-    /// Lets everything that is due happen, with no new fault.
+    /// Runs the instance until it has no work left, without any new fault.
     fn settle(&mut self, servers: &mut Servers, now: &mut Duration) {
         for _ in 0..servers.cluster.now() + servers.store.now() + 40 {
             *now += Duration::from_secs(10);
             self.ledger.advance(*now);
             if self.input.is_behind() && !self.input.has_unfinished_list() {
-                self.source = Feed::Stopped;
+                self.source = Cursor::Stopped;
             }
-            for next in [Move::HearCluster, Move::ReceiveFromStore, Move::Write(2), Move::Land(0), Move::Answer(0)] {
-                self.make(next, servers);
+            for next in [
+                InstanceStep::ReceiveFromCluster,
+                InstanceStep::ReceiveFromStore,
+                InstanceStep::Write(2),
+                InstanceStep::Land(0),
+                InstanceStep::Respond(0),
+            ] {
+                self.perform(next, servers);
             }
         }
     }
 }
 
-fn run(steps: &[Step]) {
-    let (mut servers, mut instances) = (Servers::default(), [Instance::new(), Instance::new()]);
+fn run(steps: &[ModelStep]) {
+    let mut servers = Servers::default();
+    let mut instances = [Instance::new(), Instance::new()];
     for step in steps {
         match *step {
-            Step::Change(name) => servers.cluster.0.push(vec![(name, Some(servers.cluster.now() + 1))]),
-            Step::Delete(name) => servers.cluster.0.push(vec![(name, None)]),
-            Step::ForeignEdit(name, value) => servers.store.0.push(vec![(name, value)]),
-            Step::Wipe => {
+            ModelStep::Change(name) => servers.cluster.0.push(vec![(name, Some(servers.cluster.now() + 1))]),
+            ModelStep::Delete(name) => servers.cluster.0.push(vec![(name, None)]),
+            ModelStep::ForeignEdit(name, value) => servers.store.0.push(vec![(name, value)]),
+            ModelStep::Wipe => {
                 instances.iter_mut().for_each(|instance| instance.time_out(&mut servers));
                 servers = Servers { cluster: servers.cluster, fence: servers.fence + 1, ..Servers::default() };
             }
-            Step::LandLate(index) if index < servers.timed_out.len() => {
+            ModelStep::LandLate(index) if index < servers.timed_out.len() => {
                 let mut transaction = servers.timed_out.remove(index);
                 servers.land(&mut transaction);
             }
-            Step::LandLate(_) => {}
-            Step::Instance(index, next) => instances[index].make(next, &mut servers),
+            ModelStep::LandLate(_) => {}
+            ModelStep::Instance(index, next) => instances[index].perform(next, &mut servers),
         }
     }
-    // Whoever leads must get there without a new term, or else a fresh read would hide its mistakes.
+    // The current leader must converge within its term, because the fresh read of a new term would hide its mistakes.
     let leads = |instance: &Instance| instance.term.as_ref().is_some_and(|term| term.fence == servers.fence);
     let index = instances.iter().position(leads);
-    let (leader, mut now) = (&mut instances[index.unwrap_or(0)], Duration::ZERO);
+    let leader = &mut instances[index.unwrap_or(0)];
+    let mut now = Duration::ZERO;
     if index.is_none() {
-        leader.make(Move::Lead, &mut servers);
+        leader.perform(InstanceStep::Lead, &mut servers);
     }
     leader.settle(&mut servers, &mut now);
     let cluster = servers.cluster.at(servers.cluster.now());
@@ -322,32 +340,32 @@ fn run(steps: &[Step]) {
     );
 
     let revision = servers.store.now();
-    leader.make(Move::ReadAgain, &mut servers);
+    leader.perform(InstanceStep::ReadAgain, &mut servers);
     leader.settle(&mut servers, &mut now);
     assert_eq!(servers.store.now(), revision, "a resync wrote to a store that was right");
     assert_eq!(leader.ledger.slots.len(), cluster.len(), "the ledger remembers keys that are gone");
 }
 
-fn step() -> impl Strategy<Value = Step> {
+fn step() -> impl Strategy<Value = ModelStep> {
     let next = prop_oneof![
-        30 => Just(Move::HearCluster),
-        30 => Just(Move::ReceiveFromStore),
-        16 => (1..4usize).prop_map(Move::Write),
-        16 => (0..2usize).prop_map(Move::Land),
-        10 => (0..2usize).prop_map(Move::Answer),
-        3 => Just(Move::Lead),
-        2 => Just(Move::Relist),
-        2 => Just(Move::ReadAgain),
-        1 => Just(Move::TimeOut),
-        1 => Just(Move::Crash),
+        30 => Just(InstanceStep::ReceiveFromCluster),
+        30 => Just(InstanceStep::ReceiveFromStore),
+        16 => (1..4usize).prop_map(InstanceStep::Write),
+        16 => (0..2usize).prop_map(InstanceStep::Land),
+        10 => (0..2usize).prop_map(InstanceStep::Respond),
+        3 => Just(InstanceStep::Lead),
+        2 => Just(InstanceStep::Relist),
+        2 => Just(InstanceStep::ReadAgain),
+        1 => Just(InstanceStep::TimeOut),
+        1 => Just(InstanceStep::Crash),
     ];
     prop_oneof![
-        200 => (prop_oneof![3 => Just(0), 1 => Just(1)], next).prop_map(|(index, next)| Step::Instance(index, next)),
-        18 => (0..NAMES).prop_map(Step::Change),
-        6 => (0..NAMES).prop_map(Step::Delete),
-        6 => (0..NAMES, prop::option::of(Just(JUNK))).prop_map(|(name, value)| Step::ForeignEdit(name, value)),
-        6 => (0..2usize).prop_map(Step::LandLate),
-        1 => Just(Step::Wipe),
+        200 => (prop_oneof![3 => Just(0), 1 => Just(1)], next).prop_map(|(index, next)| ModelStep::Instance(index, next)),
+        18 => (0..NAMES).prop_map(ModelStep::Change),
+        6 => (0..NAMES).prop_map(ModelStep::Delete),
+        6 => (0..NAMES, prop::option::of(Just(JUNK))).prop_map(|(name, value)| ModelStep::ForeignEdit(name, value)),
+        6 => (0..2usize).prop_map(ModelStep::LandLate),
+        1 => Just(ModelStep::Wipe),
     ]
 }
 

@@ -1,4 +1,5 @@
-//! One key: what it should hold, what etcd holds, and what is being done about the difference.
+//! Defines the state of one key: its wanted value, its stored value, and the progress of the write that reconciles
+//! them.
 
 use std::hash::{BuildHasher, RandomState};
 use std::num::NonZeroU64;
@@ -6,7 +7,7 @@ use std::sync::LazyLock;
 
 use crate::keyspace::Value;
 
-/// Stands in for a stored value. The hash is keyed, so nobody can craft a collision.
+/// The ledger keeps this hash in place of a stored value. The hash is keyed, so nobody can craft a collision.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Fingerprint(NonZeroU64);
 
@@ -17,14 +18,14 @@ impl Fingerprint {
     }
 }
 
-/// Why a key differs. Of two causes, the later one here counts.
+/// States why a key differs. If two causes apply, the one that is declared later wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Cause {
-    /// An ordinary change. The store is still a whole picture, though a moment old.
+    /// An object has changed in the ordinary way. etcd's contents are still complete, though slightly out of date.
     Change,
-    /// A list, a read or a failure has shown that the store missed something.
+    /// A list, a read or a failure has shown that etcd missed an update.
     Missed,
-    /// The key was right, and something else changed it.
+    /// The key was in sync, and another writer changed it.
     Drift,
 }
 
@@ -35,82 +36,84 @@ pub enum Change {
     Delete,
 }
 
-/// Where a key that differs is on its way.
+/// States how far a key that differs has got on its way to being written.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stage {
-    /// The caller has yet to say whether it may be written.
+    /// The caller has not yet decided whether the key may be written.
     Unreviewed,
-    /// The caller does not know yet what it should hold.
+    /// The caller does not know yet what value the key should have.
     Held,
-    /// The caller leaves what is stored, on purpose.
+    /// The caller has chosen to keep the stored value.
     Kept,
-    /// It is to be written, after another key.
+    /// The key will be written, but another key must be written first.
     Blocked,
     Queued,
     Writing,
-    /// Another writer keeps changing it back.
+    /// Another writer keeps changing the key back, so its repair is delayed.
     BackingOff,
-    /// etcd will not take the wanted value.
+    /// etcd has rejected the wanted value as too large.
     TooLarge,
 }
 
 impl Stage {
     pub const COUNT: usize = Self::TooLarge as usize + 1;
-    /// The stages that lead to a write without further news.
+    /// A key in one of these stages will be written without any further event from the cluster.
     pub const PENDING: [Self; 5] = [Self::Unreviewed, Self::Blocked, Self::Queued, Self::Writing, Self::BackingOff];
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum State {
+pub enum SlotState {
     #[default]
     Synced,
     Waiting(Stage, Cause),
     Writing {
         cause: Cause,
-        /// Of whatever has changed since the write was handed out.
+        /// This is the cause of any change that has happened since the write was handed out.
         next_cause: Cause,
     },
 }
 
-/// What can happen to a key.
+/// Lists the events that can change a key's state.
 #[derive(Clone, Copy)]
-pub enum Step {
+pub enum KeyEvent {
     /// The wanted or the stored value has changed.
     Changed(Cause),
     Reviewed(Stage),
     Reconsidered,
     Taken,
-    Landed,
-    /// etcd has said no, so the write cannot land later.
+    Committed,
+    /// etcd has rejected the write, so it cannot be committed later.
     Rejected(Cause),
     FoundTooLarge,
-    /// Nothing that was known about the store still holds.
+    /// Everything that was known about etcd's contents may be out of date.
     Forgotten,
 }
 
-impl State {
-    /// `differs` compares the two sides after the step.
-    pub fn after(self, step: Step, differs: bool) -> Self {
+impl SlotState {
+    /// Returns the next state. `differs` is true if the wanted and the stored value differ after the event.
+    pub fn after(self, event: KeyEvent, differs: bool) -> Self {
         let unreviewed = |cause| if differs { Self::Waiting(Stage::Unreviewed, cause) } else { Self::Synced };
-        // Drift is counted once, so a key that already differed has only missed something.
+        // Drift is counted only once, so drift on a key that already differed counts as a missed update.
         let both = |old: Cause, new: Cause| old.max(new.min(Cause::Missed));
-        match (self, step) {
-            (_, Step::Forgotten) => unreviewed(Cause::Change),
-            (Self::Synced, Step::Changed(cause)) => unreviewed(cause),
+        match (self, event) {
+            (_, KeyEvent::Forgotten) => unreviewed(Cause::Change),
+            (Self::Synced, KeyEvent::Changed(cause)) => unreviewed(cause),
 
-            (Self::Waiting(_, old), Step::Changed(new)) => unreviewed(both(old, new)),
-            (Self::Waiting(_, cause), Step::Reconsidered) => unreviewed(cause),
-            (Self::Waiting(..), Step::Reviewed(Stage::Kept)) => Self::Waiting(Stage::Kept, Cause::Change),
-            (Self::Waiting(_, cause), Step::Reviewed(stage)) => Self::Waiting(stage, cause.min(Cause::Missed)),
-            (Self::Waiting(_, cause), Step::Taken) => Self::Writing { cause, next_cause: Cause::Change },
+            (Self::Waiting(_, old), KeyEvent::Changed(new)) => unreviewed(both(old, new)),
+            (Self::Waiting(_, cause), KeyEvent::Reconsidered) => unreviewed(cause),
+            (Self::Waiting(..), KeyEvent::Reviewed(Stage::Kept)) => Self::Waiting(Stage::Kept, Cause::Change),
+            (Self::Waiting(_, cause), KeyEvent::Reviewed(stage)) => Self::Waiting(stage, cause.min(Cause::Missed)),
+            (Self::Waiting(_, cause), KeyEvent::Taken) => Self::Writing { cause, next_cause: Cause::Change },
 
-            (Self::Writing { cause, next_cause }, Step::Changed(new)) => {
+            (Self::Writing { cause, next_cause }, KeyEvent::Changed(new)) => {
                 Self::Writing { cause, next_cause: both(next_cause, new) }
             }
-            (Self::Writing { .. }, Step::Landed) => Self::Synced,
-            (Self::Writing { cause, next_cause }, Step::Rejected(new)) => unreviewed(both(cause.max(next_cause), new)),
-            (Self::Writing { .. }, Step::FoundTooLarge) if differs => Self::Waiting(Stage::TooLarge, Cause::Change),
-            (Self::Writing { .. }, Step::FoundTooLarge) => Self::Synced,
+            (Self::Writing { .. }, KeyEvent::Committed) => Self::Synced,
+            (Self::Writing { cause, next_cause }, KeyEvent::Rejected(new)) => {
+                unreviewed(both(cause.max(next_cause), new))
+            }
+            (Self::Writing { .. }, KeyEvent::FoundTooLarge) if differs => Self::Waiting(Stage::TooLarge, Cause::Change),
+            (Self::Writing { .. }, KeyEvent::FoundTooLarge) => Self::Synced,
 
             (state, _) => state,
         }
@@ -124,7 +127,7 @@ impl State {
         }
     }
 
-    /// Whether the store is known not to be a whole picture until this key is written.
+    /// Returns true if etcd is known to have missed an update, and stays incomplete until this key is written.
     pub fn is_missed_update(self) -> bool {
         match self {
             Self::Waiting(Stage::Blocked | Stage::Queued | Stage::BackingOff, cause) => cause != Cause::Change,
@@ -138,15 +141,15 @@ impl State {
 pub struct Slot {
     pub wanted: Option<(Value, Fingerprint)>,
     pub stored: Option<Fingerprint>,
-    /// The etcd revision as of which `stored` is known. Older news is ignored.
+    /// `stored` is known as of this etcd revision. Reads and events with an older revision are ignored.
     pub revision: i64,
-    pub state: State,
-    /// Its place in the backlog, unless it is synced.
+    pub state: SlotState,
+    /// This is the key's position in the backlog. It has no meaning while the key is in sync.
     pub ticket: u64,
-    /// It was wanted earlier, so it is no mere stray.
+    /// This is true if the key has had a wanted value, and false for a stray key that was only found in etcd.
     pub was_wanted: bool,
-    /// The watch has yet to report ksr's own last write, and may report earlier ones first.
-    pub awaits_echo: bool,
+    /// This is true until the watch reports ksr's own last write. The watch may report earlier writes first.
+    pub awaits_own_write: bool,
 }
 
 impl Slot {
@@ -171,6 +174,6 @@ impl Slot {
     }
 
     pub fn is_unused(&self) -> bool {
-        self.wanted.is_none() && self.state == State::Synced && !self.awaits_echo
+        self.wanted.is_none() && self.state == SlotState::Synced && !self.awaits_own_write
     }
 }

@@ -1,41 +1,46 @@
-//! etcd's side of the ledger. Reads, watch events and the answers to writes race each other, so each
-//! carries a revision, and a key keeps the newest.
+//! Records what etcd holds for each key of the ledger.
+//!
+//! Reads, watch events and responses to writes can arrive in any order. So each of them carries a revision, and the
+//! ledger keeps the newest information about each key.
 
-use super::book::{Knowledge, Ledger};
-use super::slot::{Cause, Fingerprint, Stage, Step};
+use super::slot::{Cause, Fingerprint, KeyEvent, Stage};
+use super::wanted::{Ledger, ReadState};
 use crate::keyspace::Key;
 
 impl Ledger {
-    /// The connection or the lead is lost. Writes under way may or may not have landed, and the
-    /// store may come back with other contents and lower revisions.
+    /// Records that the connection or the leadership is lost. Writes in flight may or may not have been committed, and
+    /// etcd may come back with other contents and lower revisions.
     pub fn forget_store(&mut self) {
-        self.knowledge = Knowledge::Guessed;
+        self.read_state = ReadState::Unread;
         self.drift.touched_held_key = false;
         let mut unsettled = Vec::new();
         for (key, slot) in &mut self.slots {
-            (slot.revision, slot.awaits_echo) = (0, false);
+            slot.revision = 0;
+            slot.awaits_own_write = false;
             if slot.state.stage().is_some() || slot.is_unused() {
                 unsettled.push(key.clone());
             }
         }
-        unsettled.iter().for_each(|key| self.step(key, Step::Forgotten));
+        unsettled.iter().for_each(|key| self.transition(key, KeyEvent::Forgotten));
     }
 
-    /// A read of the whole prefix, as of `revision`, follows through [`Self::observe`].
+    /// Starts a read of the whole prefix at `revision`. The caller passes each key that it reads to [`Self::observe`].
     pub fn read_started(&mut self, revision: i64) {
-        self.knowledge = if self.is_read() { Knowledge::ReadAgain(revision) } else { Knowledge::FirstRead(revision) };
+        self.read_state = if self.is_read() { ReadState::ReadAgain(revision) } else { ReadState::FirstRead(revision) };
     }
 
-    /// Whatever the read did not show is not there.
+    /// Ends the read. A key that the read did not return did not exist at the read's revision.
     pub fn read_finished(&mut self) {
-        let (Knowledge::FirstRead(revision) | Knowledge::ReadAgain(revision)) = self.knowledge else { return };
+        let (ReadState::FirstRead(revision) | ReadState::ReadAgain(revision)) = self.read_state else { return };
         let is_first = !self.is_read();
-        self.knowledge = Knowledge::Read;
-        let (mut vanished, mut others) = (Vec::new(), Vec::new());
+        self.read_state = ReadState::Read;
+        let mut vanished = Vec::new();
+        let mut others = Vec::new();
         for (key, slot) in &mut self.slots {
             let has_vanished = slot.revision < revision && slot.stored.take().is_some();
             if slot.revision <= revision {
-                (slot.revision, slot.awaits_echo) = (revision, false);
+                slot.revision = revision;
+                slot.awaits_own_write = false;
             }
             if has_vanished && !is_first {
                 vanished.push(key.clone());
@@ -44,17 +49,17 @@ impl Ledger {
             }
         }
         vanished.iter().for_each(|key| self.stored_changed(key));
-        others.iter().for_each(|key| self.step(key, Step::Changed(Cause::Missed)));
+        others.iter().for_each(|key| self.transition(key, KeyEvent::Changed(Cause::Missed)));
     }
 
-    /// At `revision`, the key held `value`.
+    /// Records that the key held `value` at `revision`. `None` means that the key did not exist.
     pub fn observe(&mut self, key: &[u8], value: Option<&[u8]>, revision: i64) {
         let canonical = self.canonical;
         let (key, slot) = self.slot(key, || key.into());
         if revision < slot.revision {
             return;
         }
-        slot.awaits_echo = false;
+        slot.awaits_own_write = false;
         let before = slot.stored;
         if revision > slot.revision {
             let fingerprint = |value| {
@@ -65,18 +70,19 @@ impl Ledger {
             slot.stored = if value == slot.wanted() { slot.wanted_fingerprint() } else { value.map(fingerprint) };
             slot.revision = revision;
         }
-        let (has_changed, is_unused) = (slot.stored != before, slot.is_unused());
+        let has_changed = slot.stored != before;
+        let is_unused = slot.is_unused();
         if let Some(value) = value.filter(|_| slot.wanted.is_some() && slot.differs()) {
             self.note_stored_value(&key, value);
         }
         if has_changed {
             self.stored_changed(&key);
         } else if is_unused {
-            self.step(&key, Step::Reconsidered);
+            self.transition(&key, KeyEvent::Reconsidered);
         }
     }
 
-    /// Whether etcd is known to hold `value` at `key`.
+    /// Returns true if etcd is known to hold `value` at `key`.
     pub fn holds(&self, key: &str, value: &[u8]) -> bool {
         self.is_read() && self.slots.get(key.as_bytes()).is_some_and(|slot| slot.stored == Some(Fingerprint::of(value)))
     }
@@ -92,9 +98,10 @@ impl Ledger {
 
     fn stored_changed(&mut self, key: &Key) {
         let stage = self.stage(key);
-        // With a write under way this may be its echo; the answer to the write will tell.
+        // If a write is in flight, that write may have caused this change. The response to the write will show whether
+        // it did.
         let is_foreign = self.is_read() && stage != Some(Stage::Writing);
         self.drift.touched_held_key |= is_foreign && stage == Some(Stage::Held);
-        self.step(key, Step::Changed(if is_foreign { Cause::Drift } else { Cause::Change }));
+        self.transition(key, KeyEvent::Changed(if is_foreign { Cause::Drift } else { Cause::Change }));
     }
 }

@@ -1,3 +1,5 @@
+//! Tests the ledger with short, fixed sequences of events. `model.rs` tests it with random sequences.
+
 use super::*;
 
 const ALL: BatchLimits = BatchLimits { writes: usize::MAX, bytes: usize::MAX };
@@ -18,7 +20,7 @@ fn take_all(ledger: &mut Ledger) -> Vec<Write> {
 }
 
 #[test]
-fn memory_follows_the_objects_while_nothing_can_be_written() {
+fn memory_is_bounded_by_the_live_objects_while_nothing_can_be_written() {
     let mut ledger = Ledger::new(None);
     for index in 0..10_000 {
         let name = index.to_string();
@@ -30,7 +32,7 @@ fn memory_follows_the_objects_while_nothing_can_be_written() {
 }
 
 #[test]
-fn steady_changes_do_not_keep_the_store_from_being_whole() {
+fn steady_changes_do_not_keep_the_store_from_being_complete() {
     let mut ledger = Ledger::new(None);
     read(&mut ledger, 1, &[]);
     want(&mut ledger, "a", Some("1"), Cause::Missed);
@@ -43,7 +45,7 @@ fn steady_changes_do_not_keep_the_store_from_being_whole() {
 }
 
 #[test]
-fn a_read_that_finds_only_pending_changes_finds_no_gap() {
+fn a_read_that_finds_only_pending_changes_finds_no_missed_update() {
     let mut ledger = Ledger::new(None);
     let stored = [("landed", "1"), ("queued", "1"), ("writing", "1")];
     stored.iter().for_each(|(key, value)| want(&mut ledger, key, Some(value), Cause::Missed));
@@ -61,8 +63,9 @@ fn a_read_that_finds_only_pending_changes_finds_no_gap() {
 }
 
 #[test]
-fn the_stored_value_of_a_key_that_differs_is_known_from_a_read_a_write_or_the_last_wish() {
-    let (mut ledger, key) = (Ledger::new(None).keeping_stored_values(), crate::keyspace::Key::from(&b"key"[..]));
+fn the_stored_value_of_a_key_that_differs_is_known_from_a_read_a_write_or_the_last_wanted_value() {
+    let mut ledger = Ledger::new(None).keeping_stored_values();
+    let key = crate::keyspace::Key::from(&b"key"[..]);
     let want = |ledger: &mut Ledger, value: &[u8]| {
         ledger.want(&key, Some(value.into()), Cause::Change);
         ledger.review(|_| Decision::Write);

@@ -1,5 +1,6 @@
-//! Checks that what lists the built-in reflectors elsewhere agrees with them. The chart's lists are
-//! generated here: `scripts/manifests` runs these tests with `KSR_UPDATE_CHART` set.
+//! Checks that the Helm chart, the clients and the manual list the same built-in reflectors as the code.
+//!
+//! These tests also generate the chart's lists, when `scripts/manifests` runs them with `KSR_UPDATE_CHART` set.
 
 use harness::repository;
 use serde_json::json;
@@ -18,7 +19,8 @@ fn is_namespaced(reflector: &Reflector) -> bool {
     matches!(reflector.target(), Target::BuiltIn(kind) if kind.namespaced)
 }
 
-/// The others share another's watch, so they take no selectors and have no message of their own.
+/// A reflector with any other name shares another reflector's watch, so it takes no selectors, and the clients need not
+/// list it as a kind.
 fn is_named_for_its_resource(reflector: &Reflector) -> bool {
     reflector.short_name() == reflector.target().plural()
 }
@@ -27,7 +29,7 @@ fn read(file: &str) -> String {
     std::fs::read_to_string(repository().join(file)).unwrap_or_default()
 }
 
-fn keep_in_step(file: &str, expected: &str) {
+fn check_or_update(file: &str, expected: &str) {
     if std::env::var_os("KSR_UPDATE_CHART").is_some() {
         std::fs::write(repository().join(file), expected).unwrap();
     }
@@ -38,7 +40,8 @@ fn keep_in_step(file: &str, expected: &str) {
 fn the_chart_knows_what_each_reflector_watches() {
     let mut lines = Vec::new();
     for reflector in built_in(&[Schema::Contiv, Schema::V1]) {
-        let (resource, namespaced) = (reflector.target().to_string(), is_namespaced(&reflector));
+        let resource = reflector.target().to_string();
+        let namespaced = is_namespaced(&reflector);
         let mut facts =
             json!({"resource": resource, "namespaced": namespaced, "default": reflector.reads.is_on_by_default});
         let others: Vec<_> = reflector.targets().skip(1).map(ToString::to_string).collect();
@@ -47,7 +50,7 @@ fn the_chart_knows_what_each_reflector_watches() {
         }
         lines.push(format!("  {:?}: {facts}", reflector.name));
     }
-    keep_in_step("deploy/helm/ksr/files/reflectors.json", &format!("{{\n{}\n}}\n", lines.join(",\n")));
+    check_or_update("deploy/helm/ksr/files/reflectors.json", &format!("{{\n{}\n}}\n", lines.join(",\n")));
 }
 
 #[test]
@@ -68,12 +71,13 @@ fn the_charts_schema_takes_each_reflector() {
     let start = after(after(after(0, "\"config\": {"), "\"resources\": {"), "\"properties\": {\n");
     let end = start + schema[start..].find("\n          }").unwrap();
     schema.replace_range(start..end, &lines.join(",\n"));
-    keep_in_step(FILE, &schema);
+    check_or_update(FILE, &schema);
 }
 
 #[test]
 fn the_client_and_the_manual_have_each_kind() {
-    let (client, manual) = (read("src/client/resource.rs"), read("docs/schema-v1.md"));
+    let client = read("src/client/resource.rs");
+    let manual = read("docs/schema-v1.md");
     for reflector in built_in(&[Schema::V1]) {
         let name = reflector.short_name();
         assert!(manual.contains(&format!("| `{name}/")), "add a row for `{name}/` to docs/schema-v1.md");

@@ -1,4 +1,5 @@
-//! Reflectors that the configuration defines: any resource, as JSON or as CEL expressions shape it.
+//! Builds the custom reflectors that the configuration defines. A custom reflector stores any resource, either as JSON
+//! or in the form that its CEL expressions produce.
 
 use std::sync::Arc;
 
@@ -13,14 +14,14 @@ use crate::keyspace::{Layout, REGISTRY, contiv, is_dns_name, overlap, v1_folder}
 use crate::sharing::Sharer;
 use crate::source::Target;
 
-/// `others` are the reflectors chosen so far.
+/// Builds the reflector for `entry`. Its name and prefix must not conflict with `others`, the reflectors chosen so far.
 pub fn reflector(entry: &CustomEntry, settings: &Settings, others: &[Reflector]) -> Result<Reflector> {
     let name = format!("custom/{}", entry.name);
     ensure!(is_dns_name(&entry.name), "name: use lower-case letters, digits, '-' and '.'");
     ensure!(others.iter().all(|other| other.name != name), "name: an earlier entry has it; choose another");
-    let is_partner =
+    let shares_prefix =
         |other: &&Reflector| entry.shared && other.storage.sharer().is_some() && other.storage.prefix == entry.prefix;
-    check_prefix(&entry.prefix, settings, others.iter().filter(|other| !is_partner(other)))
+    check_prefix(&entry.prefix, settings, others.iter().filter(|other| !shares_prefix(other)))
         .map_err(|why| anyhow!("prefix: {:?} {why}", entry.prefix))?;
     let shaper = Arc::new(Shaper::new(entry, settings.cluster_prefix.cluster(), is_secrets(entry))?);
     let layout = if entry.entries.is_some() { Layout::Free } else { Layout::Plain };

@@ -22,15 +22,16 @@ pub struct Reflector {
     pub display: Display,
 }
 
-/// Makes an empty index.
+/// A function of this type makes an empty index.
 pub type NewIndex = Box<dyn Fn() -> Box<dyn Index>>;
 
-/// What a reflector reads from the cluster.
+/// Describes what a reflector reads from the cluster.
 pub struct Reads {
-    /// There is at least one resource. The commands know the reflector by the first.
+    /// There is at least one resource. The commands identify the reflector by its first resource.
     pub resources: Vec<Resource>,
     pub coverage: Coverage,
-    /// A reflector that an earlier release lacked must be off, because existing roles do not grant its resources.
+    /// A reflector that an earlier release lacked must be off by default, because existing roles do not grant its
+    /// resources.
     pub is_on_by_default: bool,
 }
 
@@ -39,7 +40,8 @@ pub struct Resource {
     /// Each scope becomes one input, which is one list and one watch.
     pub scopes: Vec<Scope>,
     pub shaper: Option<Arc<Shaper>>,
-    /// An optional resource that the cluster does not serve counts as empty. The reflector waits for any other.
+    /// An optional resource that the cluster does not serve counts as empty. The reflector waits for a required
+    /// resource until it is served.
     pub is_optional: bool,
 }
 
@@ -51,7 +53,7 @@ pub enum Coverage {
     EveryObject,
 }
 
-/// Where and how a reflector keeps its keys in etcd.
+/// Describes where and how a reflector keeps its keys in etcd.
 pub struct Storage {
     /// Every key under the prefix belongs to this reflector, unless its keys are [`KeyOrigin::Shared`].
     pub prefix: String,
@@ -61,12 +63,12 @@ pub struct Storage {
     pub on_error: ErrorPolicy,
     pub canonical: Option<Canonical>,
     pub cluster_prefix: ClusterPrefix,
-    /// This is the prefix of its markers, if its schema has markers.
+    /// This is the prefix of the reflector's markers, if its schema has markers.
     pub markers: Option<String>,
     pub hooks: Hooks,
 }
 
-/// What gives a reflector the right to its prefix.
+/// States why a reflector has the right to its prefix.
 #[derive(Clone, Copy, PartialEq)]
 pub enum PrefixKind {
     /// The prefix is part of a schema.
@@ -75,47 +77,48 @@ pub enum PrefixKind {
     Custom { adopt: bool },
 }
 
-/// How the engine can tell which objects a stored key comes from.
+/// States how the engine finds the objects that a stored key comes from.
 pub enum KeyOrigin {
     /// The key has its object's namespace and name in it.
     ByName,
     /// Owner records under this prefix say which object produces which key.
     Recorded(String),
-    /// The keys are recorded, and other reflectors write under the same prefix.
+    /// The keys have owner records, and other reflectors write under the same prefix.
     Shared(Sharer),
     /// A key is computed from many objects, so it depends on every input.
     Derived,
 }
 
-/// What happens to the keys when an object cannot be converted or stored.
+/// States what happens to the keys when an object cannot be converted or stored.
 #[derive(Clone, Copy, PartialEq)]
 pub enum ErrorPolicy {
     /// The object keeps its last good keys.
     KeepKeys,
     /// The object counts as deleted.
     DeleteKeys,
-    /// The keys grant access. So the index decides what is safe without the object, and while an input is broken,
-    /// only writes that take access away go on.
+    /// The keys grant access, so the index decides what is safe without the object. While an input is broken, only
+    /// writes that take access away are made.
     FailClosed,
 }
 
-/// How the commands show a reflector's keys.
+/// Describes how the commands show a reflector's keys.
 pub struct Display {
-    /// Decodes a stored value for people.
+    /// This function decodes a stored value for display.
     pub show: fn(&[u8]) -> Result<serde_json::Value, String>,
     pub columns: Columns,
     /// `-o wide` adds these columns. `-l` and `--node` look in the columns LABELS and NODE.
     pub wide_columns: Columns,
-    /// If this is true, the name of its resource selects it in `ksr get` and `ksr watch`, as its own name does.
+    /// If this is true, `ksr get` and `ksr watch` select the reflector by its resource's name as well as by its own
+    /// name.
     pub shows_its_resource: bool,
 }
 
-/// The headings of `ksr get`, each with a path into the shown value. A path steps through lists.
-/// The step `?ready` keeps the items that are ready, and `!ready` keeps the others.
+/// Lists the column headings of `ksr get`, each with a path into the shown value. A path descends into every item of a
+/// list. The step `?ready` keeps the items that are ready, and `!ready` keeps the others.
 pub type Columns = &'static [(&'static str, &'static str)];
 
 impl Resource {
-    /// Reads the objects of the whole cluster.
+    /// Describes a required resource whose objects are read from the whole cluster.
     pub fn all(target: Target) -> Self {
         Self { target, scopes: vec![Scope::default()], shaper: None, is_optional: false }
     }
@@ -143,7 +146,8 @@ impl Storage {
         }
     }
 
-    /// Returns the prefix of the owner records, if there are any. In a shared prefix, all sharers use the same one.
+    /// Returns the prefix of the owner records, if there are any. All reflectors that share a prefix also share the
+    /// prefix of their records.
     pub fn records(&self) -> Option<&str> {
         match &self.origin {
             KeyOrigin::Recorded(prefix) | KeyOrigin::Shared(Sharer { folder: prefix, .. }) => Some(prefix),
@@ -155,7 +159,8 @@ impl Storage {
         if let KeyOrigin::Shared(sharer) = &self.origin { Some(sharer) } else { None }
     }
 
-    /// Returns the prefix that the instance asks for in the election. Sharers of a prefix lead side by side.
+    /// Returns the prefix that the instance asks for in the election. Reflectors that share a prefix ask for different
+    /// ones, so that they can lead at the same time.
     pub fn elected_prefix(&self) -> String {
         self.sharer().map_or_else(|| self.prefix.clone(), Sharer::elected_prefix)
     }
@@ -206,7 +211,8 @@ impl Reflector {
         &self.reads.resources[0].target
     }
 
-    /// Resource versions compare only within one resource, so each resource has a prefix of its own.
+    /// Returns the prefix under which the leader records the resource versions that it has written from. Resource
+    /// versions compare only within one resource, so each resource has a prefix of its own.
     pub fn progress_prefix(&self, resource: usize) -> String {
         let folder = match resource {
             0 => self.name.clone(),

@@ -7,10 +7,10 @@ use std::collections::BTreeMap;
 use crate::source::slim;
 
 pub fn downcast<T: Any>(object: &dyn Any) -> Result<&T, String> {
-    object.downcast_ref().ok_or_else(|| "the watch gave an object of another kind".to_owned())
+    object.downcast_ref().ok_or_else(|| "the watch returned an object of another kind".to_owned())
 }
 
-/// A part of an object that is absent reads as an empty one.
+/// Returns an optional part of an object, or an empty default if the part is absent.
 pub fn part<T: Clone + Default>(part: &Option<T>) -> Cow<'_, T> {
     part.as_ref().map_or_else(Default::default, Cow::Borrowed)
 }
@@ -31,7 +31,7 @@ pub fn annotations<P: AsRef<str>>(metadata: &slim::Metadata, prefixes: &[P]) -> 
         .collect()
 }
 
-/// What Kubernetes takes when a service with ClientIP affinity names no timeout.
+/// Kubernetes uses this timeout when a service with ClientIP affinity does not set one.
 const DEFAULT_AFFINITY_SECONDS: i32 = 10800;
 
 pub fn affinity_seconds(spec: &slim::service::Spec) -> u32 {

@@ -11,10 +11,10 @@ pub struct Hooks {
     pub report: Option<StatusReport>,
 }
 
-/// Finds keys outside the reflector's prefix that must go before some of its own keys are deleted.
+/// Finds keys outside the reflector's prefix that must be deleted before some of the reflector's own keys are.
 #[derive(Clone, Copy)]
 pub struct BeforeDelete {
-    /// Every key that `find` returns is under this prefix, so the etcd role needs it.
+    /// Every key that `find` returns is under this prefix, so the etcd role needs access to the prefix.
     pub prefix: &'static str,
     pub find: for<'a> fn(&'a Connection, &'a [DeletedKey]) -> FoundKeys<'a>,
 }
@@ -28,7 +28,7 @@ pub struct DeletedKey {
     pub had_object: bool,
 }
 
-/// A key that the leader keeps up to date from its status. It outlives the leader.
+/// Describes a key that the leader keeps up to date from its status. The key has no lease, so it outlives the leader.
 #[derive(Clone, Copy)]
 pub struct StatusReport {
     pub key: &'static str,

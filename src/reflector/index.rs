@@ -13,7 +13,8 @@ pub struct ObjectName {
     pub id: Rc<str>,
 }
 
-/// An object that produces keys. If two produce the same key, the older one wins, and then the first by name.
+/// Identifies an object that produces keys. If two objects produce the same key, the older one wins. If they have the
+/// same age, the first by name wins.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SourceObject {
     pub created: i64,
@@ -22,7 +23,7 @@ pub struct SourceObject {
 
 pub type SourceObjects<'a> = Box<dyn DoubleEndedIterator<Item = &'a SourceObject> + 'a>;
 
-/// What a change to one object does to the keys.
+/// Collects the effects that a change to one object has on the keys.
 #[derive(Default)]
 pub struct Changes {
     /// Each key that the change touches is listed with its new value. `None` deletes the key.
@@ -36,7 +37,7 @@ pub struct Changes {
     pub no_key: Option<NoKey>,
 }
 
-/// Why an object produces no key, though nothing is wrong with it.
+/// States why an object produces no key, though nothing is wrong with it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum NoKey {
     Filter,
@@ -45,29 +46,29 @@ pub enum NoKey {
     Rule(&'static str),
 }
 
-/// The state that a reflector keeps between events. It has no I/O and no clock, and the same objects produce the
-/// same keys and bytes in whatever order they arrive.
+/// An index is the state that a reflector keeps between events. It has no I/O and no clock, and the same objects
+/// produce the same keys and bytes in whatever order they arrive.
 pub trait Index {
-    /// The object is new or has changed. After an error, its keys stay as they were.
+    /// Handles an object that is new or has changed. After an error, the object's keys stay as they were.
     fn apply(&mut self, source: &SourceObject, object: &dyn Any, changes: &mut Changes) -> Result<(), String>;
 
     fn delete(&mut self, name: &ObjectName, changes: &mut Changes);
 
-    /// The object exists and cannot be applied, and the index must stop using what it remembers of it.
+    /// Handles an object that exists but cannot be applied. The index must stop using its last version of the object.
     ///
-    /// With `ErrorPolicy::KeepKeys`, this is called when that memory may be older than etcd, and the engine then
-    /// leaves the object's stored keys alone. With `ErrorPolicy::FailClosed`, it is called for every failure.
+    /// With `ErrorPolicy::KeepKeys`, this is called when that version may be older than the one in etcd, and the engine
+    /// then leaves the object's stored keys alone. With `ErrorPolicy::FailClosed`, it is called for every failure.
     fn mark_unreadable(&mut self, name: &ObjectName, changes: &mut Changes) {
         self.delete(name, changes);
     }
 
-    /// Returns the objects that produce a key, with the winner first. It is empty if the key names its object.
+    /// Returns the objects that produce a key, with the winner first. The result is empty if the key names its object.
     fn source_objects(&self, _key: &[u8]) -> SourceObjects<'_> {
         Box::new(std::iter::empty())
     }
 
-    /// Returns a value that allows only what both of these allow, to be written while an input is broken. With
-    /// `None`, the key waits until the input is back.
+    /// Returns a value that allows only what both the stored and the wanted value allow. The engine writes that value
+    /// while an input is broken. If the result is `None`, the key waits until the input has recovered.
     fn restrict(&self, _stored: &[u8], _wanted: &[u8]) -> Option<Value> {
         None
     }

@@ -13,23 +13,24 @@ use crate::keyspace::{Key, Value};
 use crate::source::{Slim, Target};
 
 pub trait Join: 'static {
-    /// A join that fails closed returns a value that allows only what both of these allow. See [`Index::restrict`].
+    /// A join that fails closed returns a value that allows only what both the stored and the wanted value allow. See
+    /// [`Index::restrict`].
     fn restrict(&self, _stored: &[u8], _wanted: &[u8]) -> Option<Value> {
         None
     }
 }
 
-/// What a join does with the objects of the kind `K`. An `id` is `namespace/name`, or `name`.
+/// Defines what a join does with the objects of the kind `K`. An `id` is `namespace/name`, or `name`.
 pub trait Input<K: Slim>: Join {
     /// If this is true, a cluster that does not serve the kind has no such objects, and the join does not wait.
     const IS_OPTIONAL: bool = false;
 
-    /// The object is new or has changed.
+    /// Handles an object that is new or has changed.
     fn apply(&mut self, id: &Rc<str>, object: &K, changes: &mut Changes);
 
     fn delete(&mut self, id: &Rc<str>, changes: &mut Changes);
 
-    /// The object exists and cannot be read. Only a join that fails closed is told so.
+    /// Handles an object that exists but cannot be read. The engine calls this only for a join that fails closed.
     fn mark_unreadable(&mut self, id: &Rc<str>, changes: &mut Changes) {
         self.delete(id, changes);
     }
@@ -40,7 +41,7 @@ pub trait Input<K: Slim>: Join {
     }
 }
 
-/// The kinds that the join `J` reads, in order.
+/// Lists the kinds that the join `J` reads, in order.
 pub struct Inputs<J> {
     resources: Vec<Resource>,
     handlers: Vec<Handlers<J>>,
@@ -48,7 +49,7 @@ pub struct Inputs<J> {
 
 type Apply<J> = fn(&mut J, &Rc<str>, &dyn Any, &mut Changes) -> Result<(), String>;
 
-/// The methods of one [`Input`], with the kind erased.
+/// Holds the methods of one [`Input`], with the kind erased.
 struct Handlers<J> {
     apply: Apply<J>,
     delete: fn(&mut J, &Rc<str>, &mut Changes),
@@ -80,7 +81,8 @@ impl<J: Join> Inputs<J> {
         self
     }
 
-    /// `new_join` makes a join that has seen no objects.
+    /// Returns the resources to read and a function that makes the index. `new_join` makes a join that has seen no
+    /// objects.
     pub fn finish(self, new_join: impl Fn() -> J + 'static) -> (Vec<Resource>, NewIndex) {
         let handlers: Rc<[_]> = self.handlers.into();
         (self.resources, Box::new(move || Box::new(JoinIndex { join: new_join(), handlers: handlers.clone() })))

@@ -1,8 +1,7 @@
-//! Turns objects into keys and values. There is no I/O here, and the same objects always give the
-//! same bytes.
+//! Turns objects into keys and values. The conversion does no I/O, and the same objects always produce the same bytes.
 //!
 //! ```text
-//! Settings ──▶ registry.rs ──▶ Reflector: resources, a prefix, and an index from contiv/, v1/ or custom.rs
+//! Settings ──▶ registry.rs ──▶ Reflector (resources, a prefix, and an index from contiv/, v1/ or custom.rs)
 //! ```
 
 #[cfg(test)]
@@ -14,8 +13,8 @@ mod fields;
 mod hooks;
 mod index;
 mod join;
-mod offers;
 mod per_object;
+mod produced_values;
 mod registry;
 mod shaper;
 mod v1;

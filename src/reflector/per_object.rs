@@ -1,4 +1,4 @@
-//! The indexes of reflectors that convert each object on its own.
+//! Implements the indexes of reflectors that convert each object independently of the others.
 
 use std::any::Any;
 use std::collections::BTreeSet;
@@ -9,21 +9,21 @@ use smallvec::SmallVec;
 
 use super::definition::NewIndex;
 use super::index::{Changes, Index, NoKey, ObjectName, SourceObject, SourceObjects};
-use super::offers::Offers;
+use super::produced_values::ProducedValues;
 use crate::keyspace::{Key, Layout, Value, split_id};
 
-/// A key, relative to the reflector's prefix, and its value.
+/// An entry is a key, relative to the reflector's prefix, and its value.
 pub type Entry = (String, Value);
 
 #[derive(Clone, Debug, Default)]
 pub struct Converted {
     pub entries: Vec<Entry>,
-    /// What the schema could not say.
+    /// Each message names a part of the object that the schema cannot express.
     pub lost: Vec<&'static str>,
     pub no_key: Option<NoKey>,
 }
 
-/// What decides an object's keys.
+/// States whether an object's name or its contents determine its keys.
 #[derive(Clone, Copy)]
 pub enum Keys {
     ByName(Layout),
@@ -41,7 +41,7 @@ impl From<Layout> for Keys {
 
 type Convert = Rc<dyn Fn(&dyn Any) -> Result<Converted, String>>;
 
-/// Gives a function that makes an empty index.
+/// Returns a function that makes an empty index.
 pub fn per_object(keys: Keys, convert: impl Fn(&dyn Any) -> Result<Converted, String> + 'static) -> NewIndex {
     let convert: Convert = Rc::new(convert);
     Box::new(move || match keys {
@@ -49,13 +49,13 @@ pub fn per_object(keys: Keys, convert: impl Fn(&dyn Any) -> Result<Converted, St
         Keys::ByContents => Box::new(ByContents {
             convert: convert.clone(),
             keys_of: HashMap::default(),
-            offers: HashMap::default(),
+            values_of: HashMap::default(),
             conflicts: BTreeSet::new(),
         }),
     })
 }
 
-/// An object's name alone decides its key, so nothing need be remembered.
+/// This index keeps no state, because an object's name alone determines its key.
 struct ByName {
     layout: Layout,
     convert: Convert,
@@ -68,7 +68,8 @@ impl Index for ByName {
             Some((key, value)) => changes.values.push((key.as_bytes().into(), Some(value))),
             None => self.delete(&source_object.name, changes),
         }
-        (changes.lost, changes.no_key) = (lost, no_key);
+        changes.lost = lost;
+        changes.no_key = no_key;
         Ok(())
     }
 
@@ -78,33 +79,34 @@ impl Index for ByName {
     }
 }
 
-/// An object's keys can change with it, and two objects can give the same one.
+/// This index remembers each object's keys, because they can change when the object changes, and because two objects
+/// can produce the same key.
 struct ByContents {
     convert: Convert,
-    /// When each object was created, and its keys in order.
+    /// This maps each object to its creation time and its sorted keys.
     keys_of: HashMap<ObjectName, (i64, SmallVec<[Key; 1]>)>,
-    offers: HashMap<Key, Offers>,
+    values_of: HashMap<Key, ProducedValues>,
     conflicts: BTreeSet<Key>,
 }
 
 impl ByContents {
-    fn edit_offers(&mut self, key: &Key, changes: &mut Changes, edit: impl FnOnce(&mut Offers)) {
-        let offers = self.offers.entry(key.clone()).or_default();
-        edit(offers);
-        let winning = offers.iter().next().map(|(_, value)| value.clone());
-        if offers.disagree() {
+    fn edit_values(&mut self, key: &Key, changes: &mut Changes, edit: impl FnOnce(&mut ProducedValues)) {
+        let values = self.values_of.entry(key.clone()).or_default();
+        edit(values);
+        let winning = values.iter().next().map(|(_, value)| value.clone());
+        if values.disagree() {
             self.conflicts.insert(key.clone());
         } else if !self.conflicts.is_empty() {
             self.conflicts.remove(key);
         }
         if winning.is_none() {
-            self.offers.remove(key);
+            self.values_of.remove(key);
         }
         changes.values.push((key.clone(), winning));
     }
 
     fn release(&mut self, key: Key, source_object: &SourceObject, changes: &mut Changes) {
-        self.edit_offers(&key, changes, |offers| offers.remove(source_object));
+        self.edit_values(&key, changes, |values| values.remove(source_object));
         changes.released.push(key);
     }
 }
@@ -114,17 +116,17 @@ impl Index for ByContents {
         let Converted { entries, lost, no_key } = (self.convert)(object)?;
         let (created, old_keys) =
             self.keys_of.remove(&source_object.name).unwrap_or((source_object.created, SmallVec::new()));
-        // It may have been deleted and created again.
+        // The object may have been deleted and created again, so its old values are filed under its old creation time.
         let former = SourceObject { created, name: source_object.name.clone() };
         let mut keys: SmallVec<[Key; 1]> = SmallVec::new();
         for (key, value) in entries {
-            let known = self.offers.get_key_value(key.as_bytes()).map(|(key, _)| key.clone());
+            let known = self.values_of.get_key_value(key.as_bytes()).map(|(key, _)| key.clone());
             let key = known.unwrap_or_else(|| key.as_bytes().into());
-            self.edit_offers(&key, changes, |offers| {
+            self.edit_values(&key, changes, |values| {
                 if former.created != source_object.created {
-                    offers.remove(&former);
+                    values.remove(&former);
                 }
-                offers.insert(source_object, value);
+                values.insert(source_object, value);
             });
             if old_keys.binary_search(&key).is_err() {
                 changes.acquired.push(key.clone());
@@ -138,7 +140,8 @@ impl Index for ByContents {
         if !keys.is_empty() {
             self.keys_of.insert(source_object.name.clone(), (source_object.created, keys));
         }
-        (changes.lost, changes.no_key) = (lost, no_key);
+        changes.lost = lost;
+        changes.no_key = no_key;
         Ok(())
     }
 
@@ -151,7 +154,9 @@ impl Index for ByContents {
     }
 
     fn source_objects(&self, key: &[u8]) -> SourceObjects<'_> {
-        Box::new(self.offers.get(key).into_iter().flat_map(Offers::iter).map(|(source_object, _)| source_object))
+        Box::new(
+            self.values_of.get(key).into_iter().flat_map(ProducedValues::iter).map(|(source_object, _)| source_object),
+        )
     }
 
     fn conflicts(&self) -> Vec<Key> {

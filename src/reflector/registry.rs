@@ -10,7 +10,7 @@ use crate::config::{Namespaces, Schema, Settings};
 use crate::source::Target;
 use crate::spelling::suggestion;
 
-/// Every reflector of a schema, whether it is on or not.
+/// Returns every reflector of a schema, whether it is enabled or not.
 pub fn every_built_in(schema: Schema, settings: &Settings) -> Vec<Reflector> {
     match schema {
         Schema::Contiv => contiv::reflectors(),
@@ -18,6 +18,7 @@ pub fn every_built_in(schema: Schema, settings: &Settings) -> Vec<Reflector> {
     }
 }
 
+/// Returns the built-in and custom reflectors that the settings enable.
 pub fn reflectors(settings: &Settings) -> Result<Vec<Rc<Reflector>>> {
     check_resource_names(settings).with_context(|| settings.origin())?;
     let built_in = settings.schemas.iter().flat_map(|schema| every_built_in(*schema, settings));
@@ -33,7 +34,7 @@ pub fn reflectors(settings: &Settings) -> Result<Vec<Rc<Reflector>>> {
             let namespaces =
                 if has_namespaces || resource.target.is_namespaces() { &settings.namespaces } else { &everywhere };
             resource.scopes = namespaces.scopes(&choice.label_selector, &choice.field_selector);
-            // An object that leaves a selection has not left the cluster, so no other keys may go with it.
+            // An object that stops matching a selector may still exist, so its delete must not remove any other keys.
             reflector.storage.hooks.before_delete.take_if(|_| choice.has_selector());
         }
     }
@@ -50,7 +51,7 @@ pub fn reflectors(settings: &Settings) -> Result<Vec<Rc<Reflector>>> {
     Ok(chosen.into_iter().map(Rc::new).collect())
 }
 
-/// The chart's `_access.tpl` follows the same rule.
+/// Returns true if the settings enable the reflector. The chart's `_access.tpl` follows the same rule.
 fn is_on(reflector: &Reflector, settings: &Settings) -> bool {
     let choice = |name| settings.resources.get(name).map(|choice| choice.enabled);
     let name = reflector.short_name();
@@ -59,7 +60,7 @@ fn is_on(reflector: &Reflector, settings: &Settings) -> bool {
     }
     choice(name).unwrap_or_else(|| match reflector.target() {
         _ if !reflector.reads.is_on_by_default => false,
-        // These would need a ClusterRole.
+        // Cluster-scoped kinds need a ClusterRole, so they are off by default if only some namespaces are included.
         Target::BuiltIn(kind) if !kind.namespaced => settings.namespaces.include.is_empty(),
         target => choice(target.plural()).unwrap_or(true),
     })
@@ -75,7 +76,8 @@ fn check_resource_names(settings: &Settings) -> Result<()> {
         ensure!(known.contains(&name.as_str()), "resources: {name:?} is not built in; {}", suggestion(name, &known));
     }
     for reflector in &all {
-        let (name, watched) = (reflector.short_name(), reflector.target().plural());
+        let name = reflector.short_name();
+        let watched = reflector.target().plural();
         if name != watched && settings.resources.get(name).is_some_and(|choice| choice.has_selector()) {
             ensure!(
                 reflector.reads.coverage == Coverage::Selected,
@@ -87,7 +89,8 @@ fn check_resource_names(settings: &Settings) -> Result<()> {
     Ok(())
 }
 
-/// For the firewall, a hidden policy would leave pods open, and a hidden pod would be shut out.
+/// Rejects settings that hide objects from the reflector. For the firewall, a hidden policy would leave pods
+/// unprotected, and traffic from a hidden pod would be denied.
 fn check_sees_everything(reflector: &Reflector, settings: &Settings) -> Result<()> {
     let name = reflector.short_name();
     let harm = format!(

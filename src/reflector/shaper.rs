@@ -1,4 +1,4 @@
-//! Runs a custom entry's expressions on one object, and holds their result to its limits.
+//! Runs a custom entry's CEL expressions on one object, and enforces the size limits on their result.
 
 use std::any::Any;
 use std::collections::{BTreeMap, HashSet};
@@ -17,30 +17,32 @@ use crate::source::{Converter, Json};
 
 const MAX_KEYS: usize = 20_000;
 const MAX_KEY_BYTES: usize = 1024;
-/// Within etcd's default limit on a request, and above a full ConfigMap in base64.
+/// This limit is below etcd's default limit on a request, and above the size of a full ConfigMap in base64.
 const MAX_VALUE_BYTES: usize = 1500 << 10;
 const MAX_RESULT_BYTES: usize = 8 << 20;
-/// A result stays in memory and in etcd, so a small object must not have a large one.
+/// A result may be at most this many times as large as its object, plus [`FREE_BYTES`]. Results stay in memory and in
+/// etcd, so a small object must not produce a large result.
 const MAX_GROWTH: usize = 100;
 const FREE_BYTES: usize = 64 << 10;
-/// What a key counts for in that limit, beside its text.
+/// Each key of a result counts as this many bytes in addition to its text.
 const BYTES_PER_KEY: usize = 256;
-/// What each field or item of the object counts for, beside its text.
+/// Each field or list item of the object counts as this many bytes in addition to its text.
 const BYTES_PER_FIELD: usize = 16;
 
+/// Holds the compiled `filter` and `entries` expressions of one custom entry.
 pub struct Shaper {
     name: String,
     cluster: String,
     filter: Option<Program>,
     entries: Option<Program>,
-    /// CEL's errors can quote the object.
+    /// This is true for Secrets, because CEL's error messages can quote the object.
     hides_errors: bool,
 }
 
-/// What each shaper that reads an input has made of one object.
+/// Holds one object's result from each shaper that reads the object's input.
 struct Shaped(Vec<(Arc<Shaper>, Result<Converted, String>)>);
 
-/// Lets the shapers do their work before the engine gets an object.
+/// Returns a converter that runs the shapers on each object before the engine receives it.
 pub fn converter(shapers: Vec<Arc<Shaper>>) -> Converter {
     Arc::new(move |json| {
         let results: Vec<_> = shapers.iter().map(|shaper| (shaper.clone(), shaper.shape(json))).collect();
@@ -56,11 +58,13 @@ impl Shaper {
             let program = source.as_ref().map(|source| Program::compile(source, &["object", "cluster"]));
             program.transpose().map_err(|why| anyhow!("{field}: {why}"))
         };
-        let (filter, entries) = (compile("filter", &entry.filter)?, compile("entries", &entry.entries)?);
+        let filter = compile("filter", &entry.filter)?;
+        let entries = compile("entries", &entry.entries)?;
         Ok(Self { name: entry.name.clone(), cluster: cluster.to_owned(), filter, entries, hides_errors })
     }
 
-    /// Picks its own result from an object that has been through [`converter`], or else works it out.
+    /// Returns this shaper's result for an object. If the object has not been through [`converter`], the result is
+    /// computed here.
     pub fn result(&self, object: &dyn Any) -> Result<Converted, String> {
         let mut results = object.downcast_ref().into_iter().flat_map(|Shaped(results)| results);
         match results.find(|(shaper, _)| shaper.name == self.name) {
@@ -70,7 +74,7 @@ impl Shaper {
     }
 
     fn shape(&self, json: &Json) -> Result<Converted, String> {
-        // CEL's library runs on text that anyone who can create an object chooses.
+        // Panics are caught, because the CEL library runs on text that is chosen by anyone who can create an object.
         let outcome = catch_unwind(AssertUnwindSafe(|| self.evaluate(json, &Budget::default())));
         match outcome.unwrap_or_else(|_| Err(Fault::new("a CEL function failed on it"))) {
             Err(_) if self.hides_errors => Err("it cannot be converted; why is hidden for a Secret".to_owned()),
@@ -104,7 +108,8 @@ impl Shaper {
     }
 }
 
-/// A map, or a list of maps of which the later wins.
+/// Collects the entries of `result`, which is a map or a list of maps. If two maps have the same key, the later map
+/// wins.
 fn merge<'v, 'a>(result: &'v Value<'a>, budget: &Budget) -> Result<BTreeMap<&'v str, &'v Value<'a>>, Fault> {
     let mut all = BTreeMap::new();
     for map in if let Value::List(maps) = result { maps } else { std::slice::from_ref(result) } {
@@ -124,7 +129,8 @@ fn merge<'v, 'a>(result: &'v Value<'a>, budget: &Budget) -> Result<BTreeMap<&'v 
 
 fn encode(entries: BTreeMap<&str, &Value>, object: &Value, budget: &Budget) -> Result<Converted, Fault> {
     let mut converted = Converted { no_key: entries.is_empty().then_some(NoKey::NoEntries), ..Converted::default() };
-    let (mut values, mut total) = (HashSet::<keyspace::Value>::new(), 0);
+    let mut values = HashSet::<keyspace::Value>::new();
+    let mut total = 0;
     for (key, value) in entries {
         check_key(key).map_err(|why| bad_key(key, &why))?;
         let bytes: Option<keyspace::Value> = match value.printed() {
@@ -147,7 +153,7 @@ fn encode(entries: BTreeMap<&str, &Value>, object: &Value, budget: &Budget) -> R
     }
     let kept = total + BYTES_PER_KEY * converted.entries.len();
     if kept > FREE_BYTES {
-        // Not the length of its JSON, which differs between a list and a watch.
+        // The object is measured by its contents, because the length of its JSON differs between a list and a watch.
         let mut size = Size::default();
         object.measure(&mut size, budget)?;
         if kept > FREE_BYTES + MAX_GROWTH * (size.bytes + BYTES_PER_FIELD * size.values) {
@@ -163,7 +169,8 @@ fn bad_key(key: &str, why: &str) -> Fault {
     Fault(format!("the key {:?} {why}", &key[..key.floor_char_boundary(200)]))
 }
 
-/// etcd takes any bytes, but readers that treat keys as paths could be led out of the prefix.
+/// Checks that a key is a safe relative path. etcd accepts any bytes, but a reader that treats keys as paths could be
+/// led out of the prefix.
 pub fn check_key(key: &str) -> Result<(), String> {
     if key.len() > MAX_KEY_BYTES {
         Err(format!("is longer than {MAX_KEY_BYTES} bytes"))

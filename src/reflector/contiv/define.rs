@@ -1,4 +1,4 @@
-//! Makes a reflector of a kind of this schema.
+//! Builds a reflector of the contiv schema from the description of one kind.
 
 use std::collections::BTreeMap;
 
@@ -15,9 +15,10 @@ use crate::reflector::index::NoKey;
 use crate::reflector::per_object::{Converted, per_object};
 use crate::source::{Slim, Target, slim};
 
+/// Each message names a part of the object that the schema cannot express.
 pub type Lost = Vec<&'static str>;
 
-/// One reflector of this schema.
+/// Describes one reflector of the contiv schema.
 pub trait Kind: 'static {
     type Object: Slim;
     type Message: Serialize + DeserializeOwned;
@@ -27,17 +28,18 @@ pub trait Kind: 'static {
     const BEFORE_DELETE: Option<BeforeDelete> = None;
     const COLUMNS: Columns = &[];
     const WIDE_COLUMNS: Columns = &[];
-    /// Why `convert` gives `None`.
+    /// This text explains why `convert` returns `None` for some objects.
     const NO_KEY: &str = "";
 
-    /// `None` if the object has no key.
+    /// Returns the message to store, or `None` if the object has no key.
     fn convert(
         object: &Self::Object,
         metadata: &slim::Metadata,
         lost: &mut Lost,
     ) -> Result<Option<Self::Message>, String>;
 
-    /// The list that contiv-ksr writes in random order.
+    /// Returns the list of labels, which contiv-ksr writes in random order. The list is sorted before a stored value is
+    /// compared or shown.
     fn labels(_: &mut Self::Message) -> &mut [Label] {
         &mut []
     }
@@ -45,10 +47,12 @@ pub trait Kind: 'static {
 
 pub fn reflector<K: Kind>() -> Reflector {
     let convert = |object: &dyn std::any::Any| {
-        let (object, mut converted) = (downcast::<K::Object>(object)?, Converted::default());
+        let object = downcast::<K::Object>(object)?;
+        let mut converted = Converted::default();
         let metadata = object.metadata().ok_or("it has no metadata")?;
         if let Some(message) = K::convert(object, metadata, &mut converted.lost)? {
-            let (key, value) = (K::LAYOUT.key(&metadata.namespace, &metadata.name), to_json(&message)?);
+            let key = K::LAYOUT.key(&metadata.namespace, &metadata.name);
+            let value = to_json(&message)?;
             converted.entries.extend(key.map(|key| (key, value.into())));
         } else {
             converted.no_key = Some(NoKey::Rule(K::NO_KEY));

@@ -1,3 +1,5 @@
+//! Converts Endpoints to the contiv schema.
+
 use super::define::{Kind, Lost};
 use crate::messages::contiv::Endpoints as Message;
 use crate::messages::contiv::endpoints::{Address, Port, Reference, Subset};

@@ -1,4 +1,4 @@
-//! The layout of Contiv-VPP's contiv-ksr, byte for byte as its agents expect it.
+//! Implements the schema of Contiv-VPP's contiv-ksr, byte for byte as Contiv-VPP's agents expect it.
 
 mod define;
 mod endpoints;

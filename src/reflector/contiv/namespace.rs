@@ -1,3 +1,5 @@
+//! Converts Namespaces to the contiv schema.
+
 use super::define::{Kind, Lost, labels};
 use crate::messages::contiv::{Label, Namespace};
 use crate::reflector::definition::Columns;

@@ -1,3 +1,5 @@
+//! Converts Nodes to the contiv schema.
+
 use super::define::{Kind, Lost};
 use super::node_cleanup;
 use crate::messages::contiv::Node;
@@ -17,7 +19,8 @@ impl Kind for Nodes {
     const COLUMNS: Columns = &[("POD-CIDR", "pod_CIDR"), ("ADDRESSES", "addresses.address")];
 
     fn convert(node: &slim::Node, metadata: &slim::Metadata, _: &mut Lost) -> Result<Option<Node>, String> {
-        let (spec, status) = (part(&node.spec), part(&node.status));
+        let spec = part(&node.spec);
+        let status = part(&node.status);
         let info = part(&status.node_info).into_owned();
         Ok(Some(Node {
             name: metadata.name.clone(),

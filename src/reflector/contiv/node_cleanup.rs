@@ -1,7 +1,7 @@
 //! Finds what Contiv-VPP's agents stored for a node that has left the cluster, so that it is deleted too.
 //!
-//! This is the only place where ksr touches keys that it does not own. The node's own key is deleted last, so a
-//! leader that dies halfway leaves it as the evidence for the next leader.
+//! This is the only place where ksr touches keys that it does not own. The node's own key is deleted last. So if a
+//! leader dies halfway, the next leader finds that key and finishes the cleanup.
 
 use crate::etcd::{Connection, Error, KeyRange};
 use crate::keyspace::{contiv, is_dns_name};
@@ -19,7 +19,7 @@ async fn agents_keys(connection: &Connection, deleted: &[DeletedKey]) -> Result<
     for DeletedKey { key, had_object } in deleted {
         let node = &key[contiv::OBJECTS.len() + FOLDER.len()..];
         let ids: Vec<_> = allocations.iter().filter(|(name, _)| name == node).collect();
-        // A stray key that merely looks like a node's must not cost some agent its data.
+        // A stray key that only looks like a node's key must not cause an agent's data to be deleted.
         let is_node = *had_object
             || !ids.is_empty()
             || connection.get(key.as_str()).await?.and_then(|kv| name_in(kv.value())).as_deref() == Some(node);

@@ -1,3 +1,5 @@
+//! Converts Pods to the contiv schema.
+
 use super::define::{Kind, Lost, annotations, labels, protocol};
 use crate::messages::contiv::pod::{Container, Port};
 use crate::messages::contiv::{Label, Pod};

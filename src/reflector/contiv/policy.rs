@@ -1,3 +1,5 @@
+//! Converts NetworkPolicies to the contiv schema.
+
 use super::define::{Kind, Lost, labels, protocol};
 use crate::messages::contiv::policy::{
     EgressRule, Expression, IngressRule, IpBlock, Peer, Port, PortId, Selector, Type, expression::Operator, port_id,
@@ -58,7 +60,7 @@ fn selector(selector: &source::Selector) -> Result<Selector, String> {
             "NotIn" => Operator::NotIn,
             "Exists" => Operator::Exists,
             "DoesNotExist" => Operator::DoesNotExist,
-            // Any guess could open a firewall.
+            // An unknown operator is an error, because a guess could allow traffic that the policy denies.
             other => return Err(format!("the contiv schema has no selector operator {other:?}")),
         };
         Ok(Expression { key: requirement.key.clone(), operator: operator.into(), value: requirement.values.clone() })

@@ -1,3 +1,5 @@
+//! Converts Services to the contiv schema.
+
 use super::define::{Kind, Lost, annotations};
 use crate::messages::contiv::Service;
 use crate::messages::contiv::service::{Port, TargetPort, target_port::Type};
@@ -14,7 +16,8 @@ impl Kind for Services {
     const COLUMNS: Columns = &[("TYPE", "service_type"), ("CLUSTER-IP", "cluster_ip"), ("PORTS", "port.port")];
 
     fn convert(service: &slim::Service, metadata: &slim::Metadata, _: &mut Lost) -> Result<Option<Service>, String> {
-        let (spec, status) = (part(&service.spec).into_owned(), part(&service.status));
+        let spec = part(&service.spec).into_owned();
+        let status = part(&service.status);
         Ok(Some(Service {
             name: metadata.name.clone(),
             namespace: metadata.namespace.clone(),

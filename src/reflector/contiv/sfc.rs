@@ -1,3 +1,5 @@
+//! Stores the node of each pod that belongs to a service function chain (SFC), for Contiv-VPP's SFC controller.
+
 use super::define::{Kind, Lost};
 use crate::keyspace::Layout;
 use crate::messages::contiv::Sfc;
@@ -5,7 +7,7 @@ use crate::reflector::definition::Columns;
 use crate::reflector::fields::part;
 use crate::source::slim;
 
-/// The pods of service function chains.
+/// Reflects the pods that have the label `sfc=true`.
 pub struct SfcPods;
 
 impl Kind for SfcPods {

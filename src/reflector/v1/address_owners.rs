@@ -1,7 +1,7 @@
-//! Which pod has an address that several show.
+//! Decides which pod owns an IP address when the statuses of several pods show it.
 //!
-//! A pod gets its address when its sandbox is made, and its status goes on showing it after the sandbox is gone.
-//! After a node restarts, pods get new sandboxes in any order, so a pod's age is no evidence.
+//! A pod gets its address when its sandbox is created, and its status still shows the address after the sandbox is
+//! gone. After a node restarts, pods get new sandboxes in any order, so a pod's age does not identify the owner.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -14,8 +14,8 @@ use crate::source::slim;
 
 const SANDBOX_CONDITION: &str = "PodReadyToStartContainers";
 
-/// What a pod's status says of whether it has the addresses that it shows. The stronger is the greater, and the
-/// fields count in this order.
+/// Summarises how strongly a pod's status suggests that the pod still has the addresses that it shows. Stronger
+/// evidence compares as greater, and the fields are compared in the order of their declaration.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Evidence {
     sandbox: Sandbox,
@@ -26,9 +26,9 @@ pub struct Evidence {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Sandbox {
     Down,
-    /// Kubelets before 1.29 do not say.
+    /// Kubelets before 1.29 do not report the sandbox's condition.
     Unknown,
-    /// In Unix seconds.
+    /// The sandbox has been up since this time, which is in Unix seconds.
     UpSince(i64),
 }
 
@@ -50,28 +50,31 @@ impl Evidence {
     }
 }
 
-/// `None` sorts first, and is only for searching.
-type Claim = (IpAddr, Option<(Reverse<Evidence>, Rc<str>)>);
+/// A claim is an address with the evidence and the id of a pod that shows it. `None` sorts first, and is used only as
+/// the lower bound of a search.
+type AddressClaim = (IpAddr, Option<(Reverse<Evidence>, Rc<str>)>);
 
 #[derive(Default)]
-pub struct AddressOwners(BTreeSet<Claim>);
+pub struct AddressOwners(BTreeSet<AddressClaim>);
 
 impl AddressOwners {
     pub fn insert(&mut self, pod: &Rc<str>, addresses: &[IpAddr], evidence: Evidence) {
         self.0.extend(addresses.iter().map(|address| claim(*address, pod, evidence)));
     }
 
-    /// Takes what [`Self::insert`] was given.
+    /// Removes a pod's claims. The arguments must be the same as those that were passed to [`Self::insert`].
     pub fn remove(&mut self, pod: &Rc<str>, addresses: &[IpAddr], evidence: Evidence) {
         for address in addresses {
             self.0.remove(&claim(*address, pod, evidence));
         }
     }
 
-    /// The pod's id. `None` if no pod shows the address, or the evidence does not decide.
+    /// Returns the id of the pod that owns the address. Returns `None` if no pod shows the address, or if the evidence
+    /// is inconclusive.
     pub fn owner(&self, address: IpAddr) -> Option<&Rc<str>> {
         let claims = self.0.range((address, None)..).take_while(|(claimed, _)| *claimed == address);
-        // A pod whose sandbox is down does not have it even alone, because the pod that does may not show it yet.
+        // A pod whose sandbox is down is never the owner, even if no other pod shows the address. The real owner's
+        // status may not show the address yet.
         let mut strongest_first = claims
             .filter_map(|(_, claim)| claim.as_ref().map(|(Reverse(evidence), pod)| (*evidence, pod)))
             .take_while(|(evidence, _)| evidence.sandbox != Sandbox::Down)
@@ -80,13 +83,14 @@ impl AddressOwners {
         if strongest_first.peek().is_some_and(|(next, _)| *next == evidence) {
             return None;
         }
-        // A sandbox's time can be stale too, so it does not outweigh a pod that is ready and not terminating.
+        // A sandbox's start time can be stale too, so a later start does not outweigh another pod that is ready and not
+        // terminating.
         let is_contradicted = !evidence.is_healthy() && strongest_first.any(|(other, _)| other.is_healthy());
         (!is_contradicted).then_some(pod)
     }
 }
 
-fn claim(address: IpAddr, pod: &Rc<str>, evidence: Evidence) -> Claim {
+fn claim(address: IpAddr, pod: &Rc<str>, evidence: Evidence) -> AddressClaim {
     (address, Some((Reverse(evidence), pod.clone())))
 }
 
@@ -96,7 +100,7 @@ mod tests {
 
     use super::*;
 
-    /// The words are `down`, `up@<second>`, `terminating` and `ready`.
+    /// Builds a pod's evidence from the words `down`, `up@<second>`, `terminating` and `ready`.
     fn evidence(words: &str) -> Evidence {
         let mut pod = json!({"status": {"conditions": []}});
         let mut conditions = Vec::new();
@@ -116,7 +120,7 @@ mod tests {
     }
 
     #[test]
-    fn an_address_goes_by_the_evidence_or_to_nobody() {
+    fn the_evidence_decides_the_owner_of_an_address_or_leaves_it_without_one() {
         let address = [IpAddr::from([10, 1, 0, 3])];
         for (pods, expected) in [
             (&[""][..], Some("")),

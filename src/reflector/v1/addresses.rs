@@ -1,19 +1,21 @@
-//! Puts addresses and ranges in canonical form, read as Kubernetes reads them. It takes leading zeros
-//! as decimal where C takes them as octal, and an IPv4 address inside an IPv6 one as IPv4.
+//! Puts IP addresses and CIDR ranges in canonical form, and parses them as Kubernetes does.
+//!
+//! Kubernetes reads a number with leading zeros as decimal, whereas C reads it as octal. Kubernetes also treats an
+//! IPv4-mapped IPv6 address as an IPv4 address.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-/// Text that is no address stays as it is.
+/// Returns the canonical form of an address. Text that is not an address is returned unchanged.
 pub fn ip(text: impl AsRef<str>) -> String {
     let text = text.as_ref();
     match text.parse::<Ipv4Addr>() {
-        // The strict parser takes only the canonical form.
+        // The standard IPv4 parser accepts only the canonical form, so the text needs no change.
         Ok(_) => text.to_owned(),
         Err(_) => parse(text.trim()).map_or_else(|| text.to_owned(), |address| address.to_canonical().to_string()),
     }
 }
 
-/// The bits after the prefix are cleared. Text that is no range stays as it is.
+/// Returns the canonical form of a range, with its host bits cleared. Text that is not a range is returned unchanged.
 pub fn cidr(text: impl AsRef<str>) -> String {
     let text = text.as_ref();
     parse_cidr(text.trim()).map_or_else(|| text.to_owned(), |(network, length)| format!("{network}/{length}"))

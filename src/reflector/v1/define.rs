@@ -1,4 +1,4 @@
-//! Makes a reflector of a conversion from a slim type to a message.
+//! Builds a reflector of the v1 schema, from a function that converts a slim type to a message, or from a join.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -17,11 +17,11 @@ use crate::source::{Slim, Target, slim};
 
 pub const LABELS: (&str, &str) = ("LABELS", "metadata.labels");
 
-pub trait Stored: prost::Message + Default + Serialize + DeserializeOwned + 'static {}
-impl<M: prost::Message + Default + Serialize + DeserializeOwned + 'static> Stored for M {}
+pub trait StoredMessage: prost::Message + Default + Serialize + DeserializeOwned + 'static {}
+impl<M: prost::Message + Default + Serialize + DeserializeOwned + 'static> StoredMessage for M {}
 
 impl Encoding {
-    pub fn encode(self, message: &impl Stored) -> Result<Vec<u8>, String> {
+    pub fn encode(self, message: &impl StoredMessage) -> Result<Vec<u8>, String> {
         match self {
             Self::Protobuf => Ok(message.encode_to_vec()),
             Self::Json => to_json(message),
@@ -29,8 +29,8 @@ impl Encoding {
     }
 }
 
-/// A reflector with one key for each object, under the resource's plural name.
-pub fn reflector<O: Slim, M: Stored>(
+/// Defines a reflector that stores one key for each object, under the resource's plural name.
+pub fn reflector<O: Slim, M: StoredMessage>(
     settings: &Settings,
     convert: fn(&O, Metadata) -> M,
     columns: Columns,
@@ -42,8 +42,8 @@ pub fn reflector<O: Slim, M: Stored>(
     with_keys(settings, O::RESOURCE.plural, Layout::Plain, key, convert, columns)
 }
 
-/// `key` gives an object's key, or says why it has none.
-pub fn with_keys<O: Slim, M: Stored>(
+/// Defines a reflector that chooses its own keys. `key` returns an object's key, or the reason why it has none.
+pub fn with_keys<O: Slim, M: StoredMessage>(
     settings: &Settings,
     name: &str,
     layout: Layout,
@@ -51,9 +51,11 @@ pub fn with_keys<O: Slim, M: Stored>(
     convert: fn(&O, Metadata) -> M,
     columns: Columns,
 ) -> Reflector {
-    let (encoding, allowed) = (settings.encoding, settings.annotations.clone());
+    let encoding = settings.encoding;
+    let allowed = settings.annotations.clone();
     let convert = move |object: &dyn std::any::Any| {
-        let (object, mut converted) = (downcast::<O>(object)?, Converted::default());
+        let object = downcast::<O>(object)?;
+        let mut converted = Converted::default();
         let source = object.metadata().ok_or("it has no metadata")?;
         match key(object) {
             Ok(key) => {
@@ -67,8 +69,8 @@ pub fn with_keys<O: Slim, M: Stored>(
     base::<M>(settings, name, layout, resources, per_object(layout.into(), convert), columns)
 }
 
-/// Defines a join that stores messages of the type `M` in the folder `name`. `new_join` makes an empty one.
-pub fn join<M: Stored, J: Join>(
+/// Defines a join that stores messages of the type `M` in the folder `name`. `new_join` makes an empty join.
+pub fn join<M: StoredMessage, J: Join>(
     settings: &Settings,
     name: &str,
     inputs: Inputs<J>,
@@ -84,7 +86,7 @@ pub fn join<M: Stored, J: Join>(
 }
 
 /// Defines a reflector that stores messages of the type `M` in the folder `name`.
-fn base<M: Stored>(
+fn base<M: StoredMessage>(
     settings: &Settings,
     name: &str,
     layout: Layout,

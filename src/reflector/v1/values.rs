@@ -1,9 +1,9 @@
-//! Values that several kinds have.
+//! Converts the values that several kinds have in common.
 
 use crate::messages::v1::{EndpointPort, Protocol, Target};
 use crate::source::slim;
 
-/// The enum value that Kubernetes' `text` stands for. Any other text gives 0, which is UNRECOGNIZED.
+/// Returns the enum value for a string from Kubernetes. An unknown string becomes 0, which is UNRECOGNIZED.
 pub fn pick<E: Copy + Into<i32>>(text: &str, known: &[(&str, E)]) -> i32 {
     known.iter().find(|(name, _)| *name == text).map_or(0, |(_, value)| (*value).into())
 }
@@ -16,7 +16,8 @@ pub fn is_ready(conditions: &[slim::Condition]) -> bool {
     conditions.iter().any(|condition| condition.r#type == "Ready" && condition.status == "True")
 }
 
-/// The list of a dual-stack cluster, or else the single field that came before it.
+/// Returns the dual-stack list `all` in canonical form. If that list is empty, the older single field `first` is used
+/// instead.
 pub fn all_or_first<'a>(
     all: impl IntoIterator<Item = &'a String>,
     first: &'a String,

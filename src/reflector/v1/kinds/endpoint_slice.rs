@@ -1,3 +1,5 @@
+//! Converts EndpointSlices to the v1 schema.
+
 use crate::config::Settings;
 use crate::messages::v1::endpoint_slice::{AddressType, Endpoint};
 use crate::messages::v1::{EndpointSlice, Metadata};
@@ -40,7 +42,8 @@ fn slice(slice: &slim::EndpointSlice, metadata: Metadata) -> EndpointSlice {
 }
 
 fn endpoint(endpoint: slim::endpoint_slice::Endpoint, address_type: &str) -> Endpoint {
-    let (conditions, hints) = (endpoint.conditions.unwrap_or_default(), endpoint.hints.unwrap_or_default());
+    let conditions = endpoint.conditions.unwrap_or_default();
+    let hints = endpoint.hints.unwrap_or_default();
     Endpoint {
         addresses: if address_type == "FQDN" {
             endpoint.addresses

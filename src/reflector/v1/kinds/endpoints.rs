@@ -1,3 +1,5 @@
+//! Converts Endpoints to the v1 schema.
+
 use crate::config::Settings;
 use crate::messages::v1::Endpoints;
 use crate::messages::v1::endpoints::{Address, Subset};

@@ -1,4 +1,5 @@
-//! The built-in kinds, a file each. A file says where the API server has the kind, and how it is stored.
+//! Lists the built-in kinds of the v1 schema. Each kind has one file, which says where the API server serves the kind
+//! and how ksr stores it.
 
 use crate::config::Settings;
 use crate::reflector::definition::Reflector;

@@ -1,3 +1,5 @@
+//! Converts Namespaces to the v1 schema.
+
 use crate::config::Settings;
 use crate::messages::v1::Namespace;
 use crate::reflector::definition::Reflector;

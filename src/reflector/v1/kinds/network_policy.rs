@@ -1,3 +1,5 @@
+//! Converts NetworkPolicies to the v1 schema.
+
 use crate::config::Settings;
 use crate::messages::v1::network_policy::{IpBlock, Peer, Port, Rule, Type, port};
 use crate::messages::v1::selector::{Operator, Requirement};

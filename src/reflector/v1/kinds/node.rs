@@ -1,3 +1,5 @@
+//! Converts Nodes to the v1 schema.
+
 use crate::config::Settings;
 use crate::messages::v1::node::{Address, Taint, address::Type, taint::Effect};
 use crate::messages::v1::{Metadata, Node};
@@ -22,7 +24,8 @@ pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
 }
 
 fn node(node: &slim::Node, metadata: Metadata) -> Node {
-    let (spec, status) = (part(&node.spec).into_owned(), part(&node.status));
+    let spec = part(&node.spec).into_owned();
+    let status = part(&node.status);
     Node {
         metadata: Some(metadata),
         pod_cidrs: all_or_first(&spec.pod_cidrs, &spec.pod_cidr, cidr),

@@ -1,3 +1,5 @@
+//! Converts Pods to the v1 schema, and stores them by name and optionally by node.
+
 use crate::config::Settings;
 use crate::keyspace::{Layout, PODS_BY_NODE};
 use crate::messages::v1::pod::{Phase, Port};
@@ -21,7 +23,8 @@ impl Slim for slim::Pod {
 
 pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
     let key = |pod: &slim::Pod| {
-        let (node, metadata) = (&part(&pod.spec).node_name, part(&pod.metadata));
+        let node = &part(&pod.spec).node_name;
+        let metadata = part(&pod.metadata);
         (!node.is_empty())
             .then(|| Layout::key_by_node(node, &metadata.namespace, &metadata.name))
             .ok_or("it is on no node yet")
@@ -32,7 +35,8 @@ pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
 }
 
 pub fn pod(pod: &slim::Pod, metadata: Metadata) -> Pod {
-    let (spec, status) = (part(&pod.spec), part(&pod.status));
+    let spec = part(&pod.spec);
+    let status = part(&pod.status);
     let phases = [
         ("", Phase::Pending),
         ("Pending", Phase::Pending),

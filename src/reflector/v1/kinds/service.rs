@@ -1,3 +1,5 @@
+//! Converts Services to the v1 schema.
+
 use crate::config::Settings;
 use crate::messages::v1::service::{
     Ingress, IpFamily, Port, SessionAffinity, TrafficDistribution, TrafficPolicy, Type, ingress::IpMode, port::Target,
@@ -47,7 +49,8 @@ pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
 }
 
 fn service(service: &slim::Service, metadata: Metadata) -> Service {
-    let (spec, status) = (part(&service.spec).into_owned(), part(&service.status));
+    let spec = part(&service.spec).into_owned();
+    let status = part(&service.status);
     let headless = spec.cluster_ip == "None";
     Service {
         metadata: Some(metadata),

@@ -1,3 +1,5 @@
+//! Converts ServiceCIDRs to the v1 schema.
+
 use crate::config::Settings;
 use crate::messages::v1::ServiceCidr;
 use crate::reflector::definition::Reflector;

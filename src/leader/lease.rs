@@ -1,4 +1,4 @@
-//! Keeps the election's lease alive, which is also how a silent connection is noticed.
+//! Keeps the election's lease alive. A renewal that gets no reply also reveals a dead connection.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 use super::error::Error;
 use crate::etcd::{self, Connection, no_answer};
 
-pub struct Heartbeat<'a> {
+pub struct LeaseRenewer<'a> {
     connection: &'a Connection,
     lease: i64,
     ttl: Duration,
@@ -17,8 +17,8 @@ pub struct Heartbeat<'a> {
     replies: LeaseKeepAliveStream,
 }
 
-impl<'a> Heartbeat<'a> {
-    /// Renews the lease once.
+impl<'a> LeaseRenewer<'a> {
+    /// Opens the keep-alive stream, which renews the lease once.
     pub async fn start(connection: &'a Connection, lease: i64, ttl: Duration) -> Result<Self, Error> {
         let open = || async move { connection.client.lease_client().keep_alive(lease).await };
         let (requests, replies) = connection.call(open).await?;
@@ -36,7 +36,7 @@ impl<'a> Heartbeat<'a> {
             match timeout(time_limit, renewal).await.map_err(|_| no_answer(time_limit))?.map_err(etcd::Error::from) {
                 Ok(Some(reply)) if reply.ttl() > 0 => {}
                 Ok(_) => return Err(Error::NotLeader),
-                // A stream keeps the token that it was opened with, or the lack of one.
+                // A stream keeps the auth token that it was opened with, if any, so a new token needs a new stream.
                 Err(etcd::Error::Token(_) | etcd::Error::Denied) => {
                     self = Self::start(self.connection, self.lease, self.ttl).await?
                 }

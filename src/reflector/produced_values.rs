@@ -1,4 +1,6 @@
-//! What each object would have one key hold. Any number may give it, and a change costs little.
+//! Tracks the value that each source object produces for one key.
+//!
+//! Any number of objects may produce the same key, and adding or removing one of them stays cheap.
 
 use std::collections::BTreeMap;
 
@@ -8,10 +10,10 @@ use super::index::SourceObject;
 use crate::keyspace::Value;
 
 #[derive(Default)]
-pub enum Offers {
+pub enum ProducedValues {
     #[default]
     None,
-    /// Nearly every key is like this, so it takes no more memory than it must.
+    /// Nearly every key has exactly one source object, so this case allocates nothing.
     One(SourceObject, Value),
     Many(Box<Many>),
 }
@@ -19,15 +21,15 @@ pub enum Offers {
 #[derive(Default)]
 pub struct Many {
     by_source_object: BTreeMap<SourceObject, Value>,
-    /// How many offer each value.
+    /// This counts the objects that produce each value.
     counts: HashMap<Value, usize>,
 }
 
-impl Offers {
+impl ProducedValues {
     pub fn insert(&mut self, source_object: &SourceObject, value: Value) {
         match self {
             Self::None => *self = Self::One(source_object.clone(), value),
-            // An equal value keeps the bytes that the ledger already holds.
+            // An equal value is dropped, so that the index and the ledger go on sharing one copy of the bytes.
             Self::One(only, old) if only == source_object && *old == value => {}
             Self::One(only, old) if only == source_object => *old = value,
             Self::One(other, other_value) => {
@@ -48,7 +50,7 @@ impl Offers {
         }
     }
 
-    /// The winner comes first.
+    /// Returns each source object with its value. The object that wins the key comes first.
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = (&SourceObject, &Value)> {
         let (one, many) = match self {
             Self::None => (None, None),

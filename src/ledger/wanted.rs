@@ -1,4 +1,4 @@
-//! The slots of one prefix, and the wanted side of each.
+//! Defines the [`Ledger`], which has one slot for each key, and records the value that each key should have.
 
 use std::collections::BTreeSet;
 use std::ops::Bound;
@@ -10,44 +10,45 @@ use indexmap::IndexMap;
 
 use super::backlog::Backlog;
 use super::disputes::Disputes;
-use super::slot::{Cause, Change, Fingerprint, Slot, Stage, State, Step};
+use super::slot::{Cause, Change, Fingerprint, KeyEvent, Slot, SlotState, Stage};
 use crate::keyspace::{Canonical, Key, Value};
 
 #[derive(Default)]
 pub struct Ledger {
     pub(super) canonical: Option<Canonical>,
-    /// Dense, where a plain hash table can be half empty and each of its places has room for a slot.
+    /// An `IndexMap` stores the slots densely. A plain hash table can be half empty, and each empty bucket would take
+    /// as much memory as a slot.
     pub(super) slots: IndexMap<Key, Slot, RandomState>,
-    /// The keys of `slots` in order, for a ledger that is searched by prefix.
+    /// A ledger that is searched by prefix also keeps the keys of `slots` here, in order.
     ordered: Option<BTreeSet<Key>>,
-    /// For a ledger that answers [`Self::stored_value`]: the last value that each differing key was known to hold.
+    /// A ledger that supports [`Self::stored_value`] keeps the last known stored value of each differing key here.
     stored_values: Option<HashMap<Key, Value>>,
     pub(super) backlog: Backlog,
-    pub(super) knowledge: Knowledge,
+    pub(super) read_state: ReadState,
     pub(super) disputes: Disputes,
     pub(super) drift: Drift,
     pub(super) now: Duration,
-    /// No wait counts from before this.
+    /// Waiting times are measured from this time at the earliest.
     pub(super) waits_from: Duration,
 }
 
-/// How much is known of the stored side. A read is as of its revision.
+/// States how much is known about etcd's contents. A read in progress carries the revision that it reads at.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) enum Knowledge {
-    /// Good enough to count the backlog, but not to write.
+pub(super) enum ReadState {
+    /// etcd has not been read in this term. What is known is good enough to count the backlog, but not to write.
     #[default]
-    Guessed,
+    Unread,
     FirstRead(i64),
     Read,
     ReadAgain(i64),
 }
 
-/// What others have changed.
+/// Summarises the changes that other writers have made to the keys.
 #[derive(Default)]
 pub struct Drift {
     pub count: u64,
     pub latest: Option<Key>,
-    /// One of the keys was held, so the damage could not be repaired.
+    /// This is true if a changed key was in [`Stage::Held`], so that it could not be repaired.
     pub touched_held_key: bool,
 }
 
@@ -56,25 +57,25 @@ impl Ledger {
         Self { canonical, ..Self::default() }
     }
 
-    /// One that answers [`Self::keys_under`].
+    /// Returns a ledger that supports [`Self::keys_under`].
     pub fn ordered() -> Self {
         Self { ordered: Some(BTreeSet::new()), ..Self::default() }
     }
 
-    /// Makes it answer [`Self::stored_value`].
+    /// Makes the ledger support [`Self::stored_value`].
     pub fn keeping_stored_values(self) -> Self {
         Self { stored_values: Some(HashMap::default()), ..self }
     }
 
-    /// Sets the time, from any fixed start, and retries the disputed keys whose wait is over.
+    /// Sets the time, which counts from any fixed start, and retries the disputed keys whose back-off has ended.
     pub fn advance(&mut self, now: Duration) {
         self.now = now;
         for key in self.disputes.due(now) {
-            self.step(&key, Step::Reconsidered);
+            self.transition(&key, KeyEvent::Reconsidered);
         }
     }
 
-    /// Says what a key should hold. `None` is nothing.
+    /// Sets the value that a key should have. `None` means that the key should not exist.
     pub fn want(&mut self, key: &Key, value: Option<Value>, cause: Cause) {
         if self.slots.get(key).and_then(Slot::wanted) == value.as_deref() {
             return;
@@ -87,17 +88,17 @@ impl Ledger {
         {
             self.note_stored_value(&key, old);
         }
-        // A dispute slows repairs, and not the cluster's own changes.
-        self.disputes.end_wait(&key);
-        self.step(&key, Step::Changed(cause));
+        // The back-off of a disputed key delays only repairs. A change from the cluster is written at once.
+        self.disputes.end_back_off(&key);
+        self.transition(&key, KeyEvent::Changed(cause));
     }
 
-    /// `None` for a key that is right.
+    /// Returns `None` for a key that is in sync.
     pub fn stage(&self, key: &[u8]) -> Option<Stage> {
         self.slots.get(key)?.state.stage()
     }
 
-    /// `None` for a key that is right.
+    /// Returns `None` for a key that is in sync.
     pub fn change(&self, key: &[u8]) -> Option<Change> {
         self.slots.get(key).filter(|slot| slot.differs()).map(Slot::change)
     }
@@ -106,7 +107,8 @@ impl Ledger {
         self.slots.get(key)?.wanted()
     }
 
-    /// What etcd holds for a key that differs. It is not known if the key was read before anything was wanted for it.
+    /// Returns the value that etcd holds for a key that differs. The value is unknown if the key was read before it had
+    /// a wanted value.
     pub fn stored_value(&self, key: &[u8]) -> Option<&[u8]> {
         let value = self.stored_values.as_ref()?.get(key)?;
         (self.slots.get(key)?.stored == Some(Fingerprint::of(value))).then_some(value)
@@ -118,7 +120,7 @@ impl Ledger {
         }
     }
 
-    /// In no order.
+    /// Returns every key that has a wanted value, with that value, in no particular order.
     pub fn all_wanted(&self) -> impl Iterator<Item = (&Key, &[u8])> {
         self.slots.iter().filter_map(|(key, slot)| Some((key, slot.wanted()?)))
     }
@@ -131,7 +133,7 @@ impl Ledger {
         self.backlog.keys(stage)
     }
 
-    /// The keys that are wanted or stored, and start with `prefix`.
+    /// Returns the wanted or stored keys that start with `prefix`.
     pub fn keys_under(&self, prefix: String) -> impl Iterator<Item = &Key> {
         let from = (Bound::Included(prefix.as_bytes()), Bound::Unbounded);
         let keys = self.ordered.as_ref().map(|keys| keys.range::<[u8], _>(from));
@@ -146,31 +148,32 @@ impl Ledger {
         Stage::PENDING.iter().map(|stage| self.count(*stage)).sum()
     }
 
-    /// The store is known to have missed something.
+    /// Returns true if etcd is known to have missed an update that has not been written yet.
     pub fn has_missed_updates(&self) -> bool {
-        self.backlog.gaps() > 0
+        self.backlog.missed_updates() > 0
     }
 
-    /// Every difference has been judged, and only the latest changes are unwritten.
+    /// Returns true if etcd has been read, every difference has been reviewed, no key is held, and no missed update is
+    /// still unwritten.
     pub fn is_settled(&self) -> bool {
         self.is_read() && !self.has_missed_updates() && self.count(Stage::Unreviewed) + self.count(Stage::Held) == 0
     }
 
-    /// Writes are under way, or soon will be.
+    /// Returns true if writes are in flight, or soon will be.
     pub fn is_busy(&self) -> bool {
         self.is_read() && self.pending() > self.count(Stage::BackingOff)
     }
 
     pub fn is_read(&self) -> bool {
-        matches!(self.knowledge, Knowledge::Read | Knowledge::ReadAgain(_))
+        matches!(self.read_state, ReadState::Read | ReadState::ReadAgain(_))
     }
 
-    /// How long the oldest key that is not yet being written has waited.
+    /// Returns the longest wait of any key that is unreviewed, blocked or queued.
     pub fn lag(&self) -> Duration {
         self.longest_wait(&[Stage::Unreviewed, Stage::Blocked, Stage::Queued])
     }
 
-    /// How long the oldest change that has not landed has waited.
+    /// Returns how long the oldest pending change has waited to be committed.
     pub fn unwritten_for(&self) -> Duration {
         self.longest_wait(&Stage::PENDING)
     }
@@ -181,7 +184,7 @@ impl Ledger {
         since.map_or(Duration::ZERO, |since| self.now.saturating_sub(since))
     }
 
-    /// Starts the waits anew, so that a standby's time does not count as lag once it leads.
+    /// Restarts the waiting times, so that time spent as a standby does not count as lag once this instance leads.
     pub fn restart_waits(&mut self) {
         self.waits_from = self.now;
     }
@@ -190,12 +193,12 @@ impl Ledger {
         &self.drift
     }
 
-    /// Every key that others have changed has been judged and put right.
+    /// Records that every key that other writers changed has been reviewed and repaired.
     pub fn drift_repaired(&mut self) {
         self.drift.touched_held_key = false;
     }
 
-    /// The keys that another writer keeps changing back.
+    /// Returns the keys that another writer keeps changing back.
     pub fn disputed(&self) -> impl Iterator<Item = &Key> {
         self.disputes.keys()
     }
@@ -205,7 +208,7 @@ impl Ledger {
         self.slots.len()
     }
 
-    /// Finds or makes a slot, and gives the copy of its key that the ledger holds.
+    /// Finds or creates a slot, and returns it with the ledger's own copy of the key.
     pub(super) fn slot(&mut self, key: &[u8], new_key: impl FnOnce() -> Key) -> (Key, &mut Slot) {
         let index = self.slots.get_index_of(key).unwrap_or_else(|| {
             let key = new_key();
@@ -216,15 +219,17 @@ impl Ledger {
         (key.clone(), slot)
     }
 
-    pub(super) fn step(&mut self, key: &Key, step: Step) {
+    /// Moves a key to its next state, and drops its slot if the slot is no longer needed.
+    pub(super) fn transition(&mut self, key: &Key, event: KeyEvent) {
         let Some(slot) = self.slots.get_mut(key) else { return };
-        let state = slot.state.after(step, slot.differs());
+        let state = slot.state.after(event, slot.differs());
         self.backlog.set_state(key, slot, state, self.now);
-        if let (Some(stored_values), State::Synced) = (&mut self.stored_values, state) {
+        if let (Some(stored_values), SlotState::Synced) = (&mut self.stored_values, state) {
             stored_values.remove(key);
         }
-        // A read under way may still show a key that was deleted since it began.
-        let is_reading = matches!(self.knowledge, Knowledge::FirstRead(_) | Knowledge::ReadAgain(_));
+        // A read in progress may still return a key that was deleted after the read began. The slot has to stay,
+        // because its revision shows that such a result is out of date.
+        let is_reading = matches!(self.read_state, ReadState::FirstRead(_) | ReadState::ReadAgain(_));
         if slot.is_unused() && slot.stored.is_none() && !is_reading {
             self.slots.swap_remove(key);
             self.ordered.iter_mut().for_each(|keys| _ = keys.remove(key));
