@@ -1,40 +1,45 @@
-//! The rule by which reflectors share a prefix, with no word between them but what is in etcd.
+//! Defines how several reflectors share one prefix. They coordinate only through what they store in etcd.
 //!
-//! Each keeps its owner records in one common folder, as `<key>//<cluster>,<entry>,<object>`. A record is
-//! a bid for the key, and the first in that order wins. A bid is written before its key, and only the
-//! winner writes the key. A bid is removed when its key is gone, or has a successor to take it over. Each of
-//! these writes carries its conditions into the transaction, so none acts on an old view of the folder.
+//! Each of these reflectors, called a sharer, keeps its owner records in one common folder. A record is named
+//! `<key>//<cluster>,<entry>,<object>`, where the entry is the custom reflector's name. The rules are:
+//!
+//! - A record is a claim on its key, and the claim whose name sorts first wins.
+//! - A sharer writes its claim before the key, and only the winner writes the key.
+//! - A sharer removes its claim once the key is deleted, or once a successor can take the key over.
+//!
+//! Each of these writes carries its conditions in its transaction, so no write acts on a stale view of the folder.
 
 use crate::etcd::Condition;
 use crate::keyspace::{ClusterPrefix, owner_record, split_owner_record};
 
-/// One of the reflectors that share a prefix.
+/// A `Sharer` identifies one of the reflectors that share a prefix.
 #[derive(Clone)]
 pub struct Sharer {
     pub prefix: String,
     pub folder: String,
-    /// `<cluster>,<entry>,`. A comma sorts before all that a name can hold.
+    /// The signature is `<cluster>,<entry>,`. A comma sorts before every character that a name can contain.
     pub signature: String,
     entry: String,
 }
 
-/// The best bid for a key that another sharer has made.
+/// A `Rival` is the highest-ranking claim that another sharer has made on a key.
 #[derive(Clone, Copy)]
 pub struct Rival<'a> {
     record: &'a [u8],
     signature: &'a [u8],
+    /// This is true if the rival's claim sorts before this sharer's claims, and so wins.
     pub outranks: bool,
 }
 
-/// The name of a record in the common folder, taken apart.
-pub struct Record<'a> {
-    /// The key that it bids for. `None` for the record of a sharer's presence.
+/// A `RecordName` holds the parts of the name of a record in the common folder.
+pub struct RecordName<'a> {
+    /// This is the key that the record claims. It is `None` for a sharer's presence record.
     pub key: Option<&'a str>,
     pub cluster: &'a str,
     pub entry: &'a str,
 }
 
-impl<'a> Record<'a> {
+impl<'a> RecordName<'a> {
     pub fn parse(name: &'a str) -> Option<Self> {
         let (key, owner) = match name.strip_prefix('/') {
             Some(owner) => (None, owner),
@@ -51,22 +56,24 @@ impl Sharer {
         Self { prefix: prefix.to_owned(), folder: cluster_prefix.shared(prefix), signature, entry: entry.to_owned() }
     }
 
-    /// It lies within the prefix, and overlaps no other sharer's.
+    /// Returns the prefix that this sharer asks for in the leader election. That prefix lies within the shared prefix,
+    /// and does not overlap the elected prefix of any other entry.
     pub fn elected_prefix(&self) -> String {
         format!("{}/{}/", self.prefix, self.entry)
     }
 
-    /// The record, under a lease, which says that it can take over a key at once.
+    /// Returns the name of this sharer's presence record. The record is held under a lease, and says that the sharer
+    /// can take over a key at once.
     pub fn presence(&self) -> Vec<u8> {
         presence(self.signature.as_bytes())
     }
 
-    /// How the names of its own bids for a key start.
+    /// Returns the prefix of the names of this sharer's claims on `key`.
     pub fn own_claims(&self, key: &str) -> String {
         owner_record(key, &self.signature)
     }
 
-    /// `claims` are all the records for the key, in order.
+    /// Returns the first claim on `key` by another sharer. `claims` must yield all the records for the key, in order.
     pub fn rival<'a>(&self, key: &str, mut claims: impl Iterator<Item = &'a [u8]>) -> Option<Rival<'a>> {
         let own = self.own_claims(key);
         let record = claims.find(|record| !record.starts_with(own.as_bytes()))?;
@@ -75,6 +82,7 @@ impl Sharer {
         Some(Rival { record, signature: &owner[..length], outranks: record < own.as_bytes() })
     }
 
+    /// Returns the condition that no other sharer's claim on `key` sorts before this sharer's claims.
     pub fn is_not_outranked(&self, key: &str) -> Condition {
         Condition::NoneBetween(self.path(owner_record(key, "").as_bytes()), self.path(self.own_claims(key).as_bytes()))
     }
@@ -83,6 +91,7 @@ impl Sharer {
         Condition::Exists(self.path(record))
     }
 
+    /// Returns the conditions that `successor` still claims the key, and is present unless it outranks this sharer.
     pub fn has_successor(&self, successor: Rival) -> Vec<Condition> {
         let is_present = (!successor.outranks).then(|| self.has_record(&presence(successor.signature)));
         [self.has_record(successor.record)].into_iter().chain(is_present).collect()
@@ -94,7 +103,8 @@ impl Sharer {
 }
 
 impl Rival<'_> {
-    /// Whether the key may be left to it. One that is next in line but away would leave it stale.
+    /// Returns whether the key may be left to this rival. A rival that is next in line must be present, because an
+    /// absent rival would leave the key's value stale.
     pub fn is_successor(&self, has_record: impl Fn(&[u8]) -> bool) -> bool {
         self.outranks || has_record(&presence(self.signature))
     }
@@ -106,7 +116,7 @@ impl Rival<'_> {
     }
 }
 
-/// No key starts with a slash, so this is nobody's bid.
+/// Returns the name of a presence record. No key starts with a slash, so the name cannot be mistaken for a claim.
 fn presence(signature: &[u8]) -> Vec<u8> {
     [b"/", signature].concat()
 }

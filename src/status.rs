@@ -1,4 +1,4 @@
-//! A snapshot of how things stand, which the engine publishes and everything else reads.
+//! Defines the status snapshot, which the engine publishes and the rest of ksr reads.
 
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ pub struct Status {
     pub etcd: Link,
     pub api_server: Link,
     pub ready: bool,
-    /// What keeps it from being ready, a line each.
+    /// Each line is one reason why the instance is not ready.
     pub not_ready: Vec<String>,
     pub reflectors: Vec<ReflectorStatus>,
     pub recent_errors: Vec<Incident>,
@@ -33,10 +33,10 @@ pub struct Link {
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
-    /// Its resource is not installed.
+    /// The reflector's resource is not installed in the cluster.
     Waiting,
     Listing,
-    /// In step with the cluster, and not the one that writes.
+    /// The reflector is up to date with the cluster, but this instance is not the leader and does not write.
     Listed,
     Syncing,
     Synced,
@@ -55,7 +55,7 @@ impl State {
     }
 }
 
-/// The part of a reflector's status that the leader also keeps in etcd.
+/// A `Summary` is the part of a reflector's status that the leader also stores in etcd.
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Summary {
     pub name: String,
@@ -65,7 +65,7 @@ pub struct Summary {
     pub not_stored: usize,
     pub pending_keys: usize,
     pub lag_seconds: f64,
-    /// A change has waited for more than a second to be written.
+    /// This is true if a change has waited for more than a second to be written.
     #[serde(default)]
     pub behind: bool,
 }
@@ -84,14 +84,15 @@ pub struct ReflectorStatus {
     pub prefix: String,
     #[serde(skip)]
     pub cluster_prefix: ClusterPrefix,
-    /// The key that tells readers when it is behind, and how long its oldest change has waited.
+    /// This holds the marker key that shows readers that the reflector is behind, and how long the oldest unwritten
+    /// change has waited.
     #[serde(skip)]
     pub lag_marker: Option<(String, Duration)>,
     pub counters: Counters,
     pub lossy_objects: usize,
     pub key_conflicts: usize,
     pub disputed_keys: usize,
-    /// The first few of each sort.
+    /// This lists only the first few problems of each kind.
     pub problems: Vec<Problem>,
 }
 
@@ -131,7 +132,7 @@ pub enum ProblemKind {
 #[derive(Clone, Serialize)]
 pub struct Incident {
     pub unix_ms: i64,
-    /// A reflector, or `etcd`.
+    /// The source is a reflector's name, or `etcd`.
     pub source: String,
     pub message: String,
 }

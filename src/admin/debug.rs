@@ -1,4 +1,4 @@
-//! The routes that cost something or change something, which are off unless asked for.
+//! Serves the debug routes. They are expensive or they change state, so they are off unless the settings enable them.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,10 +10,10 @@ use axum::routing::{get, post};
 use pprof::protos::Message;
 use serde::Deserialize;
 
-use super::state::{Admin, Shared};
+use super::state::{Admin, AdminState};
 use crate::config::LogLevel;
 
-const LONGEST_PROFILE_SECONDS: u64 = 120;
+const MAX_PROFILE_SECONDS: u64 = 120;
 
 pub fn router() -> Router<Arc<Admin>> {
     Router::new()
@@ -22,33 +22,33 @@ pub fn router() -> Router<Arc<Admin>> {
         .route("/debug/log-level", post(set_log_level))
 }
 
-async fn resync(admin: Shared) -> (StatusCode, &'static str) {
+async fn resync(admin: AdminState) -> (StatusCode, &'static str) {
     admin.resync.notify_one();
     (StatusCode::ACCEPTED, "listing the cluster and reading etcd again\n")
 }
 
 #[derive(Deserialize)]
-struct Level {
+struct LogLevelQuery {
     level: LogLevel,
 }
 
-async fn set_log_level(admin: Shared, Query(Level { level }): Query<Level>) -> &'static str {
+async fn set_log_level(admin: AdminState, Query(LogLevelQuery { level }): Query<LogLevelQuery>) -> &'static str {
     admin.logging.set_level(level);
     "ok\n"
 }
 
 #[derive(Deserialize)]
-struct Length {
+struct ProfileQuery {
     seconds: Option<u64>,
 }
 
-async fn profile(Query(Length { seconds }): Query<Length>) -> Result<Vec<u8>, (StatusCode, String)> {
+async fn profile(Query(ProfileQuery { seconds }): Query<ProfileQuery>) -> Result<Vec<u8>, (StatusCode, String)> {
     let seconds = seconds.unwrap_or(30);
-    if !(1..=LONGEST_PROFILE_SECONDS).contains(&seconds) {
-        return Err((StatusCode::BAD_REQUEST, format!("seconds: give 1 to {LONGEST_PROFILE_SECONDS}\n")));
+    if !(1..=MAX_PROFILE_SECONDS).contains(&seconds) {
+        return Err((StatusCode::BAD_REQUEST, format!("seconds: give 1 to {MAX_PROFILE_SECONDS}\n")));
     }
     let sample = move || {
-        // Unwinding through these from a signal handler can deadlock.
+        // Unwinding through the blocklisted libraries from a signal handler can deadlock.
         let profiler =
             pprof::ProfilerGuardBuilder::default().frequency(99).blocklist(&["libc", "libgcc", "pthread", "vdso"]);
         let running = profiler.build()?;

@@ -1,4 +1,4 @@
-//! Renders a snapshot for Prometheus. Labels come from the configuration, never from the cluster.
+//! Renders a status snapshot as Prometheus metrics. Labels come from the configuration, never from the cluster.
 
 use prometheus::{CounterVec, GaugeVec, HistogramOpts, HistogramVec, Opts, Registry, Result, TextEncoder};
 
@@ -11,11 +11,11 @@ type Reading = fn(&ReflectorStatus) -> f64;
 const GAUGES: &[(&str, &str, Reading)] = &[
     ("ksr_objects", "Objects of the cluster that the reflector follows.", |each| each.summary.objects as f64),
     ("ksr_pending_keys", "Keys that wait to be written.", |each| each.summary.pending_keys as f64),
-    ("ksr_lag_seconds", "How long the oldest of those has waited.", |each| each.summary.lag_seconds),
+    ("ksr_lag_seconds", "How long the oldest pending key has waited.", |each| each.summary.lag_seconds),
     ("ksr_objects_not_stored", "Objects that cannot be converted or are too large.", |each| {
         each.summary.not_stored as f64
     }),
-    ("ksr_objects_lossy", "Objects that the contiv schema cannot say in full.", |each| each.lossy_objects as f64),
+    ("ksr_objects_lossy", "Objects that the contiv schema cannot fully represent.", |each| each.lossy_objects as f64),
     ("ksr_key_conflicts", "Keys that are given different values.", |each| each.key_conflicts as f64),
     ("ksr_disputed_keys", "Keys that another writer keeps changing.", |each| each.disputed_keys as f64),
 ];
@@ -32,7 +32,8 @@ pub fn commit_seconds() -> Result<HistogramVec> {
 }
 
 pub fn all(admin: &Admin) -> Result<String> {
-    let (status, page) = (admin.status(), Page::default());
+    let status = admin.status();
+    let page = Page::default();
     page.0.register(Box::new(admin.commit_seconds.clone()))?;
     #[cfg(target_os = "linux")]
     page.0.register(Box::new(prometheus::process_collector::ProcessCollector::for_self()))?;
@@ -45,7 +46,8 @@ pub fn all(admin: &Admin) -> Result<String> {
     ] {
         page.gauge(name, help, &[])?.with_label_values::<&str>(&[]).set(value.into());
     }
-    let dropped = page.counter("ksr_log_lines_dropped_total", "Log lines that nothing read in time.", &[])?;
+    let dropped =
+        page.counter("ksr_log_lines_dropped_total", "Log lines dropped because the output was not read in time.", &[])?;
     dropped.with_label_values::<&str>(&[]).inc_by(admin.logging.dropped_lines() as f64);
     let reflectors = || status.reflectors.iter().map(|each| (each.summary.name.as_str(), each));
     for (name, help, read) in GAUGES {
@@ -79,7 +81,7 @@ pub fn all(admin: &Admin) -> Result<String> {
     page.text()
 }
 
-/// contiv-ksr's `/stats`.
+/// Renders the metrics that contiv-ksr serves at `/stats`.
 pub fn contiv_stats(status: &Status) -> Result<String> {
     let page = Page::default();
     for (name, _, read) in contiv_stats::COUNTERS {

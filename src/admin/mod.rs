@@ -1,5 +1,7 @@
-//! The admin port. It has a thread of its own and reads only snapshots, so a scrape never holds up
-//! the engine, and an engine that has stalled is seen to.
+//! Serves the admin port: probes, metrics and the status page.
+//!
+//! The server runs on its own thread and reads only status snapshots. A scrape therefore never delays the engine, and
+//! the probes can still report an engine that has stalled.
 
 mod debug;
 mod listener;
@@ -21,7 +23,7 @@ use crate::engine::Controls;
 use crate::logging::Logging;
 use crate::status::Status;
 
-/// Gives the engine's side, and a receiver that fails if the thread ends.
+/// Starts the admin thread. Returns the controls that the engine uses, and a receiver that fails if the thread ends.
 pub fn start(settings: &Http, logging: Logging) -> Result<(Controls, oneshot::Receiver<()>)> {
     let listener = listener::bind(&settings.listen)
         .with_context(|| format!("cannot listen on {}; choose another address with --listen", settings.listen))?;
@@ -30,7 +32,8 @@ pub fn start(settings: &Http, logging: Logging) -> Result<(Controls, oneshot::Re
 
     let starting = Status { not_ready: vec!["starting".to_owned()], ..Status::default() };
     let (publisher, status) = watch::channel((starting, Instant::now()));
-    let (resync, commit_seconds) = (Arc::new(Notify::new()), metrics::commit_seconds()?);
+    let resync = Arc::new(Notify::new());
+    let commit_seconds = metrics::commit_seconds()?;
     let controls = Controls { status: publisher, resync: resync.clone(), commit_seconds: commit_seconds.clone() };
     let admin = Arc::new(Admin { settings: settings.clone(), status, resync, commit_seconds, logging });
 

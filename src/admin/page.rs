@@ -1,4 +1,4 @@
-//! The status page. It has no script, loads nothing, and maud escapes all that goes into it.
+//! Renders the HTML status page. The page has no script and loads nothing else, and maud escapes every value in it.
 
 use std::time::{Duration, SystemTime};
 
@@ -88,7 +88,8 @@ fn reflectors(reflectors: &[ReflectorStatus]) -> Markup {
                 @for heading in ["Objects", "Pending", "Lag", "Writes", "Drift"] { th.number { (heading) } }
             } }
             @for each in reflectors {
-                @let (summary, writes) = (&each.summary, each.counters.writes);
+                @let summary = &each.summary;
+                @let writes = each.counters.writes;
                 @let tone = match summary.state {
                     State::Synced | State::Listed => "good",
                     State::Failed => "bad",

@@ -1,4 +1,4 @@
-//! The routes, and the login that guards them all.
+//! Defines the routes of the admin port, and the basic authentication that guards all of them.
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -13,7 +13,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 use subtle::ConstantTimeEq;
 
-use super::state::{Admin, Shared};
+use super::state::{Admin, AdminState};
 use super::{debug, metrics, page};
 use crate::text::{printable, printable_json, unix_millis};
 
@@ -23,15 +23,15 @@ pub fn router(admin: Arc<Admin>) -> Router {
         .route("/status", get(status_json))
         .route("/livez", get(livez))
         .route("/readyz", get(readyz))
-        .route("/metrics", get(async |admin: Shared| exposition(metrics::all(&admin))))
+        .route("/metrics", get(async |admin: AdminState| exposition(metrics::all(&admin))))
         .route("/liveness", get(contiv_probe))
         .route("/readiness", get(contiv_probe))
-        .route("/stats", get(async |admin: Shared| exposition(metrics::contiv_stats(&admin.status()))));
+        .route("/stats", get(async |admin: AdminState| exposition(metrics::contiv_stats(&admin.status()))));
     let router = if admin.settings.debug_routes { router.merge(debug::router()) } else { router };
-    router.layer(from_fn_with_state(admin.clone(), log_in)).with_state(admin)
+    router.layer(from_fn_with_state(admin.clone(), authenticate)).with_state(admin)
 }
 
-async fn log_in(admin: Shared, request: Request, next: Next) -> Response {
+async fn authenticate(admin: AdminState, request: Request, next: Next) -> Response {
     let logins = &admin.settings.basic_auth;
     let given = request.headers().get(header::AUTHORIZATION).and_then(|value| {
         let (scheme, encoded) = value.to_str().ok()?.split_once(' ')?;
@@ -44,32 +44,34 @@ async fn log_in(admin: Shared, request: Request, next: Next) -> Response {
     (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Basic realm=\"ksr\"")], "log in\n").into_response()
 }
 
-async fn status_json(admin: Shared) -> impl IntoResponse {
+async fn status_json(admin: AdminState) -> impl IntoResponse {
     ([(header::CONTENT_TYPE, "application/json")], printable_json(&json!(admin.status()).to_string()))
 }
 
-async fn status_page(admin: Shared) -> impl IntoResponse {
+async fn status_page(admin: AdminState) -> impl IntoResponse {
     let policy = [(header::CONTENT_SECURITY_POLICY, "default-src 'none'; style-src 'unsafe-inline'")];
     (policy, Html(page::render(&admin.status())))
 }
 
-async fn livez(admin: Shared) -> (StatusCode, String) {
-    verdict(admin.stall())
+async fn livez(admin: AdminState) -> (StatusCode, String) {
+    probe_response(admin.stall())
 }
 
-async fn readyz(admin: Shared) -> (StatusCode, String) {
-    verdict(admin.status().not_ready)
+async fn readyz(admin: AdminState) -> (StatusCode, String) {
+    probe_response(admin.status().not_ready)
 }
 
-fn verdict(complaints: impl IntoIterator<Item = String>) -> (StatusCode, String) {
-    let text: String = complaints.into_iter().map(|line| printable(line) + "\n").collect();
+fn probe_response(failures: impl IntoIterator<Item = String>) -> (StatusCode, String) {
+    let text: String = failures.into_iter().map(|line| printable(line) + "\n").collect();
     if text.is_empty() { (StatusCode::OK, "ok\n".to_owned()) } else { (StatusCode::SERVICE_UNAVAILABLE, text) }
 }
 
-/// Stock manifests expect both of these to pass through an outage of etcd.
-async fn contiv_probe(admin: Shared) -> impl IntoResponse {
-    let (started, now) = (admin.status().started_unix_ms / 1000, unix_millis(SystemTime::now()) / 1000);
-    let (code, state, changed, updated) = match admin.stalled_for().map(|quiet| now - quiet.as_secs() as i64) {
+/// Serves contiv-ksr's `/liveness` and `/readiness`. Contiv's stock manifests expect both probes to pass during an etcd
+/// outage, so they fail only if the engine has stalled.
+async fn contiv_probe(admin: AdminState) -> impl IntoResponse {
+    let started = admin.status().started_unix_ms / 1000;
+    let now = unix_millis(SystemTime::now()) / 1000;
+    let (code, state, changed, updated) = match admin.stalled_for().map(|stalled| now - stalled.as_secs() as i64) {
         None => (StatusCode::OK, 1, started, now),
         Some(since) => (StatusCode::INTERNAL_SERVER_ERROR, 2, since, since),
     };

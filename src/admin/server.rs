@@ -1,4 +1,4 @@
-//! Accepts connections, over TLS if that is set.
+//! Accepts connections on the admin port, over TLS if TLS is configured.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -18,37 +18,40 @@ use super::routes;
 use super::state::Admin;
 use crate::tls::Acceptor;
 
-/// For a handshake, for a request's headers, for a client to read, and between requests.
+/// This timeout applies to a TLS handshake, to reading a request's headers, to a client that does not read its
+/// response, and to the idle time between requests.
 const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HEADER_BYTES: usize = 64 * 1024;
-/// Clients must leave file descriptors for the connections to etcd and the API server.
+/// This limit keeps clients from using up the file descriptors that ksr needs for etcd and the API server.
 const MAX_CONNECTIONS: usize = 32;
-/// How long a connection is safe from newer ones. A probe needs far less.
-const SHORTEST_TURN: Duration = Duration::from_millis(250);
+/// A connection stays open for at least this long before a newer connection may evict it. A probe needs far less time.
+const MIN_CONNECTION_LIFETIME: Duration = Duration::from_millis(250);
 
 type Connections = VecDeque<(Instant, JoinHandle<Option<()>>)>;
 
 pub async fn serve(listener: TcpListener, admin: Arc<Admin>) {
-    let (router, mut tls) = (routes::router(admin.clone()), None);
+    let router = routes::router(admin.clone());
+    let mut tls = None;
     let mut connections = Connections::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
-            // Out of file descriptors, most likely.
+            // The most likely cause is that the process has run out of file descriptors.
             sleep(Duration::from_millis(100)).await;
             continue;
         };
         match admin.settings.tls() {
             Ok(current) => tls = current,
-            // The files may be halfway through being replaced.
+            // The certificate files may be halfway through being replaced, so keep the previous certificate.
             Err(_) if tls.is_some() => {}
             Err(_) => continue,
         }
         make_room(&mut connections).await;
-        connections.push_back((Instant::now(), tokio::spawn(converse(stream, tls.clone(), router.clone()))));
+        connections.push_back((Instant::now(), tokio::spawn(serve_connection(stream, tls.clone(), router.clone()))));
     }
 }
 
-/// Closes the oldest connection if need be, so that clients that hold theirs cannot lock a probe out.
+/// Closes the oldest connection if the limit is reached, so that clients that hold connections open cannot lock out a
+/// probe.
 async fn make_room(connections: &mut Connections) {
     connections.retain(|(_, task)| !task.is_finished());
     if connections.len() >= MAX_CONNECTIONS
@@ -56,12 +59,12 @@ async fn make_room(connections: &mut Connections) {
     {
         tokio::select! {
             _ = &mut task => {}
-            () = sleep_until(accepted + SHORTEST_TURN) => task.abort(),
+            () = sleep_until(accepted + MIN_CONNECTION_LIFETIME) => task.abort(),
         }
     }
 }
 
-async fn converse(stream: TcpStream, tls: Option<Acceptor>, router: Router) -> Option<()> {
+async fn serve_connection(stream: TcpStream, tls: Option<Acceptor>, router: Router) -> Option<()> {
     let mut stream = TimeoutStream::new(stream);
     stream.set_write_timeout(Some(TIMEOUT));
     let stream = Box::pin(stream);

@@ -1,4 +1,4 @@
-//! What every route can reach.
+//! Holds the state that all routes of the admin port share.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use crate::config::Http;
 use crate::logging::Logging;
 use crate::status::Status;
 
-pub type Shared = State<Arc<Admin>>;
+pub type AdminState = State<Arc<Admin>>;
 
 pub struct Admin {
     pub settings: Http,
@@ -23,7 +23,7 @@ pub struct Admin {
 }
 
 impl Admin {
-    /// The engine's last word, except that one that has stalled is not ready.
+    /// Returns the latest status that the engine published, marked as not ready if the engine has stalled.
     pub fn status(&self) -> Status {
         let mut status = self.status.borrow().0.clone();
         if let Some(stall) = self.stall() {
@@ -34,11 +34,11 @@ impl Admin {
     }
 
     pub fn stall(&self) -> Option<String> {
-        self.stalled_for().map(|quiet| format!("stalled: no progress for {} s", quiet.as_secs()))
+        self.stalled_for().map(|elapsed| format!("stalled: no progress for {} s", elapsed.as_secs()))
     }
 
-    /// For how long the engine has published nothing, if that is too long.
+    /// Returns the time since the engine last published a status, if that time exceeds the stall timeout.
     pub fn stalled_for(&self) -> Option<Duration> {
-        Some(self.status.borrow().1.elapsed()).filter(|quiet| *quiet > self.settings.stall_timeout)
+        Some(self.status.borrow().1.elapsed()).filter(|elapsed| *elapsed > self.settings.stall_timeout)
     }
 }

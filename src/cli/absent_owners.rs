@@ -1,4 +1,5 @@
-//! Finds the entries that have keys in a shared prefix and are not running, such as a renamed cluster's.
+//! Finds the custom reflectors that claim keys in a shared prefix but are not running, such as those of a cluster that
+//! was renamed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -10,7 +11,7 @@ use crate::etcd::{Connection, Error};
 use crate::keyspace::ClusterPrefix;
 use crate::leader::{Candidacy, candidates};
 use crate::reflector::Reflector;
-use crate::sharing::{Record, Sharer};
+use crate::sharing::{RecordName, Sharer};
 
 #[derive(Serialize)]
 pub struct AbsentOwner {
@@ -20,7 +21,8 @@ pub struct AbsentOwner {
     keys: usize,
 }
 
-/// Leaves out `reflectors` themselves, and what the etcd role may not read.
+/// Returns the absent owners in the prefixes that `reflectors` share. The result omits `reflectors` themselves, and any
+/// folder that the etcd role may not read.
 pub async fn absent_owners(connection: &Connection, reflectors: &[Rc<Reflector>]) -> Result<Vec<AbsentOwner>, Error> {
     let own: Vec<_> =
         reflectors.iter().filter_map(|each| Some((&each.storage.cluster_prefix, each.storage.sharer()?))).collect();
@@ -47,7 +49,7 @@ pub async fn absent_owners(connection: &Connection, reflectors: &[Rc<Reflector>]
     Ok(absent)
 }
 
-/// By cluster and entry, with how many keys each gives.
+/// Returns the number of keys claimed by each sharer that has no presence record, by cluster and entry.
 async fn claimants_without_presence(
     connection: &Connection,
     folder: &str,
@@ -56,8 +58,9 @@ async fn claimants_without_presence(
         Err(Error::Denied) => Vec::new(),
         outcome => outcome?.0,
     };
-    let (mut keys, mut present) = (BTreeMap::<_, BTreeSet<_>>::new(), BTreeSet::new());
-    for record in records.iter().filter_map(|kv| Record::parse(kv.key_str().ok()?.strip_prefix(folder)?)) {
+    let mut keys = BTreeMap::<_, BTreeSet<_>>::new();
+    let mut present = BTreeSet::new();
+    for record in records.iter().filter_map(|kv| RecordName::parse(kv.key_str().ok()?.strip_prefix(folder)?)) {
         match record.key {
             Some(key) => keys.entry((record.cluster, record.entry)).or_default().insert(key),
             None => present.insert((record.cluster, record.entry)),
@@ -67,7 +70,8 @@ async fn claimants_without_presence(
     Ok(keys.into_iter().map(|((cluster, entry), keys)| ((cluster.to_owned(), entry.to_owned()), keys.len())).collect())
 }
 
-/// One that is still listing, or has an object that fails, runs without a record of its presence.
+/// Returns whether the sharer is a candidate in the leader election. A running sharer has no presence record while it
+/// is still listing, or while one of its objects fails.
 async fn is_in_election(
     connection: &Connection,
     cluster_prefix: &ClusterPrefix,

@@ -1,4 +1,4 @@
-//! Whether an address that no pod has is a service's or a node's, for `ksr reach`.
+//! Finds out, for `ksr reach`, whether an address that no pod has belongs to a service or to a node.
 
 use std::net::IpAddr;
 use std::rc::Rc;
@@ -27,21 +27,21 @@ pub struct Lookup<'a> {
     pub connection: &'a Connection,
 }
 
-/// A service that takes traffic for an address, and sends it on to its back ends.
+/// A `Forwarding` is a service that accepts traffic at an address and forwards it to its back ends.
 pub struct Forwarding {
-    /// `namespace/name`.
+    /// The service is named as `namespace/name`.
     pub service: String,
     pub ports: Ports,
 }
 
 impl Lookup<'_> {
-    /// The names of the nodes that have the address.
+    /// Returns the names of the nodes that have the address.
     pub async fn nodes_at(&self, address: IpAddr) -> Result<Vec<String>> {
         let nodes = self.find(|node: &Node| node.ip_addrs().any(|each| each == address)).await?;
         Ok(nodes.into_iter().filter_map(|node| Some(node.metadata?.name)).collect())
     }
 
-    /// Node ports count if `is_node`.
+    /// Returns the services that accept traffic at the address. Node ports are included if `is_node` is true.
     pub async fn services_at(&self, address: IpAddr, is_node: bool) -> Result<Vec<Forwarding>> {
         let ports = |service: &Service| forwarded_ports(service, address, is_node);
         let mut found = Vec::new();
@@ -52,7 +52,8 @@ impl Lookup<'_> {
         Ok(found)
     }
 
-    /// ksr may reflect only some objects of the kind, or none, so the API server is asked for what etcd lacks.
+    /// Returns the matching objects from etcd. If etcd has none, this asks the API server, because ksr may reflect only
+    /// some objects of the kind, or none.
     async fn find<R: Resource>(&self, is_wanted: impl Fn(&R) -> bool) -> Result<Vec<R>> {
         let stored = self.read_store::<R>().await?;
         let is_reflected = stored.is_some();
@@ -67,7 +68,7 @@ impl Lookup<'_> {
         }
     }
 
-    /// `None` if the kind is not reflected, or the etcd role may not read it.
+    /// Returns `None` if the kind is not reflected, or if the etcd role may not read it.
     async fn read_store<R: Resource>(&self) -> Result<Option<Vec<R>>, Error> {
         let cluster_prefix = &self.settings.cluster_prefix;
         let read = async {

@@ -1,6 +1,6 @@
-//! A command's verdict, which becomes its exit code.
+//! Defines the answer of a command, which becomes its exit code.
 
-/// What a command found, when it could find out.
+/// An `Answer` is the result of a command that ran to its end. A command that cannot answer returns an error instead.
 #[derive(Clone, Copy)]
 pub enum Answer {
     Yes,

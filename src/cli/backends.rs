@@ -1,4 +1,5 @@
-//! `ksr backends`: where one node sends the traffic of each service, worked out from etcd as an agent would.
+//! `ksr backends` shows where one node sends the traffic of each service. It computes that from etcd, as an agent
+//! would.
 
 use std::net::SocketAddr;
 
@@ -21,7 +22,7 @@ const HEADINGS: [&str; 5] = ["SERVICE", "KIND", "FRONT-END", "BACK-ENDS", "NOTES
 
 #[derive(Args)]
 pub struct Request {
-    /// The node whose answers to show
+    /// The node whose back ends to show
     #[arg(long)]
     node: String,
     /// Only this service, as namespace/name or as name
@@ -29,7 +30,7 @@ pub struct Request {
     /// Only this namespace [default: all, or "default" for a service given by name]
     #[arg(short, long)]
     namespace: Option<String>,
-    /// Go on, and show each change
+    /// Keep running, and show each change
     #[arg(short, long)]
     watch: bool,
     #[command(flatten)]
@@ -38,7 +39,8 @@ pub struct Request {
 
 impl Request {
     fn service(&self) -> Option<String> {
-        let (name, namespace) = (self.service.as_ref()?, self.namespace.as_deref().unwrap_or("default"));
+        let name = self.service.as_ref()?;
+        let namespace = self.namespace.as_deref().unwrap_or("default");
         Some(if name.contains('/') { name.clone() } else { object_id(namespace, name) })
     }
 
@@ -53,8 +55,9 @@ impl Request {
 
 pub async fn backends(settings: &Settings, request: Request) -> Result<Answer> {
     let (mut view, has_nodes) = start(settings, &request.node).await?;
-    let (mut backends, mut freshness, mut table) =
-        (Backends::new(&request.node), Freshness::default(), Table::default());
+    let mut backends = Backends::new(&request.node);
+    let mut freshness = Freshness::default();
+    let mut table = Table::default();
     while output::has_reader() {
         let batch = view.next().await;
         let mut changes = backends.apply(&batch);
@@ -93,9 +96,10 @@ pub async fn backends(settings: &Settings, request: Request) -> Result<Answer> {
     Ok(Answer::Yes)
 }
 
-/// Also gives whether the view has the node. A ksr with a list of namespaces does not reflect nodes.
+/// Starts the view, and also returns whether etcd has the nodes. A ksr that is limited to a list of namespaces does not
+/// reflect nodes.
 async fn start(settings: &Settings, node: &str) -> Result<(View, bool)> {
-    // A wrong address should be an error, not a wait.
+    // Connect first, so that a wrong etcd address causes an error instead of an endless wait.
     let connection = settings.etcd.connect(&settings.cluster_prefix.objects(Service::PLURAL)).await?;
     let has_nodes = connection.get(settings.cluster_prefix.status(Node::PLURAL) + COMPLETE).await?.is_some()
         || connection.count(&settings.cluster_prefix.objects(Node::PLURAL)).await? > 0;

@@ -1,4 +1,4 @@
-//! `ksr check`: tries all that `ksr run` will need, changes nothing, and gives the cure for each failure.
+//! `ksr check` tries everything that `ksr run` will need, and says how to fix each failure. It changes nothing.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::rc::Rc;
@@ -35,7 +35,8 @@ enum CheckResult {
 #[derive(Default)]
 struct Findings {
     checks: Vec<Check>,
-    /// By namespace, where `None` is the whole cluster, and then by API group.
+    /// This holds the resources that lack an RBAC rule, by namespace and then by API group. The namespace `None` means
+    /// the whole cluster.
     missing_rules: BTreeMap<Option<String>, BTreeMap<String, BTreeSet<String>>>,
 }
 
@@ -43,10 +44,10 @@ pub async fn check(settings: &Settings, reflectors: &[Rc<Reflector>], output: Ou
     let mut findings = Findings::default();
     findings.add("settings", Ok(format!("{} reflectors", reflectors.len())));
     let api = Api::new(settings.kubernetes.clone(), input_count(reflectors)).await?;
-    let is_reached = findings.cluster(&api, reflectors).await;
+    let is_reached = findings.check_cluster(&api, reflectors).await;
     match settings.etcd.connect(&cluster_prefixes(reflectors)[0].election()).await {
         Ok(connection) => {
-            findings.store(&connection, reflectors).await;
+            findings.check_etcd(&connection, reflectors).await;
             if settings.auto_compact.is_some() {
                 let outcome = connection.try_compaction().await.map(|()| "can compact".to_owned());
                 let describe = |error: Error| {
@@ -55,7 +56,7 @@ pub async fn check(settings: &Settings, reflectors: &[Rc<Reflector>], output: Ou
                 findings.add("auto-compact", outcome.map_err(describe));
             }
             if is_reached {
-                findings.add("cluster identity", identity(settings, reflectors, &api, &connection).await);
+                findings.add("cluster identity", check_identity(settings, reflectors, &api, &connection).await);
             }
         }
         Err(Error::Denied) => {
@@ -68,7 +69,8 @@ pub async fn check(settings: &Settings, reflectors: &[Rc<Reflector>], output: Ou
         Err(error) => findings.add("etcd", Err(error.to_string())),
     }
 
-    let (passed, rbac) = (findings.checks.iter().all(|check| check.result != CheckResult::Failed), findings.rbac());
+    let passed = findings.checks.iter().all(|check| check.result != CheckResult::Failed);
+    let rbac = findings.rbac();
     if output.is_json() {
         output::json(&json!({"ok": passed, "checks": findings.checks, "missing_rbac": rbac}))?;
         return Ok(passed.into());
@@ -92,8 +94,8 @@ impl Findings {
         self.checks.push(Check { result, check: check.into(), detail: outcome.unwrap_or_else(|why| why) });
     }
 
-    /// Gives whether the API server was reached.
-    async fn cluster(&mut self, api: &Api, reflectors: &[Rc<Reflector>]) -> bool {
+    /// Checks access to the API server and to each resource. Returns whether the API server was reached.
+    async fn check_cluster(&mut self, api: &Api, reflectors: &[Rc<Reflector>]) -> bool {
         match api.version().await {
             Ok(version) => self.add("API server", Ok(format!("{version} at {}", api.address()))),
             Err(failure) => {
@@ -101,7 +103,8 @@ impl Findings {
                 return false;
             }
         }
-        let (mut tried, mut progress) = (HashSet::new(), Progress::new());
+        let mut tried = HashSet::new();
+        let mut progress = Progress::new();
         let resources = reflectors.iter().flat_map(|reflector| &reflector.reads.resources);
         for (target, scope) in resources.flat_map(|each| each.scopes.iter().map(|scope| (&each.target, scope))) {
             if !tried.insert((target, scope)) {
@@ -134,7 +137,7 @@ impl Findings {
         true
     }
 
-    async fn store(&mut self, connection: &Connection, reflectors: &[Rc<Reflector>]) {
+    async fn check_etcd(&mut self, connection: &Connection, reflectors: &[Rc<Reflector>]) {
         let place = format!("at {}", connection.endpoint);
         let place = connection.version().await.map_or(place.clone(), |version| format!("{version} {place}"));
         let outcome = match connection.alarms().await {
@@ -157,7 +160,7 @@ impl Findings {
                 Err(error) => self.add(&reflector.name, Err(error.to_string())),
             }
         }
-        // Another cluster's ksr that is down must not fail this one's check.
+        // An absent owner is not a failure, because another cluster's ksr being down must not fail this check.
         match absent_owners(connection, reflectors).await {
             Ok(owners) => self.checks.extend(owners.iter().map(|owner| Check {
                 result: CheckResult::Waiting,
@@ -187,7 +190,7 @@ impl Findings {
     }
 }
 
-async fn identity(
+async fn check_identity(
     settings: &Settings,
     reflectors: &[Rc<Reflector>],
     api: &Api,
@@ -218,7 +221,7 @@ fn needed_prefixes(reflectors: &[Rc<Reflector>]) -> Vec<String> {
         prefixes.extend(hooks.before_delete.map(|hook| hook.prefix.to_owned()));
         prefixes.extend(hooks.report.map(|report| report.key.to_owned()));
     }
-    // In order, a prefix comes just before those that it covers.
+    // In sorted order, a prefix comes just before the longer prefixes that it covers.
     let mut prefixes = Vec::from_iter(prefixes);
     prefixes.dedup_by(|longer, shorter| longer.starts_with(shorter.as_str()));
     prefixes

@@ -1,15 +1,15 @@
-//! Picks the cells of `ksr get` out of a decoded value.
+//! Extracts the table cells of `ksr get` and `ksr watch` from a decoded value.
 
 use serde_json::Value;
 
 use crate::selector;
 
-/// The headings that `-l` and `--node` go by.
+/// The flags `-l` and `--node` filter on the columns with these headings.
 pub const LABELS: &str = "LABELS";
 pub const NODE: &str = "NODE";
 const WIDTH: usize = 70;
 
-/// The values at a column's path.
+/// Returns the values at a column's path. [`crate::reflector::Columns`] describes the syntax of a path.
 pub fn find<'a>(value: &'a Value, path: &str) -> Vec<&'a Value> {
     let mut found = vec![value];
     for step in path.split_terminator('.') {

@@ -1,4 +1,4 @@
-//! `ksr diff`: prints the difference between the cluster and etcd, instead of writing it.
+//! `ksr diff` prints the differences between the cluster and etcd, and does not repair them.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -20,8 +20,9 @@ use crate::etcd::Connection;
 use crate::ledger::Stage;
 use crate::reflector::{ErrorPolicy, Reflector};
 
-/// Changes that are on their way to etcd are no difference, so one is looked at again after this long.
-const SETTLE: Duration = Duration::from_secs(1);
+/// A change that is still on its way to etcd is not a difference, so differing keys are compared again after this
+/// delay.
+const SETTLE_DELAY: Duration = Duration::from_secs(1);
 const UNDECODABLE: &str = "undecodable: ";
 
 #[derive(Args)]
@@ -33,20 +34,20 @@ pub struct Request {
     output: Output,
 }
 
-/// Each with its reflector's index.
-type Keys = BTreeSet<(usize, Vec<u8>)>;
+/// Each key is paired with the index of its reflector.
+type ReflectorKeys = BTreeSet<(usize, Vec<u8>)>;
 
 #[derive(Serialize)]
-struct Difference {
-    /// `missing`, `stale` or `differs`.
+struct KeyDifference {
+    /// The kind is `missing`, `stale` or `differs`.
     kind: &'static str,
     reflector: String,
     key: String,
-    fields: Vec<Field>,
+    fields: Vec<FieldDifference>,
 }
 
 #[derive(Serialize)]
-struct Field {
+struct FieldDifference {
     path: String,
     cluster: Value,
     store: Value,
@@ -59,15 +60,16 @@ pub async fn diff(settings: &Settings, reflectors: &[Rc<Reflector>], request: Re
     let mut revision = survey.read_store(&connection).await?;
     let mut keys = differing_keys(&survey);
     if !keys.is_empty() {
-        timeout(SETTLE, survey.follow(|_| false)).await.unwrap_or(Ok(()))?;
+        timeout(SETTLE_DELAY, survey.follow(|_| false)).await.unwrap_or(Ok(()))?;
         revision = survey.read_store(&connection).await?;
         keys = &keys & &differing_keys(&survey);
     }
     let differences = describe(&mut survey, &connection, &keys, revision).await?;
-    let router = survey.finish().reconcilers;
+    let reconcilers = survey.finish().reconcilers;
 
-    let (mut unchecked, mut failing) = (Vec::new(), 0);
-    for reconciler in &router {
+    let mut unchecked = Vec::new();
+    let mut failing = 0;
+    for reconciler in &reconcilers {
         let name = &reconciler.reflector.name;
         for (object, why) in reconciler.not_stored() {
             unchecked.push(format!("{name}: {object} is not compared: {why}"));
@@ -83,7 +85,7 @@ pub async fn diff(settings: &Settings, reflectors: &[Rc<Reflector>], request: Re
     }
     unchecked.iter().for_each(|line| output::note(line));
     if is_equal {
-        output::line(&format!("etcd equals the cluster: {} keys.", router.iter().map(key_count).sum::<usize>()))?;
+        output::line(&format!("etcd equals the cluster: {} keys.", reconcilers.iter().map(key_count).sum::<usize>()))?;
     }
     if !differences.is_empty() {
         print(&differences)?;
@@ -98,8 +100,8 @@ fn key_count(reconciler: &Reconciler) -> usize {
     reconciler.objects.all_wanted().count()
 }
 
-fn differing_keys(survey: &Survey) -> Keys {
-    let mut keys = Keys::new();
+fn differing_keys(survey: &Survey) -> ReflectorKeys {
+    let mut keys = ReflectorKeys::new();
     for (index, reconciler) in survey.router.reconcilers.iter().enumerate() {
         // A reflector that fails closed holds back its new keys until its watches are open.
         let held = (reconciler.reflector.storage.on_error == ErrorPolicy::FailClosed).then_some(Stage::Held);
@@ -109,7 +111,12 @@ fn differing_keys(survey: &Survey) -> Keys {
     keys
 }
 
-async fn describe(survey: &mut Survey, connection: &Connection, keys: &Keys, revision: i64) -> Result<Vec<Difference>> {
+async fn describe(
+    survey: &mut Survey,
+    connection: &Connection,
+    keys: &ReflectorKeys,
+    revision: i64,
+) -> Result<Vec<KeyDifference>> {
     let mut differences = Vec::new();
     for (index, key) in keys {
         let reconciler = &survey.router.reconcilers[*index];
@@ -124,30 +131,30 @@ async fn describe(survey: &mut Survey, connection: &Connection, keys: &Keys, rev
                 let decoded = |value| (display.show)(value).unwrap_or_else(|why| format!("{UNDECODABLE}{why}").into());
                 let (cluster, store) = (decoded(wanted), decoded(stored.as_ref().map_or(&[], |kv| kv.value())));
                 for (path, cluster, store) in fields::differing(&cluster, &store) {
-                    fields.push(Field { path, cluster: cluster.clone(), store: store.clone() });
+                    fields.push(FieldDifference { path, cluster: cluster.clone(), store: store.clone() });
                 }
                 "differs"
             }
         };
-        differences.push(Difference { kind, reflector: name.clone(), key: reconciler.full_key(key), fields });
+        differences.push(KeyDifference { kind, reflector: name.clone(), key: reconciler.full_key(key), fields });
     }
     differences.sort_by(|a, b| a.key.cmp(&b.key));
     Ok(differences)
 }
 
-fn print(differences: &[Difference]) -> Result<()> {
+fn print(differences: &[KeyDifference]) -> Result<()> {
     let brief = |value: &Value| match value.to_string() {
         _ if value.is_null() => "nothing".to_owned(),
         text if text.len() > 60 => format!("{}…", &text[..text.floor_char_boundary(59)]),
         text => text,
     };
-    let field = |Field { path, cluster, store }: &Field| {
+    let field = |FieldDifference { path, cluster, store }: &FieldDifference| {
         if path.is_empty() && cluster.is_object() && store.as_str().is_some_and(|text| text.starts_with(UNDECODABLE)) {
             return "the stored value cannot be decoded".to_owned();
         }
         format!("{}: {} should be {}", if path.is_empty() { "the value" } else { path }, brief(store), brief(cluster))
     };
-    let row = |difference: &Difference| {
+    let row = |difference: &KeyDifference| {
         let fields: Vec<_> = difference.fields.iter().map(field).collect();
         let detail = if difference.kind == "differs" && fields.is_empty() {
             "only the encoding".to_owned()

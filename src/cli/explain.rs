@@ -1,4 +1,5 @@
-//! `ksr explain`: for each reflector, the keys of one object and whether etcd has them, or why it has none.
+//! `ksr explain` shows, for each reflector, the keys of one object and whether etcd has them, or why the object has no
+//! key.
 
 use std::collections::HashSet;
 use std::rc::Rc;
@@ -35,27 +36,27 @@ pub struct Request {
 #[derive(Serialize)]
 struct Explanation {
     reflector: String,
-    /// Set if the object gives no key.
+    /// The reason is set if the object produces no key.
     reason: Option<Reason>,
     detail: String,
-    keys: Vec<KeyState>,
+    keys: Vec<ExplainedKey>,
 }
 
 #[derive(Serialize)]
-struct KeyState {
+struct ExplainedKey {
     key: String,
-    state: State,
+    state: KeyState,
     detail: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-enum State {
+enum KeyState {
     Stored,
     Differs,
     Missing,
     Conflict,
-    /// etcd has it, and the object no longer gives it.
+    /// etcd has the key, but the object no longer produces it.
     LeftOver,
 }
 
@@ -74,7 +75,8 @@ pub async fn explain(settings: &Settings, reflectors: &[Rc<Reflector>], request:
     off.retain(|off| on.iter().all(|on| on.name != off.name));
     let mut advice = "turn it on under `resources`";
     if on.is_empty() && off.is_empty() {
-        (off, advice) = (naming::matching(settings, &known, &resource), "add its schema to `schemas`");
+        off = naming::matching(settings, &known, &resource);
+        advice = "add its schema to `schemas`";
         ensure!(!off.is_empty(), naming::unknown(reflectors, &resource));
     }
 
@@ -90,11 +92,12 @@ pub async fn explain(settings: &Settings, reflectors: &[Rc<Reflector>], request:
         }
     }
     for reflector in off {
-        let (reason, detail) = (Some(Reason::Off), format!("the reflector is off; {advice}"));
+        let reason = Some(Reason::Off);
+        let detail = format!("the reflector is off; {advice}");
         explanations.push(Explanation { reflector: reflector.name.clone(), reason, detail, keys: Vec::new() });
     }
     let mut keys = explanations.iter().flat_map(|explanation| &explanation.keys);
-    let has_key = keys.any(|key| matches!(key.state, State::Stored | State::Differs));
+    let has_key = keys.any(|key| matches!(key.state, KeyState::Stored | KeyState::Differs));
     if output.is_json() {
         output::json(&json!({"has_key": has_key, "reflectors": explanations}))?;
     } else {
@@ -109,44 +112,45 @@ async fn compare(
     reflector: &Rc<Reflector>,
     trace: Trace,
 ) -> Result<Explanation> {
-    let (given, reason, detail) = match trace.keys {
-        Ok(given) => (given, None, String::new()),
+    let (wanted, reason, detail) = match trace.keys {
+        Ok(wanted) => (wanted, None, String::new()),
         Err((reason, detail)) => (Vec::new(), Some(reason), detail),
     };
     let full_key = |key: &[u8]| format!("{}{}", reflector.storage.prefix, String::from_utf8_lossy(key));
     let mut keys = Vec::new();
-    for (key, value) in &given {
-        let is_it = |stored: &[u8]| {
+    for (key, value) in &wanted {
+        let is_wanted_value = |stored: &[u8]| {
             stored == &**value || reflector.storage.canonical.and_then(|read| read(stored)).as_deref() == Some(value)
         };
         let state = match connection.get(full_key(key)).await? {
-            Some(stored) if is_it(stored.value()) => State::Stored,
-            Some(_) => State::Differs,
-            None => State::Missing,
+            Some(stored) if is_wanted_value(stored.value()) => KeyState::Stored,
+            Some(_) => KeyState::Differs,
+            None => KeyState::Missing,
         };
-        keys.push(KeyState { key: full_key(key), state, detail: String::new() });
+        keys.push(ExplainedKey { key: full_key(key), state, detail: String::new() });
     }
-    if keys.iter().any(|key| key.state != State::Stored) {
-        find_causes(settings, connection, reflector, &given, &mut keys).await?;
+    if keys.iter().any(|key| key.state != KeyState::Stored) {
+        find_causes(settings, connection, reflector, &wanted, &mut keys).await?;
     }
-    let given: HashSet<&[u8]> = given.iter().map(|(key, _)| &**key).collect();
+    let wanted: HashSet<&[u8]> = wanted.iter().map(|(key, _)| &**key).collect();
     for key in earlier_keys(connection, reflector, &trace.id).await? {
-        if !given.contains(key.as_bytes()) && connection.get(full_key(key.as_bytes())).await?.is_some() {
-            keys.push(KeyState { key: full_key(key.as_bytes()), state: State::LeftOver, detail: String::new() });
+        if !wanted.contains(key.as_bytes()) && connection.get(full_key(key.as_bytes())).await?.is_some() {
+            keys.push(ExplainedKey { key: full_key(key.as_bytes()), state: KeyState::LeftOver, detail: String::new() });
         }
     }
     Ok(Explanation { reflector: reflector.name.clone(), reason, detail, keys })
 }
 
-/// Says of each key that is not right whether somebody else has it, or else how the leader stands.
+/// Fills in the cause for each key that is missing or differs. The cause is a conflict with another owner of the key if
+/// there is one, and otherwise the status that the leader reports.
 async fn find_causes(
     settings: &Settings,
     connection: &Connection,
     reflector: &Rc<Reflector>,
-    given: &[(Key, Value)],
-    keys: &mut [KeyState],
+    wanted: &[(Key, Value)],
+    keys: &mut [ExplainedKey],
 ) -> Result<()> {
-    let mut everything = None;
+    let mut surveyed = None;
     let can_conflict = match reflector.storage.origin {
         KeyOrigin::ByName => reflector.storage.layout.keys_can_clash(),
         KeyOrigin::Recorded(_) | KeyOrigin::Shared(_) => true,
@@ -155,7 +159,7 @@ async fn find_causes(
     if can_conflict {
         let mut survey = Survey::new(settings, std::slice::from_ref(reflector)).await?;
         survey.read_store(connection).await?;
-        everything = survey.finish().reconcilers.pop();
+        surveyed = survey.finish().reconcilers.pop();
     }
     let reports = status::reported(connection, &reflector.storage.cluster_prefix).await?;
     let leader = match reports.into_iter().find(|summary| summary.name == reflector.name) {
@@ -170,22 +174,27 @@ async fn find_causes(
             ))
         ),
     };
-    for ((key, value), found) in given.iter().zip(keys).filter(|(_, found)| found.state != State::Stored) {
-        match everything.as_ref().and_then(|reconciler| reconciler.overruled(key, value)) {
-            Some(why) => (found.state, found.detail) = (State::Conflict, why),
+    for ((key, value), found) in wanted.iter().zip(keys).filter(|(_, found)| found.state != KeyState::Stored) {
+        match surveyed.as_ref().and_then(|reconciler| reconciler.overruled(key, value)) {
+            Some(why) => {
+                found.state = KeyState::Conflict;
+                found.detail = why;
+            }
             None => found.detail = leader.clone(),
         }
     }
     Ok(())
 }
 
-/// The keys that its name or the owner records lead to.
+/// Returns the keys that the object may have produced earlier. They come from the owner records if the reflector keeps
+/// any, and otherwise from the object's name.
 async fn earlier_keys(connection: &Connection, reflector: &Reflector, id: &str) -> Result<Vec<String>> {
     let Some(folder) = reflector.storage.records() else {
         let (namespace, name) = split_id(id);
         return Ok(Vec::from_iter(reflector.storage.layout.key(namespace, name)));
     };
-    let (mut pages, mut keys) = (connection.pages(folder, 0), Vec::new());
+    let mut pages = connection.pages(folder, 0);
+    let mut keys = Vec::new();
     while let Some(page) = pages.next().await? {
         let records =
             page.iter().filter_map(|kv| reflector.storage.split_owner_record(&kv.key_str().ok()?[folder.len()..]));
@@ -197,13 +206,13 @@ async fn earlier_keys(connection: &Connection, reflector: &Reflector, id: &str) 
 impl Explanation {
     fn rows(&self) -> Vec<Vec<String>> {
         let mut rows = Vec::from_iter(self.reason.map(|_| ("no key", self.detail.clone())));
-        for KeyState { key, state, detail } in &self.keys {
+        for ExplainedKey { key, state, detail } in &self.keys {
             rows.push(match state {
-                State::Stored => ("stored", key.clone()),
-                State::Differs => ("differs", format!("{key} has another value; {detail}")),
-                State::Missing => ("missing", format!("{key} is not in etcd; {detail}")),
-                State::Conflict => ("conflict", detail.clone()),
-                State::LeftOver => ("left over", format!("{key} is still in etcd")),
+                KeyState::Stored => ("stored", key.clone()),
+                KeyState::Differs => ("differs", format!("{key} has another value; {detail}")),
+                KeyState::Missing => ("missing", format!("{key} is not in etcd; {detail}")),
+                KeyState::Conflict => ("conflict", detail.clone()),
+                KeyState::LeftOver => ("left over", format!("{key} is still in etcd")),
             });
         }
         rows.into_iter().map(|(state, detail)| vec![self.reflector.clone(), state.to_owned(), detail]).collect()

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-/// The path is empty for the value as a whole.
+/// Returns the path and both values of each field that differs. An empty path means the value as a whole.
 pub fn differing<'a>(one: &'a Value, other: &'a Value) -> Vec<(String, &'a Value, &'a Value)> {
     let mut fields = Vec::new();
     collect("", one, other, &mut fields);

@@ -1,4 +1,4 @@
-//! Tells on standard error when what a command follows may be out of date.
+//! Warns on standard error when the data that a command watches may be out of date.
 
 use super::output;
 use crate::client::Staleness;
@@ -9,12 +9,12 @@ pub const UP_TO_DATE: &str = "up to date again";
 pub struct Freshness(Option<String>);
 
 impl Freshness {
-    /// Says each new reason, and `recovery` after the last.
+    /// Prints the reason for staleness whenever it changes, and prints `recovery` when the data is no longer stale.
     pub fn notify(&mut self, staleness: Option<&Staleness>, recovery: &str) {
-        let doubt = staleness.map(|staleness| format!("may be out of date: {staleness}"));
-        if doubt != self.0 {
-            output::note(doubt.as_deref().unwrap_or(recovery));
+        let warning = staleness.map(|staleness| format!("may be out of date: {staleness}"));
+        if warning != self.0 {
+            output::note(warning.as_deref().unwrap_or(recovery));
         }
-        self.0 = doubt;
+        self.0 = warning;
     }
 }

@@ -1,4 +1,4 @@
-//! `ksr get`: decoded values from etcd.
+//! `ksr get` prints decoded values from etcd.
 
 use std::rc::Rc;
 
@@ -7,29 +7,31 @@ use serde_json::json;
 
 use super::answer::Answer;
 use super::output::{self, Progress, Table};
-use super::view::{Format, Item, Query, View};
+use super::view::{DecodedItem, ItemFormat, Query, QueryView};
 use crate::config::Settings;
 use crate::reflector::Reflector;
 
 pub async fn get(settings: &Settings, reflectors: &[Rc<Reflector>], query: Query) -> Result<Answer> {
-    let view = View::new(settings, reflectors, query)?;
+    let view = QueryView::new(settings, reflectors, query)?;
     let connection = settings.etcd.connect(&view.reflector.storage.prefix).await?;
-    let (mut pages, mut items, mut progress) = (connection.pages(&view.prefix(), 0), Vec::new(), Progress::new());
+    let mut pages = connection.pages(&view.prefix(), 0);
+    let mut items = Vec::new();
+    let mut progress = Progress::new();
     while let Some(page) = pages.next().await? {
         items.extend(page.iter().filter_map(|kv| view.item(kv.key(), Some(kv.value()))));
         progress.show(|| format!("reading etcd: {} keys", items.len()));
     }
     drop(progress);
     items.sort_by(|a, b| (&a.namespace, &a.name).cmp(&(&b.namespace, &b.name)));
-    let document = || json!({"items": items.iter().map(Item::to_json).collect::<Vec<_>>()});
+    let document = || json!({"items": items.iter().map(DecodedItem::to_json).collect::<Vec<_>>()});
     match view.query.output {
-        Format::Json => output::json(&document())?,
-        Format::Yaml => output::yaml(&document())?,
+        ItemFormat::Json => output::json(&document())?,
+        ItemFormat::Yaml => output::yaml(&document())?,
         _ if items.is_empty() => {
             output::note(&view.nothing_found(connection.count(&view.reflector.storage.prefix).await?))
         }
-        Format::Name => items.iter().try_for_each(|item| output::line(&view.name(item)))?,
-        Format::Table | Format::Wide => {
+        ItemFormat::Name => items.iter().try_for_each(|item| output::line(&view.name(item)))?,
+        ItemFormat::Table | ItemFormat::Wide => {
             Table::default().print(&view.headings(), items.iter().map(|item| view.row(item)))?
         }
     }

@@ -1,4 +1,5 @@
-//! The command line. Every command loads the same settings, and so sees the same reflectors.
+//! Parses the command line and runs the command. Every command loads the same settings, and so sees the same
+//! reflectors.
 
 mod absent_owners;
 mod address_lookup;
@@ -106,9 +107,9 @@ fn execute(cli: Cli) -> Result<Answer> {
     if !matches!(command, Command::Run) {
         settings.warnings.iter().for_each(|warning| output::note(&format!("warning: {}", printable(warning))));
     }
-    // With a `LocalSet`, each wake-up between its tasks and the connections' would cost two system calls.
+    // With a `LocalSet`, each wake-up between its tasks and the connection tasks would cost two system calls.
     let runtime = tokio::runtime::LocalRuntime::new()?;
-    // A task of its own, for the same reason.
+    // The command runs as a spawned task, not directly in `block_on`, to avoid the same cost.
     let command = runtime.spawn_local(async move {
         match command {
             Command::Check(output) => check::check(&settings, &reflectors, output).await,

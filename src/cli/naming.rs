@@ -9,7 +9,8 @@ use crate::reflector::{Reflector, every_built_in};
 use crate::source::Target;
 use crate::spelling::suggestion;
 
-/// Takes `pod/web-0` apart, and leaves `v1/pods` whole.
+/// Splits an argument such as `pod/web-0` into a resource and a name. A reflector's name, such as `v1/pods`, is not
+/// split.
 pub fn split_name(
     reflectors: &[Rc<Reflector>],
     resource: &str,
@@ -24,13 +25,14 @@ pub fn split_name(
     }
 }
 
-/// Those that have this name, or read the resource that has it.
+/// Returns the reflectors that are named `word`, or that read a resource named `word`.
 pub fn matching(settings: &Settings, reflectors: &[Rc<Reflector>], word: &str) -> Vec<Rc<Reflector>> {
     let is_meant = |reflector: &&Rc<Reflector>| resource_meant(settings, reflector, word).is_some();
     reflectors.iter().filter(is_meant).cloned().collect()
 }
 
-/// Which of a reflector's resources the word stands for. The reflector's own name stands for the first.
+/// Returns the index of the reflector's resource that `word` names. The reflector's own name stands for its first
+/// resource.
 pub fn resource_meant(settings: &Settings, reflector: &Reflector, word: &str) -> Option<usize> {
     let word = word.to_lowercase();
     let has_alias = |target: &Target| matches!(target, Target::BuiltIn(kind) if kind.aliases.contains(&&*word));
@@ -43,7 +45,7 @@ pub fn resource_meant(settings: &Settings, reflector: &Reflector, word: &str) ->
     reflector.targets().position(is_meant).or(is_named.then_some(0))
 }
 
-/// All of them if there are no words.
+/// Returns the reflectors that `words` name, or all reflectors if `words` is empty.
 pub fn choose(settings: &Settings, reflectors: &[Rc<Reflector>], words: &[String]) -> Result<Vec<Rc<Reflector>>> {
     let mut names = Vec::new();
     for word in words.iter().flat_map(|words| words.split(',')) {
@@ -61,7 +63,7 @@ pub fn unknown(reflectors: &[Rc<Reflector>], word: &str) -> Error {
     anyhow!("no reflector of these settings is called {word:?}; {}", suggestion(word, &known))
 }
 
-/// By the rules of English, which nearly every resource follows. A plural is also its own.
+/// Returns whether `plural` is `name` itself or its regular English plural. Nearly every resource has a regular plural.
 pub fn is_plural_of(plural: &str, name: &str) -> bool {
     let is_regular = plural.strip_prefix(name).is_some_and(|ending| ["", "s", "es"].contains(&ending));
     is_regular || name.strip_suffix('y').is_some_and(|stem| plural.strip_suffix("ies") == Some(stem))

@@ -1,4 +1,4 @@
-//! Tables for people, JSON for scripts, and progress for a terminal. All text from outside is escaped.
+//! Prints tables for people, JSON for scripts, and progress for a terminal. All text from outside ksr is escaped.
 
 use std::io::{self, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,7 +13,7 @@ static READER_IS_GONE: AtomicBool = AtomicBool::new(false);
 
 #[derive(Args, Clone, Copy)]
 pub struct Output {
-    /// The form of the output
+    /// The output format
     #[arg(short, long, default_value = "table", value_name = "FORMAT")]
     output: Format,
 }
@@ -30,7 +30,8 @@ impl Output {
     }
 }
 
-/// A closed pipe is no error: `ksr diff | head` must still exit with its verdict.
+/// Writes to standard output. A closed pipe is not an error, because `ksr diff | head` must still exit with the code
+/// for its answer.
 pub fn print(text: &str) -> io::Result<()> {
     let mut out = io::stdout().lock();
     match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
@@ -61,12 +62,12 @@ pub fn json_line(value: &impl Serialize) -> io::Result<()> {
     print(&(printable_json(&serde_json::to_string(value)?) + "\n"))
 }
 
-/// To standard error, so that it stays out of pipes.
+/// Prints a line to standard error, so that the line stays out of pipes.
 pub fn note(text: &str) {
     let _ = writeln!(io::stderr(), "{}", printable(text));
 }
 
-/// Columns grow to fit, so rows that are printed later still line up if they can.
+/// A `Table` remembers its column widths and only widens them, so rows that are printed later line up if they fit.
 #[derive(Default)]
 pub struct Table {
     widths: Vec<usize>,
@@ -94,7 +95,7 @@ impl Table {
     }
 }
 
-/// One line that is rewritten while long work runs, and only on a terminal.
+/// `Progress` shows one line that is rewritten while long work runs. It prints only if standard error is a terminal.
 pub struct Progress(Option<Instant>);
 
 impl Progress {

@@ -1,4 +1,4 @@
-//! Sets of ports, for `ksr reach`.
+//! Implements the sets of ports that `ksr reach` computes with.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -11,16 +11,17 @@ use crate::messages::v1::firewall_entry::PortRange;
 const PROTOCOLS: [Protocol; 3] = [Protocol::Tcp, Protocol::Udp, Protocol::Sctp];
 const ALL: (u32, u32) = (1, 65535);
 
-/// A protocol, and perhaps one port.
+/// A `PortQuery` is the protocol that the user asks about, with an optional port.
 #[derive(Clone, Copy)]
-pub struct Asked(Protocol, Option<u16>);
+pub struct PortQuery(Protocol, Option<u16>);
 
-impl std::str::FromStr for Asked {
+impl std::str::FromStr for PortQuery {
     type Err = String;
 
-    /// Takes the two parts in either order.
+    /// Accepts the protocol and the port in either order.
     fn from_str(text: &str) -> Result<Self, String> {
-        let (mut protocol, mut port) = (None, None);
+        let mut protocol = None;
+        let mut port = None;
         for part in text.split('/') {
             let known = PROTOCOLS.into_iter().find(|each| each.short_name().eq_ignore_ascii_case(part));
             match (known, part.parse::<u16>()) {
@@ -33,7 +34,7 @@ impl std::str::FromStr for Asked {
     }
 }
 
-/// For each protocol that has any, sorted and merged ranges that include both ends.
+/// `Ports` maps each protocol that has any ports to its sorted and merged ranges. A range includes both of its ends.
 #[derive(Clone, Default, Serialize)]
 pub struct Ports(BTreeMap<&'static str, Vec<(u32, u32)>>);
 
@@ -44,10 +45,10 @@ impl From<&[PortRange]> for Ports {
 }
 
 impl Ports {
-    /// All of them if nothing is asked.
-    pub fn of(asked: Option<Asked>) -> Self {
+    /// Returns the ports that were asked about, or all ports of all protocols if `asked` is `None`.
+    pub fn of(asked: Option<PortQuery>) -> Self {
         match asked {
-            Some(Asked(protocol, port)) => {
+            Some(PortQuery(protocol, port)) => {
                 Self::merged([(protocol.short_name(), port.map_or(ALL, |port| (port.into(), port.into())))])
             }
             None => Self::merged(PROTOCOLS.map(|protocol| (protocol.short_name(), ALL))),
@@ -103,7 +104,7 @@ impl Ports {
     }
 }
 
-/// Such as `TCP 80,8000-8100; UDP all`.
+/// The text looks like `TCP 80,8000-8100; UDP all`.
 impl fmt::Display for Ports {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let range = |range: &(u32, u32)| match *range {

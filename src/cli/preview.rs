@@ -1,4 +1,4 @@
-//! `ksr preview`: the keys and values that the settings give, for a file's objects or the cluster's.
+//! `ksr preview` prints the keys and values that the settings produce, for the objects in a file or in the cluster.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::answer::Answer;
-use super::manifest::{self, Manifest, OnObjection};
+use super::manifest::{self, Manifest, OnViolation};
 use super::naming;
 use super::output::{self, Output, Table};
 use super::survey::Survey;
@@ -27,7 +27,7 @@ pub struct Request {
     /// Take the objects from this YAML or JSON file, or folder of them, and use no server; - is standard input
     #[arg(short, long = "filename", alias = "file", value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// For the objects in a file that name none; '' for a kind that has no namespaces [default: default]
+    /// The namespace for objects in a file that have none; '' for a kind that has no namespaces [default: default]
     #[arg(short, long, requires = "files")]
     namespace: Option<String>,
     /// With false, what the API server would refuse in a file is only a warning
@@ -38,16 +38,16 @@ pub struct Request {
 }
 
 #[derive(Serialize)]
-struct Entry {
+struct PreviewItem {
     reflector: String,
     key: String,
     value: Value,
 }
 
 #[derive(Serialize)]
-struct Problem {
+struct PreviewProblem {
     reflector: String,
-    /// `not_stored` or `conflict`.
+    /// The kind is `not_stored` or `conflict`.
     kind: &'static str,
     object: String,
     reason: String,
@@ -59,14 +59,15 @@ pub async fn preview(settings: &Settings, reflectors: &[Rc<Reflector>], request:
         [] => Survey::new(settings, &reflectors).await?.finish(),
         _ => reflect_files(settings, &reflectors, &request)?,
     };
-    let (mut entries, mut problems) = (Vec::new(), Vec::new());
+    let mut items = Vec::new();
+    let mut problems = Vec::new();
     for reconciler in &router.reconcilers {
         let Reflector { name, display, .. } = &*reconciler.reflector;
         for (key, value) in reconciler.objects.all_wanted() {
             let value = (display.show)(value).map_err(anyhow::Error::msg)?;
-            entries.push(Entry { reflector: name.clone(), key: reconciler.full_key(key), value });
+            items.push(PreviewItem { reflector: name.clone(), key: reconciler.full_key(key), value });
         }
-        let problem = |kind, (object, reason)| Problem { reflector: name.clone(), kind, object, reason };
+        let problem = |kind, (object, reason)| PreviewProblem { reflector: name.clone(), kind, object, reason };
         problems.extend(reconciler.not_stored().map(|found| problem("not_stored", found)));
         problems
             .extend(reconciler.conflicts().iter().map(|key| problem("conflict", reconciler.describe_conflict(key))));
@@ -74,28 +75,29 @@ pub async fn preview(settings: &Settings, reflectors: &[Rc<Reflector>], request:
             output::note(&format!("{name}: the cluster does not serve {}", reconciler.reflector.target()));
         }
     }
-    entries.sort_by(|a, b| (&a.key, &a.reflector).cmp(&(&b.key, &b.reflector)));
-    // Of the entries that share a key, the first by name has it.
-    entries.dedup_by(|loser, winner| {
+    items.sort_by(|a, b| (&a.key, &a.reflector).cmp(&(&b.key, &b.reflector)));
+    // If several reflectors produce the same key, the reflector whose name sorts first wins.
+    items.dedup_by(|loser, winner| {
         if loser.key == winner.key && loser.value != winner.value {
-            let (reflector, object) = (loser.reflector.clone(), loser.key.clone());
+            let reflector = loser.reflector.clone();
+            let object = loser.key.clone();
             let reason = format!("it is also given by {}, whose name sorts first", winner.reflector);
-            problems.push(Problem { reflector, kind: "conflict", object, reason });
+            problems.push(PreviewProblem { reflector, kind: "conflict", object, reason });
         }
         loser.key == winner.key
     });
     let answer = problems.iter().all(|problem| problem.kind == "conflict").into();
     if request.output.is_json() {
-        output::json(&json!({"items": entries, "problems": problems}))?;
+        output::json(&json!({"items": items, "problems": problems}))?;
         return Ok(answer);
     }
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    match entries[..] {
+    match items[..] {
         [] => output::note("No object gives a key."),
         _ => Table::default()
-            .print(&["KEY", "VALUE"], entries.iter().map(|entry| vec![entry.key.clone(), text(&entry.value)]))?,
+            .print(&["KEY", "VALUE"], items.iter().map(|item| vec![item.key.clone(), text(&item.value)]))?,
     }
-    for Problem { reflector, object, reason, .. } in problems {
+    for PreviewProblem { reflector, object, reason, .. } in problems {
         output::note(&format!("{reflector}: {object}: {reason}"));
     }
     Ok(answer)
@@ -118,11 +120,11 @@ fn reflect_files(settings: &Settings, reflectors: &[Rc<Reflector>], request: &Re
     notes.extend(fill_in_namespaces(settings, &mut manifests, request.namespace.as_deref()));
 
     let mut router = Router::new(reflectors, settings.encoding);
-    let on_objection = if request.validate { OnObjection::Fail } else { OnObjection::Warn };
+    let on_violation = if request.validate { OnViolation::Fail } else { OnViolation::Warn };
     for manifest in &mut manifests {
         let is_selected =
             |manifest: &Manifest| router.inputs.selections.iter().any(|each| manifest.is_in(each).unwrap_or(true));
-        match manifest.admit(on_objection) {
+        match manifest.admit(on_violation) {
             Ok(warnings) => notes.extend(warnings),
             Err(error) if is_selected(manifest) => return Err(error),
             // An object that no reflector reads does not stop the others.
@@ -147,9 +149,11 @@ fn reflect_files(settings: &Settings, reflectors: &[Rc<Reflector>], request: &Re
     Ok(router)
 }
 
-/// Gives a note if that was a guess: with no server, only the built-in kinds are known to have namespaces or not.
+/// Sets the namespace of each object that needs one. Returns a note if a namespace was a guess: without an API server,
+/// ksr knows only for built-in kinds whether they are namespaced.
 fn fill_in_namespaces(settings: &Settings, manifests: &mut [Manifest], given: Option<&str>) -> Option<String> {
-    let (built_in, mut note) = (every_built_in(Schema::V1, settings), None);
+    let built_in = every_built_in(Schema::V1, settings);
+    let mut note = None;
     for manifest in manifests {
         match built_in.iter().map(Reflector::target).find(|target| manifest.is_of(target)) {
             Some(Target::BuiltIn(kind)) if !kind.namespaced => {

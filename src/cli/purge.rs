@@ -1,4 +1,4 @@
-//! `ksr purge`: removes what ksr owns, for an uninstall or a reflector that was turned off.
+//! `ksr purge` removes the keys that ksr owns, after an uninstall or after a reflector was turned off.
 
 use std::rc::Rc;
 
@@ -24,29 +24,31 @@ pub struct Request {
     /// Only these, such as v1/endpoints, custom/widgets, or all of contiv [default: all of the chosen schemas, and custom ones]
     #[arg(value_name = "REFLECTOR")]
     only: Vec<String>,
-    /// Delete, rather than show what would go
+    /// Delete the keys, instead of only showing what would be deleted
     #[arg(long)]
     yes: bool,
     #[command(flatten)]
     output: Output,
 }
 
+/// A `PurgeTarget` describes everything that one reflector owns in etcd.
 #[derive(Serialize)]
-struct Holding {
+struct PurgeTarget {
     reflector: String,
     prefix: String,
     keys: i64,
     #[serde(skip)]
     cluster_prefix: ClusterPrefix,
-    /// The objects and what describes them. They go together, so that no marker outlives what it vouches for.
+    /// These ranges hold the objects, their markers and their records. One transaction deletes them all, so that no
+    /// marker outlives the keys that it describes.
     #[serde(skip)]
     key_ranges: Vec<KeyRange>,
-    /// If it shares its prefix, its keys go one by one, and before the key ranges.
+    /// This is set if the reflector shares its prefix. Its keys are then deleted individually, before the key ranges.
     #[serde(skip)]
     sharer: Option<Sharer>,
 }
 
-impl Holding {
+impl PurgeTarget {
     async fn count_keys(&mut self, connection: &Connection) -> Result<(), Error> {
         self.keys = match &self.sharer {
             Some(sharer) => {
@@ -57,6 +59,7 @@ impl Holding {
         Ok(())
     }
 
+    /// Returns whether the election key belongs to a running instance that may write these keys.
     fn is_wanted_by(&self, election_key: &KeyValue) -> bool {
         let prefix = self.sharer.as_ref().map_or_else(|| self.prefix.clone(), Sharer::elected_prefix);
         // Every leader of the contiv schema writes the gauges.
@@ -65,7 +68,8 @@ impl Holding {
             && Candidacy::of(election_key).is_none_or(wants_it)
     }
 
-    /// Gives false if an instance has started since the election was read, at `revision`.
+    /// Deletes the keys. Returns false if an instance has joined the election since the election was read at
+    /// `revision`.
     async fn delete(&self, connection: &Connection, revision: i64) -> Result<bool, Error> {
         let is_stopped = [Condition::NoneNewer(self.cluster_prefix.election(), revision)];
         if let Some(sharer) = &self.sharer {
@@ -82,20 +86,20 @@ impl Holding {
 
 pub async fn purge(settings: &Settings, reflectors: &[Rc<Reflector>], request: Request) -> Result<Answer> {
     let connection = settings.etcd.connect(&reflectors[0].storage.prefix).await?;
-    let mut holdings = choose(holdings(settings, &connection, &request.only).await?, &request.only)?;
-    for holding in &mut holdings {
-        holding.count_keys(&connection).await?;
+    let mut targets = choose(find_targets(settings, &connection, &request.only).await?, &request.only)?;
+    for target in &mut targets {
+        target.count_keys(&connection).await?;
     }
-    let mut cluster_prefixes: Vec<_> = holdings.iter().map(|holding| holding.cluster_prefix.clone()).collect();
+    let mut cluster_prefixes: Vec<_> = targets.iter().map(|target| target.cluster_prefix.clone()).collect();
     cluster_prefixes.dedup();
     let (candidates, revision) = candidates(&connection, &cluster_prefixes).await?;
     let mut alive =
-        candidates.iter().find(|key| holdings.iter().any(|holding| holding.is_wanted_by(key))).map(Candidacy::name);
+        candidates.iter().find(|key| targets.iter().any(|target| target.is_wanted_by(key))).map(Candidacy::name);
     if request.yes && alive.is_none() {
         let mut progress = Progress::new();
-        for holding in &holdings {
-            progress.show(|| format!("deleting {}", holding.prefix));
-            if !holding.delete(&connection, revision).await? {
+        for target in &targets {
+            progress.show(|| format!("deleting {}", target.prefix));
+            if !target.delete(&connection, revision).await? {
                 alive = Some("an instance that has just started".to_owned());
                 break;
             }
@@ -109,20 +113,20 @@ pub async fn purge(settings: &Settings, reflectors: &[Rc<Reflector>], request: R
     }
 
     let purged = request.yes && alive.is_none();
-    // A sharer may have bids to withdraw, and no key of its own.
-    holdings.retain(|holding| holding.keys > 0 || holding.sharer.is_some());
-    let total: i64 = holdings.iter().map(|holding| holding.keys).sum();
-    let answer = Answer::from(purged || (holdings.is_empty() && alive.is_none()));
+    // A sharer may have key claims to withdraw even if it owns no key.
+    targets.retain(|target| target.keys > 0 || target.sharer.is_some());
+    let total: i64 = targets.iter().map(|target| target.keys).sum();
+    let answer = Answer::from(purged || (targets.is_empty() && alive.is_none()));
     if request.output.is_json() {
-        output::json(&json!({"purged": purged, "keys": total, "leader": alive, "reflectors": holdings}))?;
+        output::json(&json!({"purged": purged, "keys": total, "leader": alive, "reflectors": targets}))?;
         return Ok(answer);
     }
-    if holdings.is_empty() && alive.is_none() {
+    if targets.is_empty() && alive.is_none() {
         output::line("ksr has no objects in etcd under these settings.")?;
         return Ok(answer);
     }
-    let row = |holding: &Holding| vec![holding.reflector.clone(), holding.prefix.clone(), holding.keys.to_string()];
-    Table::default().print(&["REFLECTOR", "PREFIX", "KEYS"], holdings.iter().map(row))?;
+    let row = |target: &PurgeTarget| vec![target.reflector.clone(), target.prefix.clone(), target.keys.to_string()];
+    Table::default().print(&["REFLECTOR", "PREFIX", "KEYS"], targets.iter().map(row))?;
     output::line("")?;
     output::line(&match alive {
         Some(leader) => {
@@ -136,7 +140,7 @@ pub async fn purge(settings: &Settings, reflectors: &[Rc<Reflector>], request: R
     Ok(answer)
 }
 
-/// The record of the cluster's identity stays for as long as it has any key to guard.
+/// Deletes the record of the cluster's identity if no other key is left. The record must stay while it guards any key.
 async fn forget_cluster_if_empty(
     settings: &Settings,
     connection: &Connection,
@@ -167,24 +171,23 @@ async fn forget_cluster_if_empty(
     Ok(())
 }
 
-/// Built-in reflectors count whether they are on or not. A custom one counts if etcd records that ksr owns its prefix.
-async fn holdings(settings: &Settings, connection: &Connection, only: &[String]) -> Result<Vec<Holding>> {
-    let holding = |reflector: String,
-                   prefix: String,
-                   cluster_prefix: ClusterPrefix,
-                   markers: Option<String>,
-                   sharer: Option<Sharer>| {
-        let (objects, records) = (
-            sharer.is_none().then(|| prefix.clone()),
-            [cluster_prefix.progress(&reflector), cluster_prefix.owners(&reflector)],
-        );
+/// Returns everything that can be purged. Built-in reflectors are included whether they are on or off. A custom
+/// reflector is included if etcd records that ksr owns its prefix.
+async fn find_targets(settings: &Settings, connection: &Connection, only: &[String]) -> Result<Vec<PurgeTarget>> {
+    let target = |reflector: String,
+                  prefix: String,
+                  cluster_prefix: ClusterPrefix,
+                  markers: Option<String>,
+                  sharer: Option<Sharer>| {
+        let objects = sharer.is_none().then(|| prefix.clone());
+        let records = [cluster_prefix.progress(&reflector), cluster_prefix.owners(&reflector)];
         let key_ranges = markers.into_iter().chain(objects).chain(records).map(KeyRange::Prefix).collect();
-        Holding { reflector, prefix, keys: 0, cluster_prefix, key_ranges, sharer }
+        PurgeTarget { reflector, prefix, keys: 0, cluster_prefix, key_ranges, sharer }
     };
-    let mut holdings = Vec::new();
+    let mut targets = Vec::new();
     for schema in if only.is_empty() { &settings.schemas[..] } else { &[Schema::Contiv, Schema::V1] } {
         for reflector in every_built_in(*schema, settings) {
-            holdings.push(holding(
+            targets.push(target(
                 reflector.name,
                 reflector.storage.prefix,
                 reflector.storage.cluster_prefix,
@@ -193,8 +196,9 @@ async fn holdings(settings: &Settings, connection: &Connection, only: &[String])
             ));
         }
         if *schema == Schema::Contiv {
-            let (reflector, cluster_prefix) = ("contiv/gauges".to_owned(), ClusterPrefix::contiv());
-            holdings.push(Holding {
+            let reflector = "contiv/gauges".to_owned();
+            let cluster_prefix = ClusterPrefix::contiv();
+            targets.push(PurgeTarget {
                 reflector,
                 prefix: contiv::GAUGES.into(),
                 keys: 0,
@@ -204,25 +208,26 @@ async fn holdings(settings: &Settings, connection: &Connection, only: &[String])
             });
         }
     }
-    // With the contiv schema alone, the cluster's v1 keys may be another installation's, unless they are named.
+    // If only the contiv schema is configured, the cluster's v1 keys may belong to another installation. They are then
+    // purged only if the command names them.
     if settings.schemas == [Schema::Contiv] && settings.custom.is_empty() && only.is_empty() {
-        return Ok(holdings);
+        return Ok(targets);
     }
     for claim in claims_of(connection, &settings.cluster_prefix).await? {
         if check_custom_prefix(&claim.prefix, settings, []).is_ok() {
             let markers = claim.cluster_prefix.status(&claim.reflector);
-            holdings.push(holding(claim.reflector, claim.prefix, claim.cluster_prefix, Some(markers), claim.sharer));
+            targets.push(target(claim.reflector, claim.prefix, claim.cluster_prefix, Some(markers), claim.sharer));
         }
     }
-    Ok(holdings)
+    Ok(targets)
 }
 
-fn choose(mut holdings: Vec<Holding>, only: &[String]) -> Result<Vec<Holding>> {
-    let known: Vec<_> = holdings.iter().map(|holding| holding.reflector.as_str()).collect();
+fn choose(mut targets: Vec<PurgeTarget>, only: &[String]) -> Result<Vec<PurgeTarget>> {
+    let known: Vec<_> = targets.iter().map(|target| target.reflector.as_str()).collect();
     let covers = |name: &str, reflector: &str| reflector == name || reflector.split('/').next() == Some(name);
     if let Some(unknown) = only.iter().find(|name| !known.iter().any(|reflector| covers(name, reflector))) {
         bail!("ksr owns nothing called {unknown:?}; {}", suggestion(unknown, &known));
     }
-    holdings.retain(|holding| only.is_empty() || only.iter().any(|name| covers(name, &holding.reflector)));
-    Ok(holdings)
+    targets.retain(|target| only.is_empty() || only.iter().any(|name| covers(name, &target.reflector)));
+    Ok(targets)
 }

@@ -1,4 +1,5 @@
-//! `ksr reach`: which ports one end may reach on another, by the firewall's keys, as agents would judge it.
+//! `ksr reach` shows which ports one pod or address may reach on another. It evaluates the firewall's keys in etcd, as
+//! an agent would.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -11,7 +12,7 @@ use serde_json::json;
 use super::address_lookup::{Forwarding, Lookup};
 use super::answer::Answer;
 use super::output::{self, Output};
-use super::ports::{Asked, Ports};
+use super::ports::{PortQuery, Ports};
 use crate::client::{Client, Direction, Rule, View};
 use crate::config::Settings;
 use crate::etcd::Connection;
@@ -25,11 +26,11 @@ use crate::messages::v1::firewall_entry::{Action, Entry, Pod};
 pub struct Request {
     /// The source: namespace/pod, or an address
     from: End,
-    /// The destination, likewise
+    /// The destination: namespace/pod, or an address
     to: End,
     /// Such as TCP/80, UDP, or 80 for TCP [default: all]
     #[arg(value_name = "PROTOCOL/PORT")]
-    port: Option<Asked>,
+    port: Option<PortQuery>,
     #[command(flatten)]
     output: Output,
 }
@@ -40,34 +41,34 @@ enum End {
     Address(IpAddr),
 }
 
-/// One end, and what its own policies say.
+/// A `Side` describes one end of the connection, and what the policies of that end decide.
 #[derive(Default, Serialize)]
 struct Side {
     pod: Option<String>,
     addresses: Vec<IpAddr>,
     isolated_by: BTreeSet<String>,
-    /// What each policy lets through of what was asked about, at this end alone.
+    /// This maps each policy to the requested ports that it allows, considering only this end.
     allowed_by: BTreeMap<String, Ports>,
     denied_by: BTreeMap<String, Ports>,
-    /// Why its policies may be out of date.
+    /// This says why the policies of this end may be out of date.
     stale: Option<String>,
-    /// The pods that show its address, where none is known to have it. Agents keep such an address closed.
+    /// These pods show the address, but none of them is known to own it. Agents keep such an address closed.
     unconfirmed_pods: Vec<String>,
     #[serde(skip)]
     node: Option<String>,
-    /// The other end is its own node, from which Kubernetes allows everything.
+    /// This is true if the other end is this pod's own node, from which Kubernetes allows all traffic.
     #[serde(skip)]
     is_exempt: bool,
-    /// Its entry denies by default.
+    /// This is true if the pod's firewall entry denies traffic by default.
     #[serde(skip)]
     is_closed: bool,
     #[serde(skip)]
     view: Option<View>,
 }
 
-/// The entries that an end stands for.
+/// `MatchingPods` holds the firewall's pod entries that match one end.
 #[derive(Default)]
-struct Found {
+struct MatchingPods {
     pods: Vec<Pod>,
     unconfirmed: Vec<String>,
 }
@@ -75,10 +76,11 @@ struct Found {
 pub async fn reach(settings: &Settings, request: Request) -> Result<Answer> {
     let connection = settings.etcd.connect(&settings.cluster_prefix.objects(FOLDER)).await?;
     let [from, to] = find_pods(settings, &connection, [&request.from, &request.to]).await?;
-    let (mut from, mut to) =
-        (Side::new(settings, &request.from, from).await?, Side::new(settings, &request.to, to).await?);
+    let mut from = Side::new(settings, &request.from, from).await?;
+    let mut to = Side::new(settings, &request.to, to).await?;
     let lookup = Lookup { settings, connection: &connection };
-    let (mut asked, mut caveats) = (Ports::of(request.port), Vec::new());
+    let mut asked = Ports::of(request.port);
+    let mut caveats = Vec::new();
     if let Some(address) = to.outside_address() {
         caveats.extend(check_for_services(&lookup, address, &mut asked).await?);
     }
@@ -90,12 +92,13 @@ pub async fn reach(settings: &Settings, request: Request) -> Result<Answer> {
             )),
         }
     }
-    let (mut allowed, mut has_common_family) = (Ports::default(), false);
+    let mut allowed = Ports::default();
+    let mut has_common_family = false;
     for source in from.addresses.clone() {
         for destination in to.addresses.clone().into_iter().filter(|each| each.is_ipv4() == source.is_ipv4()) {
-            let (out, into) =
-                (from.judge(Direction::Egress, destination, &asked), to.judge(Direction::Ingress, source, &asked));
-            allowed.add(&out.common_with(&into));
+            let egress = from.allowed_ports(Direction::Egress, destination, &asked);
+            let ingress = to.allowed_ports(Direction::Ingress, source, &asked);
+            allowed.add(&egress.common_with(&ingress));
             has_common_family = true;
         }
     }
@@ -115,10 +118,14 @@ pub async fn reach(settings: &Settings, request: Request) -> Result<Answer> {
     Ok((!allowed.is_empty()).into())
 }
 
-/// Policies judge what goes to a service by the back end that gets it, so a verdict on its address would be wrong.
-/// Takes such ports out of `asked`, and fails if none is left. Gives what the verdict does not cover.
+/// Removes from `asked` the ports on which `address` leads to a service, and fails if no port is left. Returns caveats
+/// that say what the verdict does not cover.
+///
+/// Policies apply to the back end that receives a service's traffic, so a verdict on the service's address would be
+/// wrong.
 async fn check_for_services(lookup: &Lookup<'_>, address: IpAddr, asked: &mut Ports) -> Result<Vec<String>> {
-    let (mut caveats, nodes) = (Vec::new(), lookup.nodes_at(address).await);
+    let mut caveats = Vec::new();
+    let nodes = lookup.nodes_at(address).await;
     let services = match lookup.services_at(address, nodes.as_ref().is_ok_and(|nodes| !nodes.is_empty())).await {
         Ok(services) => services,
         Err(why) => {
@@ -144,8 +151,8 @@ async fn check_for_services(lookup: &Lookup<'_>, address: IpAddr, asked: &mut Po
     Ok(caveats)
 }
 
-/// The keys are by node, so all are looked through.
-async fn find_pods(settings: &Settings, connection: &Connection, ends: [&End; 2]) -> Result<[Found; 2]> {
+/// Finds the pods that match each end. The firewall's keys are grouped by node, so this scans all of them.
+async fn find_pods(settings: &Settings, connection: &Connection, ends: [&End; 2]) -> Result<[MatchingPods; 2]> {
     let complete = settings.cluster_prefix.status(FOLDER) + COMPLETE;
     let (marker, revision) = connection.get_with_revision(complete.clone()).await?;
     ensure!(
@@ -153,12 +160,12 @@ async fn find_pods(settings: &Settings, connection: &Connection, ends: [&End; 2]
         "etcd has no {complete}. Is ksr running with --schema v1 and `resources: {{firewall: true}}`, and has it synced?"
     );
     let mut pages = connection.pages(&(settings.cluster_prefix.objects(FOLDER) + NODES), revision);
-    let mut found = [Found::default(), Found::default()];
+    let mut found = [MatchingPods::default(), MatchingPods::default()];
     while let Some(page) = pages.next().await? {
         for entry in page.iter().filter_map(|kv| decode::<FirewallEntry>(kv.value()).ok()?.entry) {
             let Entry::Pod(pod) = entry else { continue };
             for (end, found) in ends.iter().zip(&mut found) {
-                if end.is(&pod) {
+                if end.matches(&pod) {
                     found.pods.push(pod.clone());
                 } else if matches!(end, End::Address(address) if pod.unconfirmed_ips.contains(&address.to_string())) {
                     found.unconfirmed.push(pod.name.clone());
@@ -170,7 +177,7 @@ async fn find_pods(settings: &Settings, connection: &Connection, ends: [&End; 2]
 }
 
 impl End {
-    fn is(&self, pod: &Pod) -> bool {
+    fn matches(&self, pod: &Pod) -> bool {
         match self {
             Self::Pod(name) => pod.name == *name,
             Self::Address(address) => pod.ip_addrs().any(|each| each == *address),
@@ -195,13 +202,13 @@ impl std::str::FromStr for End {
 }
 
 impl Side {
-    async fn new(settings: &Settings, end: &End, found: Found) -> Result<Self> {
+    async fn new(settings: &Settings, end: &End, found: MatchingPods) -> Result<Self> {
         let mut side = match end {
             End::Address(address) => Self { addresses: vec![*address], ..Self::default() },
             End::Pod(name) => Self { pod: Some(name.clone()), ..Self::default() },
         };
-        let Found { mut pods, mut unconfirmed } = found;
-        // While an address passes from one pod to another, both entries can have it.
+        let MatchingPods { mut pods, mut unconfirmed } = found;
+        // While an address passes from one pod to another, the entries of both pods can list it.
         if matches!(end, End::Address(_)) && pods.len() > 1 {
             unconfirmed.extend(pods.drain(..).map(|pod| pod.name));
         }
@@ -237,13 +244,13 @@ impl Side {
         Ok(Self { pod: Some(pod.name), node: Some(pod.node), stale, view: Some(view), ..side })
     }
 
-    /// Its address, if no pod has it or shows it.
+    /// Returns the address of this end, if no pod owns or shows that address.
     fn outside_address(&self) -> Option<IpAddr> {
         self.addresses.first().copied().filter(|_| self.pod.is_none() && self.unconfirmed_pods.is_empty())
     }
 
-    /// What it lets through of `asked`.
-    fn judge(&mut self, direction: Direction, peer: IpAddr, asked: &Ports) -> Ports {
+    /// Returns the ports of `asked` that this end allows, and records which policies decided.
+    fn allowed_ports(&mut self, direction: Direction, peer: IpAddr, asked: &Ports) -> Ports {
         if !self.unconfirmed_pods.is_empty() {
             return Ports::default();
         }
@@ -263,7 +270,8 @@ impl Side {
         });
         self.isolated_by.extend(isolating.map(|policy| policy.name.clone()));
 
-        let (mut allowed, mut denied) = (Ports::default(), Ports::default());
+        let mut allowed = Ports::default();
+        let mut denied = Ports::default();
         for Rule { policy, allows, ports, .. } in
             firewall.rules(pod, direction).into_iter().filter(|rule| firewall.has_peer(rule, peer))
         {
@@ -284,7 +292,8 @@ impl Side {
     fn print(&self, heading: &str) -> std::io::Result<()> {
         let addresses: Vec<_> = self.addresses.iter().map(ToString::to_string).collect();
         if !self.unconfirmed_pods.is_empty() {
-            let (address, pods) = (addresses.join(", "), self.unconfirmed_pods.join(", "));
+            let address = addresses.join(", ");
+            let pods = self.unconfirmed_pods.join(", ");
             return output::line(&format!(
                 "{address} is closed: it is shown by {pods}, and no pod is known to have it"
             ));

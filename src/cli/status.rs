@@ -1,4 +1,4 @@
-//! `ksr status`: what the leaders say of themselves in etcd, so it works from wherever etcd can be reached.
+//! `ksr status` prints the reports that the leaders store in etcd, so it works wherever etcd can be reached.
 
 use std::rc::Rc;
 
@@ -15,16 +15,18 @@ use crate::leader::{Candidacy, candidates};
 use crate::reflector::{Reflector, cluster_prefixes};
 use crate::status::{Report, Summary};
 
-const MOST_CLUSTERS_NAMED: usize = 100;
+const MAX_CLUSTERS_LISTED: usize = 100;
 
 pub async fn status(settings: &Settings, reflectors: &[Rc<Reflector>], output: Output) -> Result<Answer> {
-    let (connection, cluster_prefixes) =
-        (settings.etcd.connect(&reflectors[0].storage.prefix).await?, cluster_prefixes(reflectors));
+    let connection = settings.etcd.connect(&reflectors[0].storage.prefix).await?;
+    let cluster_prefixes = cluster_prefixes(reflectors);
     let alarms = connection.alarms().await.unwrap_or_else(|error| {
         output::note(&format!("etcd's alarms cannot be read: {error}"));
         Vec::new()
     });
-    let (mut leaders, mut standbys, mut summaries) = (Vec::new(), Vec::new(), Vec::new());
+    let mut leaders = Vec::new();
+    let mut standbys = Vec::new();
+    let mut summaries = Vec::new();
     let (keys, _) = candidates(&connection, &cluster_prefixes).await?;
     for key in &keys {
         let names = if Candidacy::first_rival(key, &keys).is_none() { &mut leaders } else { &mut standbys };
@@ -38,7 +40,8 @@ pub async fn status(settings: &Settings, reflectors: &[Rc<Reflector>], output: O
     let is_reported = |name: &&str| summaries.iter().any(|summary| summary.name == *name);
     let unreported: Vec<_> =
         reflectors.iter().map(|each| each.name.as_str()).filter(|name| !is_reported(name)).collect();
-    let well = alarms.is_empty() && unreported.is_empty() && summaries.iter().all(|summary| summary.state.is_ready());
+    let is_healthy =
+        alarms.is_empty() && unreported.is_empty() && summaries.iter().all(|summary| summary.state.is_ready());
 
     let absent_owners = absent_owners(&connection, reflectors).await?;
     let other_clusters =
@@ -46,11 +49,11 @@ pub async fn status(settings: &Settings, reflectors: &[Rc<Reflector>], output: O
 
     if output.is_json() {
         output::json(&json!({
-            "ok": well, "leaders": leaders, "standbys": standbys, "etcd_alarms": alarms,
+            "ok": is_healthy, "leaders": leaders, "standbys": standbys, "etcd_alarms": alarms,
             "reflectors": summaries, "unreported": unreported,
             "other_clusters": other_clusters, "absent_owners": absent_owners,
         }))?;
-        return Ok(well.into());
+        return Ok(is_healthy.into());
     }
     let names = |names: &[String]| if names.is_empty() { "none".to_owned() } else { names.join(", ") };
     output::line(&format!("Leader:   {}", names(&leaders)))?;
@@ -72,19 +75,20 @@ pub async fn status(settings: &Settings, reflectors: &[Rc<Reflector>], output: O
         let rest = [format!("{lag_seconds:.1}s"), reason.clone().unwrap_or_default()];
         [name.clone(), state.name().to_owned()].into_iter().chain(numbers).chain(rest).collect()
     };
-    let silent = |name: &&str| [*name, "-", "-", "-", "-", "-", "no leader reports on it"].map(str::to_owned).to_vec();
+    let unreported_row =
+        |name: &&str| [*name, "-", "-", "-", "-", "-", "no leader reports on it"].map(str::to_owned).to_vec();
     let headings = ["REFLECTOR", "STATE", "OBJECTS", "NOT-STORED", "PENDING", "LAG", "REASON"];
-    Table::default().print(&headings, summaries.iter().map(row).chain(unreported.iter().map(silent)))?;
-    Ok(well.into())
+    Table::default().print(&headings, summaries.iter().map(row).chain(unreported.iter().map(unreported_row)))?;
+    Ok(is_healthy.into())
 }
 
-/// The clusters that have keys under the root, apart from those of `cluster_prefixes`.
+/// Returns the clusters that have keys under the root, except for the cluster of `cluster_prefixes`.
 async fn other_clusters(
     connection: &Connection,
     settings: &Settings,
     cluster_prefixes: &[ClusterPrefix],
 ) -> Result<Vec<String>, Error> {
-    let mut clusters = match connection.folders(settings.cluster_prefix.siblings(), MOST_CLUSTERS_NAMED).await {
+    let mut clusters = match connection.folders(settings.cluster_prefix.siblings(), MAX_CLUSTERS_LISTED).await {
         Err(Error::Denied) => Vec::new(),
         outcome => outcome?,
     };
@@ -95,7 +99,7 @@ async fn other_clusters(
     Ok(clusters)
 }
 
-/// What the leaders of a cluster prefix say of their reflectors.
+/// Returns the reflector summaries that the leaders of a cluster prefix have stored in etcd.
 pub async fn reported(connection: &Connection, cluster_prefix: &ClusterPrefix) -> Result<Vec<Summary>, Error> {
     let (reports, _) = connection.read_all(&cluster_prefix.reports()).await?;
     let reports = reports.iter().filter_map(|kv| serde_json::from_slice::<Report>(kv.value()).ok());

@@ -1,4 +1,4 @@
-//! Fills the ledgers as `ksr run` would, for the commands that write nothing.
+//! Reads the cluster and etcd into the ledgers as `ksr run` would, for the commands that write nothing.
 
 use std::rc::Rc;
 
@@ -11,6 +11,7 @@ use crate::etcd::{self, Connection, Observation};
 use crate::reflector::Reflector;
 use crate::source::{Api, Identity, Source};
 
+/// A `Survey` runs the reflectors in memory, to learn which keys they would write.
 pub struct Survey {
     feeds: Feeds,
     pub identity: Identity,
@@ -19,7 +20,8 @@ pub struct Survey {
 }
 
 impl Survey {
-    /// Lists the cluster.
+    /// Lists the cluster, and returns once every reflector has listed its objects or found that its resource is not
+    /// served.
     pub async fn new(settings: &Settings, reflectors: &[Rc<Reflector>]) -> Result<Self> {
         let router = Router::new(reflectors, settings.encoding);
         let inputs = router.inputs.selections.len();
@@ -31,14 +33,15 @@ impl Survey {
         Ok(survey)
     }
 
-    /// Takes in the cluster's events until every reflector is `done`.
+    /// Applies the cluster's events until `done` is true for every reflector.
     pub async fn follow(&mut self, done: impl Fn(&Reconciler) -> bool) -> Result<()> {
         while !self.router.reconcilers.iter().all(&done) {
             self.feeds.wait().await;
             self.feeds.drain().for_each(|(input, event)| self.router.receive(input, &event));
             self.router.relists.drain(..).for_each(|input| self.feeds.relist(input));
             self.router.review();
-            let (all, inputs) = (&self.router.reconcilers, &self.router.inputs);
+            let all = &self.router.reconcilers;
+            let inputs = &self.router.inputs;
             for reconciler in all {
                 if let Some(failure) = reconciler.source_failure(inputs) {
                     bail!("{}: {failure}", reconciler.reflector.name);
@@ -50,9 +53,10 @@ impl Survey {
         Ok(())
     }
 
-    /// Gives the revision that it was read at.
+    /// Reads the reflectors' keys from etcd, and returns the revision of the read.
     pub async fn read_store(&mut self, connection: &Connection) -> Result<i64> {
-        let (mut revision, mut read) = (0, 0);
+        let mut revision = 0;
+        let mut read = 0;
         for (id, prefix) in self.router.folders().into_iter().filter(|(id, _)| id.folder != Folder::Markers) {
             let mut observe = async |observation| {
                 if let Observation::Keys(keys) = &observation {

@@ -1,4 +1,4 @@
-//! Follows one object from the API server through one reflector, as far as its keys.
+//! Traces one object from the API server through one reflector to its keys, for `ksr explain`.
 
 use std::rc::Rc;
 
@@ -11,7 +11,7 @@ use crate::keyspace::{Key, Value, object_id};
 use crate::reflector::{Changes, ErrorPolicy, KeyOrigin, NoKey, ObjectName, Reflector, SourceObject};
 use crate::source::{Api, Failure, Item, Scope, Served, list_once, resolve};
 
-/// Why an object has no key.
+/// A `Reason` says why an object has no key.
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
@@ -26,9 +26,9 @@ pub enum Reason {
 }
 
 pub struct Trace {
-    /// `namespace/name`, or `name`.
+    /// The ID is `namespace/name`, or `name` for an object without a namespace.
     pub id: String,
-    /// With the reason in words.
+    /// If the object has no key, the error holds the reason and a description of it.
     pub keys: Result<Vec<(Key, Value)>, (Reason, String)>,
 }
 
@@ -53,7 +53,7 @@ pub async fn trace(
     if matches!(reflector.storage.origin, KeyOrigin::Derived)
         && item.as_ref().is_ok_and(|item| item.object.get().is_ok())
     {
-        // Its keys depend on all the other objects.
+        // A join's keys depend on all the other objects, so the whole cluster must be listed.
         let survey = Survey::new(settings, std::slice::from_ref(reflector)).await?;
         let keys = survey.finish().reconcilers[0].values_of(&name);
         if !keys.is_empty() {
@@ -63,7 +63,8 @@ pub async fn trace(
     Ok(Trace { id, keys: item.and_then(|item| convert(settings, reflector, name, &item)) })
 }
 
-/// The server applies each selector, as it does for ksr, and no permission is needed but `list`.
+/// Fetches the object, or returns why the reflector does not see it. The API server evaluates each selector, as it does
+/// for `ksr run`, and only the `list` permission is needed.
 async fn find(
     api: &Api,
     served: &Served,

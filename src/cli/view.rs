@@ -1,4 +1,4 @@
-//! What `ksr get` and `ksr watch` share: which keys are asked for, as with kubectl, and how each is shown.
+//! Selects keys with kubectl-style arguments and formats their values, for `ksr get` and `ksr watch`.
 
 use std::rc::Rc;
 
@@ -32,13 +32,13 @@ pub struct Query {
     /// Only what is on this node
     #[arg(long)]
     node: Option<String>,
-    /// The form of the output
+    /// The output format
     #[arg(short, long, default_value = "table", value_name = "FORMAT")]
-    pub output: Format,
+    pub output: ItemFormat,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Format {
+pub enum ItemFormat {
     Table,
     Wide,
     Json,
@@ -46,27 +46,27 @@ pub enum Format {
     Name,
 }
 
-pub struct View {
+pub struct QueryView {
     pub reflector: Rc<Reflector>,
     pub query: Query,
 }
 
-pub struct Item {
+pub struct DecodedItem {
     pub key: String,
     pub namespace: String,
     pub name: String,
-    /// `None` once deleted.
+    /// The value is `None` if the key was deleted.
     pub value: Option<Result<Value, String>>,
 }
 
-impl View {
+impl QueryView {
     pub fn new(settings: &Settings, reflectors: &[Rc<Reflector>], mut query: Query) -> Result<Self> {
         (query.resource, query.name) = naming::split_name(reflectors, &query.resource, query.name.as_deref())?;
         let mut found = naming::matching(settings, reflectors, &query.resource);
         found.retain(|each| {
             each.display.shows_its_resource || [each.short_name(), &each.name].contains(&&*query.resource)
         });
-        // Where both schemas are written, v1 comes later and wins.
+        // If both schemas are written, the v1 reflector comes later in the list and is preferred.
         let by_name = found.iter().rfind(|each| each.short_name() == query.resource || each.name == query.resource);
         let is_main =
             |each: &&Rc<Reflector>| matches!(each.target(), Target::BuiltIn(kind) if kind.plural == each.short_name());
@@ -77,7 +77,8 @@ impl View {
             [(view.query.selector.is_some(), "-l", LABELS), (view.query.node.is_some(), "--node", NODE)]
         {
             if is_given {
-                let (name, what) = (&view.reflector.name, heading.to_lowercase());
+                let name = &view.reflector.name;
+                let what = heading.to_lowercase();
                 view.path_of(heading)
                     .with_context(|| format!("{flag}: the values of {name} have no {what}; leave it out"))?;
             }
@@ -91,7 +92,8 @@ impl View {
     }
 
     fn columns(&self) -> impl Iterator<Item = (&'static str, &'static str)> {
-        let wide: Columns = if self.query.output == Format::Wide { self.reflector.display.wide_columns } else { &[] };
+        let wide: Columns =
+            if self.query.output == ItemFormat::Wide { self.reflector.display.wide_columns } else { &[] };
         self.reflector.display.columns.iter().chain(wide).copied()
     }
 
@@ -106,12 +108,13 @@ impl View {
                 .is_none_or(|node| columns::find(value, path(NODE)).iter().any(|found| *found == node))
     }
 
-    /// As `-o name` has it.
-    pub fn name(&self, item: &Item) -> String {
+    /// Returns the item's name as `-o name` prints it.
+    pub fn name(&self, item: &DecodedItem) -> String {
         format!("{}/{}", self.reflector.short_name(), item.name)
     }
 
-    /// The keys of an expression, and of objects without a namespace, say nothing of one.
+    /// Returns whether the keys contain a namespace. They do not if an expression computes them, or if the kind is
+    /// cluster-scoped.
     fn has_namespaces(&self) -> bool {
         let is_cluster_scoped = matches!(self.reflector.target(), Target::BuiltIn(kind) if !kind.namespaced);
         self.reflector.storage.layout != Layout::Free && !is_cluster_scoped
@@ -121,7 +124,7 @@ impl View {
         self.query.all_namespaces && self.has_namespaces()
     }
 
-    /// As little of the key space as holds the answer.
+    /// Returns the prefix to read, narrowed to one namespace if the query and the key layout allow that.
     pub fn prefix(&self) -> String {
         let one_namespace =
             matches!(self.reflector.target(), Target::BuiltIn(kind) if kind.namespaced) && !self.query.all_namespaces;
@@ -131,8 +134,8 @@ impl View {
         }
     }
 
-    /// `None` for one that is not asked for.
-    pub fn item(&self, key: &[u8], value: Option<&[u8]>) -> Option<Item> {
+    /// Decodes a key and its value. Returns `None` if the query does not select the key.
+    pub fn item(&self, key: &[u8], value: Option<&[u8]>) -> Option<DecodedItem> {
         let key = String::from_utf8_lossy(key).into_owned();
         let (namespace, name) = self.reflector.storage.layout.split(key.strip_prefix(&self.reflector.storage.prefix)?);
         let is_named = |asked: &String| {
@@ -143,7 +146,7 @@ impl View {
             return None;
         }
         let value = value.map(self.reflector.display.show);
-        value.as_ref().is_none_or(|value| self.is_selected(value)).then(|| Item {
+        value.as_ref().is_none_or(|value| self.is_selected(value)).then(|| DecodedItem {
             namespace: namespace.to_owned(),
             name: name.to_owned(),
             value,
@@ -168,14 +171,14 @@ impl View {
         names.chain(self.columns().map(|(heading, _)| heading)).collect()
     }
 
-    pub fn row(&self, item: &Item) -> Vec<String> {
+    pub fn row(&self, item: &DecodedItem) -> Vec<String> {
         let mut row: Vec<_> = self.shows_namespaces().then(|| item.namespace.clone()).into_iter().collect();
         row.push(item.name.clone());
         match &item.value {
             Some(Ok(value)) => {
                 let cells = self.columns().map(|column| columns::cell(value, column));
                 row.extend(
-                    cells.map(|cell| if self.query.output == Format::Wide { cell } else { columns::shorten(cell) }),
+                    cells.map(|cell| if self.query.output == ItemFormat::Wide { cell } else { columns::shorten(cell) }),
                 );
             }
             Some(Err(why)) => row.push(format!("undecodable: {why}")),
@@ -185,7 +188,7 @@ impl View {
     }
 }
 
-impl Item {
+impl DecodedItem {
     pub fn to_json(&self) -> Value {
         let mut json = json!({"key": self.key, "namespace": self.namespace, "name": self.name});
         match &self.value {

@@ -1,4 +1,4 @@
-//! `ksr watch`: decoded values from etcd, and then each change, with its time and the fields that it touched.
+//! `ksr watch` prints decoded values from etcd, and then each change with its time and the fields that changed.
 
 use std::collections::HashMap;
 use std::future::poll_fn;
@@ -10,7 +10,7 @@ use anyhow::{Result, anyhow};
 use super::answer::Answer;
 use super::freshness::{Freshness, UP_TO_DATE};
 use super::output::{self, Table};
-use super::view::{Format, Item, Query, View};
+use super::view::{DecodedItem, ItemFormat, Query, QueryView};
 use super::{columns, fields};
 use crate::client::{Scope, Session};
 use crate::config::Settings;
@@ -20,31 +20,32 @@ use crate::reflector::Reflector;
 const NO_MARKERS: &str = "warning: this schema has no markers, so if etcd was wiped, \
     live objects show as deleted until ksr has written them again";
 
-struct Event {
+struct KeyEvent {
     kind: &'static str,
-    item: Item,
-    /// The paths of the fields, where an earlier value was shown.
+    item: DecodedItem,
+    /// These are the paths of the changed fields. They are known only if an earlier value was shown.
     changed: Option<Vec<String>>,
 }
 
-struct Watch {
-    view: View,
-    /// The last value of each key that is on show.
+struct WatchPrinter {
+    view: QueryView,
+    /// This holds the latest value of each key that has been shown and not deleted since.
     shown: HashMap<Vec<u8>, Vec<u8>>,
     table: Table,
 }
 
 pub async fn watch(settings: &Settings, reflectors: &[Rc<Reflector>], query: Query) -> Result<Answer> {
-    let view = View::new(settings, reflectors, query)?;
-    // A wrong address should be an error, not a wait.
+    let view = QueryView::new(settings, reflectors, query)?;
+    // Connect first, so that a wrong etcd address causes an error instead of an endless wait.
     settings.etcd.connect(&view.reflector.storage.prefix).await?;
     let writers =
         Vec::from_iter(view.reflector.status_folder().map(|name| (settings.cluster_prefix.clone(), name.to_owned())));
     let has_markers = !writers.is_empty();
     let scope = Scope::new(KeyRange::Prefix(view.prefix()), writers);
     let mut session = Session::start(settings.etcd.clone(), settings.cluster_prefix.clone(), vec![scope]);
-    let mut watch = Watch { view, shown: HashMap::new(), table: Table::default() };
-    let (mut freshness, mut has_started) = (Freshness::default(), false);
+    let mut printer = WatchPrinter { view, shown: HashMap::new(), table: Table::default() };
+    let mut freshness = Freshness::default();
+    let mut has_started = false;
     while output::has_reader() {
         let update = poll_fn(|context| session.poll_update(context)).await;
         let is_snapshot = !has_started && update.revision.is_some();
@@ -52,8 +53,8 @@ pub async fn watch(settings: &Settings, reflectors: &[Rc<Reflector>], query: Que
         let mut events = Vec::new();
         for (key, value) in update.delta.into_edits() {
             events.extend(match value {
-                Some(value) => watch.put(if is_snapshot { "EXISTS" } else { "PUT" }, key, value),
-                None => watch.delete(&key),
+                Some(value) => printer.put(if is_snapshot { "EXISTS" } else { "PUT" }, key, value),
+                None => printer.delete(&key),
             });
         }
         if is_snapshot {
@@ -61,14 +62,14 @@ pub async fn watch(settings: &Settings, reflectors: &[Rc<Reflector>], query: Que
         }
         let may_be_wipe = !has_markers && events.iter().any(|event| event.kind == "DELETE");
         freshness.notify(update.staleness.as_ref(), if may_be_wipe { NO_MARKERS } else { UP_TO_DATE });
-        watch.print(&events, is_snapshot)?;
+        printer.print(&events, is_snapshot)?;
     }
     Err(anyhow!("the watch has stopped"))
 }
 
-impl Watch {
-    /// An object that leaves the selection shows as deleted.
-    fn put(&mut self, kind: &'static str, key: Vec<u8>, value: Vec<u8>) -> Option<Event> {
+impl WatchPrinter {
+    /// Returns the event for a put. An object that no longer matches the query is shown as deleted.
+    fn put(&mut self, kind: &'static str, key: Vec<u8>, value: Vec<u8>) -> Option<KeyEvent> {
         if self.shown.get(&key) == Some(&value) {
             return None;
         }
@@ -80,29 +81,31 @@ impl Watch {
                 }
                 _ => None,
             };
-        Some(Event { kind, item, changed })
+        Some(KeyEvent { kind, item, changed })
     }
 
-    fn delete(&mut self, key: &[u8]) -> Option<Event> {
+    fn delete(&mut self, key: &[u8]) -> Option<KeyEvent> {
         self.shown.remove(key)?;
-        Some(Event { kind: "DELETE", item: self.view.item(key, None)?, changed: None })
+        Some(KeyEvent { kind: "DELETE", item: self.view.item(key, None)?, changed: None })
     }
 
-    fn print(&mut self, events: &[Event], with_headings: bool) -> Result<()> {
-        let (view, time) = (&self.view, humantime::format_rfc3339_millis(SystemTime::now()).to_string());
-        let document = |event: &Event| {
+    fn print(&mut self, events: &[KeyEvent], with_headings: bool) -> Result<()> {
+        let view = &self.view;
+        let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
+        let document = |event: &KeyEvent| {
             let mut json = event.item.to_json();
-            (json["event"], json["time"]) = (event.kind.to_lowercase().into(), time.as_str().into());
+            json["event"] = event.kind.to_lowercase().into();
+            json["time"] = time.as_str().into();
             event.changed.iter().for_each(|changed| json["changed"] = changed.clone().into());
             json
         };
         let headings = [vec!["TIME", "EVENT"], view.headings(), vec!["CHANGED"]].concat();
-        let row = |event: &Event| {
+        let row = |event: &KeyEvent| {
             let mut row = [vec![time.clone(), event.kind.to_owned()], view.row(&event.item)].concat();
             if let Some(changed) = &event.changed {
                 let paths: Vec<_> =
                     changed.iter().map(|path| if path.is_empty() { "the value" } else { path }).collect();
-                row.push(if view.query.output == Format::Wide {
+                row.push(if view.query.output == ItemFormat::Wide {
                     paths.join(",")
                 } else {
                     columns::shorten(paths.join(","))
@@ -111,12 +114,12 @@ impl Watch {
             row
         };
         match view.query.output {
-            Format::Json => events.iter().try_for_each(|event| output::json_line(&document(event)))?,
-            Format::Yaml => {
+            ItemFormat::Json => events.iter().try_for_each(|event| output::json_line(&document(event)))?,
+            ItemFormat::Yaml => {
                 events.iter().try_for_each(|event| output::line("---").and_then(|()| output::yaml(&document(event))))?
             }
-            Format::Name => events.iter().try_for_each(|event| output::line(&view.name(&event.item)))?,
-            Format::Table | Format::Wide => {
+            ItemFormat::Name => events.iter().try_for_each(|event| output::line(&view.name(&event.item)))?,
+            ItemFormat::Table | ItemFormat::Wide => {
                 self.table.print(if with_headings { &headings } else { &[] }, events.iter().map(row))?
             }
         }

@@ -1,4 +1,5 @@
-//! Takes one reflector out of a shared prefix, as it would itself if all its objects went.
+//! Removes one reflector's keys and key claims from a shared prefix, for `ksr purge`. It follows the rules that the
+//! reflector itself would follow if all its objects were deleted.
 
 use std::collections::BTreeSet;
 
@@ -6,18 +7,18 @@ use crate::etcd::{Condition, Connection, Error, KeyRange};
 use crate::keyspace::{owner_record, split_owner_record};
 use crate::sharing::Sharer;
 
-/// Each has two conditions and up to two deletes.
+/// etcd limits the size of a transaction, and each key takes up to two conditions and up to two deletes.
 const KEYS_PER_TRANSACTION: usize = 60;
 
-/// What lets go of one key.
-pub struct Step {
+/// A `KeyWithdrawal` holds the conditions and the deletes that give up one key.
+pub struct KeyWithdrawal {
     conditions: Vec<Condition>,
     key_ranges: Vec<KeyRange>,
-    /// No other sharer has it or takes it over.
+    /// This is true if no other sharer owns the key or takes it over.
     pub deletes_key: bool,
 }
 
-pub async fn plan(connection: &Connection, sharer: &Sharer) -> Result<Vec<Step>, Error> {
+pub async fn plan(connection: &Connection, sharer: &Sharer) -> Result<Vec<KeyWithdrawal>, Error> {
     let (all, _) = connection.read_all(&sharer.folder).await?;
     let records: BTreeSet<&[u8]> = all.iter().map(|kv| &kv.key()[sharer.folder.len()..]).collect();
     let claims = records.iter().filter_map(|record| Some((split_owner_record(str::from_utf8(record).ok()?)?, *record)));
@@ -32,10 +33,12 @@ pub async fn plan(connection: &Connection, sharer: &Sharer) -> Result<Vec<Step>,
         let mut key_ranges = vec![KeyRange::Prefix(format!("{}{}", sharer.folder, sharer.own_claims(key)))];
         steps.push(
             match sharer.rival(key, claims).filter(|rival| rival.is_successor(|record| records.contains(record))) {
-                Some(successor) => Step { conditions: sharer.has_successor(successor), key_ranges, deletes_key: false },
+                Some(successor) => {
+                    KeyWithdrawal { conditions: sharer.has_successor(successor), key_ranges, deletes_key: false }
+                }
                 None => {
                     key_ranges.push(KeyRange::Key(format!("{}{key}", sharer.prefix)));
-                    Step {
+                    KeyWithdrawal {
                         conditions: vec![sharer.is_not_outranked(key), sharer.has_record(record)],
                         key_ranges,
                         deletes_key: true,
@@ -47,10 +50,10 @@ pub async fn plan(connection: &Connection, sharer: &Sharer) -> Result<Vec<Step>,
     Ok(steps)
 }
 
-/// Gives false if `is_stopped` ceases to hold.
+/// Withdraws all of the sharer's key claims. Returns false if the condition `is_stopped` no longer holds.
 pub async fn withdraw(connection: &Connection, sharer: &Sharer, is_stopped: &Condition) -> Result<bool, Error> {
     let mut batch = KEYS_PER_TRANSACTION;
-    // Another sharer's write can fail a transaction, and then the next plan has its keys again.
+    // Another sharer's write can make a transaction fail. The next plan then includes that transaction's keys again.
     while connection.delete_if(std::slice::from_ref(is_stopped), &[]).await? {
         let steps = plan(connection, sharer).await?;
         if steps.is_empty() {

@@ -1,11 +1,12 @@
-//! Fills in what the API server fills in. What it allocates, such as a cluster IP or a node port, stays empty.
+//! Fills in the defaults that the API server would set. Fields that the server allocates, such as a cluster IP or a
+//! node port, stay empty.
 
 use std::net::IpAddr;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-/// In a Secret's data, the server takes base64 that is wrapped into lines, and reads a null as empty.
+/// Normalizes a Secret's data. The API server accepts base64 that is wrapped into lines, and reads a null as empty.
 pub fn before_validation(kind: &str, object: &mut Value) {
     let data = object.get_mut("data").filter(|_| kind == "Secret").and_then(Value::as_object_mut);
     for value in data.into_iter().flat_map(|data| data.values_mut()) {
@@ -17,7 +18,7 @@ pub fn before_validation(kind: &str, object: &mut Value) {
     }
 }
 
-/// `kind` is one of Kubernetes' own, and the object's fields have the right types.
+/// Fills in the defaults. `kind` must be a built-in Kubernetes kind, and the object's fields must have the right types.
 pub fn fill_in(kind: &str, object: &mut Value) {
     match kind {
         "Endpoints" => items(object, "subsets").for_each(default_protocols),
@@ -106,7 +107,7 @@ fn service(spec: &mut Value) {
         default(spec, "ipFamilyPolicy", "RequireDualStack");
     }
     default(spec, "ipFamilyPolicy", "SingleStack");
-    // Without an address, the families are the cluster's, which only its server knows.
+    // If the service has no address, its families are those of the cluster, which only the API server knows.
     let addresses = items(spec, "clusterIPs").filter_map(|address| address.as_str()?.parse::<IpAddr>().ok());
     let families: Vec<_> = addresses.map(|address| if address.is_ipv4() { "IPv4" } else { "IPv6" }).collect();
     if !families.is_empty() {
@@ -114,7 +115,7 @@ fn service(spec: &mut Value) {
     }
 }
 
-/// A dual-stack list, and the older field that holds its first item.
+/// Fills in a dual-stack list from the older field that holds its first item, or that field from the list.
 fn list_and_first(parent: &mut Value, list: &str, first: &str) {
     if !is_empty(&parent[first]) {
         default(parent, list, json!([parent[first]]));

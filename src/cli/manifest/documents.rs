@@ -13,7 +13,7 @@ use super::yaml;
 const MAX_FILE_MIB: u64 = 256;
 const EXTENSIONS: [&str; 3] = ["json", "yaml", "yml"];
 
-/// The file itself, or a folder's own files in the order of their names.
+/// Returns `path` if it is a file. For a folder, returns the YAML and JSON files directly in it, sorted by name.
 pub fn files_at(path: &Path) -> Result<Vec<PathBuf>> {
     if path == Path::new("-") || !path.is_dir() {
         return Ok(vec![path.to_owned()]);
@@ -32,11 +32,11 @@ pub fn files_at(path: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-/// `-` is standard input.
+/// Parses the documents of one file. The path `-` means standard input.
 pub fn read_documents(path: &Path) -> Result<Vec<Value>> {
     let text =
         if path == Path::new("-") { decode(io::stdin()) } else { decode(File::open(path).map_err(unreadable)?) }?;
-    // JSON documents need nothing between them, which YAML does not allow.
+    // JSON is tried first, because JSON documents may follow each other without a separator, which YAML does not allow.
     let Ok(mut documents) = serde_json::Deserializer::from_str(&text).into_iter().collect::<Result<Vec<_>, _>>() else {
         return yaml::parse(&text);
     };
@@ -44,7 +44,7 @@ pub fn read_documents(path: &Path) -> Result<Vec<Value>> {
     Ok(documents)
 }
 
-/// UTF-8, or UTF-16 with a byte-order mark.
+/// Reads text that is UTF-8, or UTF-16 with a byte-order mark.
 fn decode(file: impl Read) -> Result<String> {
     let mut bytes = Vec::new();
     DecodeReaderBytes::new(file).take((MAX_FILE_MIB << 20) + 1).read_to_end(&mut bytes).map_err(unreadable)?;
@@ -52,7 +52,7 @@ fn decode(file: impl Read) -> Result<String> {
         bytes.len() as u64 <= MAX_FILE_MIB << 20,
         "it is larger than {MAX_FILE_MIB} MiB, the limit; check that it is the right file"
     );
-    // kubectl too reads a byte that is not UTF-8, as in a comment saved by an old editor, as U+FFFD.
+    // A byte that is not UTF-8, as in a comment saved by an old editor, becomes U+FFFD. kubectl does the same.
     let text = Some(String::from_utf8_lossy(&bytes)).filter(|text| !text.contains('\0'));
     Ok(text.context("it is not text; save it as UTF-8")?.trim_start_matches('\u{feff}').to_owned())
 }

@@ -1,4 +1,5 @@
-//! Plays the API server's part for the objects in a file.
+//! Reads the objects in a file for `ksr preview`. It validates them, fills in their defaults and applies selectors, as
+//! the API server would.
 
 mod defaults;
 mod documents;
@@ -9,30 +10,30 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
-use validation::Objections;
+use validation::Violations;
 
 use super::naming::is_plural_of;
 use crate::keyspace::object_id;
 use crate::selector::{self, LabelSelector};
 use crate::source::{Item, Json, Selection, Target, Version};
 
-/// One object of a file.
+/// A `Manifest` is one object from a file.
 pub struct Manifest {
     object: Value,
     api_version: String,
     pub kind: String,
-    /// The file, the document, and the item of a list.
+    /// The origin names the file, the document and any list item that the object came from, for error messages.
     origin: String,
 }
 
-/// What becomes of an object that the server would refuse.
+/// `OnViolation` says what to do with an object that the API server would refuse.
 #[derive(Clone, Copy, PartialEq)]
-pub enum OnObjection {
+pub enum OnViolation {
     Fail,
     Warn,
 }
 
-/// The objects of every document of a file or a folder, and of every list among them.
+/// Returns the objects of every document in a file or a folder. A list is replaced by its items.
 pub fn read(path: &Path) -> Result<Vec<Manifest>> {
     let mut manifests = Vec::new();
     for file in documents::files_at(path).with_context(|| path.display().to_string())? {
@@ -44,7 +45,8 @@ pub fn read(path: &Path) -> Result<Vec<Manifest>> {
     Ok(manifests)
 }
 
-/// The items of a list such as a PodList need not repeat its version and kind.
+/// Adds an object, or each item of a list, to `manifests`. The items of a list such as a PodList may omit their version
+/// and kind, which then come from `list`.
 fn add(mut object: Value, list: &Value, origin: String, manifests: &mut Vec<Manifest>) -> Result<()> {
     if object.is_null() {
         return Ok(());
@@ -70,7 +72,8 @@ fn text(value: &Value) -> Option<String> {
 }
 
 impl Manifest {
-    /// `number` stands in for the random end of a generated name.
+    /// Fails unless the object has a `name` or a `generateName`. `number` replaces the random suffix of a generated
+    /// name.
     pub fn ensure_name(&mut self, number: usize) -> Result<()> {
         let metadata = &self.object["metadata"];
         if text(&metadata["name"]).is_none() {
@@ -82,11 +85,12 @@ impl Manifest {
         Ok(())
     }
 
-    /// Validates it and fills in its defaults, as a create does. Gives warnings.
-    pub fn admit(&mut self, on_objection: OnObjection) -> Result<Vec<String>> {
+    /// Validates the object and fills in its defaults, as the API server does on a create. Returns any warnings.
+    pub fn admit(&mut self, on_violation: OnViolation) -> Result<Vec<String>> {
         let metadata = &self.object["metadata"];
-        // A server that has taken it may be newer than ksr, and know more fields. But a network policy is often
-        // exported and then edited, and an unknown field in one changes whom it selects.
+        // An object that was exported from an API server is trusted, because that server may be newer than ksr and know
+        // more fields. A network policy is the exception: it is often exported and then edited, and an unknown field in
+        // it changes which pods it selects.
         let is_from_server = text(&metadata["uid"]).is_some() && text(&metadata["resourceVersion"]).is_some();
         let is_trusted = is_from_server && self.kind != "NetworkPolicy";
         let place = format!("{}: {} {}", self.origin, self.kind, self.name());
@@ -94,13 +98,13 @@ impl Manifest {
         defaults::before_validation(&self.kind, &mut object);
         let validated = validation::validate(&self.api_version, &self.kind, &mut object)
             .map_err(|why| anyhow!("{place}: {why}"))?;
-        let Some(Objections(objections)) = validated else { return Ok(Vec::new()) };
-        if let (Some(first), OnObjection::Fail, false) = (objections.first(), on_objection, is_trusted) {
+        let Some(Violations(violations)) = validated else { return Ok(Vec::new()) };
+        if let (Some(first), OnViolation::Fail, false) = (violations.first(), on_violation, is_trusted) {
             bail!("{place}: {first}. If your API server takes it, pass --validate=false");
         }
         self.object = if is_from_server { object } else { without_nulls(object) };
         defaults::fill_in(&self.kind, &mut self.object);
-        Ok(objections.iter().map(|objection| format!("warning: {place}: {objection}")).collect())
+        Ok(violations.iter().map(|violation| format!("warning: {place}: {violation}")).collect())
     }
 
     pub fn is_of(&self, target: &Target) -> bool {
@@ -123,7 +127,7 @@ impl Manifest {
         self.object["metadata"]["namespace"] = namespace.into();
     }
 
-    /// For a kind that has no namespaces.
+    /// Removes the namespace, as the API server does for a cluster-scoped kind.
     pub fn clear_namespace(&mut self) {
         if let Some(metadata) = self.object["metadata"].as_object_mut() {
             metadata.remove("namespace");
@@ -156,7 +160,8 @@ impl Manifest {
             Target::BuiltIn(kind) => (kind.from_json)(without_nulls(self.object.clone()).to_string().as_bytes())
                 .map_err(|error| error.to_string()),
             Target::Named { .. } => {
-                let (api_version, kind) = (self.api_version.clone(), self.kind.clone());
+                let api_version = self.api_version.clone();
+                let kind = self.kind.clone();
                 Ok(Box::new(Json { bytes: self.object.to_string().into(), api_version, kind }) as _)
             }
         };
@@ -165,7 +170,7 @@ impl Manifest {
         Item {
             namespace: self.namespace().to_owned(),
             name: self.name().to_owned(),
-            // One that has not been created yet is the youngest.
+            // An object that has not been created yet counts as the newest.
             created: created.map_or(i64::MAX, |time| crate::text::unix_millis(time) / 1000),
             version: Version::Number(0),
             object: object.into(),

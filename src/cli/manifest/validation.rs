@@ -1,4 +1,5 @@
-//! Finds what the API server would refuse, where reading on would give keys for an object that cannot exist.
+//! Finds mistakes that the API server would refuse, so that `ksr preview` shows no keys for an object that cannot
+//! exist.
 
 use std::collections::HashSet;
 
@@ -20,45 +21,45 @@ use crate::spelling::suggestion;
 
 const LABEL_FORM: &str = "write up to 63 letters, digits, '-', '_' and '.', with a letter or a digit at each end";
 
-/// Each starts with the path of its field.
+/// Each message starts with the path of the field that is wrong.
 #[derive(Default)]
-pub struct Objections(pub Vec<String>);
+pub struct Violations(pub Vec<String>);
 
-type Check = fn(&mut Objections, &mut Value) -> Result<(), String>;
+type Validator = fn(&mut Violations, &mut Value) -> Result<(), String>;
 
-struct Kind {
+struct KnownKind {
     api_version: &'static str,
     name: &'static str,
-    check: Check,
+    check: Validator,
 }
 
-const KINDS: [Kind; 11] = [
+const KINDS: [KnownKind; 11] = [
     fields_of::<core::ConfigMap>(),
     fields_of::<core::Endpoints>(),
     fields_of::<core::Namespace>(),
     fields_of::<core::Node>(),
     fields_of::<core::Pod>(),
     fields_of::<core::Secret>(),
-    Kind { check: Objections::service, ..fields_of::<core::Service>() },
+    KnownKind { check: Violations::service, ..fields_of::<core::Service>() },
     fields_of::<discovery::EndpointSlice>(),
     fields_of::<networking::Ingress>(),
-    Kind { check: Objections::network_policy, ..fields_of::<networking::NetworkPolicy>() },
+    KnownKind { check: Violations::network_policy, ..fields_of::<networking::NetworkPolicy>() },
     fields_of::<networking::ServiceCIDR>(),
 ];
 
-/// A kind for which only the names and the types of its fields are checked.
-const fn fields_of<T: Resource + DeserializeOwned>() -> Kind {
-    Kind { api_version: T::API_VERSION, name: T::KIND, check: |found, object| found.decode::<T>(object).map(drop) }
+/// Describes a kind for which only the names and types of the fields are checked.
+const fn fields_of<T: Resource + DeserializeOwned>() -> KnownKind {
+    KnownKind { api_version: T::API_VERSION, name: T::KIND, check: |found, object| found.decode::<T>(object).map(drop) }
 }
 
-/// `None` for a kind whose fields are not known here. An error is a field of the wrong type.
-/// A null in a list or a map becomes an empty value, as it does on the server.
-pub fn validate(api_version: &str, kind: &str, object: &mut Value) -> Result<Option<Objections>, String> {
+/// Validates the object. Returns `None` for a kind that is not in `KINDS`, and an error if a field has the wrong type.
+/// A null in a list or a map is replaced by an empty value, as it is on the API server.
+pub fn validate(api_version: &str, kind: &str, object: &mut Value) -> Result<Option<Violations>, String> {
     let group = |api_version: &str| api_version.split_once('/').map_or(String::new(), |(group, _)| group.to_owned());
     let is_meant =
-        |known: &&Kind| known.name.eq_ignore_ascii_case(kind) && group(known.api_version) == group(api_version);
+        |known: &&KnownKind| known.name.eq_ignore_ascii_case(kind) && group(known.api_version) == group(api_version);
     let Some(known) = KINDS.iter().find(is_meant) else { return Ok(None) };
-    let mut found = Objections::default();
+    let mut found = Violations::default();
     if (known.api_version, known.name) != (api_version, kind) {
         found.add("apiVersion and kind", &format!("write {} and {}", known.api_version, known.name));
     }
@@ -69,12 +70,12 @@ pub fn validate(api_version: &str, kind: &str, object: &mut Value) -> Result<Opt
     Ok(Some(found))
 }
 
-impl Objections {
+impl Violations {
     fn decode<T: DeserializeOwned>(&mut self, object: &mut Value) -> Result<T, String> {
         loop {
             let mut unknown = Vec::new();
             let mut note = |path: Path| unknown.push(field_name(&path));
-            // The caller has checked these two, and an item of a list may lack them.
+            // The caller has checked `apiVersion` and `kind`, and an item of a list may lack them.
             let fields = object
                 .as_object()
                 .into_iter()
@@ -91,7 +92,7 @@ impl Objections {
                 }
                 Err(error) => error,
             };
-            // The rest of the message quotes the value, which may be a secret.
+            // Only the expected type is used, because the rest of the message quotes the value, which may be a secret.
             let message = error.inner().to_string();
             let (wanted, empty) = match message.rsplit_once(", expected ").map_or("", |(_, wanted)| wanted) {
                 "a string" => ("text, in quotes if it looks like a number or a boolean", json!("")),
@@ -171,10 +172,10 @@ impl Objections {
                 self.add(&format!("{place}.ipBlock.cidr"), "write a range, such as 192.0.2.0/24");
                 continue;
             };
-            for (place, hole) in numbered(&format!("{place}.ipBlock.except"), &block.except) {
-                if !hole
+            for (place, excepted) in numbered(&format!("{place}.ipBlock.except"), &block.except) {
+                if !excepted
                     .parse::<IpNet>()
-                    .is_ok_and(|hole| range.contains(&hole) && hole.prefix_len() > range.prefix_len())
+                    .is_ok_and(|excepted| range.contains(&excepted) && excepted.prefix_len() > range.prefix_len())
                 {
                     self.add(&place, "write a smaller range that lies within `cidr`");
                 }
@@ -253,7 +254,7 @@ fn is_port_name(name: &str) -> bool {
     name.len() <= 15 && name.split('-').all(is_word) && name.contains(|char: char| char.is_ascii_lowercase())
 }
 
-/// Each item with its path, such as `spec.ports[0]`.
+/// Returns each item with its path, such as `spec.ports[0]`.
 fn numbered<'a, T>(place: &str, items: &'a Option<Vec<T>>) -> Vec<(String, &'a T)> {
     items.iter().flatten().enumerate().map(|(index, item)| (format!("{place}[{index}]"), item)).collect()
 }

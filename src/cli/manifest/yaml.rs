@@ -1,7 +1,8 @@
 //! Turns YAML into JSON as kubectl does.
 //!
-//! kubectl's parser descends from libyaml, so this uses a port of that. It then reads plain scalars, keys and merges
-//! by YAML 1.1, with some rules of Go's, which no library that goes straight to values has.
+//! kubectl's parser descends from libyaml, so this module uses a port of libyaml. kubectl then interprets plain
+//! scalars, keys and merges by YAML 1.1, with some rules from Go. No library that parses straight to values has those
+//! rules, so this module builds the values from the parser's events.
 
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -11,9 +12,9 @@ use libyaml_safer::{EventData, Parser, ScalarStyle};
 use serde_json::{Map, Value};
 
 const MAX_DEPTH: usize = 127;
-/// Bounds the memory that aliases of aliases can take.
+/// This limit bounds the memory that aliases of aliases can take.
 const MAX_ALIASED_BYTES: usize = 64 << 20;
-/// What a value counts for in that limit, beside its text.
+/// Each value counts as this many bytes toward `MAX_ALIASED_BYTES`, in addition to its text.
 const BYTES_PER_VALUE: usize = 64;
 const TRUE: [&str; 11] = ["y", "Y", "yes", "Yes", "YES", "on", "On", "ON", "true", "True", "TRUE"];
 const FALSE: [&str; 11] = ["n", "N", "no", "No", "NO", "off", "Off", "OFF", "false", "False", "FALSE"];
@@ -29,7 +30,7 @@ struct Reader<'a> {
 }
 
 pub fn parse(text: &str) -> Result<Vec<Value>> {
-    // Files that were joined can each start with a byte-order mark, and the parser needs a last line that ends.
+    // Concatenated files can each start with a byte-order mark, and the parser needs a final newline.
     let text = text.replace("\n\u{feff}", "\n").replace("\r\n", "\n") + if text.ends_with('\n') { "" } else { "\n" };
     let mut reader = Reader { parser: Parser::new(), anchors: HashMap::new(), aliased_bytes: 0, line: 0 };
     reader.parser.set_input(text.as_bytes());
@@ -45,7 +46,7 @@ pub fn parse(text: &str) -> Result<Vec<Value>> {
 
 impl Reader<'_> {
     fn next(&mut self) -> Result<EventData> {
-        // The parser panics on a tag that a comma follows at once.
+        // The parser panics if a comma directly follows a tag.
         let Ok(parsed) = catch_unwind(AssertUnwindSafe(|| self.parser.parse())) else {
             bail!("it cannot be read after line {}; put a value after each tag", self.line);
         };
@@ -100,7 +101,7 @@ impl Reader<'_> {
         }
     }
 
-    /// Of a repeated key the last counts, whether it is written or merged.
+    /// Reads the rest of a map. If a key is repeated, the last value wins, whether it is written out or merged in.
     fn map(&mut self, depth: usize) -> Result<Map<String, Value>> {
         let mut fields = Map::new();
         loop {
@@ -115,7 +116,7 @@ impl Reader<'_> {
             let event = self.next()?;
             match (key, self.value(event, depth + 1)?) {
                 (_, merged) if is_merge => {
-                    // In a list of maps, the first counts.
+                    // When a list of maps is merged, the first map that has a key wins.
                     for map in if let Value::Array(maps) = merged { maps } else { vec![merged] }.into_iter().rev() {
                         let Value::Object(map) = map else { bail!("line {line}: `<<` merges only maps; give it one") };
                         fields.extend(map);
@@ -156,7 +157,7 @@ fn plain_scalar(text: String) -> Value {
     }
 }
 
-/// `None` also for one that is too large for a float, such as the commit `1234e567`.
+/// Returns `None` if the text is not a number, or is too large for a float, such as the commit hash `1234e567`.
 fn number(text: &str) -> Option<Value> {
     if !text.starts_with(|first: char| first.is_ascii_digit() || "+-.".contains(first)) {
         return None;
@@ -176,7 +177,7 @@ fn number(text: &str) -> Option<Value> {
     integer.map(Value::from).or_else(float)
 }
 
-/// kubectl sends `80.0` as `80`.
+/// Converts a whole number to an integer, because kubectl sends `80.0` as `80`.
 pub fn whole_as_integer(float: f64) -> Value {
     if float.fract() == 0.0 && float.abs() < i64::MAX as f64 { (float as i64).into() } else { float.into() }
 }
@@ -190,8 +191,8 @@ mod tests {
         const FILE: &str = "%YAML 1.1\n---\na: &x [1, -, 0x1f, \"b\\u00e9\\\n c\", 'd''e', !!str 2, !t%20 é]\n? k\n: >-\n  f\n\n  g\n\
                             l:\n  - <<: {m: *x}\n    n: |2+\n       o\n# p\n...\n";
         assert_eq!(parse(FILE).unwrap()[0]["l"][0]["m"][2], 31);
-        let (mut random, letters) =
-            (fastrand::Rng::with_seed(1), Vec::from_iter(FILE.chars().chain("\t\r\u{85}\u{2028}".chars())));
+        let mut random = fastrand::Rng::with_seed(1);
+        let letters = Vec::from_iter(FILE.chars().chain("\t\r\u{85}\u{2028}".chars()));
         let mut errors = 0;
         for _ in 0..5000 {
             let mut damaged = Vec::from_iter(FILE.chars().take(random.usize(1..200)));
