@@ -14,7 +14,7 @@ use crate::config::{Schema, Settings};
 use crate::etcd::{Connection, Error};
 use crate::keyspace::marker::COMPLETE;
 use crate::keyspace::object_id;
-use crate::leader::Guard;
+use crate::leader::IdentityGuard;
 use crate::messages::decode;
 use crate::messages::v1::firewall_entry::PortRange;
 use crate::messages::v1::{Node, Service};
@@ -88,12 +88,12 @@ impl Lookup<'_> {
         let all = every_built_in(Schema::V1, self.settings).into_iter();
         let reflectors: Vec<_> = all.filter(|reflector| reflector.short_name() == R::PLURAL).map(Rc::new).collect();
         let survey = Survey::new(self.settings, &reflectors).await?;
-        let guard = Guard {
+        let guard = IdentityGuard {
             cluster_prefixes: vec![self.settings.cluster_prefix.clone()],
             identity: survey.identity.clone(),
             accepted: None,
         };
-        if guard.objection(&guard.read(self.connection).await?).is_some() {
+        if guard.refusal(&guard.read(self.connection).await?).is_some() {
             bail!("the kubeconfig may be for another cluster");
         }
         let router = survey.finish();

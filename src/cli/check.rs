@@ -13,7 +13,7 @@ use super::output::{self, Output, Progress, Table};
 use crate::config::Settings;
 use crate::engine::input_count;
 use crate::etcd::{Connection, Error};
-use crate::leader::{COMPACTION_DENIED, Claimant, Guard};
+use crate::leader::{COMPACTION_DENIED, Claimant, IdentityGuard};
 use crate::reflector::{Reflector, cluster_prefixes};
 use crate::source::{Api, Failure, Identity, Verb, try_access};
 
@@ -153,7 +153,7 @@ impl Findings {
         }
         for reflector in reflectors {
             let Some(claimant) = Claimant::of(reflector) else { continue };
-            match claimant.objection(connection).await {
+            match claimant.refusal(connection).await {
                 Ok(Some(why)) => self.add(&reflector.name, Err(why)),
                 // A denial has been reported above.
                 Ok(None) | Err(Error::Denied) => {}
@@ -197,10 +197,13 @@ async fn check_identity(
     connection: &Connection,
 ) -> Result<String, String> {
     let identity = Identity::read(api).await.map_err(|failure| failure.to_string())?;
-    let guard =
-        Guard { cluster_prefixes: cluster_prefixes(reflectors), identity, accepted: settings.accepted_cluster.clone() };
-    if let Some(objection) = guard.objection(&guard.read(connection).await.map_err(|error| error.to_string())?) {
-        return Err(objection);
+    let guard = IdentityGuard {
+        cluster_prefixes: cluster_prefixes(reflectors),
+        identity,
+        accepted: settings.accepted_cluster.clone(),
+    };
+    if let Some(refusal) = guard.refusal(&guard.read(connection).await.map_err(|error| error.to_string())?) {
+        return Err(refusal);
     }
     Ok(match guard.identity {
         Identity::Uid(uid) => uid,

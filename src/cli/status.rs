@@ -29,7 +29,7 @@ pub async fn status(settings: &Settings, reflectors: &[Rc<Reflector>], output: O
     let mut summaries = Vec::new();
     let (keys, _) = candidates(&connection, &cluster_prefixes).await?;
     for key in &keys {
-        let names = if Candidacy::first_rival(key, &keys).is_none() { &mut leaders } else { &mut standbys };
+        let names = if Candidacy::first_blocker(key, &keys).is_none() { &mut leaders } else { &mut standbys };
         names.push(Candidacy::name(key));
     }
     leaders.dedup();

@@ -11,7 +11,7 @@ use super::reconciler::Reconciler;
 use super::router::Router;
 use super::term::{LaneId, Term, Transaction};
 use crate::etcd::{self, Observation};
-use crate::leader::{Error, PrefixAccess, Standing};
+use crate::leader::{ElectionStatus, Error, PrefixAccess};
 use crate::source::{self, Input, UNKNOWN_VERSION};
 
 /// [`Event::Tick`] is due this often. No ordinary change waits for it.
@@ -19,7 +19,7 @@ pub const TICK: Duration = Duration::from_millis(250);
 
 pub enum Event {
     Cluster(InputId, source::Event),
-    Standing(Standing),
+    ElectionStatus(ElectionStatus),
     /// The event must come from the connection of the current term, and never from an earlier term.
     Store(StoreEvent),
     Resync,
@@ -114,7 +114,7 @@ impl Engine {
     fn handle(&mut self, event: Event) {
         match event {
             Event::Cluster(input, event) => self.router.receive(input, &event),
-            Event::Standing(standing) => self.follow_standing(standing),
+            Event::ElectionStatus(status) => self.set_election_status(status),
             Event::Store(event) => {
                 if let Err(error) = self.handle_store_event(event) {
                     self.set_role(Role::Disconnected(None));
@@ -151,19 +151,19 @@ impl Engine {
         Ok(())
     }
 
-    fn follow_standing(&mut self, standing: Standing) {
+    fn set_election_status(&mut self, status: ElectionStatus) {
         let journal = &mut self.router.journal;
-        match standing {
-            Standing::Disconnected(error) => {
+        match status {
+            ElectionStatus::Disconnected(error) => {
                 journal.etcd_failed(&error.to_string());
                 self.set_role(Role::Disconnected(Some(error.to_string())));
             }
-            Standing::Barred { endpoint, reason } => {
+            ElectionStatus::Barred { endpoint, reason } => {
                 journal.etcd_failed(&reason);
                 self.endpoint = Some(endpoint);
                 self.set_role(Role::Barred(reason));
             }
-            Standing::Standby { endpoint, leader, leader_is_ksr } => {
+            ElectionStatus::Standby { endpoint, leader, leader_is_ksr } => {
                 journal.etcd_recovered();
                 if self.other_leader.as_ref().is_none_or(|other_leader| other_leader.name != leader) {
                     tracing::info!(leader, "standing by");
@@ -172,7 +172,7 @@ impl Engine {
                 self.other_leader = Some(OtherLeader { name: leader, is_ksr: leader_is_ksr });
                 self.set_role(Role::Standby);
             }
-            Standing::Leader { endpoint, progress, since_unix_ms } => {
+            ElectionStatus::Leader { endpoint, progress, since_unix_ms } => {
                 journal.etcd_recovered();
                 tracing::info!(etcd = endpoint, "leading");
                 self.endpoint = Some(endpoint);

@@ -61,11 +61,11 @@ impl Router {
 
     /// Returns the expressions that must run on an input's objects, on another thread, before the router gets them.
     pub fn converter(&self, input: InputId) -> Option<Converter> {
-        let shaper = |each: &Subscriber| {
-            self.reconcilers[each.reflector].reflector.reads.resources[each.resource].shaper.clone()
+        let transform = |each: &Subscriber| {
+            self.reconcilers[each.reflector].reflector.reads.resources[each.resource].transform.clone()
         };
-        let shapers: Vec<_> = self.inputs.subscribers[input].iter().filter_map(shaper).collect();
-        (!shapers.is_empty()).then(|| converter(shapers))
+        let transforms: Vec<_> = self.inputs.subscribers[input].iter().filter_map(transform).collect();
+        (!transforms.is_empty()).then(|| converter(transforms))
     }
 
     /// Returns every folder of every reflector, with its prefix.

@@ -16,7 +16,7 @@ use super::report::ProcessInfo;
 use super::router::Router;
 use super::session::Session;
 use crate::config::Settings;
-use crate::leader::{Campaign, Candidate, Claimant, Guard, Lead, Standing};
+use crate::leader::{Campaign, Candidate, Claimant, ElectionStatus, IdentityGuard, TermHandle};
 use crate::reflector::{Reflector, cluster_prefixes};
 use crate::source::{Api, Identity, Source};
 use crate::status::{State, Status};
@@ -51,7 +51,7 @@ struct Loop<'a> {
     epoch: Instant,
     ticks: Interval,
     feeds: Feeds,
-    standings: mpsc::UnboundedReceiver<(Standing, Option<Lead>)>,
+    election_updates: mpsc::UnboundedReceiver<(ElectionStatus, Option<TermHandle>)>,
     is_following: watch::Sender<bool>,
     claimants: Vec<(ReflectorId, Rc<Claimant>)>,
     session: Option<Session>,
@@ -90,13 +90,13 @@ impl Process<'_> {
         }
         let prefixes = reflectors.iter().map(|reflector| reflector.storage.elected_prefix()).collect();
         let candidate = Candidate::new(cluster_prefixes(reflectors), self.instance.clone(), prefixes, settings.lease);
-        let guard = Guard {
+        let guard = IdentityGuard {
             cluster_prefixes: cluster_prefixes(reflectors),
             identity: identity.clone(),
             accepted: settings.accepted_cluster.clone(),
         };
         let (is_following, following_updates) = watch::channel(false);
-        let (mut campaign, standings) =
+        let (mut campaign, election_updates) =
             Campaign::new(settings.etcd.clone(), candidate, guard, settings.auto_compact, following_updates);
 
         let router = Router::new(reflectors, settings.encoding);
@@ -116,7 +116,7 @@ impl Process<'_> {
             engine: Engine::new(router, options),
             epoch: Instant::now(),
             ticks,
-            standings,
+            election_updates,
             is_following,
             claimants: reflectors.iter().enumerate().filter_map(claimant).collect(),
             session: None,
@@ -154,17 +154,17 @@ impl Loop<'_> {
     /// Waits for events, and runs one step of the engine. It is safe to cancel.
     async fn step(&mut self) {
         let event = tokio::select! {
-            Some((standing, lead)) = self.standings.recv() => {
+            Some((status, lead)) = self.election_updates.recv() => {
                 self.session = lead.map(|lead| self.begin_session(lead));
                 self.has_synced = false;
-                Some(Event::Standing(standing))
+                Some(Event::ElectionStatus(status))
             }
             event = Session::next(&mut self.session) => Some(Event::Store(event)),
             () = self.feeds.wait() => None,
             () = self.process.controls.resync.notified() => Some(Event::Resync),
             _ = self.ticks.tick() => Some(Event::Tick),
         };
-        let must_publish = matches!(event, Some(Event::Tick | Event::Standing(_)));
+        let must_publish = matches!(event, Some(Event::Tick | Event::ElectionStatus(_)));
         // The cluster's events go first, because a list that was requested before this instance won the election
         // must not count as newer than the last leader's writes.
         let events = self.feeds.drain().map(|(input, event)| Event::Cluster(input, event)).chain(event);
@@ -176,7 +176,7 @@ impl Loop<'_> {
         }
     }
 
-    fn begin_session(&self, lead: Lead) -> Session {
+    fn begin_session(&self, lead: TermHandle) -> Session {
         let Process { settings, controls, .. } = self.process;
         let mut session = Session::new(lead, settings.writes_per_second);
         for (id, prefix) in self.engine.router.folders() {

@@ -16,12 +16,12 @@ use super::machine::StoreEvent;
 use super::term::{RETRY_AFTER_REFUSAL, Transaction, burst};
 use crate::config::Encoding;
 use crate::etcd::{self, KeyRange};
-use crate::leader::{self, Claimant, Error, Lead, Leadership, Operation};
+use crate::leader::{self, Claimant, Error, Leadership, Operation, TermHandle};
 use crate::reflector::StatusReport;
 use crate::status::Status;
 
 pub struct Session {
-    lead: Lead,
+    lead: TermHandle,
     limiter: Option<Rc<DefaultDirectRateLimiter>>,
     tasks: JoinSet<()>,
     sender: mpsc::Sender<StoreEvent>,
@@ -30,7 +30,7 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(lead: Lead, writes_per_second: Option<NonZeroU32>) -> Self {
+    pub fn new(lead: TermHandle, writes_per_second: Option<NonZeroU32>) -> Self {
         // The queue is short, because one event can hold a whole page of a read.
         let (sender, events) = mpsc::channel(2);
         let limiter = |rate| Rc::new(RateLimiter::direct(Quota::per_second(rate).allow_burst(burst(rate))));
@@ -119,6 +119,6 @@ impl Session {
 
     pub fn end(self, error: Error) {
         // The send fails if the campaign has ended the term already.
-        let _ = self.lead.give_up.send(error);
+        let _ = self.lead.end_term.send(error);
     }
 }

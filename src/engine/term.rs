@@ -159,7 +159,7 @@ impl Term {
         queue.lanes[lane.lane].progress.clear();
         match (&error, &writes[..]) {
             // Another sharer wrote first, or this instance no longer leads. A watch will soon report which.
-            (Error::Overtaken, _) => {
+            (Error::Conflict, _) => {
                 queue.failed_conditions += 1;
                 if queue.failed_conditions > LANES {
                     queue.paused_until = now + RETRY_AFTER_FAILED_CONDITION;

@@ -12,7 +12,7 @@ use super::compaction::Compaction;
 use super::election::{Candidacy, Candidate, ElectionResult};
 use super::error::Error;
 use super::fence::Leadership;
-use super::identity::{Guard, IdentityRecords};
+use super::identity::{IdentityGuard, IdentityRecords};
 use crate::etcd::{self, Connection, Etcd};
 use crate::retry::Retry;
 use crate::source::UNKNOWN_VERSION;
@@ -26,7 +26,7 @@ const YIELD_AFTER_LEASES: u32 = 3;
 const RECHECK_PERIOD: Duration = Duration::from_secs(1);
 
 /// Describes this instance's current role in the election.
-pub enum Standing {
+pub enum ElectionStatus {
     /// Nothing may be written, and everything that was known about etcd's contents may be out of date.
     Disconnected(Error),
     /// The keys belong to another cluster, or might belong to one, so this instance stays out of the election.
@@ -47,18 +47,18 @@ pub enum Standing {
     },
 }
 
-/// Holds the handles that are sent with [`Standing::Leader`].
-pub struct Lead {
+/// Holds the handles that are sent with [`ElectionStatus::Leader`].
+pub struct TermHandle {
     pub leadership: Rc<Leadership>,
     /// Sending an error here ends this term. The campaign then starts again on a new connection.
-    pub give_up: oneshot::Sender<Error>,
+    pub end_term: oneshot::Sender<Error>,
 }
 
 pub struct Campaign {
     etcd: Etcd,
     candidate: Candidate,
-    guard: Guard,
-    standings: mpsc::UnboundedSender<(Standing, Option<Lead>)>,
+    guard: IdentityGuard,
+    election_updates: mpsc::UnboundedSender<(ElectionStatus, Option<TermHandle>)>,
     connection: Option<Connection>,
     compaction: Option<Compaction>,
     /// The value is true while the engine follows at least one input from the cluster.
@@ -69,13 +69,13 @@ impl Campaign {
     pub fn new(
         etcd: Etcd,
         candidate: Candidate,
-        guard: Guard,
+        guard: IdentityGuard,
         compact_every: Option<Duration>,
         is_following: watch::Receiver<bool>,
-    ) -> (Self, mpsc::UnboundedReceiver<(Standing, Option<Lead>)>) {
-        let (standings, receiver) = mpsc::unbounded_channel();
+    ) -> (Self, mpsc::UnboundedReceiver<(ElectionStatus, Option<TermHandle>)>) {
+        let (election_updates, receiver) = mpsc::unbounded_channel();
         let compaction = compact_every.map(Compaction::every);
-        (Self { etcd, candidate, guard, standings, connection: None, compaction, is_following }, receiver)
+        (Self { etcd, candidate, guard, election_updates, connection: None, compaction, is_following }, receiver)
     }
 
     pub async fn run(&mut self) -> Infallible {
@@ -97,7 +97,7 @@ impl Campaign {
                     | Error::NotLeader
                     | Error::OtherCluster(_)
             );
-            self.notify(Standing::Disconnected(error.clone()), None);
+            self.notify(ElectionStatus::Disconnected(error.clone()), None);
             if let (Error::Etcd(etcd::Error::NoSpace) | Error::Yielded, Some(connection)) = (error, connection) {
                 // Resigning revokes the lease. A full etcd rejects transactions, so this is the only way left to remove
                 // the `live` markers.
@@ -135,9 +135,9 @@ impl Campaign {
 
     /// Stays out of the election for as long as the identity records forbid this instance to lead.
     async fn wait_until_admitted(&mut self, connection: &Connection) -> Result<(), Error> {
-        while let Some(reason) = self.guard.objection(&self.guard.read(connection).await?) {
+        while let Some(reason) = self.guard.refusal(&self.guard.read(connection).await?) {
             self.candidate.resign(connection).await?;
-            self.notify(Standing::Barred { endpoint: connection.endpoint.to_string(), reason }, None);
+            self.notify(ElectionStatus::Barred { endpoint: connection.endpoint.to_string(), reason }, None);
             sleep(RECHECK_PERIOD).await;
         }
         Ok(())
@@ -147,11 +147,11 @@ impl Campaign {
         let leadership = self.stand_by(connection).await?;
         let records = self.guard.record(&leadership).await?;
         let progress = self.progress(connection).await?;
-        let (give_up, given_up) = oneshot::channel();
+        let (end_term, given_up) = oneshot::channel();
         let endpoint = connection.endpoint.to_string();
         let since_unix_ms = unix_millis(SystemTime::now());
-        let lead = Lead { leadership: leadership.clone(), give_up };
-        self.notify(Standing::Leader { endpoint, progress, since_unix_ms }, Some(lead));
+        let lead = TermHandle { leadership: leadership.clone(), end_term };
+        self.notify(ElectionStatus::Leader { endpoint, progress, since_unix_ms }, Some(lead));
         let compact = async {
             match &mut self.compaction {
                 Some(compaction) => compaction.run(connection, self.candidate.cluster_prefixes[0].election()).await,
@@ -178,7 +178,10 @@ impl Campaign {
             let records = self.guard.check(connection).await?;
             let leader = Candidacy::name(&key);
             let leader_is_ksr = Candidacy::of(&key).is_some();
-            self.notify(Standing::Standby { endpoint: connection.endpoint.to_string(), leader, leader_is_ksr }, None);
+            self.notify(
+                ElectionStatus::Standby { endpoint: connection.endpoint.to_string(), leader, leader_is_ksr },
+                None,
+            );
             tokio::select! {
                 outcome = self.candidate.changed(connection, revision) => outcome?,
                 outcome = records.changed(connection) => outcome?,
@@ -200,14 +203,14 @@ impl Campaign {
         Ok(highest)
     }
 
-    fn notify(&self, standing: Standing, lead: Option<Lead>) {
+    fn notify(&self, status: ElectionStatus, lead: Option<TermHandle>) {
         // The receiver is dropped only when this campaign is about to be dropped too, so a failed send is harmless.
-        let _ = self.standings.send((standing, lead));
+        let _ = self.election_updates.send((status, lead));
     }
 }
 
 async fn keep_identity_recorded(
-    guard: &Guard,
+    guard: &IdentityGuard,
     leadership: &Leadership,
     mut records: IdentityRecords,
 ) -> Result<Infallible, Error> {

@@ -55,7 +55,7 @@ impl Claimant {
     }
 
     /// Returns the reason why the reflector cannot safely use the prefix, if there is one. This method writes nothing.
-    pub async fn objection(&self, connection: &Connection) -> Result<Option<String>, etcd::Error> {
+    pub async fn refusal(&self, connection: &Connection) -> Result<Option<String>, etcd::Error> {
         let claimed_at = self.own_claim(connection).await?;
         if let Assessment::Refused(why) = self.assess(connection, claimed_at).await? {
             return Ok(Some(why));

@@ -43,7 +43,7 @@ impl Candidacy {
     }
 
     /// Returns the oldest of `keys` that `key` has to wait for.
-    pub fn first_rival<'a>(key: &KeyValue, keys: &'a [KeyValue]) -> Option<&'a KeyValue> {
+    pub fn first_blocker<'a>(key: &KeyValue, keys: &'a [KeyValue]) -> Option<&'a KeyValue> {
         let candidacy = Self::of(key);
         let is_rival = |other: &&KeyValue| match (&candidacy, Self::of(other)) {
             (Some(ours), Some(theirs)) => ours.overlaps(&theirs),
@@ -141,7 +141,7 @@ impl Candidate {
         self.candidacy.following = Some(is_following);
         let (keys, revision) = candidates(connection, &self.cluster_prefixes).await?;
         let ours = keys.iter().find(|key| Some(key.lease()) == self.lease).ok_or(Error::NotLeader)?;
-        if let Some(rival) = Candidacy::first_rival(ours, &keys) {
+        if let Some(rival) = Candidacy::first_blocker(ours, &keys) {
             if Candidacy::of(ours).is_none_or(|stored| stored.following != Some(is_following)) {
                 self.put_keys(connection, ours.lease(), ours.mod_revision()).await?;
             }
@@ -161,7 +161,7 @@ impl Candidate {
     pub(super) async fn has_capable_standby(&self, connection: &Connection) -> Result<bool, Error> {
         let (keys, _) = candidates(connection, &self.cluster_prefixes).await?;
         let waits_for_us =
-            |key| Candidacy::first_rival(key, &keys).is_some_and(|rival| Some(rival.lease()) == self.lease);
+            |key| Candidacy::first_blocker(key, &keys).is_some_and(|rival| Some(rival.lease()) == self.lease);
         let is_capable = |key| Candidacy::of(key).is_none_or(|candidacy| candidacy.following != Some(false));
         Ok(keys.iter().any(|key| waits_for_us(key) && is_capable(key)))
     }

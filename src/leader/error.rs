@@ -11,7 +11,7 @@ pub enum Error {
     /// A transaction with conditions on shared keys failed. The cause may also be lost leadership, but the watch on the
     /// election keys detects that separately.
     #[error("another reflector that shares the prefix wrote first")]
-    Overtaken,
+    Conflict,
     #[error("{0}")]
     OtherCluster(String),
     #[error("this instance can follow nothing in the cluster, so it lets a standby lead")]

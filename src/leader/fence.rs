@@ -39,7 +39,7 @@ impl Leadership {
     }
 
     /// Writes only if the fence, the `claim` and the `conditions` all hold. Otherwise it fails with
-    /// [`Error::NotLeader`] if `conditions` is empty, and with [`Error::Overtaken`] if it is not.
+    /// [`Error::NotLeader`] if `conditions` is empty, and with [`Error::Conflict`] if it is not.
     pub async fn write_if(
         &self,
         claim: Option<&KeyRevision>,
@@ -56,7 +56,7 @@ impl Leadership {
             Operation::DeletePrefix(prefix) => TxnOp::delete(prefix, Some(DeleteOptions::new().with_prefix())),
         });
         let compares = fence.chain(conditions.iter().map(Condition::compare));
-        let refusal = if conditions.is_empty() { Error::NotLeader } else { Error::Overtaken };
+        let refusal = if conditions.is_empty() { Error::NotLeader } else { Error::Conflict };
         self.connection.commit(compares.collect(), operations.collect()).await?.ok_or(refusal)
     }
 }

@@ -11,7 +11,7 @@ use crate::keyspace::ClusterPrefix;
 use crate::source::Identity;
 
 /// Compares this instance's cluster with the identity records in etcd.
-pub struct Guard {
+pub struct IdentityGuard {
     pub cluster_prefixes: Vec<ClusterPrefix>,
     /// This is the identity of the cluster that this instance is connected to.
     pub identity: Identity,
@@ -38,7 +38,7 @@ impl IdentityRecords {
     }
 }
 
-impl Guard {
+impl IdentityGuard {
     pub async fn read(&self, connection: &Connection) -> Result<IdentityRecords, etcd::Error> {
         let mut records = IdentityRecords { found: Vec::new(), revision: i64::MAX };
         for cluster_prefix in &self.cluster_prefixes {
@@ -56,7 +56,7 @@ impl Guard {
     }
 
     /// Returns the reason why this instance may not lead, or `None` if it may lead.
-    pub fn objection(&self, records: &IdentityRecords) -> Option<String> {
+    pub fn refusal(&self, records: &IdentityRecords) -> Option<String> {
         for (cluster_prefix, record) in &records.found {
             let Some(record) = record else { continue };
             let recorded = String::from_utf8_lossy(&record.value()[..record.value().len().min(100)]);
@@ -82,8 +82,8 @@ impl Guard {
     /// Reads the records, and fails if they forbid this instance to lead.
     pub(super) async fn check(&self, connection: &Connection) -> Result<IdentityRecords, Error> {
         let records = self.read(connection).await?;
-        match self.objection(&records) {
-            Some(objection) => Err(Error::OtherCluster(objection)),
+        match self.refusal(&records) {
+            Some(refusal) => Err(Error::OtherCluster(refusal)),
             None => Ok(records),
         }
     }

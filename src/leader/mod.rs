@@ -19,13 +19,13 @@ mod lag;
 mod lease;
 mod reports;
 
-pub use campaign::{Campaign, Lead, Standing};
+pub use campaign::{Campaign, ElectionStatus, TermHandle};
 pub use claim::{Claimant, PrefixAccess};
 pub use claim_search::claims_of;
 pub use compaction::COMPACTION_DENIED;
 pub use election::{Candidacy, Candidate, candidates};
 pub use error::Error;
 pub use fence::{KeyRevision, Leadership, Operation};
-pub use identity::Guard;
+pub use identity::IdentityGuard;
 pub use lag::keep_lag_markers;
 pub use reports::keep_reporting;

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::definition::{Columns, Display, ErrorPolicy, KeyOrigin, PrefixKind, Reads, Reflector, Resource, Storage};
 use super::per_object::{Keys, per_object};
-use super::shaper::{Shaper, check_key};
+use super::transform::{Transform, check_key};
 use crate::config::{CustomEntry, OnError, Settings};
 use crate::keyspace::{Layout, REGISTRY, contiv, is_dns_name, overlap, v1_folder};
 use crate::sharing::Sharer;
@@ -23,7 +23,7 @@ pub fn reflector(entry: &CustomEntry, settings: &Settings, others: &[Reflector])
         |other: &&Reflector| entry.shared && other.storage.sharer().is_some() && other.storage.prefix == entry.prefix;
     check_prefix(&entry.prefix, settings, others.iter().filter(|other| !shares_prefix(other)))
         .map_err(|why| anyhow!("prefix: {:?} {why}", entry.prefix))?;
-    let shaper = Arc::new(Shaper::new(entry, settings.cluster_prefix.cluster(), is_secrets(entry))?);
+    let transform = Arc::new(Transform::new(entry, settings.cluster_prefix.cluster(), is_secrets(entry))?);
     let layout = if entry.entries.is_some() { Layout::Free } else { Layout::Plain };
     let namespaces = entry.namespaces.as_ref().unwrap_or(&settings.namespaces);
     let scopes = namespaces.scopes(&entry.label_selector, &entry.field_selector);
@@ -35,7 +35,7 @@ pub fn reflector(entry: &CustomEntry, settings: &Settings, others: &[Reflector])
         Layout::Free => (KeyOrigin::Recorded(cluster_prefix.owners(&name)), Keys::ByContents),
         _ => (KeyOrigin::ByName, layout.into()),
     };
-    let resource = Resource { scopes, shaper: Some(shaper.clone()), ..Resource::all(target(entry)?) };
+    let resource = Resource { scopes, transform: Some(transform.clone()), ..Resource::all(target(entry)?) };
     let storage = Storage {
         origin,
         prefix_kind: PrefixKind::Custom { adopt: entry.adopt },
@@ -45,7 +45,7 @@ pub fn reflector(entry: &CustomEntry, settings: &Settings, others: &[Reflector])
     let wide_columns: Columns =
         if layout == Layout::Plain { &[("NODE", "spec.nodeName"), ("LABELS", "metadata.labels")] } else { &[] };
     let display = Display { show, columns: &[("VALUE", "")], wide_columns, shows_its_resource: true };
-    let new_index = per_object(keys, move |object| shaper.result(object));
+    let new_index = per_object(keys, move |object| transform.result(object));
     Ok(Reflector { name, new_index, reads: Reads::new(vec![resource]), storage, display })
 }
 

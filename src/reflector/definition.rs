@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::hooks::Hooks;
 use super::index::Index;
-use super::shaper::Shaper;
+use super::transform::Transform;
 use crate::keyspace::{Canonical, ClusterPrefix, Layout, owner_record, split_owner_record};
 use crate::sharing::Sharer;
 use crate::source::{Scope, Target};
@@ -39,7 +39,7 @@ pub struct Resource {
     pub target: Target,
     /// Each scope becomes one input, which is one list and one watch.
     pub scopes: Vec<Scope>,
-    pub shaper: Option<Arc<Shaper>>,
+    pub transform: Option<Arc<Transform>>,
     /// An optional resource that the cluster does not serve counts as empty. The reflector waits for a required
     /// resource until it is served.
     pub is_optional: bool,
@@ -120,7 +120,7 @@ pub type Columns = &'static [(&'static str, &'static str)];
 impl Resource {
     /// Describes a required resource whose objects are read from the whole cluster.
     pub fn all(target: Target) -> Self {
-        Self { target, scopes: vec![Scope::default()], shaper: None, is_optional: false }
+        Self { target, scopes: vec![Scope::default()], transform: None, is_optional: false }
     }
 }
 

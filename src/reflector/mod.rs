@@ -16,7 +16,7 @@ mod join;
 mod per_object;
 mod produced_values;
 mod registry;
-mod shaper;
+mod transform;
 mod v1;
 
 pub use contiv::stats as contiv_stats;
@@ -25,7 +25,7 @@ pub use definition::{Columns, ErrorPolicy, KeyOrigin, PrefixKind, Reflector, Sto
 pub use hooks::{BeforeDelete, DeletedKey, StatusReport};
 pub use index::{Changes, Index, NoKey, ObjectName, SourceObject};
 pub use registry::{every_built_in, reflectors};
-pub use shaper::converter;
+pub use transform::converter;
 #[cfg(test)]
 pub use {
     definition::{Display, Reads, Resource},

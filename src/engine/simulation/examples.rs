@@ -9,7 +9,7 @@ use super::reflectors::{Shape, value};
 use crate::engine::ids::{Folder, InputId};
 use crate::engine::machine::{Action, Engine, Event, StoreEvent};
 use crate::etcd::{Observation, Observed};
-use crate::leader::{Operation, Standing};
+use crate::leader::{ElectionStatus, Operation};
 use crate::reflector::Reflector;
 use crate::source::{self, Event::*, Failure, Input, Item, UNKNOWN_VERSION};
 
@@ -30,8 +30,8 @@ impl Bench {
 
     fn with(reflector: Rc<Reflector>, stored: &[(&str, u64)]) -> Self {
         let mut bench = Self { engine: engine(&[reflector], "only"), revision: 1, relists: 0 };
-        let lead = Standing::Leader { endpoint: String::new(), progress: [].into(), since_unix_ms: 0 };
-        bench.step(Event::Standing(lead));
+        let lead = ElectionStatus::Leader { endpoint: String::new(), progress: [].into(), since_unix_ms: 0 };
+        bench.step(Event::ElectionStatus(lead));
         for (id, _) in bench.engine.router.folders() {
             let observed = |(key, version): &(&str, u64)| Observed {
                 key: (*key).into(),

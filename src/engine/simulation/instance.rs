@@ -14,7 +14,7 @@ use crate::engine::machine::{Action, Engine, Event, Options, StoreEvent};
 use crate::engine::router::Router;
 use crate::engine::term::Transaction;
 use crate::etcd;
-use crate::leader::{Error, Standing};
+use crate::leader::{ElectionStatus, Error};
 use crate::reflector::Reflector;
 use crate::source::Failure;
 
@@ -93,20 +93,20 @@ impl Instance {
     pub fn disconnect(&mut self, error: Error) -> Vec<InFlight> {
         self.is_standby = false;
         self.inbox.retain(|event| !matches!(event, Event::Store(_)));
-        self.inbox.push(Event::Standing(Standing::Disconnected(error)));
+        self.inbox.push(Event::ElectionStatus(ElectionStatus::Disconnected(error)));
         self.session.take().map(|session| session.writes).unwrap_or_default()
     }
 
     /// Takes the lead unless another process has it. Returns whether the instance's role has changed.
     pub fn campaign(&mut self, store: &mut Store, election: &mut Election, now: Duration) -> bool {
         let endpoint = String::new();
-        let standing = match election.leader {
+        let status = match election.leader {
             _ if self.session.is_some() => return false,
             Some(other) if other != self.process => {
                 if std::mem::replace(&mut self.is_standby, true) {
                     return false;
                 }
-                Standing::Standby { endpoint, leader: other.to_string(), leader_is_ksr: true }
+                ElectionStatus::Standby { endpoint, leader: other.to_string(), leader_is_ksr: true }
             }
             _ => {
                 (election.leader, election.fence) = (Some(self.process), election.fence + 1);
@@ -116,10 +116,10 @@ impl Instance {
                 self.session = Some(Session { fence: election.fence, mirrors, writes: Vec::new() });
                 let progress =
                     store.progress(&self.engine.router.reconcilers[0].reflector.storage.cluster_prefix.all_progress());
-                Standing::Leader { endpoint, progress, since_unix_ms: now.as_millis() as i64 }
+                ElectionStatus::Leader { endpoint, progress, since_unix_ms: now.as_millis() as i64 }
             }
         };
-        self.inbox.push(Event::Standing(standing));
+        self.inbox.push(Event::ElectionStatus(status));
         true
     }
 
@@ -164,8 +164,8 @@ pub fn describe(event: &Event) -> String {
         Event::Cluster(input, InitDone) => format!("{input:?}:listed"),
         Event::Cluster(input, Failed(_)) => format!("{input:?}:failed"),
         Event::Cluster(input, _) => format!("{input:?}"),
-        Event::Standing(crate::leader::Standing::Leader { .. }) => "lead".to_owned(),
-        Event::Standing(_) => "no lead".to_owned(),
+        Event::ElectionStatus(crate::leader::ElectionStatus::Leader { .. }) => "lead".to_owned(),
+        Event::ElectionStatus(_) => "no lead".to_owned(),
         Event::Store(StoreEvent::Observed(id, etcd::Observation::ReadFinished)) => format!("read {id:?}"),
         Event::Store(StoreEvent::Written(_, outcome)) => format!("{outcome:?}"),
         Event::Store(_) => "store".to_owned(),

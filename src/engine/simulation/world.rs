@@ -308,7 +308,7 @@ impl<S: Scenario> Driver<S> {
             } else if transaction.operations.len() > world.max_operations {
                 return Err(etcd::Error::TooManyOperations.into());
             } else if !transaction.conditions.iter().all(|condition| world.store.holds(condition)) {
-                return Err(Error::Overtaken);
+                return Err(Error::Conflict);
             }
             let changes: Vec<_> = transaction.operations.iter().map(change).collect();
             world.print(|| format!("  installation {installation} writes {changes:?}"));

@@ -30,7 +30,7 @@ const BYTES_PER_KEY: usize = 256;
 const BYTES_PER_FIELD: usize = 16;
 
 /// Holds the compiled `filter` and `entries` expressions of one custom entry.
-pub struct Shaper {
+pub struct Transform {
     name: String,
     cluster: String,
     filter: Option<Program>,
@@ -39,20 +39,20 @@ pub struct Shaper {
     hides_errors: bool,
 }
 
-/// Holds one object's result from each shaper that reads the object's input.
-struct Shaped(Vec<(Arc<Shaper>, Result<Converted, String>)>);
+/// Holds one object's result from each transform that reads the object's input.
+struct Shaped(Vec<(Arc<Transform>, Result<Converted, String>)>);
 
-/// Returns a converter that runs the shapers on each object before the engine receives it.
-pub fn converter(shapers: Vec<Arc<Shaper>>) -> Converter {
+/// Returns a converter that runs the transforms on each object before the engine receives it.
+pub fn converter(transforms: Vec<Arc<Transform>>) -> Converter {
     Arc::new(move |json| {
-        let results: Vec<_> = shapers.iter().map(|shaper| (shaper.clone(), shaper.shape(json))).collect();
+        let results: Vec<_> = transforms.iter().map(|transform| (transform.clone(), transform.shape(json))).collect();
         let entries = results.iter().flat_map(|(_, result)| result).flat_map(|converted| &converted.entries);
         let bytes = entries.map(|(key, value)| BYTES_PER_KEY + key.len() + value.len()).sum();
         (Box::new(Shaped(results)), bytes)
     })
 }
 
-impl Shaper {
+impl Transform {
     pub fn new(entry: &CustomEntry, cluster: &str, hides_errors: bool) -> Result<Self> {
         let compile = |field, source: &Option<String>| {
             let program = source.as_ref().map(|source| Program::compile(source, &["object", "cluster"]));
@@ -63,11 +63,11 @@ impl Shaper {
         Ok(Self { name: entry.name.clone(), cluster: cluster.to_owned(), filter, entries, hides_errors })
     }
 
-    /// Returns this shaper's result for an object. If the object has not been through [`converter`], the result is
+    /// Returns this transform's result for an object. If the object has not been through [`converter`], the result is
     /// computed here.
     pub fn result(&self, object: &dyn Any) -> Result<Converted, String> {
         let mut results = object.downcast_ref().into_iter().flat_map(|Shaped(results)| results);
-        match results.find(|(shaper, _)| shaper.name == self.name) {
+        match results.find(|(transform, _)| transform.name == self.name) {
             Some((_, result)) => result.clone(),
             None => self.shape(downcast(object)?),
         }
