@@ -53,7 +53,7 @@ impl Reconciler {
     }
 
     fn store_failure(&self) -> Option<String> {
-        if let Some(error) = self.store.errors.iter().flatten().next() {
+        if let Some(error) = self.store.read_errors.iter().chain(&self.store.write_errors).flatten().next() {
             return Some(error.clone());
         }
         if let PrefixAccess::Refused(why) = &self.store.access {

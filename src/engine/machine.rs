@@ -142,7 +142,8 @@ impl Engine {
                     return Err(error.into());
                 }
                 let prefix = reconciler.folders().find(|(folder, _)| *folder == id.folder).map(|(_, prefix)| prefix);
-                reconciler.store.errors[id.folder as usize] = prefix.map(|prefix| format!("reading {prefix}: {error}"));
+                reconciler.store.read_errors[id.folder as usize] =
+                    prefix.map(|prefix| format!("reading {prefix}: {error}"));
             }
             StoreEvent::Written(lane, outcome) => term.written(lane, outcome, &mut self.router, self.now)?,
             StoreEvent::PrefixAccess(id, access) => self.router.reconcilers[id].store.access = access,

@@ -57,8 +57,9 @@ pub struct Reconciler {
 #[derive(Default)]
 pub struct StoreState {
     pub access: PrefixAccess,
-    /// For each [`Folder`], this says why etcd refuses to read or write it.
-    pub errors: [Option<String>; 3],
+    /// For each [`Folder`], these say why etcd refuses to read it, and to write it.
+    pub read_errors: [Option<String>; 3],
+    pub write_errors: [Option<String>; 3],
     pub is_behind: bool,
     /// etcd found these derived values too large. They are tried again in the next term.
     pub too_large: BTreeMap<Key, Value>,
@@ -211,7 +212,7 @@ impl Reconciler {
             Observation::ReadFinished => {
                 self.ledger(folder).read_finished();
                 self.ownership.read_finished(&mut self.objects);
-                self.store.errors[folder as usize] = None;
+                self.store.read_errors[folder as usize] = None;
                 self.counters.resyncs += u64::from(folder == Folder::Objects);
                 let records_resource = |markers: &Markers| markers.records_resource(&self.reflector);
                 if folder == Folder::Markers && self.markers.as_ref().is_some_and(records_resource) {
@@ -271,6 +272,12 @@ impl Reconciler {
             self.reconsider(Stage::Blocked);
         }
         self.markers.iter_mut().for_each(Markers::tick);
+        // A refused write no longer matters if the cluster has changed back, so that nothing is left to write.
+        for folder in [Folder::Markers, Folder::Owners, Folder::Objects] {
+            if self.ledger(folder).pending() == 0 {
+                self.store.write_errors[folder as usize] = None;
+            }
+        }
         let limit = if self.store.is_behind { CAUGHT_UP_WITHIN } else { BEHIND_AFTER };
         self.store.is_behind = self.objects.is_read() && self.objects.unwritten_for() > limit;
         self.dependencies.take_awaited()

@@ -146,7 +146,7 @@ impl Term {
                 for write in &writes {
                     reconciler.ownership.key_changed(&mut reconciler.objects, folder, &write.key);
                 }
-                reconciler.store.errors[folder as usize] = None;
+                reconciler.store.write_errors[folder as usize] = None;
                 queue.failed_conditions = 0;
                 count(&mut reconciler.counters.writes, counted);
                 counted
@@ -182,7 +182,7 @@ impl Term {
             (Error::Etcd(etcd::Error::Denied | etcd::Error::TooManyOperations), _) => {
                 count(&mut reconciler.counters.write_errors, counted);
                 queue.paused_until = now + RETRY_AFTER_REFUSAL;
-                reconciler.store.errors[folder as usize] = Some(format!("writing {}: {error}", queue.prefix));
+                reconciler.store.write_errors[folder as usize] = Some(format!("writing {}: {error}", queue.prefix));
                 reconciler.ledger(folder).rejected(&writes, Cause::Missed);
             }
             _ => {

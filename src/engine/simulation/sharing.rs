@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 
-use super::cluster::{NAMES, NAMESPACES, Name, Object, RESOURCES};
+use super::cluster::{Cluster, NAMES, NAMESPACES, Name, Object, RESOURCES};
 use super::reflectors::Shape;
 use super::store::{Change, Contents};
 use super::world::Disturbance::{self, *};
@@ -56,6 +56,12 @@ impl Scenario for Sharing {
 
     fn before_step(&mut self, _: &World, step: &Step) {
         self.is_calm &= Self::ROUTINE.contains(&step.disturbance);
+        // A backup can hold a cluster's value from a moment at which that cluster had withdrawn its claim.
+        if step.disturbance == Restore {
+            self.settled_at.fill(0);
+        } else if step.disturbance == LosePermission {
+            self.settled_at[step.instance] = 0;
+        }
     }
 
     fn check_write(&mut self, world: &World, number: usize, (full_key, new): &Change) {
@@ -120,7 +126,9 @@ impl Scenario for Sharing {
             assert!(world.instances[number].engine.states().all(|state| state.is_ready()), "{number} is not ready");
         }
         self.is_calm = !(0..CLUSTERS.len()).any(is_unsure);
-        self.settled_at = world.installations.iter().map(|each| each.cluster.version()).collect();
+        // An installation makes no claims for objects that it may not list.
+        let version = |cluster: &Cluster| if cluster.forbidden.is_empty() { cluster.version() } else { 0 };
+        self.settled_at = world.installations.iter().map(|each| version(&each.cluster)).collect();
     }
 }
 
