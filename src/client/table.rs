@@ -27,8 +27,8 @@ pub trait AnyTable: Any + Debug + Send + Sync {
 }
 
 impl<T> ValueTable<T> {
-    pub fn new(prefix_len: usize, decode: Decode<T>) -> Self {
-        Self { values: BTreeMap::new(), key_ranges: Vec::new(), prefix_len, decode }
+    pub fn new(key_range: KeyRange, prefix_len: usize, decode: Decode<T>) -> Self {
+        Self { values: BTreeMap::new(), key_ranges: vec![key_range], prefix_len, decode }
     }
 }
 

@@ -69,11 +69,8 @@ impl ViewBuilder {
 
     /// Adds one `Node` object.
     pub fn node(self, node: &str) -> Self {
-        let plural = v1::Node::PLURAL;
-        let scope = Scope::new(
-            KeyRange::Key(self.cluster_prefix.objects(plural) + node),
-            [(self.cluster_prefix.clone(), plural.to_owned())],
-        );
+        let key_range = KeyRange::Key(self.cluster_prefix.objects(v1::Node::PLURAL) + node);
+        let scope = Scope { key_range, ..Scope::under(&self.cluster_prefix, v1::Node::PLURAL, node) };
         self.check_name("node", node).objects::<v1::Node>(scope)
     }
 
@@ -145,11 +142,7 @@ impl ViewBuilder {
                 let kind = type_name::<T>();
                 return self.refuse(format!("a view has {kind} either by node or by namespace; start another view"));
             }
-            None => {
-                let mut table = ValueTable::new(prefix_len, decode);
-                table.key_ranges.push(scope.key_range.clone());
-                self.state.tables.push(Box::new(table));
-            }
+            None => self.state.tables.push(Box::new(ValueTable::new(scope.key_range.clone(), prefix_len, decode))),
         }
         self.scopes.push(scope);
         self

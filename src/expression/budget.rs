@@ -49,7 +49,7 @@ pub struct Budget {
 
 /// Reserved memory counts against the budget until the reservation is dropped.
 pub struct Reservation<'a> {
-    budget: &'a Budget,
+    pub(super) budget: &'a Budget,
     bytes: usize,
 }
 
@@ -101,17 +101,13 @@ impl Limit {
     }
 }
 
-impl<'a> Reservation<'a> {
+impl Reservation<'_> {
     pub fn grow(&mut self, bytes: usize) -> Outcome<()> {
         let total = self.budget.bytes.get().saturating_add(bytes);
         self.budget.note(total > MAX_BYTES, Limit::Memory)?;
         self.budget.bytes.set(total);
         self.bytes += bytes;
         Ok(())
-    }
-
-    pub fn budget(&self) -> &'a Budget {
-        self.budget
     }
 }
 

@@ -156,11 +156,8 @@ impl Compiler {
             _ => (None, &fold.loop_step),
         };
         let body = match (as_call(step), test) {
-            (Some((operators::LOGICAL_AND, [_, test])), None) => {
-                Loop::Quantify { deciding: false, test: self.node(test)? }
-            }
-            (Some((operators::LOGICAL_OR, [_, test])), None) => {
-                Loop::Quantify { deciding: true, test: self.node(test)? }
+            (Some((operator @ (operators::LOGICAL_AND | operators::LOGICAL_OR), [_, test])), None) => {
+                Loop::Quantify { deciding: operator == operators::LOGICAL_OR, test: self.node(test)? }
             }
             (Some((operators::ADD, [_, added])), test) => match (&added.expr, test) {
                 (Expr::List(list), test) if list.elements.len() == 1 => {

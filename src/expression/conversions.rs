@@ -8,53 +8,27 @@ use super::value::Value;
 const CONVERSION_STEPS: usize = 30;
 const PARSED_BYTES_PER_STEP: usize = 8;
 
-#[derive(Clone, Copy)]
-pub enum Conversion {
-    Bool,
-    Double,
-    Duration,
-    Int,
-    String,
-    Timestamp,
-    UInt,
-}
+pub const NAMES: [&str; 7] = ["bool", "double", "duration", "int", "string", "timestamp", "uint"];
 
-impl Conversion {
-    pub fn named(name: &str) -> Option<Self> {
-        Some(match name {
-            "bool" => Self::Bool,
-            "double" => Self::Double,
-            "duration" => Self::Duration,
-            "int" => Self::Int,
-            "string" => Self::String,
-            "timestamp" => Self::Timestamp,
-            "uint" => Self::UInt,
-            _ => return None,
-        })
-    }
-
-    /// Returns `None` if the library should convert this value instead.
-    pub fn apply<'a>(self, value: &Value<'a>, budget: &'a Budget) -> Outcome<Option<Value<'a>>> {
-        let print = |text: String| budget.spend(CONVERSION_STEPS).and_then(|()| Value::joined(budget, &[&text]));
-        let pay_to_parse = |text: &str| budget.spend(CONVERSION_STEPS + text.len() / PARSED_BYTES_PER_STEP);
-        Ok(Some(match (self, value, value.text()) {
-            (Self::Bool, _, Some("T")) => Value::Bool(true),
-            (Self::Bool, _, Some("F")) => Value::Bool(false),
-            (Self::Double, _, Some(text)) => Value::Double(pay_to_parse(text).and_then(|()| parse_double(text))?),
-            (Self::Duration, _, Some(text)) => Value::Duration(pay_to_parse(text).and_then(|()| parse_duration(text))?),
-            (Self::Timestamp, _, Some(text)) => {
-                Value::Timestamp(pay_to_parse(text).and_then(|()| parse_timestamp(text))?)
-            }
-            (Self::UInt, _, Some(text)) if text.starts_with('+') => {
-                return Err(Fault::new(format_args!("uint needs digits with no sign, and got {text:?}")));
-            }
-            (Self::Int, Value::Duration(nanoseconds), _) => Value::Int(*nanoseconds),
-            (Self::String, Value::Double(number), _) => print(format_double(*number))?,
-            (Self::String, Value::Duration(nanoseconds), _) => print(format_duration(*nanoseconds))?,
-            (Self::String, Value::Timestamp(time), _) => print(format_timestamp(time))?,
-            _ => return Ok(None),
-        }))
-    }
+/// Applies the conversion `name`. Returns `None` if the library should convert this value instead.
+pub fn apply<'a>(name: &str, value: &Value<'a>, budget: &'a Budget) -> Outcome<Option<Value<'a>>> {
+    let print = |text: String| budget.spend(CONVERSION_STEPS).and_then(|()| Value::joined(budget, &[&text]));
+    let pay_to_parse = |text: &str| budget.spend(CONVERSION_STEPS + text.len() / PARSED_BYTES_PER_STEP);
+    Ok(Some(match (name, value, value.text()) {
+        ("bool", _, Some("T")) => Value::Bool(true),
+        ("bool", _, Some("F")) => Value::Bool(false),
+        ("double", _, Some(text)) => Value::Double(pay_to_parse(text).and_then(|()| parse_double(text))?),
+        ("duration", _, Some(text)) => Value::Duration(pay_to_parse(text).and_then(|()| parse_duration(text))?),
+        ("timestamp", _, Some(text)) => Value::Timestamp(pay_to_parse(text).and_then(|()| parse_timestamp(text))?),
+        ("uint", _, Some(text)) if text.starts_with('+') => {
+            return Err(Fault::new(format_args!("uint needs digits with no sign, and got {text:?}")));
+        }
+        ("int", Value::Duration(nanoseconds), _) => Value::Int(*nanoseconds),
+        ("string", Value::Double(number), _) => print(format_double(*number))?,
+        ("string", Value::Duration(nanoseconds), _) => print(format_duration(*nanoseconds))?,
+        ("string", Value::Timestamp(time), _) => print(format_timestamp(time))?,
+        _ => return Ok(None),
+    }))
 }
 
 fn parse_double(text: &str) -> Outcome<f64> {

@@ -31,7 +31,9 @@ impl<'a> Evaluator<'a> {
             Node::Type(name) => Ok(Value::Type(name)),
             Node::Variable(place) => self.variables[*place].clone(),
             Node::Bind { value, body } => {
-                let value = self.attempt(value)?;
+                // The value's error is kept for later. Only a spent budget fails here.
+                let value = self.evaluate(value);
+                self.budget.spend(if value.is_err() { ERROR_STEPS } else { 0 })?;
                 self.with(value, |this| this.evaluate(body))
             }
             Node::List(elements) => self.list(elements),
@@ -213,13 +215,6 @@ impl<'a> Evaluator<'a> {
             Value::Bool(answer) => Ok(answer),
             other => Err(Fault::new(format_args!("a test gave a {}, not true or false", other.type_name()))),
         }
-    }
-
-    /// Returns the node's value or its error as the inner result. The outer result fails only if the budget is spent.
-    fn attempt(&mut self, node: &'a Node) -> Outcome<Outcome<Value<'a>>> {
-        let outcome = self.evaluate(node);
-        self.budget.spend(if outcome.is_err() { ERROR_STEPS } else { 0 })?;
-        Ok(outcome)
     }
 
     fn with<T>(&mut self, variable: Outcome<Value<'a>>, work: impl FnOnce(&mut Self) -> T) -> T {

@@ -6,9 +6,8 @@ use std::net::IpAddr;
 use cel::common::ast::operators;
 
 use super::budget::{Budget, Fault, Outcome};
-use super::conversions::Conversion;
-use super::time;
 use super::value::{Held, Value};
+use super::{conversions, time};
 
 /// A search within text can be this many times slower than a copy.
 const SEARCH_COST: usize = 4;
@@ -39,7 +38,8 @@ pub enum Operator {
     Subtract,
     IndexOf,
     DecodeBase64,
-    Convert(Conversion),
+    /// The text is one of [`conversions::NAMES`].
+    Convert(&'static str),
     /// This operator implements `getHours`, `getMinutes` and `getSeconds` for a duration. The number is the unit in
     /// nanoseconds.
     WholeUnits(i64),
@@ -80,7 +80,7 @@ impl Operator {
             "getMinutes" => Self::WholeUnits(60 * time::SECOND),
             "getSeconds" => Self::WholeUnits(time::SECOND),
             "dns.reverseName" => Self::ReverseName,
-            _ => Self::Convert(Conversion::named(name)?),
+            _ => Self::Convert(conversions::NAMES.into_iter().find(|known| *known == name)?),
         })
     }
 
@@ -124,7 +124,7 @@ impl Operator {
             (Self::DecodeBase64, [text]) => {
                 return check_padding(text.text().unwrap_or_default(), budget).map(|()| None);
             }
-            (Self::Convert(conversion), [value]) => return conversion.apply(value, budget),
+            (Self::Convert(name), [value]) => return conversions::apply(name, value, budget),
             (Self::WholeUnits(unit), [Duration(nanoseconds)]) => Int(time::in_units(*nanoseconds, unit) as i64),
             (Self::ReverseName, [address]) => reverse_name(address, budget)?,
             (Self::Size, [value]) => {

@@ -3,13 +3,10 @@
 //! The two syntaxes look alike but differ in subtle ways. In RE2, `\d`, `\s`, `\w` and `\b` match only ASCII, a brace
 //! or a dash that has no other meaning is a literal character, and a class has no set operations.
 
+use regex_syntax::ast::ClassAsciiKind;
+
 /// RE2 sets this limit on a repetition's count, and on the product of nested counts.
 pub const MAX_REPEATS: u32 = 1000;
-
-const NAMED_CLASSES: [&str; 14] = [
-    "alnum", "alpha", "ascii", "blank", "cntrl", "digit", "graph", "lower", "print", "punct", "space", "upper", "word",
-    "xdigit",
-];
 
 #[derive(Default)]
 pub struct Translation {
@@ -152,7 +149,7 @@ impl<'a> Translator<'a> {
         let Some((name, _)) = self.rest.strip_prefix("[:").and_then(|rest| rest.split_once(":]")) else {
             return Ok(false);
         };
-        if !NAMED_CLASSES.contains(&name.strip_prefix('^').unwrap_or(name)) {
+        if ClassAsciiKind::from_name(name.strip_prefix('^').unwrap_or(name)).is_none() {
             return Err("RE2 has no class of that name");
         }
         let class = self.take(name.len() + "[::]".len());

@@ -80,7 +80,7 @@ impl<'a, T> Held<'a, Vec<T>> {
     }
 
     pub(super) fn push(&mut self, item: T) -> Outcome<()> {
-        self.reservation.budget().spend(1)?;
+        self.reservation.budget.spend(1)?;
         self.reservation.grow(size_of::<T>())?;
         self.contents.push(item);
         Ok(())
@@ -102,7 +102,7 @@ pub enum RepeatedKey {
 
 impl<'a> Held<'a, Vec<(Value<'a>, Value<'a>)>> {
     pub(super) fn into_map(mut self, repeated: RepeatedKey) -> Outcome<Value<'a>> {
-        let budget = self.reservation.budget();
+        let budget = self.reservation.budget;
         let entries = &mut self.contents;
         for (key, _) in entries.iter() {
             if key.key().is_none() || matches!(key, Value::Double(_)) {

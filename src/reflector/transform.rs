@@ -86,13 +86,8 @@ impl Transform {
         let object = read_object(&json.bytes, &json.api_version, &json.kind, budget)?;
         let variables = [object.clone(), Value::Str(&self.cluster)];
         let in_field = |field| move |Fault(why)| Fault(format!("{field}: {why}"));
-        match self
-            .filter
-            .as_ref()
-            .map(|filter| filter.run(&variables, budget))
-            .transpose()
-            .map_err(in_field("filter"))?
-        {
+        let verdict = self.filter.as_ref().map(|filter| filter.run(&variables, budget));
+        match verdict.transpose().map_err(in_field("filter"))? {
             None | Some(Value::Bool(true)) => {}
             Some(Value::Bool(false)) => return Ok(Converted { no_key: Some(NoKey::Filter), ..Converted::default() }),
             Some(other) => return Err(Fault(format!("filter gave a {}, not true or false", other.type_name()))),

@@ -1,4 +1,4 @@
-//! Builds a reflector of the contiv schema from the description of one kind.
+//! Builds a reflector of the contiv schema from a function that converts a slim type to a message.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use crate::keyspace::{self, ClusterPrefix, Layout};
 use crate::messages::contiv::{Label, Protocol};
 use crate::reflector::definition::{Columns, Display, Reads, Reflector, Resource, Storage};
 use crate::reflector::fields::{self, downcast, to_json};
-use crate::reflector::hooks::{BeforeDelete, Hooks};
+use crate::reflector::hooks::Hooks;
 use crate::reflector::index::NoKey;
 use crate::reflector::per_object::{Converted, per_object};
 use crate::source::{Slim, Target, slim};
@@ -18,72 +18,61 @@ use crate::source::{Slim, Target, slim};
 /// Each message names a part of the object that the schema cannot express.
 pub type Lost = Vec<&'static str>;
 
-/// Describes one reflector of the contiv schema.
-pub trait Kind: 'static {
-    type Object: Slim;
-    type Message: Serialize + DeserializeOwned;
-    const NAME: &str = Self::Object::RESOURCE.plural;
-    const FOLDER: &str;
-    const LAYOUT: Layout = Layout::Contiv;
-    const BEFORE_DELETE: Option<BeforeDelete> = None;
-    const COLUMNS: Columns = &[];
-    const WIDE_COLUMNS: Columns = &[];
-    /// This text explains why `convert` returns `None` for some objects.
-    const NO_KEY: &str = "";
+type Convert<O, M> = fn(&O, &slim::Metadata, &mut Lost) -> Result<M, String>;
 
-    /// Returns the message to store, or `None` if the object has no key.
-    fn convert(
-        object: &Self::Object,
-        metadata: &slim::Metadata,
-        lost: &mut Lost,
-    ) -> Result<Option<Self::Message>, String>;
-
+pub trait StoredMessage: Serialize + DeserializeOwned + 'static {
     /// Returns the list of labels, which contiv-ksr writes in random order. The list is sorted before a stored value is
     /// compared or shown.
-    fn labels(_: &mut Self::Message) -> &mut [Label] {
+    fn labels(&mut self) -> &mut [Label] {
         &mut []
     }
 }
 
-pub fn reflector<K: Kind>() -> Reflector {
-    let convert = |object: &dyn std::any::Any| {
-        let object = downcast::<K::Object>(object)?;
-        let mut converted = Converted::default();
+/// Defines a reflector that stores one key for each object, and has the resource's plural name.
+pub fn every_object<O: Slim, M: StoredMessage>(folder: &str, convert: Convert<O, M>, columns: Columns) -> Reflector {
+    some_objects(O::RESOURCE.plural, folder, Layout::Contiv, |_| None, convert, columns)
+}
+
+/// Defines a reflector that leaves some objects out. `left_out` returns the reason why an object has no key, if any.
+pub fn some_objects<O: Slim, M: StoredMessage>(
+    name: &str,
+    folder: &str,
+    layout: Layout,
+    left_out: fn(&slim::Metadata) -> Option<&'static str>,
+    convert: Convert<O, M>,
+    columns: Columns,
+) -> Reflector {
+    let convert = move |object: &dyn std::any::Any| {
+        let object = downcast::<O>(object)?;
         let metadata = object.metadata().ok_or("it has no metadata")?;
-        if let Some(message) = K::convert(object, metadata, &mut converted.lost)? {
-            let key = K::LAYOUT.key(&metadata.namespace, &metadata.name);
-            let value = to_json(&message)?;
-            converted.entries.extend(key.map(|key| (key, value.into())));
-        } else {
-            converted.no_key = Some(NoKey::Rule(K::NO_KEY));
+        let mut converted = Converted { no_key: left_out(metadata).map(NoKey::Rule), ..Converted::default() };
+        if converted.no_key.is_none() {
+            let value = to_json(&convert(object, metadata, &mut converted.lost)?)?;
+            converted.entries.extend(layout.key(&metadata.namespace, &metadata.name).map(|key| (key, value.into())));
         }
         converted.lost.sort_unstable();
         converted.lost.dedup();
         Ok(converted)
     };
-    let prefix = [keyspace::contiv::OBJECTS, K::FOLDER].concat();
+    let show = |value: &[u8]| decode::<M>(value).and_then(serde_json::to_value).map_err(|error| error.to_string());
+    let prefix = [keyspace::contiv::OBJECTS, folder].concat();
     Reflector {
-        name: format!("contiv/{}", K::NAME),
-        new_index: per_object(K::LAYOUT.into(), convert),
-        reads: Reads::new(vec![Resource::all(Target::BuiltIn(K::Object::RESOURCE))]),
+        name: format!("contiv/{name}"),
+        new_index: per_object(layout.into(), convert),
+        reads: Reads::new(vec![Resource::all(Target::BuiltIn(O::RESOURCE))]),
         storage: Storage {
-            canonical: Some(|value| to_json(&decode::<K>(value).ok()?).ok()),
-            hooks: Hooks { before_delete: K::BEFORE_DELETE, report: Some(stats::REPORT) },
-            ..Storage::new(prefix, K::LAYOUT, ClusterPrefix::contiv(), None)
+            canonical: Some(|value| to_json(&decode::<M>(value).ok()?).ok()),
+            hooks: Hooks { before_delete: None, report: Some(stats::REPORT) },
+            ..Storage::new(prefix, layout, ClusterPrefix::contiv(), None)
         },
-        display: Display {
-            show: |value| decode::<K>(value).and_then(serde_json::to_value).map_err(|error| error.to_string()),
-            columns: K::COLUMNS,
-            wide_columns: K::WIDE_COLUMNS,
-            shows_its_resource: true,
-        },
+        display: Display { show, columns, wide_columns: &[], shows_its_resource: true },
     }
     .on_by_default()
 }
 
-fn decode<K: Kind>(value: &[u8]) -> serde_json::Result<K::Message> {
+fn decode<M: StoredMessage>(value: &[u8]) -> serde_json::Result<M> {
     let mut message = serde_json::from_slice(value)?;
-    K::labels(&mut message).sort_by(|a, b| a.key.cmp(&b.key));
+    M::labels(&mut message).sort_by(|a, b| a.key.cmp(&b.key));
     Ok(message)
 }
 

@@ -1,35 +1,29 @@
 //! Converts Endpoints to the contiv schema.
 
-use super::define::{Kind, Lost};
-use crate::messages::contiv::Endpoints as Message;
+use super::define::{Lost, StoredMessage, every_object};
+use crate::messages::contiv::Endpoints;
 use crate::messages::contiv::endpoints::{Address, Port, Reference, Subset};
-use crate::reflector::definition::Columns;
+use crate::reflector::definition::Reflector;
 use crate::source::slim;
 
-pub struct Endpoints;
-
-impl Kind for Endpoints {
-    type Object = slim::Endpoints;
-    type Message = Message;
-    const FOLDER: &str = "k8s/endpoints/";
-    const COLUMNS: Columns = &[
+pub fn reflector() -> Reflector {
+    let columns = &[
         ("PORTS", "endpoint_subsets.ports.port"),
         ("READY", "endpoint_subsets.addresses.ip"),
         ("NOT-READY", "endpoint_subsets.not_ready_addresses.ip"),
     ];
-    const WIDE_COLUMNS: Columns = &[("NODE", "endpoint_subsets.addresses.node_name")];
+    let wide = &[("NODE", "endpoint_subsets.addresses.node_name")];
+    every_object("k8s/endpoints/", endpoints, columns).with_wide_columns(wide)
+}
 
-    fn convert(
-        endpoints: &slim::Endpoints,
-        metadata: &slim::Metadata,
-        _: &mut Lost,
-    ) -> Result<Option<Message>, String> {
-        Ok(Some(Message {
-            name: metadata.name.clone(),
-            namespace: metadata.namespace.clone(),
-            endpoint_subsets: endpoints.subsets.iter().cloned().map(subset).collect(),
-        }))
-    }
+impl StoredMessage for Endpoints {}
+
+fn endpoints(endpoints: &slim::Endpoints, metadata: &slim::Metadata, _: &mut Lost) -> Result<Endpoints, String> {
+    Ok(Endpoints {
+        name: metadata.name.clone(),
+        namespace: metadata.namespace.clone(),
+        endpoint_subsets: endpoints.subsets.iter().cloned().map(subset).collect(),
+    })
 }
 
 fn subset(subset: slim::endpoints::Subset) -> Subset {

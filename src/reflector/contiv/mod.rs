@@ -11,18 +11,16 @@ mod service;
 mod sfc;
 pub mod stats;
 
-use define::reflector;
-
 use crate::reflector::definition::Reflector;
 
 pub fn reflectors() -> Vec<Reflector> {
     vec![
-        reflector::<namespace::Namespaces>(),
-        reflector::<node::Nodes>(),
-        reflector::<pod::Pods>(),
-        reflector::<service::Services>(),
-        reflector::<endpoints::Endpoints>(),
-        reflector::<policy::Policies>(),
-        reflector::<sfc::SfcPods>(),
+        namespace::reflector(),
+        node::reflector(),
+        pod::reflector(),
+        service::reflector(),
+        endpoints::reflector(),
+        policy::reflector(),
+        sfc::reflector(),
     ]
 }

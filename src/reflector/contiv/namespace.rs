@@ -1,23 +1,20 @@
 //! Converts Namespaces to the contiv schema.
 
-use super::define::{Kind, Lost, labels};
+use super::define::{Lost, StoredMessage, every_object, labels};
 use crate::messages::contiv::{Label, Namespace};
-use crate::reflector::definition::Columns;
+use crate::reflector::definition::Reflector;
 use crate::source::slim;
 
-pub struct Namespaces;
+pub fn reflector() -> Reflector {
+    every_object("k8s/namespace/", namespace, &[]).with_wide_columns(&[("LABELS", "label")])
+}
 
-impl Kind for Namespaces {
-    type Object = slim::Namespace;
-    type Message = Namespace;
-    const FOLDER: &str = "k8s/namespace/";
-    const WIDE_COLUMNS: Columns = &[("LABELS", "label")];
-
-    fn convert(_: &slim::Namespace, metadata: &slim::Metadata, _: &mut Lost) -> Result<Option<Namespace>, String> {
-        Ok(Some(Namespace { name: metadata.name.clone(), label: labels(&metadata.labels) }))
+impl StoredMessage for Namespace {
+    fn labels(&mut self) -> &mut [Label] {
+        &mut self.label
     }
+}
 
-    fn labels(namespace: &mut Namespace) -> &mut [Label] {
-        &mut namespace.label
-    }
+fn namespace(_: &slim::Namespace, metadata: &slim::Metadata, _: &mut Lost) -> Result<Namespace, String> {
+    Ok(Namespace { name: metadata.name.clone(), label: labels(&metadata.labels) })
 }

@@ -1,46 +1,44 @@
 //! Converts Nodes to the contiv schema.
 
-use super::define::{Kind, Lost};
+use super::define::{Lost, StoredMessage, every_object};
 use super::node_cleanup;
 use crate::messages::contiv::Node;
 use crate::messages::contiv::node::{Address, Info, address::Type};
-use crate::reflector::definition::Columns;
+use crate::reflector::definition::Reflector;
 use crate::reflector::fields::part;
-use crate::reflector::hooks::BeforeDelete;
 use crate::source::slim;
 
-pub struct Nodes;
+pub fn reflector() -> Reflector {
+    let columns = &[("POD-CIDR", "pod_CIDR"), ("ADDRESSES", "addresses.address")];
+    let mut reflector = every_object(node_cleanup::FOLDER, node, columns);
+    reflector.storage.hooks.before_delete = Some(node_cleanup::HOOK);
+    reflector
+}
 
-impl Kind for Nodes {
-    type Object = slim::Node;
-    type Message = Node;
-    const FOLDER: &str = node_cleanup::FOLDER;
-    const BEFORE_DELETE: Option<BeforeDelete> = Some(node_cleanup::HOOK);
-    const COLUMNS: Columns = &[("POD-CIDR", "pod_CIDR"), ("ADDRESSES", "addresses.address")];
+impl StoredMessage for Node {}
 
-    fn convert(node: &slim::Node, metadata: &slim::Metadata, _: &mut Lost) -> Result<Option<Node>, String> {
-        let spec = part(&node.spec);
-        let status = part(&node.status);
-        let info = part(&status.node_info).into_owned();
-        Ok(Some(Node {
-            name: metadata.name.clone(),
-            pod_cidr: spec.pod_cidr.clone(),
-            provider_id: spec.provider_id.clone(),
-            addresses: status.addresses.iter().filter_map(address).collect(),
-            node_info: Some(Info {
-                machine_id: info.machine_id,
-                system_uuid: info.system_uuid,
-                boot_id: info.boot_id,
-                kernel_version: info.kernel_version,
-                os_image: info.os_image,
-                container_runtime_version: info.container_runtime_version,
-                kubelet_version: info.kubelet_version,
-                kube_proxy_version: info.kube_proxy_version,
-                operating_system: info.operating_system,
-                architecture: info.architecture,
-            }),
-        }))
-    }
+fn node(node: &slim::Node, metadata: &slim::Metadata, _: &mut Lost) -> Result<Node, String> {
+    let spec = part(&node.spec);
+    let status = part(&node.status);
+    let info = part(&status.node_info).into_owned();
+    Ok(Node {
+        name: metadata.name.clone(),
+        pod_cidr: spec.pod_cidr.clone(),
+        provider_id: spec.provider_id.clone(),
+        addresses: status.addresses.iter().filter_map(address).collect(),
+        node_info: Some(Info {
+            machine_id: info.machine_id,
+            system_uuid: info.system_uuid,
+            boot_id: info.boot_id,
+            kernel_version: info.kernel_version,
+            os_image: info.os_image,
+            container_runtime_version: info.container_runtime_version,
+            kubelet_version: info.kubelet_version,
+            kube_proxy_version: info.kube_proxy_version,
+            operating_system: info.operating_system,
+            architecture: info.architecture,
+        }),
+    })
 }
 
 fn address(address: &slim::node::Address) -> Option<Address> {

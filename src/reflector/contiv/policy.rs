@@ -1,56 +1,48 @@
 //! Converts NetworkPolicies to the contiv schema.
 
-use super::define::{Kind, Lost, labels, protocol};
+use super::define::{Lost, StoredMessage, every_object, labels, protocol};
 use crate::messages::contiv::policy::{
     EgressRule, Expression, IngressRule, IpBlock, Peer, Port, PortId, Selector, Type, expression::Operator, port_id,
 };
 use crate::messages::contiv::{Label, Policy};
-use crate::reflector::definition::Columns;
+use crate::reflector::definition::Reflector;
 use crate::reflector::fields::part;
 use crate::source::slim::{self, network_policy as source};
 
-pub struct Policies;
+pub fn reflector() -> Reflector {
+    every_object("k8s/policy/", policy, &[("TYPE", "policy_type")]).with_wide_columns(&[("LABELS", "label")])
+}
 
-impl Kind for Policies {
-    type Object = slim::NetworkPolicy;
-    type Message = Policy;
-    const FOLDER: &str = "k8s/policy/";
-    const COLUMNS: Columns = &[("TYPE", "policy_type")];
-    const WIDE_COLUMNS: Columns = &[("LABELS", "label")];
-
-    fn convert(
-        policy: &slim::NetworkPolicy,
-        metadata: &slim::Metadata,
-        lost: &mut Lost,
-    ) -> Result<Option<Policy>, String> {
-        let spec = part(&policy.spec);
-        let has = |direction| spec.policy_types.iter().any(|each| each == direction);
-        let policy_type = match (has("Ingress"), has("Egress")) {
-            (false, false) => Type::Default,
-            (true, false) => Type::Ingress,
-            (false, true) => Type::Egress,
-            (true, true) => Type::IngressAndEgress,
-        };
-        let mut message = Policy {
-            name: metadata.name.clone(),
-            namespace: metadata.namespace.clone(),
-            label: labels(&metadata.labels),
-            pods: Some(selector(&part(&spec.pod_selector))?),
-            policy_type: policy_type.into(),
-            ..Policy::default()
-        };
-        for rule in &spec.ingress {
-            message.ingress_rule.push(IngressRule { port: ports(&rule.ports, lost), from: peers(&rule.from, lost)? });
-        }
-        for rule in &spec.egress {
-            message.egress_rule.push(EgressRule { port: ports(&rule.ports, lost), to: peers(&rule.to, lost)? });
-        }
-        Ok(Some(message))
+impl StoredMessage for Policy {
+    fn labels(&mut self) -> &mut [Label] {
+        &mut self.label
     }
+}
 
-    fn labels(policy: &mut Policy) -> &mut [Label] {
-        &mut policy.label
+fn policy(policy: &slim::NetworkPolicy, metadata: &slim::Metadata, lost: &mut Lost) -> Result<Policy, String> {
+    let spec = part(&policy.spec);
+    let has = |direction| spec.policy_types.iter().any(|each| each == direction);
+    let policy_type = match (has("Ingress"), has("Egress")) {
+        (false, false) => Type::Default,
+        (true, false) => Type::Ingress,
+        (false, true) => Type::Egress,
+        (true, true) => Type::IngressAndEgress,
+    };
+    let mut message = Policy {
+        name: metadata.name.clone(),
+        namespace: metadata.namespace.clone(),
+        label: labels(&metadata.labels),
+        pods: Some(selector(&part(&spec.pod_selector))?),
+        policy_type: policy_type.into(),
+        ..Policy::default()
+    };
+    for rule in &spec.ingress {
+        message.ingress_rule.push(IngressRule { port: ports(&rule.ports, lost), from: peers(&rule.from, lost)? });
     }
+    for rule in &spec.egress {
+        message.egress_rule.push(EgressRule { port: ports(&rule.ports, lost), to: peers(&rule.to, lost)? });
+    }
+    Ok(message)
 }
 
 fn selector(selector: &source::Selector) -> Result<Selector, String> {

@@ -1,41 +1,39 @@
 //! Converts Services to the contiv schema.
 
-use super::define::{Kind, Lost, annotations};
+use super::define::{Lost, StoredMessage, annotations, every_object};
 use crate::messages::contiv::Service;
 use crate::messages::contiv::service::{Port, TargetPort, target_port::Type};
-use crate::reflector::definition::Columns;
+use crate::reflector::definition::Reflector;
 use crate::reflector::fields::{affinity_seconds, part};
 use crate::source::slim;
 
-pub struct Services;
+pub fn reflector() -> Reflector {
+    let columns = &[("TYPE", "service_type"), ("CLUSTER-IP", "cluster_ip"), ("PORTS", "port.port")];
+    every_object("k8s/service/", service, columns)
+}
 
-impl Kind for Services {
-    type Object = slim::Service;
-    type Message = Service;
-    const FOLDER: &str = "k8s/service/";
-    const COLUMNS: Columns = &[("TYPE", "service_type"), ("CLUSTER-IP", "cluster_ip"), ("PORTS", "port.port")];
+impl StoredMessage for Service {}
 
-    fn convert(service: &slim::Service, metadata: &slim::Metadata, _: &mut Lost) -> Result<Option<Service>, String> {
-        let spec = part(&service.spec).into_owned();
-        let status = part(&service.status);
-        Ok(Some(Service {
-            name: metadata.name.clone(),
-            namespace: metadata.namespace.clone(),
-            session_affinity_timeout: affinity_seconds(&spec),
-            port: spec.ports.into_iter().map(port).collect(),
-            selector: spec.selector,
-            cluster_ip: spec.cluster_ip,
-            service_type: spec.r#type,
-            external_ips: spec.external_ips,
-            lb_ingress_ips: part(&status.load_balancer).ingress.iter().map(|ingress| ingress.ip.clone()).collect(),
-            session_affinity: spec.session_affinity,
-            loadbalancer_ip: spec.load_balancer_ip,
-            loadbalancer_source_ranges: spec.load_balancer_source_ranges,
-            external_traffic_policy: spec.external_traffic_policy,
-            health_check_node_port: spec.health_check_node_port,
-            annotations: annotations(metadata),
-        }))
-    }
+fn service(service: &slim::Service, metadata: &slim::Metadata, _: &mut Lost) -> Result<Service, String> {
+    let spec = part(&service.spec).into_owned();
+    let status = part(&service.status);
+    Ok(Service {
+        name: metadata.name.clone(),
+        namespace: metadata.namespace.clone(),
+        session_affinity_timeout: affinity_seconds(&spec),
+        port: spec.ports.into_iter().map(port).collect(),
+        selector: spec.selector,
+        cluster_ip: spec.cluster_ip,
+        service_type: spec.r#type,
+        external_ips: spec.external_ips,
+        lb_ingress_ips: part(&status.load_balancer).ingress.iter().map(|ingress| ingress.ip.clone()).collect(),
+        session_affinity: spec.session_affinity,
+        loadbalancer_ip: spec.load_balancer_ip,
+        loadbalancer_source_ranges: spec.load_balancer_source_ranges,
+        external_traffic_policy: spec.external_traffic_policy,
+        health_check_node_port: spec.health_check_node_port,
+        annotations: annotations(metadata),
+    })
 }
 
 fn port(port: slim::service::Port) -> Port {

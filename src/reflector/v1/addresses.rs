@@ -3,7 +3,9 @@
 //! Kubernetes reads a number with leading zeros as decimal, whereas C reads it as octal. Kubernetes also treats an
 //! IPv4-mapped IPv6 address as an IPv4 address.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr};
+
+use ipnet::IpNet;
 
 /// Returns the canonical form of an address. Text that is not an address is returned unchanged.
 pub fn ip(text: impl AsRef<str>) -> String {
@@ -32,20 +34,12 @@ fn parse(text: &str) -> Option<IpAddr> {
     plain.parse().ok()
 }
 
-fn parse_cidr(text: &str) -> Option<(IpAddr, u32)> {
+fn parse_cidr(text: &str) -> Option<(IpAddr, u8)> {
     let (address, length) = text.split_once('/').filter(|(_, length)| !length.starts_with('+'))?;
-    let length: u32 = length.parse().ok()?;
-    match parse(address)? {
-        IpAddr::V4(address) => {
-            let mask = u32::MAX.checked_shl(32u32.checked_sub(length)?).unwrap_or(0);
-            Some((Ipv4Addr::from_bits(address.to_bits() & mask).into(), length))
-        }
-        IpAddr::V6(address) => {
-            let mask = u128::MAX.checked_shl(128u32.checked_sub(length)?).unwrap_or(0);
-            let network = Ipv6Addr::from_bits(address.to_bits() & mask).to_canonical();
-            Some((network, if network.is_ipv4() { length - 96 } else { length }))
-        }
-    }
+    let range = IpNet::new(parse(address)?, length.parse().ok()?).ok()?;
+    let network = range.network().to_canonical();
+    let is_mapped = network != range.network();
+    Some((network, if is_mapped { range.prefix_len() - 96 } else { range.prefix_len() }))
 }
 
 #[cfg(test)]

@@ -95,17 +95,13 @@ fn base<M: StoredMessage>(
     columns: Columns,
 ) -> Reflector {
     let cluster_prefix = &settings.cluster_prefix;
+    let markers = cluster_prefix.status(name);
     let show = |value: &[u8]| serde_json::to_value(messages::decode::<M>(value)?).map_err(|error| error.to_string());
     Reflector {
         name: format!("v1/{name}"),
         new_index,
         reads: Reads::new(resources),
-        storage: Storage::new(
-            cluster_prefix.objects(name),
-            layout,
-            cluster_prefix.clone(),
-            Some(cluster_prefix.status(name)),
-        ),
+        storage: Storage::new(cluster_prefix.objects(name), layout, cluster_prefix.clone(), Some(markers)),
         display: Display { show, columns, wide_columns: &[LABELS], shows_its_resource: true },
     }
 }

@@ -7,15 +7,9 @@ use crate::reflector::definition::Reflector;
 use crate::reflector::v1::addresses::ip;
 use crate::reflector::v1::define::{LABELS, reflector};
 use crate::reflector::v1::values::{endpoint_port, pick, target};
-use crate::source::{BuiltIn, Slim, slim};
+use crate::source::{BuiltIn, slim};
 
-impl Slim for slim::EndpointSlice {
-    const RESOURCE: &BuiltIn = &BuiltIn::namespaced::<Self>("discovery.k8s.io", "endpointslices", &["endpointslice"]);
-
-    fn metadata(&self) -> Option<&slim::Metadata> {
-        self.metadata.as_ref()
-    }
-}
+impl_slim!(slim::EndpointSlice, BuiltIn::namespaced::<Self>("discovery.k8s.io", "endpointslices", &["endpointslice"]));
 
 pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
     let columns = &[

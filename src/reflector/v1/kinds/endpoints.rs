@@ -7,15 +7,9 @@ use crate::reflector::definition::Reflector;
 use crate::reflector::v1::addresses::ip;
 use crate::reflector::v1::define::{LABELS, reflector};
 use crate::reflector::v1::values::{endpoint_port, target};
-use crate::source::{BuiltIn, Slim, slim};
+use crate::source::{BuiltIn, slim};
 
-impl Slim for slim::Endpoints {
-    const RESOURCE: &BuiltIn = &BuiltIn::namespaced::<Self>("", "endpoints", &["ep"]);
-
-    fn metadata(&self) -> Option<&slim::Metadata> {
-        self.metadata.as_ref()
-    }
-}
+impl_slim!(slim::Endpoints, BuiltIn::namespaced::<Self>("", "endpoints", &["ep"]));
 
 pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
     let endpoints = |endpoints: &slim::Endpoints, metadata| Endpoints {

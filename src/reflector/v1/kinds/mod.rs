@@ -4,6 +4,19 @@
 use crate::config::Settings;
 use crate::reflector::definition::Reflector;
 
+/// Implements `Slim` for a slim type, given the `BuiltIn` that says where the API server serves it.
+macro_rules! impl_slim {
+    ($kind:ty, $resource:expr) => {
+        impl crate::source::Slim for $kind {
+            const RESOURCE: &BuiltIn = &$resource;
+
+            fn metadata(&self) -> Option<&slim::Metadata> {
+                self.metadata.as_ref()
+            }
+        }
+    };
+}
+
 macro_rules! kinds {
     ($($kind:ident,)*) => {
         $(mod $kind;)*

@@ -4,15 +4,9 @@ use crate::config::Settings;
 use crate::messages::v1::Namespace;
 use crate::reflector::definition::Reflector;
 use crate::reflector::v1::define::{LABELS, reflector};
-use crate::source::{BuiltIn, Slim, slim};
+use crate::source::{BuiltIn, slim};
 
-impl Slim for slim::Namespace {
-    const RESOURCE: &BuiltIn = &BuiltIn::cluster_scoped::<Self>("", "namespaces", &["namespace", "ns"]);
-
-    fn metadata(&self) -> Option<&slim::Metadata> {
-        self.metadata.as_ref()
-    }
-}
+impl_slim!(slim::Namespace, BuiltIn::cluster_scoped::<Self>("", "namespaces", &["namespace", "ns"]));
 
 pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
     let namespace = |_: &slim::Namespace, metadata| Namespace { metadata: Some(metadata) };

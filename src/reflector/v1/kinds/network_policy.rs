@@ -9,8 +9,8 @@ use crate::reflector::fields::part;
 use crate::reflector::v1::addresses::cidr;
 use crate::reflector::v1::define::reflector;
 use crate::reflector::v1::values::{pick, protocol};
+use crate::source::BuiltIn;
 use crate::source::slim::{self, network_policy as source};
-use crate::source::{BuiltIn, Slim};
 
 const TYPES: &[(&str, Type)] = &[("Ingress", Type::Ingress), ("Egress", Type::Egress)];
 const OPERATORS: &[(&str, Operator)] = &[
@@ -20,14 +20,10 @@ const OPERATORS: &[(&str, Operator)] = &[
     ("DoesNotExist", Operator::DoesNotExist),
 ];
 
-impl Slim for slim::NetworkPolicy {
-    const RESOURCE: &BuiltIn =
-        &BuiltIn::namespaced::<Self>("networking.k8s.io", "networkpolicies", &["networkpolicy", "netpol"]);
-
-    fn metadata(&self) -> Option<&slim::Metadata> {
-        self.metadata.as_ref()
-    }
-}
+impl_slim!(
+    slim::NetworkPolicy,
+    BuiltIn::namespaced::<Self>("networking.k8s.io", "networkpolicies", &["networkpolicy", "netpol"])
+);
 
 pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
     let columns = &[("TYPES", "policyTypes"), ("POD-SELECTOR", "podSelector.matchLabels")];

@@ -8,15 +8,9 @@ use crate::reflector::fields::part;
 use crate::reflector::v1::addresses::{cidr, ip};
 use crate::reflector::v1::define::reflector;
 use crate::reflector::v1::values::{all_or_first, is_ready, pick};
-use crate::source::{BuiltIn, Slim, slim};
+use crate::source::{BuiltIn, slim};
 
-impl Slim for slim::Node {
-    const RESOURCE: &BuiltIn = &BuiltIn::cluster_scoped::<Self>("", "nodes", &["node", "no"]);
-
-    fn metadata(&self) -> Option<&slim::Metadata> {
-        self.metadata.as_ref()
-    }
-}
+impl_slim!(slim::Node, BuiltIn::cluster_scoped::<Self>("", "nodes", &["node", "no"]));
 
 pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
     let columns = &[("READY", "ready"), ("POD-CIDRS", "podCidrs"), ("ADDRESSES", "addresses.address")];

@@ -9,17 +9,11 @@ use crate::reflector::fields::part;
 use crate::reflector::v1::addresses::ip;
 use crate::reflector::v1::define::{LABELS, reflector, with_keys};
 use crate::reflector::v1::values::{all_or_first, is_ready, pick, protocol};
-use crate::source::{BuiltIn, Slim, slim};
+use crate::source::{BuiltIn, slim};
 
 const COLUMNS: Columns = &[("READY", "ready"), ("PHASE", "phase"), ("IPS", "ips"), ("NODE", "node")];
 
-impl Slim for slim::Pod {
-    const RESOURCE: &BuiltIn = &BuiltIn::namespaced::<Self>("", "pods", &["pod", "po"]);
-
-    fn metadata(&self) -> Option<&slim::Metadata> {
-        self.metadata.as_ref()
-    }
-}
+impl_slim!(slim::Pod, BuiltIn::namespaced::<Self>("", "pods", &["pod", "po"]));
 
 pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
     let key = |pod: &slim::Pod| {

@@ -10,7 +10,7 @@ use crate::reflector::fields::{affinity_seconds, part};
 use crate::reflector::v1::addresses::{cidr, ip};
 use crate::reflector::v1::define::{LABELS, reflector};
 use crate::reflector::v1::values::{all_or_first, pick, protocol};
-use crate::source::{BuiltIn, Slim, slim};
+use crate::source::{BuiltIn, slim};
 
 const TYPES: &[(&str, Type)] = &[
     ("", Type::ClusterIp),
@@ -31,21 +31,12 @@ const DISTRIBUTIONS: &[(&str, TrafficDistribution)] = &[
 const AFFINITIES: &[(&str, SessionAffinity)] =
     &[("", SessionAffinity::None), ("None", SessionAffinity::None), ("ClientIP", SessionAffinity::ClientIp)];
 
-impl Slim for slim::Service {
-    const RESOURCE: &BuiltIn = &BuiltIn::namespaced::<Self>("", "services", &["service", "svc"]);
-
-    fn metadata(&self) -> Option<&slim::Metadata> {
-        self.metadata.as_ref()
-    }
-}
+impl_slim!(slim::Service, BuiltIn::namespaced::<Self>("", "services", &["service", "svc"]));
 
 pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
     let columns = &[("TYPE", "type"), ("CLUSTER-IPS", "clusterIps"), ("PORTS", "ports.port")];
-    vec![reflector(settings, service, columns).on_by_default().with_wide_columns(&[
-        ("NODE-PORTS", "ports.nodePort"),
-        ("EXTERNAL-IPS", "externalIps"),
-        LABELS,
-    ])]
+    let wide = &[("NODE-PORTS", "ports.nodePort"), ("EXTERNAL-IPS", "externalIps"), LABELS];
+    vec![reflector(settings, service, columns).on_by_default().with_wide_columns(wide)]
 }
 
 fn service(service: &slim::Service, metadata: Metadata) -> Service {

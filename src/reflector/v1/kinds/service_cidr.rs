@@ -7,16 +7,12 @@ use crate::reflector::fields::part;
 use crate::reflector::v1::addresses::cidr;
 use crate::reflector::v1::define::reflector;
 use crate::reflector::v1::values::is_ready;
-use crate::source::{BuiltIn, Slim, slim};
+use crate::source::{BuiltIn, slim};
 
-impl Slim for slim::ServiceCidr {
-    const RESOURCE: &BuiltIn =
-        &BuiltIn::cluster_scoped::<Self>("networking.k8s.io", "servicecidrs", &["servicecidr"]).optional();
-
-    fn metadata(&self) -> Option<&slim::Metadata> {
-        self.metadata.as_ref()
-    }
-}
+impl_slim!(
+    slim::ServiceCidr,
+    BuiltIn::cluster_scoped::<Self>("networking.k8s.io", "servicecidrs", &["servicecidr"]).optional()
+);
 
 pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
     let service_cidr = |range: &slim::ServiceCidr, metadata| ServiceCidr {
