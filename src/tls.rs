@@ -173,10 +173,9 @@ impl Acceptor {
         let trust = if client_cas.is_empty() { Trust::Anyone } else { Trust::Only(client_cas.clone()) };
         let mut context = context(SslMethod::tls_server(), trust, Some(identity)).map_err(|error| reasons(&error))?;
         // A client that has several certificates uses this list of authorities to choose among them.
-        client_cas
-            .iter()
-            .try_for_each(|authority| context.add_client_ca(authority))
-            .map_err(|error| reasons(&error))?;
+        for authority in &client_cas {
+            context.add_client_ca(authority).map_err(|error| reasons(&error))?;
+        }
         Ok(Self(context.build()))
     }
 

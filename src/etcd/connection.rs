@@ -71,15 +71,9 @@ impl Etcd {
     /// `probe` with a quorum.
     pub async fn connect(&self, probe: &str) -> Result<Connection, Error> {
         let attempts = self.endpoints.iter().map(async |endpoint| {
-            self.connect_to(endpoint, probe).await.map_err(|error| match error {
-                Error::Unavailable(why) => Error::Unavailable(format!("{endpoint}: {why}")),
-                other => other,
-            })
+            self.connect_to(endpoint, probe).await.map_err(|error| error.with_context(&format!("{endpoint}: ")))
         });
-        first_answer(attempts.collect()).await.map_err(|error| match error {
-            Error::Unavailable(why) => Error::Unavailable(format!("cannot reach etcd at {why}")),
-            other => other,
-        })
+        first_answer(attempts.collect()).await.map_err(|error| error.with_context("cannot reach etcd at "))
     }
 
     async fn connect_to(&self, endpoint: &Endpoint, probe: &str) -> Result<Connection, Error> {
@@ -87,7 +81,7 @@ impl Etcd {
         let tls = secure.then(|| self.tls.load()).transpose().map_err(Error::Files)?;
         let lookup = lookup_host((endpoint.host.trim_matches(['[', ']']), endpoint.port));
         let addresses = timeout(LOOKUP_TIMEOUT, lookup).await.map_err(|_| out_of_reach(LOOKUP_TIMEOUT))?;
-        let addresses = addresses.map_err(|error| unavailable(&error))?;
+        let addresses = addresses.map_err(unavailable)?;
         let attempts =
             addresses.map(async |address| match self.connect_at(endpoint, address, tls.as_ref(), probe).await {
                 // gRPC does not say why a connection was closed, so ksr opens another connection to find out.
@@ -114,12 +108,11 @@ impl Etcd {
     ) -> Result<Connection, Error> {
         let mut stream = Some(self.dial(address, &endpoint.host, tls).await?);
         let only_once = tower::service_fn(move |_| {
-            std::future::ready(
-                stream.take().map(TokioIo::new).ok_or_else(|| io::Error::other("the connection was lost")),
-            )
+            let stream = stream.take().ok_or_else(|| io::Error::other("the connection was lost"));
+            std::future::ready(stream.map(TokioIo::new))
         });
         let channel = tonic::transport::Endpoint::from_shared(format!("http://{endpoint}"))
-            .map_err(|error| unavailable(&error))?
+            .map_err(unavailable)?
             .http2_keep_alive_interval(PING_EVERY)
             .keep_alive_timeout(self.operation_timeout)
             .connect_with_connector_lazy(only_once);
@@ -145,12 +138,12 @@ impl Etcd {
         let deadline = Instant::now() + self.dial_timeout;
         let stream =
             timeout_at(deadline, TcpStream::connect(address)).await.map_err(|_| out_of_reach(self.dial_timeout))?;
-        let stream =
-            stream.and_then(|stream| stream.set_nodelay(true).map(|()| stream)).map_err(|error| unavailable(&error))?;
+        let stream = stream.map_err(unavailable)?;
+        stream.set_nodelay(true).map_err(unavailable)?;
         let Some(tls) = tls else { return Ok(Either::Left(stream)) };
         let stream =
             timeout_at(deadline, tls.connect(name, HTTP2, stream)).await.map_err(|_| no_answer(self.dial_timeout))?;
-        stream.map(Either::Right).map_err(|error| unavailable(&error))
+        stream.map(Either::Right).map_err(unavailable)
     }
 }
 
@@ -208,6 +201,6 @@ impl Connection {
     }
 }
 
-fn unavailable(error: &(dyn std::error::Error + 'static)) -> Error {
-    Error::Unavailable(error_chain(error))
+fn unavailable(error: impl std::error::Error + 'static) -> Error {
+    Error::Unavailable(error_chain(&error))
 }

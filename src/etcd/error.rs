@@ -52,6 +52,11 @@ impl Error {
         matches!(self, Self::Unavailable(why) if why.contains(NO_ANSWER))
     }
 
+    /// Puts `context` before the reason why etcd is unavailable. Other errors stay as they are.
+    pub fn with_context(self, context: &str) -> Self {
+        if let Self::Unavailable(why) = self { Self::Unavailable(format!("{context}{why}")) } else { self }
+    }
+
     /// Classifies an error by its text, because only the text distinguishes etcd's errors.
     pub(super) fn from_message(message: &str) -> Option<Self> {
         let has = |text| message.contains(text);

@@ -63,17 +63,13 @@ impl Login {
         let _renewing = self.renewing.lock().await;
         if self.token() == refused {
             let login = (self.user.clone(), self.password.reveal().map_err(Error::Files)?);
-            match client.clone().update_user(Some(login)).await {
+            let was_off = match client.clone().update_user(Some(login)).await {
                 // Auth can be off during a rollout or after a wipe. If it is turned on later, etcd's errors will ask
                 // for a token.
-                Err(error) if error.to_string().contains("authentication is not enabled") => {
-                    self.was_off.store(true, Relaxed)
-                }
-                outcome => {
-                    outcome?;
-                    self.was_off.store(false, Relaxed);
-                }
-            }
+                Err(error) if error.to_string().contains("authentication is not enabled") => true,
+                outcome => outcome.map(|()| false)?,
+            };
+            self.was_off.store(was_off, Relaxed);
             self.tokens.fetch_add(1, Relaxed);
         }
         Ok(())

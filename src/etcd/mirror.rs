@@ -3,12 +3,12 @@
 
 use std::time::Duration;
 
+use etcd_client::{Event, EventType};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::connection::Connection;
 use super::error::Error;
-use super::read::changes;
 
 pub enum Observation {
     /// A read of the whole prefix has started at this revision.
@@ -83,12 +83,14 @@ async fn read_and_watch(
             reply = watch.next() => reply?,
             _ = &mut due => return Ok(()),
         };
-        let observed = |(key, value, revision): (&[u8], Option<&[u8]>, i64)| Observed {
-            key: key.strip_prefix(prefix.as_bytes()).unwrap_or(key).to_vec(),
-            value: value.map(<[u8]>::to_vec),
-            revision,
+        let observed = |event: &Event| {
+            event.kv().map(|kv| Observed {
+                key: kv.key().strip_prefix(prefix.as_bytes()).unwrap_or(kv.key()).to_vec(),
+                value: (event.event_type() == EventType::Put).then(|| kv.value().to_vec()),
+                revision: kv.mod_revision(),
+            })
         };
-        let keys = changes(&reply).map(observed).collect();
+        let keys = reply.events().iter().filter_map(observed).collect();
         drop(reply);
         notify(Observation::Keys(keys)).await;
     }

@@ -68,21 +68,12 @@ impl Connection {
             (records, revision) = self.read_key_range(first, 0).await?;
             rest = others;
         }
-        let reads: Vec<_> = rest.iter().map(|key_range| self.read_key_range(key_range, revision)).collect();
+        let reads: Vec<_> = rest.iter().map(|key_range| self.read_key_range::<Record>(key_range, revision)).collect();
         let mut reads = stream::iter(reads).buffer_unordered(READS_AT_ONCE);
         while let Some(read) = reads.next().await {
             records.extend(read?.0);
         }
         Ok((records, revision))
-    }
-
-    async fn read_key_range(&self, key_range: &KeyRange, revision: i64) -> Result<(Vec<Record>, i64), Error> {
-        let mut pages = self.pages_of(key_range, revision);
-        let mut records = Vec::new();
-        while let Some(page) = pages.next().await? {
-            records.extend(page.into_iter().map(Record::from));
-        }
-        Ok((records, pages.revision))
     }
 
     /// Answers each question at the revision that is paired with it. Returns the answers and the store's current

@@ -1,6 +1,6 @@
 //! Reads a prefix in pages, and watches a prefix.
 
-use etcd_client::{EventType, GetOptions, GetResponse, KeyValue, WatchOptions, WatchResponse, WatchStream};
+use etcd_client::{GetOptions, GetResponse, KeyValue, WatchOptions, WatchResponse, WatchStream};
 
 use super::connection::Connection;
 use super::error::Error;
@@ -11,8 +11,7 @@ const PAGE_BYTES: usize = 2 << 20;
 
 impl Connection {
     pub(super) async fn range(&self, key: &[u8], options: GetOptions) -> Result<GetResponse, Error> {
-        let options = &options;
-        self.call(|| async move { self.kv.clone().get(key, Some(options.clone())).await }).await
+        self.call(|| async { self.kv.clone().get(key, Some(options.clone())).await }).await
     }
 
     pub async fn get(&self, key: impl Into<Vec<u8>>) -> Result<Option<KeyValue>, Error> {
@@ -43,26 +42,25 @@ impl Connection {
         self.pages_of(&KeyRange::Prefix(prefix.to_owned()), revision)
     }
 
-    pub(super) fn pages_of(&self, key_range: &KeyRange, revision: i64) -> Pages<'_> {
-        Pages {
-            connection: self,
-            next: Some(key_range.start().into()),
-            end: key_range.end(),
-            keys: FIRST_PAGE_KEYS,
-            revision,
-        }
+    fn pages_of(&self, key_range: &KeyRange, revision: i64) -> Pages<'_> {
+        let next = Some(key_range.start().into());
+        Pages { connection: self, next, end: key_range.end(), keys: FIRST_PAGE_KEYS, revision }
     }
 
     /// Returns all the keys of a small prefix, and the revision at which they were read.
     pub async fn read_all(&self, prefix: &str) -> Result<(Vec<KeyValue>, i64), Error> {
-        self.read_all_at(prefix, 0).await
+        self.read_key_range(&KeyRange::Prefix(prefix.to_owned()), 0).await
     }
 
-    pub async fn read_all_at(&self, prefix: &str, revision: i64) -> Result<(Vec<KeyValue>, i64), Error> {
-        let mut pages = self.pages(prefix, revision);
+    /// Returns all the keys of a range at `revision`, where 0 means the latest, and the revision that was read.
+    pub(super) async fn read_key_range<T>(&self, key_range: &KeyRange, revision: i64) -> Result<(Vec<T>, i64), Error>
+    where
+        T: From<KeyValue>,
+    {
+        let mut pages = self.pages_of(key_range, revision);
         let mut all = Vec::new();
         while let Some(page) = pages.next().await? {
-            all.extend(page);
+            all.extend(page.into_iter().map(T::from));
         }
         Ok((all, pages.revision))
     }
@@ -75,8 +73,7 @@ impl Connection {
 
     /// Opens a stream with one watcher. Returns the stream and the watcher's id.
     pub(super) async fn open_watch(&self, key: &str, options: WatchOptions) -> Result<(WatchStream, i64), Error> {
-        let options = &options;
-        self.call(|| async move {
+        self.call(|| async {
             let mut client = self.client.watch_client().max_decoding_message_size(usize::MAX);
             let mut stream = client.watch(key, Some(options.clone())).await?;
             // The first reply has no events, and says whether etcd accepts the token and the role.
@@ -139,12 +136,4 @@ pub(super) fn checked(reply: Option<WatchResponse>) -> Result<WatchResponse, Err
         return Err(Error::from_message(reason).unwrap_or(Error::Unavailable(format!("a watch ended: {reason}"))));
     }
     Ok(reply)
-}
-
-/// Returns each event's key, value and revision. The value is `None` if the key was deleted.
-pub fn changes(reply: &WatchResponse) -> impl Iterator<Item = (&[u8], Option<&[u8]>, i64)> {
-    reply.events().iter().filter_map(|event| {
-        let kv = event.kv()?;
-        Some((kv.key(), (event.event_type() == EventType::Put).then(|| kv.value()), kv.mod_revision()))
-    })
 }

@@ -126,9 +126,7 @@ impl Campaign {
             }
         };
         outcome.await.map_err(|error| match error {
-            Error::Etcd(etcd::Error::Unavailable(why)) => {
-                etcd::Error::Unavailable(format!("lost etcd at {}: {why}", connection.endpoint)).into()
-            }
+            Error::Etcd(error) => error.with_context(&format!("lost etcd at {}: ", connection.endpoint)).into(),
             other => other,
         })
     }
@@ -176,12 +174,9 @@ impl Campaign {
                 ElectionResult::Waiting(key, revision) => (key, revision),
             };
             let records = self.guard.check(connection).await?;
-            let leader = Candidacy::name(&key);
+            let endpoint = connection.endpoint.to_string();
             let leader_is_ksr = Candidacy::of(&key).is_some();
-            self.notify(
-                ElectionStatus::Standby { endpoint: connection.endpoint.to_string(), leader, leader_is_ksr },
-                None,
-            );
+            self.notify(ElectionStatus::Standby { endpoint, leader: Candidacy::name(&key), leader_is_ksr }, None);
             tokio::select! {
                 outcome = self.candidate.changed(connection, revision) => outcome?,
                 outcome = records.changed(connection) => outcome?,

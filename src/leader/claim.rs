@@ -60,10 +60,9 @@ impl Claimant {
         if let Assessment::Refused(why) = self.assess(connection, claimed_at).await? {
             return Ok(Some(why));
         }
-        for other in
-            overlapping(connection, &self.reflector.storage.cluster_prefix, &self.reflector.storage.prefix).await?
-        {
-            if other.cluster_prefix != self.reflector.storage.cluster_prefix
+        let Storage { prefix, cluster_prefix, .. } = &self.reflector.storage;
+        for other in overlapping(connection, cluster_prefix, prefix).await? {
+            if other.cluster_prefix != *cluster_prefix
                 && !self.shares_prefix_with(&other)
                 && other.has_live_owner(connection).await?
             {
@@ -71,7 +70,7 @@ impl Claimant {
                     "{} has claimed {} later, and does not give way; move it, or upgrade it and let its etcd role read {}",
                     describe(&other),
                     other.prefix,
-                    self.reflector.storage.cluster_prefix.siblings()
+                    cluster_prefix.siblings()
                 )));
             }
         }
@@ -107,21 +106,15 @@ impl Claimant {
                     self.owned_at.set(None);
                     if claimed_at.is_some() {
                         // Withdraw the refused claim, or `ksr purge` would trust it and delete the real owner's keys.
-                        leadership
-                            .write([Operation::DeletePrefix(
-                                self.reflector.storage.cluster_prefix.status(&self.reflector.name).into(),
-                            )])
-                            .await?;
+                        let markers = self.reflector.storage.cluster_prefix.status(&self.reflector.name);
+                        leadership.write([Operation::DeletePrefix(markers.into())]).await?;
                     }
                     return Ok(PrefixAccess::Refused(why));
                 }
             };
             for claim in abandoned {
-                tracing::warn!(
-                    prefix = claim.prefix,
-                    owner = describe(&claim),
-                    "taking a prefix from an owner that is gone"
-                );
+                let owner = describe(&claim);
+                tracing::warn!(prefix = claim.prefix, owner, "taking a prefix from an owner that is gone");
                 let folders = [claim.cluster_prefix.status(&claim.reflector)]
                     .into_iter()
                     .chain(claim.sharer.map(|sharer| sharer.folder));
@@ -147,10 +140,8 @@ impl Claimant {
             if former.value() == prefix.as_bytes() {
                 claim_for_every_key(leadership, &self.reflector, &sharer.folder).await?;
             }
-            operations.extend([
-                Operation::Delete(exclusive.into()),
-                Operation::DeletePrefix(cluster_prefix.owners(name).into()),
-            ]);
+            operations.push(Operation::Delete(exclusive.into()));
+            operations.push(Operation::DeletePrefix(cluster_prefix.owners(name).into()));
         }
         leadership.write(operations).await
     }
@@ -182,8 +173,8 @@ impl Claimant {
                 taken += " (sharing takes `shared: true`, the same prefix and the same root on both sides)";
             }
             // Within one cluster prefix, the election has already decided who writes a prefix.
-            let is_sibling = other.cluster_prefix == *cluster_prefix
-                && overlap(&other.elected_prefix(), &self.reflector.storage.elected_prefix());
+            let is_sibling =
+                other.cluster_prefix == *cluster_prefix && overlap(&other.elected_prefix(), &storage.elected_prefix());
             if !is_sibling && other.has_live_owner(connection).await? {
                 self.has_seen_live_owner.set(true);
                 return Ok(Assessment::Refused(format!("{taken}, and that is running; choose another prefix")));

@@ -95,12 +95,8 @@ pub(super) enum ElectionResult {
 impl Candidate {
     pub fn new(cluster_prefixes: Vec<ClusterPrefix>, identity: String, prefixes: Vec<String>, ttl: Duration) -> Self {
         let instance = format!("{:016x}", RandomState::new().hash_one(()));
-        Self {
-            cluster_prefixes,
-            candidacy: Candidacy { identity, instance, prefixes, following: Some(false) },
-            ttl,
-            lease: None,
-        }
+        let candidacy = Candidacy { identity, instance, prefixes, following: Some(false) };
+        Self { cluster_prefixes, candidacy, ttl, lease: None }
     }
 
     /// Makes sure that this instance has a live lease, and a key in the election of each cluster prefix.
@@ -119,10 +115,8 @@ impl Candidate {
             _ => {
                 self.resign(connection).await?;
                 let seconds = self.ttl.as_secs() as i64;
-                let lease = connection
-                    .call(|| async move { connection.client.lease_client().grant(seconds, None).await })
-                    .await?
-                    .id();
+                let grant = || async move { connection.client.lease_client().grant(seconds, None).await };
+                let lease = connection.call(grant).await?.id();
                 self.lease = Some(lease);
                 // The keys are put in one transaction, so that every election ranks the candidates in the same order.
                 self.put_keys(connection, lease, 0).await?;
@@ -149,12 +143,8 @@ impl Candidate {
         }
         let lease = ours.lease();
         let fence = self.put_keys(connection, lease, ours.mod_revision()).await?;
-        Ok(ElectionResult::Won(Rc::new(Leadership {
-            connection: connection.clone(),
-            lease,
-            keys: self.keys(lease),
-            fence,
-        })))
+        let leadership = Leadership { connection: connection.clone(), lease, keys: self.keys(lease), fence };
+        Ok(ElectionResult::Won(Rc::new(leadership)))
     }
 
     /// Returns true if a candidate is waiting for this instance, and has not reported that it follows nothing.
@@ -168,8 +158,8 @@ impl Candidate {
 
     /// Waits for any change to the candidates after `revision`.
     pub(super) async fn changed(&self, connection: &Connection, revision: i64) -> Result<(), Error> {
-        any_change(connection, &self.cluster_prefixes.iter().map(ClusterPrefix::election).collect::<Vec<_>>(), revision)
-            .await
+        let elections: Vec<_> = self.cluster_prefixes.iter().map(ClusterPrefix::election).collect();
+        any_change(connection, &elections, revision).await
     }
 
     pub(super) async fn resign(&mut self, connection: &Connection) -> Result<(), Error> {

@@ -19,9 +19,9 @@ pub struct IdentityGuard {
     pub accepted: Option<String>,
 }
 
-/// Holds the identity record of each cluster prefix, except for records that the etcd role may not read.
+/// Holds the key and the identity record of each cluster prefix, except for records that the etcd role may not read.
 pub struct IdentityRecords {
-    found: Vec<(ClusterPrefix, Option<KeyValue>)>,
+    found: Vec<(String, Option<KeyValue>)>,
     /// Every record was read at this revision or a later one.
     revision: i64,
 }
@@ -29,7 +29,7 @@ pub struct IdentityRecords {
 impl IdentityRecords {
     /// Waits until one of the records may have changed.
     pub(super) async fn changed(&self, connection: &Connection) -> Result<(), Error> {
-        let keys: Vec<_> = self.found.iter().map(|(cluster_prefix, _)| cluster_prefix.identity()).collect();
+        let keys: Vec<_> = self.found.iter().map(|(key, _)| key.clone()).collect();
         match any_change(connection, &keys, self.revision).await {
             // The role may grant only the exact key, whereas the watch asks for a prefix.
             Err(Error::Etcd(etcd::Error::Denied)) => std::future::pending().await,
@@ -41,10 +41,10 @@ impl IdentityRecords {
 impl IdentityGuard {
     pub async fn read(&self, connection: &Connection) -> Result<IdentityRecords, etcd::Error> {
         let mut records = IdentityRecords { found: Vec::new(), revision: i64::MAX };
-        for cluster_prefix in &self.cluster_prefixes {
-            match connection.get_with_revision(cluster_prefix.identity()).await {
+        for key in self.cluster_prefixes.iter().map(ClusterPrefix::identity) {
+            match connection.get_with_revision(key.clone()).await {
                 Ok((record, revision)) => {
-                    records.found.push((cluster_prefix.clone(), record));
+                    records.found.push((key, record));
                     records.revision = records.revision.min(revision);
                 }
                 // A role that was sufficient for an earlier release may not grant this key, and must still work.
@@ -57,10 +57,10 @@ impl IdentityGuard {
 
     /// Returns the reason why this instance may not lead, or `None` if it may lead.
     pub fn refusal(&self, records: &IdentityRecords) -> Option<String> {
-        for (cluster_prefix, record) in &records.found {
+        for (key, record) in &records.found {
             let Some(record) = record else { continue };
             let recorded = String::from_utf8_lossy(&record.value()[..record.value().len().min(100)]);
-            let belongs = format!("{} says that the keys belong to cluster {recorded}", cluster_prefix.identity());
+            let belongs = format!("{key} says that the keys belong to cluster {recorded}");
             return Some(match &self.identity {
                 Identity::Forbidden => continue,
                 Identity::Uid(uid) if recorded == *uid || self.accepted.as_ref() == Some(uid) => continue,
@@ -92,26 +92,19 @@ impl IdentityGuard {
     pub(super) async fn record(&self, leadership: &Leadership) -> Result<IdentityRecords, Error> {
         let records = self.check(&leadership.connection).await?;
         let Identity::Uid(uid) = &self.identity else { return Ok(records) };
-        for (cluster_prefix, record) in &records.found {
+        for (key, record) in &records.found {
             if record.as_ref().is_some_and(|record| record.value() == uid.as_bytes()) {
                 continue;
             }
             // The write is conditional, because an instance with other reflectors may be leading at the same time, and
             // may be connected to another cluster.
-            let unchanged = KeyRevision {
-                key: cluster_prefix.identity(),
-                revision: record.as_ref().map_or(0, KeyValue::mod_revision),
-            };
-            let put = Operation::Put(cluster_prefix.identity().into(), uid.clone().into());
+            let unchanged =
+                KeyRevision { key: key.clone(), revision: record.as_ref().map_or(0, KeyValue::mod_revision) };
+            let put = Operation::Put(key.clone().into(), uid.clone().into());
             match leadership.write_if(Some(&unchanged), &[], [put]).await {
-                Ok(_) => {
-                    tracing::info!(key = cluster_prefix.identity(), cluster = uid, "recorded the cluster's identity")
-                }
+                Ok(_) => tracing::info!(key, cluster = uid, "recorded the cluster's identity"),
                 Err(Error::Etcd(etcd::Error::Denied)) => {
-                    tracing::warn!(
-                        key = cluster_prefix.identity(),
-                        "etcd denies this key, so another cluster could take the keys"
-                    )
+                    tracing::warn!(key, "etcd denies this key, so another cluster could take the keys")
                 }
                 Err(error) => return Err(error),
             }

@@ -13,8 +13,7 @@ use tokio::time::timeout;
 
 use super::cluster::Cluster;
 use super::codec::{self, JSON};
-use super::credentials::Protocol;
-use super::failure::{Failure, malformed};
+use super::failure::Failure;
 use super::pool::Connection;
 use super::transport::{Reply, Transport};
 
@@ -25,7 +24,7 @@ const MAX_IN_FLIGHT: usize = 32;
 const PERMIT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Api {
-    transport: Transport,
+    pub(super) transport: Transport,
     limiter: DefaultDirectRateLimiter,
     in_flight: Semaphore,
     requests_per_second: f64,
@@ -50,30 +49,12 @@ impl Api {
 
     /// Makes later requests use new connections.
     pub fn reconnect(&self) {
-        self.transport.reconnect();
+        self.transport.pool.retire_all();
     }
 
     pub async fn version(&self) -> Result<String, Failure> {
-        let body = self.get("/version", JSON).await?.whole(MAX_STATUS_BYTES).await?;
-        let version: serde_json::Value = serde_json::from_slice(&body).map_err(malformed)?;
+        let version = self.get("/version", JSON).await?.json(MAX_STATUS_BYTES).await?;
         Ok(version["gitVersion"].as_str().unwrap_or("an unknown version").to_owned())
-    }
-
-    pub(super) fn has_pings(&self) -> bool {
-        self.transport.has_pings()
-    }
-
-    /// Opens a connection for one list. It uses HTTP/1.1, over which the API server sends a large reply with much less
-    /// CPU.
-    pub(super) async fn open_for_list(&self) -> Result<Rc<Connection>, Failure> {
-        // The shared connection is opened first, so that its pings detect a server that goes silent during the list.
-        self.transport.connect().await?;
-        self.transport.open(Protocol::Http1).await
-    }
-
-    /// Waits until a ping gets no answer.
-    pub(super) async fn silence(&self) -> Failure {
-        self.transport.silence().await
     }
 
     /// Returns how long this many requests take at the rate limit.

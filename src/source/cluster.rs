@@ -8,8 +8,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::credentials::Credentials;
-use super::kubeconfig::{self, ChosenContext, describe};
-use super::proxy;
+use super::kubeconfig::{self, describe};
 use crate::text::check_is_path;
 
 const PLUGIN_TIMEOUT: Duration = Duration::from_secs(120);
@@ -39,11 +38,7 @@ impl Cluster {
 
     async fn load(&self, files: Option<Vec<PathBuf>>) -> Result<Credentials, String> {
         let (config, proxy) = match files {
-            Some(files) => {
-                let ChosenContext { config, proxy_url } = kubeconfig::read(&files, self.context.as_ref()).await?;
-                let proxy = proxy::choose(&config.cluster_url, proxy_url.as_deref(), |name| std::env::var(name).ok())?;
-                (config, proxy)
-            }
+            Some(files) => kubeconfig::read(&files, self.context.as_ref()).await?,
             // In a pod, ksr uses no proxy, because a proxy that is set for all pods can seldom reach the cluster's own
             // address.
             None => (Config::incluster().map_err(|error| describe(&error))?, None),

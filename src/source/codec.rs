@@ -9,55 +9,20 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::event::{Item, Json, LazyObject};
+use super::event::{Event, Item, Json, LazyObject};
 use super::failure::{Failure, malformed};
 use super::json_list::JsonListFrames;
 use super::resource::{Served, Target};
 use super::version::Version;
-use super::wire::{ListFrames, ListPiece, MAGIC, WatchFrames, WireError};
+use super::wire::{Frames, ListFrames, ListPiece, MAGIC, WatchFrames, WireError};
 use super::{repair, slim};
 
 pub const JSON: &str = "application/json";
 
-pub enum WatchEvent {
-    Applied(Item),
-    Deleted(Item),
-    Bookmark(Version),
-}
-
-#[derive(Default)]
 pub struct ApiStatus {
     pub code: u16,
     pub message: Option<String>,
     pub retry_after: Option<Duration>,
-}
-
-pub enum ListSplitter {
-    Protobuf(ListFrames),
-    Json(JsonListFrames),
-}
-
-impl ListSplitter {
-    /// Adds `bytes` to the buffer, and returns the pieces that are now complete.
-    pub fn cut(&mut self, bytes: &[u8]) -> Result<Vec<ListPiece>, WireError> {
-        match self {
-            Self::Protobuf(frames) => {
-                frames.push(bytes);
-                std::iter::from_fn(|| frames.next().transpose()).collect()
-            }
-            Self::Json(frames) => {
-                frames.push(bytes);
-                std::iter::from_fn(|| frames.next().transpose()).collect()
-            }
-        }
-    }
-
-    pub fn finish(&self) -> Result<(), WireError> {
-        match self {
-            Self::Protobuf(frames) => frames.finish(),
-            Self::Json(frames) => frames.finish(),
-        }
-    }
 }
 
 #[derive(Default, Deserialize)]
@@ -89,12 +54,8 @@ impl Served {
         if self.is_protobuf() { WatchFrames::length_prefixed() } else { WatchFrames::lines() }
     }
 
-    pub fn list_frames(&self) -> ListSplitter {
-        if self.is_protobuf() {
-            ListSplitter::Protobuf(ListFrames::default())
-        } else {
-            ListSplitter::Json(JsonListFrames::default())
-        }
+    pub fn list_frames(&self) -> Box<dyn Frames<ListPiece>> {
+        if self.is_protobuf() { Box::new(ListFrames::default()) } else { Box::new(JsonListFrames::default()) }
     }
 
     /// Returns a page's resource version and its continue token, which is empty on the last page.
@@ -134,22 +95,27 @@ impl Served {
         })
     }
 
-    pub fn change(&self, frame: Bytes) -> Result<WatchEvent, Failure> {
+    /// Decodes one event of a watch, and returns it with the resource version that the watch has then reached.
+    pub fn change(&self, frame: Bytes) -> Result<(Version, Event), Failure> {
         let (kind, object) = if self.is_protobuf() { protobuf_event(&frame) } else { json_event(&frame) }
             // The server may send a bare Status in place of an event.
             .unwrap_or_else(|| ("ERROR".to_owned(), frame.clone()));
-        let item = || self.item(if self.is_protobuf() { unwrap_envelope(&object)? } else { object.clone() });
-        match kind.as_str() {
-            "ADDED" | "MODIFIED" => Ok(WatchEvent::Applied(item()?)),
-            "DELETED" => Ok(WatchEvent::Deleted(item()?)),
-            "BOOKMARK" => Ok(WatchEvent::Bookmark(item()?.version)),
-            _ => match status(object) {
-                ApiStatus { code: 0, .. } => Err(malformed("a watch event is neither a change nor a Status")),
-                ApiStatus { code, message, retry_after } => {
-                    Err(Failure::Status { code, message: message.unwrap_or_default(), retry_after })
-                }
-            },
-        }
+        let event_for = match kind.as_str() {
+            "ADDED" | "MODIFIED" => Event::Apply,
+            "DELETED" => Event::Delete,
+            "BOOKMARK" => |item: Item| Event::Bookmark(item.version.number()),
+            _ => return Err(watch_failure(object)),
+        };
+        let item = self.item(if self.is_protobuf() { unwrap_envelope(&object)? } else { object })?;
+        Ok((item.version.clone(), event_for(item)))
+    }
+}
+
+fn watch_failure(object: Bytes) -> Failure {
+    let ApiStatus { code, message, retry_after } = status(object);
+    match code {
+        0 => malformed("a watch event is neither a change nor a Status"),
+        _ => Failure::Status { code, message: message.unwrap_or_default(), retry_after },
     }
 }
 
@@ -160,12 +126,12 @@ fn protobuf_event(frame: &Bytes) -> Option<(String, Bytes)> {
 
 fn json_event(frame: &Bytes) -> Option<(String, Bytes)> {
     #[derive(Deserialize)]
-    struct Event<'a> {
+    struct WatchEvent<'a> {
         r#type: String,
         #[serde(borrow)]
         object: &'a RawValue,
     }
-    let event: Event = serde_json::from_slice(frame).ok()?;
+    let event: WatchEvent = serde_json::from_slice(frame).ok()?;
     Some((event.r#type, frame.slice_ref(event.object.get().as_bytes())))
 }
 

@@ -158,9 +158,8 @@ fn dialer(proxy: Option<Intercept>, config: &Config) -> Result<Dialer, BoxError>
                 let connector = connector.clone();
                 async move {
                     let stream = tcp.oneshot(url.clone()).await?.into_inner();
-                    Ok::<_, BoxError>(TokioIo::new(
-                        connector.connect(url.host().unwrap_or_default(), HTTP1, stream).await?,
-                    ))
+                    let stream = connector.connect(url.host().unwrap_or_default(), HTTP1, stream).await?;
+                    Ok::<_, BoxError>(TokioIo::new(stream))
                 }
             });
             Ok(boxed(tunnel(&proxy, url, over_tls)))

@@ -4,13 +4,12 @@ use serde_json::Value;
 
 use super::api::Api;
 use super::codec::JSON;
-use super::failure::{Failure, malformed};
+use super::failure::Failure;
 use super::resource::{Served, Target, version_path};
 
 const MAX_DOCUMENT_BYTES: usize = 8 << 20;
 
 pub async fn resolve(api: &Api, target: &Target) -> Result<Served, Failure> {
-    let qualified = |version| target.api_version(version);
     let served = |api_version, kind: &str, namespaced| Served {
         target: target.clone(),
         api_version,
@@ -18,10 +17,10 @@ pub async fn resolve(api: &Api, target: &Target) -> Result<Served, Failure> {
         namespaced,
     };
     let versions = match target {
-        Target::BuiltIn(kind) if !kind.optional => return Ok(served(qualified("v1"), "", kind.namespaced)),
-        Target::Named { version: Some(version), .. } => vec![qualified(version)],
+        Target::BuiltIn(kind) if !kind.optional => return Ok(served(target.api_version("v1"), "", kind.namespaced)),
+        Target::Named { version: Some(version), .. } => vec![target.api_version(version)],
         Target::Named { group, .. } if !group.is_empty() => versions_of(api, group).await?,
-        _ => vec![qualified("v1")],
+        _ => vec![target.api_version("v1")],
     };
     let find = async |versions: Vec<String>| {
         for api_version in versions {
@@ -115,7 +114,7 @@ async fn versions_of(api: &Api, group: &str) -> Result<Vec<String>, Failure> {
 /// Returns the discovery document at `path`, or null if there is none.
 async fn document(api: &Api, path: &str) -> Result<Value, Failure> {
     match api.get(path, JSON).await {
-        Ok(reply) => serde_json::from_slice(&reply.whole(MAX_DOCUMENT_BYTES).await?).map_err(malformed),
+        Ok(reply) => reply.json(MAX_DOCUMENT_BYTES).await,
         Err(failure) if failure.code() == Some(404) => Ok(Value::Null),
         Err(failure) => Err(failure),
     }

@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
-use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -10,7 +9,6 @@ use tokio::sync::{Mutex, mpsc, watch};
 use tokio::time::{Instant, sleep};
 
 use super::api::Api;
-use super::codec::WatchEvent;
 use super::discovery;
 use super::event::Event;
 use super::failure::Failure;
@@ -22,7 +20,7 @@ use super::single_flight::SingleFlight;
 use super::transport::Reply;
 use super::version::Version;
 use super::watcher::{LONGEST_WAIT, Position, Request, Response, Watcher};
-use super::wire::WatchFrames;
+use super::wire::{Frames, WatchFrames};
 use super::worker::{self, Converter};
 
 const FEW_INPUTS: usize = 32;
@@ -44,10 +42,9 @@ pub struct Source {
 impl Source {
     pub fn new(api: Rc<Api>, identity: Identity, inputs: usize) -> Rc<Self> {
         let longest_wait_when_forbidden = api.time_for(inputs * 3).max(LONGEST_WAIT);
-        let same_cluster = SameCluster::new(identity);
         Rc::new(Self {
             api,
-            same_cluster,
+            same_cluster: SameCluster::new(identity),
             discoveries: RefCell::default(),
             worker_locks: RefCell::default(),
             longest_wait_when_forbidden,
@@ -79,7 +76,7 @@ pub struct Feed<T> {
 
 impl<T: Copy> Feed<T> {
     pub async fn run(self) {
-        let seed = RandomState::new().hash_one(());
+        let seed = fastrand::u64(..);
         let mut relist = self.relist.clone();
         let mut watcher = Watcher::new(self.selection.is_first, self.source.longest_wait_when_forbidden, seed);
         let mut request = Request::Resolve;
@@ -135,13 +132,13 @@ impl<T: Copy> Feed<T> {
             return self.read_pages(served, None).await;
         }
         let on_own_connection = async {
-            let connection = api.open_for_list().await?;
+            let connection = api.transport.open_for_list().await?;
             same_cluster.confirm_via(api, Some(&connection)).await?;
             self.read_pages(served, Some(&connection)).await
         };
         tokio::select! {
             outcome = on_own_connection => outcome,
-            failure = api.silence() => Err(failure),
+            failure = api.transport.silence() => Err(failure),
         }
     }
 
@@ -229,12 +226,8 @@ fn read_events(
     version: &mut Version,
 ) -> Result<(), Failure> {
     while let Some(frame) = frames.next()? {
-        let event;
-        (*version, event) = match served.change(frame)? {
-            WatchEvent::Applied(item) => (item.version.clone(), Event::Apply(item)),
-            WatchEvent::Deleted(item) => (item.version.clone(), Event::Delete(item)),
-            WatchEvent::Bookmark(reached) => (reached.clone(), Event::Bookmark(reached.number())),
-        };
+        let (reached, event) = served.change(frame)?;
+        *version = reached;
         events.push(event);
     }
     Ok(())

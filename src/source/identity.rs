@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout};
 
 use super::api::Api;
 use super::codec::JSON;
-use super::failure::{Failure, malformed};
+use super::failure::Failure;
 use super::pool::Connection;
 use super::single_flight::SingleFlight;
 use super::transport::Reply;
@@ -46,14 +46,13 @@ impl Identity {
             ("/api/v1/namespaces/kube-system", "/metadata/uid"),
         ] {
             // The request bypasses the rate limit, because replies that are already open are waiting for it.
-            let body = match api.get_at_once(url, JSON, via).await {
-                Ok(reply) => reply.whole(MAX_REPLY_BYTES).await?,
+            let document = match api.get_at_once(url, JSON, via).await {
+                Ok(reply) => reply.json(MAX_REPLY_BYTES).await?,
                 Err(failure) if failure.code() == Some(403) => continue,
                 Err(failure) if failure.code() == Some(404) => return Ok(Self::Missing),
                 Err(failure) => return Err(failure),
             };
-            let reply: Value = serde_json::from_slice(&body).map_err(malformed)?;
-            let uid = reply.pointer(pointer).and_then(Value::as_str);
+            let uid = document.pointer(pointer).and_then(Value::as_str);
             return Ok(uid.map_or(Self::Missing, |uid| Self::Uid(uid.to_owned())));
         }
         Ok(Self::Forbidden)

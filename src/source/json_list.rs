@@ -3,7 +3,7 @@
 
 use bytes::{Buf, BytesMut};
 
-use super::wire::{ListPiece, MAX_FRAME, WireError};
+use super::wire::{Frames, ListPiece, MAX_FRAME, WireError};
 
 /// This is longer than `metadata` and `items`, the only field names that matter.
 const NAME_BYTES: usize = 16;
@@ -31,12 +31,12 @@ enum Scan {
     End,
 }
 
-impl JsonListFrames {
-    pub fn push(&mut self, bytes: &[u8]) {
+impl Frames<ListPiece> for JsonListFrames {
+    fn push(&mut self, bytes: &[u8]) {
         self.buffer.extend_from_slice(bytes);
     }
 
-    pub fn next(&mut self) -> Result<Option<ListPiece>, WireError> {
+    fn next(&mut self) -> Result<Option<ListPiece>, WireError> {
         while let Some(&byte) = self.buffer.get(self.scanned) {
             self.scanned += 1;
             match (self.state, byte) {
@@ -67,11 +67,8 @@ impl JsonListFrames {
                         self.state = Scan::End;
                     } else if self.depth + 1 == self.depth_of_pieces() {
                         let bytes = self.buffer.split_to(std::mem::take(&mut self.scanned)).freeze();
-                        return Ok(Some(if self.depth == 1 {
-                            ListPiece::Metadata(bytes)
-                        } else {
-                            ListPiece::Item(bytes)
-                        }));
+                        let piece = if self.depth == 1 { ListPiece::Metadata(bytes) } else { ListPiece::Item(bytes) };
+                        return Ok(Some(piece));
                     }
                 }
                 _ => {}
@@ -83,10 +80,12 @@ impl JsonListFrames {
         if self.buffer.len() > MAX_FRAME { Err(WireError::Oversized) } else { Ok(None) }
     }
 
-    pub fn finish(&self) -> Result<(), WireError> {
+    fn finish(&self) -> Result<(), WireError> {
         if self.state == Scan::End { Ok(()) } else { Err(WireError::Truncated) }
     }
+}
 
+impl JsonListFrames {
     fn depth_of_pieces(&self) -> usize {
         match &self.name[..] {
             b"metadata" => 2,

@@ -2,20 +2,15 @@
 
 use std::path::PathBuf;
 
+use hyper_util::client::proxy::matcher::Intercept;
 use kube::config::{Config, KubeConfigOptions, Kubeconfig};
 use serde_json::Value;
 
+use super::proxy;
 use crate::text::error_chain;
 
-/// Holds the settings of the chosen context.
-pub struct ChosenContext {
-    pub config: Config,
-    /// The cluster's own `proxy-url` is kept apart, because kube combines it with the environment by different rules
-    /// from Go's.
-    pub proxy_url: Option<String>,
-}
-
-pub async fn read(files: &[PathBuf], context: Option<&String>) -> Result<ChosenContext, String> {
+/// Returns the settings of the chosen context, and the proxy through which to reach its server.
+pub async fn read(files: &[PathBuf], context: Option<&String>) -> Result<(Config, Option<Intercept>), String> {
     let mut merged = Kubeconfig::default();
     for file in files {
         let next = tidy(Kubeconfig::read_from(file).map_err(|error| describe(&error))?)?;
@@ -29,14 +24,17 @@ pub async fn read(files: &[PathBuf], context: Option<&String>) -> Result<ChosenC
     };
     let cluster =
         merged.clusters.iter_mut().find(|each| chosen.context.as_ref().is_some_and(|it| it.cluster == each.name));
-    // If this field has any value, kube ignores the environment's proxy, which it might fail to parse.
+    // The cluster's own `proxy-url` is kept apart, because kube combines it with the environment by different rules
+    // from Go's. If this field has any value, kube ignores the environment's proxy, which it might fail to
+    // parse.
     let proxy_url = cluster.and_then(|cluster| cluster.cluster.as_mut()?.proxy_url.replace("unused".to_owned()));
     let options = KubeConfigOptions { context: name.cloned(), ..KubeConfigOptions::default() };
     let mut config = Config::from_custom_kubeconfig(merged, &options).await.map_err(|error| describe(&error))?;
     if let Some(plugin_cluster) = config.auth_info.exec.as_mut().and_then(|plugin| plugin.cluster.as_mut()) {
         plugin_cluster.proxy_url.clone_from(&proxy_url);
     }
-    Ok(ChosenContext { config, proxy_url })
+    let proxy = proxy::choose(&config.cluster_url, proxy_url.as_deref(), |name| std::env::var(name).ok())?;
+    Ok((config, proxy))
 }
 
 fn tidy(kubeconfig: Kubeconfig) -> Result<Kubeconfig, String> {

@@ -32,8 +32,7 @@ const MAX_FRAME: u32 = 128 << 10;
 #[derive(Default)]
 pub struct Pool {
     connections: RefCell<Vec<Rc<Connection>>>,
-    /// This is the protocol of the latest connection.
-    protocol: Cell<Option<Protocol>>,
+    latest_is_http2: Cell<bool>,
     /// Waiters are notified when a ping gets no answer.
     pub silence: Arc<Notify>,
 }
@@ -71,11 +70,7 @@ impl Pool {
     }
 
     pub fn add(&self, connection: Rc<Connection>) {
-        self.protocol.set(Some(if let Sender::Http2 { .. } = connection.sender {
-            Protocol::Http2
-        } else {
-            Protocol::Http1
-        }));
+        self.latest_is_http2.set(matches!(connection.sender, Sender::Http2 { .. }));
         self.connections.borrow_mut().push(connection);
     }
 
@@ -103,8 +98,9 @@ impl Pool {
         self.connections.borrow_mut().clear();
     }
 
-    pub fn protocol(&self) -> Option<Protocol> {
-        self.protocol.get()
+    /// Returns whether pings will detect a connection that has gone silent.
+    pub fn has_pings(&self) -> bool {
+        self.latest_is_http2.get()
     }
 }
 

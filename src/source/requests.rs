@@ -1,6 +1,5 @@
 //! Makes the requests that list and watch a resource.
 
-use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -35,15 +34,6 @@ pub enum Verb {
     Watch,
 }
 
-impl Verb {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::List => "list",
-            Self::Watch => "watch",
-        }
-    }
-}
-
 /// Requests one page of a list. `token` is empty for the first page.
 pub async fn page<'a>(
     api: &'a Api,
@@ -61,8 +51,8 @@ pub async fn page<'a>(
 }
 
 pub async fn watch<'a>(api: &'a Api, served: &Served, scope: &Scope, from: &Version) -> Result<Reply<'a>, Failure> {
-    let seconds = match api.has_pings() {
-        true => WATCH_SECONDS + RandomState::new().hash_one(()) % WATCH_SECONDS,
+    let seconds = match api.transport.pool.has_pings() {
+        true => fastrand::u64(WATCH_SECONDS..2 * WATCH_SECONDS),
         false => WATCH_SECONDS_WITHOUT_PINGS,
     };
     let from = from.to_string();
@@ -92,11 +82,11 @@ pub async fn list_once(api: &Api, served: &Served, scope: &Scope) -> Result<Vec<
     loop {
         let reply = page(api, served, scope, &token, None).await?;
         let take = async |events: Vec<Event>| {
-            items.extend(
-                events
-                    .into_iter()
-                    .filter_map(|event| if let Event::InitApply(item) = event { Some(item) } else { None }),
-            );
+            for event in events {
+                if let Event::InitApply(item) = event {
+                    items.push(item);
+                }
+            }
         };
         token = read_page(served, reply, &token, take).await?.1;
         if token.is_empty() {
@@ -138,7 +128,10 @@ async fn request<'a>(
 ) -> Result<Reply<'a>, Failure> {
     api.get_via(url, served.media_type(), via).await.map_err(|failure| match failure.code() {
         Some(403) => Failure::Forbidden {
-            verb: verb.name(),
+            verb: match verb {
+                Verb::List => "list",
+                Verb::Watch => "watch",
+            },
             resource: served.target.to_string(),
             place: match &scope.namespace {
                 Some(namespace) if served.namespaced => format!("in namespace {namespace}"),

@@ -129,7 +129,7 @@ pub struct Served {
 }
 
 impl Served {
-    pub fn path(&self, scope: &Scope) -> String {
+    fn path(&self, scope: &Scope) -> String {
         let base = version_path(&self.api_version);
         match &scope.namespace {
             Some(namespace) if self.namespaced => format!("{base}/namespaces/{namespace}/{}", self.target.plural()),

@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::json_list::JsonListFrames;
-use super::wire::{ListFrames, ListPiece, MAGIC, MAX_FRAME, WatchFrames, WireError};
+use super::wire::{Frames, ListFrames, ListPiece, MAGIC, MAX_FRAME, WatchFrames, WireError};
 use super::*;
 
 /// Compares what the watcher decodes from protobuf with the same fields of what `Full` decodes from JSON.
@@ -96,27 +96,22 @@ fn list_of(items: &[Vec<u8>]) -> Vec<u8> {
     [MAGIC, &field(1, b"type"), &field(2, &[field(1, b"metadata"), fields].concat())].concat()
 }
 
-fn read_list(bytes: &[u8], chunk: usize) -> Result<Vec<Bytes>, WireError> {
-    let mut frames = ListFrames::default();
-    let mut items = Vec::new();
+fn read<Piece>(mut frames: impl Frames<Piece>, bytes: &[u8], chunk: usize) -> Result<Vec<Piece>, WireError> {
+    let mut pieces = Vec::new();
     for chunk in bytes.chunks(chunk) {
-        frames.push(chunk);
-        while let Some(piece) = frames.next()? {
-            items.extend(if let ListPiece::Item(item) = piece { Some(item) } else { None });
-        }
+        pieces.extend(frames.cut(chunk)?);
     }
-    frames.finish().map(|()| items)
+    frames.finish().map(|()| pieces)
 }
 
-fn read_watch(mut frames: WatchFrames, bytes: &[u8], chunk: usize) -> Result<Vec<Bytes>, WireError> {
-    let mut events = Vec::new();
-    for chunk in bytes.chunks(chunk) {
-        frames.push(chunk);
-        while let Some(event) = frames.next()? {
-            events.push(event);
-        }
-    }
-    frames.finish().map(|()| events)
+fn read_list(bytes: &[u8], chunk: usize) -> Result<Vec<Bytes>, WireError> {
+    let pieces = read(ListFrames::default(), bytes, chunk)?.into_iter();
+    Ok(pieces.filter_map(|piece| if let ListPiece::Item(item) = piece { Some(item) } else { None }).collect())
+}
+
+pub fn served_pods() -> Served {
+    let target = Target::BuiltIn(slim::Pod::RESOURCE);
+    Served { target, api_version: "v1".into(), kind: "Pod".into(), namespaced: true }
 }
 
 fn items() -> impl Strategy<Value = Vec<Vec<u8>>> {
@@ -136,14 +131,14 @@ proptest! {
     #[test]
     fn a_watch_reads_whole_in_any_chunks_and_fails_if_cut_short(events in items(), chunk in 1..300usize, cut in 1..5usize) {
         let bytes: Vec<_> = events.iter().flat_map(|event| [&(event.len() as u32).to_be_bytes()[..], event].concat()).collect();
-        prop_assert_eq!(read_watch(WatchFrames::length_prefixed(), &bytes, chunk).unwrap(), events);
-        prop_assert_eq!(read_watch(WatchFrames::length_prefixed(), &bytes[..bytes.len() - cut], chunk), Err(WireError::Truncated));
+        prop_assert_eq!(read(WatchFrames::length_prefixed(), &bytes, chunk).unwrap(), events);
+        prop_assert_eq!(read(WatchFrames::length_prefixed(), &bytes[..bytes.len() - cut], chunk), Err(WireError::Truncated));
     }
 
     #[test]
     fn an_oversized_frame_is_refused_from_its_header(length in MAX_FRAME as u64 + 1.., short in MAX_FRAME as u32 + 1..) {
         prop_assert_eq!(read_list(&[MAGIC, &head(2, u64::MAX), &head(2, length)].concat(), 3), Err(WireError::Oversized));
-        prop_assert_eq!(read_watch(WatchFrames::length_prefixed(), &short.to_be_bytes(), 3), Err(WireError::Oversized));
+        prop_assert_eq!(read(WatchFrames::length_prefixed(), &short.to_be_bytes(), 3), Err(WireError::Oversized));
     }
 
     #[test]
@@ -152,8 +147,7 @@ proptest! {
         *at.get_mut(&mut bytes) = byte;
         prop_assert!(read_list(&bytes, 7).unwrap_or_default().concat().len() < bytes.len());
         let named = Target::Named { group: String::new(), plural: "pods".into(), version: None };
-        for target in [Target::BuiltIn(slim::Pod::RESOURCE), named] {
-            let served = Served { target, api_version: "v1".into(), kind: "Pod".into(), namespaced: true };
+        for served in [served_pods(), Served { target: named, ..served_pods() }] {
             prop_assert!(served.change(items[0].clone().into()).is_err() && served.item(items[0].clone().into()).is_err());
         }
     }
@@ -161,8 +155,8 @@ proptest! {
 
 #[test]
 fn a_json_event_that_never_ends_is_refused() {
-    assert_eq!(read_watch(WatchFrames::lines(), &vec![b' '; MAX_FRAME + 1], 1 << 20), Err(WireError::Oversized));
-    assert_eq!(read_watch(WatchFrames::lines(), b"{}\n{", 1), Err(WireError::Truncated));
+    assert_eq!(read(WatchFrames::lines(), &vec![b' '; MAX_FRAME + 1], 1 << 20), Err(WireError::Oversized));
+    assert_eq!(read(WatchFrames::lines(), b"{}\n{", 1), Err(WireError::Truncated));
 }
 
 #[test]
@@ -170,9 +164,7 @@ fn an_object_that_cannot_be_decoded_is_still_named() {
     // The label's value is a number, where a string is expected.
     let label = field(11, &[field(1, b"app"), vec![2 << 3, 1]].concat());
     let pod = field(1, &[field(1, b"web"), field(3, b"shop"), field(6, b"7"), label].concat());
-    let target = Target::BuiltIn(slim::Pod::RESOURCE);
-    let item =
-        Served { target, api_version: "v1".into(), kind: "Pod".into(), namespaced: true }.item(pod.into()).unwrap();
+    let item = served_pods().item(pod.into()).unwrap();
     assert_eq!((item.id().as_str(), item.version.number()), ("shop/web", 7));
     assert!(item.object.get().unwrap_err().contains("labels"));
 }
@@ -183,17 +175,7 @@ fn a_json_list_reads_whole_in_any_chunks_and_fails_if_cut_short() {
     let metadata = r#"{"continue": "{"}"#;
     let other = r#""kind": "items", "other": [{"metadata": {}}]"#;
     let list = format!(r#" {{{other}, "items": [{}], "metadata" : {metadata}}}"#, items.join(", "));
-    let read = |text: &str, chunk| {
-        let mut frames = JsonListFrames::default();
-        let mut pieces = Vec::new();
-        for chunk in text.as_bytes().chunks(chunk) {
-            frames.push(chunk);
-            while let Some(piece) = frames.next()? {
-                pieces.push(piece);
-            }
-        }
-        frames.finish().map(|()| pieces)
-    };
+    let read = |text: &str, chunk| read(JsonListFrames::default(), text.as_bytes(), chunk);
     let pieces =
         [ListPiece::Item(items[0].into()), ListPiece::Item(items[1].into()), ListPiece::Metadata(metadata.into())];
     for length in 1..list.len() {

@@ -15,7 +15,7 @@ use tower::BoxError;
 
 use super::cluster::Cluster;
 use super::credentials::{Credentials, HttpRequest, Protocol};
-use super::failure::Failure;
+use super::failure::{Failure, malformed};
 use super::kubeconfig::describe;
 use super::pool::{Connection, Pool};
 use super::single_flight::SingleFlight;
@@ -31,7 +31,7 @@ pub struct Transport {
     cluster: Cluster,
     credentials: RefCell<Option<Rc<Credentials>>>,
     address: RefCell<String>,
-    pool: Pool,
+    pub pool: Pool,
     connect_timeout: Cell<Duration>,
     reading: SingleFlight<Rc<Credentials>>,
     connecting: SingleFlight<()>,
@@ -67,33 +67,30 @@ impl Transport {
         self.address.borrow().clone()
     }
 
-    /// Makes later requests use new connections.
-    pub fn reconnect(&self) {
-        self.pool.retire_all();
-    }
-
-    /// Returns whether pings will detect a connection that has gone silent.
-    pub fn has_pings(&self) -> bool {
-        self.pool.protocol() == Some(Protocol::Http2)
-    }
-
     /// Makes sure that the pool has a connection with room for a request.
     pub async fn connect(&self) -> Result<(), Failure> {
         if self.pool.find().is_some() {
             return Ok(());
         }
         let attempt = async || {
-            if self.pool.find().is_some() {
-                return Ok(());
+            if self.pool.find().is_none() {
+                self.pool.add(self.open(Protocol::Http2).await?);
             }
-            self.pool.add(self.open(Protocol::Http2).await?);
             Ok(())
         };
         self.connecting.run(attempt).await
     }
 
+    /// Opens a connection for one list. It uses HTTP/1.1, over which the API server sends a large reply with much less
+    /// CPU.
+    pub async fn open_for_list(&self) -> Result<Rc<Connection>, Failure> {
+        // The shared connection is opened first, so that its pings detect a server that goes silent during the list.
+        self.connect().await?;
+        self.open(Protocol::Http1).await
+    }
+
     /// Opens a new connection for the caller alone, without adding it to the pool.
-    pub async fn open(&self, latest: Protocol) -> Result<Rc<Connection>, Failure> {
+    async fn open(&self, latest: Protocol) -> Result<Rc<Connection>, Failure> {
         let credentials = self.credentials().await?;
         let open = async {
             let (stream, protocol) = credentials.connect(latest).await?;
@@ -151,20 +148,16 @@ impl Transport {
             };
             // A login for one server must never go to another.
             if credentials.address != self.address() {
-                return Err(Failure::Unreachable {
-                    address: credentials.address.clone(),
-                    why: "it has moved".to_owned(),
-                });
+                let address = credentials.address.clone();
+                return Err(Failure::Unreachable { address, why: "it has moved".to_owned() });
             }
-            let sent = connection.send(request.clone());
-            match timeout(REPLY_TIMEOUT, sent).await {
+            match timeout(REPLY_TIMEOUT, connection.send(request.clone())).await {
                 // The server may have been closing the connection just then. That is routine, so the request is tried
                 // once more.
                 Ok(Err(_)) if std::mem::take(&mut is_first_try) => self.pool.retire(&connection),
                 outcome => {
-                    return self
-                        .classify(outcome, REPLY_TIMEOUT, credentials, Some(&connection))
-                        .map(|response| (connection, response));
+                    let response = self.classify(outcome, REPLY_TIMEOUT, credentials, Some(&connection))?;
+                    return Ok((connection, response));
                 }
             }
         }
@@ -212,7 +205,7 @@ impl Transport {
                 match connection {
                     Some(connection) if connection.is_shared() => self.pool.retire(connection),
                     // Without pings, the idle connections may be dead too.
-                    Some(_) if !self.has_pings() => self.pool.retire_all(),
+                    Some(_) if !self.pool.has_pings() => self.pool.retire_all(),
                     _ => {}
                 }
                 format!("no answer for {} s", time_limit.as_secs())
@@ -241,5 +234,9 @@ impl Reply<'_> {
             all.extend_from_slice(&chunk);
         }
         Ok(all.into())
+    }
+
+    pub async fn json(self, limit: usize) -> Result<serde_json::Value, Failure> {
+        serde_json::from_slice(&self.whole(limit).await?).map_err(malformed)
     }
 }

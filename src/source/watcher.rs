@@ -194,20 +194,18 @@ fn can_resume_after_break(failure: &Failure) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::source::{Slim, Target, slim};
+    use crate::source::tests::served_pods;
 
     #[test]
     fn a_watch_that_ends_early_goes_on_at_once_only_if_it_got_further() {
-        let target = Target::BuiltIn(slim::Pod::RESOURCE);
-        let served = Served { target, api_version: "v1".into(), kind: "Pod".into(), namespaced: true };
         let mut watcher = Watcher::new(true, LONGEST_WAIT, 0);
-        watcher.step(Response::Resolved(served.clone()));
+        watcher.step(Response::Resolved(served_pods()));
         watcher.step(Response::Listed(Version::Number(1)));
         let ended_at =
             |version| Response::WatchEnded { version: Version::Number(version), lasted: Duration::ZERO, failure: None };
         for version in 2..10 {
             assert!(matches!(watcher.step(ended_at(version)).1, Request::Resolve));
-            let Request::Resume(position) = watcher.step(Response::Resolved(served.clone())).1 else {
+            let Request::Resume(position) = watcher.step(Response::Resolved(served_pods())).1 else {
                 panic!("it lists")
             };
             assert_eq!(position.version, Version::Number(version));

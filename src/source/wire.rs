@@ -20,6 +20,23 @@ pub enum WireError {
     NotJson,
 }
 
+/// Splits a body into pieces, however its bytes are divided into chunks.
+pub trait Frames<Piece> {
+    fn push(&mut self, bytes: &[u8]);
+
+    /// Returns the next piece, or `None` if the bytes so far hold no complete piece.
+    fn next(&mut self) -> Result<Option<Piece>, WireError>;
+
+    /// Checks that the body may end here.
+    fn finish(&self) -> Result<(), WireError>;
+
+    /// Adds `bytes` to the buffer, and returns the pieces that are now complete.
+    fn cut(&mut self, bytes: &[u8]) -> Result<Vec<Piece>, WireError> {
+        self.push(bytes);
+        std::iter::from_fn(|| self.next().transpose()).collect()
+    }
+}
+
 /// Splits the body of a watch into events.
 pub struct WatchFrames {
     buffer: BytesMut,
@@ -36,12 +53,14 @@ impl WatchFrames {
     pub fn lines() -> Self {
         Self { buffer: BytesMut::new(), scanned: Some(0) }
     }
+}
 
-    pub fn push(&mut self, bytes: &[u8]) {
+impl Frames<Bytes> for WatchFrames {
+    fn push(&mut self, bytes: &[u8]) {
         self.buffer.extend_from_slice(bytes);
     }
 
-    pub fn next(&mut self) -> Result<Option<Bytes>, WireError> {
+    fn next(&mut self) -> Result<Option<Bytes>, WireError> {
         let Some(scanned) = self.scanned else {
             let Some(length) = self.buffer.first_chunk().map(|bytes| u32::from_be_bytes(*bytes)) else {
                 return Ok(None);
@@ -61,7 +80,7 @@ impl WatchFrames {
         }
     }
 
-    pub fn finish(&self) -> Result<(), WireError> {
+    fn finish(&self) -> Result<(), WireError> {
         if self.buffer.is_empty() { Ok(()) } else { Err(WireError::Truncated) }
     }
 }
@@ -89,15 +108,15 @@ enum ListState {
     List(u64),
 }
 
-impl ListFrames {
-    pub fn push(&mut self, bytes: &[u8]) {
+impl Frames<ListPiece> for ListFrames {
+    fn push(&mut self, bytes: &[u8]) {
         // ksr needs nothing that follows the list in the envelope.
         if self.state != ListState::List(0) {
             self.buffer.extend_from_slice(bytes);
         }
     }
 
-    pub fn next(&mut self) -> Result<Option<ListPiece>, WireError> {
+    fn next(&mut self) -> Result<Option<ListPiece>, WireError> {
         loop {
             match self.state {
                 ListState::List(0) => return Ok(None),
@@ -130,7 +149,7 @@ impl ListFrames {
         }
     }
 
-    pub fn finish(&self) -> Result<(), WireError> {
+    fn finish(&self) -> Result<(), WireError> {
         if self.state == ListState::List(0) { Ok(()) } else { Err(WireError::Truncated) }
     }
 }
