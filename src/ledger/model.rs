@@ -32,7 +32,7 @@ enum InstanceStep {
     Relist,
     ReceiveFromStore,
     ReadAgain,
-    TermHandle,
+    Lead,
     Write(usize),
     Land(usize),
     Respond(usize),
@@ -252,7 +252,7 @@ impl Instance {
                 self.time_out(servers);
                 *self = Self::new();
             }
-            (InstanceStep::TermHandle, _) => {
+            (InstanceStep::Lead, _) => {
                 self.time_out(servers);
                 servers.fence += 1;
                 servers.store.0.push(Vec::new());
@@ -327,7 +327,7 @@ fn run(steps: &[ModelStep]) {
     let leader = &mut instances[index.unwrap_or(0)];
     let mut now = Duration::ZERO;
     if index.is_none() {
-        leader.perform(InstanceStep::TermHandle, &mut servers);
+        leader.perform(InstanceStep::Lead, &mut servers);
     }
     leader.settle(&mut servers, &mut now);
     let cluster = servers.cluster.at(servers.cluster.now());
@@ -353,7 +353,7 @@ fn step() -> impl Strategy<Value = ModelStep> {
         16 => (1..4usize).prop_map(InstanceStep::Write),
         16 => (0..2usize).prop_map(InstanceStep::Land),
         10 => (0..2usize).prop_map(InstanceStep::Respond),
-        3 => Just(InstanceStep::TermHandle),
+        3 => Just(InstanceStep::Lead),
         2 => Just(InstanceStep::Relist),
         2 => Just(InstanceStep::ReadAgain),
         1 => Just(InstanceStep::TimeOut),
