@@ -21,8 +21,8 @@ pub fn router(admin: Arc<Admin>) -> Router {
     let router = Router::new()
         .route("/", get(status_page))
         .route("/status", get(status_json))
-        .route("/livez", get(livez))
-        .route("/readyz", get(readyz))
+        .route("/livez", get(async |admin: AdminState| probe_response(admin.stall())))
+        .route("/readyz", get(async |admin: AdminState| probe_response(admin.status().not_ready)))
         .route("/metrics", get(async |admin: AdminState| exposition(metrics::all(&admin))))
         .route("/liveness", get(contiv_probe))
         .route("/readiness", get(contiv_probe))
@@ -51,14 +51,6 @@ async fn status_json(admin: AdminState) -> impl IntoResponse {
 async fn status_page(admin: AdminState) -> impl IntoResponse {
     let policy = [(header::CONTENT_SECURITY_POLICY, "default-src 'none'; style-src 'unsafe-inline'")];
     (policy, Html(page::render(&admin.status())))
-}
-
-async fn livez(admin: AdminState) -> (StatusCode, String) {
-    probe_response(admin.stall())
-}
-
-async fn readyz(admin: AdminState) -> (StatusCode, String) {
-    probe_response(admin.status().not_ready)
 }
 
 fn probe_response(failures: impl IntoIterator<Item = String>) -> (StatusCode, String) {

@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use serde::Serialize;
 
+use super::unless_denied;
 use crate::etcd::{Connection, Error};
 use crate::keyspace::ClusterPrefix;
 use crate::leader::{Candidacy, candidates};
@@ -30,19 +31,14 @@ pub async fn absent_owners(connection: &Connection, reflectors: &[Rc<Reflector>]
         own.iter().map(|(cluster_prefix, sharer)| (&sharer.prefix, *cluster_prefix)).collect();
     let mut absent = Vec::new();
     for (prefix, own_cluster_prefix) in prefixes {
-        for ((cluster, entry), keys) in
-            claimants_without_presence(connection, &own_cluster_prefix.shared(prefix)).await?
-        {
+        let folder = own_cluster_prefix.shared(prefix);
+        for ((cluster, entry), keys) in claimants_without_presence(connection, &folder).await? {
             let Ok(cluster_prefix) = own_cluster_prefix.sibling(&cluster) else { continue };
             let sharer = Sharer::new(&cluster_prefix, &entry, prefix);
             let is_own = own.iter().any(|(_, own)| own.folder == sharer.folder && own.signature == sharer.signature);
             if !is_own && !is_in_election(connection, &cluster_prefix, &sharer).await? {
-                absent.push(AbsentOwner {
-                    cluster,
-                    reflector: format!("custom/{entry}"),
-                    prefix: prefix.clone(),
-                    keys,
-                });
+                let reflector = format!("custom/{entry}");
+                absent.push(AbsentOwner { cluster, reflector, prefix: prefix.clone(), keys });
             }
         }
     }
@@ -54,10 +50,7 @@ async fn claimants_without_presence(
     connection: &Connection,
     folder: &str,
 ) -> Result<BTreeMap<(String, String), usize>, Error> {
-    let records = match connection.read_all(folder).await {
-        Err(Error::Denied) => Vec::new(),
-        outcome => outcome?.0,
-    };
+    let (records, _) = unless_denied(connection.read_all(folder).await)?;
     let mut keys = BTreeMap::<_, BTreeSet<_>>::new();
     let mut present = BTreeSet::new();
     for record in records.iter().filter_map(|kv| RecordName::parse(kv.key_str().ok()?.strip_prefix(folder)?)) {
@@ -77,11 +70,8 @@ async fn is_in_election(
     cluster_prefix: &ClusterPrefix,
     sharer: &Sharer,
 ) -> Result<bool, Error> {
-    match candidates(connection, std::slice::from_ref(cluster_prefix)).await {
-        Ok((keys, _)) => Ok(keys.iter().filter_map(Candidacy::of).any(|each| each.wants(&sharer.elected_prefix()))),
-        Err(Error::Denied) => Ok(false),
-        Err(error) => Err(error),
-    }
+    let (keys, _) = unless_denied(candidates(connection, std::slice::from_ref(cluster_prefix)).await)?;
+    Ok(keys.iter().filter_map(Candidacy::of).any(|each| each.wants(&sharer.elected_prefix())))
 }
 
 impl fmt::Display for AbsentOwner {

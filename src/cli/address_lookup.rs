@@ -4,11 +4,12 @@ use std::net::IpAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use tokio::time::timeout;
 
 use super::ports::Ports;
 use super::survey::Survey;
+use super::unless_denied;
 use crate::client::Resource;
 use crate::config::{Schema, Settings};
 use crate::etcd::{Connection, Error};
@@ -55,7 +56,7 @@ impl Lookup<'_> {
     /// Returns the matching objects from etcd. If etcd has none, this asks the API server, because ksr may reflect only
     /// some objects of the kind, or none.
     async fn find<R: Resource>(&self, is_wanted: impl Fn(&R) -> bool) -> Result<Vec<R>> {
-        let stored = self.read_store::<R>().await?;
+        let stored = unless_denied(self.read_store::<R>().await)?;
         let is_reflected = stored.is_some();
         let found: Vec<_> = stored.into_iter().flatten().filter(&is_wanted).collect();
         if !found.is_empty() {
@@ -68,20 +69,14 @@ impl Lookup<'_> {
         }
     }
 
-    /// Returns `None` if the kind is not reflected, or if the etcd role may not read it.
+    /// Returns `None` if the kind is not reflected.
     async fn read_store<R: Resource>(&self) -> Result<Option<Vec<R>>, Error> {
         let cluster_prefix = &self.settings.cluster_prefix;
-        let read = async {
-            let Some(_) = self.connection.get(cluster_prefix.status(R::PLURAL) + COMPLETE).await? else {
-                return Ok(None);
-            };
-            let (keys, _) = self.connection.read_all(&cluster_prefix.objects(R::PLURAL)).await?;
-            Ok(Some(keys.iter().filter_map(|kv| decode(kv.value()).ok()).collect()))
-        };
-        match read.await {
-            Err(Error::Denied) => Ok(None),
-            outcome => outcome,
+        if self.connection.get(cluster_prefix.status(R::PLURAL) + COMPLETE).await?.is_none() {
+            return Ok(None);
         }
+        let (keys, _) = self.connection.read_all(&cluster_prefix.objects(R::PLURAL)).await?;
+        Ok(Some(keys.iter().filter_map(|kv| decode(kv.value()).ok()).collect()))
     }
 
     async fn list_in_cluster<R: Resource>(&self) -> Result<Vec<R>> {
@@ -93,9 +88,8 @@ impl Lookup<'_> {
             identity: survey.identity.clone(),
             accepted: None,
         };
-        if guard.refusal(&guard.read(self.connection).await?).is_some() {
-            bail!("the kubeconfig may be for another cluster");
-        }
+        let records = guard.read(self.connection).await?;
+        ensure!(guard.refusal(&records).is_none(), "the kubeconfig may be for another cluster");
         let router = survey.finish();
         let values = router.reconcilers.iter().flat_map(|reconciler| reconciler.objects.all_wanted());
         Ok(values.filter_map(|(_, value)| decode(value).ok()).collect())
@@ -105,7 +99,7 @@ impl Lookup<'_> {
 fn forwarded_ports(service: &Service, address: IpAddr, is_node: bool) -> Ports {
     // Nothing but the service answers at a cluster IP, on any port.
     if service.cluster_ip_addrs().any(|each| each == address) {
-        return Ports::of(None);
+        return Ports::all();
     }
     let balancers = service.load_balancer_ingress.iter().filter_map(|ingress| ingress.ip.parse().ok());
     let is_external = service.external_ip_addrs().chain(balancers).any(|each| each == address);

@@ -152,7 +152,7 @@ fn row(frontend: &Frontend) -> Vec<String> {
     notes.extend(frontend.affinity.map(|time| format!("affinity {}s", time.as_secs())));
     notes.extend(frontend.health_check.map(|check| format!("health check on {}", check.port)));
     if !frontend.source_ranges.is_empty() {
-        notes.push(columns::shorten(format!("from {}", texts(&frontend.source_ranges).join(","))));
+        notes.push(columns::shorten(format!("from {}", texts(&frontend.source_ranges).join(",")), columns::WIDTH));
     }
     let kind = kind(frontend).to_owned();
     vec![frontend.service.clone(), kind, frontend.to_string(), list(&frontend.backends), notes.join("; ")]

@@ -50,23 +50,20 @@ pub async fn check(settings: &Settings, reflectors: &[Rc<Reflector>], output: Ou
             findings.check_etcd(&connection, reflectors).await;
             if settings.auto_compact.is_some() {
                 let outcome = connection.try_compaction().await.map(|()| "can compact".to_owned());
-                let describe = |error: Error| {
-                    if error == Error::Denied { COMPACTION_DENIED.to_owned() } else { error.to_string() }
-                };
-                findings.add("auto-compact", outcome.map_err(describe));
+                findings.add("auto-compact", outcome.map_err(|error| describe(error, COMPACTION_DENIED)));
             }
             if is_reached {
                 findings.add("cluster identity", check_identity(settings, reflectors, &api, &connection).await);
             }
         }
-        Err(Error::Denied) => {
-            let prefixes = needed_prefixes(reflectors).join(" ");
-            findings.add("etcd", Err(format!("denied; grant the user's role readwrite on these prefixes: {prefixes}")));
-        }
         Err(error @ Error::Unavailable(_)) => {
             findings.add("etcd", Err(format!("{error}; check --etcd-endpoints and TLS")))
         }
-        Err(error) => findings.add("etcd", Err(error.to_string())),
+        Err(error) => {
+            let prefixes = needed_prefixes(reflectors).join(" ");
+            let advice = format!("denied; grant the user's role readwrite on these prefixes: {prefixes}");
+            findings.add("etcd", Err(describe(error, &advice)));
+        }
     }
 
     let passed = findings.checks.iter().all(|check| check.result != CheckResult::Failed);
@@ -149,7 +146,7 @@ impl Findings {
         for prefix in needed_prefixes(reflectors) {
             let outcome = connection.try_access(&prefix).await.map(|()| "can read and write".to_owned());
             let advice = format!("denied; run `etcdctl role grant-permission ROLE --prefix=true readwrite {prefix}`");
-            self.add(prefix, outcome.map_err(|error| if error == Error::Denied { advice } else { error.to_string() }));
+            self.add(prefix, outcome.map_err(|error| describe(error, &advice)));
         }
         for reflector in reflectors {
             let Some(claimant) = Claimant::of(reflector) else { continue };
@@ -188,6 +185,11 @@ impl Findings {
         }
         Some(yaml).filter(|yaml| !yaml.is_empty())
     }
+}
+
+/// Returns `advice` for a denial, and the error's own text otherwise.
+fn describe(error: Error, advice: &str) -> String {
+    if error == Error::Denied { advice.to_owned() } else { error.to_string() }
 }
 
 async fn check_identity(

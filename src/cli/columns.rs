@@ -7,7 +7,7 @@ use crate::selector;
 /// The flags `-l` and `--node` filter on the columns with these headings.
 pub const LABELS: &str = "LABELS";
 pub const NODE: &str = "NODE";
-const WIDTH: usize = 70;
+pub const WIDTH: usize = 70;
 
 /// Returns the values at a column's path. [`crate::reflector::Columns`] describes the syntax of a path.
 pub fn find<'a>(value: &'a Value, path: &str) -> Vec<&'a Value> {
@@ -41,8 +41,8 @@ pub fn cell(value: &Value, (heading, path): (&str, &str)) -> String {
     }
 }
 
-pub fn shorten(text: String) -> String {
-    if text.len() > WIDTH { format!("{}…", &text[..text.floor_char_boundary(WIDTH - 1)]) } else { text }
+pub fn shorten(text: String, width: usize) -> String {
+    if text.len() > width { format!("{}…", &text[..text.floor_char_boundary(width - 1)]) } else { text }
 }
 
 fn items(value: &Value) -> &[Value] {

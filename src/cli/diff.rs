@@ -13,9 +13,8 @@ use tokio::time::timeout;
 use super::answer::Answer;
 use super::output::{self, Output, Table};
 use super::survey::Survey;
-use super::{fields, naming};
+use super::{columns, fields, naming};
 use crate::config::Settings;
-use crate::engine::Reconciler;
 use crate::etcd::Connection;
 use crate::ledger::Stage;
 use crate::reflector::{ErrorPolicy, Reflector};
@@ -85,7 +84,8 @@ pub async fn diff(settings: &Settings, reflectors: &[Rc<Reflector>], request: Re
     }
     unchecked.iter().for_each(|line| output::note(line));
     if is_equal {
-        output::line(&format!("etcd equals the cluster: {} keys.", reconcilers.iter().map(key_count).sum::<usize>()))?;
+        let keys = reconcilers.iter().flat_map(|reconciler| reconciler.objects.all_wanted()).count();
+        output::line(&format!("etcd equals the cluster: {keys} keys."))?;
     }
     if !differences.is_empty() {
         print(&differences)?;
@@ -94,10 +94,6 @@ pub async fn diff(settings: &Settings, reflectors: &[Rc<Reflector>], request: Re
         output::line(&format!("etcd does not equal the cluster: {failing} objects cannot be stored."))?;
     }
     Ok(is_equal.into())
-}
-
-fn key_count(reconciler: &Reconciler) -> usize {
-    reconciler.objects.all_wanted().count()
 }
 
 fn differing_keys(survey: &Survey) -> ReflectorKeys {
@@ -143,11 +139,8 @@ async fn describe(
 }
 
 fn print(differences: &[KeyDifference]) -> Result<()> {
-    let brief = |value: &Value| match value.to_string() {
-        _ if value.is_null() => "nothing".to_owned(),
-        text if text.len() > 60 => format!("{}…", &text[..text.floor_char_boundary(59)]),
-        text => text,
-    };
+    let brief =
+        |value: &Value| if value.is_null() { "nothing".to_owned() } else { columns::shorten(value.to_string(), 60) };
     let field = |FieldDifference { path, cluster, store }: &FieldDifference| {
         if path.is_empty() && cluster.is_object() && store.as_str().is_some_and(|text| text.starts_with(UNDECODABLE)) {
             return "the stored value cannot be decoded".to_owned();
@@ -156,11 +149,8 @@ fn print(differences: &[KeyDifference]) -> Result<()> {
     };
     let row = |difference: &KeyDifference| {
         let fields: Vec<_> = difference.fields.iter().map(field).collect();
-        let detail = if difference.kind == "differs" && fields.is_empty() {
-            "only the encoding".to_owned()
-        } else {
-            fields.join("; ")
-        };
+        let is_only_encoding = difference.kind == "differs" && fields.is_empty();
+        let detail = if is_only_encoding { "only the encoding".to_owned() } else { fields.join("; ") };
         vec![difference.kind.to_owned(), difference.key.clone(), detail]
     };
     Table::default().print(&["STATE", "KEY", "FIELDS"], differences.iter().map(row))?;

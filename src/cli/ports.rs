@@ -11,14 +11,14 @@ use crate::messages::v1::firewall_entry::PortRange;
 const PROTOCOLS: [Protocol; 3] = [Protocol::Tcp, Protocol::Udp, Protocol::Sctp];
 const ALL: (u32, u32) = (1, 65535);
 
-/// A `PortQuery` is the protocol that the user asks about, with an optional port.
-#[derive(Clone, Copy)]
-pub struct PortQuery(Protocol, Option<u16>);
+/// `Ports` maps each protocol that has any ports to its sorted and merged ranges. A range includes both of its ends.
+#[derive(Clone, Default, Serialize)]
+pub struct Ports(BTreeMap<&'static str, Vec<(u32, u32)>>);
 
-impl std::str::FromStr for PortQuery {
+impl std::str::FromStr for Ports {
     type Err = String;
 
-    /// Accepts the protocol and the port in either order.
+    /// Accepts a protocol and a port in either order. The defaults are TCP and all ports.
     fn from_str(text: &str) -> Result<Self, String> {
         let mut protocol = None;
         let mut port = None;
@@ -26,17 +26,14 @@ impl std::str::FromStr for PortQuery {
             let known = PROTOCOLS.into_iter().find(|each| each.short_name().eq_ignore_ascii_case(part));
             match (known, part.parse::<u16>()) {
                 (Some(_), _) if protocol.is_none() => protocol = known,
-                (_, Ok(number)) if number > 0 && port.is_none() => port = Some(number),
+                (_, Ok(number)) if number > 0 && port.is_none() => port = Some(u32::from(number)),
                 _ => return Err("write TCP, UDP or SCTP, and a port from 1 to 65535, such as TCP/80".to_owned()),
             }
         }
-        Ok(Self(protocol.unwrap_or(Protocol::Tcp), port))
+        let range = port.map_or(ALL, |port| (port, port));
+        Ok(Self::merged([(protocol.unwrap_or(Protocol::Tcp).short_name(), range)]))
     }
 }
-
-/// `Ports` maps each protocol that has any ports to its sorted and merged ranges. A range includes both of its ends.
-#[derive(Clone, Default, Serialize)]
-pub struct Ports(BTreeMap<&'static str, Vec<(u32, u32)>>);
 
 impl From<&[PortRange]> for Ports {
     fn from(ranges: &[PortRange]) -> Self {
@@ -45,14 +42,8 @@ impl From<&[PortRange]> for Ports {
 }
 
 impl Ports {
-    /// Returns the ports that were asked about, or all ports of all protocols if `asked` is `None`.
-    pub fn of(asked: Option<PortQuery>) -> Self {
-        match asked {
-            Some(PortQuery(protocol, port)) => {
-                Self::merged([(protocol.short_name(), port.map_or(ALL, |port| (port.into(), port.into())))])
-            }
-            None => Self::merged(PROTOCOLS.map(|protocol| (protocol.short_name(), ALL))),
-        }
+    pub fn all() -> Self {
+        Self::merged(PROTOCOLS.map(|protocol| (protocol.short_name(), ALL)))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -127,8 +118,8 @@ mod tests {
         let ports =
             Ports::merged([("TCP", (81, 90)), ("TCP", (80, 80)), ("TCP", (85, 86)), ("TCP", (443, 443)), ("UDP", ALL)]);
         assert_eq!(ports.to_string(), "TCP 80-90,443; UDP all");
-        assert_eq!(Ports::of(None).without(&ports).to_string(), "SCTP all; TCP 1-79,91-442,444-65535");
-        let asked = |text: &str| text.parse().map(|asked| Ports::of(Some(asked)).common_with(&ports).to_string());
+        assert_eq!(Ports::all().without(&ports).to_string(), "SCTP all; TCP 1-79,91-442,444-65535");
+        let asked = |text: &str| text.parse().map(|asked: Ports| asked.common_with(&ports).to_string());
         for (text, common) in
             [("TCP/85", "TCP 85"), ("85/tcp", "TCP 85"), ("85", "TCP 85"), ("udp", "UDP all"), ("91", "")]
         {

@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::answer::Answer;
-use super::manifest::{self, Manifest, OnViolation};
+use super::manifest::{self, Manifest};
 use super::naming;
 use super::output::{self, Output, Table};
 use super::survey::Survey;
@@ -120,11 +120,10 @@ fn reflect_files(settings: &Settings, reflectors: &[Rc<Reflector>], request: &Re
     notes.extend(fill_in_namespaces(settings, &mut manifests, request.namespace.as_deref()));
 
     let mut router = Router::new(reflectors, settings.encoding);
-    let on_violation = if request.validate { OnViolation::Fail } else { OnViolation::Warn };
     for manifest in &mut manifests {
         let is_selected =
             |manifest: &Manifest| router.inputs.selections.iter().any(|each| manifest.is_in(each).unwrap_or(true));
-        match manifest.admit(on_violation) {
+        match manifest.admit(request.validate) {
             Ok(warnings) => notes.extend(warnings),
             Err(error) if is_selected(manifest) => return Err(error),
             // An object that no reflector reads does not stop the others.

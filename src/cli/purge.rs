@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::answer::Answer;
 use super::output::{self, Output, Progress, Table};
-use super::withdraw;
+use super::{unless_denied, withdraw};
 use crate::config::{Schema, Settings};
 use crate::etcd::{Condition, Connection, Error, KeyRange};
 use crate::keyspace::{ClusterPrefix, contiv, marker};
@@ -148,25 +148,16 @@ async fn forget_cluster_if_empty(
 ) -> Result<()> {
     let is_all_that_is_left = async {
         let mut keys = connection.count(cluster_prefix.path()).await?;
-        for reflector in every_built_in(Schema::Contiv, settings)
-            .iter()
-            .filter(|reflector| reflector.storage.cluster_prefix == *cluster_prefix)
-        {
-            keys += connection.count(&reflector.storage.prefix).await?;
+        for Reflector { storage, .. } in every_built_in(Schema::Contiv, settings) {
+            if storage.cluster_prefix == *cluster_prefix {
+                keys += connection.count(&storage.prefix).await?;
+            }
         }
         Ok(keys == 1)
     };
-    match is_all_that_is_left.await {
-        Ok(true) => {
-            _ = connection
-                .delete_if(
-                    &[Condition::NoneNewer(cluster_prefix.election(), 0)],
-                    &[KeyRange::Key(cluster_prefix.identity())],
-                )
-                .await?
-        }
-        Ok(false) | Err(Error::Denied) => {}
-        Err(error) => return Err(error.into()),
+    if unless_denied(is_all_that_is_left.await)? {
+        let is_stopped = Condition::NoneNewer(cluster_prefix.election(), 0);
+        connection.delete_if(&[is_stopped], &[KeyRange::Key(cluster_prefix.identity())]).await?;
     }
     Ok(())
 }
@@ -186,26 +177,12 @@ async fn find_targets(settings: &Settings, connection: &Connection, only: &[Stri
     };
     let mut targets = Vec::new();
     for schema in if only.is_empty() { &settings.schemas[..] } else { &[Schema::Contiv, Schema::V1] } {
-        for reflector in every_built_in(*schema, settings) {
-            targets.push(target(
-                reflector.name,
-                reflector.storage.prefix,
-                reflector.storage.cluster_prefix,
-                reflector.storage.markers,
-                None,
-            ));
+        for Reflector { name, storage, .. } in every_built_in(*schema, settings) {
+            targets.push(target(name, storage.prefix, storage.cluster_prefix, storage.markers, None));
         }
         if *schema == Schema::Contiv {
-            let reflector = "contiv/gauges".to_owned();
-            let cluster_prefix = ClusterPrefix::contiv();
-            targets.push(PurgeTarget {
-                reflector,
-                prefix: contiv::GAUGES.into(),
-                keys: 0,
-                cluster_prefix,
-                key_ranges: vec![KeyRange::Key(contiv::GAUGES.into())],
-                sharer: None,
-            });
+            let gauges = target("contiv/gauges".into(), contiv::GAUGES.into(), ClusterPrefix::contiv(), None, None);
+            targets.push(PurgeTarget { key_ranges: vec![KeyRange::Key(contiv::GAUGES.into())], ..gauges });
         }
     }
     // If only the contiv schema is configured, the cluster's v1 keys may belong to another installation. They are then

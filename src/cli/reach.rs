@@ -12,7 +12,7 @@ use serde_json::json;
 use super::address_lookup::{Forwarding, Lookup};
 use super::answer::Answer;
 use super::output::{self, Output};
-use super::ports::{PortQuery, Ports};
+use super::ports::Ports;
 use crate::client::{Client, Direction, Rule, View};
 use crate::config::Settings;
 use crate::etcd::Connection;
@@ -30,7 +30,7 @@ pub struct Request {
     to: End,
     /// Such as TCP/80, UDP, or 80 for TCP [default: all]
     #[arg(value_name = "PROTOCOL/PORT")]
-    port: Option<PortQuery>,
+    port: Option<Ports>,
     #[command(flatten)]
     output: Output,
 }
@@ -79,7 +79,7 @@ pub async fn reach(settings: &Settings, request: Request) -> Result<Answer> {
     let mut from = Side::new(settings, &request.from, from).await?;
     let mut to = Side::new(settings, &request.to, to).await?;
     let lookup = Lookup { settings, connection: &connection };
-    let mut asked = Ports::of(request.port);
+    let mut asked = request.port.unwrap_or_else(Ports::all);
     let mut caveats = Vec::new();
     if let Some(address) = to.outside_address() {
         caveats.extend(check_for_services(&lookup, address, &mut asked).await?);
@@ -203,45 +203,44 @@ impl std::str::FromStr for End {
 
 impl Side {
     async fn new(settings: &Settings, end: &End, found: MatchingPods) -> Result<Self> {
-        let mut side = match end {
-            End::Address(address) => Self { addresses: vec![*address], ..Self::default() },
-            End::Pod(name) => Self { pod: Some(name.clone()), ..Self::default() },
-        };
         let MatchingPods { mut pods, mut unconfirmed } = found;
         // While an address passes from one pod to another, the entries of both pods can list it.
         if matches!(end, End::Address(_)) && pods.len() > 1 {
             unconfirmed.extend(pods.drain(..).map(|pod| pod.name));
         }
-        let pod = pods.pop();
-        match (end, &pod) {
+        let pod = match (end, pods.pop()) {
+            (_, Some(pod)) => pod,
             (End::Pod(name), None) => bail!(
                 "the firewall has no pod {name}. It may be misspelt or not scheduled yet; \
                  for a pod on the host network, give its node's address"
             ),
-            (End::Pod(name), Some(pod)) if pod.ips.is_empty() && !pod.unconfirmed_ips.is_empty() => {
-                output::note(&format!(
-                    "{name} shows {}, and is not known to have it: its sandbox is down, or another pod shows it too.",
-                    pod.unconfirmed_ips.join(", ")
-                ))
+            (End::Address(address), None) => {
+                return Ok(Self { addresses: vec![*address], unconfirmed_pods: unconfirmed, ..Self::default() });
             }
-            (End::Pod(name), Some(pod)) if pod.ips.is_empty() => output::note(&format!("{name} has no address.")),
-            (End::Pod(_), Some(pod)) => side.addresses = pod.ip_addrs().collect(),
-            (End::Address(_), None) => side.unconfirmed_pods = unconfirmed,
-            (End::Address(_), Some(_)) => {}
+        };
+        let addresses = match end {
+            End::Address(address) => vec![*address],
+            End::Pod(_) => pod.ip_addrs().collect(),
+        };
+        // A pod that was found by its address has one, so these notes are about a pod that was given by name.
+        if pod.ips.is_empty() {
+            let name = &pod.name;
+            output::note(&match pod.unconfirmed_ips.join(", ").as_str() {
+                "" => format!("{name} has no address."),
+                shown => format!(
+                    "{name} shows {shown}, and is not known to have it: its sandbox is down, or another pod shows it too."
+                ),
+            });
         }
-        let Some(pod) = pod else { return Ok(side) };
         let mut view =
             Client::at(settings.etcd.clone(), settings.cluster_prefix.clone()).view().firewall(&pod.node).start()?;
         let batch = view.next().await;
-        match (batch.staleness(), view.state()) {
-            (Some(staleness), None) => bail!("{staleness}"),
-            (Some(staleness), Some(_)) => {
-                output::note(&format!("warning: {} may be out of date: {staleness}", pod.name))
-            }
-            (None, _) => {}
-        }
         let stale = batch.staleness().map(ToString::to_string);
-        Ok(Self { pod: Some(pod.name), node: Some(pod.node), stale, view: Some(view), ..side })
+        if let Some(why) = &stale {
+            ensure!(view.state().is_some(), "{why}");
+            output::note(&format!("warning: {} may be out of date: {why}", pod.name));
+        }
+        Ok(Self { pod: Some(pod.name), node: Some(pod.node), addresses, stale, view: Some(view), ..Self::default() })
     }
 
     /// Returns the address of this end, if no pod owns or shows that address.
@@ -254,12 +253,8 @@ impl Side {
         if !self.unconfirmed_pods.is_empty() {
             return Ports::default();
         }
-        if self.is_exempt {
-            return asked.clone();
-        }
-        let (Some(name), Some(state)) = (&self.pod, self.view.as_ref().and_then(View::state)) else {
-            return asked.clone();
-        };
+        let state = self.view.as_ref().and_then(View::state).filter(|_| !self.is_exempt);
+        let (Some(name), Some(state)) = (&self.pod, state) else { return asked.clone() };
         let firewall = state.firewall();
         let Some(pod) = firewall.pod(name) else { return Ports::default() };
         let default = if direction == Direction::Ingress { pod.ingress_default() } else { pod.egress_default() };
@@ -290,16 +285,15 @@ impl Side {
     }
 
     fn print(&self, heading: &str) -> std::io::Result<()> {
-        let addresses: Vec<_> = self.addresses.iter().map(ToString::to_string).collect();
+        let addresses = Vec::from_iter(self.addresses.iter().map(ToString::to_string)).join(", ");
         if !self.unconfirmed_pods.is_empty() {
-            let address = addresses.join(", ");
             let pods = self.unconfirmed_pods.join(", ");
             return output::line(&format!(
-                "{address} is closed: it is shown by {pods}, and no pod is known to have it"
+                "{addresses} is closed: it is shown by {pods}, and no pod is known to have it"
             ));
         }
         let Some(pod) = &self.pod else {
-            return output::line(&format!("{} is no pod's address, so it has no policy", addresses.join(", ")));
+            return output::line(&format!("{addresses} is no pod's address, so it has no policy"));
         };
         let isolation = match Vec::from_iter(self.isolated_by.iter().map(String::as_str)).join(", ") {
             _ if self.is_exempt => "its own node may always reach it".to_owned(),
@@ -307,7 +301,7 @@ impl Side {
             names if names.is_empty() => "no policy isolates it".to_owned(),
             names => format!("isolated by {names}"),
         };
-        output::line(&format!("{heading} {pod} ({}): {isolation}", addresses.join(", ")))?;
+        output::line(&format!("{heading} {pod} ({addresses}): {isolation}"))?;
         for (verb, policies) in [("allows", &self.allowed_by), ("denies", &self.denied_by)] {
             policies.iter().try_for_each(|(policy, ports)| output::line(&format!("  {policy} {verb} {ports}")))?;
         }

@@ -8,6 +8,7 @@ use serde_json::json;
 use super::absent_owners::absent_owners;
 use super::answer::Answer;
 use super::output::{self, Output, Table};
+use super::unless_denied;
 use crate::config::Settings;
 use crate::etcd::{Connection, Error};
 use crate::keyspace::{ClusterPrefix, is_dns_name};
@@ -88,14 +89,9 @@ async fn other_clusters(
     settings: &Settings,
     cluster_prefixes: &[ClusterPrefix],
 ) -> Result<Vec<String>, Error> {
-    let mut clusters = match connection.folders(settings.cluster_prefix.siblings(), MAX_CLUSTERS_LISTED).await {
-        Err(Error::Denied) => Vec::new(),
-        outcome => outcome?,
-    };
-    clusters.retain(|name| {
-        is_dns_name(name)
-            && !(name == settings.cluster_prefix.cluster() && cluster_prefixes.contains(&settings.cluster_prefix))
-    });
+    let own = &settings.cluster_prefix;
+    let mut clusters = unless_denied(connection.folders(own.siblings(), MAX_CLUSTERS_LISTED).await)?;
+    clusters.retain(|name| is_dns_name(name) && !(name == own.cluster() && cluster_prefixes.contains(own)));
     Ok(clusters)
 }
 

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
 use serde_json::{Value, json};
 
@@ -71,16 +71,12 @@ impl QueryView {
         let is_main =
             |each: &&Rc<Reflector>| matches!(each.target(), Target::BuiltIn(kind) if kind.plural == each.short_name());
         let reflector = by_name.or_else(|| found.iter().rfind(is_main)).or(found.first());
-        let view =
-            Self { reflector: reflector.ok_or_else(|| naming::unknown(reflectors, &query.resource))?.clone(), query };
-        for (is_given, flag, heading) in
-            [(view.query.selector.is_some(), "-l", LABELS), (view.query.node.is_some(), "--node", NODE)]
-        {
-            if is_given {
-                let name = &view.reflector.name;
-                let what = heading.to_lowercase();
-                view.path_of(heading)
-                    .with_context(|| format!("{flag}: the values of {name} have no {what}; leave it out"))?;
+        let reflector = reflector.ok_or_else(|| naming::unknown(reflectors, &query.resource))?.clone();
+        let filters = [(query.selector.is_some(), "-l", LABELS), (query.node.is_some(), "--node", NODE)];
+        let view = Self { reflector, query };
+        for (is_given, flag, heading) in filters {
+            if is_given && view.path_of(heading).is_none() {
+                bail!("{flag}: the values of {} have no {}; leave it out", view.reflector.name, heading.to_lowercase());
             }
         }
         Ok(view)
@@ -100,12 +96,9 @@ impl QueryView {
     fn is_selected(&self, value: &Result<Value, String>) -> bool {
         let value = value.as_ref().unwrap_or(&Value::Null);
         let path = |heading| self.path_of(heading).unwrap_or_default();
-        self.query.selector.as_ref().is_none_or(|selector| selector.matches(&columns::labels(value, path(LABELS))))
-            && self
-                .query
-                .node
-                .as_ref()
-                .is_none_or(|node| columns::find(value, path(NODE)).iter().any(|found| *found == node))
+        let Query { selector, node, .. } = &self.query;
+        selector.as_ref().is_none_or(|selector| selector.matches(&columns::labels(value, path(LABELS))))
+            && node.as_ref().is_none_or(|node| columns::find(value, path(NODE)).iter().any(|found| *found == node))
     }
 
     /// Returns the item's name as `-o name` prints it.
@@ -136,22 +129,17 @@ impl QueryView {
 
     /// Decodes a key and its value. Returns `None` if the query does not select the key.
     pub fn item(&self, key: &[u8], value: Option<&[u8]>) -> Option<DecodedItem> {
-        let key = String::from_utf8_lossy(key).into_owned();
-        let (namespace, name) = self.reflector.storage.layout.split(key.strip_prefix(&self.reflector.storage.prefix)?);
-        let is_named = |asked: &String| {
-            if self.reflector.storage.layout == Layout::Free { name.starts_with(asked) } else { name == asked }
-        };
+        let key = String::from_utf8_lossy(key);
+        let layout = self.reflector.storage.layout;
+        let (namespace, name) = layout.split(key.strip_prefix(&self.reflector.storage.prefix)?);
+        let is_named = |asked: &String| if layout == Layout::Free { name.starts_with(asked) } else { name == asked };
         let in_namespace = namespace.is_empty() || self.query.all_namespaces || namespace == self.query.namespace;
         if !in_namespace || !self.query.name.as_ref().is_none_or(is_named) {
             return None;
         }
         let value = value.map(self.reflector.display.show);
-        value.as_ref().is_none_or(|value| self.is_selected(value)).then(|| DecodedItem {
-            namespace: namespace.to_owned(),
-            name: name.to_owned(),
-            value,
-            key: key.clone(),
-        })
+        let is_selected = value.as_ref().is_none_or(|value| self.is_selected(value));
+        is_selected.then(|| DecodedItem { key: key.to_string(), namespace: namespace.into(), name: name.into(), value })
     }
 
     pub fn nothing_found(&self, all_keys: i64) -> String {
@@ -171,16 +159,16 @@ impl QueryView {
         names.chain(self.columns().map(|(heading, _)| heading)).collect()
     }
 
+    /// Shortens a cell, unless the output is wide.
+    pub fn fit(&self, cell: String) -> String {
+        if self.query.output == ItemFormat::Wide { cell } else { columns::shorten(cell, columns::WIDTH) }
+    }
+
     pub fn row(&self, item: &DecodedItem) -> Vec<String> {
         let mut row: Vec<_> = self.shows_namespaces().then(|| item.namespace.clone()).into_iter().collect();
         row.push(item.name.clone());
         match &item.value {
-            Some(Ok(value)) => {
-                let cells = self.columns().map(|column| columns::cell(value, column));
-                row.extend(
-                    cells.map(|cell| if self.query.output == ItemFormat::Wide { cell } else { columns::shorten(cell) }),
-                );
-            }
+            Some(Ok(value)) => row.extend(self.columns().map(|column| self.fit(columns::cell(value, column)))),
             Some(Err(why)) => row.push(format!("undecodable: {why}")),
             None => {}
         }

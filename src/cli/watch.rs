@@ -8,10 +8,10 @@ use std::time::SystemTime;
 use anyhow::{Result, anyhow};
 
 use super::answer::Answer;
+use super::fields;
 use super::freshness::{Freshness, UP_TO_DATE};
 use super::output::{self, Table};
 use super::view::{DecodedItem, ItemFormat, Query, QueryView};
-use super::{columns, fields};
 use crate::client::{Scope, Session};
 use crate::config::Settings;
 use crate::etcd::KeyRange;
@@ -74,13 +74,13 @@ impl WatchPrinter {
             return None;
         }
         let Some(item) = self.view.item(&key, Some(&value)) else { return self.delete(&key) };
-        let changed =
-            match (self.shown.insert(key, value).map(|old| (self.view.reflector.display.show)(&old)), &item.value) {
-                (Some(Ok(old)), Some(Ok(new))) => {
-                    Some(fields::differing(&old, new).into_iter().map(|(path, ..)| path).collect())
-                }
-                _ => None,
-            };
+        let old = self.shown.insert(key, value).map(|old| (self.view.reflector.display.show)(&old));
+        let changed = match (old, &item.value) {
+            (Some(Ok(old)), Some(Ok(new))) => {
+                Some(fields::differing(&old, new).into_iter().map(|(path, ..)| path).collect())
+            }
+            _ => None,
+        };
         Some(KeyEvent { kind, item, changed })
     }
 
@@ -105,11 +105,7 @@ impl WatchPrinter {
             if let Some(changed) = &event.changed {
                 let paths: Vec<_> =
                     changed.iter().map(|path| if path.is_empty() { "the value" } else { path }).collect();
-                row.push(if view.query.output == ItemFormat::Wide {
-                    paths.join(",")
-                } else {
-                    columns::shorten(paths.join(","))
-                });
+                row.push(view.fit(paths.join(",")));
             }
             row
         };

@@ -31,21 +31,14 @@ pub async fn plan(connection: &Connection, sharer: &Sharer) -> Result<Vec<KeyWit
         let claims =
             records.range(start.as_bytes()..).copied().take_while(|record| record.starts_with(start.as_bytes()));
         let mut key_ranges = vec![KeyRange::Prefix(format!("{}{}", sharer.folder, sharer.own_claims(key)))];
-        steps.push(
-            match sharer.rival(key, claims).filter(|rival| rival.is_successor(|record| records.contains(record))) {
-                Some(successor) => {
-                    KeyWithdrawal { conditions: sharer.has_successor(successor), key_ranges, deletes_key: false }
-                }
-                None => {
-                    key_ranges.push(KeyRange::Key(format!("{}{key}", sharer.prefix)));
-                    KeyWithdrawal {
-                        conditions: vec![sharer.is_not_outranked(key), sharer.has_record(record)],
-                        key_ranges,
-                        deletes_key: true,
-                    }
-                }
-            },
-        );
+        let successor = sharer.rival(key, claims).filter(|rival| rival.is_successor(|record| records.contains(record)));
+        let deletes_key = successor.is_none();
+        let conditions = match successor {
+            Some(successor) => sharer.has_successor(successor),
+            None => vec![sharer.is_not_outranked(key), sharer.has_record(record)],
+        };
+        key_ranges.extend(deletes_key.then(|| KeyRange::Key(format!("{}{key}", sharer.prefix))));
+        steps.push(KeyWithdrawal { conditions, key_ranges, deletes_key });
     }
     Ok(steps)
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use super::file::File;
-use super::flags::ContivFlags;
+use super::flags::{ContivFlags, non_empty};
 use super::yaml::{self, Booleans, Period};
 use crate::spelling::suggestion;
 
@@ -83,11 +83,8 @@ impl<'de> Deserialize<'de> for Nanoseconds {
             Value::Number(number) => number.as_f64().and_then(|nanoseconds| format!("{nanoseconds:.0}ns").parse().ok()),
             other => other.as_str().and_then(|text| text.parse().ok()),
         };
-        let invalid = || {
-            D::Error::custom(format!(
-                "{value} is not a duration from 1ms to a year; write nanoseconds, such as 3000000000 for 3 s"
-            ))
-        };
+        let advice = "write nanoseconds, such as 3000000000 for 3 s";
+        let invalid = || D::Error::custom(format!("{value} is not a duration from 1ms to a year; {advice}"));
         period.map(|period| Self(Some(period))).ok_or_else(invalid)
     }
 }
@@ -137,9 +134,6 @@ impl Files {
         fn fill<T>(field: &mut Option<T>, value: Option<T>) {
             *field = field.take().or(value);
         }
-        fn listed<T>(list: Vec<T>) -> Option<Vec<T>> {
-            Some(list).filter(|list| !list.is_empty())
-        }
         let text = |text: String| Some(text).filter(|text| !text.trim().is_empty());
         let path = |name: String| text(name).map(PathBuf::from);
         let variable =
@@ -148,7 +142,7 @@ impl Files {
         fill(&mut file.kubernetes.kubeconfig, self.kubeconfig);
         let etcd = &mut file.etcd;
         let conf = self.etcd;
-        fill(&mut etcd.endpoints, listed(conf.endpoints));
+        fill(&mut etcd.endpoints, non_empty(conf.endpoints));
         fill(&mut etcd.endpoints, variable("ETCD_ENDPOINTS").or_else(|| variable("ETCDV3_ENDPOINTS")));
         // contiv-ksr turns on TLS only when it is given a file.
         if !conf.insecure_transport
@@ -169,8 +163,8 @@ impl Files {
         fill(&mut http.listen, text(conf.endpoint).or(self.http_port.map(|port| format!(":{port}"))));
         fill(&mut http.cert_file, path(conf.server_cert_file));
         fill(&mut http.key_file, path(conf.server_key_file));
-        fill(&mut http.client_ca_files, listed(conf.client_cert_files));
-        fill(&mut http.basic_auth, listed(conf.client_basic_auth));
+        fill(&mut http.client_ca_files, non_empty(conf.client_cert_files));
+        fill(&mut http.basic_auth, non_empty(conf.client_basic_auth));
     }
 }
 
@@ -192,11 +186,8 @@ fn check_other_fields(
         if let Some(field) = fields.iter().find(|field| field.eq_ignore_ascii_case(name)) {
             bail!("{}: {name}: write it in lower case, as `{field}`", path.display());
         }
-        warnings.push(format!(
-            "{}: the unknown field {name:?} is ignored; {}",
-            path.display(),
-            suggestion(name, fields)
-        ));
+        let advice = suggestion(name, fields);
+        warnings.push(format!("{}: the unknown field {name:?} is ignored; {advice}", path.display()));
     }
     Ok(())
 }

@@ -17,7 +17,7 @@ pub struct Flags {
     pub config: Option<PathBuf>,
     /// The layout to write, contiv or v1; give it twice for both [default: contiv]
     #[arg(long, global = true, env = "KSR_SCHEMA", value_delimiter = ',', value_parser = list_item::<Schema>)]
-    schema: Option<Vec<Option<Schema>>>,
+    schema: Vec<Option<Schema>>,
     /// This cluster's name in v1 keys [default: default]
     #[arg(long, global = true, env = "KSR_CLUSTER", value_name = "NAME")]
     cluster: Option<String>,
@@ -51,14 +51,8 @@ pub struct Flags {
     kube_burst: Option<u32>,
 
     /// etcd's members, separated by commas [default: 127.0.0.1:2379]
-    #[arg(
-        long,
-        global = true,
-        env = "KSR_ETCD_ENDPOINTS",
-        hide_env_values = true,
-        value_delimiter = ',',
-        value_name = "LIST"
-    )]
+    #[arg(long, global = true, env = "KSR_ETCD_ENDPOINTS", hide_env_values = true)]
+    #[arg(value_delimiter = ',', value_name = "LIST")]
     etcd_endpoints: Option<Vec<String>>,
     /// The authority that signed etcd's certificate; turns on TLS
     #[arg(long, global = true, env = "KSR_ETCD_CA_FILE", value_name = "FILE")]
@@ -151,21 +145,23 @@ fn list_item<T: ValueEnum>(text: &str) -> Result<Option<T>, String> {
     item.transpose().map_err(|_| format!("write {}", Vec::from_iter(known()).join(" or ")))
 }
 
+pub fn non_empty<T>(list: Vec<T>) -> Option<Vec<T>> {
+    Some(list).filter(|list| !list.is_empty())
+}
+
 impl Flags {
     /// Returns the reflectors that `--resources` names, or `None` if it names none.
     pub(super) fn only_resources(&self) -> Option<Vec<String>> {
         let names = self.resources.iter().flatten().map(|name| name.trim().to_lowercase());
-        Some(names.filter(|name| !name.is_empty()).collect()).filter(|names: &Vec<_>| !names.is_empty())
+        non_empty(names.filter(|name| !name.is_empty()).collect())
     }
 
     pub(super) fn override_file(self, file: &mut File) {
         fn set<T>(field: &mut Option<T>, flag: Option<T>) {
             *field = flag.or(field.take());
         }
-        set(
-            &mut file.schemas,
-            self.schema.map(|list| list.into_iter().flatten().collect()).filter(|list: &Vec<_>| !list.is_empty()),
-        );
+        let schemas = Vec::from_iter(self.schema.into_iter().flatten());
+        set(&mut file.schemas, non_empty(schemas));
         let text = |flag: Option<String>| flag.filter(|text| !text.is_empty());
         set(&mut file.cluster, self.cluster);
         set(&mut file.accept_cluster_id, self.accept_cluster_id);

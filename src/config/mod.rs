@@ -19,13 +19,14 @@ pub use file::{CustomEntry, Encoding, LogFormat, LogLevel, OnError, Schema};
 pub use flags::{Flags, with_double_dashes, without_empty_variables};
 pub use http::Http;
 pub use selection::{Namespaces, ResourceChoice};
+pub use yaml::{read_at_most, unreadable, value_at};
 
 use crate::etcd::Etcd;
 use crate::keyspace::{ClusterPrefix, DEFAULT_CLUSTER, DEFAULT_ROOT};
 use crate::source::Cluster;
 
 pub struct Settings {
-    file: Option<PathBuf>,
+    origin: String,
     /// The caller logs these warnings once logging is set up.
     pub warnings: Vec<String>,
 
@@ -60,16 +61,16 @@ impl Settings {
         let mut warnings = Vec::new();
         let contiv = contiv::Files::load(&flags.contiv, &mut warnings)?;
         let mut file = flags.config.as_deref().map(file::File::load).transpose()?.unwrap_or_default();
-        let path = flags.config.clone();
         // An error names the files that the invalid value may have come from.
         let origins = |contiv: &Option<PathBuf>| {
-            let files: Vec<_> = path.iter().chain(contiv).map(|file| file.display().to_string()).collect();
+            let files: Vec<_> = flags.config.iter().chain(contiv).map(|file| file.display().to_string()).collect();
             if files.is_empty() { "settings".to_owned() } else { files.join(" or ") }
         };
-        let only_resources = flags.only_resources();
-        flags.override_file(&mut file);
+        let origin = origins(&None);
         let etcd_origin = origins(&contiv.etcd_path);
         let http_origin = origins(&contiv.http_path);
+        let only_resources = flags.only_resources();
+        flags.override_file(&mut file);
         contiv.fill_unset(&mut file);
 
         let root = file.root.unwrap_or_else(|| DEFAULT_ROOT.to_owned());
@@ -80,7 +81,7 @@ impl Settings {
         Ok(Self {
             warnings,
             schemas,
-            cluster_prefix: ClusterPrefix::v1(&root, cluster).map_err(|why| anyhow!("{}: {why}", origins(&None)))?,
+            cluster_prefix: ClusterPrefix::v1(&root, cluster).map_err(|why| anyhow!("{origin}: {why}"))?,
             root,
             accepted_cluster: file.accept_cluster_id.map(|id| id.trim().to_owned()),
             encoding: file.encoding.unwrap_or(Encoding::Protobuf),
@@ -89,7 +90,7 @@ impl Settings {
             resources: file.resources,
             only_resources,
             custom: file.custom,
-            kubernetes: kubernetes(file.kubernetes).with_context(|| origins(&None))?,
+            kubernetes: kubernetes(file.kubernetes).with_context(|| origin.clone())?,
             lease: etcd::lease(&file.etcd).with_context(|| etcd_origin.clone())?,
             auto_compact: file.etcd.auto_compact.map(|period| period.0),
             writes_per_second: file.etcd.writes_per_second.and_then(NonZeroU32::new),
@@ -98,23 +99,20 @@ impl Settings {
             http: Http::new(file.http).context(http_origin)?,
             log_level: file.log.level.unwrap_or(LogLevel::Info),
             log_format: file.log.format.unwrap_or(LogFormat::Text),
-            file: path,
+            origin,
         })
     }
 
     /// Returns the name of the config file for use in an error, or "settings" if there is no file.
     pub fn origin(&self) -> String {
-        self.file.as_ref().map_or_else(|| "settings".to_owned(), |file| file.display().to_string())
+        self.origin.clone()
     }
 }
 
 fn kubernetes(section: file::Kubernetes) -> Result<Cluster> {
-    let file::Kubernetes { kubeconfig, context, qps: requests_per_second, burst } = section;
-    ensure!(
-        requests_per_second.is_none_or(|rate| (0.1..=1e6).contains(&rate)),
-        "kubernetes.qps: give a rate from 0.1 to 1000000"
-    );
+    let file::Kubernetes { kubeconfig, context, qps, burst } = section;
+    ensure!(qps.is_none_or(|rate| (0.1..=1e6).contains(&rate)), "kubernetes.qps: give a rate from 0.1 to 1000000");
     ensure!(burst != Some(0), "kubernetes.burst: give 1 or more");
     let last_resort = contiv::DEFAULT_KUBECONFIG.into();
-    Ok(Cluster { kubeconfig, last_resort, context, requests_per_second, burst })
+    Ok(Cluster { kubeconfig, last_resort, context, requests_per_second: qps, burst })
 }

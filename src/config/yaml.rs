@@ -28,16 +28,22 @@ pub fn read<T: DeserializeOwned>(path: &Path, booleans: Booleans) -> Result<T> {
 }
 
 fn text(path: &Path) -> Result<String> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take((MAX_SETTINGS_MIB << 20) + 1).read_to_end(&mut bytes))
-        .map_err(|error| anyhow!("cannot read it: {error}; check the path and its permissions"))?;
-    if bytes.len() as u64 > MAX_SETTINGS_MIB << 20 {
-        bail!("it is larger than {MAX_SETTINGS_MIB} MiB, the limit; check that it is the right file");
-    }
+    let bytes = read_at_most(File::open(path).map_err(unreadable)?, MAX_SETTINGS_MIB)?;
     let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
     let text = text.context("it is not UTF-8 text; save it as UTF-8")?;
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}
+
+/// Reads a file to its end, and fails if it holds more than `mib` MiB.
+pub fn read_at_most(file: impl Read, mib: u64) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    file.take((mib << 20) + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+    ensure!(bytes.len() as u64 <= mib << 20, "it is larger than {mib} MiB, the limit; check that it is the right file");
+    Ok(bytes)
+}
+
+pub fn unreadable(error: std::io::Error) -> anyhow::Error {
+    anyhow!("cannot read it: {error}; check the path and its permissions")
 }
 
 fn parse<T: DeserializeOwned>(text: &str, booleans: Booleans) -> Result<T> {
@@ -47,9 +53,7 @@ fn parse<T: DeserializeOwned>(text: &str, booleans: Booleans) -> Result<T> {
     if value.is_null() {
         value = Value::Object(Default::default());
     }
-    if !value.is_object() {
-        bail!("it must be lines of `field: value`");
-    }
+    ensure!(value.is_object(), "it must be lines of `field: value`");
     check_mistakes("", &value)?;
     drop_empty_fields(&mut value);
     loop {
@@ -57,26 +61,29 @@ fn parse<T: DeserializeOwned>(text: &str, booleans: Booleans) -> Result<T> {
             Ok(settings) => return Ok(settings),
             Err(error) => error,
         };
+        let message = error.inner().to_string();
         // Each iteration repairs one value for good, so the loop ends.
-        if repair(&mut value, error.path(), &error.inner().to_string()).is_none() {
-            return Err(match error.path().to_string().as_str() {
-                "." => anyhow!("{}", explain(&error.inner().to_string())),
-                field => anyhow!("{field}: {}", explain(&error.inner().to_string())),
-            });
+        if value_at(&mut value, error.path()).and_then(|value| repair(value, &message)).is_none() {
+            match error.path().to_string().as_str() {
+                "." => bail!("{}", explain(&message)),
+                field => bail!("{field}: {}", explain(&message)),
+            }
         }
     }
 }
 
+/// Returns the value at the path that an error names.
+pub fn value_at<'a>(value: &'a mut Value, path: &serde_path_to_error::Path) -> Option<&'a mut Value> {
+    path.iter().try_fold(value, |value, segment| match segment {
+        Segment::Seq { index } => value.get_mut(index),
+        Segment::Map { key } => value.get_mut(key),
+        _ => None,
+    })
+}
+
 /// Removes the quotes from a number or a boolean, or puts an enum's value in lower case. Returns `None` if neither
 /// repair applies.
-fn repair(mut value: &mut Value, path: &serde_path_to_error::Path, message: &str) -> Option<()> {
-    for segment in path {
-        value = match segment {
-            Segment::Seq { index } => value.get_mut(index)?,
-            Segment::Map { key } => value.get_mut(key)?,
-            _ => return None,
-        };
-    }
+fn repair(value: &mut Value, message: &str) -> Option<()> {
     let plain = value.as_str()?.trim().to_lowercase();
     let repaired = match message {
         _ if message.starts_with("unknown variant") => Value::String(plain),

@@ -4,11 +4,12 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use encoding_rs_io::DecodeReaderBytes;
 use serde_json::Value;
 
 use super::yaml;
+use crate::config::{read_at_most, unreadable};
 
 const MAX_FILE_MIB: u64 = 256;
 const EXTENSIONS: [&str; 3] = ["json", "yaml", "yml"];
@@ -46,12 +47,7 @@ pub fn read_documents(path: &Path) -> Result<Vec<Value>> {
 
 /// Reads text that is UTF-8, or UTF-16 with a byte-order mark.
 fn decode(file: impl Read) -> Result<String> {
-    let mut bytes = Vec::new();
-    DecodeReaderBytes::new(file).take((MAX_FILE_MIB << 20) + 1).read_to_end(&mut bytes).map_err(unreadable)?;
-    ensure!(
-        bytes.len() as u64 <= MAX_FILE_MIB << 20,
-        "it is larger than {MAX_FILE_MIB} MiB, the limit; check that it is the right file"
-    );
+    let bytes = read_at_most(DecodeReaderBytes::new(file), MAX_FILE_MIB)?;
     // A byte that is not UTF-8, as in a comment saved by an old editor, becomes U+FFFD. kubectl does the same.
     let text = Some(String::from_utf8_lossy(&bytes)).filter(|text| !text.contains('\0'));
     Ok(text.context("it is not text; save it as UTF-8")?.trim_start_matches('\u{feff}').to_owned())
@@ -66,8 +62,4 @@ fn make_whole_numbers_integers(value: &mut Value) {
         }
         _ => {}
     }
-}
-
-fn unreadable(error: io::Error) -> anyhow::Error {
-    anyhow!("cannot read it: {error}; check the path and its permissions")
 }

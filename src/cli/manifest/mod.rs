@@ -10,7 +10,6 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
-use validation::Violations;
 
 use super::naming::is_plural_of;
 use crate::keyspace::object_id;
@@ -24,13 +23,6 @@ pub struct Manifest {
     pub kind: String,
     /// The origin names the file, the document and any list item that the object came from, for error messages.
     origin: String,
-}
-
-/// `OnViolation` says what to do with an object that the API server would refuse.
-#[derive(Clone, Copy, PartialEq)]
-pub enum OnViolation {
-    Fail,
-    Warn,
 }
 
 /// Returns the objects of every document in a file or a folder. A list is replaced by its items.
@@ -67,6 +59,10 @@ fn add(mut object: Value, list: &Value, origin: String, manifests: &mut Vec<Mani
     Ok(())
 }
 
+fn group(api_version: &str) -> &str {
+    api_version.split_once('/').map_or("", |(group, _)| group)
+}
+
 fn text(value: &Value) -> Option<String> {
     value.as_str().filter(|text| !text.is_empty()).map(str::to_owned)
 }
@@ -86,7 +82,8 @@ impl Manifest {
     }
 
     /// Validates the object and fills in its defaults, as the API server does on a create. Returns any warnings.
-    pub fn admit(&mut self, on_violation: OnViolation) -> Result<Vec<String>> {
+    /// If `is_strict` is false, what the API server would refuse is only a warning.
+    pub fn admit(&mut self, is_strict: bool) -> Result<Vec<String>> {
         let metadata = &self.object["metadata"];
         // An object that was exported from an API server is trusted, because that server may be newer than ksr and know
         // more fields. A network policy is the exception: it is often exported and then edited, and an unknown field in
@@ -98,8 +95,8 @@ impl Manifest {
         defaults::before_validation(&self.kind, &mut object);
         let validated = validation::validate(&self.api_version, &self.kind, &mut object)
             .map_err(|why| anyhow!("{place}: {why}"))?;
-        let Some(Violations(violations)) = validated else { return Ok(Vec::new()) };
-        if let (Some(first), OnViolation::Fail, false) = (violations.first(), on_violation, is_trusted) {
+        let Some(violations) = validated else { return Ok(Vec::new()) };
+        if let Some(first) = violations.first().filter(|_| is_strict && !is_trusted) {
             bail!("{place}: {first}. If your API server takes it, pass --validate=false");
         }
         self.object = if is_from_server { object } else { without_nulls(object) };
@@ -108,11 +105,7 @@ impl Manifest {
     }
 
     pub fn is_of(&self, target: &Target) -> bool {
-        self.group() == target.group() && is_plural_of(target.plural(), &self.kind.to_lowercase())
-    }
-
-    fn group(&self) -> &str {
-        self.api_version.split_once('/').map_or("", |(group, _)| group)
+        group(&self.api_version) == target.group() && is_plural_of(target.plural(), &self.kind.to_lowercase())
     }
 
     fn name(&self) -> &str {

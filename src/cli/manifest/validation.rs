@@ -14,8 +14,9 @@ use serde::de::DeserializeOwned;
 use serde::de::value::MapDeserializer;
 use serde_ignored::Path;
 use serde_json::{Value, json};
-use serde_path_to_error::Segment;
 
+use super::group;
+use crate::config::value_at;
 use crate::keyspace::is_dns_name;
 use crate::spelling::suggestion;
 
@@ -23,7 +24,7 @@ const LABEL_FORM: &str = "write up to 63 letters, digits, '-', '_' and '.', with
 
 /// Each message starts with the path of the field that is wrong.
 #[derive(Default)]
-pub struct Violations(pub Vec<String>);
+struct Violations(Vec<String>);
 
 type Validator = fn(&mut Violations, &mut Value) -> Result<(), String>;
 
@@ -54,8 +55,7 @@ const fn fields_of<T: Resource + DeserializeOwned>() -> KnownKind {
 
 /// Validates the object. Returns `None` for a kind that is not in `KINDS`, and an error if a field has the wrong type.
 /// A null in a list or a map is replaced by an empty value, as it is on the API server.
-pub fn validate(api_version: &str, kind: &str, object: &mut Value) -> Result<Option<Violations>, String> {
-    let group = |api_version: &str| api_version.split_once('/').map_or(String::new(), |(group, _)| group.to_owned());
+pub fn validate(api_version: &str, kind: &str, object: &mut Value) -> Result<Option<Vec<String>>, String> {
     let is_meant =
         |known: &&KnownKind| known.name.eq_ignore_ascii_case(kind) && group(known.api_version) == group(api_version);
     let Some(known) = KINDS.iter().find(is_meant) else { return Ok(None) };
@@ -67,7 +67,7 @@ pub fn validate(api_version: &str, kind: &str, object: &mut Value) -> Result<Opt
         found.add("metadata.name", "use lower-case letters, digits, '-' and '.'");
     }
     (known.check)(&mut found, object)?;
-    Ok(Some(found))
+    Ok(Some(found.0))
 }
 
 impl Violations {
@@ -76,13 +76,9 @@ impl Violations {
             let mut unknown = Vec::new();
             let mut note = |path: Path| unknown.push(field_name(&path));
             // The caller has checked `apiVersion` and `kind`, and an item of a list may lack them.
-            let fields = object
-                .as_object()
-                .into_iter()
-                .flatten()
-                .filter(|(name, _)| !["apiVersion", "kind"].contains(&name.as_str()));
-            let input =
-                MapDeserializer::<_, serde_json::Error>::new(fields.map(|(name, value)| (name.as_str(), value)));
+            let fields = object.as_object().into_iter().flatten().map(|(name, value)| (name.as_str(), value));
+            let fields = fields.filter(|(name, _)| !["apiVersion", "kind"].contains(name));
+            let input = MapDeserializer::<_, serde_json::Error>::new(fields);
             let error = match serde_path_to_error::deserialize(serde_ignored::Deserializer::new(input, &mut note)) {
                 Ok(decoded) => {
                     unknown
@@ -172,11 +168,9 @@ impl Violations {
                 self.add(&format!("{place}.ipBlock.cidr"), "write a range, such as 192.0.2.0/24");
                 continue;
             };
+            let is_within = |inner: IpNet| range.contains(&inner) && inner.prefix_len() > range.prefix_len();
             for (place, excepted) in numbered(&format!("{place}.ipBlock.except"), &block.except) {
-                if !excepted
-                    .parse::<IpNet>()
-                    .is_ok_and(|excepted| range.contains(&excepted) && excepted.prefix_len() > range.prefix_len())
-                {
+                if !excepted.parse().is_ok_and(is_within) {
                     self.add(&place, "write a smaller range that lies within `cidr`");
                 }
             }
@@ -195,17 +189,13 @@ impl Violations {
                 self.add(&format!("{place}.key"), LABEL_FORM);
             }
             let has_values = term.values.as_ref().is_some_and(|values| !values.is_empty());
-            match (term.operator.as_str(), has_values) {
-                ("In" | "NotIn", true) | ("Exists" | "DoesNotExist", false) => {}
-                ("In" | "NotIn", false) => {
-                    self.add(&format!("{place}.values"), "this operator needs values; give some")
-                }
-                ("Exists" | "DoesNotExist", true) => {
-                    self.add(&format!("{place}.values"), "this operator takes none; remove them")
-                }
-                (other, _) => self
-                    .add(&format!("{place}.operator"), &suggestion(other, &["In", "NotIn", "Exists", "DoesNotExist"])),
-            }
+            let (field, advice) = match (term.operator.as_str(), has_values) {
+                ("In" | "NotIn", true) | ("Exists" | "DoesNotExist", false) => continue,
+                ("In" | "NotIn", false) => ("values", "this operator needs values; give some"),
+                ("Exists" | "DoesNotExist", true) => ("values", "this operator takes none; remove them"),
+                (other, _) => ("operator", &*suggestion(other, &["In", "NotIn", "Exists", "DoesNotExist"])),
+            };
+            self.add(&format!("{place}.{field}"), advice);
         }
     }
 
@@ -257,17 +247,6 @@ fn is_port_name(name: &str) -> bool {
 /// Returns each item with its path, such as `spec.ports[0]`.
 fn numbered<'a, T>(place: &str, items: &'a Option<Vec<T>>) -> Vec<(String, &'a T)> {
     items.iter().flatten().enumerate().map(|(index, item)| (format!("{place}[{index}]"), item)).collect()
-}
-
-fn value_at<'a>(mut value: &'a mut Value, path: &serde_path_to_error::Path) -> Option<&'a mut Value> {
-    for segment in path {
-        value = match segment {
-            Segment::Seq { index } => value.get_mut(index)?,
-            Segment::Map { key } => value.get_mut(key)?,
-            _ => return None,
-        };
-    }
-    Some(value)
 }
 
 fn field_name(path: &Path) -> String {
