@@ -10,8 +10,8 @@ use crate::source::{Failure, Input, Phase};
 
 #[derive(Default)]
 pub struct Dependencies {
-    /// These are the inputs of each resource.
-    by_resource: Vec<Vec<InputId>>,
+    /// These are the inputs of each resource, in the reflector's order.
+    pub by_resource: Vec<Vec<InputId>>,
     /// These are the inputs of the first resource, if it has one for each namespace.
     by_namespace: HashMap<String, InputId>,
     /// This input of the first resource has the objects that no namespace selects.
@@ -66,11 +66,6 @@ impl Dependencies {
 
     pub fn all(&self) -> impl Iterator<Item = InputId> {
         self.by_resource.iter().flatten().copied()
-    }
-
-    /// Returns the inputs of each resource, in the reflector's order.
-    pub fn by_resource(&self) -> &[Vec<InputId>] {
-        &self.by_resource
     }
 
     /// Returns the input that would have this object of the first resource, or `None` if no scope covers it.

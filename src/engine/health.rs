@@ -129,14 +129,9 @@ impl Reconciler {
             return (source.name.id.to_string(), format!("{} {why}", self.full_key(key)));
         }
         let names: Vec<&str> = source_objects().take(5).map(|source| &*source.name.id).collect();
-        (
-            source_objects().next_back().map(|source| source.name.id.to_string()).unwrap_or_default(),
-            format!(
-                "{} is given by {}; the first, which is the oldest, has it",
-                self.full_key(key),
-                names.join(" and ")
-            ),
-        )
+        let names = names.join(" and ");
+        let loser = source_objects().next_back().map(|source| source.name.id.to_string()).unwrap_or_default();
+        (loser, format!("{} is given by {names}; the first, which is the oldest, has it", self.full_key(key)))
     }
 
     pub fn full_key(&self, key: &[u8]) -> String {

@@ -34,10 +34,6 @@ impl Journal {
         remember(&mut self.errors, reflector, format!("{object}: {reason}"));
     }
 
-    pub fn lossy(&self, reflector: &str, object: &str, lost: &str) {
-        tracing::warn!(reflector, object, lost, "the schema cannot express all of an object");
-    }
-
     pub fn conflict(&mut self, reflector: &str, reason: &str) {
         tracing::warn!(reflector, reason, "objects give the same key");
         remember(&mut self.errors, reflector, reason.to_owned());

@@ -74,25 +74,23 @@ pub struct Engine {
     /// This is the etcd member that was used last.
     pub(super) endpoint: Option<String>,
     actions: Vec<Action>,
-    now: Duration,
 }
 
 impl Engine {
     pub fn new(router: Router, options: Options) -> Self {
         let role = Role::Disconnected(None);
-        Self { options, router, role, other_leader: None, endpoint: None, actions: Vec::new(), now: Duration::ZERO }
+        Self { options, router, role, other_leader: None, endpoint: None, actions: Vec::new() }
     }
 
     /// Handles the events that have arrived by `now`, and returns what the caller must do.
     pub fn step(&mut self, now: Duration, events: impl IntoIterator<Item = Event>) -> Vec<Action> {
-        self.now = now;
         self.router.advance(now);
         events.into_iter().for_each(|event| self.handle(event));
         self.router.review();
         self.router.log_failures();
         if let Role::Leader(term) = &mut self.role {
             self.router.reconcilers.iter_mut().for_each(|reconciler| reconciler.update_markers(&term.leader));
-            self.actions.extend(term.start_writes(&mut self.router, now).into_iter().map(Action::Write));
+            self.actions.extend(term.start_writes(&mut self.router).into_iter().map(Action::Write));
         }
         self.actions.extend(self.router.relists.drain(..).map(Action::Relist));
         std::mem::take(&mut self.actions)
@@ -145,7 +143,7 @@ impl Engine {
                 reconciler.store.read_errors[id.folder as usize] =
                     prefix.map(|prefix| format!("reading {prefix}: {error}"));
             }
-            StoreEvent::Written(lane, outcome) => term.written(lane, outcome, &mut self.router, self.now)?,
+            StoreEvent::Written(lane, outcome) => term.written(lane, outcome, &mut self.router)?,
             StoreEvent::PrefixAccess(id, access) => self.router.reconcilers[id].store.access = access,
             StoreEvent::Failed(error) => return Err(error),
         }
@@ -177,22 +175,18 @@ impl Engine {
                 journal.etcd_recovered();
                 tracing::info!(etcd = endpoint, "leading");
                 self.endpoint = Some(endpoint);
-                match self.other_leader.take() {
+                match self.other_leader {
                     // Another program, such as contiv-ksr, records no progress, so it may have been ahead of every input.
-                    Some(OtherLeader { is_ksr: false, .. }) => self.take_over(|_| UNKNOWN_VERSION),
-                    Some(_) => self.take_over(|prefix| progress.get(prefix).copied().unwrap_or(0)),
-                    None => self.router.inherit(|prefix| progress.get(prefix).copied().unwrap_or(0)),
+                    Some(OtherLeader { is_ksr: false, .. }) => self.router.inherit(|_| UNKNOWN_VERSION),
+                    _ => self.router.inherit(|prefix| progress.get(prefix).copied().unwrap_or(0)),
                 }
-                let Options { instance, writes_per_second, commit_seconds } = &self.options;
-                let leader = LeaderInfo { name: instance.clone(), since_unix_ms };
-                self.set_role(Role::Leader(Term::new(&self.router, leader, *writes_per_second, commit_seconds)));
+                if self.other_leader.take().is_some() {
+                    self.router.reconcilers.iter_mut().for_each(|reconciler| reconciler.objects.restart_waits());
+                }
+                let leader = LeaderInfo { name: self.options.instance.clone(), since_unix_ms };
+                self.set_role(Role::Leader(Term::new(&self.router, leader, &self.options)));
             }
         }
-    }
-
-    fn take_over(&mut self, recorded: impl Fn(&str) -> u64) {
-        self.router.inherit(recorded);
-        self.router.reconcilers.iter_mut().for_each(|reconciler| reconciler.objects.restart_waits());
     }
 
     fn set_role(&mut self, role: Role) {

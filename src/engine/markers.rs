@@ -82,6 +82,7 @@ struct Plans {
     resource: Plan<()>,
 }
 
+#[derive(Default)]
 pub struct Markers {
     pub ledger: Ledger,
     encoding: Encoding,
@@ -93,13 +94,7 @@ pub struct Markers {
 
 impl Markers {
     pub fn new(encoding: Encoding) -> Self {
-        Self {
-            ledger: Ledger::new(None),
-            encoding,
-            state: CompleteState::default(),
-            plans: Plans::default(),
-            may_recount: false,
-        }
+        Self { encoding, ..Self::default() }
     }
 
     pub fn forget_store(&mut self) {

@@ -92,13 +92,12 @@ impl StoreState {
 impl Reconciler {
     pub(super) fn new(reflector: Rc<Reflector>, dependencies: Dependencies, encoding: Encoding) -> Self {
         let storage = &reflector.storage;
-        let objects = Ledger::new(storage.canonical);
+        let mut objects = Ledger::new(storage.canonical);
+        if storage.on_error == ErrorPolicy::FailClosed {
+            objects = objects.keeping_stored_values();
+        }
         Self {
-            objects: if storage.on_error == ErrorPolicy::FailClosed {
-                objects.keeping_stored_values()
-            } else {
-                objects
-            },
+            objects,
             index: (reflector.new_index)(),
             ownership: ownership::of(&reflector),
             markers: storage.markers.as_ref().map(|_| Markers::new(encoding)),
@@ -144,22 +143,23 @@ impl Reconciler {
             Err(why) => Err(format!("it cannot be decoded: {why}")),
         };
         match outcome {
-            Ok(()) => self.converted(&source.name, cause, journal),
+            Ok(()) => self.converted(&source.name, cause),
             Err(why) => self.failed(&source, seen_in, &why, cause, journal),
         }
     }
 
-    pub(super) fn delete(&mut self, name: &ObjectName, cause: Cause, journal: &mut Journal) {
+    pub(super) fn delete(&mut self, name: &ObjectName, cause: Cause) {
         self.index.delete(name, &mut self.changes);
-        self.converted(name, cause, journal);
+        self.converted(name, cause);
     }
 
     /// This runs after the index has taken in an object or its deletion.
-    fn converted(&mut self, name: &ObjectName, cause: Cause, journal: &mut Journal) {
+    fn converted(&mut self, name: &ObjectName, cause: Cause) {
         self.want_changes(name, cause);
         let lost = std::mem::take(&mut self.changes.lost).join("; ");
         if self.problems.lost(name, &lost) {
-            journal.lossy(&self.reflector.name, &name.id, &lost);
+            let reflector = &self.reflector.name;
+            tracing::warn!(reflector, object = &*name.id, lost, "the schema cannot express all of an object");
         }
         self.due.kept_keys |= self.problems.cease_failing(name);
     }

@@ -98,6 +98,7 @@ impl Engine {
     }
 
     fn reflector_status(&self, reconciler: &Reconciler) -> ReflectorStatus {
+        let storage = &reconciler.reflector.storage;
         let conflicts = reconciler.conflicts();
         let mut problems = Vec::new();
         for (object, reason) in reconciler.not_stored().take(PROBLEMS_SHOWN) {
@@ -109,13 +110,12 @@ impl Engine {
         for (object, lost) in reconciler.problems.lossy().take(PROBLEMS_SHOWN) {
             problems.push(Problem { kind: ProblemKind::Lossy, object: object.to_owned(), reason: lost.to_owned() });
         }
+        let lag_key = reconciler.reflector.status_folder().map(|folder| storage.cluster_prefix.behind(folder));
         ReflectorStatus {
             summary: self.summary(reconciler),
-            prefix: reconciler.reflector.storage.prefix.clone(),
-            lag_marker: reconciler.reflector.status_folder().map(|folder| {
-                (reconciler.reflector.storage.cluster_prefix.behind(folder), reconciler.objects.unwritten_for())
-            }),
-            cluster_prefix: reconciler.reflector.storage.cluster_prefix.clone(),
+            prefix: storage.prefix.clone(),
+            lag_marker: lag_key.map(|key| (key, reconciler.objects.unwritten_for())),
+            cluster_prefix: storage.cluster_prefix.clone(),
             counters: reconciler.counters,
             lossy_objects: reconciler.problems.lossy().len(),
             key_conflicts: conflicts.len(),

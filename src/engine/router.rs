@@ -32,7 +32,7 @@ pub struct Router {
     /// These inputs held back a key before the last tick.
     awaited: Vec<InputId>,
     logged: Vec<Logged>,
-    now: Duration,
+    pub(super) now: Duration,
 }
 
 /// What has been logged already about one reflector.
@@ -110,9 +110,7 @@ impl Router {
                     let seen_in = if is_from_watch { SeenIn::Watch } else { SeenIn::List }(item.version.number());
                     reconciler.apply(name(id), item, seen_in, cause, &mut self.journal)
                 }
-                (Effect::Delete(ids), _) => {
-                    ids.iter().for_each(|id| reconciler.delete(&name(id), cause, &mut self.journal))
-                }
+                (Effect::Delete(ids), _) => ids.iter().for_each(|id| reconciler.delete(&name(id), cause)),
                 _ => {}
             }
             if has_readiness_changed {
@@ -154,7 +152,7 @@ impl Router {
     pub(super) fn inherit(&mut self, recorded: impl Fn(&str) -> u64) {
         let mut versions = vec![0; self.inputs.states.len()];
         for reconciler in &mut self.reconcilers {
-            for (resource, inputs) in reconciler.dependencies.by_resource().iter().enumerate() {
+            for (resource, inputs) in reconciler.dependencies.by_resource.iter().enumerate() {
                 let version = recorded(&reconciler.reflector.progress_prefix(resource));
                 inputs.iter().for_each(|id| versions[*id] = version.max(versions[*id]));
             }

@@ -5,10 +5,11 @@
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use prometheus::{Histogram, HistogramVec};
+use prometheus::Histogram;
 
 use super::ids::{Folder, FolderId, InputId};
 use super::inputs::Inputs;
+use super::machine::Options;
 use super::markers::LeaderInfo;
 use super::reconciler::Reconciler;
 use super::router::Router;
@@ -77,37 +78,32 @@ pub fn burst(writes_per_second: NonZeroU32) -> NonZeroU32 {
 }
 
 impl Term {
-    pub fn new(
-        router: &Router,
-        leader: LeaderInfo,
-        writes_per_second: Option<NonZeroU32>,
-        commit_seconds: &HistogramVec,
-    ) -> Self {
+    pub fn new(router: &Router, leader: LeaderInfo, options: &Options) -> Self {
         let queue = |(id, prefix): (FolderId, String)| {
-            let commit_seconds = commit_seconds.with_label_values(&[&router.reconcilers[id.reflector].reflector.name]);
+            let name = &router.reconcilers[id.reflector].reflector.name;
             WriteQueue {
                 id,
                 prefix,
                 lanes: Default::default(),
                 paused_until: Duration::ZERO,
                 failed_conditions: 0,
-                commit_seconds,
+                commit_seconds: options.commit_seconds.with_label_values(&[name]),
             }
         };
         // Each resource has a progress key in the transaction.
         let resources = router.reconcilers.iter().map(|each| each.reflector.reads.resources.len()).max().unwrap_or(0);
-        let paced = writes_per_second.map_or(usize::MAX, |rate| burst(rate).get() as usize);
+        let paced = options.writes_per_second.map_or(usize::MAX, |rate| burst(rate).get() as usize);
         let limits = BatchLimits { writes: paced.min(LIMITS.writes - resources), ..LIMITS };
         Self { leader, queues: router.folders().into_iter().map(queue).collect(), limits }
     }
 
     /// Returns every transaction that can start. An idle folder writes at once. A busy folder gathers changes until its
     /// write is answered, and starts a second transaction only for a full batch.
-    pub fn start_writes(&mut self, router: &mut Router, now: Duration) -> Vec<Transaction> {
+    pub fn start_writes(&mut self, router: &mut Router) -> Vec<Transaction> {
         let mut transactions = Vec::new();
         for (index, queue) in self.queues.iter_mut().enumerate() {
             let reconciler = &mut router.reconcilers[queue.id.reflector];
-            if now < queue.paused_until || !reconciler.may_write(queue.id.folder) {
+            if router.now < queue.paused_until || !reconciler.may_write(queue.id.folder) {
                 continue;
             }
             let limits =
@@ -127,65 +123,55 @@ impl Term {
     }
 
     /// Handles etcd's answer to a transaction. If this returns an error, the term ends.
-    pub fn written(
-        &mut self,
-        lane: LaneId,
-        outcome: Result<i64, Error>,
-        router: &mut Router,
-        now: Duration,
-    ) -> Result<(), Error> {
+    pub fn written(&mut self, lane: LaneId, outcome: Result<i64, Error>, router: &mut Router) -> Result<(), Error> {
+        let now = router.now;
         let queue = &mut self.queues[lane.queue];
         let folder = queue.id.folder;
         let reconciler = &mut router.reconcilers[queue.id.reflector];
         let writes = std::mem::take(&mut queue.lanes[lane.lane].writes);
         let counted = if folder == Folder::Objects { &writes[..] } else { &[] };
-        let error = match outcome {
-            Ok(revision) => {
+        if outcome.is_err() {
+            queue.lanes[lane.lane].progress.clear();
+        }
+        match (outcome, &writes[..]) {
+            (Ok(revision), _) => {
                 tracing::debug!(prefix = queue.prefix, keys = writes.len(), revision, "wrote");
                 reconciler.ledger(folder).committed(&writes, revision);
-                for write in &writes {
-                    reconciler.ownership.key_changed(&mut reconciler.objects, folder, &write.key);
-                }
                 reconciler.store.write_errors[folder as usize] = None;
                 queue.failed_conditions = 0;
                 count(&mut reconciler.counters.writes, counted);
-                counted
-                    .iter()
-                    .for_each(|write| queue.commit_seconds.observe(now.saturating_sub(write.since).as_secs_f64()));
-                return Ok(());
+                for write in counted {
+                    queue.commit_seconds.observe(now.saturating_sub(write.since).as_secs_f64());
+                }
             }
-            Err(error) => error,
-        };
-        queue.lanes[lane.lane].progress.clear();
-        match (&error, &writes[..]) {
             // Another sharer wrote first, or this instance no longer leads. A watch will soon report which.
-            (Error::Conflict, _) => {
+            (Err(Error::Conflict), _) => {
                 queue.failed_conditions += 1;
                 if queue.failed_conditions > LANES {
                     queue.paused_until = now + RETRY_AFTER_FAILED_CONDITION;
                 }
                 reconciler.ledger(folder).rejected(&writes, Cause::Change);
             }
-            (Error::Etcd(etcd::Error::TooManyOperations), [_, _, ..]) => {
+            (Err(Error::Etcd(etcd::Error::TooManyOperations)), [_, _, ..]) => {
                 self.limits.writes = self.limits.writes.min(writes.len() / 2);
                 reconciler.ledger(folder).rejected(&writes, Cause::Change);
             }
-            (Error::Etcd(etcd::Error::TooLarge), [_, _, ..]) => {
+            (Err(Error::Etcd(etcd::Error::TooLarge)), [_, _, ..]) => {
                 self.limits.bytes = self.limits.bytes.min(writes.iter().map(Write::bytes).sum::<usize>() / 2);
                 reconciler.ledger(folder).rejected(&writes, Cause::Change);
             }
-            (Error::Etcd(etcd::Error::TooLarge), [write]) => {
+            (Err(Error::Etcd(etcd::Error::TooLarge)), [write]) => {
                 count(&mut reconciler.counters.write_errors, counted);
                 reconciler.ledger(folder).too_large(write);
                 reconciler.found_too_large(&write.key, &mut router.journal);
             }
-            (Error::Etcd(etcd::Error::Denied | etcd::Error::TooManyOperations), _) => {
+            (Err(error @ Error::Etcd(etcd::Error::Denied | etcd::Error::TooManyOperations)), _) => {
                 count(&mut reconciler.counters.write_errors, counted);
                 queue.paused_until = now + RETRY_AFTER_REFUSAL;
                 reconciler.store.write_errors[folder as usize] = Some(format!("writing {}: {error}", queue.prefix));
                 reconciler.ledger(folder).rejected(&writes, Cause::Missed);
             }
-            _ => {
+            (Err(error), _) => {
                 count(&mut reconciler.counters.write_errors, counted);
                 return Err(error);
             }
@@ -245,7 +231,7 @@ impl WriteQueue {
 /// Returns, for each resource, the highest resource version that any wanted value comes from.
 fn progress(reconciler: &Reconciler, inputs: &Inputs) -> Vec<u64> {
     let highest = |ids: &Vec<InputId>| ids.iter().map(|id| inputs.states[*id].progress()).max().unwrap_or(0);
-    reconciler.dependencies.by_resource().iter().map(highest).collect()
+    reconciler.dependencies.by_resource.iter().map(highest).collect()
 }
 
 fn count(counts: &mut ByChange, writes: &[Write]) {

@@ -30,13 +30,10 @@ impl Recorded {
             self.records.keys_under(prefix).map(|record| String::from_utf8_lossy(&record[length..]).into()).collect()
         };
         let decision = gate.decide_key(difference, recorded_ids);
-        let winners_record = gate
-            .index
-            .source_objects(difference.key)
-            .next()
-            .map(|winner| storage.owner_record(difference.key, &winner.name.id));
+        let winner = gate.index.source_objects(difference.key).next();
+        let record = winner.map(|winner| storage.owner_record(difference.key, &winner.name.id));
         match decision {
-            Decision::Write if winners_record.is_some_and(|record| self.records.is_pending(record.as_bytes())) => {
+            Decision::Write if record.is_some_and(|record| self.records.is_pending(record.as_bytes())) => {
                 Decision::Block
             }
             decision => decision,

@@ -47,13 +47,8 @@ impl Name {
         let namespace = self.namespace.to_owned();
         let name = self.name.to_owned();
         let created = object.map_or(0, |object| object.created);
-        Item {
-            namespace,
-            name,
-            created,
-            version: Version::Number(version),
-            object: object.map(|object| Box::new(object) as _).ok_or_else(String::new).into(),
-        }
+        let object = object.map(|object| Box::new(object) as _).ok_or_else(String::new).into();
+        Item { namespace, name, created, version: Version::Number(version), object }
     }
 }
 

@@ -7,7 +7,7 @@ use crate::source::watcher::{LONGEST_WAIT, Request, Response, Watcher};
 use crate::source::{Event, Failure, Selection, Served, Version};
 
 pub struct Feed {
-    selection: Selection,
+    pub selection: Selection,
     watcher: Watcher,
     doing: Doing,
     pub is_relist_wanted: bool,
@@ -100,17 +100,14 @@ impl Feed {
 
     /// Ends whatever request is under way. With no failure, it ends only a watch.
     pub fn interrupt(&mut self, failure: Option<Failure>, now: Duration, notify: &mut impl FnMut(Event)) {
-        match (&self.doing, failure) {
-            (Doing::Watching { version, since }, failure) => self.respond(
-                Response::WatchEnded { version: Version::Number(*version), lasted: now - *since, failure },
-                now,
-                notify,
-            ),
-            (Doing::Asking(_) | Doing::Listing { .. }, Some(failure)) => {
-                self.respond(Response::Failed(failure), now, notify)
+        let response = match (&self.doing, failure) {
+            (Doing::Watching { version, since }, failure) => {
+                Response::WatchEnded { version: Version::Number(*version), lasted: now - *since, failure }
             }
-            _ => {}
-        }
+            (Doing::Asking(_) | Doing::Listing { .. }, Some(failure)) => Response::Failed(failure),
+            _ => return,
+        };
+        self.respond(response, now, notify);
     }
 
     fn respond(&mut self, response: Response, now: Duration, notify: &mut impl FnMut(Event)) {

@@ -32,10 +32,8 @@ struct Adapter(Box<dyn Index>);
 
 impl Index for Adapter {
     fn apply(&mut self, source_object: &SourceObject, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
-        let object = decoded(
-            source_object.name.resource,
-            &contents(source_object.name.resource, object.downcast_ref().unwrap()),
-        );
+        let resource = source_object.name.resource;
+        let object = decoded(resource, &contents(resource, object.downcast_ref().unwrap()));
         self.0.apply(source_object, object.ok_or("it is broken")?.as_ref(), changes)
     }
 

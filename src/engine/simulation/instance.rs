@@ -38,6 +38,7 @@ pub struct Session {
 }
 
 pub struct InFlight {
+    pub installation: usize,
     pub fence: u64,
     pub transaction: Transaction,
     /// The outcome is known once etcd has handled the transaction.
@@ -75,7 +76,8 @@ impl Instance {
                 Action::ReadAgain => self.read_again(),
                 Action::Write(transaction) => {
                     let session = self.session.as_mut().expect("promise 6: it writes without having the lead");
-                    session.writes.push(InFlight { fence: session.fence, transaction, outcome: None });
+                    let installation = self.installation;
+                    session.writes.push(InFlight { installation, fence: session.fence, transaction, outcome: None });
                 }
                 Action::EndTerm(error) => cut_off = self.disconnect(error),
             }
@@ -134,15 +136,6 @@ impl Instance {
         self.feeds[input].interrupt(failure, now, &mut |event| self.inbox.push(Event::Cluster(input, event)));
     }
 
-    /// Answers a write that has landed. A write that has not landed is returned, so that the caller can land it.
-    pub fn answer_write(&mut self, choice: usize) -> Option<Option<InFlight>> {
-        let session = self.session.as_mut().filter(|session| !session.writes.is_empty())?;
-        let mut write = session.writes.swap_remove(choice % session.writes.len());
-        let Some(outcome) = write.outcome.take() else { return Some(Some(write)) };
-        self.inbox.push(Event::Store(StoreEvent::Written(write.transaction.lane, outcome)));
-        Some(None)
-    }
-
     /// Returns whether the mirror had anything to report.
     pub fn receive_store(&mut self, mirror: usize, store: &Store) -> bool {
         let Some(session) = &mut self.session else { return false };
@@ -164,7 +157,7 @@ pub fn describe(event: &Event) -> String {
         Event::Cluster(input, InitDone) => format!("{input:?}:listed"),
         Event::Cluster(input, Failed(_)) => format!("{input:?}:failed"),
         Event::Cluster(input, _) => format!("{input:?}"),
-        Event::ElectionStatus(crate::leader::ElectionStatus::Leader { .. }) => "lead".to_owned(),
+        Event::ElectionStatus(ElectionStatus::Leader { .. }) => "lead".to_owned(),
         Event::ElectionStatus(_) => "no lead".to_owned(),
         Event::Store(StoreEvent::Observed(id, etcd::Observation::ReadFinished)) => format!("read {id:?}"),
         Event::Store(StoreEvent::Written(_, outcome)) => format!("{outcome:?}"),

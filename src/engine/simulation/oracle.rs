@@ -62,11 +62,8 @@ impl Oracle {
     pub fn owns(&self, key: &str) -> bool {
         let storage = &self.reflector.storage;
         let progress = self.reflector.progress_prefix(0);
-        [&*storage.prefix, &progress]
-            .into_iter()
-            .chain(storage.markers.as_deref())
-            .chain(storage.records())
-            .any(|prefix| key.starts_with(prefix))
+        let folders = [Some(&*storage.prefix), Some(&*progress), storage.markers.as_deref(), storage.records()];
+        folders.into_iter().flatten().any(|prefix| key.starts_with(prefix))
     }
 
     /// Checks a write that is about to land.

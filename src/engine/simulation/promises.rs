@@ -51,7 +51,7 @@ impl Scenario for Promises {
         let Installation { cluster, election, .. } = &world.installations[0];
         let instance = &world.instances[number];
         let leads = election.leader.is_none_or(|leader| leader == instance.process);
-        let watched = instance.engine.router.inputs.selections[input].target.plural();
+        let watched = instance.feeds[input].selection.target.plural();
         for (reflector, Oracle { shape, excuses, .. }) in self.oracles.iter_mut().enumerate() {
             let hits_its_input = leads && shape.resources().contains(&watched);
             excuses.differed |= match disturbance {
@@ -78,11 +78,8 @@ impl Scenario for Promises {
 
     /// An input that has been behind since an earlier hand-over closes its watch to list again.
     fn after_engine_step(&mut self, Instance { feeds, engine, .. }: &Instance) {
-        if feeds
-            .iter()
-            .zip(&engine.router.inputs.states)
-            .any(|(feed, input)| feed.is_relist_wanted && input.is_behind())
-        {
+        let mut inputs = feeds.iter().zip(&engine.router.inputs.states);
+        if inputs.any(|(feed, input)| feed.is_relist_wanted && input.is_behind()) {
             self.oracles.iter_mut().for_each(|oracle| oracle.excuses.missed = true);
         }
     }
@@ -128,10 +125,8 @@ impl Promises {
     fn check_live(&self, world: &World) {
         let leader = world.instances.iter().find(|instance| instance.session.is_some()).expect("nobody leads");
         for Oracle { shape, reflector, .. } in &self.oracles {
-            let mut feeds = leader.feeds.iter().zip(&leader.engine.router.inputs.selections);
-            if feeds
-                .any(|(feed, selection)| !feed.is_watching() && shape.resources().contains(&selection.target.plural()))
-            {
+            let mut unwatched = leader.feeds.iter().filter(|feed| !feed.is_watching());
+            if unwatched.any(|feed| shape.resources().contains(&feed.selection.target.plural())) {
                 let mut markers = reflector.storage.markers.iter().flat_map(|prefix| world.store.under(prefix));
                 assert!(markers.all(|(name, _)| name != "live"), "{shape:?} is marked live while it is stuck");
             }

@@ -109,13 +109,8 @@ impl Shape {
         }
         let display =
             Display { show: |_| Err(String::new()), columns: &[], wide_columns: &[], shows_its_resource: true };
-        Reflector {
-            name,
-            new_index,
-            reads: Reads::new(self.resources().iter().map(resource).collect()),
-            storage,
-            display,
-        }
+        let reads = Reads::new(self.resources().iter().map(resource).collect());
+        Reflector { name, new_index, reads, storage, display }
     }
 }
 

@@ -104,11 +104,11 @@ pub struct Mirror {
 impl Mirror {
     /// Returns `None` when everything has been reported.
     pub fn next(&mut self, store: &Store, prefix: &str) -> Option<Observation> {
+        let one_key =
+            |key: &str, value, revision| Observation::Keys(vec![Observed { key: key.into(), value, revision }]);
         let Some(position) = &mut self.position else {
             let revision = store.revision;
-            let page = |(key, value): (&str, &Vec<u8>)| {
-                Observation::Keys(vec![Observed { key: key.into(), value: Some(value.clone()), revision }])
-            };
+            let page = |(key, value): (&str, &Vec<u8>)| one_key(key, Some(value.clone()), revision);
             self.unread = [Observation::ReadFinished].into_iter().chain(store.under(prefix).map(page)).collect();
             self.position = Some(store.log.len());
             return Some(Observation::ReadStarted(revision));
@@ -119,11 +119,7 @@ impl Mirror {
         while let Some((revision, key, value)) = store.log.get(*position) {
             *position += 1;
             if let Some(key) = key.strip_prefix(prefix) {
-                return Some(Observation::Keys(vec![Observed {
-                    key: key.into(),
-                    value: value.clone(),
-                    revision: *revision,
-                }]));
+                return Some(one_key(key, value.clone(), *revision));
             }
         }
         None

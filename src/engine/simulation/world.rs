@@ -13,7 +13,7 @@ use super::feed::expired;
 use super::instance::{InFlight, Instance, describe};
 use super::store::{Change, Contents, Election, Store, change};
 use crate::engine::ids::InputId;
-use crate::engine::machine::{Event, TICK};
+use crate::engine::machine::{Event, StoreEvent, TICK};
 use crate::etcd;
 use crate::leader::Error;
 use crate::reflector::Reflector;
@@ -109,8 +109,8 @@ pub struct World {
     pub instances: Vec<Instance>,
     now: Duration,
     backup: Contents,
-    /// The senders of these writes have given up on them, but they may still land. Each has its installation.
-    stragglers: Vec<(usize, InFlight)>,
+    /// The senders of these writes have given up on them, but they may still land.
+    stragglers: Vec<InFlight>,
 }
 
 impl World {
@@ -129,14 +129,8 @@ impl World {
         self.installations.iter().any(|each| !each.cluster.forbidden.is_empty())
     }
 
-    pub fn is_anything_running(&self) -> bool {
-        self.instances.iter().any(|instance| !instance.is_stopped)
-    }
-
     fn disconnect(&mut self, number: usize) {
-        let instance = &mut self.instances[number];
-        let writes = instance.disconnect(etcd::Error::Unavailable(String::new()).into());
-        self.stragglers.extend(writes.into_iter().map(|write| (instance.installation, write)));
+        self.stragglers.extend(self.instances[number].disconnect(etcd::Error::Unavailable(String::new()).into()));
     }
 
     fn pass_time(&mut self, duration: Duration) {
@@ -178,11 +172,9 @@ impl<S: Scenario> Driver<S> {
             let must_recover = round == S::ROUNDS || S::HAS_ONE_CHANGE_PER_ROUND || self.world.random.bool();
             if !stopped.is_empty() || (must_recover && self.world.has_lost_permission()) {
                 stopped.into_iter().for_each(|number| self.disturb(Crash, number));
-                self.world
-                    .installations
-                    .iter_mut()
-                    .filter(|_| must_recover)
-                    .for_each(|each| each.cluster.forbidden.clear());
+                if must_recover {
+                    self.world.installations.iter_mut().for_each(|each| each.cluster.forbidden.clear());
+                }
                 self.settle();
             }
         }
@@ -278,8 +270,8 @@ impl<S: Scenario> Driver<S> {
             12 => _ = instance.campaign(&mut world.store, election, world.now),
             13 => world.pass_time(TICK * (1 + choice as u32 % 6)),
             14 if !world.stragglers.is_empty() => {
-                let (installation, mut write) = world.stragglers.swap_remove(choice % world.stragglers.len());
-                self.land(installation, &mut write);
+                let mut write = world.stragglers.swap_remove(choice % world.stragglers.len());
+                self.land(&mut write);
             }
             _ if world.random.bool() => _ = self.run_until_idle(number),
             _ => {}
@@ -291,19 +283,23 @@ impl<S: Scenario> Driver<S> {
 
     /// Lands a write, or answers one that has landed. Returns whether there was one.
     fn advance_write(&mut self, number: usize, choice: usize) -> bool {
-        let Some(unlanded) = self.world.instances[number].answer_write(choice) else { return false };
-        if let Some(mut write) = unlanded {
-            self.land(self.world.instances[number].installation, &mut write);
+        let Instance { session, inbox, .. } = &mut self.world.instances[number];
+        let Some(session) = session.as_mut().filter(|session| !session.writes.is_empty()) else { return false };
+        let mut write = session.writes.swap_remove(choice % session.writes.len());
+        if let Some(outcome) = write.outcome.take() {
+            inbox.push(Event::Store(StoreEvent::Written(write.transaction.lane, outcome)));
+        } else {
+            self.land(&mut write);
             self.world.instances[number].session.as_mut().unwrap().writes.push(write);
         }
         true
     }
 
-    fn land(&mut self, installation: usize, write: &mut InFlight) {
+    fn land(&mut self, write: &mut InFlight) {
         let world = &mut self.world;
-        let transaction = &write.transaction;
+        let InFlight { installation, fence, ref transaction, .. } = *write;
         write.outcome.get_or_insert_with(|| {
-            if write.fence != world.installations[installation].election.fence {
+            if fence != world.installations[installation].election.fence {
                 return Err(Error::NotLeader);
             } else if transaction.operations.len() > world.max_operations {
                 return Err(etcd::Error::TooManyOperations.into());
@@ -330,8 +326,7 @@ impl<S: Scenario> Driver<S> {
             format!("  {number} takes in {:?}", Vec::from_iter(world.instances[number].inbox.iter().map(describe)))
         });
         let instance = &mut world.instances[number];
-        let cut_off = instance.step(world.now);
-        world.stragglers.extend(cut_off.into_iter().map(|write| (instance.installation, write)));
+        world.stragglers.extend(instance.step(world.now));
         self.scenario.after_engine_step(instance);
         true
     }
@@ -391,7 +386,7 @@ impl<S: Scenario> Driver<S> {
             quiet_waits == 7
         });
         assert!(comes_to_rest, "promise 1: it never stops writing");
-        if !self.world.is_anything_running() {
+        if self.world.instances.iter().all(|instance| instance.is_stopped) {
             return;
         }
         self.scenario.check_settled(&self.world);
