@@ -7,8 +7,7 @@ use std::rc::Rc;
 
 use serde::Serialize;
 
-use super::unless_denied;
-use crate::etcd::{Connection, Error};
+use crate::etcd::{Connection, Error, unless_denied};
 use crate::keyspace::ClusterPrefix;
 use crate::leader::{Candidacy, candidates};
 use crate::reflector::Reflector;

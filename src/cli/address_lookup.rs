@@ -9,10 +9,9 @@ use tokio::time::timeout;
 
 use super::ports::Ports;
 use super::survey::Survey;
-use super::unless_denied;
 use crate::client::Resource;
 use crate::config::{Schema, Settings};
-use crate::etcd::{Connection, Error};
+use crate::etcd::{Connection, Error, unless_denied};
 use crate::keyspace::marker::COMPLETE;
 use crate::keyspace::object_id;
 use crate::leader::IdentityGuard;

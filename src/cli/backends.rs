@@ -11,7 +11,7 @@ use super::answer::Answer;
 use super::columns;
 use super::freshness::{Freshness, UP_TO_DATE};
 use super::output::{self, Output, Table};
-use crate::client::{Backends, Change, Client, Frontend, FrontendKind, HealthCheck, Resource, View};
+use crate::client::{Backends, Change, Frontend, FrontendKind, HealthCheck, Resource, View, ViewBuilder};
 use crate::config::Settings;
 use crate::keyspace::marker::COMPLETE;
 use crate::keyspace::object_id;
@@ -103,7 +103,7 @@ async fn start(settings: &Settings, node: &str) -> Result<(View, bool)> {
     let connection = settings.etcd.connect(&settings.cluster_prefix.objects(Service::PLURAL)).await?;
     let has_nodes = connection.get(settings.cluster_prefix.status(Node::PLURAL) + COMPLETE).await?.is_some()
         || connection.count(&settings.cluster_prefix.objects(Node::PLURAL)).await? > 0;
-    let view = Client::at(settings.etcd.clone(), settings.cluster_prefix.clone()).view();
+    let view = ViewBuilder::new(settings.etcd.clone(), settings.cluster_prefix.clone());
     if !has_nodes {
         output::note("warning: etcd does not have the nodes, so hints for zones are not followed");
     }

@@ -35,8 +35,8 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use output::Output;
 
 use crate::config::{Flags, Settings, with_double_dashes, without_empty_variables};
+use crate::reflector;
 use crate::text::printable;
-use crate::{etcd, reflector};
 
 const EXIT_CODES: &str = "\
 Exit codes:
@@ -129,12 +129,4 @@ fn execute(cli: Cli) -> Result<Answer> {
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     answer
-}
-
-/// Treats keys that the etcd role may not read as absent.
-fn unless_denied<T: Default>(outcome: Result<T, etcd::Error>) -> Result<T, etcd::Error> {
-    match outcome {
-        Err(etcd::Error::Denied) => Ok(T::default()),
-        outcome => outcome,
-    }
 }

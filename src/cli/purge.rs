@@ -10,9 +10,9 @@ use serde_json::json;
 
 use super::answer::Answer;
 use super::output::{self, Output, Progress, Table};
-use super::{unless_denied, withdraw};
+use super::withdraw;
 use crate::config::{Schema, Settings};
-use crate::etcd::{Condition, Connection, Error, KeyRange};
+use crate::etcd::{Condition, Connection, Error, KeyRange, unless_denied};
 use crate::keyspace::{ClusterPrefix, contiv, marker};
 use crate::leader::{Candidacy, candidates, claims_of};
 use crate::reflector::{self, Reflector, check_custom_prefix, every_built_in};

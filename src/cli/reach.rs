@@ -13,7 +13,7 @@ use super::address_lookup::{Forwarding, Lookup};
 use super::answer::Answer;
 use super::output::{self, Output};
 use super::ports::Ports;
-use crate::client::{Client, Direction, Rule, View};
+use crate::client::{Direction, Rule, View, ViewBuilder};
 use crate::config::Settings;
 use crate::etcd::Connection;
 use crate::keyspace::firewall::{FOLDER, NODES};
@@ -233,7 +233,7 @@ impl Side {
             });
         }
         let mut view =
-            Client::at(settings.etcd.clone(), settings.cluster_prefix.clone()).view().firewall(&pod.node).start()?;
+            ViewBuilder::new(settings.etcd.clone(), settings.cluster_prefix.clone()).firewall(&pod.node).start()?;
         let batch = view.next().await;
         let stale = batch.staleness().map(ToString::to_string);
         if let Some(why) = &stale {

@@ -96,10 +96,6 @@ impl Client {
         self.etcd.check_tls().map_err(Error).map(|()| self)
     }
 
-    pub(crate) fn at(etcd: Etcd, cluster_prefix: ClusterPrefix) -> Self {
-        Self { etcd, cluster_prefix }
-    }
-
     /// Returns a builder for a view of several kinds.
     pub fn view(&self) -> ViewBuilder {
         ViewBuilder::new(self.etcd.clone(), self.cluster_prefix.clone())

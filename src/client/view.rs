@@ -40,7 +40,7 @@ pub struct View {
 }
 
 impl ViewBuilder {
-    pub(super) fn new(etcd: Etcd, cluster_prefix: ClusterPrefix) -> Self {
+    pub(crate) fn new(etcd: Etcd, cluster_prefix: ClusterPrefix) -> Self {
         Self { etcd, cluster_prefix, scopes: Vec::new(), state: State::default(), error: None }
     }
 

@@ -46,6 +46,14 @@ pub fn out_of_reach(waited: Duration) -> Error {
     Error::Unavailable(format!("no answer from the network in {waited:?}"))
 }
 
+/// Treats keys that the etcd role may not read as absent.
+pub fn unless_denied<T: Default>(outcome: Result<T, Error>) -> Result<T, Error> {
+    match outcome {
+        Err(Error::Denied) => Ok(T::default()),
+        outcome => outcome,
+    }
+}
+
 impl Error {
     /// Returns whether a member accepted the connection and then missed a deadline.
     pub fn is_timeout(&self) -> bool {

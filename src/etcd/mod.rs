@@ -18,7 +18,7 @@ pub use connection::{Connection, Etcd};
 pub use endpoint::Endpoint;
 #[cfg(test)]
 pub use error::out_of_reach;
-pub use error::{Error, no_answer};
+pub use error::{Error, no_answer, unless_denied};
 pub use key_range::{KeyRange, range_end};
 pub use login::Password;
 #[cfg(test)]

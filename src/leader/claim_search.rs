@@ -1,7 +1,7 @@
 //! Finds the prefix claims of every ksr installation in one etcd, as far as the etcd role may read them.
 
 use super::election::{Candidacy, candidates};
-use crate::etcd::{Connection, Error, range_end};
+use crate::etcd::{Connection, Error, range_end, unless_denied};
 use crate::keyspace::{ClusterPrefix, RESERVED, SHARED, marker, overlap};
 use crate::sharing::Sharer;
 
@@ -111,11 +111,4 @@ async fn cluster_prefixes_under(connection: &Connection, folder: &str) -> Result
         tracing::info!(folder, "etcd has too many other keys to search it all for the claims of other roots");
     }
     Ok(cluster_prefixes)
-}
-
-fn unless_denied<T: Default>(outcome: Result<T, Error>) -> Result<T, Error> {
-    match outcome {
-        Err(Error::Denied) => Ok(T::default()),
-        outcome => outcome,
-    }
 }

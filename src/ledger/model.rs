@@ -75,6 +75,7 @@ struct Transaction {
     landed: Option<u64>,
 }
 
+#[derive(Default)]
 struct Term {
     fence: u64,
     mirror: Cursor,
@@ -83,6 +84,7 @@ struct Term {
     in_flight: Vec<Transaction>,
 }
 
+#[derive(Default)]
 struct Instance {
     ledger: Ledger,
     input: Input,
@@ -132,10 +134,6 @@ impl Servers {
 }
 
 impl Instance {
-    fn new() -> Self {
-        Self { ledger: Ledger::new(None), input: Input::default(), source: Cursor::Stopped, term: None }
-    }
-
     fn receive(&mut self, event: Event) {
         match (self.input.step(&event, Duration::ZERO), event) {
             (Effect::Apply(id), Event::InitApply(item) | Event::Apply(item)) => {
@@ -225,12 +223,8 @@ impl Instance {
             assert!(!could_know || stored.get(&name).copied() != value_of(write), "key {name} was already right");
         }
         if !writes.is_empty() {
-            term.in_flight.push(Transaction {
-                fence: term.fence,
-                version: self.input.progress(),
-                writes,
-                landed: None,
-            });
+            let version = self.input.progress();
+            term.in_flight.push(Transaction { fence: term.fence, version, writes, landed: None });
         }
     }
 
@@ -250,7 +244,7 @@ impl Instance {
             (InstanceStep::TimeOut, _) => self.time_out(servers),
             (InstanceStep::Crash, _) => {
                 self.time_out(servers);
-                *self = Self::new();
+                *self = Self::default();
             }
             (InstanceStep::Lead, _) => {
                 self.time_out(servers);
@@ -258,12 +252,7 @@ impl Instance {
                 servers.store.0.push(Vec::new());
                 self.input.inherit(servers.progress);
                 let received_revision = servers.store.now();
-                self.term = Some(Term {
-                    fence: servers.fence,
-                    mirror: Cursor::Stopped,
-                    received_revision,
-                    in_flight: Vec::new(),
-                });
+                self.term = Some(Term { fence: servers.fence, received_revision, ..Term::default() });
             }
             (InstanceStep::ReadAgain, Some(term)) => term.mirror = Cursor::Stopped,
             (InstanceStep::Land(index), Some(term)) => {
@@ -303,7 +292,7 @@ impl Instance {
 
 fn run(steps: &[ModelStep]) {
     let mut servers = Servers::default();
-    let mut instances = [Instance::new(), Instance::new()];
+    let mut instances = [Instance::default(), Instance::default()];
     for step in steps {
         match *step {
             ModelStep::Change(name) => servers.cluster.0.push(vec![(name, Some(servers.cluster.now() + 1))]),
@@ -332,12 +321,8 @@ fn run(steps: &[ModelStep]) {
     leader.settle(&mut servers, &mut now);
     let cluster = servers.cluster.at(servers.cluster.now());
     assert_eq!(servers.store.at(servers.store.now()), cluster, "the store does not equal the cluster");
-    assert!(
-        leader.input.is_listed()
-            && leader.ledger.is_settled()
-            && !leader.ledger.is_busy()
-            && leader.ledger.pending() == 0
-    );
+    assert!(leader.input.is_listed() && leader.ledger.is_settled());
+    assert!(!leader.ledger.is_busy() && leader.ledger.pending() == 0);
 
     let revision = servers.store.now();
     leader.perform(InstanceStep::ReadAgain, &mut servers);

@@ -65,28 +65,19 @@ fn a_read_that_finds_only_pending_changes_finds_no_missed_update() {
 #[test]
 fn the_stored_value_of_a_key_that_differs_is_known_from_a_read_a_write_or_the_last_wanted_value() {
     let mut ledger = Ledger::new(None).keeping_stored_values();
-    let key = crate::keyspace::Key::from(&b"key"[..]);
-    let want = |ledger: &mut Ledger, value: &[u8]| {
-        ledger.want(&key, Some(value.into()), Cause::Change);
-        ledger.review(|_| Decision::Write);
-    };
-    let take = |ledger: &mut Ledger| ledger.take(BatchLimits { writes: 1, bytes: 100 });
-    want(&mut ledger, b"first");
-    ledger.read_started(1);
-    ledger.observe(&key, Some(b"earlier leader's"), 1);
-    ledger.read_finished();
-    assert_eq!(ledger.stored_value(&key), Some(&b"earlier leader's"[..]));
+    want(&mut ledger, "key", Some("first"), Cause::Change);
+    read(&mut ledger, 1, &[("key", "earlier leader's")]);
+    assert_eq!(ledger.stored_value(b"key"), Some(&b"earlier leader's"[..]));
 
-    ledger.review(|_| Decision::Write);
-    let writes = take(&mut ledger);
-    want(&mut ledger, b"second");
+    let writes = take_all(&mut ledger);
+    want(&mut ledger, "key", Some("second"), Cause::Change);
     ledger.committed(&writes, 2);
-    assert_eq!(ledger.stored_value(&key), Some(&b"first"[..]));
+    assert_eq!(ledger.stored_value(b"key"), Some(&b"first"[..]));
 
-    ledger.review(|_| Decision::Write);
-    let writes = take(&mut ledger);
+    let writes = take_all(&mut ledger);
     ledger.committed(&writes, 3);
-    assert_eq!(ledger.stored_value(&key), None);
-    want(&mut ledger, b"third");
-    assert_eq!(ledger.stored_value(&key), Some(&b"second"[..]));
+    assert_eq!(ledger.stored_value(b"key"), None);
+    want(&mut ledger, "key", Some("third"), Cause::Change);
+    ledger.review(|_| Decision::Write);
+    assert_eq!(ledger.stored_value(b"key"), Some(&b"second"[..]));
 }

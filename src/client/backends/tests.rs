@@ -17,9 +17,8 @@ fn batch<T: DeserializeOwned + Send + Sync + 'static>(key: &str, old: Option<&Va
     Batch { is_first_state: false, staleness: None, changes: vec![Box::new(changes)], undecodable: Vec::new() }
 }
 
-fn service(more: Value) -> Value {
-    let port = json!({"protocol": "PROTOCOL_TCP", "port": 80});
-    harness::objects::with(json!({"clusterIps": ["10.96.0.7"], "ports": [port]}), more)
+fn service(external_ip: &str) -> Value {
+    json!({"clusterIps": ["10.96.0.7"], "externalIps": [external_ip], "ports": [{"protocol": "PROTOCOL_TCP", "port": 80}]})
 }
 
 /// Builds a slice. Each endpoint is written as the last byte of its address, followed by flags such as `local`.
@@ -63,7 +62,7 @@ fn the_changes_add_up_to_the_answer_for_the_last_state() {
         let mut new = match key {
             "here" => node(pick(&["a", "b"])),
             _ if key.contains('-') => slice(&[pick(&endpoints), pick(&endpoints)]),
-            _ => service(json!({"externalIps": [pick(&["192.0.2.1", "192.0.2.2"])]})),
+            _ => service(pick(&["192.0.2.1", "192.0.2.2"])),
         };
         new["service"] = pick(&["web", "db"]).into();
         let old = if random.u8(..4) == 0 { objects.remove(key) } else { objects.insert(key, new) };

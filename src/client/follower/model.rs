@@ -16,6 +16,10 @@ pub fn cluster_prefix() -> ClusterPrefix {
     ClusterPrefix::v1("/ksr", "default").unwrap()
 }
 
+fn is_object(key: &[u8]) -> bool {
+    FOLDERS.iter().any(|folder| key.starts_with(cluster_prefix().objects(folder).as_bytes()))
+}
+
 /// Decodes a value. Every value is a stamp, which is a number that rises with each change in the cluster.
 pub fn stamp(value: &[u8]) -> u64 {
     u64::from_be_bytes(value.try_into().unwrap())
@@ -34,11 +38,17 @@ impl ModelStore {
         Self { revision: 1, ..Self::default() }
     }
 
-    pub fn at(&self, revision: i64) -> BTreeMap<Vec<u8>, Record> {
+    fn at(&self, revision: i64) -> BTreeMap<Vec<u8>, Record> {
         let latest = self.log.iter().take_while(|record| record.revision <= revision);
         let mut keys: BTreeMap<_, _> = latest.map(|record| (record.key.clone(), record.clone())).collect();
         keys.retain(|_, record| record.value.is_some());
         keys
+    }
+
+    /// Returns the stamp that each object had at `revision`.
+    pub fn objects_at(&self, revision: i64) -> BTreeMap<Vec<u8>, u64> {
+        let objects = self.at(revision).into_iter().filter(|(key, _)| is_object(key));
+        objects.map(|(key, record)| (key, stamp(&record.value.unwrap()))).collect()
     }
 
     fn commit(&mut self, writes: Vec<(Vec<u8>, Option<Vec<u8>>)>) {
@@ -55,13 +65,18 @@ impl ModelStore {
         }
     }
 
+    /// Reads all keys as etcd does, where revision 0 means the latest revision.
+    fn read(&self, revision: i64) -> Result<BTreeMap<Vec<u8>, Record>, Error> {
+        match revision {
+            0 => Ok(self.current.clone()),
+            _ if revision > self.revision => Err(Error::FutureRevision),
+            _ if revision < self.compacted => Err(Error::Compacted),
+            _ => Ok(self.at(revision)),
+        }
+    }
+
     fn answer(&self, question: &Question, revision: i64) -> Result<i64, Error> {
-        let keys = match revision {
-            0 => self.current.clone(),
-            _ if revision > self.revision => return Err(Error::FutureRevision),
-            _ if revision < self.compacted => return Err(Error::Compacted),
-            _ => self.at(revision),
-        };
+        let keys = self.read(revision)?;
         Ok(match question {
             Question::Count(key_range) => keys.keys().filter(|key| key_range.contains(key)).count() as i64,
             Question::WrittenAfter(key_range, after) => {
@@ -86,14 +101,16 @@ pub enum Fault {
     Restore,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 enum ReflectorState {
+    #[default]
     Down,
     Starting,
     Repairing,
     Following,
 }
 
+#[derive(Default)]
 pub struct World {
     pub now: Duration,
     pub store: ModelStore,
@@ -108,7 +125,7 @@ pub struct World {
     pub has_sent_progress: bool,
     /// Progress notifications can overtake events, as in etcd before 3.4.31 and 3.5.13.
     pub sends_progress_early: bool,
-    route: Route,
+    pub route: Route,
     random: fastrand::Rng,
     stamp: u64,
     reflector: ReflectorState,
@@ -126,27 +143,8 @@ pub struct World {
 
 impl World {
     pub fn new(route: Route, seed: u64) -> Self {
-        Self {
-            now: Duration::from_secs(1),
-            store: ModelStore::new(),
-            cluster: BTreeMap::new(),
-            deleted: BTreeMap::new(),
-            faults: &[],
-            replacements: 0,
-            sends_progress_early: false,
-            has_sent_progress: false,
-            route,
-            random: fastrand::Rng::with_seed(seed),
-            stamp: 0,
-            reflector: ReflectorState::Down,
-            term: 0,
-            backup: None,
-            is_connected: false,
-            watchers: Vec::new(),
-            latest_start: 0,
-            silent_until: Duration::ZERO,
-            owes_progress: false,
-        }
+        let random = fastrand::Rng::with_seed(seed);
+        Self { now: Duration::from_secs(1), store: ModelStore::new(), route, random, ..Self::default() }
     }
 
     pub fn carry_out(&mut self, request: Request) -> Completion {
@@ -165,18 +163,10 @@ impl World {
         self.check_connection()?;
         Ok(match request {
             Request::Connect(_) => unreachable!(),
-            Request::Read(_, revision) if revision > self.store.revision => return Err(Error::FutureRevision),
-            Request::Read(_, revision) if (1..self.store.compacted).contains(&revision) => {
-                return Err(Error::Compacted);
-            }
             Request::Read(key_ranges, revision) => {
-                let revision = if revision == 0 { self.store.revision } else { revision };
-                let found = self
-                    .store
-                    .at(revision)
-                    .into_values()
-                    .filter(|each| key_ranges.iter().any(|key_range| key_range.contains(&each.key)));
-                Completion::Read(found.collect(), revision)
+                let all = self.store.read(revision)?.into_values();
+                let found = all.filter(|each| key_ranges.iter().any(|key_range| key_range.contains(&each.key)));
+                Completion::Read(found.collect(), if revision == 0 { self.store.revision } else { revision })
             }
             Request::Ask(questions) => {
                 let answers = questions.iter().map(|(question, revision)| self.store.answer(question, *revision));
@@ -304,9 +294,7 @@ impl World {
 
     fn reflect(&mut self) {
         let stored = |key: &Vec<u8>| self.store.current.get(key).and_then(|record| record.value.as_deref()).map(stamp);
-        let is_object =
-            |key: &&Vec<u8>| FOLDERS.iter().any(|folder| key.starts_with(cluster_prefix().objects(folder).as_bytes()));
-        let keys = self.cluster.keys().chain(self.store.current.keys().filter(is_object));
+        let keys = self.cluster.keys().chain(self.store.current.keys().filter(|key| is_object(key)));
         let differing = keys.filter(|key| stored(key) != self.cluster.get(*key).copied());
         let writes: BTreeMap<_, _> = differing
             .map(|key| (key.clone(), self.cluster.get(key).map(|stamp| stamp.to_be_bytes().to_vec())))

@@ -22,7 +22,6 @@ struct TestReader {
     world: World,
     follower: Follower,
     request: Request,
-    route: Route,
     faults: &'static [Fault],
     objects: BTreeMap<Vec<u8>, u64>,
     /// This has the highest stamp that each key has had, even if the key has been deleted.
@@ -38,16 +37,13 @@ impl TestReader {
     fn new(route: Route, faults: &'static [Fault], seed: u64) -> Self {
         let world = World::new(route, seed);
         let scopes = FOLDERS.iter().map(|folder| Scope::under(&cluster_prefix(), folder, "")).collect();
-        let (follower, request) = (Follower::new(scopes, world.now, seed), Request::Connect(world.now));
-        let (objects, highest) = Default::default();
         Self {
+            follower: Follower::new(scopes, world.now, seed),
+            request: Request::Connect(world.now),
             world,
-            follower,
-            request,
-            route,
             faults,
-            objects,
-            highest,
+            objects: BTreeMap::new(),
+            highest: BTreeMap::new(),
             revision: None,
             is_current: false,
             connected_at: 0,
@@ -97,26 +93,22 @@ impl TestReader {
         }
         self.is_current = update.staleness.is_none();
         let Some(revision) = update.revision else { return assert!(!self.is_current && !has_changes) };
-        if self.route == Route::Direct && self.is_current {
-            let mut stored = self.world.store.at(revision);
-            stored.retain(|key, _| {
-                FOLDERS.iter().any(|folder| key.starts_with(cluster_prefix().objects(folder).as_bytes()))
-            });
-            let stored = stored.into_iter().map(|(key, record)| (key, stamp(&record.value.unwrap())));
-            assert_eq!(self.objects, stored.collect(), "the state is not that of revision {revision}");
+        if self.world.route == Route::Direct && self.is_current {
+            assert_eq!(
+                self.objects,
+                self.world.store.objects_at(revision),
+                "the state is not that of revision {revision}"
+            );
         }
         if self.faults == GENTLE && self.is_current {
-            for (key, record) in self.world.store.at(self.connected_at) {
-                let is_object =
-                    FOLDERS.iter().any(|folder| key.starts_with(cluster_prefix().objects(folder).as_bytes()));
-                let is_missed = || self.highest.get(&key).copied().unwrap_or(0) < stamp(record.value.as_ref().unwrap());
-                let is_gone =
-                    || self.world.deleted.get(&key).is_some_and(|at| *at > stamp(record.value.as_ref().unwrap()));
-                assert!(!is_object || !is_missed() || is_gone(), "it is current before it has caught up");
+            for (key, stamp) in self.world.store.objects_at(self.connected_at) {
+                let is_missed = self.highest.get(&key).copied().unwrap_or(0) < stamp;
+                let is_gone = self.world.deleted.get(&key).is_some_and(|at| *at > stamp);
+                assert!(!is_missed || is_gone, "it is current before it has caught up");
             }
         }
         let before = self.revision.replace((self.world.replacements, revision));
-        if self.faults == GENTLE && self.route == Route::Direct && has_changes {
+        if self.faults == GENTLE && self.world.route == Route::Direct && has_changes {
             assert!(before < self.revision, "the revision did not rise");
         }
     }
@@ -126,8 +118,12 @@ fn count() -> u64 {
     std::env::var("KSR_HISTORIES").map_or(12, |count| count.parse().unwrap())
 }
 
-fn histories(route: Route, faults: &'static [Fault]) {
-    for seed in 0..count() {
+fn routes_and_seeds(seeds: u64) -> impl Iterator<Item = (Route, u64)> {
+    [Route::Direct, Route::Proxy].into_iter().flat_map(move |route| (0..seeds).map(move |seed| (route, seed)))
+}
+
+fn histories(faults: &'static [Fault]) {
+    for (route, seed) in routes_and_seeds(count()) {
         let history = || {
             let mut reader = TestReader::new(route, faults, seed);
             for _ in 0..3 {
@@ -145,26 +141,22 @@ fn histories(route: Route, faults: &'static [Fault]) {
 
 #[test]
 fn hand_overs_and_reconnects_cost_no_read() {
-    histories(Route::Direct, GENTLE);
-    histories(Route::Proxy, GENTLE);
+    histories(GENTLE);
 }
 
 #[test]
 fn compactions_and_wipes_delete_no_live_object() {
-    histories(Route::Direct, COMPACTING);
-    histories(Route::Proxy, COMPACTING);
+    histories(COMPACTING);
 }
 
 #[test]
 fn restores_take_no_object_back() {
-    histories(Route::Direct, RESTORING);
-    histories(Route::Proxy, RESTORING);
+    histories(RESTORING);
 }
 
 #[test]
 fn every_mix_of_faults_ends_equal_to_the_cluster() {
-    histories(Route::Direct, ALL);
-    histories(Route::Proxy, ALL);
+    histories(ALL);
 }
 
 #[test]
@@ -206,9 +198,7 @@ fn readers_that_lose_their_store_together_do_not_read_together() {
 
 #[test]
 fn a_replaced_store_is_noticed_within_fifteen_seconds() {
-    for (route, seed) in
-        [Route::Direct, Route::Proxy].into_iter().flat_map(|route| (0..20).map(move |seed| (route, seed)))
-    {
+    for (route, seed) in routes_and_seeds(20) {
         let mut reader = TestReader::new(route, ALL, seed);
         reader.run_for(Duration::from_secs(20 + seed));
         assert!(reader.is_current);
@@ -252,21 +242,16 @@ fn a_reader_holds_exactly_the_key_ranges_that_its_values_name() {
         });
         all
     };
-    for (route, seed) in
-        [Route::Direct, Route::Proxy].into_iter().flat_map(|route| (0..count()).map(move |seed| (route, seed)))
-    {
+    for (route, seed) in routes_and_seeds(count()) {
         let (mut world, mut objects) = (World::new(route, seed), BTreeMap::new());
+        let faults = [GENTLE, COMPACTING, &[HandOver]][seed as usize % 3];
         world.sends_progress_early = seed % 3 == 2;
         let links = Some(Links { prefix: services.clone(), find: named_services });
         let mut follower =
             Follower::new(vec![Scope { links, ..Scope::under(&cluster_prefix(), FOLDERS[0], "") }], world.now, seed);
         let mut request = Request::Connect(world.now);
         while world.now < Duration::from_secs(200) {
-            world.faults = if world.now < Duration::from_secs(100) {
-                [GENTLE, COMPACTING, &[HandOver]][seed as usize % 3]
-            } else {
-                &[]
-            };
+            world.faults = if world.now < Duration::from_secs(100) { faults } else { &[] };
             let event = world.carry_out(request);
             let update;
             (request, update) = follower.step(world.now, event);
@@ -277,12 +262,7 @@ fn a_reader_holds_exactly_the_key_ranges_that_its_values_name() {
             }
             assert_eq!(objects, named(objects.clone()), "{route:?}, seed {seed}");
             if route == Route::Direct && staleness.is_none() && !world.sends_progress_early {
-                let stored = world.store.at(revision).into_iter().filter(|(key, _)| key.ends_with(b"/key"));
-                assert_eq!(
-                    objects,
-                    named(stored.map(|(key, record)| (key, stamp(&record.value.unwrap()))).collect()),
-                    "seed {seed}"
-                );
+                assert_eq!(objects, named(world.store.objects_at(revision)), "seed {seed}");
             }
         }
         assert_eq!(objects, named(world.cluster), "{route:?}, seed {seed}");

@@ -6,6 +6,7 @@ mod generate;
 
 use std::collections::BTreeSet;
 
+use generate::object;
 use serde_json::json;
 
 use super::*;
@@ -29,10 +30,6 @@ fn with_large_stack<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     std::thread::scope(|scope| {
         std::thread::Builder::new().stack_size(32 << 20).spawn_scoped(scope, work).unwrap().join().unwrap()
     })
-}
-
-fn sample() -> Json {
-    json!({"s": "a,b é", "n": 3, "d": 1.5, "none": null, "l": [3, 1, 2, 1], "t": ["b", "a"], "m": {"k": {"x": 1}}})
 }
 
 #[test]
@@ -72,21 +69,21 @@ fn the_manual_lists_exactly_the_functions_that_there_are() {
 fn a_null_takes_the_default_and_is_still_a_null() {
     let source = "[object.?none.orValue([]), object.?none.x.orValue(1), object[?'none'].or(object.?n).value(), \
                   object.none != null, object.n != null, has(object.none)]";
-    assert_eq!(run(source, &sample()), Ok(json!([[], 1, 3, false, true, true])));
+    assert_eq!(run(source, &object()), Ok(json!([[], 1, 3, false, true, true])));
 }
 
 #[test]
 fn a_bound_name_has_its_value_and_fails_only_where_it_is_used() {
-    assert_eq!(run("cel.bind(a, object.n, cel.bind(a, a + 1, [a, a]) + [a])", &sample()), Ok(json!([4, 4, 3])));
-    assert_eq!(run("cel.bind(a, object.z, has(object.z) ? a : 0)", &sample()), Ok(json!(0)));
-    assert_eq!(run("cel.bind(a, object.z, a)", &sample()), Err("No such key: z".to_owned()));
-    assert!(run("cel.bind(a.b, 1, 2)", &sample()).unwrap_err().contains("plain name"));
+    assert_eq!(run("cel.bind(a, object.n, cel.bind(a, a + 1, [a, a]) + [a])", &object()), Ok(json!([4, 4, 3])));
+    assert_eq!(run("cel.bind(a, object.z, has(object.z) ? a : 0)", &object()), Ok(json!(0)));
+    assert_eq!(run("cel.bind(a, object.z, a)", &object()), Err("No such key: z".to_owned()));
+    assert!(run("cel.bind(a.b, 1, 2)", &object()).unwrap_err().contains("plain name"));
 }
 
 #[test]
 fn an_address_has_a_reverse_name() {
     let six = format!("1.{}8.b.d.0.1.0.0.2.ip6.arpa", "0.".repeat(23));
     let source = "['192.0.2.1', '2001:db8::1'].map(ip, dns.reverseName(ip))";
-    assert_eq!(run(source, &sample()), Ok(json!(["1.2.0.192.in-addr.arpa", six])));
-    assert!(run("dns.reverseName('None')", &sample()).unwrap_err().contains("IP address"));
+    assert_eq!(run(source, &object()), Ok(json!(["1.2.0.192.in-addr.arpa", six])));
+    assert!(run("dns.reverseName('None')", &object()).unwrap_err().contains("IP address"));
 }
