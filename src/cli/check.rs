@@ -19,14 +19,14 @@ use crate::source::{Api, Failure, Identity, Verb, try_access};
 
 #[derive(Serialize)]
 struct Check {
-    result: CheckResult,
+    result: Finding,
     check: String,
     detail: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum CheckResult {
+enum Finding {
     Ok,
     Waiting,
     Failed,
@@ -66,7 +66,7 @@ pub async fn check(settings: &Settings, reflectors: &[Rc<Reflector>], output: Ou
         }
     }
 
-    let passed = findings.checks.iter().all(|check| check.result != CheckResult::Failed);
+    let passed = findings.checks.iter().all(|check| check.result != Finding::Failed);
     let rbac = findings.rbac();
     if output.is_json() {
         output::json(&json!({"ok": passed, "checks": findings.checks, "missing_rbac": rbac}))?;
@@ -87,7 +87,7 @@ pub async fn check(settings: &Settings, reflectors: &[Rc<Reflector>], output: Ou
 
 impl Findings {
     fn add(&mut self, check: impl Into<String>, outcome: Result<String, String>) {
-        let result = if outcome.is_ok() { CheckResult::Ok } else { CheckResult::Failed };
+        let result = if outcome.is_ok() { Finding::Ok } else { Finding::Failed };
         self.checks.push(Check { result, check: check.into(), detail: outcome.unwrap_or_else(|why| why) });
     }
 
@@ -121,7 +121,7 @@ impl Findings {
                 (_, Ok(())) => self.add(check, Ok("can list and watch".to_owned())),
                 (_, Err(Failure::NotServed(_))) => {
                     let detail = "not served; its reflector starts when it is installed".to_owned();
-                    self.checks.push(Check { result: CheckResult::Waiting, check, detail });
+                    self.checks.push(Check { result: Finding::Waiting, check, detail });
                 }
                 (verbs, Err(failure)) if verbs.is_empty() => self.add(check, Err(failure.to_string())),
                 (verbs, _) => {
@@ -160,7 +160,7 @@ impl Findings {
         // An absent owner is not a failure, because another cluster's ksr being down must not fail this check.
         match absent_owners(connection, reflectors).await {
             Ok(owners) => self.checks.extend(owners.iter().map(|owner| Check {
-                result: CheckResult::Waiting,
+                result: Finding::Waiting,
                 check: format!("owners of {}", owner.prefix),
                 detail: owner.to_string(),
             })),

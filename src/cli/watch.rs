@@ -20,7 +20,7 @@ use crate::reflector::Reflector;
 const NO_MARKERS: &str = "warning: this schema has no markers, so if etcd was wiped, \
     live objects show as deleted until ksr has written them again";
 
-struct KeyEvent {
+struct WatchLine {
     kind: &'static str,
     item: DecodedItem,
     /// These are the paths of the changed fields. They are known only if an earlier value was shown.
@@ -69,7 +69,7 @@ pub async fn watch(settings: &Settings, reflectors: &[Rc<Reflector>], query: Que
 
 impl WatchPrinter {
     /// Returns the event for a put. An object that no longer matches the query is shown as deleted.
-    fn put(&mut self, kind: &'static str, key: Vec<u8>, value: Vec<u8>) -> Option<KeyEvent> {
+    fn put(&mut self, kind: &'static str, key: Vec<u8>, value: Vec<u8>) -> Option<WatchLine> {
         if self.shown.get(&key) == Some(&value) {
             return None;
         }
@@ -81,18 +81,18 @@ impl WatchPrinter {
             }
             _ => None,
         };
-        Some(KeyEvent { kind, item, changed })
+        Some(WatchLine { kind, item, changed })
     }
 
-    fn delete(&mut self, key: &[u8]) -> Option<KeyEvent> {
+    fn delete(&mut self, key: &[u8]) -> Option<WatchLine> {
         self.shown.remove(key)?;
-        Some(KeyEvent { kind: "DELETE", item: self.view.item(key, None)?, changed: None })
+        Some(WatchLine { kind: "DELETE", item: self.view.item(key, None)?, changed: None })
     }
 
-    fn print(&mut self, events: &[KeyEvent], with_headings: bool) -> Result<()> {
+    fn print(&mut self, events: &[WatchLine], with_headings: bool) -> Result<()> {
         let view = &self.view;
         let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
-        let document = |event: &KeyEvent| {
+        let document = |event: &WatchLine| {
             let mut json = event.item.to_json();
             json["event"] = event.kind.to_lowercase().into();
             json["time"] = time.as_str().into();
@@ -100,7 +100,7 @@ impl WatchPrinter {
             json
         };
         let headings = [vec!["TIME", "EVENT"], view.headings(), vec!["CHANGED"]].concat();
-        let row = |event: &KeyEvent| {
+        let row = |event: &WatchLine| {
             let mut row = [vec![time.clone(), event.kind.to_owned()], view.row(&event.item)].concat();
             if let Some(changed) = &event.changed {
                 let paths: Vec<_> =

@@ -14,7 +14,7 @@ pub struct Dependencies {
     pub by_resource: Vec<Vec<InputId>>,
     /// These are the inputs of the first resource, if it has one for each namespace.
     by_namespace: HashMap<String, InputId>,
-    /// This input of the first resource has the objects that no namespace selects.
+    /// This input of the first resource covers the objects that have no input for their namespace.
     default: Option<InputId>,
     optional: BTreeSet<InputId>,
 

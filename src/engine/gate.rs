@@ -32,7 +32,7 @@ impl Gate<'_> {
     pub fn decide_key(&mut self, difference: &Difference, object_ids: impl FnOnce() -> Vec<String>) -> Decision {
         let storage = &self.reflector.storage;
         let overview = self.dependencies.overview;
-        // A pod could be written as open, for lack of a policy that is known not to be arriving.
+        // While a watch is broken, a policy may be missing, so any write that could allow more traffic is held back.
         if storage.on_error == ErrorPolicy::FailClosed && !overview.all_following && self.may_allow_more(difference) {
             return Decision::Hold;
         }

@@ -24,10 +24,10 @@ impl Journal {
     }
 
     pub fn not_stored(&mut self, reflector: &Reflector, object: &str, reason: &str) {
-        let outcome = if reflector.storage.on_error == ErrorPolicy::KeepKeys {
-            "keeps its last good value"
-        } else {
-            "loses its keys"
+        let outcome = match reflector.storage.on_error {
+            ErrorPolicy::KeepKeys => "keeps its last good value",
+            ErrorPolicy::DeleteKeys => "loses its keys",
+            ErrorPolicy::FailClosed => "the traffic that it concerns is denied",
         };
         let reflector = &reflector.name;
         tracing::warn!(reflector, object, reason, "an object cannot be stored, and {outcome}");

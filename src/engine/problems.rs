@@ -26,6 +26,9 @@ pub enum SeenIn {
     Watch(u64),
 }
 
+/// With this, a failure never causes the object's stored keys to be kept.
+pub const NO_SKIPPED_STATE: SeenIn = SeenIn::Watch(0);
+
 impl Problems {
     /// Records that the object cannot be converted. Returns whether the reason is new.
     pub fn failed(&mut self, source: &SourceObject, seen_in: SeenIn, why: &str) -> bool {

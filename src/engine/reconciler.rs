@@ -14,7 +14,7 @@ use super::inputs::Inputs;
 use super::journal::Journal;
 use super::markers::{Completeness, Facts, LeaderInfo, Markers};
 use super::ownership::{self, Ownership};
-use super::problems::{Problems, SeenIn};
+use super::problems::{NO_SKIPPED_STATE, Problems, SeenIn};
 use super::restriction::Restriction;
 use crate::config::Encoding;
 use crate::etcd::Observation;
@@ -48,7 +48,7 @@ pub struct Reconciler {
     pub(super) problems: Problems,
     pub(super) counters: Counters,
     pub(super) store: StoreState,
-    due: Due,
+    due: PendingWork,
     /// This buffer is reused for each event.
     changes: Changes,
 }
@@ -67,7 +67,7 @@ pub struct StoreState {
 
 /// The work that is too costly to do for every event, and is waiting for the next review or tick.
 #[derive(Default)]
-struct Due {
+struct PendingWork {
     /// An input has changed since the overview was made.
     overview: bool,
     /// An input was listed or caught up this many ticks ago, and the held keys have not been reviewed since.
@@ -106,7 +106,7 @@ impl Reconciler {
             problems: Problems::default(),
             counters: Counters::default(),
             store: StoreState::new(&reflector),
-            due: Due { overview: true, ..Due::default() },
+            due: PendingWork { overview: true, ..PendingWork::default() },
             changes: Changes::default(),
             reflector,
         }
@@ -159,7 +159,7 @@ impl Reconciler {
         let lost = std::mem::take(&mut self.changes.lost).join("; ");
         if self.problems.lost(name, &lost) {
             let reflector = &self.reflector.name;
-            tracing::warn!(reflector, object = &*name.id, lost, "the schema cannot express all of an object");
+            tracing::warn!(reflector, object = &*name.id, lost, "the schema cannot say all of an object");
         }
         self.due.kept_keys |= self.problems.cease_failing(name);
     }
@@ -169,7 +169,7 @@ impl Reconciler {
         let policy = self.reflector.storage.on_error;
         self.counters.convert_errors += 1;
         // If no keys are kept, it does not matter whether a list has skipped a good state of the object.
-        let seen_in = if policy == ErrorPolicy::DeleteKeys { SeenIn::Watch(0) } else { seen_in };
+        let seen_in = if policy == ErrorPolicy::DeleteKeys { NO_SKIPPED_STATE } else { seen_in };
         if self.problems.failed(source, seen_in, why) {
             journal.not_stored(&self.reflector, &source.name.id, why);
         }
@@ -231,7 +231,7 @@ impl Reconciler {
         let is_still_wanted = self.objects.stage(key) == Some(Stage::TooLarge);
         if is_still_wanted && !is_derived && storage.on_error == ErrorPolicy::DeleteKeys {
             let source = SourceObject { created: 0, name: ObjectName { resource: 0, id: object.into() } };
-            return self.failed(&source, SeenIn::Watch(0), &why, Cause::Change, journal);
+            return self.failed(&source, NO_SKIPPED_STATE, &why, Cause::Change, journal);
         }
         journal.not_stored(&self.reflector, &object, &why);
         // The old value is deleted, because it does not fit the other derived keys. It could leave a pod open.

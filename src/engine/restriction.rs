@@ -79,7 +79,7 @@ impl Restriction {
         self.postponed.contains_key(key)
     }
 
-    /// The caller is about to want another value for the key. Returns the whole value, if one was postponed.
+    /// Removes and returns the key's postponed value. The caller must then give the ledger a new value for the key.
     pub fn take_postponed(&mut self, key: &[u8]) -> Option<Value> {
         self.postponed.remove(key)
     }

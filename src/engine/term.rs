@@ -1,6 +1,6 @@
 //! Gathers the ledgers' queued keys into etcd transactions, and handles etcd's answers.
 //!
-//! A term is the time for which this instance leads on one connection to etcd. Any failure of etcd ends it.
+//! A term is the time for which this instance leads on one connection to etcd. It ends when that connection fails.
 
 use std::num::NonZeroU32;
 use std::time::Duration;

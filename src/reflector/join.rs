@@ -1,6 +1,6 @@
 //! Builds a reflector whose keys are computed from several kinds together.
 //!
-//! A join is a type that implements [`Join`], and [`Input`] once for each kind that it reads. This file turns those
+//! A join is a type that implements [`Join`], and [`Handler`] once for each kind that it reads. This file turns those
 //! typed methods into the one [`Index`] that the engine drives.
 
 use std::any::Any;
@@ -21,7 +21,7 @@ pub trait Join: 'static {
 }
 
 /// Defines what a join does with the objects of the kind `K`. An `id` is `namespace/name`, or `name`.
-pub trait Input<K: Slim>: Join {
+pub trait Handler<K: Slim>: Join {
     /// If this is true, a cluster that does not serve the kind has no such objects, and the join does not wait.
     const IS_OPTIONAL: bool = false;
 
@@ -42,15 +42,15 @@ pub trait Input<K: Slim>: Join {
 }
 
 /// Lists the kinds that the join `J` reads, in order.
-pub struct Inputs<J> {
+pub struct JoinBuilder<J> {
     resources: Vec<Resource>,
-    handlers: Vec<Handlers<J>>,
+    handlers: Vec<ErasedHandler<J>>,
 }
 
 type Apply<J> = fn(&mut J, &Rc<str>, &dyn Any, &mut Changes) -> Result<(), String>;
 
-/// Holds the methods of one [`Input`], with the kind erased.
-struct Handlers<J> {
+/// Holds the methods of one [`Handler`], with the kind erased.
+struct ErasedHandler<J> {
     apply: Apply<J>,
     delete: fn(&mut J, &Rc<str>, &mut Changes),
     mark_unreadable: fn(&mut J, &Rc<str>, &mut Changes),
@@ -59,20 +59,20 @@ struct Handlers<J> {
 
 struct JoinIndex<J> {
     join: J,
-    handlers: Rc<[Handlers<J>]>,
+    handlers: Rc<[ErasedHandler<J>]>,
 }
 
-impl<J: Join> Inputs<J> {
+impl<J: Join> JoinBuilder<J> {
     pub fn new() -> Self {
         Self { resources: Vec::new(), handlers: Vec::new() }
     }
 
     pub fn with<K: Slim>(mut self) -> Self
     where
-        J: Input<K>,
+        J: Handler<K>,
     {
         self.resources.push(Resource { is_optional: J::IS_OPTIONAL, ..Resource::all(Target::BuiltIn(K::RESOURCE)) });
-        self.handlers.push(Handlers {
+        self.handlers.push(ErasedHandler {
             apply: |join, id, object, changes| downcast::<K>(object).map(|object| join.apply(id, object, changes)),
             delete: J::delete,
             mark_unreadable: J::mark_unreadable,

@@ -59,7 +59,7 @@ enum SinceLastList {
 /// Describes a list that has not delivered every object yet.
 struct List {
     version: u64,
-    shown: usize,
+    received: usize,
     /// This is the largest number of objects that the input is known to have had at one time.
     known_size: usize,
     follows_broken_list: bool,
@@ -98,7 +98,7 @@ impl Input {
             Event::Listing if self.fresh_list != FreshList::Applied => self.fresh_list = FreshList::Requested,
             Event::Listing => {}
             Event::Init(version) => self.start_list(*version),
-            Event::InitApply(item) => return self.show(&item.id()),
+            Event::InitApply(item) => return self.receive_listed(&item.id()),
             Event::InitDone => return self.finish_list(),
             // Until a list has been accepted in full, the watch that follows it proves nothing.
             Event::Following if self.unfinished.is_some() => {}
@@ -237,9 +237,9 @@ impl Input {
             self.listed_at(version);
         }
         let broken = self.unfinished.take().filter(|list| list.intake != Intake::Discarded);
-        let known_size = broken.as_ref().map_or(self.objects.len(), |list| list.known_size.max(list.shown));
+        let known_size = broken.as_ref().map_or(self.objects.len(), |list| list.known_size.max(list.received));
         let follows_broken_list = broken.is_some();
-        self.unfinished = Some(List { version, shown: 0, known_size, follows_broken_list, intake: Intake::All });
+        self.unfinished = Some(List { version, received: 0, known_size, follows_broken_list, intake: Intake::All });
         self.lists = self.lists.wrapping_add(1).max(1);
         self.was_served = true;
         if !self.is_following() {
@@ -247,11 +247,11 @@ impl Input {
         }
     }
 
-    fn show(&mut self, id: &str) -> Effect {
+    fn receive_listed(&mut self, id: &str) -> Effect {
         let Some(list) = &mut self.unfinished else { return Effect::Nothing };
-        list.shown += 1;
+        list.received += 1;
         // Only a complete list can remove objects, so without a limit, lists that keep breaking would pile up objects.
-        let limit = list.known_size.max(list.shown) * 5 / 4 + 100;
+        let limit = list.known_size.max(list.received) * 5 / 4 + 100;
         if list.follows_broken_list && self.objects.len() >= limit && !self.objects.contains_key(id) {
             list.intake = Intake::Partial;
             return Effect::Nothing;
@@ -275,7 +275,9 @@ impl Input {
     }
 
     fn become_empty(&mut self, phase: Phase) -> Effect {
-        (self.phase, self.unfinished, self.is_listed) = (phase, None, true);
+        self.phase = phase;
+        self.unfinished = None;
+        self.is_listed = true;
         self.listed_at(0);
         self.lists = self.lists.wrapping_add(1).max(1);
         self.remove_unseen()

@@ -13,7 +13,7 @@ async fn all_seven_reflectors_create_update_and_delete_under_the_shipped_role() 
     let api = &tenant.api;
     let kube = &tenant.kube;
     let store = &tenant.store;
-    let home = tenant.namespace.as_str();
+    let ns = tenant.namespace.as_str();
     let manifests = std::fs::read_to_string(repository().join("deploy/ksr.yaml")).unwrap();
     api.kubectl(&["apply", "-f", "-"], &manifests).unwrap();
     let mut account = api.new_client();
@@ -35,23 +35,23 @@ async fn all_seven_reflectors_create_update_and_delete_under_the_shipped_role() 
             "/pod_CIDR",
             "10.1.9.0/24",
         ),
-        (pod(home, "one"), key_in(&tenant, "pod", "one"), label, "/labels/a", "changed"),
+        (pod(ns, "one"), key_in(&tenant, "pod", "one"), label, "/labels/a", "changed"),
         (
-            service(home, "one"),
+            service(ns, "one"),
             key_in(&tenant, "service", "one"),
             json!({"spec": {"selector": {"app": "web"}}}),
             "/selector/app",
             "web",
         ),
         (
-            endpoints(home, "alone"),
+            endpoints(ns, "alone"),
             key_in(&tenant, "endpoints", "alone"),
             json!({"subsets": [{"addresses": [{"ip": "10.1.9.5"}], "ports": [{"port": 80}]}]}),
             "/endpoint_subsets/0/addresses/0/ip",
             "10.1.9.5",
         ),
         (
-            policy(home, "one"),
+            policy(ns, "one"),
             key_in(&tenant, "policy", "one"),
             json!({"spec": {"policyTypes": ["Egress"]}}),
             "/policy_type",
@@ -67,12 +67,12 @@ async fn all_seven_reflectors_create_update_and_delete_under_the_shipped_role() 
         store.wait_until_gone(&key).await;
     }
 
-    let chained = with(pod(home, "vnf"), json!({"metadata": {"labels": {"sfc": "true"}}}));
-    let sfc_key = key(&format!("{SFC}vnf-namespace-{home}"));
+    let chained = with(pod(ns, "vnf"), json!({"metadata": {"labels": {"sfc": "true"}}}));
+    let sfc_key = key(&format!("{SFC}vnf-namespace-{ns}"));
     kube.create(&chained).await;
     store.wait_for_field(&sfc_key, "", json!({"pod": "vnf"})).await;
     let binding = json!({"metadata": {"name": "vnf"}, "target": {"name": "worker-9"}});
-    kube.send(Method::POST, &format!("/api/v1/namespaces/{home}/pods/vnf/binding"), Some(&binding)).await.unwrap();
+    kube.send(Method::POST, &format!("/api/v1/namespaces/{ns}/pods/vnf/binding"), Some(&binding)).await.unwrap();
     store.wait_for_field(&sfc_key, "/node", "worker-9").await;
     kube.label(&chained, "sfc", "false").await;
     store.wait_until_gone(&sfc_key).await;

@@ -11,14 +11,14 @@ async fn two_sfc_pods_share_a_key_by_a_fixed_rule_while_either_exists() {
     let tenant = Tenant::start(KSR).await;
     let kube = &tenant.kube;
     let store = &tenant.store;
-    let home = &tenant.namespace;
-    let other = format!("b-namespace-{home}");
+    let ns = &tenant.namespace;
+    let other = format!("b-namespace-{ns}");
     kube.create(&namespace(&other)).await;
     let chained = |namespace, name| with(pod(namespace, name), json!({"metadata": {"labels": {"sfc": "true"}}}));
     let winner = chained(&other, "a");
-    let loser = chained(home, "a-namespace-b");
-    let shared = key(&format!("{SFC}a-namespace-b-namespace-{home}"));
-    let ksr = tenant.ksr().config(&format!("namespaces: {{include: [{home}, {other}]}}")).ready().await;
+    let loser = chained(ns, "a-namespace-b");
+    let shared = key(&format!("{SFC}a-namespace-b-namespace-{ns}"));
+    let ksr = tenant.ksr().config(&format!("namespaces: {{include: [{ns}, {other}]}}")).ready().await;
     let conflicts = async |count: f64| {
         eventually_eq("clashes are counted", async || ksr.metric("ksr_key_conflicts").await, count).await;
     };
@@ -48,16 +48,16 @@ async fn a_lossy_object_is_warned_about_once_and_counted_while_it_is_lossy() {
     let tenant = Tenant::start(KSR).await;
     let kube = &tenant.kube;
     let store = &tenant.store;
-    let home = &tenant.namespace;
+    let ns = &tenant.namespace;
     let ksr = tenant.ksr().ready().await;
     let lossy = async |reflector: &str, count: f64| {
         let series = format!("ksr_objects_lossy{{reflector=\"contiv/{reflector}\"}}");
         eventually_eq(&series, async || ksr.metric(&series).await, count).await;
     };
-    let rule = |name, rule| with(policy(home, name), json!({"spec": {"ingress": [rule]}}));
+    let rule = |name, rule| with(policy(ns, name), json!({"spec": {"ingress": [rule]}}));
     let container = json!({"name": "app", "image": "app", "ports": [{"containerPort": 3868, "protocol": "SCTP"}]});
     let objects = [
-        ("pod", with(pod(home, "diameter"), json!({"spec": {"containers": [container]}})), "SCTP"),
+        ("pod", with(pod(ns, "diameter"), json!({"spec": {"containers": [container]}})), "SCTP"),
         ("policy", rule("sctp", json!({"ports": [{"port": 1, "protocol": "SCTP"}]})), "SCTP"),
         ("policy", rule("range", json!({"ports": [{"port": 1, "endPort": 9}]})), "port range"),
         ("policy", rule("both", json!({"from": [{"podSelector": {}, "namespaceSelector": {}}]})), "both selectors"),

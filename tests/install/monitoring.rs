@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use crate::KSR;
 use crate::chart::{NAME, find, items, output, render, text};
 
-const HOME: &str = "reflector";
+const OWN_NAMESPACE: &str = "reflector";
 const RUNBOOK: &str = "https://wiki.example/ksr";
 
 fn monitored() -> Vec<Value> {
@@ -20,7 +20,7 @@ fn monitored() -> Vec<Value> {
         "prometheusRule": {"enabled": true, "runbookUrl": RUNBOOK},
         "dashboard": {"enabled": true},
     });
-    render(HOME, &json!({"monitoring": monitoring})).unwrap()
+    render(OWN_NAMESPACE, &json!({"monitoring": monitoring})).unwrap()
 }
 
 fn alerts(objects: &[Value]) -> Vec<&Value> {
@@ -92,7 +92,7 @@ async fn every_query_works_on_a_real_scrape() {
     world.kube.create(&objects::pod("default", "web")).await;
 
     let file = &find(&objects, "ConfigMap", &format!("{NAME}-dashboard"))["data"]["ksr.json"];
-    let file = text(file).replace("$namespace", HOME).replace("$job", NAME).replace("$__rate_interval", "1m");
+    let file = text(file).replace("$namespace", OWN_NAMESPACE).replace("$job", NAME).replace("$__rate_interval", "1m");
     let dashboard: Value = serde_json::from_str(&file).unwrap();
     let panels: Vec<_> = items(&dashboard["panels"]).flat_map(|panel| items(&panel["targets"])).collect();
     let variables = items(&dashboard["templating"]["list"]).filter_map(|variable| {

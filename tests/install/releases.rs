@@ -10,17 +10,17 @@ use crate::KSR;
 use crate::chart::{NAME, install, items, text};
 use crate::pod::Pod;
 
-const HOME: &str = "reflector";
+const OWN_NAMESPACE: &str = "reflector";
 
 async fn restrict(api: &ApiServer) {
     let labels = json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}});
-    api.admin.create(&with(namespace(HOME), labels)).await;
+    api.admin.create(&with(namespace(OWN_NAMESPACE), labels)).await;
 }
 
 async fn installed(api: &ApiServer, values: Value) -> Pod<'_> {
     restrict(api).await;
-    install(api, HOME, &with(json!({"etcd": {"endpoints": ["etcd.example:2379"]}}), values));
-    let pod = Pod::of(api, HOME, NAME).await;
+    install(api, OWN_NAMESPACE, &with(json!({"etcd": {"endpoints": ["etcd.example:2379"]}}), values));
+    let pod = Pod::of(api, OWN_NAMESPACE, NAME).await;
     pod.admit().await.unwrap();
     pod
 }
@@ -45,18 +45,18 @@ async fn the_plain_manifests_sync_and_a_laxer_pod_is_refused() {
 async fn with_no_values_it_syncs_into_the_bundled_etcd() {
     let api = ApiServer::started().await;
     restrict(&api).await;
-    assert!(install(&api, HOME, &json!({})).contains("for trials only"));
+    assert!(install(&api, OWN_NAMESPACE, &json!({})).contains("for trials only"));
     let bundled = format!("{NAME}-etcd");
-    let ksr = Pod::of(&api, HOME, NAME).await;
-    let etcd = Pod::of(&api, HOME, &bundled).await;
+    let ksr = Pod::of(&api, OWN_NAMESPACE, NAME).await;
+    let etcd = Pod::of(&api, OWN_NAMESPACE, &bundled).await;
     for (name, pod) in [(NAME, &ksr), (&bundled, &etcd)] {
         let admitted = pod.admit().await.unwrap();
-        let service = api.admin.get(&format!("/api/v1/namespaces/{HOME}/services/{name}")).await;
+        let service = api.admin.get(&format!("/api/v1/namespaces/{OWN_NAMESPACE}/services/{name}")).await;
         assert_eq!(service["spec"]["selector"], admitted["metadata"]["labels"]);
         assert_eq!(service["spec"]["ports"][0]["targetPort"], admitted["spec"]["containers"][0]["ports"][0]["name"]);
     }
-    let config = api.admin.get(&format!("/api/v1/namespaces/{HOME}/configmaps/{NAME}")).await;
-    assert!(text(&config["data"]["ksr.yaml"]).contains(&format!("{bundled}.{HOME}.svc:2379")));
+    let config = api.admin.get(&format!("/api/v1/namespaces/{OWN_NAMESPACE}/configmaps/{NAME}")).await;
+    assert!(text(&config["data"]["ksr.yaml"]).contains(&format!("{bundled}.{OWN_NAMESPACE}.svc:2379")));
 
     let port = free_port();
     let volume = TempDir::new().unwrap();
@@ -64,7 +64,7 @@ async fn with_no_values_it_syncs_into_the_bundled_etcd() {
     let endpoint = format!("127.0.0.1:{port}");
     let _ksr = ksr.run_ksr(&endpoint).await;
     let store = Store(Client::connect([endpoint], None).await.unwrap());
-    store.wait_for(&format!("{CONTIV}k8s/namespace/{HOME}")).await;
+    store.wait_for(&format!("{CONTIV}k8s/namespace/{OWN_NAMESPACE}")).await;
 }
 
 #[tokio::test]
@@ -90,7 +90,8 @@ async fn two_replicas_sync_v1_and_a_custom_reflector() {
     world.store.wait_for_field(&format!("{V1}endpointslices/default/web"), "/metadata/name", "web").await;
     assert_eq!(world.store.count(CONTIV).await, 0);
 
-    let budget = world.kube.get(&format!("/apis/policy/v1/namespaces/{HOME}/poddisruptionbudgets/{NAME}")).await;
+    let budget =
+        world.kube.get(&format!("/apis/policy/v1/namespaces/{OWN_NAMESPACE}/poddisruptionbudgets/{NAME}")).await;
     let spreads = items(&pod.object["spec"]["topologySpreadConstraints"]).map(|spread| &spread["labelSelector"]);
     let selectors: Vec<_> = spreads.chain([&budget["spec"]["selector"]]).collect();
     assert_eq!(selectors.len(), 3);
@@ -111,7 +112,7 @@ async fn a_namespace_list_syncs_with_roles_alone() {
     let _ksr = installed(&world.api, json!({"config": config})).await.run_ksr(&world.etcd.endpoint()).await;
     assert_eq!(world.store.keys(&format!("{V1}pods/")).await, ["bank/web", "shop/web"]);
 
-    let account = format!("--as=system:serviceaccount:{HOME}:{NAME}");
+    let account = format!("--as=system:serviceaccount:{OWN_NAMESPACE}:{NAME}");
     for forbidden in [["pods", "--namespace=other"], ["nodes", "-A"], ["secrets", "--namespace=shop"]] {
         let error = world.api.kubectl(&["get", forbidden[0], forbidden[1], &account], "").unwrap_err();
         assert!(error.contains("Forbidden"), "{error}");
@@ -149,10 +150,10 @@ async fn certificates_and_a_login_come_from_secrets() {
         ("tls", json!({"ca.crt": read("ca.crt"), "tls.crt": read("nobody.crt"), "tls.key": read("nobody.key")})),
         ("login", json!({"username": "root", "password": "open sesame"})),
     ] {
-        api.admin.create(&namespaced("v1", "Secret", HOME, name, json!({"stringData": data}))).await;
+        api.admin.create(&namespaced("v1", "Secret", OWN_NAMESPACE, name, json!({"stringData": data}))).await;
     }
     let _ksr = pod.run_ksr(&etcd.endpoint()).await;
-    store.wait_for(&format!("{CONTIV}k8s/namespace/{HOME}")).await;
+    store.wait_for(&format!("{CONTIV}k8s/namespace/{OWN_NAMESPACE}")).await;
 }
 
 #[tokio::test]
@@ -166,13 +167,15 @@ async fn the_bundled_etcd_keeps_its_data_behind_tls_and_the_admin_port_has_tls_t
     for name in ["server", "client", "admin"] {
         authority.issue(folder.path(), name);
         let data = json!({"ca.crt": read("ca.crt"), "tls.crt": read(&format!("{name}.crt")), "tls.key": read(&format!("{name}.key"))});
-        api.admin.create(&namespaced("v1", "Secret", HOME, name, json!({"stringData": data}))).await;
+        api.admin.create(&namespaced("v1", "Secret", OWN_NAMESPACE, name, json!({"stringData": data}))).await;
     }
-    api.admin.create(&namespaced("v1", "ConfigMap", HOME, "more", json!({"data": {"other.yaml": "unused"}}))).await;
+    api.admin
+        .create(&namespaced("v1", "ConfigMap", OWN_NAMESPACE, "more", json!({"data": {"other.yaml": "unused"}})))
+        .await;
     let agents = json!({"namespaceSelector": {"matchLabels": {"agents": "yes"}}});
     let notes = install(
         &api,
-        HOME,
+        OWN_NAMESPACE,
         &json!({
             "etcd": {"tls": {"secretName": "client"}, "bundled": {"tls": {"secretName": "server"}, "persistence": {"enabled": true}}},
             "tls": {"secretName": "admin"},
@@ -184,14 +187,14 @@ async fn the_bundled_etcd_keeps_its_data_behind_tls_and_the_admin_port_has_tls_t
     );
     assert!(!notes.contains("trials") && !notes.contains("goes with its pod"), "{notes}");
     let bundled = format!("{NAME}-etcd");
-    let ksr = Pod::of(&api, HOME, NAME).await;
-    let etcd = Pod::of(&api, HOME, &bundled).await;
+    let ksr = Pod::of(&api, OWN_NAMESPACE, NAME).await;
+    let etcd = Pod::of(&api, OWN_NAMESPACE, &bundled).await;
     let labels = [ksr.admit().await, etcd.admit().await].map(|pod| pod.unwrap()["metadata"]["labels"].take());
     let claim = text(&etcd.object["spec"]["volumes"][0]["persistentVolumeClaim"]["claimName"]);
-    api.admin.get(&format!("/api/v1/namespaces/{HOME}/persistentvolumeclaims/{claim}")).await;
+    api.admin.get(&format!("/api/v1/namespaces/{OWN_NAMESPACE}/persistentvolumeclaims/{claim}")).await;
 
     let policy = async |name| {
-        api.admin.get(&format!("/apis/networking.k8s.io/v1/namespaces/{HOME}/networkpolicies/{name}")).await["spec"]
+        api.admin.get(&format!("/apis/networking.k8s.io/v1/namespaces/{OWN_NAMESPACE}/networkpolicies/{name}")).await["spec"]
             .take()
     };
     let policies = [policy(NAME).await, policy(&bundled).await];
@@ -219,7 +222,7 @@ async fn the_bundled_etcd_keeps_its_data_behind_tls_and_the_admin_port_has_tls_t
             Client::connect([format!("https://127.0.0.1:{port}")], Some(ConnectOptions::new().with_tls(tls)))
                 .await
                 .ok()?;
-        Some(client.get(format!("{V1}namespaces/{HOME}"), None).await.ok()?.count() == 1)
+        Some(client.get(format!("{V1}namespaces/{OWN_NAMESPACE}"), None).await.ok()?.count() == 1)
     };
     let tls = TlsOptions::new().ca_certificate(Certificate::from_pem(read("ca.crt")));
     let identity = Identity::from_pem(read("client.crt"), read("client.key"));

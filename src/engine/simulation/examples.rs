@@ -147,6 +147,19 @@ fn an_input_that_waits_long_for_its_next_watch_is_not_following() {
     assert!(!bench.engine.follows_anything() && !bench.engine.states().all(|state| state.is_ready()));
 }
 
+#[test]
+fn a_refused_write_is_forgotten_once_nothing_is_left_to_write() {
+    let mut bench = Bench::leading(Shape::Plain, false, &[]);
+    bench.receive(0, [Init(1), InitDone, Following]);
+    let actions = bench.engine.step(Duration::ZERO, [Event::Cluster(InputId(0), Apply(pod("a", "web", 2)))]);
+    let [Action::Write(write)] = &actions[..] else { panic!("it must write the pod") };
+    bench.step(Event::Store(StoreEvent::Written(write.lane, Err(crate::etcd::Error::Denied.into()))));
+    assert!(!bench.engine.states().all(|state| state.is_ready()));
+    bench.receive(0, [Delete(pod("a", "web", 3))]);
+    bench.step(Event::Tick);
+    assert!(bench.engine.states().all(|state| state.is_ready()));
+}
+
 fn forbidden() -> source::Event {
     Failed(Failure::Forbidden { verb: "watch", resource: String::new(), place: String::new() })
 }

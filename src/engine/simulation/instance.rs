@@ -111,7 +111,8 @@ impl Instance {
                 ElectionStatus::Standby { endpoint, leader: other.to_string(), leader_is_ksr: true }
             }
             _ => {
-                (election.leader, election.fence) = (Some(self.process), election.fence + 1);
+                election.leader = Some(self.process);
+                election.fence += 1;
                 store.commit([]);
                 let folders = self.engine.router.folders().into_iter();
                 let mirrors = folders.map(|(id, prefix)| (id, prefix, Mirror::default())).collect();

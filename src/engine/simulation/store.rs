@@ -33,7 +33,8 @@ impl Election {
     }
 
     pub fn end_lease(&mut self, store: &mut Store) {
-        (self.leader, self.fence) = (None, self.fence + 1);
+        self.leader = None;
+        self.fence += 1;
         store.commit(self.leased.iter().map(|key| (key.clone(), None)));
     }
 }

@@ -20,7 +20,7 @@ pub type Lost = Vec<&'static str>;
 
 type Convert<O, M> = fn(&O, &slim::Metadata, &mut Lost) -> Result<M, String>;
 
-pub trait StoredMessage: Serialize + DeserializeOwned + 'static {
+pub trait ContivMessage: Serialize + DeserializeOwned + 'static {
     /// Returns the list of labels, which contiv-ksr writes in random order. The list is sorted before a stored value is
     /// compared or shown.
     fn labels(&mut self) -> &mut [Label] {
@@ -29,12 +29,12 @@ pub trait StoredMessage: Serialize + DeserializeOwned + 'static {
 }
 
 /// Defines a reflector that stores one key for each object, and has the resource's plural name.
-pub fn every_object<O: Slim, M: StoredMessage>(folder: &str, convert: Convert<O, M>, columns: Columns) -> Reflector {
+pub fn every_object<O: Slim, M: ContivMessage>(folder: &str, convert: Convert<O, M>, columns: Columns) -> Reflector {
     some_objects(O::RESOURCE.plural, folder, Layout::Contiv, |_| None, convert, columns)
 }
 
 /// Defines a reflector that leaves some objects out. `left_out` returns the reason why an object has no key, if any.
-pub fn some_objects<O: Slim, M: StoredMessage>(
+pub fn some_objects<O: Slim, M: ContivMessage>(
     name: &str,
     folder: &str,
     layout: Layout,
@@ -70,7 +70,7 @@ pub fn some_objects<O: Slim, M: StoredMessage>(
     .on_by_default()
 }
 
-fn decode<M: StoredMessage>(value: &[u8]) -> serde_json::Result<M> {
+fn decode<M: ContivMessage>(value: &[u8]) -> serde_json::Result<M> {
     let mut message = serde_json::from_slice(value)?;
     M::labels(&mut message).sort_by(|a, b| a.key.cmp(&b.key));
     Ok(message)

@@ -1,6 +1,6 @@
 //! Converts Endpoints to the contiv schema.
 
-use super::define::{Lost, StoredMessage, every_object};
+use super::define::{ContivMessage, Lost, every_object};
 use crate::messages::contiv::Endpoints;
 use crate::messages::contiv::endpoints::{Address, Port, Reference, Subset};
 use crate::reflector::definition::Reflector;
@@ -16,7 +16,7 @@ pub fn reflector() -> Reflector {
     every_object("k8s/endpoints/", endpoints, columns).with_wide_columns(wide)
 }
 
-impl StoredMessage for Endpoints {}
+impl ContivMessage for Endpoints {}
 
 fn endpoints(endpoints: &slim::Endpoints, metadata: &slim::Metadata, _: &mut Lost) -> Result<Endpoints, String> {
     Ok(Endpoints {

@@ -1,6 +1,6 @@
 //! Converts Namespaces to the contiv schema.
 
-use super::define::{Lost, StoredMessage, every_object, labels};
+use super::define::{ContivMessage, Lost, every_object, labels};
 use crate::messages::contiv::{Label, Namespace};
 use crate::reflector::definition::Reflector;
 use crate::source::slim;
@@ -9,7 +9,7 @@ pub fn reflector() -> Reflector {
     every_object("k8s/namespace/", namespace, &[]).with_wide_columns(&[("LABELS", "label")])
 }
 
-impl StoredMessage for Namespace {
+impl ContivMessage for Namespace {
     fn labels(&mut self) -> &mut [Label] {
         &mut self.label
     }

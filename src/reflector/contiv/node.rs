@@ -1,6 +1,6 @@
 //! Converts Nodes to the contiv schema.
 
-use super::define::{Lost, StoredMessage, every_object};
+use super::define::{ContivMessage, Lost, every_object};
 use super::node_cleanup;
 use crate::messages::contiv::Node;
 use crate::messages::contiv::node::{Address, Info, address::Type};
@@ -15,7 +15,7 @@ pub fn reflector() -> Reflector {
     reflector
 }
 
-impl StoredMessage for Node {}
+impl ContivMessage for Node {}
 
 fn node(node: &slim::Node, metadata: &slim::Metadata, _: &mut Lost) -> Result<Node, String> {
     let spec = part(&node.spec);

@@ -1,6 +1,6 @@
 //! Converts Pods to the contiv schema.
 
-use super::define::{Lost, StoredMessage, annotations, every_object, labels, protocol};
+use super::define::{ContivMessage, Lost, annotations, every_object, labels, protocol};
 use crate::messages::contiv::pod::{Container, Port};
 use crate::messages::contiv::{Label, Pod};
 use crate::reflector::definition::Reflector;
@@ -12,7 +12,7 @@ pub fn reflector() -> Reflector {
     every_object("k8s/pod/", pod, columns).with_wide_columns(&[("LABELS", "label")])
 }
 
-impl StoredMessage for Pod {
+impl ContivMessage for Pod {
     fn labels(&mut self) -> &mut [Label] {
         &mut self.label
     }

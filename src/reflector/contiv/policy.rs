@@ -1,6 +1,6 @@
 //! Converts NetworkPolicies to the contiv schema.
 
-use super::define::{Lost, StoredMessage, every_object, labels, protocol};
+use super::define::{ContivMessage, Lost, every_object, labels, protocol};
 use crate::messages::contiv::policy::{
     EgressRule, Expression, IngressRule, IpBlock, Peer, Port, PortId, Selector, Type, expression::Operator, port_id,
 };
@@ -13,7 +13,7 @@ pub fn reflector() -> Reflector {
     every_object("k8s/policy/", policy, &[("TYPE", "policy_type")]).with_wide_columns(&[("LABELS", "label")])
 }
 
-impl StoredMessage for Policy {
+impl ContivMessage for Policy {
     fn labels(&mut self) -> &mut [Label] {
         &mut self.label
     }

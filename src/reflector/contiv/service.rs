@@ -1,6 +1,6 @@
 //! Converts Services to the contiv schema.
 
-use super::define::{Lost, StoredMessage, annotations, every_object};
+use super::define::{ContivMessage, Lost, annotations, every_object};
 use crate::messages::contiv::Service;
 use crate::messages::contiv::service::{Port, TargetPort, target_port::Type};
 use crate::reflector::definition::Reflector;
@@ -12,7 +12,7 @@ pub fn reflector() -> Reflector {
     every_object("k8s/service/", service, columns)
 }
 
-impl StoredMessage for Service {}
+impl ContivMessage for Service {}
 
 fn service(service: &slim::Service, metadata: &slim::Metadata, _: &mut Lost) -> Result<Service, String> {
     let spec = part(&service.spec).into_owned();

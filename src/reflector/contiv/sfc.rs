@@ -1,6 +1,6 @@
 //! Stores the node of each pod that belongs to a service function chain (SFC), for Contiv-VPP's SFC controller.
 
-use super::define::{Lost, StoredMessage, some_objects};
+use super::define::{ContivMessage, Lost, some_objects};
 use crate::keyspace::Layout;
 use crate::messages::contiv::Sfc;
 use crate::reflector::definition::Reflector;
@@ -17,7 +17,7 @@ pub fn reflector() -> Reflector {
     some_objects("sfc-pods", folder, Layout::Sfc, left_out, sfc, &[("NODE", "node")])
 }
 
-impl StoredMessage for Sfc {}
+impl ContivMessage for Sfc {}
 
 fn sfc(pod: &slim::Pod, metadata: &slim::Metadata, _: &mut Lost) -> Result<Sfc, String> {
     Ok(Sfc { pod: metadata.name.clone(), node: part(&pod.spec).node_name.clone() })

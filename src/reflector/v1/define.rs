@@ -11,7 +11,7 @@ use crate::reflector::definition::{
 };
 use crate::reflector::fields::{annotations, downcast, to_json};
 use crate::reflector::index::NoKey;
-use crate::reflector::join::{Inputs, Join};
+use crate::reflector::join::{Join, JoinBuilder};
 use crate::reflector::per_object::{Converted, per_object};
 use crate::source::{Slim, Target, slim};
 
@@ -73,11 +73,11 @@ pub fn with_keys<O: Slim, M: StoredMessage>(
 pub fn join<M: StoredMessage, J: Join>(
     settings: &Settings,
     name: &str,
-    inputs: Inputs<J>,
+    kinds: JoinBuilder<J>,
     new_join: impl Fn() -> J + 'static,
     columns: Columns,
 ) -> Reflector {
-    let (resources, new_index) = inputs.finish(new_join);
+    let (resources, new_index) = kinds.finish(new_join);
     let mut reflector = base::<M>(settings, name, Layout::Free, resources, new_index, columns);
     reflector.storage.origin = KeyOrigin::Derived;
     reflector.storage.on_error = ErrorPolicy::DeleteKeys;

@@ -10,8 +10,8 @@ use slab::Slab;
 use super::pod::Pod;
 use super::policy::Compiled;
 use super::restrict::restrict;
-use super::selection::{Candidate, Labels, NAME_LABEL, Selection, SetId};
-use super::tokens::{self, Token, TokenIndex};
+use super::selection::{Labels, NAME_LABEL, PodFacts, PodSelector, SetId};
+use super::tokens::{self, LabelHash, TokenIndex};
 use crate::config::Encoding;
 use crate::keyspace::firewall::{NODES, PEERS, POLICIES};
 use crate::keyspace::{Key, Value, split_id};
@@ -20,7 +20,7 @@ use crate::messages::v1::firewall_entry::{self as message, Action, Entry};
 use crate::messages::v1::{FirewallEntry, Metadata};
 use crate::reflector::fields::part;
 use crate::reflector::index::{Changes, NoKey};
-use crate::reflector::join::{Input, Join};
+use crate::reflector::join::{Handler, Join};
 use crate::reflector::v1::address_owners::AddressOwners;
 use crate::reflector::v1::kinds::convert_policy;
 use crate::source::slim;
@@ -47,8 +47,8 @@ pub struct Firewall {
 /// A selection that at least one policy uses, to select its own pods or its peers.
 struct Group {
     id: SetId,
-    selection: Selection,
-    indexed_by: Box<[Token]>,
+    selection: PodSelector,
+    indexed_by: Box<[LabelHash]>,
     uses: Uses,
 }
 
@@ -91,7 +91,7 @@ impl Join for Firewall {
 }
 
 /// A pod that cannot be read counts as deleted, because a pod without an entry is closed.
-impl Input<slim::Pod> for Firewall {
+impl Handler<slim::Pod> for Firewall {
     fn apply(&mut self, id: &Rc<str>, pod: &slim::Pod, changes: &mut Changes) {
         let pod = Pod::new(id, pod);
         changes.no_key = Some(NoKey::Rule(match pod {
@@ -111,7 +111,7 @@ impl Input<slim::Pod> for Firewall {
 }
 
 /// A namespace that cannot be read counts as deleted, because its pods then meet no selector on its labels.
-impl Input<slim::Namespace> for Firewall {
+impl Handler<slim::Namespace> for Firewall {
     fn apply(&mut self, id: &Rc<str>, namespace: &slim::Namespace, changes: &mut Changes) {
         let metadata = part(&namespace.metadata);
         let labels = metadata.labels.iter().map(|(key, value)| (&**key, &**value));
@@ -124,7 +124,7 @@ impl Input<slim::Namespace> for Firewall {
     }
 }
 
-impl Input<slim::NetworkPolicy> for Firewall {
+impl Handler<slim::NetworkPolicy> for Firewall {
     fn apply(&mut self, id: &Rc<str>, policy: &slim::NetworkPolicy, changes: &mut Changes) {
         self.set_policy(id, Some(Compiled::new(id, &convert_policy(policy, Metadata::default()))), changes);
     }
@@ -237,7 +237,7 @@ impl Firewall {
         }
     }
 
-    fn add_use(&mut self, id: SetId, selection: Selection, uses: Uses, values: &mut Values) -> (usize, Uses) {
+    fn add_use(&mut self, id: SetId, selection: PodSelector, uses: Uses, values: &mut Values) -> (usize, Uses) {
         let number = *self.group_numbers.entry(id).or_insert_with(|| {
             let indexed_by = self.groups_by_token.rarest(&selection).into_boxed_slice();
             self.groups_by_token.insert(&indexed_by, self.groups.vacant_key());
@@ -366,14 +366,14 @@ impl Firewall {
         group.selection.matches(&self.candidate(pod), self.pods[pod].ports.iter().map(|port| &port.name))
     }
 
-    fn tokens(&self, pod: usize) -> Vec<Token> {
+    fn tokens(&self, pod: usize) -> Vec<LabelHash> {
         tokens::of_pod(&self.candidate(pod))
     }
 
-    fn candidate(&self, number: usize) -> Candidate<'_> {
+    fn candidate(&self, number: usize) -> PodFacts<'_> {
         let pod = &self.pods[number];
         let namespace = split_id(&pod.id).0;
-        Candidate { labels: &pod.labels, namespace, namespace_labels: self.namespaces.get(namespace) }
+        PodFacts { labels: &pod.labels, namespace, namespace_labels: self.namespaces.get(namespace) }
     }
 }
 

@@ -22,7 +22,7 @@ use crate::config::Settings;
 use crate::keyspace::firewall::FOLDER;
 use crate::messages::v1::FirewallEntry;
 use crate::reflector::definition::{Columns, Coverage, ErrorPolicy, Reflector};
-use crate::reflector::join::Inputs;
+use crate::reflector::join::JoinBuilder;
 use crate::source::slim;
 
 const COLUMNS: Columns = &[
@@ -35,9 +35,9 @@ const COLUMNS: Columns = &[
 ];
 
 pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
-    let inputs = Inputs::new().with::<slim::Pod>().with::<slim::Namespace>().with::<slim::NetworkPolicy>();
+    let kinds = JoinBuilder::new().with::<slim::Pod>().with::<slim::Namespace>().with::<slim::NetworkPolicy>();
     let encoding = settings.encoding;
-    let mut reflector = join::<FirewallEntry, _>(settings, FOLDER, inputs, move || Firewall::new(encoding), COLUMNS);
+    let mut reflector = join::<FirewallEntry, _>(settings, FOLDER, kinds, move || Firewall::new(encoding), COLUMNS);
     reflector.reads.coverage = Coverage::EveryObject;
     reflector.storage.on_error = ErrorPolicy::FailClosed;
     vec![reflector.with_wide_columns(&[("POLICY-SETS", "pod.policySets")])]

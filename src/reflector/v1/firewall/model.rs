@@ -78,8 +78,8 @@ pub fn random_object(resource: usize, version: u64, random: &mut Rng) -> Value {
     match resource {
         0 => {
             let port = |random: &mut Rng| {
-                let (name, protocol) =
-                    (pick(random, json!(["http", "http", "dns", ""])), pick(random, json!(["TCP", "TCP", "UDP"])));
+                let name = pick(random, json!(["http", "http", "dns", ""]));
+                let protocol = pick(random, json!(["TCP", "TCP", "UDP"]));
                 json!({"name": name, "protocol": protocol, "containerPort": pick(random, json!([80, 90]))})
             };
             let ips = [&ADDRESSES[..4], &ADDRESSES[4..6]].map(|family| json!({"ip": random.choice(family)}));
@@ -178,8 +178,8 @@ fn port_matches(port: &Value, destination: Option<&Value>, (protocol, number): (
 impl Objects {
     /// Returns every flow that the specification allows.
     pub fn admitted(&self) -> BTreeSet<Flow> {
-        let (mut flows, peers) =
-            (BTreeSet::new(), Vec::from_iter(addresses().map(|address| (address, self.pod_at(address)))));
+        let mut flows = BTreeSet::new();
+        let peers = Vec::from_iter(addresses().map(|address| (address, self.pod_at(address))));
         for (id, (_, pod)) in &self.0[0] {
             if pod["spec"]["hostNetwork"] != false || pod["spec"]["nodeName"] == "" {
                 continue;
@@ -212,9 +212,11 @@ impl Objects {
 
     /// Returns `None` if the pod is not isolated.
     fn rules(&self, id: &str, pod: &Value, is_ingress: bool) -> Option<Vec<&Value>> {
-        let (mut rules, (name, field)) = (None, if is_ingress { ("Ingress", "ingress") } else { ("Egress", "egress") });
+        let mut rules = None;
+        let (name, field) = if is_ingress { ("Ingress", "ingress") } else { ("Egress", "egress") };
         for (_, (_, policy)) in self.0[2].iter().filter(|(policy, _)| split_id(policy).0 == split_id(id).0) {
-            let (spec, types) = (&policy["spec"], items(&policy["spec"]["policyTypes"]));
+            let spec = &policy["spec"];
+            let types = items(&spec["policyTypes"]);
             let applies =
                 types.contains(&name.into()) || (types.is_empty() && (is_ingress || !items(&spec[field]).is_empty()));
             if policy.is_null()

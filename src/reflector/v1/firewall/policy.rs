@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ipnet::IpNet;
 
-use super::selection::{Selection, SetId, Subject};
+use super::selection::{PodSelector, SetId, Subject};
 use crate::keyspace::split_id;
 use crate::messages::v1::firewall_entry::{Action, NamedPort, Peer, Policy, PortRange, Rule};
 use crate::messages::v1::network_policy::{self as source, Type, port};
@@ -16,17 +16,17 @@ const EVERYWHERE: [&str; 2] = ["0.0.0.0/0", "::/0"];
 
 pub struct Compiled {
     /// The policy applies to these pods.
-    pub subject: Selection,
+    pub subject: PodSelector,
     pub message: Policy,
     /// Its rules name these sets.
-    pub peers: BTreeMap<SetId, Selection>,
+    pub peers: BTreeMap<SetId, PodSelector>,
     /// Each message names a part that was not understood.
     pub lost: BTreeSet<&'static str>,
 }
 
 /// A peer of a rule, which is a selection of pods, a range, or the selected pods within a range.
 struct ParsedPeer {
-    pods: Option<Selection>,
+    pods: Option<PodSelector>,
     block: source::IpBlock,
 }
 
@@ -34,7 +34,7 @@ impl Compiled {
     /// Nothing is known of the policy but its name, so it may select any pod of its namespace.
     pub fn unreadable(id: &str) -> Self {
         Self {
-            subject: Selection::in_namespace(split_id(id).0),
+            subject: PodSelector::in_namespace(split_id(id).0),
             message: Policy { name: id.to_owned(), isolates_ingress: true, isolates_egress: true, ..Policy::default() },
             peers: BTreeMap::new(),
             lost: BTreeSet::new(),
@@ -101,7 +101,7 @@ impl Compiled {
 
     fn with_peers(&mut self, mut rule: Rule, parsed_peers: &[ParsedPeer]) -> Rule {
         for ParsedPeer { pods, block } in parsed_peers {
-            let id = pods.as_ref().map(Selection::id);
+            let id = pods.as_ref().map(PodSelector::id);
             self.peers.extend(id.zip(pods.clone()));
             let set = id.map(|id| id.to_string()).unwrap_or_default();
             rule.peers.push(Peer { set, cidr: block.cidr.clone(), except: block.except.clone() });
@@ -160,7 +160,7 @@ fn parse_peer(namespace: &str, peer: &source::Peer) -> Option<ParsedPeer> {
         (Some(_), ..) | (None, None, None) => None,
         (None, namespaces, pods) => {
             let mut selection =
-                if namespaces.is_some() { Selection::default() } else { Selection::in_namespace(namespace) };
+                if namespaces.is_some() { PodSelector::default() } else { PodSelector::in_namespace(namespace) };
             let is_understood = namespaces.iter().all(|selector| selection.require(Subject::Namespace, selector))
                 && pods.iter().all(|selector| selection.require(Subject::Pod, selector));
             is_understood.then(|| ParsedPeer { pods: Some(selection), block: source::IpBlock::default() })

@@ -27,7 +27,7 @@ impl Labels {
 }
 
 /// The facts about a pod that a selection is matched against.
-pub struct Candidate<'a> {
+pub struct PodFacts<'a> {
     pub labels: &'a Labels,
     pub namespace: &'a str,
     /// These are the namespace's labels, without its name. They are `None` while the namespace is not known.
@@ -50,7 +50,7 @@ pub struct Requirement {
 }
 
 #[derive(Clone, Default)]
-pub struct Selection {
+pub struct PodSelector {
     /// A pod must meet all of these, which are sorted.
     pub requirements: Vec<Requirement>,
     /// Unless this sorted list is empty, a pod must have a port with one of these names.
@@ -67,7 +67,7 @@ impl std::fmt::Display for SetId {
     }
 }
 
-impl Selection {
+impl PodSelector {
     pub fn in_namespace(namespace: &str) -> Self {
         let name = Requirement::new(Subject::Namespace, NAME_LABEL, Operator::In, [namespace]);
         Self { requirements: vec![name], port_names: Vec::new() }
@@ -110,7 +110,7 @@ impl Selection {
         SetId(std::array::from_fn(|index| hash[index]))
     }
 
-    pub fn matches<'a>(&self, pod: &Candidate, mut port_names: impl Iterator<Item = &'a String>) -> bool {
+    pub fn matches<'a>(&self, pod: &PodFacts, mut port_names: impl Iterator<Item = &'a String>) -> bool {
         self.requirements.iter().all(|requirement| requirement.is_met_by(pod))
             && (self.port_names.is_empty() || port_names.any(|name| self.port_names.binary_search(name).is_ok()))
     }
@@ -124,7 +124,7 @@ impl Requirement {
         Self { subject, key: key.into(), operator, values: values.into() }
     }
 
-    fn is_met_by(&self, pod: &Candidate) -> bool {
+    fn is_met_by(&self, pod: &PodFacts) -> bool {
         let value = match (self.subject, pod.namespace_labels) {
             (Subject::Pod, _) => pod.labels.get(&self.key),
             (Subject::Namespace, _) if &*self.key == NAME_LABEL => Some(pod.namespace),

@@ -10,7 +10,7 @@ use super::model::{Agents, IDS, Objects, random_object};
 use crate::config::Encoding;
 use crate::keyspace::{self, ClusterPrefix, Key};
 use crate::reflector::Changes;
-use crate::reflector::join::{Input, Join};
+use crate::reflector::join::{Handler, Join};
 use crate::source::{Slim, slim};
 
 type Writes = Vec<(Key, Option<keyspace::Value>)>;
@@ -50,7 +50,7 @@ impl Replica {
     /// Null stands for an object that cannot be decoded.
     fn set_typed<K: Slim>(&mut self, id: &str, object: Option<&Value>, changes: &mut Changes)
     where
-        Firewall: Input<K>,
+        Firewall: Handler<K>,
     {
         match object {
             None => self.index.delete(&id.into(), changes),
@@ -67,8 +67,9 @@ impl Replica {
 fn history(seed: u64) {
     let mut random = Rng::with_seed(seed);
     let encoding = if seed.is_multiple_of(4) { Encoding::Json } else { Encoding::Protobuf };
-    let (mut replica, mut agents, mut objects) =
-        (Replica::new(encoding), Agents::new(&cluster_prefix()), Objects::default());
+    let mut replica = Replica::new(encoding);
+    let mut agents = Agents::new(&cluster_prefix());
+    let mut objects = Objects::default();
     let mut before = objects.admitted();
     for version in 1..50 {
         let resource = [0, 0, 0, 1, 2, 2][random.usize(..6)];
@@ -82,7 +83,8 @@ fn history(seed: u64) {
                 objects.0[resource].insert(id.clone(), (created, random_object(resource, version as u64, &mut random)))
             }
         };
-        let (mut writes, after) = (replica.set(resource, &id, objects.0[resource].get(&id)), objects.admitted());
+        let mut writes = replica.set(resource, &id, objects.0[resource].get(&id));
+        let after = objects.admitted();
         random.shuffle(&mut writes);
         for (key, value) in writes {
             agents.receive(&[cluster_prefix().objects("firewall").as_bytes(), &key].concat(), value.as_deref());
@@ -134,7 +136,7 @@ fn writes_follow_the_change_and_not_the_cluster() {
 }
 
 #[test]
-fn an_address_that_is_in_doubt_leaves_every_entry_and_set_until_that_ends() {
+fn an_address_that_is_contested_leaves_every_entry_and_set_until_that_ends() {
     let mut replica = Replica::new(Encoding::Json);
     replica.put(2, "a/x", from_web(json!({})));
     let with_address = |replica: &Replica| {
@@ -152,7 +154,8 @@ fn an_address_that_is_in_doubt_leaves_every_entry_and_set_until_that_ends() {
 /// The agents get what the engine would write: deletes, and restricted values of the keys that they have.
 fn history_with_a_broken_input(seed: u64) -> usize {
     let mut random = Rng::with_seed(seed);
-    let (mut replica, mut agents) = (Replica::new(Encoding::Protobuf), Agents::new(&cluster_prefix()));
+    let mut replica = Replica::new(Encoding::Protobuf);
+    let mut agents = Agents::new(&cluster_prefix());
     let mut change = |replica: &mut Replica| {
         let resource = [0, 0, 0, 1, 2, 2][random.usize(..6)];
         replica.put(resource, random.choice(IDS[resource]).unwrap(), random_object(resource, 1, &mut random))
@@ -161,7 +164,8 @@ fn history_with_a_broken_input(seed: u64) -> usize {
     (0..25).for_each(|_| drop(change(&mut replica)));
     let mut stored = replica.keys.clone();
     stored.iter().for_each(|(key, value)| agents.receive(&full_key(key), Some(value)));
-    let (mut before, mut restricted) = (agents.admitted(), 0);
+    let mut before = agents.admitted();
+    let mut restricted = 0;
     for _ in 0..6 {
         for (key, wanted) in change(&mut replica) {
             let Some(old) = stored.remove(&key) else { continue };

@@ -8,23 +8,23 @@ use std::hash::BuildHasher;
 
 use foldhash::fast::FixedState;
 
-use super::selection::{Candidate, NAME_LABEL, Selection, Subject};
+use super::selection::{NAME_LABEL, PodFacts, PodSelector, Subject};
 use crate::messages::v1::selector::Operator;
 
-pub type Token = u32;
+pub type LabelHash = u32;
 
 /// Every pod has this token.
-const ANY: Token = 0;
+const ANY: LabelHash = 0;
 
-fn token(subject: Subject, key: &str, value: Option<&str>) -> Token {
-    FixedState::default().hash_one((subject, key, value)) as Token
+fn token(subject: Subject, key: &str, value: Option<&str>) -> LabelHash {
+    FixedState::default().hash_one((subject, key, value)) as LabelHash
 }
 
-pub fn of_namespace(name: &str) -> Token {
+pub fn of_namespace(name: &str) -> LabelHash {
     token(Subject::Namespace, NAME_LABEL, Some(name))
 }
 
-pub fn of_pod(pod: &Candidate) -> Vec<Token> {
+pub fn of_pod(pod: &PodFacts) -> Vec<LabelHash> {
     let mut tokens = vec![ANY, of_namespace(pod.namespace)];
     for (subject, labels) in [(Subject::Pod, Some(pod.labels)), (Subject::Namespace, pod.namespace_labels)] {
         for (key, value) in labels.iter().flat_map(|labels| labels.iter()) {
@@ -35,7 +35,7 @@ pub fn of_pod(pod: &Candidate) -> Vec<Token> {
 }
 
 /// Returns lists of tokens. A pod that matches the selection has a token from each list.
-fn choices(selection: &Selection) -> Vec<Vec<Token>> {
+fn choices(selection: &PodSelector) -> Vec<Vec<LabelHash>> {
     let mut choices = Vec::new();
     for each in &selection.requirements {
         match each.operator {
@@ -51,14 +51,14 @@ fn choices(selection: &Selection) -> Vec<Vec<Token>> {
 
 /// Maps tokens to the numbers of pods, or of selections.
 #[derive(Default)]
-pub struct TokenIndex(BTreeSet<(Token, u32)>);
+pub struct TokenIndex(BTreeSet<(LabelHash, u32)>);
 
 impl TokenIndex {
-    pub fn insert(&mut self, tokens: &[Token], number: usize) {
+    pub fn insert(&mut self, tokens: &[LabelHash], number: usize) {
         self.0.extend(tokens.iter().map(|token| (*token, number as u32)));
     }
 
-    pub fn remove(&mut self, tokens: &[Token], number: usize) {
+    pub fn remove(&mut self, tokens: &[LabelHash], number: usize) {
         tokens.iter().for_each(|token| _ = self.0.remove(&(*token, number as u32)));
     }
 
@@ -68,7 +68,7 @@ impl TokenIndex {
     }
 
     /// Returns each number that is indexed by any of the tokens, once.
-    pub fn find(&self, tokens: &[Token]) -> Vec<usize> {
+    pub fn find(&self, tokens: &[LabelHash]) -> Vec<usize> {
         let mut numbers: Vec<_> = self.indexed_by(tokens).collect();
         numbers.sort_unstable();
         numbers.dedup();
@@ -76,7 +76,7 @@ impl TokenIndex {
     }
 
     /// Returns the tokens of the selection's requirement that has the fewest entries in the index.
-    pub fn rarest(&self, selection: &Selection) -> Vec<Token> {
+    pub fn rarest(&self, selection: &PodSelector) -> Vec<LabelHash> {
         let mut choices = choices(selection);
         if choices.len() == 1 {
             return choices.swap_remove(0);
@@ -90,7 +90,7 @@ impl TokenIndex {
         }
     }
 
-    fn indexed_by(&self, tokens: &[Token]) -> impl Iterator<Item = usize> {
+    fn indexed_by(&self, tokens: &[LabelHash]) -> impl Iterator<Item = usize> {
         let entries = tokens.iter().flat_map(|token| self.0.range((*token, 0)..=(*token, u32::MAX)));
         entries.map(|(_, number)| *number as usize)
     }
