@@ -93,10 +93,8 @@ impl KeyPair {
     pub fn new(cert: &Pem, key: &Pem) -> Result<Self, String> {
         let pair = Self { chain: cert.certificates()?, key: key.private_key()? };
         if !pair.chain[0].public_key().is_ok_and(|public| public.public_eq(&pair.key)) {
-            return Err(format!(
-                "{} and {} are not a pair; give a certificate and its own key",
-                cert.origin, key.origin
-            ));
+            let both = format!("{} and {}", cert.origin, key.origin);
+            return Err(format!("{both} are not a pair; give a certificate and its own key"));
         }
         Ok(pair)
     }

@@ -8,8 +8,7 @@ use std::rc::Rc;
 use serde::Serialize;
 
 use crate::etcd::{Connection, Error, unless_denied};
-use crate::keyspace::ClusterPrefix;
-use crate::leader::{Candidacy, candidates};
+use crate::leader::is_wanted;
 use crate::reflector::Reflector;
 use crate::sharing::{RecordName, Sharer};
 
@@ -35,7 +34,9 @@ pub async fn absent_owners(connection: &Connection, reflectors: &[Rc<Reflector>]
             let Ok(cluster_prefix) = own_cluster_prefix.sibling(&cluster) else { continue };
             let sharer = Sharer::new(&cluster_prefix, &entry, prefix);
             let is_own = own.iter().any(|(_, own)| own.folder == sharer.folder && own.signature == sharer.signature);
-            if !is_own && !is_in_election(connection, &cluster_prefix, &sharer).await? {
+            // A running sharer has no presence record while it is still listing, or while one of its objects fails. It
+            // is a candidate in the leader election even then.
+            if !is_own && !unless_denied(is_wanted(connection, &cluster_prefix, &sharer.elected_prefix()).await)? {
                 let reflector = format!("custom/{entry}");
                 absent.push(AbsentOwner { cluster, reflector, prefix: prefix.clone(), keys });
             }
@@ -60,17 +61,6 @@ async fn claimants_without_presence(
     }
     keys.retain(|owner, _| !present.contains(owner));
     Ok(keys.into_iter().map(|((cluster, entry), keys)| ((cluster.to_owned(), entry.to_owned()), keys.len())).collect())
-}
-
-/// Returns whether the sharer is a candidate in the leader election. A running sharer has no presence record while it
-/// is still listing, or while one of its objects fails.
-async fn is_in_election(
-    connection: &Connection,
-    cluster_prefix: &ClusterPrefix,
-    sharer: &Sharer,
-) -> Result<bool, Error> {
-    let (keys, _) = unless_denied(candidates(connection, std::slice::from_ref(cluster_prefix)).await)?;
-    Ok(keys.iter().filter_map(Candidacy::of).any(|each| each.wants(&sharer.elected_prefix())))
 }
 
 impl fmt::Display for AbsentOwner {

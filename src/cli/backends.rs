@@ -84,10 +84,9 @@ pub async fn backends(settings: &Settings, request: Request) -> Result<Answer> {
         }
         if !request.watch {
             let Some(service) = request.service().filter(|_| shown.is_empty()) else { break };
+            let why = "it is headless, an ExternalName, or left to another proxy";
             output::note(&match state.objects::<Service>().contains_key(&service) {
-                true => {
-                    format!("{service} has no front end: it is headless, an ExternalName, or left to another proxy.")
-                }
+                true => format!("{service} has no front end: {why}."),
                 false => format!("There is no service {service}."),
             });
             return Ok(Answer::No);

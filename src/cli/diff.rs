@@ -155,10 +155,6 @@ fn print(differences: &[KeyDifference]) -> Result<()> {
     };
     Table::default().print(&["STATE", "KEY", "FIELDS"], differences.iter().map(row))?;
     let count = |kind| differences.iter().filter(|difference| difference.kind == kind).count();
-    Ok(output::print(&format!(
-        "\n{} missing, {} stale, {} differing.\n",
-        count("missing"),
-        count("stale"),
-        count("differs")
-    ))?)
+    let [missing, stale, differing] = ["missing", "stale", "differs"].map(count);
+    Ok(output::print(&format!("\n{missing} missing, {stale} stale, {differing} differing.\n"))?)
 }

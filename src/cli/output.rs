@@ -80,10 +80,9 @@ impl Table {
             headings.into_iter().chain(rows).map(|row| row.iter().map(printable).collect()).collect();
         for row in &rows {
             self.widths.resize(self.widths.len().max(row.len()), 0);
-            self.widths
-                .iter_mut()
-                .zip(row)
-                .for_each(|(width, cell)| *width = cell.chars().count().min(120).max(*width));
+            for (width, cell) in self.widths.iter_mut().zip(row) {
+                *width = cell.chars().count().min(120).max(*width);
+            }
         }
         let mut text = String::new();
         for row in &rows {

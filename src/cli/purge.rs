@@ -129,11 +129,10 @@ pub async fn purge(settings: &Settings, reflectors: &[Rc<Reflector>], request: R
     Table::default().print(&["REFLECTOR", "PREFIX", "KEYS"], targets.iter().map(row))?;
     output::line("")?;
     output::line(&match alive {
-        Some(leader) => {
-            format!(
-                "Refused: {leader} is alive. Stop every instance that has these reflectors, wait for its lease to end, and try again."
-            )
-        }
+        Some(leader) => format!(
+            "Refused: {leader} is alive. Stop every instance that has these reflectors, \
+             wait for its lease to end, and try again."
+        ),
         None if purged => format!("Deleted {total} keys."),
         None => format!("Nothing was deleted. Add --yes to delete these {total} keys."),
     })?;
@@ -165,14 +164,10 @@ async fn forget_cluster_if_empty(
 /// Returns everything that can be purged. Built-in reflectors are included whether they are on or off. A custom
 /// reflector is included if etcd records that ksr owns its prefix.
 async fn find_targets(settings: &Settings, connection: &Connection, only: &[String]) -> Result<Vec<PurgeTarget>> {
-    let target = |reflector: String,
-                  prefix: String,
-                  cluster_prefix: ClusterPrefix,
-                  markers: Option<String>,
-                  sharer: Option<Sharer>| {
+    let target = |reflector: String, prefix: String, cluster_prefix: ClusterPrefix, markers, sharer: Option<Sharer>| {
         let objects = sharer.is_none().then(|| prefix.clone());
         let records = [cluster_prefix.progress(&reflector), cluster_prefix.owners(&reflector)];
-        let key_ranges = markers.into_iter().chain(objects).chain(records).map(KeyRange::Prefix).collect();
+        let key_ranges = [markers, objects].into_iter().flatten().chain(records).map(KeyRange::Prefix).collect();
         PurgeTarget { reflector, prefix, keys: 0, cluster_prefix, key_ranges, sharer }
     };
     let mut targets = Vec::new();

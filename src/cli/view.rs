@@ -143,11 +143,9 @@ impl QueryView {
     }
 
     pub fn nothing_found(&self, all_keys: i64) -> String {
+        let prefix = &self.reflector.storage.prefix;
         match all_keys {
-            0 => format!(
-                "There are no keys under {}. Are --schema and --cluster those of the reflector?",
-                self.reflector.storage.prefix
-            ),
+            0 => format!("There are no keys under {prefix}. Are --schema and --cluster those of the reflector?"),
             keys if self.query.all_namespaces || !self.has_namespaces() => format!("None of the {keys} keys matches."),
             keys => format!("None of the {keys} keys matches in namespace {}; -A looks in all.", self.query.namespace),
         }

@@ -145,9 +145,8 @@ impl Files {
         fill(&mut etcd.endpoints, non_empty(conf.endpoints));
         fill(&mut etcd.endpoints, variable("ETCD_ENDPOINTS").or_else(|| variable("ETCDV3_ENDPOINTS")));
         // contiv-ksr turns on TLS only when it is given a file.
-        if !conf.insecure_transport
-            && [&conf.ca_file, &conf.cert_file, &conf.key_file].iter().any(|name| !name.is_empty())
-        {
+        let has_file = [&conf.ca_file, &conf.cert_file, &conf.key_file].iter().any(|name| !name.is_empty());
+        if has_file && !conf.insecure_transport {
             fill(&mut etcd.insecure_skip_tls_verify, Some(conf.insecure_skip_tls_verify));
             fill(&mut etcd.ca_file, path(conf.ca_file));
             fill(&mut etcd.cert_file, path(conf.cert_file));

@@ -19,10 +19,8 @@ pub fn connection(section: file::Etcd) -> Result<Etcd> {
     etcd.dial_timeout = section.dial_timeout.map_or(etcd.dial_timeout, |period| period.0);
     etcd.operation_timeout = section.operation_timeout.map_or(etcd.operation_timeout, |period| period.0);
 
-    ensure!(
-        section.cert_file.is_some() == section.key_file.is_some(),
-        "etcd cert-file and key-file: give both or neither"
-    );
+    let has_both_or_neither = section.cert_file.is_some() == section.key_file.is_some();
+    ensure!(has_both_or_neither, "etcd cert-file and key-file: give both or neither");
     etcd.tls = TlsFiles {
         ca: section.ca_file,
         identity: section.cert_file.zip(section.key_file),
@@ -36,10 +34,9 @@ pub fn connection(section: file::Etcd) -> Result<Etcd> {
         (Some(_), Some(_)) => bail!("etcd password and password-file: give one, not both"),
         (password, file) => password.map(Password::Given).or(file.map(Password::File)),
     };
-    ensure!(
-        section.user.is_some() == password.is_some(),
-        "etcd user: give it together with a password, from password-file or KSR_ETCD_PASSWORD"
-    );
+    if section.user.is_some() != password.is_some() {
+        bail!("etcd user: give it together with a password, from password-file or KSR_ETCD_PASSWORD");
+    }
     if let Some(password) = &password {
         password.reveal().map_err(|why| anyhow!("etcd {why}"))?;
     }

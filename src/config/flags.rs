@@ -122,11 +122,8 @@ const CONTIV_FLAGS: [&str; 6] =
 pub fn with_double_dashes(args: impl Iterator<Item = OsString>) -> impl Iterator<Item = OsString> {
     args.map(|arg| {
         let flag = arg.to_str().and_then(|arg| arg.strip_prefix('-')?.split('=').next());
-        if flag.is_some_and(|flag| CONTIV_FLAGS.contains(&flag)) {
-            [OsString::from("-"), arg].into_iter().collect()
-        } else {
-            arg
-        }
+        let needs_dash = flag.is_some_and(|flag| CONTIV_FLAGS.contains(&flag));
+        if needs_dash { [OsString::from("-"), arg].into_iter().collect() } else { arg }
     })
 }
 

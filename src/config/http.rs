@@ -31,14 +31,10 @@ impl Http {
     pub(super) fn new(section: file::Http) -> Result<Self> {
         let listen = section.listen.as_deref().unwrap_or(":9191").trim().to_owned();
         let port = listen.rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok());
-        ensure!(
-            port.is_some() && !listen.contains(['/', '@']),
-            "http {LISTEN}: write host:port, such as 0.0.0.0:9191, or :9191 for all addresses"
-        );
-        ensure!(
-            section.cert_file.is_some() == section.key_file.is_some(),
-            "http {CERT_FILE} and {KEY_FILE}: give both or neither"
-        );
+        let is_address = port.is_some() && !listen.contains(['/', '@']);
+        ensure!(is_address, "http {LISTEN}: write host:port, such as 0.0.0.0:9191, or :9191 for all addresses");
+        let has_both_or_neither = section.cert_file.is_some() == section.key_file.is_some();
+        ensure!(has_both_or_neither, "http {CERT_FILE} and {KEY_FILE}: give both or neither");
         let http = Self {
             listen,
             identity: section.cert_file.zip(section.key_file),
@@ -48,14 +44,10 @@ impl Http {
             stall_timeout: section.stall_timeout.map_or(Duration::from_secs(30), |period| period.0),
         };
         ensure!(http.stall_timeout >= Duration::from_secs(1), "http.stall-timeout: give 1s or more");
-        ensure!(
-            http.basic_auth.iter().all(|login| login.contains(':')),
-            "http {BASIC_AUTH}: write each entry as user:password"
-        );
-        ensure!(
-            http.client_cas.is_empty() || http.identity.is_some(),
-            "http {CLIENT_CA_FILES}: they need TLS, so give the server's certificate and key too"
-        );
+        let have_passwords = http.basic_auth.iter().all(|login| login.contains(':'));
+        ensure!(have_passwords, "http {BASIC_AUTH}: write each entry as user:password");
+        let lacks_tls = !http.client_cas.is_empty() && http.identity.is_none();
+        ensure!(!lacks_tls, "http {CLIENT_CA_FILES}: they need TLS, so give the server's certificate and key too");
         http.tls().map_err(|why| anyhow!("http {why}"))?;
         Ok(http)
     }

@@ -7,29 +7,24 @@ use crate::keyspace::is_dns_name;
 use crate::source::Scope;
 
 #[derive(Default, Deserialize)]
-#[serde(try_from = "UncheckedNamespaces")]
+#[serde(remote = "Self", default, deny_unknown_fields)]
+#[serde(expecting = "`include:` or `exclude:`, with a list of namespaces")]
 pub struct Namespaces {
     /// An empty list includes all namespaces.
     pub include: Vec<String>,
     pub exclude: Vec<String>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "`include:` or `exclude:`, with a list of namespaces")]
-struct UncheckedNamespaces {
-    include: Vec<String>,
-    exclude: Vec<String>,
-}
-
-impl TryFrom<UncheckedNamespaces> for Namespaces {
-    type Error = String;
-
-    fn try_from(UncheckedNamespaces { mut include, exclude }: UncheckedNamespaces) -> Result<Self, String> {
+impl<'de> Deserialize<'de> for Namespaces {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        // This calls the derived function, which `remote = "Self"` makes an inherent one.
+        let Self { mut include, exclude } = Self::deserialize(input)?;
         if let Some(bad) = include.iter().chain(&exclude).find(|name| !is_dns_name(name)) {
-            return Err(format!("{bad:?} is not a namespace's name; list each in full, without patterns"));
+            let why = format!("{bad:?} is not a namespace's name; list each in full, without patterns");
+            return Err(de::Error::custom(why));
         }
         if !include.is_empty() && !exclude.is_empty() {
-            return Err("give include or exclude, not both".to_owned());
+            return Err(de::Error::custom("give include or exclude, not both"));
         }
         include.sort();
         include.dedup();
@@ -48,10 +43,9 @@ impl Namespaces {
             field_selector: field_selector.to_owned(),
         };
         if self.include.is_empty() {
-            vec![scope(None)]
-        } else {
-            self.include.iter().cloned().map(Some).map(scope).collect()
+            return vec![scope(None)];
         }
+        self.include.iter().cloned().map(Some).map(scope).collect()
     }
 }
 

@@ -23,8 +23,7 @@ pub enum Booleans {
 }
 
 pub fn read<T: DeserializeOwned>(path: &Path, booleans: Booleans) -> Result<T> {
-    let text = text(path).with_context(|| path.display().to_string())?;
-    parse(&text, booleans).with_context(|| path.display().to_string())
+    text(path).and_then(|text| parse(&text, booleans)).with_context(|| path.display().to_string())
 }
 
 fn text(path: &Path) -> Result<String> {
@@ -178,10 +177,7 @@ impl std::str::FromStr for Period {
 
 impl<'de> Deserialize<'de> for Period {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        match Value::deserialize(input)? {
-            Value::String(text) => text.parse(),
-            other => other.to_string().parse(),
-        }
-        .map_err(D::Error::custom)
+        let value = Value::deserialize(input)?;
+        value.as_str().map_or_else(|| value.to_string().parse(), str::parse).map_err(D::Error::custom)
     }
 }

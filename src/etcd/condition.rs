@@ -16,15 +16,12 @@ impl Condition {
     /// etcd requires a comparison to hold for every key in its range. If the range has no keys, etcd compares with
     /// zeros.
     pub fn compare(&self) -> Compare {
+        let created = |key: &[u8], relation, revision| Compare::create_revision(key, relation, revision);
         match self {
-            Self::Exists(key) => Compare::create_revision(&key[..], CompareOp::Greater, 0),
-            Self::Absent(key) => Compare::create_revision(&key[..], CompareOp::Equal, 0),
-            Self::NoneBetween(start, end) => {
-                Compare::create_revision(&start[..], CompareOp::Equal, 0).with_range(&end[..])
-            }
-            Self::NoneNewer(prefix, revision) => {
-                Compare::create_revision(prefix.as_str(), CompareOp::Less, revision + 1).with_prefix()
-            }
+            Self::Exists(key) => created(key, CompareOp::Greater, 0),
+            Self::Absent(key) => created(key, CompareOp::Equal, 0),
+            Self::NoneBetween(start, end) => created(start, CompareOp::Equal, 0).with_range(&end[..]),
+            Self::NoneNewer(prefix, last) => created(prefix.as_bytes(), CompareOp::Less, last + 1).with_prefix(),
         }
     }
 }

@@ -165,10 +165,9 @@ async fn first_answer(
 impl Connection {
     /// Sends a request with a timeout. Every request goes through here, so none waits forever. If etcd refuses the
     /// token, the request has had no effect, and it is sent again with a new token.
-    pub async fn call<T, E, F>(&self, request: impl Fn() -> F) -> Result<T, Error>
+    pub async fn call<T, E: Into<Error>, F>(&self, request: impl Fn() -> F) -> Result<T, Error>
     where
         F: Future<Output = Result<T, E>>,
-        Error: From<E>,
     {
         if let Some(login) = &self.login {
             for _ in 0..MAX_RENEWALS {
@@ -180,7 +179,7 @@ impl Connection {
                     Err(Error::Denied) if was_off => {}
                     outcome => return outcome,
                 }
-                self.with_timeout::<_, Error>(login.renew(&self.client, token)).await?;
+                self.with_timeout(login.renew(&self.client, token)).await?;
             }
         }
         self.with_timeout(request()).await
@@ -193,11 +192,8 @@ impl Connection {
         Ok(reply.header().filter(|_| reply.succeeded()).map(|header| header.revision()))
     }
 
-    async fn with_timeout<T, E>(&self, work: impl Future<Output = Result<T, E>>) -> Result<T, Error>
-    where
-        Error: From<E>,
-    {
-        Ok(timeout(self.timeout, work).await.map_err(|_| no_answer(self.timeout))??)
+    async fn with_timeout<T>(&self, work: impl Future<Output = Result<T, impl Into<Error>>>) -> Result<T, Error> {
+        timeout(self.timeout, work).await.map_err(|_| no_answer(self.timeout))?.map_err(Into::into)
     }
 }
 

@@ -86,18 +86,16 @@ impl Error {
 
 impl From<etcd_client::Error> for Error {
     fn from(error: etcd_client::Error) -> Self {
-        match error {
-            etcd_client::Error::GRpcStatus(status) => {
-                Self::from_message(status.message()).unwrap_or_else(|| match std::error::Error::source(&status) {
-                    Some(cause) => Self::Unavailable(error_chain(cause)),
-                    None if status.code() == Code::Unimplemented => {
-                        Self::Unavailable("it is not an etcd v3".to_owned())
-                    }
-                    None => Self::Unavailable(status.message().to_owned()),
-                })
-            }
-            etcd_client::Error::TransportError(error) => Self::Unavailable(error_chain(&error)),
-            other => Self::Unavailable(other.to_string()),
-        }
+        let status = match error {
+            etcd_client::Error::GRpcStatus(status) => status,
+            etcd_client::Error::TransportError(error) => return Self::Unavailable(error_chain(&error)),
+            other => return Self::Unavailable(other.to_string()),
+        };
+        let why = match std::error::Error::source(&status) {
+            Some(cause) => error_chain(cause),
+            None if status.code() == Code::Unimplemented => "it is not an etcd v3".to_owned(),
+            None => status.message().to_owned(),
+        };
+        Self::from_message(status.message()).unwrap_or(Self::Unavailable(why))
     }
 }

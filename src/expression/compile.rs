@@ -77,10 +77,8 @@ impl Compiler {
             Expr::Call(call) => self.call(call)?,
             Expr::Comprehension(comprehension) => self.comprehension(comprehension)?,
             Expr::Struct(message) => {
-                return Err(format!(
-                    "there is no message type `{}`; write a map, with no name before it",
-                    message.type_name
-                ));
+                let name = &message.type_name;
+                return Err(format!("there is no message type `{name}`; write a map, with no name before it"));
             }
             Expr::Unspecified => return Err(unsupported()),
         })
@@ -119,11 +117,10 @@ impl Compiler {
             (operators::OPT_INDEX | operators::OPT_SELECT, [of, index]) => {
                 Node::Access(Access::Optional, self.boxed(of)?, self.boxed(index)?)
             }
-            ("or" | "orValue", [optional, fallback]) => Node::Fallback {
-                optional: self.boxed(optional)?,
-                fallback: self.boxed(fallback)?,
-                unwraps: name == "orValue",
-            },
+            ("or" | "orValue", [optional, fallback]) => {
+                let unwraps = name == "orValue";
+                Node::Fallback { optional: self.boxed(optional)?, fallback: self.boxed(fallback)?, unwraps }
+            }
             ("matches", [text, pattern]) => {
                 let compiled = match &pattern.expr {
                     Expr::Literal(LiteralValue::String(source)) => {

@@ -110,10 +110,8 @@ impl Operator {
             (Self::First, [List(items)]) => Value::optional(budget, items.first().cloned())?,
             (Self::Last, [List(items)]) => Value::optional(budget, items.last().cloned())?,
             (Self::UnwrapAll | Self::First | Self::Last, [other]) => {
-                return Err(Fault::new(format_args!(
-                    "first, last and unwrap need a list, and got {}",
-                    other.type_name()
-                )));
+                let got = other.type_name();
+                return Err(Fault::new(format_args!("first, last and unwrap need a list, and got {got}")));
             }
             (Self::UnlessZero, [value @ Timestamp(time)]) => {
                 Value::optional(budget, (!time::is_zero(time)).then(|| value.clone()))?

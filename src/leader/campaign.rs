@@ -30,21 +30,12 @@ pub enum ElectionStatus {
     /// Nothing may be written, and everything that was known about etcd's contents may be out of date.
     Disconnected(Error),
     /// The keys belong to another cluster, or might belong to one, so this instance stays out of the election.
-    Barred {
-        endpoint: String,
-        reason: String,
-    },
-    Standby {
-        endpoint: String,
-        leader: String,
-        leader_is_ksr: bool,
-    },
-    Leader {
-        endpoint: String,
-        /// This maps each progress prefix to the highest resource version that is recorded under it.
-        progress: HashMap<String, u64>,
-        since_unix_ms: i64,
-    },
+    Barred { endpoint: String, reason: String },
+    /// Another candidate leads, and this instance waits for it.
+    Standby { endpoint: String, leader: String, leader_is_ksr: bool },
+    /// This instance leads. `progress` maps each progress prefix to the highest resource version that is recorded
+    /// under it.
+    Leader { endpoint: String, progress: HashMap<String, u64>, since_unix_ms: i64 },
 }
 
 /// Holds the handles that are sent with [`ElectionStatus::Leader`].
@@ -91,12 +82,8 @@ impl Campaign {
             }
             // Other errors need an operator to fix them. They are retried slowly, because each new connection may make
             // etcd check a password, which is costly.
-            let is_transient = matches!(
-                error,
-                Error::Etcd(etcd::Error::Unavailable(_) | etcd::Error::Compacted)
-                    | Error::NotLeader
-                    | Error::OtherCluster(_)
-            );
+            let is_etcd_transient = matches!(error, Error::Etcd(etcd::Error::Unavailable(_) | etcd::Error::Compacted));
+            let is_transient = is_etcd_transient || matches!(error, Error::NotLeader | Error::OtherCluster(_));
             self.notify(ElectionStatus::Disconnected(error.clone()), None);
             if let (Error::Etcd(etcd::Error::NoSpace) | Error::Yielded, Some(connection)) = (error, connection) {
                 // Resigning revokes the lease. A full etcd rejects transactions, so this is the only way left to remove
@@ -151,10 +138,8 @@ impl Campaign {
         let lead = TermHandle { leadership: leadership.clone(), end_term };
         self.notify(ElectionStatus::Leader { endpoint, progress, since_unix_ms }, Some(lead));
         let compact = async {
-            match &mut self.compaction {
-                Some(compaction) => compaction.run(connection, self.candidate.cluster_prefixes[0].election()).await,
-                None => std::future::pending().await,
-            }
+            let Some(compaction) = &mut self.compaction else { return std::future::pending().await };
+            compaction.run(connection, self.candidate.cluster_prefixes[0].election()).await
         };
         tokio::select! {
             error = leadership.lost() => Err(error),

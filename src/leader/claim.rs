@@ -115,9 +115,8 @@ impl Claimant {
             for claim in abandoned {
                 let owner = describe(&claim);
                 tracing::warn!(prefix = claim.prefix, owner, "taking a prefix from an owner that is gone");
-                let folders = [claim.cluster_prefix.status(&claim.reflector)]
-                    .into_iter()
-                    .chain(claim.sharer.map(|sharer| sharer.folder));
+                let markers = claim.cluster_prefix.status(&claim.reflector);
+                let folders = [markers].into_iter().chain(claim.sharer.map(|sharer| sharer.folder));
                 leadership.write(folders.map(|folder| Operation::DeletePrefix(folder.into()))).await?;
             }
             match claimed_at {

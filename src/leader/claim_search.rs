@@ -1,6 +1,6 @@
 //! Finds the prefix claims of every ksr installation in one etcd, as far as the etcd role may read them.
 
-use super::election::{Candidacy, candidates};
+use super::election::is_wanted;
 use crate::etcd::{Connection, Error, range_end, unless_denied};
 use crate::keyspace::{ClusterPrefix, RESERVED, SHARED, marker, overlap};
 use crate::sharing::Sharer;
@@ -28,11 +28,9 @@ impl PrefixClaim {
     /// Returns true if an instance that wants the prefix is a candidate in the election of the claim's cluster prefix.
     /// If the etcd role may not read that election, the owner is assumed to be running.
     pub async fn has_live_owner(&self, connection: &Connection) -> Result<bool, Error> {
-        let wants_it = |candidacy: Candidacy| candidacy.wants(&self.elected_prefix());
-        match candidates(connection, std::slice::from_ref(&self.cluster_prefix)).await {
-            Ok((keys, _)) => Ok(keys.iter().filter_map(Candidacy::of).any(wants_it)),
+        match is_wanted(connection, &self.cluster_prefix, &self.elected_prefix()).await {
             Err(Error::Denied) => Ok(true),
-            Err(error) => Err(error),
+            outcome => outcome,
         }
     }
 }

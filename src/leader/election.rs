@@ -78,6 +78,12 @@ pub async fn candidates(
     Ok((all, first.unwrap_or(0)))
 }
 
+/// Returns whether an instance of ksr that wants `prefix` is a candidate in this cluster prefix's election.
+pub async fn is_wanted(connection: &Connection, election: &ClusterPrefix, prefix: &str) -> Result<bool, etcd::Error> {
+    let (keys, _) = candidates(connection, std::slice::from_ref(election)).await?;
+    Ok(keys.iter().filter_map(Candidacy::of).any(|candidacy| candidacy.wants(prefix)))
+}
+
 pub struct Candidate {
     pub(super) cluster_prefixes: Vec<ClusterPrefix>,
     candidacy: Candidacy,
@@ -182,14 +188,12 @@ impl Candidate {
         let unchanged = keys.iter().map(|key| Compare::mod_revision(key.as_str(), CompareOp::Equal, revision));
         let puts =
             keys.iter().map(|key| TxnOp::put(key.as_str(), &*candidacy, Some(PutOptions::new().with_lease(lease))));
-        match connection.commit(unchanged.collect(), puts.collect()).await? {
-            Some(revision) => Ok(revision),
-            None => {
-                // Something else has changed an election key. Only a new lease with new keys restores a valid rank.
-                revoke(connection, lease).await?;
-                Err(Error::NotLeader)
-            }
+        let written = connection.commit(unchanged.collect(), puts.collect()).await?;
+        if written.is_none() {
+            // Something else has changed an election key. Only a new lease with new keys restores a valid rank.
+            revoke(connection, lease).await?;
         }
+        written.ok_or(Error::NotLeader)
     }
 }
 

@@ -23,7 +23,7 @@ pub use campaign::{Campaign, ElectionStatus, TermHandle};
 pub use claim::{Claimant, PrefixAccess};
 pub use claim_search::claims_of;
 pub use compaction::COMPACTION_DENIED;
-pub use election::{Candidacy, Candidate, candidates};
+pub use election::{Candidacy, Candidate, candidates, is_wanted};
 pub use error::Error;
 pub use fence::{KeyRevision, Leadership, Operation};
 pub use identity::IdentityGuard;

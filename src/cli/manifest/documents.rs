@@ -22,9 +22,8 @@ pub fn files_at(path: &Path) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for entry in path.read_dir().map_err(unreadable)? {
         let file = entry.map_err(unreadable)?.path();
-        if !file.is_dir()
-            && file.extension().is_some_and(|extension| EXTENSIONS.iter().any(|known| extension == *known))
-        {
+        let is_known = file.extension().is_some_and(|extension| EXTENSIONS.iter().any(|known| extension == *known));
+        if is_known && !file.is_dir() {
             files.push(file);
         }
     }

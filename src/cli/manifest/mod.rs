@@ -173,11 +173,10 @@ impl Manifest {
 
 fn without_nulls(value: Value) -> Value {
     match value {
-        Value::Object(fields) => fields
-            .into_iter()
-            .filter(|(_, value)| !value.is_null())
-            .map(|(name, value)| (name, without_nulls(value)))
-            .collect(),
+        Value::Object(mut fields) => {
+            fields.retain(|_, value| !value.is_null());
+            fields.into_iter().map(|(name, value)| (name, without_nulls(value))).collect()
+        }
         Value::Array(items) => items.into_iter().map(without_nulls).collect(),
         other => other,
     }

@@ -81,9 +81,9 @@ impl Violations {
             let input = MapDeserializer::<_, serde_json::Error>::new(fields);
             let error = match serde_path_to_error::deserialize(serde_ignored::Deserializer::new(input, &mut note)) {
                 Ok(decoded) => {
-                    unknown
-                        .iter()
-                        .for_each(|field| self.add(field, "unknown field; check its spelling and its indentation"));
+                    for field in &unknown {
+                        self.add(field, "unknown field; check its spelling and its indentation");
+                    }
                     return Ok(decoded);
                 }
                 Err(error) => error,

@@ -52,10 +52,8 @@ impl Reader<'_> {
         };
         let event = parsed.map_err(|error| {
             let line = error.problem_mark().map_or(self.line, |mark| mark.line + 1);
-            anyhow!(
-                "it is not valid YAML or JSON: {} at line {line}; fix that line or the one before it",
-                error.problem()
-            )
+            let problem = error.problem();
+            anyhow!("it is not valid YAML or JSON: {problem} at line {line}; fix that line or the one before it")
         })?;
         self.line = event.start_mark.line + 1;
         Ok(event.data)
