@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::hooks::Hooks;
-use super::index::Index;
+use super::index::NewIndex;
 use super::transform::Transform;
 use crate::keyspace::{Canonical, ClusterPrefix, Layout, owner_record, split_owner_record};
 use crate::sharing::Sharer;
@@ -21,9 +21,6 @@ pub struct Reflector {
     pub storage: Storage,
     pub display: Display,
 }
-
-/// A function of this type makes an empty index.
-pub type NewIndex = Box<dyn Fn() -> Box<dyn Index>>;
 
 /// Describes what a reflector reads from the cluster.
 pub struct Reads {

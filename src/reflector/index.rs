@@ -21,6 +21,9 @@ pub struct SourceObject {
     pub name: ObjectName,
 }
 
+/// A function of this type makes an empty index.
+pub type NewIndex = Box<dyn Fn() -> Box<dyn Index>>;
+
 pub type SourceObjects<'a> = Box<dyn DoubleEndedIterator<Item = &'a SourceObject> + 'a>;
 
 /// Collects the effects that a change to one object has on the keys.

@@ -6,9 +6,9 @@
 use std::any::Any;
 use std::rc::Rc;
 
-use super::definition::{NewIndex, Resource};
+use super::definition::Resource;
 use super::fields::downcast;
-use super::index::{Changes, Index, ObjectName, SourceObject};
+use super::index::{Changes, Index, NewIndex, ObjectName, SourceObject};
 use crate::keyspace::{Key, Value};
 use crate::source::{Slim, Target};
 

@@ -7,8 +7,7 @@ use std::rc::Rc;
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::definition::NewIndex;
-use super::index::{Changes, Index, NoKey, ObjectName, SourceObject, SourceObjects};
+use super::index::{Changes, Index, NewIndex, NoKey, ObjectName, SourceObject, SourceObjects};
 use super::produced_values::ProducedValues;
 use crate::keyspace::{Key, Layout, Value, split_id};
 

@@ -59,10 +59,6 @@ fn add(mut object: Value, list: &Value, origin: String, manifests: &mut Vec<Mani
     Ok(())
 }
 
-fn group(api_version: &str) -> &str {
-    api_version.split_once('/').map_or("", |(group, _)| group)
-}
-
 fn text(value: &Value) -> Option<String> {
     value.as_str().filter(|text| !text.is_empty()).map(str::to_owned)
 }
@@ -105,7 +101,8 @@ impl Manifest {
     }
 
     pub fn is_of(&self, target: &Target) -> bool {
-        group(&self.api_version) == target.group() && is_plural_of(target.plural(), &self.kind.to_lowercase())
+        validation::group(&self.api_version) == target.group()
+            && is_plural_of(target.plural(), &self.kind.to_lowercase())
     }
 
     fn name(&self) -> &str {

@@ -15,7 +15,6 @@ use serde::de::value::MapDeserializer;
 use serde_ignored::Path;
 use serde_json::{Value, json};
 
-use super::group;
 use crate::config::value_at;
 use crate::keyspace::is_dns_name;
 use crate::spelling::suggestion;
@@ -257,4 +256,8 @@ fn field_name(path: &Path) -> String {
         Path::Map { parent, key } => format!("{}.{key}", field_name(parent)),
         Path::Some { parent } | Path::NewtypeStruct { parent } | Path::NewtypeVariant { parent } => field_name(parent),
     }
+}
+
+pub fn group(api_version: &str) -> &str {
+    api_version.split_once('/').map_or("", |(group, _)| group)
 }

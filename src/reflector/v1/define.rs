@@ -6,11 +6,9 @@ use serde::de::DeserializeOwned;
 use crate::config::{Encoding, Settings};
 use crate::keyspace::Layout;
 use crate::messages::{self, v1::Metadata};
-use crate::reflector::definition::{
-    Columns, Display, ErrorPolicy, KeyOrigin, NewIndex, Reads, Reflector, Resource, Storage,
-};
+use crate::reflector::definition::{Columns, Display, ErrorPolicy, KeyOrigin, Reads, Reflector, Resource, Storage};
 use crate::reflector::fields::{annotations, downcast, to_json};
-use crate::reflector::index::NoKey;
+use crate::reflector::index::{NewIndex, NoKey};
 use crate::reflector::join::{Join, JoinBuilder};
 use crate::reflector::per_object::{Converted, per_object};
 use crate::source::{Slim, Target, slim};
