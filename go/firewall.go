@@ -24,7 +24,7 @@ type Firewall struct {
 	prefix, nodePrefix string
 	pods               map[string]*ksrv1.FirewallEntry_Pod
 	// policies and members are indexed by set, and then by name.
-	policies map[string]map[string]*ksrv1.FirewallEntry_Policy
+	policies map[string]map[string]*preparedPolicy
 	members  map[string]map[string]*ksrv1.FirewallEntry_Member
 	// addresses counts the members of a set that have each address. Two members can briefly have the same address.
 	addresses map[string]map[netip.Addr]int
@@ -35,7 +35,7 @@ func newFirewall(prefix, node string) *Firewall {
 		prefix:     prefix,
 		nodePrefix: prefix + "nodes/" + node + "/",
 		pods:       map[string]*ksrv1.FirewallEntry_Pod{},
-		policies:   map[string]map[string]*ksrv1.FirewallEntry_Policy{},
+		policies:   map[string]map[string]*preparedPolicy{},
 		members:    map[string]map[string]*ksrv1.FirewallEntry_Member{},
 		addresses:  map[string]map[netip.Addr]int{},
 	}
@@ -107,20 +107,18 @@ func (f *Firewall) apply(edits []edit, batch *Batch) {
 			if err != nil {
 				policy = denyingAll(e.key)
 			}
-			if replace(f.policies, set, name, policy) {
+			if f.setPolicy(set, name, policy) {
 				changedPolicySets[set] = true
 			}
 		} else if set, name, ok := inSet(e.key, f.prefix+peerSets); ok {
-			f.count(set, f.members[set][name], -1)
-			f.count(set, entry.GetMember(), 1)
-			if replace(f.members, set, name, entry.GetMember()) {
+			if f.setMember(set, name, entry.GetMember()) {
 				sets[set] = true
 			}
 		}
 	}
 	for set, policies := range f.policies {
 		for _, policy := range policies {
-			changedPolicySets[set] = changedPolicySets[set] || len(sets) > 0 && resolvesMembers(policy, sets)
+			changedPolicySets[set] = changedPolicySets[set] || len(sets) > 0 && policy.resolvesMembers(sets)
 		}
 	}
 	for name, pod := range f.pods {
@@ -139,15 +137,30 @@ func inSet(key, folder string) (set, name string, ok bool) {
 	return "", "", false
 }
 
-// replace stores the message, or deletes the entry if the message is nil. It reports whether anything changed.
-func replace[M proto.Message](all map[string]map[string]M, set, name string, message M) bool {
-	old := all[set][name]
-	if message.ProtoReflect().IsValid() {
-		setNested(all, set, name, message)
-	} else {
-		deleteNested(all, set, name)
+// setPolicy stores the policy, or deletes the entry if the policy is nil. It reports whether anything changed.
+func (f *Firewall) setPolicy(set, name string, policy *ksrv1.FirewallEntry_Policy) bool {
+	old, existed := f.policies[set][name]
+	if policy == nil {
+		deleteNested(f.policies, set, name)
+		return existed
+	} else if existed && proto.Equal(old.stored, policy) {
+		return false
 	}
-	return !proto.Equal(old, message)
+	setNested(f.policies, set, name, preparePolicy(policy))
+	return true
+}
+
+// setMember stores the member, or deletes the entry if the member is nil. It reports whether anything changed.
+func (f *Firewall) setMember(set, name string, member *ksrv1.FirewallEntry_Member) bool {
+	old := f.members[set][name]
+	f.count(set, old, -1)
+	f.count(set, member, 1)
+	if member == nil {
+		deleteNested(f.members, set, name)
+	} else {
+		setNested(f.members, set, name, member)
+	}
+	return !proto.Equal(old, member)
 }
 
 func (f *Firewall) count(set string, member *ksrv1.FirewallEntry_Member, step int) {

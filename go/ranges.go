@@ -8,53 +8,55 @@ import (
 	"example.com/ksr/ksrv1"
 )
 
-// rangesOf returns a peer's CIDR minus its except ranges. The result covers every address if the peer has no CIDR, and
-// is empty if any range cannot be parsed.
-func rangesOf(peer *ksrv1.FirewallEntry_Peer) []netip.Prefix {
-	if peer.Cidr == "" {
-		return allAddresses()
+// rangesOf returns a peer's CIDR minus its except ranges, as sorted ranges that do not overlap. It reports false if any
+// range cannot be parsed.
+func rangesOf(peer *ksrv1.FirewallEntry_Peer) ([]netip.Prefix, bool) {
+	whole, err := netip.ParsePrefix(peer.Cidr)
+	if err != nil {
+		return nil, false
 	}
-	if block, ok := parseBlock(peer); ok {
-		return subtract(block[0], block[1:])
-	}
-	return nil
-}
-
-// parseBlock returns the peer's CIDR, followed by its except ranges.
-func parseBlock(peer *ksrv1.FirewallEntry_Peer) (block []netip.Prefix, ok bool) {
-	for _, text := range append([]string{peer.Cidr}, peer.Except...) {
-		prefix, err := netip.ParsePrefix(text)
+	var holes []netip.Prefix
+	for _, text := range peer.Except {
+		hole, err := netip.ParsePrefix(text)
 		if err != nil {
 			return nil, false
 		}
-		block = append(block, prefix.Masked())
+		if hole.Overlaps(whole) {
+			holes = append(holes, hole.Masked())
+		}
 	}
-	return block, true
+	return appendWithout(nil, whole.Masked(), withoutOverlaps(holes)), true
 }
 
-func subtract(whole netip.Prefix, holes []netip.Prefix) []netip.Prefix {
-	holes = slices.DeleteFunc(slices.Clone(holes), func(hole netip.Prefix) bool { return !hole.Overlaps(whole) })
-	if len(holes) == 0 {
-		return []netip.Prefix{whole}
-	} else if slices.ContainsFunc(holes, func(hole netip.Prefix) bool { return hole.Bits() <= whole.Bits() }) {
-		return nil
-	}
+// appendWithout appends the parts of whole that are in no hole. The holes are sorted, and each of them overlaps whole.
+func appendWithout(ranges []netip.Prefix, whole netip.Prefix, holes []netip.Prefix) []netip.Prefix {
 	bits := whole.Bits()
+	if len(holes) == 0 {
+		return append(ranges, whole)
+	} else if holes[0].Bits() <= bits {
+		return ranges
+	}
 	bytes := whole.Addr().AsSlice()
 	bytes[bits/8] |= 0x80 >> (bits % 8)
-	upper, _ := netip.AddrFromSlice(bytes)
-	return append(subtract(netip.PrefixFrom(whole.Addr(), bits+1), holes), subtract(netip.PrefixFrom(upper, bits+1), holes)...)
+	middle, _ := netip.AddrFromSlice(bytes)
+	split, _ := slices.BinarySearchFunc(holes, middle, compareStart)
+	ranges = appendWithout(ranges, netip.PrefixFrom(whole.Addr(), bits+1), holes[:split])
+	return appendWithout(ranges, netip.PrefixFrom(middle, bits+1), holes[split:])
 }
 
-// within returns the addresses that lie in the ranges, each as a single-address prefix.
-func within(addresses []string, ranges []netip.Prefix) (found []netip.Prefix) {
+// within returns the addresses that lie in the block, each as a single-address prefix. The ranges of the block are
+// sorted, and do not overlap.
+func within(addresses []string, block []netip.Prefix) (found []netip.Prefix) {
 	for _, addr := range Addrs(addresses) {
-		if anyContains(ranges, addr) {
+		next, startsThere := slices.BinarySearchFunc(block, addr, compareStart)
+		if startsThere || next > 0 && block[next-1].Contains(addr) {
 			found = append(found, netip.PrefixFrom(addr, addr.BitLen()))
 		}
 	}
 	return found
 }
+
+func compareStart(prefix netip.Prefix, addr netip.Addr) int { return prefix.Addr().Compare(addr) }
 
 func anyContains(ranges []netip.Prefix, addr netip.Addr) bool {
 	return slices.ContainsFunc(ranges, func(each netip.Prefix) bool { return each.Contains(addr) })

@@ -39,8 +39,6 @@ type PortRange struct {
 	First, Last uint16
 }
 
-type storedRule = ksrv1.FirewallEntry_Rule
-
 func allAddresses() []netip.Prefix {
 	return []netip.Prefix{netip.MustParsePrefix("0.0.0.0/0"), netip.MustParsePrefix("::/0")}
 }
@@ -49,32 +47,28 @@ func allAddresses() []netip.Prefix {
 // unknown pod has a single rule, which denies everything.
 func (f *Firewall) Rules(name string, direction Direction) (rules []Rule) {
 	add := func(rule Rule) {
-		if rule.Ranges = withoutOverlaps(rule.Ranges); len(rule.Sets)+len(rule.Ranges) > 0 && (rule.AllPorts || len(rule.Ports) > 0) {
+		if len(rule.Sets)+len(rule.Ranges) > 0 {
 			rules = append(rules, rule)
 		}
 	}
 	pod := f.pods[name]
-	add(Rule{Allow: true, Ranges: within(pod.GetIps(), allAddresses()), AllPorts: true})
+	add(Rule{Allow: true, Ranges: withoutOverlaps(within(pod.GetIps(), allAddresses())), AllPorts: true})
 	for _, each := range f.ordered(pod, direction) {
-		rule := Rule{Policy: each.policy, Allow: each.Action == ksrv1.FirewallEntry_ACTION_ALLOW}
-		if !rule.Allow && !isUnderstood(each.storedRule) {
-			add(Rule{Policy: rule.Policy, Ranges: allAddresses(), AllPorts: true})
-			continue
-		}
+		rule := Rule{Policy: each.Policy, Allow: each.Allow, AllPorts: each.AllPorts}
 		if direction == Egress {
-			byPort := f.byDestinationPort(each.storedRule)
+			byPort := f.byDestinationPort(each)
 			for _, port := range slices.SortedFunc(maps.Keys(byPort), comparePorts) {
-				add(Rule{Policy: rule.Policy, Allow: rule.Allow, Ranges: byPort[port], Ports: []PortRange{port}})
+				add(Rule{Policy: rule.Policy, Allow: rule.Allow, Ranges: withoutOverlaps(byPort[port]), Ports: []PortRange{port}})
 			}
 		} else {
-			rule.Ports = numbers(each.NamedPorts, pod.Ports)
+			rule.Ports = each.portNumbers(pod.Ports)
 		}
-		for _, ports := range each.Ports {
-			rule.Ports = appendPorts(rule.Ports, ports.Protocol, ports.First, ports.Last)
+		if rule.Ports = append(rule.Ports, each.Ports...); rule.AllPorts || len(rule.Ports) > 0 {
+			// The caller gets copies, because the prepared rule is shared by all pods.
+			rule.Sets = slices.Clone(each.Sets)
+			rule.Ranges = f.ranges(each)
+			add(rule)
 		}
-		rule.AllPorts = each.AllPorts
-		rule.Sets, rule.Ranges = f.peers(each.storedRule)
-		add(rule)
 	}
 	last := pod.GetIngressDefault()
 	if direction == Egress {
@@ -84,126 +78,68 @@ func (f *Firewall) Rules(name string, direction Direction) (rules []Rule) {
 	return rules
 }
 
-// isUnderstood reports whether every peer and port of the rule is valid. An invalid part matches nothing, which is safe
-// only in a rule that allows traffic.
-func isUnderstood(rule *storedRule) bool {
-	for _, peer := range rule.Peers {
-		if _, ok := parseBlock(peer); !ok && (peer.Cidr != "" || peer.Set == "") {
-			return false
-		}
-	}
-	for _, ports := range rule.Ports {
-		if appendPorts(nil, ports.Protocol, ports.First, ports.Last) == nil {
-			return false
-		}
-	}
-	return !slices.ContainsFunc(rule.NamedPorts, func(port *ksrv1.FirewallEntry_NamedPort) bool { return !knownProtocol(port.Protocol) })
-}
-
-type policyRule struct {
-	policy string
-	*storedRule
-}
-
 // ordered returns the rules of the pod's policies, sorted by their order. Denials come first among equal orders.
-func (f *Firewall) ordered(pod *ksrv1.FirewallEntry_Pod, direction Direction) (all []policyRule) {
+func (f *Firewall) ordered(pod *ksrv1.FirewallEntry_Pod, direction Direction) (all []*preparedRule) {
 	for _, set := range pod.GetPolicySets() {
 		for _, policy := range f.policies[set] {
-			rules := policy.Ingress
 			if direction == Egress {
-				rules = policy.Egress
-			}
-			for _, rule := range rules {
-				all = append(all, policyRule{policy.Name, rule})
+				all = append(all, policy.egress...)
+			} else {
+				all = append(all, policy.ingress...)
 			}
 		}
 	}
-	rank := func(rule policyRule) uint64 {
-		if rule.Action == ksrv1.FirewallEntry_ACTION_ALLOW {
-			return 2*uint64(rule.Order) + 1
+	rank := func(rule *preparedRule) uint64 {
+		if rule.Allow {
+			return 2*uint64(rule.order) + 1
 		}
-		return 2 * uint64(rule.Order)
+		return 2 * uint64(rule.order)
 	}
-	slices.SortStableFunc(all, func(a, b policyRule) int {
-		return cmp.Or(cmp.Compare(rank(a), rank(b)), cmp.Compare(a.policy, b.policy))
+	slices.SortStableFunc(all, func(a, b *preparedRule) int {
+		return cmp.Or(cmp.Compare(rank(a), rank(b)), cmp.Compare(a.Policy, b.Policy))
 	})
 	return all
 }
 
-func (f *Firewall) peers(rule *storedRule) (sets []string, ranges []netip.Prefix) {
-	for _, peer := range rule.Peers {
-		switch {
-		case peer.Set != "" && peer.Cidr != "":
-			block := rangesOf(peer)
-			for _, member := range f.members[peer.Set] {
-				ranges = append(ranges, within(member.Ips, block)...)
-			}
-		case peer.Set != "":
-			sets = append(sets, peer.Set)
-		case peer.Cidr != "":
-			ranges = append(ranges, rangesOf(peer)...)
+func (f *Firewall) ranges(rule *preparedRule) []netip.Prefix {
+	ranges := slices.Clone(rule.Ranges)
+	if len(rule.narrowedSets) == 0 {
+		return ranges
+	}
+	for _, each := range rule.narrowedSets {
+		for _, member := range f.members[each.set] {
+			ranges = append(ranges, within(member.Ips, each.block)...)
 		}
 	}
-	return sets, ranges
+	return withoutOverlaps(ranges)
 }
 
 // byDestinationPort resolves an egress rule's named ports on each peer, and returns the peers' addresses by port.
-func (f *Firewall) byDestinationPort(rule *storedRule) map[PortRange][]netip.Prefix {
-	if len(rule.NamedPorts) == 0 {
+func (f *Firewall) byDestinationPort(rule *preparedRule) map[PortRange][]netip.Prefix {
+	if len(rule.portNames) == 0 {
 		return nil
 	}
+	sets := slices.Clone(rule.narrowedSets)
+	for _, set := range rule.Sets {
+		sets = append(sets, narrowedSet{set, allAddresses()})
+	}
 	byPort := map[PortRange][]netip.Prefix{}
-	for _, peer := range rule.Peers {
-		block := rangesOf(peer)
-		for _, member := range f.members[peer.Set] {
-			for _, port := range numbers(rule.NamedPorts, member.Ports) {
-				byPort[port] = append(byPort[port], within(member.Ips, block)...)
+	for _, each := range sets {
+		for _, member := range f.members[each.set] {
+			for _, port := range rule.portNumbers(member.Ports) {
+				byPort[port] = append(byPort[port], within(member.Ips, each.block)...)
 			}
 		}
 	}
 	return byPort
 }
 
-// resolvesMembers reports whether the policy's resolved rules contain addresses from one of the sets, rather than only
-// the set's name. Such rules change when the set's members do.
-func resolvesMembers(policy *ksrv1.FirewallEntry_Policy, sets map[string]bool) bool {
-	for i, rule := range slices.Concat(policy.Ingress, policy.Egress) {
-		namesPorts := i >= len(policy.Ingress) && len(rule.NamedPorts) > 0
-		for _, peer := range rule.Peers {
-			if sets[peer.Set] && (namesPorts || peer.Cidr != "") {
-				return true
-			}
-		}
-	}
-	return false
-}
-
 // denyingAll returns the substitute for a policy that cannot be decoded. It denies everything, because the real policy
 // may be a denial.
 func denyingAll(name string) *ksrv1.FirewallEntry_Policy {
 	peers := []*ksrv1.FirewallEntry_Peer{{Cidr: "0.0.0.0/0"}, {Cidr: "::/0"}}
-	rules := []*storedRule{{Action: ksrv1.FirewallEntry_ACTION_DENY, Peers: peers, AllPorts: true}}
+	rules := []*ksrv1.FirewallEntry_Rule{{Action: ksrv1.FirewallEntry_ACTION_DENY, Peers: peers, AllPorts: true}}
 	return &ksrv1.FirewallEntry_Policy{Name: name, Ingress: rules, Egress: rules}
-}
-
-// numbers returns the numbers of the named ports on a pod that declares the ports in declared.
-func numbers(names, declared []*ksrv1.FirewallEntry_NamedPort) (ports []PortRange) {
-	for _, port := range declared {
-		isSamePort := func(each *ksrv1.FirewallEntry_NamedPort) bool {
-			return each.Name == port.Name && each.Protocol == port.Protocol
-		}
-		if slices.ContainsFunc(names, isSamePort) {
-			ports = appendPorts(ports, port.Protocol, port.Number, port.Number)
-		}
-	}
-	return ports
-}
-
-func appendPorts(ports []PortRange, protocol ksrv1.Protocol, first, last uint32) []PortRange {
-	if !knownProtocol(protocol) || first > last || last > 65535 {
-		return ports
-	}
-	return append(ports, PortRange{protocol, uint16(first), uint16(last)})
 }
 
 func comparePorts(a, b PortRange) int {

@@ -6,6 +6,7 @@
 // The client uses only a part of the modules that it shares with the program.
 #![cfg_attr(not(feature = "reflector"), allow(dead_code, unused_imports))]
 
+mod blocks;
 pub mod client;
 mod etcd;
 mod keyspace;

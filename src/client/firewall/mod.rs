@@ -1,10 +1,12 @@
 //! Holds one node's pods, with the policies that select them and the peers that those policies name.
 
+mod prepared;
 mod rules;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 
+use prepared::PreparedPolicy;
 pub use rules::{Direction, Rule};
 
 use super::accessors::addresses;
@@ -29,7 +31,7 @@ pub struct Firewall {
     node_folder: String,
     pods: BTreeMap<String, Pod>,
     /// The policies are indexed by their set, and then by their name.
-    policies: HashMap<String, BTreeMap<String, Policy>>,
+    policies: HashMap<String, BTreeMap<String, PreparedPolicy>>,
     peers: HashMap<String, PeerSet>,
 }
 
@@ -81,7 +83,7 @@ impl Firewall {
     /// Returns the pod's rules in order. The first rule that matches decides, and the last rule matches everything.
     pub fn rules(&self, pod: &Pod, direction: Direction) -> Vec<Rule> {
         let members = |set: &str| self.peers.get(set).into_iter().flat_map(|set| set.members.values()).collect();
-        rules::resolve(pod, self.policies_of(pod), direction, &members)
+        rules::resolve(pod, self.prepared_policies_of(pod), direction, &members)
     }
 
     /// Returns the sorted addresses in a set that a [`Rule`] names.
@@ -108,6 +110,10 @@ impl Firewall {
 
     /// Returns the policies that select the pod.
     pub(crate) fn policies_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Policy> {
+        self.prepared_policies_of(pod).map(|policy| &policy.stored)
+    }
+
+    fn prepared_policies_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a PreparedPolicy> {
         pod.policy_sets.iter().filter_map(|set| self.policies.get(set)).flat_map(BTreeMap::values)
     }
 
@@ -137,7 +143,7 @@ impl Firewall {
             }
         }
         if !changes.sets.is_empty() {
-            let resolves = |policy: &Policy| rules::resolves_members(policy, &changes.sets);
+            let resolves = |policy: &PreparedPolicy| policy.resolves_members(&changes.sets);
             let sets = self.policies.iter().filter(|(_, policies)| policies.values().any(resolves));
             policy_sets.extend(sets.map(|(set, _)| set.clone()));
         }
@@ -157,7 +163,11 @@ impl Firewall {
     fn set_policy(&mut self, set: &str, name: &str, entry: Option<Entry>) -> bool {
         let policies = self.policies.entry(set.to_owned()).or_default();
         let has_changed = match entry {
-            Some(Entry::Policy(policy)) => policies.insert(name.to_owned(), policy).as_ref() != policies.get(name),
+            Some(Entry::Policy(policy)) if policies.get(name).is_some_and(|old| old.stored == policy) => false,
+            Some(Entry::Policy(policy)) => {
+                policies.insert(name.to_owned(), PreparedPolicy::new(policy));
+                true
+            }
             _ => policies.remove(name).is_some(),
         };
         if policies.is_empty() {

@@ -1,14 +1,13 @@
-//! Resolves a pod's policies into one ordered list of rules. Named ports become numbers, and `except` ranges are
-//! subtracted from their blocks.
+//! Resolves a pod's policies into one ordered list of rules, in which named ports have become numbers.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
+use std::collections::BTreeMap;
 
 use ipnet::IpNet;
 
+use super::prepared::{Block, PreparedPolicy, PreparedRule, all_addresses};
 use crate::client::accessors::addresses;
 use crate::messages::v1::Protocol;
-use crate::messages::v1::firewall_entry::{self as stored, Action, Member, NamedPort, Peer, Pod, Policy, PortRange};
+use crate::messages::v1::firewall_entry::{self as stored, Action, Member, Peer, Pod, Policy, PortRange};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Direction {
@@ -52,10 +51,6 @@ impl Rule {
     }
 }
 
-fn all_addresses() -> [IpNet; 2] {
-    [IpNet::V4(Default::default()), IpNet::V6(Default::default())]
-}
-
 /// Returns the substitute for a policy that cannot be decoded. It denies everything, because the real policy may be a
 /// denial.
 pub fn denying_all(name: &str) -> Policy {
@@ -70,139 +65,67 @@ pub fn denying_all(name: &str) -> Policy {
     }
 }
 
-/// Returns whether the policy's resolved rules contain addresses from one of these sets, rather than only the set's
-/// name. Such rules change when the set's members do.
-pub fn resolves_members(policy: &Policy, sets: &BTreeSet<String>) -> bool {
-    let narrows = |rule: &stored::Rule| rule.peers.iter().any(|peer| sets.contains(&peer.set) && !peer.cidr.is_empty());
-    let names_ports =
-        |rule: &stored::Rule| !rule.named_ports.is_empty() && rule.peers.iter().any(|peer| sets.contains(&peer.set));
-    policy.ingress.iter().chain(&policy.egress).any(narrows) || policy.egress.iter().any(names_ports)
-}
-
 pub fn resolve<'a>(
     pod: &Pod,
-    policies: impl Iterator<Item = &'a Policy>,
+    policies: impl Iterator<Item = &'a PreparedPolicy>,
     direction: Direction,
     members: Members,
 ) -> Vec<Rule> {
     let mut all = Vec::new();
     for policy in policies {
         let rules = if direction == Direction::Ingress { &policy.ingress } else { &policy.egress };
-        all.extend(rules.iter().map(|rule| (rule.order, rule.action() == Action::Allow, &policy.name, rule)));
+        all.extend(rules.iter().map(|rule| (&policy.stored.name, rule)));
     }
-    all.sort_by_key(|(order, allows, name, _)| (*order, *allows, *name));
+    all.sort_by_key(|(name, rule)| (rule.order, rule.allows, *name));
 
     let mut rules = vec![Rule::for_all_ports(true, addresses(&pod.ips).map(IpNet::from))];
-    for (_, allows, name, rule) in all {
-        let new = |sets, ranges, ports| Rule {
-            policy: Some(name.clone()),
-            allows,
-            sets,
-            ranges: IpNet::aggregate(&ranges),
-            ports,
-        };
-        if !allows && !is_understood(rule) {
-            rules.push(new(Vec::new(), all_addresses().into(), None));
-            continue;
-        }
-        let mut ports: Vec<_> = rule.ports.iter().copied().filter(is_valid).collect();
+    for (name, rule) in all {
+        let new = |sets, ranges, ports| Rule { policy: Some(name.clone()), allows: rule.allows, sets, ranges, ports };
+        let mut ports = rule.ports.clone();
         if direction == Direction::Ingress {
-            ports.extend(numbers(&rule.named_ports, &pod.ports));
+            ports.iter_mut().for_each(|ports| ports.extend(rule.port_numbers(&pod.ports)));
         } else {
             for ((protocol, number), ranges) in by_destination_port(rule, members) {
-                rules.push(new(Vec::new(), ranges, Some(vec![PortRange { protocol, first: number, last: number }])));
+                let port = PortRange { protocol, first: number, last: number };
+                rules.push(new(Vec::new(), IpNet::aggregate(&ranges), Some(vec![port])));
             }
         }
-        let (sets, ranges) = peers(rule, members);
-        rules.push(new(sets, ranges, (!rule.all_ports).then_some(ports)));
+        if ports.as_ref().is_none_or(|ports| !ports.is_empty()) {
+            rules.push(new(rule.sets.clone(), ranges(rule, members), ports));
+        }
     }
     let default = if direction == Direction::Ingress { pod.ingress_default() } else { pod.egress_default() };
     rules.push(Rule::for_all_ports(default == Action::Allow, all_addresses()));
-    rules.retain(|rule| {
-        rule.sets.len() + rule.ranges.len() > 0 && rule.ports.as_ref().is_none_or(|ports| !ports.is_empty())
-    });
+    rules.retain(|rule| rule.sets.len() + rule.ranges.len() > 0);
     rules
 }
 
-/// Returns whether every peer and port of the rule is valid. An invalid part matches nothing, which is safe only in a
-/// rule that allows traffic.
-fn is_understood(rule: &stored::Rule) -> bool {
-    let is_readable = |peer: &Peer| match peer.cidr.is_empty() {
-        true => !peer.set.is_empty(),
-        false => peer.except.iter().chain([&peer.cidr]).all(|range| range.parse::<IpNet>().is_ok()),
-    };
-    rule.peers.iter().all(is_readable)
-        && rule.ports.iter().all(is_valid)
-        && rule.named_ports.iter().all(|port| port.protocol() != Protocol::Unrecognized)
-}
-
-fn is_valid(range: &PortRange) -> bool {
-    range.protocol() != Protocol::Unrecognized && range.first <= range.last && range.last <= u16::MAX.into()
-}
-
-/// Returns the numbers of the named ports on a pod that declares the ports in `declared`.
-fn numbers(names: &[NamedPort], declared: &[NamedPort]) -> impl Iterator<Item = PortRange> {
-    let is_named =
-        |port: &&NamedPort| names.iter().any(|each| each.name == port.name && each.protocol == port.protocol);
-    let range = |port: &NamedPort| PortRange { protocol: port.protocol, first: port.number, last: port.number };
-    declared.iter().filter(is_named).map(range).filter(is_valid)
-}
-
 /// Resolves an egress rule's named ports on each peer, and returns the peers' addresses by protocol and port number.
-fn by_destination_port(rule: &stored::Rule, members: Members) -> BTreeMap<(i32, u32), Vec<IpNet>> {
+fn by_destination_port(rule: &PreparedRule, members: Members) -> BTreeMap<(i32, u32), Vec<IpNet>> {
     let mut by_port = BTreeMap::<_, Vec<_>>::new();
-    for peer in rule.peers.iter().filter(|_| !rule.named_ports.is_empty()) {
-        let ranges = ranges(peer);
-        for member in members(&peer.set) {
-            for port in numbers(&rule.named_ports, &member.ports) {
-                by_port.entry((port.protocol, port.first)).or_default().extend(within(member, &ranges));
+    let whole_sets = rule.sets.iter().map(|set| (set, None));
+    let narrowed_sets = rule.narrowed_sets.iter().map(|(set, block)| (set, Some(block)));
+    for (set, block) in whole_sets.chain(narrowed_sets).filter(|_| rule.has_named_ports()) {
+        for member in members(set) {
+            for port in rule.port_numbers(&member.ports) {
+                by_port.entry((port.protocol, port.first)).or_default().extend(within(member, block));
             }
         }
     }
     by_port
 }
 
-fn peers(rule: &stored::Rule, members: Members) -> (Vec<String>, Vec<IpNet>) {
-    let mut sets = Vec::new();
-    let mut all = Vec::new();
-    for peer in &rule.peers {
-        match (peer.set.is_empty(), peer.cidr.is_empty()) {
-            (true, true) => {}
-            (false, true) => sets.push(peer.set.clone()),
-            (true, false) => all.extend(ranges(peer)),
-            (false, false) => {
-                let ranges = ranges(peer);
-                all.extend(members(&peer.set).into_iter().flat_map(|member| within(member, &ranges)));
-            }
-        }
+fn ranges(rule: &PreparedRule, members: Members) -> Vec<IpNet> {
+    let mut ranges = rule.ranges.clone();
+    if rule.narrowed_sets.is_empty() {
+        return ranges;
     }
-    (sets, all)
+    for (set, block) in &rule.narrowed_sets {
+        ranges.extend(members(set).into_iter().flat_map(|member| within(member, Some(block))));
+    }
+    IpNet::aggregate(&ranges)
 }
 
-fn within(member: &Member, ranges: &[IpNet]) -> impl Iterator<Item = IpNet> {
-    let is_within = |address: &IpAddr| ranges.iter().any(|range| range.contains(address));
-    addresses(&member.ips).filter(is_within).map(IpNet::from)
-}
-
-/// Returns a peer's CIDR minus its `except` ranges. The result covers every address if the peer has no CIDR, and is
-/// empty if any range cannot be parsed.
-fn ranges(peer: &Peer) -> Vec<IpNet> {
-    if peer.cidr.is_empty() {
-        return all_addresses().into();
-    }
-    let holes = peer.except.iter().map(|hole| hole.parse::<IpNet>()).collect::<Result<Vec<_>, _>>();
-    let (Ok(range), Ok(holes)) = (peer.cidr.parse::<IpNet>(), holes) else { return Vec::new() };
-    let mut whole = Vec::new();
-    let mut unsure = vec![(range.trunc(), holes)];
-    while let Some((range, mut holes)) = unsure.pop() {
-        if holes.iter().any(|hole| hole.contains(&range)) {
-            continue;
-        }
-        holes.retain(|hole| range.contains(hole));
-        match range.subnets(range.prefix_len() + 1) {
-            Ok(halves) if !holes.is_empty() => unsure.extend(halves.map(|half| (half, holes.clone()))),
-            _ => whole.push(range),
-        }
-    }
-    whole
+fn within(member: &Member, block: Option<&Block>) -> impl Iterator<Item = IpNet> {
+    addresses(&member.ips).filter(move |address| block.is_none_or(|block| block.contains(*address))).map(IpNet::from)
 }
