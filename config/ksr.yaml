@@ -61,6 +61,27 @@ custom:
     #field-selector: metadata.name!=test
     # Secrets are refused without this, since whoever reads etcd would see them.
     #allow-secrets: false
+    # The limits on all of the entry's keys and values, and on what `entries` adds to the objects of one namespace.
+    #max-size-mib: 256
+    #max-growth-mib: 24
+
+# What tenants' policies may cost the firewall. A policy that is over a limit isolates its pods, and allows nothing.
+# docs/firewall.md explains each limit.
+firewall:
+  limits:
+    # These apply to each namespace.
+    broad-selectors: 12
+    selectors-per-label: 100
+    matches: 20000
+    matches-per-pod: 16
+    ranges: 100000
+    size-mib: 16
+    # This applies to the labels of each pod and each namespace.
+    labels: 500
+    # These apply to all namespaces together.
+    total-matches: 100000
+    total-matches-per-pod: 24
+    total-size-mib: 128
 
 kubernetes:
   # Without it: KUBECONFIG, the pod's service account, ~/.kube/config, /etc/kubernetes/admin.conf.

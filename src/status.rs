@@ -92,6 +92,7 @@ pub struct ReflectorStatus {
     pub lossy_objects: usize,
     pub key_conflicts: usize,
     pub disputed_keys: usize,
+    pub objects_over_limit: usize,
     /// This lists only the first few problems of each kind.
     pub problems: Vec<Problem>,
 }
@@ -119,6 +120,48 @@ pub struct Problem {
     pub kind: ProblemKind,
     pub object: String,
     pub reason: String,
+    #[serde(flatten)]
+    pub excess: Option<Excess>,
+}
+
+/// Names one of the limits on what a tenant's objects may cost.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Limit {
+    pub setting: &'static str,
+    /// This is the plural noun for what the limit counts.
+    #[serde(skip)]
+    pub measure: &'static str,
+}
+
+/// Says by how much an object is over a limit.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Excess {
+    #[serde(flatten)]
+    pub limit: Limit,
+    /// The cost includes the objects that were admitted before this one.
+    pub cost: usize,
+    #[serde(rename = "limit")]
+    pub allowed: usize,
+    /// Unless this is empty, it is a further clause for the message.
+    #[serde(skip)]
+    pub remark: &'static str,
+}
+
+impl Limit {
+    pub fn check(self, cost: usize, allowed: usize) -> Result<(), Excess> {
+        if cost > allowed { Err(Excess { limit: self, cost, allowed, remark: "" }) } else { Ok(()) }
+    }
+}
+
+impl std::fmt::Display for Excess {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let Self { limit: Limit { setting, measure }, cost, allowed, remark } = self;
+        write!(out, "it brings the number of {measure} to {cost}, and the limit is {allowed}; ")?;
+        if !remark.is_empty() {
+            write!(out, "{remark}; ")?;
+        }
+        write!(out, "make it smaller, or raise {setting}")
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -127,6 +170,7 @@ pub enum ProblemKind {
     NotStored,
     Lossy,
     Conflict,
+    OverLimit,
 }
 
 #[derive(Clone, Serialize)]

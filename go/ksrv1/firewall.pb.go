@@ -384,7 +384,8 @@ type FirewallEntry_Member struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Its addresses.
 	Ips []string `protobuf:"bytes,1,rep,name=ips,proto3" json:"ips,omitempty"`
-	// What the port names in egress rules stand for, when it is the destination.
+	// What the port names in egress rules stand for, when it is the destination. It has only the names
+	// that the rules which refer to this set use.
 	Ports         []*FirewallEntry_NamedPort `protobuf:"bytes,2,rep,name=ports,proto3" json:"ports,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -1,4 +1,6 @@
-//! Renders a status snapshot as Prometheus metrics. Labels come from the configuration, never from the cluster.
+//! Renders a status snapshot as Prometheus metrics.
+//!
+//! Labels come from the configuration, except the names of the few objects over a limit that the snapshot lists.
 
 use prometheus::{CounterVec, GaugeVec, HistogramOpts, HistogramVec, Opts, Registry, Result, TextEncoder};
 
@@ -11,11 +13,12 @@ type Reading = fn(&ReflectorStatus) -> f64;
 const GAUGES: &[(&str, &str, Reading)] = &[
     ("ksr_objects", "Objects of the cluster that the reflector follows.", |each| each.summary.objects as f64),
     ("ksr_pending_keys", "Keys that wait to be written.", |each| each.summary.pending_keys as f64),
-    ("ksr_lag_seconds", "How long the oldest pending key has waited.", |each| each.summary.lag_seconds),
+    ("ksr_lag_seconds", "How long the oldest unwritten change has waited.", |each| each.summary.lag_seconds),
     ("ksr_objects_not_stored", "Objects that cannot be converted or are too large.", |each| {
         each.summary.not_stored as f64
     }),
     ("ksr_objects_lossy", "Objects that the contiv schema cannot fully represent.", |each| each.lossy_objects as f64),
+    ("ksr_objects_over_limit", "Objects that are refused because of a limit.", |each| each.objects_over_limit as f64),
     ("ksr_key_conflicts", "Keys that are given different values.", |each| each.key_conflicts as f64),
     ("ksr_disputed_keys", "Keys that another writer keeps changing.", |each| each.disputed_keys as f64),
 ];
@@ -62,7 +65,14 @@ pub fn all(admin: &Admin) -> Result<String> {
         page.gauge("ksr_reflector_state", "1 for the state that the reflector is in.", &["reflector", "state"])?;
     let writes = page.counter("ksr_writes_total", "Keys written.", &["reflector", "operation"])?;
     let errors = page.counter("ksr_errors_total", "Failures, by the stage that failed.", &["reflector", "stage"])?;
+    let over_limit = ["reflector", "object", "setting"];
+    let costs = page.gauge("ksr_over_limit_cost", "The cost that puts an object over a limit.", &over_limit)?;
+    let limits = page.gauge("ksr_over_limit_allowed", "The limit that the object is over.", &over_limit)?;
     for (name, each) in reflectors() {
+        for (object, excess) in each.problems.iter().filter_map(|problem| Some((&*problem.object, problem.excess?))) {
+            costs.with_label_values(&[name, object, excess.limit.setting]).set(excess.cost as f64);
+            limits.with_label_values(&[name, object, excess.limit.setting]).set(excess.allowed as f64);
+        }
         for state in State::ALL {
             states.with_label_values(&[name, state.name()]).set((state == each.summary.state).into());
         }

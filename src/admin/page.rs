@@ -115,6 +115,7 @@ fn problems(reflectors: &[ReflectorStatus]) -> Markup {
         each.problems.iter().map(|problem| {
             let (tone, kind) = match problem.kind {
                 ProblemKind::NotStored => ("bad", "not stored"),
+                ProblemKind::OverLimit => ("bad", "over a limit"),
                 ProblemKind::Conflict => ("busy", "conflict"),
                 ProblemKind::Lossy => ("busy", "lossy"),
             };

@@ -67,9 +67,13 @@ pub async fn diff(settings: &Settings, reflectors: &[Rc<Reflector>], request: Re
     let reconcilers = survey.finish().reconcilers;
 
     let mut unchecked = Vec::new();
+    let mut over_limit = Vec::new();
     let mut failing = 0;
     for reconciler in &reconcilers {
         let name = &reconciler.reflector.name;
+        for (object, excess) in reconciler.over_limit.all() {
+            over_limit.push(format!("{name}: {object} is over a limit: {excess}"));
+        }
         for (object, why) in reconciler.not_stored() {
             unchecked.push(format!("{name}: {object} is not compared: {why}"));
             failing += 1;
@@ -77,12 +81,14 @@ pub async fn diff(settings: &Settings, reflectors: &[Rc<Reflector>], request: Re
         unchecked
             .extend(reconciler.is_waiting().then(|| format!("{name} is not compared: its resource is not served")));
     }
-    let is_equal = differences.is_empty() && failing == 0;
+    let is_equal = differences.is_empty() && failing == 0 && over_limit.is_empty();
     if request.output.is_json() {
-        output::json(&json!({"equal": is_equal, "differences": differences, "not_compared": unchecked}))?;
+        output::json(
+            &json!({"equal": is_equal, "differences": differences, "not_compared": unchecked, "over_limit": over_limit}),
+        )?;
         return Ok(is_equal.into());
     }
-    unchecked.iter().for_each(|line| output::note(line));
+    unchecked.iter().chain(&over_limit).for_each(|line| output::note(line));
     if is_equal {
         let keys = reconcilers.iter().flat_map(|reconciler| reconciler.objects.all_wanted()).count();
         output::line(&format!("etcd equals the cluster: {keys} keys."))?;
@@ -92,6 +98,9 @@ pub async fn diff(settings: &Settings, reflectors: &[Rc<Reflector>], request: Re
     }
     if failing > 0 {
         output::line(&format!("etcd does not equal the cluster: {failing} objects cannot be stored."))?;
+    }
+    if !over_limit.is_empty() {
+        output::line(&format!("Objects that are over a limit: {}.", over_limit.len()))?;
     }
     Ok(is_equal.into())
 }

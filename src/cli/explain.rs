@@ -19,6 +19,7 @@ use crate::etcd::Connection;
 use crate::keyspace::{Key, Value, is_dns_name, split_id};
 use crate::reflector::{KeyOrigin, Reflector, every_built_in};
 use crate::source::Api;
+use crate::status::Excess;
 
 #[derive(Args)]
 pub struct Request {
@@ -40,6 +41,8 @@ struct Explanation {
     reason: Option<Reason>,
     detail: String,
     keys: Vec<ExplainedKey>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    over_limit: Option<Excess>,
 }
 
 #[derive(Serialize)]
@@ -94,7 +97,8 @@ pub async fn explain(settings: &Settings, reflectors: &[Rc<Reflector>], request:
     for reflector in off {
         let reason = Some(Reason::Off);
         let detail = format!("the reflector is off; {advice}");
-        explanations.push(Explanation { reflector: reflector.name.clone(), reason, detail, keys: Vec::new() });
+        let reflector = reflector.name.clone();
+        explanations.push(Explanation { reflector, reason, detail, keys: Vec::new(), over_limit: None });
     }
     let mut keys = explanations.iter().flat_map(|explanation| &explanation.keys);
     let has_key = keys.any(|key| matches!(key.state, KeyState::Stored | KeyState::Differs));
@@ -138,7 +142,7 @@ async fn compare(
             keys.push(ExplainedKey { key: full_key(key.as_bytes()), state: KeyState::LeftOver, detail: String::new() });
         }
     }
-    Ok(Explanation { reflector: reflector.name.clone(), reason, detail, keys })
+    Ok(Explanation { reflector: reflector.name.clone(), reason, detail, keys, over_limit: trace.excess })
 }
 
 /// Fills in the cause for each key that is missing or differs. The cause is a conflict with another owner of the key if
@@ -206,6 +210,8 @@ async fn earlier_keys(connection: &Connection, reflector: &Reflector, id: &str) 
 impl Explanation {
     fn rows(&self) -> Vec<Vec<String>> {
         let mut rows = Vec::from_iter(self.reason.map(|_| ("no key", self.detail.clone())));
+        let refused = self.over_limit.filter(|_| self.reason.is_none());
+        rows.extend(refused.map(|excess| ("over a limit", format!("it allows nothing: {excess}"))));
         for ExplainedKey { key, state, detail } in &self.keys {
             rows.push(match state {
                 KeyState::Stored => ("stored", key.clone()),

@@ -47,7 +47,7 @@ struct PreviewItem {
 #[derive(Serialize)]
 struct PreviewProblem {
     reflector: String,
-    /// The kind is `not_stored` or `conflict`.
+    /// The kind is `not_stored`, `over_limit` or `conflict`.
     kind: &'static str,
     object: String,
     reason: String,
@@ -68,6 +68,9 @@ pub async fn preview(settings: &Settings, reflectors: &[Rc<Reflector>], request:
             items.push(PreviewItem { reflector: name.clone(), key: reconciler.full_key(key), value });
         }
         let problem = |kind, (object, reason)| PreviewProblem { reflector: name.clone(), kind, object, reason };
+        problems.extend(
+            reconciler.over_limit.all().map(|(object, excess)| problem("over_limit", (object, excess.to_string()))),
+        );
         problems.extend(reconciler.not_stored().map(|found| problem("not_stored", found)));
         problems
             .extend(reconciler.conflicts().iter().map(|key| problem("conflict", reconciler.describe_conflict(key))));
@@ -145,6 +148,7 @@ fn reflect_files(settings: &Settings, reflectors: &[Rc<Reflector>], request: &Re
         notes.insert(format!("{} {} is left out by `namespaces` or a selector.", manifest.kind, manifest.id()));
     }
     notes.iter().for_each(|note| output::note(note));
+    router.finish_work();
     Ok(router)
 }
 

@@ -50,6 +50,7 @@ impl Survey {
             let objects = || all.iter().map(|reconciler| reconciler.object_count(inputs)).sum::<usize>();
             self.progress.show(|| format!("reading the cluster: {} objects", objects()));
         }
+        self.router.finish_work();
         Ok(())
     }
 

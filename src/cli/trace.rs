@@ -8,8 +8,9 @@ use serde::Serialize;
 use super::survey::Survey;
 use crate::config::Settings;
 use crate::keyspace::{Key, Value, object_id};
-use crate::reflector::{Changes, ErrorPolicy, KeyOrigin, NoKey, ObjectName, Reflector, SourceObject};
+use crate::reflector::{Changes, ErrorPolicy, KeyOrigin, NoKey, ObjectName, PrefixKind, Reflector, SourceObject};
 use crate::source::{Api, Failure, Item, Scope, Served, list_once, resolve};
+use crate::status::Excess;
 
 /// A `Reason` says why an object has no key.
 #[derive(Clone, Copy, Serialize)]
@@ -23,6 +24,7 @@ pub enum Reason {
     Filter,
     NoEntries,
     Error,
+    OverLimit,
 }
 
 pub struct Trace {
@@ -30,6 +32,7 @@ pub struct Trace {
     pub id: String,
     /// If the object has no key, the error holds the reason and a description of it.
     pub keys: Result<Vec<(Key, Value)>, (Reason, String)>,
+    pub excess: Option<Excess>,
 }
 
 pub async fn trace(
@@ -42,7 +45,8 @@ pub async fn trace(
 ) -> Result<Trace> {
     let served = match resolve(api, &reflector.reads.resources[resource].target).await {
         Err(failure @ Failure::NotServed(_)) => {
-            return Ok(Trace { id: object_id(namespace, name), keys: Err((Reason::NotServed, failure.to_string())) });
+            let keys = Err((Reason::NotServed, failure.to_string()));
+            return Ok(Trace { id: object_id(namespace, name), keys, excess: None });
         }
         outcome => outcome?,
     };
@@ -50,17 +54,20 @@ pub async fn trace(
     let item = find(api, &served, &reflector.reads.resources[resource].scopes, namespace, name).await?;
     let id = object_id(namespace, name);
     let name = ObjectName { resource, id: id.as_str().into() };
-    if matches!(reflector.storage.origin, KeyOrigin::Derived)
-        && item.as_ref().is_ok_and(|item| item.object.get().is_ok())
-    {
-        // A join's keys depend on all the other objects, so the whole cluster must be listed.
-        let survey = Survey::new(settings, std::slice::from_ref(reflector)).await?;
-        let keys = survey.finish().reconcilers[0].values_of(&name);
+    let is_derived = matches!(reflector.storage.origin, KeyOrigin::Derived);
+    let is_custom = reflector.storage.prefix_kind != PrefixKind::BuiltIn;
+    if (is_derived || is_custom) && item.as_ref().is_ok_and(|item| item.object.get().is_ok()) {
+        // A join's keys, and whether an object fits the limits, depend on the other objects, so all must be listed.
+        let router = Survey::new(settings, std::slice::from_ref(reflector)).await?.finish();
+        let keys = router.reconcilers[0].values_of(&name);
+        let excess = router.reconcilers[0].over_limit.get(served.target.plural(), &id);
         if !keys.is_empty() {
-            return Ok(Trace { id, keys: Ok(keys) });
+            return Ok(Trace { id, keys: Ok(keys), excess });
+        } else if let Some(found) = excess {
+            return Ok(Trace { id, keys: Err((Reason::OverLimit, format!("it is over a limit: {found}"))), excess });
         }
     }
-    Ok(Trace { id, keys: item.and_then(|item| convert(settings, reflector, name, &item)) })
+    Ok(Trace { id, keys: item.and_then(|item| convert(settings, reflector, name, &item)), excess: None })
 }
 
 /// Fetches the object, or returns why the reflector does not see it. The API server evaluates each selector, as it does

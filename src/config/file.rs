@@ -7,6 +7,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 use serde::Deserialize;
 
+use super::limits::FirewallLimits;
 use super::selection::{Namespaces, ResourceChoice};
 use super::yaml::{self, Booleans, Period};
 
@@ -23,6 +24,7 @@ pub struct File {
     pub namespaces: Namespaces,
     pub resources: BTreeMap<String, ResourceChoice>,
     pub custom: Vec<CustomEntry>,
+    pub firewall: Firewall,
     pub kubernetes: Kubernetes,
     pub etcd: Etcd,
     pub http: Http,
@@ -82,6 +84,24 @@ pub struct CustomEntry {
     pub on_error: OnError,
     #[serde(default)]
     pub allow_secrets: bool,
+    max_size_mib: Option<u32>,
+    max_growth_mib: Option<u32>,
+}
+
+impl CustomEntry {
+    pub fn max_size_mib(&self) -> usize {
+        self.max_size_mib.unwrap_or(256) as usize
+    }
+
+    pub fn max_growth_mib(&self) -> usize {
+        self.max_growth_mib.unwrap_or(24) as usize
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Firewall {
+    pub limits: FirewallLimits,
 }
 
 /// Says what happens to the keys of an object that cannot be converted.

@@ -6,6 +6,7 @@ mod etcd;
 mod file;
 mod flags;
 mod http;
+mod limits;
 mod selection;
 mod yaml;
 
@@ -18,6 +19,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 pub use file::{CustomEntry, Encoding, LogFormat, LogLevel, OnError, Schema};
 pub use flags::{Flags, with_double_dashes, without_empty_variables};
 pub use http::Http;
+pub use limits::FirewallLimits;
 pub use selection::{Namespaces, ResourceChoice};
 pub use yaml::{read_at_most, unreadable, value_at};
 
@@ -43,6 +45,7 @@ pub struct Settings {
     /// If `--resources` is given, exactly these built-in reflectors are on.
     pub only_resources: Option<Vec<String>>,
     pub custom: Vec<CustomEntry>,
+    pub firewall_limits: FirewallLimits,
 
     pub kubernetes: Cluster,
     pub etcd: Etcd,
@@ -90,6 +93,7 @@ impl Settings {
             resources: file.resources,
             only_resources,
             custom: file.custom,
+            firewall_limits: file.firewall.limits,
             kubernetes: kubernetes(file.kubernetes).with_context(|| origin.clone())?,
             lease: etcd::lease(&file.etcd).with_context(|| etcd_origin.clone())?,
             auto_compact: file.etcd.auto_compact.map(|period| period.0),

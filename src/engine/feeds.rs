@@ -9,7 +9,7 @@ use tokio::time::sleep;
 
 use super::ids::InputId;
 use super::router::Router;
-use crate::source::{Event, Feed, Source};
+use crate::source::{Busy, BusyClock, Event, Feed, Source};
 
 /// This many events may wait for the engine. When the queue is full, the watches wait.
 const BACKLOG: usize = 128;
@@ -18,23 +18,31 @@ const GATHER_LIST: Duration = Duration::from_millis(1);
 
 pub struct Feeds {
     relists: Vec<watch::Sender<()>>,
+    clocks: Vec<Rc<BusyClock>>,
     tasks: JoinSet<()>,
-    events: mpsc::Receiver<(InputId, Event)>,
-    received: Option<(InputId, Event)>,
+    events: mpsc::Receiver<(InputId, Event, Busy)>,
+    received: Option<(InputId, Event, Busy)>,
 }
 
 impl Feeds {
     pub fn start(source: &Rc<Source>, router: &Router) -> Self {
         let (sender, events) = mpsc::channel(BACKLOG);
-        let mut feeds = Self { relists: Vec::new(), tasks: JoinSet::new(), events, received: None };
+        let mut feeds = Self::without_tasks(events);
         for (tag, selection) in router.inputs.ids().zip(router.inputs.selections.clone()) {
             let (ask, relist) = watch::channel(());
             feeds.relists.push(ask);
             let converter = router.converter(tag);
-            let feed = Feed { source: source.clone(), selection, converter, relist, tag, events: sender.clone() };
+            let clock = Rc::<BusyClock>::default();
+            feeds.clocks.push(clock.clone());
+            let feed =
+                Feed { source: source.clone(), selection, converter, relist, tag, events: sender.clone(), clock };
             feeds.tasks.spawn_local(feed.run());
         }
         feeds
+    }
+
+    fn without_tasks(events: mpsc::Receiver<(InputId, Event, Busy)>) -> Self {
+        Self { relists: Vec::new(), clocks: Vec::new(), tasks: JoinSet::new(), events, received: None }
     }
 
     /// Waits until there may be events to drain. It is safe to cancel.
@@ -46,18 +54,25 @@ impl Feeds {
                 else => std::future::pending().await,
             }
         }
-        if let Some((_, Event::InitApply(_))) = self.received {
+        if let Some((_, Event::InitApply(_), _)) = self.received {
             sleep(GATHER_LIST).await;
         }
     }
 
     /// Returns the events that have arrived, each with its input.
     pub fn drain(&mut self) -> impl Iterator<Item = (InputId, Event)> {
-        std::iter::from_fn(|| self.received.take().or_else(|| self.events.try_recv().ok()))
+        let events = std::iter::from_fn(|| self.received.take().or_else(|| self.events.try_recv().ok()));
+        events.map(|(input, event, _)| (input, event))
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.received.is_none() && self.events.is_empty()
+    /// Returns the number of events that can be drained.
+    pub fn queued(&self) -> usize {
+        usize::from(self.received.is_some()) + self.events.len()
+    }
+
+    /// Returns each input that has changes which the engine has not handled, with the longest that one may have waited.
+    pub fn backlogs(&self) -> Vec<(InputId, Duration)> {
+        self.clocks.iter().enumerate().filter_map(|(input, clock)| Some((InputId(input), clock.elapsed()?))).collect()
     }
 
     pub fn relist(&self, input: InputId) {
@@ -86,13 +101,13 @@ mod tests {
     #[tokio::test]
     async fn a_wait_that_is_cancelled_in_a_list_loses_no_event() {
         let (sender, events) = mpsc::channel(2);
-        let mut feeds = Feeds { relists: Vec::new(), tasks: JoinSet::new(), events, received: None };
+        let mut feeds = Feeds::without_tasks(events);
         let (namespace, name) = Default::default();
         let item = Item { namespace, name, created: 0, version: Version::Number(1), object: Err(String::new()).into() };
-        sender.send((InputId(0), Event::InitApply(item))).await.unwrap();
+        sender.send((InputId(0), Event::InitApply(item), BusyClock::default().hold())).await.unwrap();
         assert_eq!(feeds.wait().now_or_never(), None);
-        assert!(!feeds.is_empty());
-        sender.send((InputId(1), Event::InitDone)).await.unwrap();
+        assert_eq!(feeds.queued(), 1);
+        sender.send((InputId(1), Event::InitDone, BusyClock::default().hold())).await.unwrap();
         feeds.wait().await;
         assert_eq!(feeds.drain().map(|(input, _)| input.0).collect::<Vec<_>>(), [0, 1]);
     }
@@ -101,7 +116,7 @@ mod tests {
     #[should_panic(expected = "a watcher broke")]
     async fn a_panic_in_a_watcher_reaches_the_engine() {
         let (_sender, events) = mpsc::channel(1);
-        let mut feeds = Feeds { relists: Vec::new(), tasks: JoinSet::new(), events, received: None };
+        let mut feeds = Feeds::without_tasks(events);
         feeds.tasks.spawn(async { panic!("a watcher broke") });
         feeds.wait().await;
     }

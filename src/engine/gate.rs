@@ -36,6 +36,9 @@ impl Gate<'_> {
         if storage.on_error == ErrorPolicy::FailClosed && !overview.all_following && self.may_allow_more(difference) {
             return Decision::Hold;
         }
+        if difference.change == Change::Delete && self.index.may_yet_produce(difference.key) {
+            return Decision::Hold;
+        }
         if overview.all_current && !self.problems.keeps_any_keys() {
             return Decision::Write;
         }

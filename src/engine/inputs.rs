@@ -1,4 +1,4 @@
-//! Holds the inputs of all reflectors. Reflectors that want the same objects share one input.
+//! Holds the inputs of all reflectors. Reflectors that want the same objects share one input, unless they have expressions.
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -30,8 +30,9 @@ impl Inputs {
         for (number, reflector) in reflectors.iter().enumerate() {
             for (resource, wanted) in reflector.reads.resources.iter().enumerate() {
                 for (place, scope) in wanted.scopes.iter().enumerate() {
-                    let selection =
-                        Selection { target: wanted.target.clone(), scope: scope.clone(), is_first: place == 0 };
+                    let target = wanted.target.clone();
+                    let owner = wanted.transform.as_ref().and_then(|transform| transform.input_owner());
+                    let selection = Selection { target, scope: scope.clone(), is_first: place == 0, owner };
                     let id = *ids.entry(selection.clone()).or_insert_with(|| inputs.add(selection));
                     inputs.subscribers[id].push(Subscriber { reflector: ReflectorId(number), resource });
                 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::SystemTime;
 
 use crate::reflector::{ErrorPolicy, Reflector};
-use crate::status::Incident;
+use crate::status::{Excess, Incident};
 use crate::text::unix_millis;
 
 const REMEMBERED: usize = 30;
@@ -31,6 +31,12 @@ impl Journal {
         };
         let reflector = &reflector.name;
         tracing::warn!(reflector, object, reason, "an object cannot be stored, and {outcome}");
+        remember(&mut self.errors, reflector, format!("{object}: {reason}"));
+    }
+
+    pub fn over_limit(&mut self, reflector: &str, object: &str, excess: Excess) {
+        let reason = excess.to_string();
+        tracing::warn!(reflector, object, reason, "an object is over a limit, and is refused");
         remember(&mut self.errors, reflector, format!("{object}: {reason}"));
     }
 

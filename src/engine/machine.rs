@@ -1,12 +1,10 @@
 //! The engine is a state machine: each step takes events and returns actions. It has no I/O and no clock.
 
-use std::num::NonZeroU32;
 use std::time::Duration;
-
-use prometheus::HistogramVec;
 
 use super::ids::{FolderId, InputId, ReflectorId};
 use super::markers::LeaderInfo;
+use super::options::Options;
 use super::reconciler::Reconciler;
 use super::router::Router;
 use super::term::{LaneId, Term, Transaction};
@@ -23,6 +21,8 @@ pub enum Event {
     /// The event must come from the connection of the current term, and never from an earlier term.
     Store(StoreEvent),
     Resync,
+    /// Each of these inputs has changes on their way to the engine, which have waited for up to this long.
+    Backlogs(Vec<(InputId, Duration)>),
     Tick,
 }
 
@@ -57,13 +57,6 @@ pub(super) enum Role {
 pub(super) struct OtherLeader {
     pub name: String,
     is_ksr: bool,
-}
-
-pub struct Options {
-    /// This is the name by which other instances know this one.
-    pub instance: String,
-    pub writes_per_second: Option<NonZeroU32>,
-    pub commit_seconds: HistogramVec,
 }
 
 pub struct Engine {
@@ -104,6 +97,11 @@ impl Engine {
         self.router.inputs.states.iter().any(Input::is_following)
     }
 
+    /// Returns whether the engine has left work for its next step, which must then come even if no event does.
+    pub fn has_unfinished_work(&self) -> bool {
+        self.router.has_unfinished_work()
+    }
+
     /// Returns whether any reflector has keys to write, and may write them.
     pub fn is_busy(&self) -> bool {
         self.router.reconcilers.iter().any(Reconciler::is_busy)
@@ -124,6 +122,7 @@ impl Engine {
                 self.router.relists.extend(self.router.inputs.ids());
                 self.actions.push(Action::ReadAgain);
             }
+            Event::Backlogs(backlogs) => self.router.set_backlogs(&backlogs),
             Event::Tick => self.router.tick(self.is_leading()),
         }
     }

@@ -19,6 +19,7 @@
 //! rest with no servers.
 
 mod dependencies;
+mod earlier_wait;
 mod feeds;
 mod gate;
 mod health;
@@ -27,6 +28,8 @@ mod inputs;
 mod journal;
 mod machine;
 mod markers;
+mod options;
+mod over_limit;
 mod ownership;
 mod problems;
 mod reconciler;

@@ -3,16 +3,18 @@
 //! An object goes through the reflector's index, which turns it into keys. The ledger compares those with etcd, and
 //! each difference is reviewed: `gate.rs` checks the inputs, and `ownership/` checks the owner records.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
 use super::dependencies::{Dependencies, Overview};
+use super::earlier_wait::EarlierWait;
 use super::gate::Gate;
 use super::ids::{Folder, InputId};
 use super::inputs::Inputs;
 use super::journal::Journal;
 use super::markers::{Completeness, Facts, LeaderInfo, Markers};
+use super::over_limit::OverLimit;
 use super::ownership::{self, Ownership};
 use super::problems::{NO_SKIPPED_STATE, Problems, SeenIn};
 use super::restriction::Restriction;
@@ -20,8 +22,10 @@ use crate::config::Encoding;
 use crate::etcd::Observation;
 use crate::keyspace::{Key, Value};
 use crate::leader::PrefixAccess;
-use crate::ledger::{Cause, Ledger, Stage};
-use crate::reflector::{Changes, ErrorPolicy, Index, KeyOrigin, ObjectName, PrefixKind, Reflector, SourceObject};
+use crate::ledger::{Cause, Ledger, QueueId, Stage};
+use crate::reflector::{
+    Changes, ErrorPolicy, Flush, Index, KeyOrigin, ObjectName, PrefixKind, Reflector, SourceObject,
+};
 use crate::source::Item;
 use crate::status::Counters;
 
@@ -37,9 +41,13 @@ const BEHIND_AFTER: Duration = Duration::from_secs(1);
 /// does not send every reader a message on every tick.
 const CAUGHT_UP_WITHIN: Duration = Duration::from_millis(500);
 
+/// An input is listed again at most this often for objects that the index has forgotten, since a tenant can cause that.
+const RELIST_PERIOD: Duration = Duration::from_secs(30);
+
 pub struct Reconciler {
     pub reflector: Rc<Reflector>,
     pub objects: Ledger,
+    pub over_limit: OverLimit,
     pub(super) index: Box<dyn Index>,
     pub(super) ownership: Box<dyn Ownership>,
     pub(super) markers: Option<Markers>,
@@ -48,6 +56,15 @@ pub struct Reconciler {
     pub(super) problems: Problems,
     pub(super) counters: Counters,
     pub(super) store: StoreState,
+    earlier_wait: EarlierWait,
+    /// The inputs have changes on their way to the engine, which have waited for up to this long.
+    pub(super) input_backlog: Duration,
+    /// The index has left work for later steps, the oldest of it at this time.
+    pub(super) unfinished_since: Option<Duration>,
+    /// A list showed a missed update at this time, and the index has not finished the work that it had by then.
+    missed_at: Option<Duration>,
+    next_relist: Duration,
+    now: Duration,
     due: PendingWork,
     /// This buffer is reused for each event.
     changes: Changes,
@@ -74,6 +91,8 @@ struct PendingWork {
     held_keys: Option<usize>,
     /// An object has ceased to fail since the kept keys were reviewed.
     kept_keys: bool,
+    /// A tick has come since the index last checked all its limits.
+    limits: bool,
 }
 
 impl StoreState {
@@ -98,6 +117,7 @@ impl Reconciler {
         }
         Self {
             objects,
+            over_limit: OverLimit::default(),
             index: (reflector.new_index)(),
             ownership: ownership::of(&reflector),
             markers: storage.markers.as_ref().map(|_| Markers::new(encoding)),
@@ -106,6 +126,12 @@ impl Reconciler {
             problems: Problems::default(),
             counters: Counters::default(),
             store: StoreState::new(&reflector),
+            earlier_wait: EarlierWait::default(),
+            input_backlog: Duration::ZERO,
+            unfinished_since: None,
+            missed_at: None,
+            next_relist: Duration::ZERO,
+            now: Duration::ZERO,
             due: PendingWork { overview: true, ..PendingWork::default() },
             changes: Changes::default(),
             reflector,
@@ -155,7 +181,7 @@ impl Reconciler {
 
     /// This runs after the index has taken in an object or its deletion.
     fn converted(&mut self, name: &ObjectName, cause: Cause) {
-        self.want_changes(name, cause);
+        self.want_changes(&name.id, cause);
         let lost = std::mem::take(&mut self.changes.lost).join("; ");
         if self.problems.lost(name, &lost) {
             let reflector = &self.reflector.name;
@@ -173,28 +199,61 @@ impl Reconciler {
         if self.problems.failed(source, seen_in, why) {
             journal.not_stored(&self.reflector, &source.name.id, why);
         }
+        let had_no_keys = self.over_limit.get("", &source.name.id).is_some();
         match policy {
             ErrorPolicy::DeleteKeys => self.index.delete(&source.name, &mut self.changes),
             // The index still has the object's last good keys.
-            ErrorPolicy::KeepKeys if !self.problems.has_unknown_past(&source.name) => return,
+            ErrorPolicy::KeepKeys if !had_no_keys && !self.problems.has_unknown_past(&source.name) => return,
             ErrorPolicy::KeepKeys | ErrorPolicy::FailClosed => {
                 self.index.mark_unreadable(&source.name, &mut self.changes)
             }
         }
-        self.want_changes(&source.name, cause);
+        self.want_changes(&source.name.id, cause);
     }
 
-    /// Passes what the index has put into `self.changes` on to the ledgers.
-    fn want_changes(&mut self, name: &ObjectName, cause: Cause) {
+    /// Lets the index do its postponed work, and passes the results on to the ledgers.
+    fn flush_index(&mut self) {
+        let flush = if std::mem::take(&mut self.due.limits) || self.due.overview {
+            Flush::Everything
+        } else if self.dependencies.overview.all_listed {
+            Flush::AfterEvents
+        } else {
+            Flush::WhileListing
+        };
+        // If a list has shown a missed update, the postponed work may stem from it, so its keys count as missed too. They
+        // must not move the time of that update forward.
+        let missed_at = self.missed_at;
+        for (id, changes) in self.index.flush(flush, self.now) {
+            self.changes = changes;
+            self.want_changes(&id, if missed_at.is_some() { Cause::Missed } else { Cause::Change });
+        }
+        let was_unfinished_since = std::mem::replace(&mut self.unfinished_since, self.index.unfinished_since());
+        let is_unfinished = |time: &Duration| self.unfinished_since.is_some_and(|since| since <= *time);
+        self.missed_at = missed_at.filter(|time| flush == Flush::WhileListing || is_unfinished(time));
+        // The deletes that were held back for that work may now go ahead.
+        if was_unfinished_since.is_some() {
+            self.due.held_keys.get_or_insert(0);
+            self.due.overview |= self.unfinished_since.is_none() && self.objects.count(Stage::Held) > 0;
+        }
+    }
+
+    /// Passes what the index has put into `self.changes` on to the ledgers. `id` names the object or the namespace that
+    /// caused the changes.
+    fn want_changes(&mut self, id: &str, cause: Cause) {
+        if cause == Cause::Missed {
+            self.missed_at = Some(self.now);
+        }
+        self.changes.verdicts.drain(..).for_each(|verdict| self.over_limit.record(verdict));
+        let queue = QueueId::of(id.split_once('/').map_or(id, |(namespace, _)| namespace));
         let acquired = self.changes.acquired.drain(..).map(|key| (key, Some(Value::default())));
         for (key, value) in acquired.chain(self.changes.released.drain(..).map(|key| (key, None))) {
             let Some(records) = self.ownership.records_mut() else { continue };
-            records.want(&self.reflector.storage.owner_record(&key, &name.id).as_bytes().into(), value, cause);
+            records.want_in(queue, &self.reflector.storage.owner_record(&key, id).as_bytes().into(), value, cause);
         }
         for (key, value) in self.changes.values.drain(..) {
             self.store.too_large.remove(&key);
             self.restriction.take_postponed(&key);
-            self.objects.want(&key, value, cause);
+            self.objects.want_in(queue, &key, value, cause);
             self.ownership.key_changed(&mut self.objects, Folder::Objects, &key);
         }
     }
@@ -272,24 +331,52 @@ impl Reconciler {
             self.reconsider(Stage::Blocked);
         }
         self.markers.iter_mut().for_each(Markers::tick);
+        self.due.limits = true;
         // A refused write no longer matters if the cluster has changed back, so that nothing is left to write.
         for folder in [Folder::Markers, Folder::Owners, Folder::Objects] {
             if self.ledger(folder).pending() == 0 {
                 self.store.write_errors[folder as usize] = None;
             }
         }
+        self.earlier_wait.tick(self.now, self.wait_before_ledger(), self.objects.unwritten_for());
         let limit = if self.store.is_behind { CAUGHT_UP_WITHIN } else { BEHIND_AFTER };
-        self.store.is_behind = self.objects.is_read() && self.objects.unwritten_for() > limit;
+        self.store.is_behind = self.objects.is_read() && self.lag() > limit;
         self.dependencies.take_awaited()
     }
 
+    /// Returns the longest that a change may have waited so far: on its input, in the index and in the ledger.
+    pub(super) fn lag(&self) -> Duration {
+        let in_ledger = self.objects.unwritten_for();
+        self.wait_before_ledger().max(self.earlier_wait.of_pending_keys(self.now, in_ledger)) + in_ledger
+    }
+
+    fn wait_before_ledger(&self) -> Duration {
+        let in_index = self.unfinished_since.map_or(Duration::ZERO, |since| self.now.saturating_sub(since));
+        if self.dependencies.overview.all_listed { self.input_backlog + in_index } else { Duration::ZERO }
+    }
+
+    /// Returns the inputs that have objects which the index has forgotten and needs again.
+    pub(super) fn inputs_to_list_again(&mut self) -> BTreeSet<InputId> {
+        if self.now < self.next_relist {
+            return BTreeSet::new();
+        }
+        let inputs =
+            BTreeSet::from_iter(self.index.forgotten_objects().iter().filter_map(|id| self.dependencies.input_of(id)));
+        if !inputs.is_empty() {
+            self.next_relist = self.now + RELIST_PERIOD;
+        }
+        inputs
+    }
+
     pub(super) fn advance(&mut self, now: Duration) {
+        self.now = now;
         self.ledgers_mut().for_each(|ledger| ledger.advance(now));
         self.markers.iter_mut().for_each(|markers| markers.ledger.advance(now));
     }
 
     /// Decides for each new difference whether it may be written.
     pub(super) fn review(&mut self, inputs: &Inputs) {
+        self.flush_index();
         let fails_closed = self.reflector.storage.on_error == ErrorPolicy::FailClosed;
         if std::mem::take(&mut self.due.overview) {
             let mut overview = self.dependencies.summarise(inputs);
@@ -339,13 +426,13 @@ impl Reconciler {
 
     pub(super) fn completeness(&self) -> Completeness {
         let Overview { all_listed, any_recovering, any_listing, .. } = self.dependencies.overview;
-        if self.is_read() && self.objects.is_settled() && all_listed && !any_recovering {
+        if self.is_read() && self.objects.is_settled() && all_listed && !any_recovering && self.missed_at.is_none() {
             Completeness::Complete
         } else if self.objects.drift().touched_held_key {
             Completeness::Damaged
         } else if self.objects.has_missed_updates() {
             Completeness::MissedUpdates
-        } else if any_listing || !self.is_read() {
+        } else if any_listing || !self.is_read() || self.missed_at.is_some() {
             Completeness::Checking
         } else {
             Completeness::Stuck
@@ -372,11 +459,14 @@ impl Reconciler {
 
     /// Returns whether the reflector has keys to write, and may write them.
     pub(super) fn is_busy(&self) -> bool {
-        self.ledgers().any(Ledger::is_busy) && self.store.has_access()
+        (self.ledgers().any(Ledger::is_busy) || self.unfinished_since.is_some()) && self.store.has_access()
     }
 
     pub(super) fn skipped_objects(&self) -> usize {
-        self.problems.failing().len() + self.objects.count(Stage::TooLarge) + self.store.too_large.len()
+        // A policy that is over a limit has a key. Also, each change of this number makes every agent read again.
+        let refused =
+            if matches!(self.reflector.storage.origin, KeyOrigin::Derived) { 0 } else { self.over_limit.count() };
+        refused + self.problems.failing().len() + self.objects.count(Stage::TooLarge) + self.store.too_large.len()
     }
 
     /// Returns the ledgers of the keys and of their owner records.

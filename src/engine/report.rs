@@ -7,7 +7,9 @@ use crate::status::{Link, Problem, ProblemKind, ReflectorStatus, State, Status, 
 
 /// For each reflector, the status shows this many problems of each kind.
 const PROBLEMS_SHOWN: usize = 20;
-const BEHIND: &str = "the store is behind: changes come faster than etcd or etcd.writes-per-second takes them";
+/// Of the objects that are over a limit, the status shows this many for each namespace.
+const OVER_LIMIT_PER_NAMESPACE: usize = 3;
+const BEHIND: &str = "the store is behind: changes come faster than ksr, etcd or etcd.writes-per-second takes them";
 
 /// The facts in a snapshot that the engine does not know itself.
 pub struct ProcessInfo {
@@ -85,15 +87,22 @@ impl Engine {
         // A standby writes nothing, so it reports no backlog.
         let ledger = Some(&reconciler.objects).filter(|_| self.other_leader.is_none() && barred.is_none());
         let behind = reconciler.store.is_behind.then(|| BEHIND.to_owned());
+        let refused = reconciler.over_limit.count();
+        let over_limit = (refused > 0).then(|| format!("objects over a limit: {refused}; `ksr diff` names them"));
         Summary {
             name: reconciler.reflector.name.clone(),
             state: self.state(reconciler),
-            reason: outage.map(ToString::to_string).or(barred).or_else(|| reconciler.reason(inputs)).or(behind),
+            reason: outage
+                .map(ToString::to_string)
+                .or(barred)
+                .or_else(|| reconciler.reason(inputs))
+                .or(behind)
+                .or(over_limit),
             behind: reconciler.store.is_behind,
             objects: reconciler.object_count(inputs),
             not_stored: reconciler.skipped_objects(),
             pending_keys: ledger.map_or(0, |ledger| ledger.pending()),
-            lag_seconds: ledger.map_or(0.0, |ledger| ledger.lag().as_millis() as f64 / 1000.0),
+            lag_seconds: ledger.map_or(0.0, |_| reconciler.lag().as_millis() as f64 / 1000.0),
         }
     }
 
@@ -101,25 +110,35 @@ impl Engine {
         let storage = &reconciler.reflector.storage;
         let conflicts = reconciler.conflicts();
         let mut problems = Vec::new();
+        for (object, excess) in reconciler.over_limit.sample(OVER_LIMIT_PER_NAMESPACE).take(PROBLEMS_SHOWN) {
+            problems.push(Problem {
+                kind: ProblemKind::OverLimit,
+                object,
+                reason: excess.to_string(),
+                excess: Some(excess),
+            });
+        }
         for (object, reason) in reconciler.not_stored().take(PROBLEMS_SHOWN) {
-            problems.push(Problem { kind: ProblemKind::NotStored, object, reason });
+            problems.push(Problem { kind: ProblemKind::NotStored, object, reason, excess: None });
         }
         for (object, reason) in conflicts.iter().take(PROBLEMS_SHOWN).map(|key| reconciler.describe_conflict(key)) {
-            problems.push(Problem { kind: ProblemKind::Conflict, object, reason });
+            problems.push(Problem { kind: ProblemKind::Conflict, object, reason, excess: None });
         }
         for (object, lost) in reconciler.problems.lossy().take(PROBLEMS_SHOWN) {
-            problems.push(Problem { kind: ProblemKind::Lossy, object: object.to_owned(), reason: lost.to_owned() });
+            let reason = lost.to_owned();
+            problems.push(Problem { kind: ProblemKind::Lossy, object: object.to_owned(), reason, excess: None });
         }
         let lag_key = reconciler.reflector.status_folder().map(|folder| storage.cluster_prefix.behind(folder));
         ReflectorStatus {
             summary: self.summary(reconciler),
             prefix: storage.prefix.clone(),
-            lag_marker: lag_key.map(|key| (key, reconciler.objects.unwritten_for())),
+            lag_marker: lag_key.map(|key| (key, reconciler.lag())),
             cluster_prefix: storage.cluster_prefix.clone(),
             counters: reconciler.counters,
             lossy_objects: reconciler.problems.lossy().len(),
             key_conflicts: conflicts.len(),
             disputed_keys: reconciler.objects.disputed().count(),
+            objects_over_limit: reconciler.over_limit.count(),
             problems,
         }
     }

@@ -19,8 +19,8 @@ use crate::ledger::Cause;
 use crate::reflector::{ObjectName, Reflector, converter};
 use crate::source::{Converter, Effect, Event, Input, Phase};
 
-/// Two objects can clash on thousands of keys. The metric counts them all, and the log takes this many.
-const CONFLICTS_LOGGED_PER_TICK: usize = 10;
+/// There can be thousands of conflicts, or of objects over a limit. The metrics count them all, and the log takes this many.
+const PROBLEMS_LOGGED_PER_TICK: usize = 10;
 
 pub struct Router {
     /// There is one for each reflector, and the list is indexed by [`ReflectorId`].
@@ -147,6 +147,29 @@ impl Router {
         }
     }
 
+    pub(super) fn has_unfinished_work(&self) -> bool {
+        self.reconcilers.iter().any(|reconciler| reconciler.unfinished_since.is_some())
+    }
+
+    /// Does all the work that the engine would spread over later steps.
+    pub fn finish_work(&mut self) {
+        self.reconcilers.iter_mut().for_each(Reconciler::input_readiness_changed);
+        self.review();
+        while self.has_unfinished_work() {
+            self.review();
+        }
+    }
+
+    pub(super) fn set_backlogs(&mut self, backlogs: &[(InputId, Duration)]) {
+        self.reconcilers.iter_mut().for_each(|reconciler| reconciler.input_backlog = Duration::ZERO);
+        for (input, waited) in backlogs {
+            for subscriber in &self.inputs.subscribers[*input] {
+                let backlog = &mut self.reconcilers[subscriber.reflector].input_backlog;
+                *backlog = (*backlog).max(*waited);
+            }
+        }
+    }
+
     /// Tells each input how far earlier leaders got, when this instance takes the lead. `recorded` returns the highest
     /// resource version that is recorded under a progress prefix.
     pub(super) fn inherit(&mut self, recorded: impl Fn(&str) -> u64) {
@@ -173,6 +196,15 @@ impl Router {
         let mut due = std::mem::replace(&mut self.awaited, awaited);
         due.extend(self.inputs.ids().filter(|id| self.inputs.states[*id].inherited_unknown_version()));
         self.relists.extend(due.into_iter().filter(|id| is_leading && self.inputs.states[*id].want_fresh_list()));
+        for reconciler in &mut self.reconcilers {
+            self.relists.extend(reconciler.inputs_to_list_again());
+            // Until the first lists have ended, an object may only seem to be over a limit.
+            if reconciler.is_listed() {
+                for (object, excess) in reconciler.over_limit.take_unlogged(PROBLEMS_LOGGED_PER_TICK) {
+                    self.journal.over_limit(&reconciler.reflector.name, &object, excess);
+                }
+            }
+        }
         self.log_drift_and_conflicts();
     }
 
@@ -201,7 +233,7 @@ impl Router {
                 reconciler.counters.drift = drift.count;
             }
             let conflicts = reconciler.conflicts();
-            for key in conflicts.iter().filter(|key| !logged.conflicts.contains(*key)).take(CONFLICTS_LOGGED_PER_TICK) {
+            for key in conflicts.iter().filter(|key| !logged.conflicts.contains(*key)).take(PROBLEMS_LOGGED_PER_TICK) {
                 self.journal.conflict(name, &reconciler.describe_conflict(key).1);
             }
             logged.conflicts = conflicts.into_iter().collect();

@@ -7,11 +7,13 @@ use std::time::{Duration, SystemTime};
 
 use prometheus::HistogramVec;
 use tokio::sync::{Notify, mpsc, watch};
+use tokio::task::yield_now;
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval, timeout};
 
 use super::feeds::Feeds;
 use super::ids::ReflectorId;
-use super::machine::{Action, Engine, Event, Options, TICK};
+use super::machine::{Action, Engine, Event, TICK};
+use super::options::Options;
 use super::report::ProcessInfo;
 use super::router::Router;
 use super::session::Session;
@@ -24,6 +26,8 @@ use crate::text::unix_millis;
 
 /// ksr starts over at most this often, in case the API server's address alternates between two clusters.
 const SHORTEST_RUN: Duration = Duration::from_secs(1);
+/// After working for this long, the engine lets the thread's other tasks run, such as the renewal of the lease.
+const TIME_SLICE: Duration = Duration::from_millis(10);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The engine's ends of the channels that it shares with the admin port.
@@ -58,6 +62,8 @@ struct Loop<'a> {
     published_states: Vec<State>,
     /// This term has logged that it is in sync.
     has_synced: bool,
+    /// The engine has worked for this long since it last made way for other tasks.
+    worked: Duration,
 }
 
 /// Reflects until `stop` completes, then writes what is pending and resigns. A panic in any task ends the program.
@@ -122,6 +128,7 @@ impl Process<'_> {
             session: None,
             published_states: Vec::new(),
             has_synced: false,
+            worked: Duration::ZERO,
         };
         let other = tokio::select! {
             biased;
@@ -144,36 +151,63 @@ impl Loop<'_> {
         tracing::info!("stopping");
         self.feeds.stop();
         let flush = async {
-            while !self.feeds.is_empty() || self.engine.is_busy() {
+            while self.feeds.queued() > 0 || self.engine.is_busy() {
                 self.step().await;
             }
         };
         let _ = timeout(FLUSH_TIMEOUT, flush).await;
     }
 
-    /// Waits for events, and runs one step of the engine. It is safe to cancel.
+    /// Waits for events, and runs one step of the engine. If it is cancelled, it loses at most the news that this
+    /// instance has won the election, which does no harm to an instance that is stopping.
     async fn step(&mut self) {
-        let event = tokio::select! {
-            Some((status, lead)) = self.election_updates.recv() => {
-                self.session = lead.map(|lead| self.begin_session(lead));
-                self.has_synced = false;
-                Some(Event::ElectionStatus(status))
-            }
-            event = Session::next(&mut self.session) => Some(Event::Store(event)),
-            () = self.feeds.wait() => None,
-            () = self.process.controls.resync.notified() => Some(Event::Resync),
-            _ = self.ticks.tick() => Some(Event::Tick),
+        let events = tokio::select! {
+            Some((status, lead)) = self.election_updates.recv() => return self.change_role(status, lead).await,
+            event = Session::next(&mut self.session) => vec![Event::Store(event)],
+            () = self.feeds.wait() => Vec::new(),
+            () = yield_now(), if self.engine.has_unfinished_work() => Vec::new(),
+            () = self.process.controls.resync.notified() => vec![Event::Resync],
+            _ = self.ticks.tick() => vec![Event::Backlogs(self.feeds.backlogs()), Event::Tick],
         };
-        let must_publish = matches!(event, Some(Event::Tick | Event::ElectionStatus(_)));
-        // The cluster's events go first, because a list that was requested before this instance won the election
-        // must not count as newer than the last leader's writes.
-        let events = self.feeds.drain().map(|(input, event)| Event::Cluster(input, event)).chain(event);
-        for action in self.engine.step(self.epoch.elapsed(), events) {
-            self.carry_out(action);
+        self.step_engine(events).await;
+    }
+
+    async fn change_role(&mut self, status: ElectionStatus, lead: Option<TermHandle>) {
+        // The cluster's events that are queued go first, because a list that was requested before this instance won the
+        // election must not count as newer than the last leader's writes.
+        let mut queued = if lead.is_some() { self.feeds.queued() } else { 0 };
+        while queued > 0 {
+            queued = queued.saturating_sub(self.step_engine(Vec::new()).await);
         }
+        self.session = lead.map(|lead| self.begin_session(lead));
+        self.has_synced = false;
+        self.step_engine(vec![Event::ElectionStatus(status)]).await;
+    }
+
+    /// Passes the engine one time slice's worth of the cluster's events, and then `events`. Returns how many of the
+    /// cluster's events that was.
+    async fn step_engine(&mut self, events: Vec<Event>) -> usize {
+        let must_publish = matches!(events.last(), Some(Event::Tick | Event::ElectionStatus(_)));
+        let started = Instant::now();
+        let mut queued = self.feeds.drain();
+        let mut count = 0;
+        let slice = std::iter::from_fn(|| {
+            let (input, event) = (count == 0 || started.elapsed() < TIME_SLICE).then(|| queued.next())??;
+            count += 1;
+            Some(Event::Cluster(input, event))
+        });
+        let actions = self.engine.step(started - self.epoch, slice.chain(events));
+        drop(queued);
+        actions.into_iter().for_each(|action| self.carry_out(action));
         if must_publish || !self.engine.states().eq(self.published_states.iter().copied()) {
             self.publish();
         }
+        self.worked += started.elapsed();
+        if self.worked >= TIME_SLICE {
+            self.worked = Duration::ZERO;
+            yield_now().await;
+        }
+        count
     }
 
     fn begin_session(&self, lead: TermHandle) -> Session {

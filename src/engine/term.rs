@@ -9,8 +9,8 @@ use prometheus::Histogram;
 
 use super::ids::{Folder, FolderId, InputId};
 use super::inputs::Inputs;
-use super::machine::Options;
 use super::markers::LeaderInfo;
+use super::options::Options;
 use super::reconciler::Reconciler;
 use super::router::Router;
 use crate::etcd::{self, Condition};

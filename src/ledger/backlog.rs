@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::slot::{Slot, SlotState, Stage};
+use super::write_queues::WriteQueues;
 use crate::keyspace::Key;
 
 /// Each stage maps tickets to keys. A ticket is the time in nanoseconds at which a key began to wait, increased if
@@ -12,6 +13,8 @@ use crate::keyspace::Key;
 #[derive(Default)]
 pub struct Backlog {
     stages: [BTreeMap<u64, Key>; Stage::COUNT],
+    /// The keys of [`Stage::Queued`] are here, and not in `stages`.
+    pub queued: WriteQueues,
     missed_updates: usize,
     last_ticket: u64,
 }
@@ -25,21 +28,26 @@ impl Backlog {
         if old.stage() == state.stage() {
             return;
         }
-        if let Some(stage) = old.stage() {
-            self.stages[stage as usize].remove(&slot.ticket);
-        }
+        match old.stage() {
+            Some(Stage::Queued) => self.queued.keys.remove(&(slot.queue, slot.ticket)),
+            Some(stage) => self.stages[stage as usize].remove(&slot.ticket),
+            None => None,
+        };
         if let Some(stage) = state.stage() {
             // A key keeps its place while it is pending, so one that changes often is not starved.
             if !old.stage().is_some_and(|old| Stage::PENDING.contains(&old)) {
                 self.last_ticket = (self.last_ticket + 1).max(now.as_nanos() as u64);
                 slot.ticket = self.last_ticket;
             }
-            self.stages[stage as usize].insert(slot.ticket, key.clone());
+            match stage {
+                Stage::Queued => self.queued.keys.insert((slot.queue, slot.ticket), key.clone()),
+                _ => self.stages[stage as usize].insert(slot.ticket, key.clone()),
+            };
         }
     }
 
     pub fn count(&self, stage: Stage) -> usize {
-        self.stages[stage as usize].len()
+        if stage == Stage::Queued { self.queued.keys.len() } else { self.stages[stage as usize].len() }
     }
 
     pub fn missed_updates(&self) -> usize {
@@ -47,12 +55,14 @@ impl Backlog {
     }
 
     pub fn keys(&self, stage: Stage) -> impl Iterator<Item = &Key> {
-        self.stages[stage as usize].values()
+        let queued = (stage == Stage::Queued).then(|| self.queued.keys.values());
+        self.stages[stage as usize].values().chain(queued.into_iter().flatten())
     }
 
     /// Returns the key that has waited longest in `stage`, and the time at which it began to wait.
     pub fn oldest(&self, stage: Stage) -> Option<(Key, Duration)> {
-        let (ticket, key) = self.stages[stage as usize].first_key_value()?;
+        let (ticket, key) =
+            if stage == Stage::Queued { self.queued.oldest() } else { self.stages[stage as usize].first_key_value() }?;
         Some((key.clone(), Duration::from_nanos(*ticket)))
     }
 }

@@ -80,7 +80,7 @@ impl Ledger {
 
     /// Marks every key in `stage` for another review.
     pub fn reconsider(&mut self, stage: Stage) {
-        while let Some((key, _)) = self.backlog.oldest(stage) {
+        for key in Vec::from_iter(self.backlog.keys(stage).cloned()) {
             self.transition(&key, KeyEvent::Reconsidered);
         }
     }
@@ -94,24 +94,28 @@ impl Ledger {
         }
     }
 
-    /// Returns the next batch of writes, oldest first. A key is not handed out again until its write has a result.
+    /// Returns the next batch of writes, with the oldest of each queue first. A key is not handed out again until its write has a result.
     pub fn take(&mut self, limits: BatchLimits) -> Vec<Write> {
         let mut writes = Vec::new();
         let mut bytes = 0;
         while writes.len() < limits.writes
-            && let Some((key, since)) = self.backlog.oldest(Stage::Queued)
+            && let Some((ticket, key)) = self.backlog.queued.peek()
         {
+            let key = key.clone();
             let slot = &self.slots[&key];
             let (value, fingerprint) = slot.wanted.clone().unzip();
-            let since = since.max(self.waits_from);
+            let since = Duration::from_nanos(ticket).max(self.waits_from);
             let write = Write { key, value, change: slot.change(), since, was_wanted: slot.was_wanted, fingerprint };
             bytes += write.bytes();
             if bytes > limits.bytes && !writes.is_empty() {
                 break;
             }
+            self.backlog.queued.note_taken(slot.queue);
             self.transition(&write.key, KeyEvent::Taken);
             writes.push(write);
         }
+        // A queue whose values are large must not have several batches in a row.
+        self.backlog.queued.end_turn();
         writes
     }
 

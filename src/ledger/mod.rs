@@ -17,7 +17,9 @@ mod stored;
 #[cfg(test)]
 mod tests;
 mod wanted;
+mod write_queues;
 
 pub use drain::{BatchLimits, Decision, Difference, Write};
 pub use slot::{Cause, Change, Stage};
 pub use wanted::Ledger;
+pub use write_queues::QueueId;

@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::num::NonZeroU64;
 use std::sync::LazyLock;
 
+use super::write_queues::QueueId;
 use crate::keyspace::Value;
 
 /// The ledger keeps this hash in place of a stored value. The hash is keyed, so nobody can craft a collision.
@@ -146,6 +147,8 @@ pub struct Slot {
     pub state: SlotState,
     /// This is the key's position in the backlog. It has no meaning while the key is in sync.
     pub ticket: u64,
+    /// This is the queue of the namespace that last changed the wanted value.
+    pub queue: QueueId,
     /// This is true if the key has had a wanted value, and false for a stray key that was only found in etcd.
     pub was_wanted: bool,
     /// This is true until the watch reports ksr's own last write. The watch may report earlier writes first.

@@ -81,3 +81,23 @@ fn the_stored_value_of_a_key_that_differs_is_known_from_a_read_a_write_or_the_la
     ledger.review(|_| Decision::Write);
     assert_eq!(ledger.stored_value(b"key"), Some(&b"second"[..]));
 }
+
+#[test]
+fn a_queue_with_many_keys_delays_another_queues_key_by_one_turn() {
+    let mut ledger = Ledger::new(None);
+    read(&mut ledger, 1, &[]);
+    let mut want = |namespace: &str, count: usize| {
+        for key in (0..count).map(|number| format!("{namespace}/{number}")) {
+            ledger.want_in(QueueId::of(namespace), &key.as_bytes().into(), Some([0; 100].into()), Cause::Change);
+        }
+    };
+    want("busy", 1000);
+    want("quiet", 2);
+    ledger.review(|_| Decision::Write);
+    ledger.advance(std::time::Duration::from_secs(5));
+    let mut quiet_keys = |limits| ledger.take(limits).iter().filter(|write| write.key.starts_with(b"quiet")).count();
+    let one_value = BatchLimits { bytes: 100, ..ALL };
+    assert_eq!(quiet_keys(one_value) + quiet_keys(one_value), 1);
+    assert_eq!(quiet_keys(BatchLimits { writes: 17, ..ALL }), 1);
+    assert_eq!(ledger.unwritten_for().as_secs_f64().round(), 5.0);
+}

@@ -11,6 +11,7 @@ use indexmap::IndexMap;
 use super::backlog::Backlog;
 use super::disputes::Disputes;
 use super::slot::{Cause, Change, Fingerprint, KeyEvent, Slot, SlotState, Stage};
+use super::write_queues::QueueId;
 use crate::keyspace::{Canonical, Key, Value};
 
 #[derive(Default)]
@@ -77,10 +78,21 @@ impl Ledger {
 
     /// Sets the value that a key should have. `None` means that the key should not exist.
     pub fn want(&mut self, key: &Key, value: Option<Value>, cause: Cause) {
-        if self.slots.get(key).and_then(Slot::wanted) == value.as_deref() {
+        self.want_in(self.slots.get(key).map(|slot| slot.queue).unwrap_or_default(), key, value, cause);
+    }
+
+    /// Sets the value that a key should have, and the queue in which the key waits to be written.
+    pub fn want_in(&mut self, queue: QueueId, key: &Key, value: Option<Value>, cause: Cause) {
+        let slot = self.slots.get(key);
+        if slot.and_then(Slot::wanted) == value.as_deref() {
             return;
         }
+        // The key must leave its old queue before it gets another.
+        if slot.is_some_and(|slot| slot.state.stage() == Some(Stage::Queued)) {
+            self.transition(key, KeyEvent::Reconsidered);
+        }
         let (key, slot) = self.slot(key, || key.clone());
+        slot.queue = queue;
         let old = std::mem::replace(&mut slot.wanted, value.map(|value| (value.clone(), Fingerprint::of(&value))));
         slot.was_wanted = true;
         if let Some((old, fingerprint)) = old
@@ -168,18 +180,9 @@ impl Ledger {
         matches!(self.read_state, ReadState::Read | ReadState::ReadAgain(_))
     }
 
-    /// Returns the longest wait of any key that is unreviewed, blocked or queued.
-    pub fn lag(&self) -> Duration {
-        self.longest_wait(&[Stage::Unreviewed, Stage::Blocked, Stage::Queued])
-    }
-
     /// Returns how long the oldest pending change has waited to be committed.
     pub fn unwritten_for(&self) -> Duration {
-        self.longest_wait(&Stage::PENDING)
-    }
-
-    fn longest_wait(&self, stages: &[Stage]) -> Duration {
-        let oldest = stages.iter().filter_map(|stage| self.backlog.oldest(*stage));
+        let oldest = Stage::PENDING.iter().filter_map(|stage| self.backlog.oldest(*stage));
         let since = oldest.map(|(_, since)| since.max(self.waits_from)).min();
         since.map_or(Duration::ZERO, |since| self.now.saturating_sub(since))
     }

@@ -7,7 +7,8 @@ use anyhow::{Result, anyhow, ensure};
 use serde_json::Value;
 
 use super::definition::{Columns, Display, ErrorPolicy, KeyOrigin, PrefixKind, Reads, Reflector, Resource, Storage};
-use super::per_object::{Keys, per_object};
+use super::limited_index::limited_index;
+use super::per_object::Keys;
 use super::transform::{Transform, check_key};
 use crate::config::{CustomEntry, OnError, Settings};
 use crate::keyspace::{Layout, REGISTRY, contiv, is_dns_name, overlap, v1_folder};
@@ -45,7 +46,7 @@ pub fn reflector(entry: &CustomEntry, settings: &Settings, others: &[Reflector])
     let wide_columns: Columns =
         if layout == Layout::Plain { &[("NODE", "spec.nodeName"), ("LABELS", "metadata.labels")] } else { &[] };
     let display = Display { show, columns: &[("VALUE", "")], wide_columns, shows_its_resource: true };
-    let new_index = per_object(keys, move |object| transform.result(object));
+    let new_index = limited_index(entry, keys, transform);
     Ok(Reflector { name, new_index, reads: Reads::new(vec![resource]), storage, display })
 }
 

@@ -2,8 +2,10 @@
 
 use std::any::Any;
 use std::rc::Rc;
+use std::time::Duration;
 
 use crate::keyspace::{Key, Value};
+use crate::status::Excess;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ObjectName {
@@ -38,7 +40,30 @@ pub struct Changes {
     /// Each message names a part of the object that the schema cannot express.
     pub lost: Vec<&'static str>,
     pub no_key: Option<NoKey>,
+    pub verdicts: Vec<Verdict>,
 }
+
+/// Says whether an object is over a limit.
+pub struct Verdict {
+    /// A reflector that reads several kinds gives the plural name of the object's kind here. Any other leaves this empty.
+    pub kind: &'static str,
+    pub id: Rc<str>,
+    pub excess: Option<Excess>,
+}
+
+/// Says how much of its postponed work an index must do at the end of an engine step.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Flush {
+    /// The first lists have not ended. An index whose keys wait for those lists need not do anything.
+    WhileListing,
+    /// The keys must now show every object. The limits may still be judged by slightly older numbers of objects.
+    AfterEvents,
+    /// Every limit must be checked too.
+    Everything,
+}
+
+/// Each of these changes comes with the id of the object, or the name of the namespace, that caused it.
+pub type Flushed = Vec<(Rc<str>, Changes)>;
 
 /// States why an object produces no key, though nothing is wrong with it.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -63,6 +88,27 @@ pub trait Index {
     /// then leaves the object's stored keys alone. With `ErrorPolicy::FailClosed`, it is called for every failure.
     fn mark_unreadable(&mut self, name: &ObjectName, changes: &mut Changes) {
         self.delete(name, changes);
+    }
+
+    /// This is called at the end of each engine step, for the work that is cheaper to do once for many objects. It must
+    /// return soon, and may leave work that can only add keys or delete unused ones for later steps.
+    fn flush(&mut self, _flush: Flush, _now: Duration) -> Flushed {
+        Vec::new()
+    }
+
+    /// If work is left for later steps, this returns the time of the flush that first left the oldest of it.
+    fn unfinished_since(&self) -> Option<Duration> {
+        None
+    }
+
+    /// Returns whether the work that is left may produce this key. If so, the key is not deleted meanwhile.
+    fn may_yet_produce(&self, _key: &[u8]) -> bool {
+        false
+    }
+
+    /// Returns the objects that the index has thrown away to save memory, and now needs again.
+    fn forgotten_objects(&self) -> Vec<Rc<str>> {
+        Vec::new()
     }
 
     /// Returns the objects that produce a key, with the winner first. The result is empty if the key names its object.

@@ -5,16 +5,28 @@
 
 use std::any::Any;
 use std::rc::Rc;
+use std::time::Duration;
 
 use super::definition::Resource;
 use super::fields::downcast;
-use super::index::{Changes, Index, NewIndex, ObjectName, SourceObject};
+use super::index::{Changes, Flush, Flushed, Index, NewIndex, ObjectName, SourceObject};
 use crate::keyspace::{Key, Value};
 use crate::source::{Slim, Target};
 
+/// The defaults suit a join that does all its work at once. [`Index`] explains each method.
 pub trait Join: 'static {
-    /// A join that fails closed returns a value that allows only what both the stored and the wanted value allow. See
-    /// [`Index::restrict`].
+    fn flush(&mut self, _flush: Flush, _now: Duration) -> Flushed {
+        Vec::new()
+    }
+
+    fn unfinished_since(&self) -> Option<Duration> {
+        None
+    }
+
+    fn may_yet_produce(&self, _key: &[u8]) -> bool {
+        false
+    }
+
     fn restrict(&self, _stored: &[u8], _wanted: &[u8]) -> Option<Value> {
         None
     }
@@ -100,6 +112,18 @@ impl<J: Join> Index for JoinIndex<J> {
 
     fn mark_unreadable(&mut self, name: &ObjectName, changes: &mut Changes) {
         (self.handlers[name.resource].mark_unreadable)(&mut self.join, &name.id, changes);
+    }
+
+    fn flush(&mut self, flush: Flush, now: Duration) -> Flushed {
+        self.join.flush(flush, now)
+    }
+
+    fn unfinished_since(&self) -> Option<Duration> {
+        self.join.unfinished_since()
+    }
+
+    fn may_yet_produce(&self, key: &[u8]) -> bool {
+        self.join.may_yet_produce(key)
     }
 
     fn restrict(&self, stored: &[u8], wanted: &[u8]) -> Option<Value> {

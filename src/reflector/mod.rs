@@ -13,9 +13,11 @@ mod fields;
 mod hooks;
 mod index;
 mod join;
+mod limited_index;
 mod per_object;
 mod produced_values;
 mod registry;
+mod size_limits;
 mod transform;
 mod v1;
 
@@ -23,12 +25,13 @@ pub use contiv::stats as contiv_stats;
 pub use custom::check_prefix as check_custom_prefix;
 pub use definition::{Columns, ErrorPolicy, KeyOrigin, PrefixKind, Reflector, Storage, cluster_prefixes};
 pub use hooks::{BeforeDelete, DeletedKey, StatusReport};
-pub use index::{Changes, Index, NoKey, ObjectName, SourceObject};
+pub use index::{Changes, Flush, Index, NoKey, ObjectName, SourceObject, Verdict};
 pub use registry::{every_built_in, reflectors};
 pub use transform::converter;
 #[cfg(test)]
 pub use {
     definition::{Display, Reads, Resource},
+    index::Flushed,
     per_object::Converted,
     per_object::Keys,
     per_object::per_object,

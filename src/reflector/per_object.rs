@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 
 use super::index::{Changes, Index, NewIndex, NoKey, ObjectName, SourceObject, SourceObjects};
 use super::produced_values::ProducedValues;
+use super::size_limits::Cost;
 use crate::keyspace::{Key, Layout, Value, split_id};
 
 /// An entry is a key, relative to the reflector's prefix, and its value.
@@ -20,6 +21,8 @@ pub struct Converted {
     /// Each message names a part of the object that the schema cannot express.
     pub lost: Vec<&'static str>,
     pub no_key: Option<NoKey>,
+    /// Only a custom reflector fills this in.
+    pub size: Cost,
 }
 
 /// States whether an object's name or its contents determine its keys.
@@ -62,7 +65,7 @@ struct ByName {
 
 impl Index for ByName {
     fn apply(&mut self, source_object: &SourceObject, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
-        let Converted { mut entries, lost, no_key } = (self.convert)(object)?;
+        let Converted { mut entries, lost, no_key, .. } = (self.convert)(object)?;
         match entries.pop() {
             Some((key, value)) => changes.values.push((key.as_bytes().into(), Some(value))),
             None => self.delete(&source_object.name, changes),
@@ -112,7 +115,7 @@ impl ByContents {
 
 impl Index for ByContents {
     fn apply(&mut self, source_object: &SourceObject, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
-        let Converted { entries, lost, no_key } = (self.convert)(object)?;
+        let Converted { entries, lost, no_key, .. } = (self.convert)(object)?;
         let (created, old_keys) =
             self.keys_of.remove(&source_object.name).unwrap_or((source_object.created, SmallVec::new()));
         // The object may have been deleted and created again, so its old values are filed under its old creation time.

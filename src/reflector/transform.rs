@@ -1,6 +1,7 @@
 //! Runs a custom entry's CEL expressions on one object, and enforces the size limits on their result.
 
 use std::any::Any;
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use anyhow::{Result, anyhow};
 use super::fields::downcast;
 use super::index::NoKey;
 use super::per_object::Converted;
+use super::size_limits::Cost;
 use crate::config::CustomEntry;
 use crate::expression::{Budget, Fault, Program, Size, Value, read_object, write_json};
 use crate::keyspace::{self, Layout};
@@ -28,6 +30,12 @@ const FREE_BYTES: usize = 64 << 10;
 const BYTES_PER_KEY: usize = 256;
 /// Each field or list item of the object counts as this many bytes in addition to its text.
 const BYTES_PER_FIELD: usize = 16;
+
+/// Toward the entry's limits, each key counts as this many bytes in addition to its text. That is the memory that the
+/// index, the ledger and the owner record take for it.
+const MEMORY_PER_KEY: usize = 512;
+/// A result counts toward its namespace's limit only by what it has beyond these bytes, plus twice its object's size.
+const USUAL_RESULT_BYTES: usize = 2048;
 
 /// Holds the compiled `filter` and `entries` expressions of one custom entry.
 pub struct Transform {
@@ -63,13 +71,19 @@ impl Transform {
         Ok(Self { name: entry.name.clone(), cluster: cluster.to_owned(), filter, entries, hides_errors })
     }
 
+    /// An entry that has expressions gets inputs of its own, so that no other entry's changes wait for them. This returns
+    /// the name that sets those inputs apart.
+    pub fn input_owner(&self) -> Option<String> {
+        (self.filter.is_some() || self.entries.is_some()).then(|| self.name.clone())
+    }
+
     /// Returns this transform's result for an object. If the object has not been through [`converter`], the result is
     /// computed here.
-    pub fn result(&self, object: &dyn Any) -> Result<Converted, String> {
+    pub fn result<'a>(&self, object: &'a dyn Any) -> Result<Cow<'a, Converted>, String> {
         let mut results = object.downcast_ref().into_iter().flat_map(|Shaped(results)| results);
         match results.find(|(transform, _)| transform.name == self.name) {
-            Some((_, result)) => result.clone(),
-            None => self.shape(downcast(object)?),
+            Some((_, result)) => result.as_ref().map(Cow::Borrowed).map_err(String::clone),
+            None => self.shape(downcast(object)?).map(Cow::Owned),
         }
     }
 
@@ -147,16 +161,21 @@ fn encode(entries: BTreeMap<&str, &Value>, object: &Value, budget: &Budget) -> R
         converted.entries.push((key.to_owned(), bytes));
     }
     let kept = total + BYTES_PER_KEY * converted.entries.len();
-    if kept > FREE_BYTES {
+    let memory = total + MEMORY_PER_KEY * converted.entries.len();
+    let mut object_bytes = 0;
+    if memory > USUAL_RESULT_BYTES {
         // The object is measured by its contents, because the length of its JSON differs between a list and a watch.
         let mut size = Size::default();
-        object.measure(&mut size, budget)?;
-        if kept > FREE_BYTES + MAX_GROWTH * (size.bytes + BYTES_PER_FIELD * size.values) {
-            return Err(Fault(format!(
-                "its keys and values are too large for it; the limit is {MAX_GROWTH} times its own size"
-            )));
-        }
+        object.measure(&mut size, &Budget::default())?;
+        object_bytes = size.bytes + BYTES_PER_FIELD * size.values;
     }
+    if kept > FREE_BYTES + MAX_GROWTH * object_bytes {
+        return Err(Fault(format!(
+            "its keys and values are too large for it; the limit is {MAX_GROWTH} times its own size"
+        )));
+    }
+    let growth = memory.saturating_sub(USUAL_RESULT_BYTES + 2 * object_bytes);
+    converted.size = Cost { in_namespace: growth, in_total: memory };
     Ok(converted)
 }
 

@@ -2,13 +2,16 @@
 
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures_util::future::poll_immediate;
 use tokio::sync::{Mutex, mpsc, watch};
 use tokio::time::{Instant, sleep};
 
 use super::api::Api;
+use super::busy::{Busy, BusyClock};
 use super::discovery;
 use super::event::Event;
 use super::failure::Failure;
@@ -21,18 +24,20 @@ use super::transport::Reply;
 use super::version::Version;
 use super::watcher::{LONGEST_WAIT, Position, Request, Response, Watcher};
 use super::wire::{Frames, WatchFrames};
-use super::worker::{self, Converter};
+use super::worker::{Converter, Share};
 
 const FEW_INPUTS: usize = 32;
+
+type ResourceAndOwner = (Target, Option<String>);
 
 /// Holds the state that all the feeds of one cluster share.
 pub struct Source {
     pub api: Rc<Api>,
     pub same_cluster: SameCluster,
     discoveries: RefCell<HashMap<Target, Rc<SingleFlight<Served>>>>,
-    /// The inputs of a resource queue on its lock for the worker thread, so that a resource with many inputs gets no
-    /// more time than a resource with one input.
-    worker_locks: RefCell<HashMap<Target, Rc<Mutex<()>>>>,
+    /// The inputs of one resource and owner queue for one share of the worker thread, so that an entry with many inputs
+    /// gets no more time than an entry with one input.
+    worker_shares: RefCell<HashMap<ResourceAndOwner, Rc<Mutex<Share>>>>,
     /// This back-off is long enough that forbidden inputs cannot use up the rate limit.
     longest_wait_when_forbidden: Duration,
     /// With few inputs, lists may be large, so each list gets its own connection.
@@ -46,7 +51,7 @@ impl Source {
             api,
             same_cluster: SameCluster::new(identity),
             discoveries: RefCell::default(),
-            worker_locks: RefCell::default(),
+            worker_shares: RefCell::default(),
             longest_wait_when_forbidden,
             has_few_inputs: inputs <= FEW_INPUTS,
         })
@@ -60,6 +65,8 @@ pub struct Selection {
     pub scope: Scope,
     /// This is true for the first of the inputs that split the resource by namespace.
     pub is_first: bool,
+    /// If this is set, only the custom entry with this name reads the input.
+    pub owner: Option<String>,
 }
 
 /// A feed lists and watches one input, and sends each event to `events` together with `tag`.
@@ -71,7 +78,8 @@ pub struct Feed<T> {
     /// effect.
     pub relist: watch::Receiver<()>,
     pub tag: T,
-    pub events: mpsc::Sender<(T, Event)>,
+    pub events: mpsc::Sender<(T, Event, Busy)>,
+    pub clock: Rc<BusyClock>,
 }
 
 impl<T: Copy> Feed<T> {
@@ -145,8 +153,11 @@ impl<T: Copy> Feed<T> {
     /// `confirmed` is a connection that is known to lead to the right cluster.
     async fn read_pages(&self, served: &Served, confirmed: Option<&Rc<Connection>>) -> Result<Version, Failure> {
         let mut token = String::new();
+        let mut busy = None;
         loop {
             let reply = requests::page(&self.source.api, served, &self.selection.scope, &token, confirmed).await?;
+            // The cluster's further changes wait until the whole list has been read.
+            busy.get_or_insert_with(|| self.clock.hold());
             if confirmed.is_none_or(|confirmed| !Rc::ptr_eq(confirmed, &reply.connection)) {
                 self.source.same_cluster.confirm(&self.source.api, &reply).await?;
             }
@@ -184,14 +195,25 @@ impl<T: Copy> Feed<T> {
 
     async fn follow(&self, served: &Served, mut reply: Reply<'_>, version: &mut Version) -> Result<(), Failure> {
         let mut frames = served.watch_frames();
-        while let Some(chunk) = reply.chunk().await? {
+        let mut busy = None;
+        loop {
+            let mut next_chunk = pin!(reply.chunk());
+            let chunk = match poll_immediate(&mut next_chunk).await {
+                Some(chunk) => chunk,
+                None => {
+                    // With no data waiting, and no event half read, the input has caught up.
+                    busy.take_if(|_| frames.finish().is_ok());
+                    next_chunk.await
+                }
+            };
+            let Some(chunk) = chunk? else { return Ok(frames.finish()?) };
+            busy.get_or_insert_with(|| self.clock.hold());
             frames.push(&chunk);
             let mut events = Vec::new();
             let outcome = read_events(served, &mut frames, &mut events, version);
             self.send_all(events).await;
             outcome?;
         }
-        Ok(frames.finish()?)
     }
 
     /// Converts and sends the events in order, so that no event of this input can overtake another.
@@ -202,11 +224,12 @@ impl<T: Copy> Feed<T> {
             }
             return;
         };
-        let lock = self.source.worker_locks.borrow_mut().entry(self.selection.target.clone()).or_default().clone();
+        let user = (self.selection.target.clone(), self.selection.owner.clone());
+        let share = self.source.worker_shares.borrow_mut().entry(user).or_default().clone();
         let mut waiting = VecDeque::from(events);
         while !waiting.is_empty() {
-            let _guard = lock.lock().await;
-            for event in worker::convert_some(converter, &mut waiting).await {
+            let mut share = share.lock().await;
+            for event in share.convert_some(converter, &mut waiting).await {
                 self.send(event).await;
             }
         }
@@ -214,7 +237,7 @@ impl<T: Copy> Feed<T> {
 
     async fn send(&self, event: Event) {
         // The receiver is dropped only when this feed is about to be dropped too.
-        let _ = self.events.send((self.tag, event)).await;
+        let _ = self.events.send((self.tag, event, self.clock.hold())).await;
     }
 }
 

@@ -8,6 +8,7 @@
 //! ```
 
 mod api;
+mod busy;
 mod cluster;
 mod codec;
 mod credentials;
@@ -36,6 +37,7 @@ mod wire;
 mod worker;
 
 pub use api::Api;
+pub use busy::{Busy, BusyClock};
 pub use cluster::Cluster;
 pub use discovery::resolve;
 pub use event::{Event, Item, Json};

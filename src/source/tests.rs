@@ -24,10 +24,11 @@ where
     Full: k8s_openapi::ListableResource + DeserializeOwned + Serialize,
 {
     let (events, mut received) = tokio::sync::mpsc::channel(1);
-    let selection = Selection { target: Target::BuiltIn(S::RESOURCE), scope: Scope::default(), is_first: true };
+    let selection =
+        Selection { target: Target::BuiltIn(S::RESOURCE), scope: Scope::default(), is_first: true, owner: None };
     let source = Source::new(api.clone(), Identity::read(api).await.unwrap(), 1);
     let (_ask, relist) = tokio::sync::watch::channel(());
-    let feed = Feed { source, selection, converter: None, relist, tag: (), events };
+    let feed = Feed { source, selection, converter: None, relist, tag: (), events, clock: Rc::default() };
     let mut decoded = Vec::new();
     let collect = async {
         loop {

@@ -44,7 +44,7 @@ async fn the_examples_run_with_every_setting_uncommented() {
 async fn ksr_yaml_explains_every_field() {
     let example = example("ksr.yaml");
     let sections = ["kubernetes", "etcd", "http", "log", "namespaces"].map(|name| format!("{name}: {{0: 0}}"));
-    let others = ["0: 0", "custom: [{0: 0}]", "resources: {pods: {0: 0}}"];
+    let others = ["0: 0", "custom: [{0: 0}]", "resources: {pods: {0: 0}}", "firewall: {limits: {0: 0}}"];
     for yaml in sections.iter().map(String::as_str).chain(others) {
         // A name that resembles no field makes ksr list all the fields.
         let message = refused(ksr().config(yaml), &["use one of: "]).await;

@@ -10,3 +10,4 @@ mod shaping;
 mod sharing;
 mod start_up;
 mod support;
+mod tenants;

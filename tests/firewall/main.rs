@@ -5,3 +5,4 @@ mod agents;
 mod broken_inputs;
 mod commands;
 mod support;
+mod tenants;

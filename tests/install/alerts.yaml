@@ -135,3 +135,31 @@ tests:
             exp_annotations:
               summary: "v1/pods cannot store 2 of its objects."
               runbook_url: docs/runbook.md#ksrobjectsnotstored
+
+  - name: an object over a limit is named once, with its cost and the limit
+    interval: 1m
+    input_series:
+      - series: ksr_over_limit_cost{namespace="ksr-system", job="ksr", instance="a", reflector="v1/firewall", object="shop/wide", setting="firewall.limits.matches"}
+        values: 2000000+0x5
+      - series: ksr_over_limit_allowed{namespace="ksr-system", job="ksr", instance="a", reflector="v1/firewall", object="shop/wide", setting="firewall.limits.matches"}
+        values: 20160+0x5
+      - series: ksr_over_limit_cost{namespace="ksr-system", job="ksr", instance="b", reflector="v1/firewall", object="shop/wide", setting="firewall.limits.matches"}
+        values: 2000000+0x5
+      - series: ksr_over_limit_allowed{namespace="ksr-system", job="ksr", instance="b", reflector="v1/firewall", object="shop/wide", setting="firewall.limits.matches"}
+        values: 20160+0x5
+    alert_rule_test:
+      - {eval_time: 1m, alertname: KsrObjectOverLimit, exp_alerts: []}
+      - eval_time: 3m
+        alertname: KsrObjectOverLimit
+        exp_alerts:
+          - exp_labels:
+              namespace: ksr-system
+              job: ksr
+              reflector: v1/firewall
+              object: shop/wide
+              setting: firewall.limits.matches
+              severity: warning
+            exp_annotations:
+              summary: >-
+                v1/firewall refuses shop/wide, which brings the cost to 2000000. firewall.limits.matches allows 20160.
+              runbook_url: docs/runbook.md#ksrobjectoverlimit

@@ -86,7 +86,7 @@ impl Prometheus {
 async fn every_query_works_on_a_real_scrape() {
     let world = World::start(KSR).await;
     let objects = monitored();
-    let ksr = world.ksr().ready().await;
+    let ksr = world.ksr().config("schemas: [contiv, v1]\nresources: {firewall: true}").ready().await;
     let prometheus = Prometheus::start(&objects, ksr.url.trim_start_matches("http://"));
     ksr.wait_until_leading().await;
     world.kube.create(&objects::pod("default", "web")).await;
@@ -106,12 +106,6 @@ async fn every_query_works_on_a_real_scrape() {
     for query in panels.iter().map(|panel| text(&panel["expr"])).chain(variables.iter().map(String::as_str)) {
         prometheus.wait_for_series(query).await;
     }
-    for query in panels.iter().chain(&alerts(&objects)).map(|each| text(&each["expr"])) {
-        assert!(!selectors(query).is_empty(), "{query}");
-        for selector in selectors(query) {
-            prometheus.wait_for_series(selector).await;
-        }
-    }
 
     let loaded = prometheus.ask("rules", "").await.unwrap();
     assert_eq!(items(&loaded["groups"][0]["rules"]).count(), alerts(&objects).len());
@@ -121,6 +115,15 @@ async fn every_query_works_on_a_real_scrape() {
     }
 
     let condition = |name| text(&alerts(&objects).into_iter().find(|alert| alert["alert"] == name).unwrap()["expr"]);
+    let labels: Value = (0..501).map(|number| (format!("label-{number}"), "")).collect();
+    world.kube.create(&objects::with(objects::pod("default", "many"), json!({"metadata": {"labels": labels}}))).await;
+    prometheus.wait_for_series(condition("KsrObjectOverLimit")).await;
+    for query in panels.iter().chain(&alerts(&objects)).map(|each| text(&each["expr"])) {
+        assert!(!selectors(query).is_empty(), "{query}");
+        for selector in selectors(query) {
+            prometheus.wait_for_series(selector).await;
+        }
+    }
     drop(world.etcd);
     prometheus.wait_for_series(condition("KsrEtcdUnreachable")).await;
     prometheus.wait_for_series(condition("KsrNoLeader")).await;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use harness::objects::pod;
 use harness::reqwest::{Client, Method};
-use harness::{Tenant, eventually, eventually_eq, repository};
+use harness::{Tenant, World, eventually, eventually_eq, repository};
 use pprof::protos::{Message, Profile};
 use serde_json::json;
 
@@ -84,8 +84,12 @@ async fn debug_routes_change_the_log_level_resync_and_profile() {
 
 #[tokio::test]
 async fn the_manual_lists_exactly_the_metrics_that_are_served() {
-    let tenant = Tenant::start(KSR).await;
-    let metrics = leading(tenant.ksr()).await.get("/metrics").await.1;
+    let world = World::start(KSR).await;
+    // Some metrics have series only while an object is over a limit, and every namespace has a label.
+    let launch = world.ksr().config("schemas: [v1]\nresources: {firewall: true}\nfirewall: {limits: {labels: 0}}");
+    let ksr = leading(launch).await;
+    eventually("an object is refused", async || ksr.get("/metrics").await.1.contains("ksr_over_limit_cost{")).await;
+    let metrics = ksr.get("/metrics").await.1;
     let manual = std::fs::read_to_string(repository().join("docs/operating.md")).unwrap();
     let served: BTreeSet<_> =
         metrics.lines().filter_map(|line| line.strip_prefix("# TYPE ksr_")?.split(' ').next()).collect();

@@ -128,7 +128,7 @@ impl Manifest {
         object_id(self.namespace(), self.name())
     }
 
-    pub fn is_in(&self, Selection { target, scope, is_first }: &Selection) -> Result<bool> {
+    pub fn is_in(&self, Selection { target, scope, is_first, .. }: &Selection) -> Result<bool> {
         let is_in_namespace = match if target.is_namespaces() { self.name() } else { self.namespace() } {
             "" => *is_first,
             name => {

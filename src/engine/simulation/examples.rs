@@ -160,6 +160,18 @@ fn a_refused_write_is_forgotten_once_nothing_is_left_to_write() {
     assert!(bench.engine.states().all(|state| state.is_ready()));
 }
 
+#[test]
+fn changes_that_wait_on_their_way_to_the_engine_put_the_store_behind() {
+    let mut bench = Bench::leading(Shape::Plain, false, &[]);
+    bench.receive(0, [Init(1), InitDone, Following]);
+    let mut is_behind = |millis: &[u64]| {
+        let backlogs = millis.iter().map(|millis| (InputId(0), Duration::from_millis(*millis))).collect();
+        bench.engine.step(Duration::ZERO, [Event::Backlogs(backlogs), Event::Tick]);
+        bench.engine.router.reconcilers[0].store.is_behind
+    };
+    assert_eq!([is_behind(&[900]), is_behind(&[1100]), is_behind(&[900]), is_behind(&[])], [false, true, true, false]);
+}
+
 fn forbidden() -> source::Event {
     Failed(Failure::Forbidden { verb: "watch", resource: String::new(), place: String::new() })
 }

@@ -1,23 +1,21 @@
 //! This scenario changes one pod, namespace or policy at a time, while every fault happens. After each write, it
 //! checks that traffic which is denied before and after the change is not allowed by any agent.
 
-use std::any::Any;
 use std::collections::BTreeSet;
-use std::rc::Rc;
 
 use fastrand::Rng;
 use serde_json::Value;
 
 use super::cluster::{Cluster, Name, Object};
+use super::real_firewall::{RESOURCES, real_firewall};
 use super::store::{Change, Contents};
 use super::world::Disturbance::{self, *};
 use super::world::{Driver, Scenario, Step, World};
-use crate::config::{Flags, Schema, Settings};
-use crate::keyspace::{self, object_id, split_id};
-use crate::reflector::firewall_model::{Agents, Flow, IDS, Objects, decoded, random_object};
-use crate::reflector::{Changes, Index, ObjectName, Reflector, SourceObject, Storage, every_built_in};
+use crate::config::FirewallLimits;
+use crate::keyspace::{object_id, split_id};
+use crate::reflector::Storage;
+use crate::reflector::firewall_model::{Agents, Flow, IDS, Objects, random_object, tight_limits};
 
-const RESOURCES: [&str; 3] = ["pods", "namespaces", "networkpolicies"];
 /// A transaction has room for the three progress keys, and for so few others that a change takes several of them.
 const MOST_OPERATIONS: usize = 4;
 
@@ -27,49 +25,33 @@ fn contents(resource: usize, object: &Object) -> Value {
     if object.is_broken { Value::Null } else { random_object(resource, object.version, &mut random) }
 }
 
-/// Passes the pods, namespaces and policies to the real index.
-struct Adapter(Box<dyn Index>);
-
-impl Index for Adapter {
-    fn apply(&mut self, source_object: &SourceObject, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
-        let resource = source_object.name.resource;
-        let object = decoded(resource, &contents(resource, object.downcast_ref().unwrap()));
-        self.0.apply(source_object, object.ok_or("it is broken")?.as_ref(), changes)
-    }
-
-    fn delete(&mut self, name: &ObjectName, changes: &mut Changes) {
-        self.0.delete(name, changes);
-    }
-
-    fn mark_unreadable(&mut self, name: &ObjectName, changes: &mut Changes) {
-        self.0.mark_unreadable(name, changes);
-    }
-
-    fn restrict(&self, stored: &[u8], wanted: &[u8]) -> Option<keyspace::Value> {
-        self.0.restrict(stored, wanted)
-    }
-}
-
 pub struct FailingClosed {
     agents: Agents,
     /// These are the keys that the agents have.
     shown: Contents,
     /// After a restore, the agents use nothing of the store until a leader says that it is live.
     awaits_live: bool,
+    /// The limits are so tight that the agents may deny more than the policies do.
+    refuses_policies: bool,
     /// These flows are admitted before the change that is under way.
     before: BTreeSet<Flow>,
     after: BTreeSet<Flow>,
 }
 
 pub fn run(mut world: World) {
-    let all = every_built_in(Schema::V1, &Settings::load(Flags::default()).unwrap());
-    let real = all.into_iter().find(|reflector| reflector.name == "v1/firewall").unwrap();
-    let agents = Agents::new(&real.storage.cluster_prefix);
-    let new_index = real.new_index;
-    world.install(vec![Rc::new(Reflector { new_index: Box::new(move || Box::new(Adapter(new_index()))), ..real })], 2);
+    let refuses_policies = world.random.u8(..3) == 0;
+    let reflector = real_firewall(if refuses_policies { tight_limits() } else { FirewallLimits::default() }, contents);
+    let agents = Agents::new(&reflector.storage.cluster_prefix);
+    world.install(vec![reflector], 2);
     world.max_operations = MOST_OPERATIONS;
-    let scenario =
-        FailingClosed { agents, shown: Contents::new(), awaits_live: false, before: [].into(), after: [].into() };
+    let scenario = FailingClosed {
+        agents,
+        shown: Contents::new(),
+        awaits_live: false,
+        refuses_policies,
+        before: [].into(),
+        after: [].into(),
+    };
     Driver { world, scenario }.run();
 }
 
@@ -124,7 +106,9 @@ impl Scenario for FailingClosed {
 
     fn check_settled(&mut self, world: &World) {
         if !world.has_lost_permission() {
-            assert_eq!(self.agents.admitted().symmetric_difference(&self.after).next(), None, "it has settled wrong");
+            let admitted = self.agents.admitted();
+            let missing = self.after.difference(&admitted).filter(|_| !self.refuses_policies);
+            assert_eq!(admitted.difference(&self.after).chain(missing).next(), None, "it has settled wrong");
         }
     }
 }

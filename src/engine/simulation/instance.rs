@@ -10,7 +10,8 @@ use super::feed::Feed;
 use super::store::{Election, Mirror, Store};
 use crate::config::Encoding;
 use crate::engine::ids::{FolderId, InputId};
-use crate::engine::machine::{Action, Engine, Event, Options, StoreEvent};
+use crate::engine::machine::{Action, Engine, Event, StoreEvent};
+use crate::engine::options::Options;
 use crate::engine::router::Router;
 use crate::engine::term::Transaction;
 use crate::etcd;
@@ -163,6 +164,6 @@ pub fn describe(event: &Event) -> String {
         Event::Store(StoreEvent::Observed(id, etcd::Observation::ReadFinished)) => format!("read {id:?}"),
         Event::Store(StoreEvent::Written(_, outcome)) => format!("{outcome:?}"),
         Event::Store(_) => "store".to_owned(),
-        Event::Resync | Event::Tick => "tick".to_owned(),
+        Event::Resync | Event::Backlogs(_) | Event::Tick => "tick".to_owned(),
     }
 }

@@ -13,9 +13,11 @@ mod firewall;
 mod instance;
 mod oracle;
 mod promises;
+mod real_firewall;
 mod reflectors;
 mod sharing;
 mod store;
+mod tenants;
 mod world;
 
 use world::World;
@@ -61,5 +63,10 @@ fn clusters_share_a_prefix_in_every_history() {
 
 #[test]
 fn the_firewall_fails_closed_in_every_history() {
-    for_each_seed(150, firewall::run);
+    for_each_seed(200, firewall::run);
+}
+
+#[test]
+fn hostile_namespaces_change_no_other_namespaces_keys_in_any_history() {
+    for_each_seed(300, tenants::run);
 }

@@ -319,7 +319,7 @@ impl<S: Scenario> Driver<S> {
     /// Returns whether the engine had anything to take in.
     fn step_engine(&mut self, number: usize) -> bool {
         let world = &mut self.world;
-        if world.instances[number].inbox.is_empty() {
+        if world.instances[number].inbox.is_empty() && !world.instances[number].engine.has_unfinished_work() {
             return false;
         }
         world.print(|| {

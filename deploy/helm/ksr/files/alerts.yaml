@@ -64,3 +64,17 @@ groups:
         annotations:
           summary: "{{ $labels.reflector }} cannot store {{ $value }} of its objects."
           runbook_url: docs/runbook.md#ksrobjectsnotstored
+
+      - alert: KsrObjectOverLimit
+        expr: max by (namespace, job, reflector, object, setting) (ksr_over_limit_cost{namespace="ksr-system", job="ksr"})
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $labels.reflector }} refuses {{ $labels.object }}, which brings the cost to {{ printf "%.0f" $value }}.
+            {{ $labels.setting }} allows
+            {{ range printf "max(ksr_over_limit_allowed{namespace=%q, job=%q, reflector=%q, object=%q, setting=%q})"
+            $labels.namespace $labels.job $labels.reflector $labels.object $labels.setting | query }}{{
+            printf "%.0f" .Value }}{{ end }}.
+          runbook_url: docs/runbook.md#ksrobjectoverlimit

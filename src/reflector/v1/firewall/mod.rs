@@ -3,17 +3,30 @@
 //! The firewall fails closed in whatever order its keys are written, for two reasons. First, a set's id is the hash of
 //! a selector, so every member of a set has matched that selector. Second, a pod's own entry says whether the pod is
 //! isolated, so a missing policy or peer can only take access away.
+//!
+//! ```text
+//! index.rs ──policies──▶ policies.rs and budgets ──those that fit the limits─▶ matcher.rs ──▶ entries.rs ──▶ keys
+//!    └───────pods and namespaces─────────────────────────────────────────────────▲
+//! ```
 
+mod budget;
+mod entries;
 mod index;
+mod label_index;
+mod labels;
+mod matcher;
 #[cfg(test)]
 pub mod model;
-mod pod;
+mod pods;
+mod policies;
 mod policy;
 mod restrict;
-mod selection;
+mod scans;
+mod selector;
+mod sets;
 #[cfg(test)]
 mod tests;
-mod tokens;
+mod total_budget;
 
 use index::Firewall;
 
@@ -36,8 +49,9 @@ const COLUMNS: Columns = &[
 
 pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
     let kinds = JoinBuilder::new().with::<slim::Pod>().with::<slim::Namespace>().with::<slim::NetworkPolicy>();
-    let encoding = settings.encoding;
-    let mut reflector = join::<FirewallEntry, _>(settings, FOLDER, kinds, move || Firewall::new(encoding), COLUMNS);
+    let Settings { encoding, firewall_limits, .. } = *settings;
+    let new_join = move || Firewall::new(encoding, firewall_limits);
+    let mut reflector = join::<FirewallEntry, _>(settings, FOLDER, kinds, new_join, COLUMNS);
     reflector.reads.coverage = Coverage::EveryObject;
     reflector.storage.on_error = ErrorPolicy::FailClosed;
     vec![reflector.with_wide_columns(&[("POLICY-SETS", "pod.policySets")])]

@@ -9,6 +9,7 @@ use ipnet::IpNet;
 use serde_json::{Value, from_value, json};
 
 use crate::client::{Direction, Firewall};
+use crate::config::FirewallLimits;
 use crate::keyspace::{ClusterPrefix, split_id};
 use crate::messages::v1::Protocol;
 use crate::source::slim;
@@ -323,5 +324,19 @@ impl Agents {
             }
         }
         flows
+    }
+}
+
+/// Returns limits that the random objects often reach.
+pub fn tight_limits() -> FirewallLimits {
+    FirewallLimits {
+        broad_selectors: 2,
+        selectors_per_label: 1,
+        matches: 4,
+        matches_per_pod: 1,
+        ranges: 110,
+        total_matches: 4,
+        total_matches_per_pod: 2,
+        ..FirewallLimits::default()
     }
 }

@@ -1,10 +1,12 @@
 //! Turns a NetworkPolicy into rules. A part that is not understood allows nothing, and the policy still isolates.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
+use std::rc::Rc;
 
 use ipnet::IpNet;
 
-use super::selection::{PodSelector, SetId, Subject};
+use super::selector::{LabelOwner, PodSelector, size_of_value};
+use crate::blocks::subtract;
 use crate::keyspace::split_id;
 use crate::messages::v1::firewall_entry::{Action, NamedPort, Peer, Policy, PortRange, Rule};
 use crate::messages::v1::network_policy::{self as source, Type, port};
@@ -12,19 +14,24 @@ use crate::messages::v1::{NetworkPolicy, Protocol};
 
 /// Every rule of a NetworkPolicy has this order, as `firewall.proto` promises.
 const ORDER: u32 = 1_000_000;
+/// For each of its pods, an agent looks up the port names of each ingress rule, and of each peer of an egress rule. Such
+/// a look-up counts as this many ranges.
+const RANGES_PER_LOOK_UP: usize = 50;
+const UNKNOWN_SUBJECT: &str =
+    "its pod selector is not understood, so it isolates all that it may select and allows nothing";
 const EVERYWHERE: [&str; 2] = ["0.0.0.0/0", "::/0"];
 
 pub struct Compiled {
     /// The policy applies to these pods.
-    pub subject: PodSelector,
+    pub subject: Rc<PodSelector>,
     pub message: Policy,
-    /// Its rules name these sets.
-    pub peers: BTreeMap<SetId, PodSelector>,
+    /// Its rules name the sets of these different selectors.
+    pub peers: Vec<Rc<PodSelector>>,
     /// Each message names a part that was not understood.
     pub lost: BTreeSet<&'static str>,
 }
 
-/// A peer of a rule, which is a selection of pods, a range, or the selected pods within a range.
+/// A peer of a rule is a selection of pods, a range, or the selected pods within a range.
 struct ParsedPeer {
     pods: Option<PodSelector>,
     block: source::IpBlock,
@@ -34,14 +41,37 @@ impl Compiled {
     /// Nothing is known of the policy but its name, so it may select any pod of its namespace.
     pub fn unreadable(id: &str) -> Self {
         Self {
-            subject: PodSelector::in_namespace(split_id(id).0),
+            subject: PodSelector::in_namespace(split_id(id).0).finish(),
             message: Policy { name: id.to_owned(), isolates_ingress: true, isolates_egress: true, ..Policy::default() },
-            peers: BTreeMap::new(),
+            peers: Vec::new(),
             lost: BTreeSet::new(),
         }
     }
 
     pub fn new(id: &str, policy: &NetworkPolicy) -> Self {
+        let mut compiled = Self::without_rules(id, policy);
+        if compiled.lost.contains(UNKNOWN_SUBJECT) {
+            return compiled;
+        }
+        let namespace = split_id(id).0;
+        let applies =
+            |direction: Type| policy.policy_types.is_empty() || policy.policy_types.contains(&direction.into());
+        for rule in policy.ingress.iter().filter(|_| applies(Type::Ingress)) {
+            let parsed_peers = compiled.parsed_peers(namespace, rule);
+            let rule = compiled.ports(rule);
+            let rule = compiled.with_peers(rule, &parsed_peers);
+            compiled.message.ingress.push(rule);
+        }
+        for rule in policy.egress.iter().filter(|_| applies(Type::Egress)) {
+            compiled.add_egress(namespace, rule);
+        }
+        compiled.peers.sort_by_key(|selector| selector.id);
+        compiled.peers.dedup_by_key(|selector| selector.id);
+        compiled
+    }
+
+    /// The result isolates the policy's pods, and allows nothing.
+    pub fn without_rules(id: &str, policy: &NetworkPolicy) -> Self {
         let mut compiled = Self::unreadable(id);
         let namespace = split_id(id).0;
         let types: Vec<_> = policy.policy_types.iter().map(|each| Type::try_from(*each).unwrap_or_default()).collect();
@@ -54,30 +84,22 @@ impl Compiled {
             compiled.message.isolates_ingress = types.contains(&Type::Ingress);
             compiled.message.isolates_egress = types.contains(&Type::Egress);
         }
-        if !compiled.subject.require(Subject::Pod, &policy.pod_selector.clone().unwrap_or_default()) {
-            compiled
-                .lost
-                .insert("its pod selector is not understood, so it isolates all that it may select and allows nothing");
-            return compiled;
-        }
-        let applies = |direction| types.is_empty() || types.contains(&direction);
-        for rule in policy.ingress.iter().filter(|_| applies(Type::Ingress)) {
-            let parsed_peers = compiled.parsed_peers(namespace, rule);
-            let rule = compiled.ports(rule);
-            let rule = compiled.with_peers(rule, &parsed_peers);
-            compiled.message.ingress.push(rule);
-        }
-        for rule in policy.egress.iter().filter(|_| applies(Type::Egress)) {
-            compiled.add_egress(namespace, rule);
-        }
+        let mut subject = PodSelector::in_namespace(namespace);
+        let is_understood = policy.pod_selector.iter().all(|selector| subject.require(LabelOwner::Pod, selector));
+        compiled.subject = subject.finish();
+        compiled.lost.extend((!is_understood).then_some(UNKNOWN_SUBJECT));
         compiled
     }
 
-    pub fn allow_nothing(&mut self, why: &'static str) {
-        self.message.ingress.clear();
-        self.message.egress.clear();
-        self.peers.clear();
-        self.lost.insert(why);
+    /// Returns the number of address ranges that an agent makes of the rules. Counting stops just above `most`.
+    pub fn ranges(&self, most: usize) -> usize {
+        let Policy { ingress, egress, .. } = &self.message;
+        let has_names = |rule: &&Rule| !rule.named_ports.is_empty();
+        let egress_look_ups: usize = egress.iter().filter(has_names).map(|rule| rule.peers.len()).sum();
+        let look_ups = ingress.iter().filter(has_names).count() + egress_look_ups;
+        let blocks = ingress.iter().chain(egress).flat_map(|rule| &rule.peers).filter(|peer| !peer.cidr.is_empty());
+        let ranges = blocks.filter_map(|peer| subtract(&peer.cidr, &peer.except)).flatten();
+        look_ups * RANGES_PER_LOOK_UP + ranges.take(most + 1).count()
     }
 
     /// Only a pod has named ports, so the named ports get a rule of their own, in which every peer is a set of pods.
@@ -101,9 +123,9 @@ impl Compiled {
 
     fn with_peers(&mut self, mut rule: Rule, parsed_peers: &[ParsedPeer]) -> Rule {
         for ParsedPeer { pods, block } in parsed_peers {
-            let id = pods.as_ref().map(PodSelector::id);
-            self.peers.extend(id.zip(pods.clone()));
-            let set = id.map(|id| id.to_string()).unwrap_or_default();
+            let selector = pods.clone().map(PodSelector::finish);
+            let set = selector.as_ref().map(|selector| selector.id.to_string()).unwrap_or_default();
+            self.peers.extend(selector);
             rule.peers.push(Peer { set, cidr: block.cidr.clone(), except: block.except.clone() });
         }
         rule
@@ -147,6 +169,20 @@ impl Compiled {
     }
 }
 
+/// Each peer of an egress rule gets a copy of the rule's port names. This returns the memory that all the copies would
+/// take, so that a policy can be refused before they are made.
+pub fn size_of_port_names(policy: &NetworkPolicy) -> usize {
+    let mut size = 0;
+    for rule in &policy.egress {
+        for each in &rule.ports {
+            if let Some(port::Port::Name(name)) = &each.port {
+                size += size_of_value(name) * rule.peers.len().max(EVERYWHERE.len());
+            }
+        }
+    }
+    size
+}
+
 fn allowing() -> Rule {
     Rule { action: Action::Allow.into(), order: ORDER, ..Rule::default() }
 }
@@ -161,8 +197,8 @@ fn parse_peer(namespace: &str, peer: &source::Peer) -> Option<ParsedPeer> {
         (None, namespaces, pods) => {
             let mut selection =
                 if namespaces.is_some() { PodSelector::default() } else { PodSelector::in_namespace(namespace) };
-            let is_understood = namespaces.iter().all(|selector| selection.require(Subject::Namespace, selector))
-                && pods.iter().all(|selector| selection.require(Subject::Pod, selector));
+            let is_understood = namespaces.iter().all(|selector| selection.require(LabelOwner::Namespace, selector))
+                && pods.iter().all(|selector| selection.require(LabelOwner::Pod, selector));
             is_understood.then(|| ParsedPeer { pods: Some(selection), block: source::IpBlock::default() })
         }
     }

@@ -1,23 +1,28 @@
 //! Tests the index and the client together against the plain evaluator. `KSR_HISTORIES` sets the number of histories.
 
+mod limits;
+
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use fastrand::Rng;
 use serde_json::{Value, json};
 
 use super::index::Firewall;
-use super::model::{Agents, IDS, Objects, random_object};
-use crate::config::Encoding;
+use super::model::{Agents, IDS, Objects, random_object, tight_limits};
+use crate::config::{Encoding, FirewallLimits};
 use crate::keyspace::{self, ClusterPrefix, Key};
-use crate::reflector::Changes;
 use crate::reflector::join::{Handler, Join};
+use crate::reflector::{Changes, Flush};
 use crate::source::{Slim, slim};
+use crate::status::Excess;
 
 type Writes = Vec<(Key, Option<keyspace::Value>)>;
 
 struct Replica {
     index: Firewall,
     keys: BTreeMap<Key, keyspace::Value>,
+    refused: BTreeMap<String, Excess>,
 }
 
 fn cluster_prefix() -> ClusterPrefix {
@@ -26,11 +31,24 @@ fn cluster_prefix() -> ClusterPrefix {
 
 impl Replica {
     fn new(encoding: Encoding) -> Self {
-        Self { index: Firewall::new(encoding), keys: BTreeMap::new() }
+        Self::with_limits(encoding, FirewallLimits::default())
+    }
+
+    fn with_limits(encoding: Encoding, limits: FirewallLimits) -> Self {
+        Self { index: Firewall::new(encoding, limits), keys: BTreeMap::new(), refused: BTreeMap::new() }
     }
 
     /// Returns the keys that must be written.
     fn set(&mut self, resource: usize, id: &str, object: Option<&(i64, Value)>) -> Writes {
+        let mut writes = self.step(resource, id, object);
+        while self.index.unfinished_since().is_some() {
+            writes.extend(self.flush(Changes::default(), Flush::AfterEvents));
+        }
+        writes
+    }
+
+    /// Does what one step of the engine does, which may leave sets half filled.
+    fn step(&mut self, resource: usize, id: &str, object: Option<&(i64, Value)>) -> Writes {
         let mut changes = Changes::default();
         let object = object.map(|(_, object)| object);
         match resource {
@@ -38,7 +56,24 @@ impl Replica {
             1 => self.set_typed::<slim::Namespace>(id, object, &mut changes),
             _ => self.set_typed::<slim::NetworkPolicy>(id, object, &mut changes),
         }
-        // The engine takes in all of one change before it writes.
+        // The engine checks all limits only on a tick, which comes after the step.
+        let mut writes = self.flush(changes, Flush::AfterEvents);
+        writes.extend(self.flush(Changes::default(), Flush::Everything));
+        writes
+    }
+
+    fn flush(&mut self, mut changes: Changes, flush: Flush) -> Writes {
+        for (_, flushed) in self.index.flush(flush, Duration::ZERO) {
+            changes.values.extend(flushed.values);
+            changes.verdicts.extend(flushed.verdicts);
+        }
+        for verdict in changes.verdicts {
+            match verdict.excess {
+                Some(excess) => self.refused.insert(verdict.id.to_string(), excess),
+                None => self.refused.remove(&*verdict.id),
+            };
+        }
+        // The engine takes in all of one step before it writes.
         let mut writes: Writes = BTreeMap::from_iter(changes.values).into_iter().collect();
         writes.retain(|(key, value)| match value {
             Some(value) => self.keys.insert(key.clone(), value.clone()).as_ref() != Some(value),
@@ -67,7 +102,8 @@ impl Replica {
 fn history(seed: u64) {
     let mut random = Rng::with_seed(seed);
     let encoding = if seed.is_multiple_of(4) { Encoding::Json } else { Encoding::Protobuf };
-    let mut replica = Replica::new(encoding);
+    let limits = if seed.is_multiple_of(3) { tight_limits() } else { FirewallLimits::default() };
+    let mut replica = Replica::with_limits(encoding, limits);
     let mut agents = Agents::new(&cluster_prefix());
     let mut objects = Objects::default();
     let mut before = objects.admitted();
@@ -85,13 +121,18 @@ fn history(seed: u64) {
         };
         let mut writes = replica.set(resource, &id, objects.0[resource].get(&id));
         let after = objects.admitted();
-        random.shuffle(&mut writes);
-        for (key, value) in writes {
+        // Different keys can be written in any order, and the values of one key keep theirs.
+        let mut keys: Vec<_> = writes.iter().map(|(key, _)| key.clone()).collect();
+        random.shuffle(&mut keys);
+        for key in keys {
+            let (_, value) = writes.remove(writes.iter().position(|(other, _)| *other == key).unwrap());
             agents.receive(&[cluster_prefix().objects("firewall").as_bytes(), &key].concat(), value.as_deref());
             let leak = agents.leak(&before, &after);
             assert_eq!(leak, None, "seed {seed}: change {version}, to {id}, fails open");
         }
-        let wrong = agents.admitted().symmetric_difference(&after).next().cloned();
+        let admitted = agents.admitted();
+        let missing = after.difference(&admitted).filter(|_| replica.refused.is_empty());
+        let wrong = admitted.difference(&after).chain(missing).next();
         assert_eq!(wrong, None, "seed {seed}: after change {version}, to {id}");
         before = after;
     }
@@ -100,7 +141,7 @@ fn history(seed: u64) {
     let mut all: Vec<_> =
         (0..3).flat_map(|resource| objects.0[resource].iter().map(move |each| (resource, each))).collect();
     random.shuffle(&mut all);
-    let mut other = Replica::new(encoding);
+    let mut other = Replica::with_limits(encoding, limits);
     all.iter().for_each(|(resource, (id, object))| drop(other.set(*resource, id, Some(object))));
     assert_eq!(other.keys, replica.keys, "seed {seed}");
     all.iter().for_each(|(resource, (id, _))| drop(replica.set(*resource, id, None)));
@@ -109,7 +150,7 @@ fn history(seed: u64) {
 
 #[test]
 fn every_change_gives_what_the_specification_says_and_no_write_fails_open() {
-    (0..std::env::var("KSR_HISTORIES").map_or(40, |count| count.parse().unwrap())).for_each(history);
+    (0..std::env::var("KSR_HISTORIES").map_or(60, |count| count.parse().unwrap())).for_each(history);
 }
 
 fn pod(labels: Value, address: &str, version: u64) -> Value {

@@ -1,0 +1,113 @@
+//! Wraps the index of a custom reflector, and takes away the keys of the objects that are over its limits on size.
+//!
+//! Only the size of such an object stays in memory. If the object fits again, its input must be listed again.
+
+use std::any::Any;
+use std::collections::BTreeSet;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::fields::downcast;
+use super::index::{Changes, Flush, Flushed, Index, NewIndex, ObjectName, SourceObject, SourceObjects, Verdict};
+use super::per_object::{Converted, Keys, per_object};
+use super::size_limits::SizeLimits;
+use super::transform::Transform;
+use crate::config::CustomEntry;
+use crate::keyspace::Key;
+use crate::status::Limit;
+
+const GROWTH: Limit =
+    Limit { setting: "max-growth-mib", measure: "bytes that `entries` adds to the objects of the namespace" };
+const SIZE: Limit = Limit { setting: "max-size-mib", measure: "bytes in all the entry's keys and values" };
+/// An object of this size is checked before its keys are made. The smaller ones of an engine step are checked together.
+const LARGE_OBJECT: usize = 256 << 10;
+
+pub fn limited_index(entry: &CustomEntry, keys: Keys, transform: Arc<Transform>) -> NewIndex {
+    let new_inner = per_object(keys, |converted| downcast::<Converted>(converted).cloned());
+    let growth = (GROWTH, entry.max_growth_mib() << 20);
+    let size = (SIZE, entry.max_size_mib() << 20);
+    Box::new(move || {
+        Box::new(LimitedIndex {
+            inner: new_inner(),
+            transform: transform.clone(),
+            limits: SizeLimits::new(growth, size),
+            to_review: BTreeSet::new(),
+            dropped: BTreeSet::new(),
+        })
+    })
+}
+
+struct LimitedIndex {
+    inner: Box<dyn Index>,
+    transform: Arc<Transform>,
+    limits: SizeLimits,
+    /// These objects may have gone over a limit since the last flush.
+    to_review: BTreeSet<Rc<str>>,
+    /// The inner index does not have these objects.
+    dropped: BTreeSet<Rc<str>>,
+}
+
+impl LimitedIndex {
+    /// Takes away the object's keys if it is over a limit. Returns whether it is.
+    fn drop_if_over_limit(&mut self, id: &Rc<str>, changes: &mut Changes) -> bool {
+        let Some(excess) = self.limits.excess(id) else { return false };
+        self.inner.delete(&ObjectName { resource: 0, id: id.clone() }, changes);
+        self.dropped.insert(id.clone());
+        changes.verdicts.push(Verdict { kind: "", id: id.clone(), excess: Some(excess) });
+        true
+    }
+
+    fn forget_drop(&mut self, id: &Rc<str>, changes: &mut Changes) {
+        changes.verdicts.extend(self.dropped.take(id).map(|id| Verdict { kind: "", id, excess: None }));
+    }
+}
+
+impl Index for LimitedIndex {
+    fn apply(&mut self, source: &SourceObject, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
+        let id = &source.name.id;
+        let transform = self.transform.clone();
+        let converted = transform.result(object)?;
+        self.limits.set(id, (!converted.entries.is_empty()).then_some(converted.size));
+        if converted.size.in_total >= LARGE_OBJECT {
+            self.to_review.extend(self.limits.check());
+            if self.drop_if_over_limit(id, changes) {
+                return Ok(());
+            }
+        } else if self.limits.excess(id).is_some() {
+            self.to_review.insert(id.clone());
+        }
+        self.forget_drop(id, changes);
+        self.inner.apply(source, converted.as_ref(), changes)
+    }
+
+    fn delete(&mut self, name: &ObjectName, changes: &mut Changes) {
+        self.limits.set(&name.id, None);
+        self.forget_drop(&name.id, changes);
+        self.inner.delete(name, changes);
+    }
+
+    fn flush(&mut self, _: Flush, _: Duration) -> Flushed {
+        self.to_review.extend(self.limits.check());
+        let mut flushed = Vec::new();
+        for id in std::mem::take(&mut self.to_review) {
+            let mut changes = Changes::default();
+            if self.drop_if_over_limit(&id, &mut changes) {
+                flushed.push((id, changes));
+            }
+        }
+        flushed
+    }
+
+    fn forgotten_objects(&self) -> Vec<Rc<str>> {
+        self.dropped.iter().filter(|id| self.limits.excess(id).is_none()).cloned().collect()
+    }
+
+    fn source_objects(&self, key: &[u8]) -> SourceObjects<'_> {
+        self.inner.source_objects(key)
+    }
+
+    fn conflicts(&self) -> Vec<Key> {
+        self.inner.conflicts()
+    }
+}

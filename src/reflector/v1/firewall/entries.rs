@@ -1,0 +1,76 @@
+//! Builds the firewall's keys and values. `docs/firewall.md` describes them.
+
+use super::pods::{Pod, Pods};
+use super::selector::SetId;
+use super::sets::{Set, Sets};
+use crate::config::Encoding;
+use crate::keyspace::firewall::{NODES, PEERS, POLICIES};
+use crate::keyspace::{Key, Value, split_id};
+use crate::messages::v1::FirewallEntry;
+use crate::messages::v1::firewall_entry::{self as message, Action, Entry};
+
+pub fn encode(encoding: Encoding, entry: Entry) -> Value {
+    // Encoding fails only for an enum number that has no name. Readers take an empty value as closed.
+    encoding.encode(&FirewallEntry { entry: Some(entry) }).unwrap_or_default().into()
+}
+
+/// Returns `None` for a pod that is on no node.
+pub fn pod_key(pod: &Pod) -> Option<Key> {
+    (!pod.node.is_empty()).then(|| format!("{NODES}{}/{}", pod.node, pod.id).into_bytes().into())
+}
+
+pub fn member_key(set: &Set, pod: &Pod) -> Key {
+    format!("{PEERS}{}/{}", set.selector.id, pod.id).into_bytes().into()
+}
+
+pub fn policy_key(subject: SetId, id: &str) -> Key {
+    format!("{POLICIES}{subject}/{}", split_id(id).1).into_bytes().into()
+}
+
+/// Returns the ids of the set and of the pod, if this is the key of a member.
+pub fn parse_member_key(key: &[u8]) -> Option<(SetId, &str)> {
+    let (set, pod) = str::from_utf8(key).ok()?.strip_prefix(PEERS)?.split_once('/')?;
+    Some((SetId::parse(set)?, pod))
+}
+
+pub fn pod_value(encoding: Encoding, pods: &Pods, sets: &Sets, pod: &Pod) -> Value {
+    let subjects = || pod.sets.iter().map(|number| &sets[*number]).filter(|set| set.uses.subject > 0);
+    let mut policy_sets: Vec<_> = subjects().map(|set| set.selector.id).collect();
+    policy_sets.sort();
+    let default = |is_isolated| if is_isolated { Action::Deny } else { Action::Allow }.into();
+    let unconfirmed = pod.addresses.iter().filter(|address| !pods.owns(pod, **address));
+    let entry = message::Pod {
+        name: pod.id.to_string(),
+        uid: pod.uid.to_string(),
+        node: pod.node.to_string(),
+        ips: owned_addresses(pods, pod),
+        unconfirmed_ips: unconfirmed.map(ToString::to_string).collect(),
+        ports: pod.ports.to_vec(),
+        policy_sets: policy_sets.iter().map(ToString::to_string).collect(),
+        ingress_default: default(subjects().any(|set| set.uses.ingress > 0)),
+        egress_default: default(subjects().any(|set| set.uses.egress > 0)),
+    };
+    encode(encoding, Entry::Pod(entry))
+}
+
+/// Returns `None` if the pod has no address, or if no policy uses the set for peers.
+///
+/// A rule that names ports has sets of its own, whose selectors list those names. So a member needs no other ports.
+pub fn member_value(encoding: Encoding, pods: &Pods, set: &Set, pod: &Pod) -> Option<Value> {
+    let value = || {
+        let ips = Some(owned_addresses(pods, pod)).filter(|ips| !ips.is_empty())?;
+        let ports = set.selector.named_ports(&pod.ports).cloned().collect();
+        Some(encode(encoding, Entry::Member(message::Member { ips, ports })))
+    };
+    if set.uses.peers == 0 {
+        None
+    } else if set.selector.port_names.is_empty() {
+        pod.member.get_or_init(value).clone()
+    } else {
+        value()
+    }
+}
+
+fn owned_addresses(pods: &Pods, pod: &Pod) -> Vec<String> {
+    pod.addresses.iter().filter(|address| pods.owns(pod, **address)).map(ToString::to_string).collect()
+}

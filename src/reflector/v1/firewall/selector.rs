@@ -1,0 +1,189 @@
+//! Puts pod and namespace selectors into a normal form, so that selectors which mean the same share one set.
+
+use std::rc::Rc;
+
+use super::labels::{Labels, NAME_LABEL};
+use crate::messages::v1::Selector;
+use crate::messages::v1::firewall_entry::NamedPort;
+use crate::messages::v1::selector::Operator;
+
+/// Each time that a selector has this many requirements and port names, it counts as one more selector.
+const TERMS_PER_WEIGHT: usize = 16;
+/// These are about the bytes of memory that a selector, a requirement and a value take besides their text. A value's
+/// bytes include its place in the index of selectors.
+const SELECTOR_BYTES: usize = 192;
+const REQUIREMENT_BYTES: usize = 64;
+const VALUE_BYTES: usize = 96;
+
+/// A selector is matched against these facts about a pod.
+#[derive(Clone, Copy)]
+pub struct PodFacts<'a> {
+    pub labels: &'a Labels,
+    pub ports: &'a [NamedPort],
+    pub has_address: bool,
+    pub namespace: &'a str,
+    /// The namespace's labels are `None` while the namespace is not known.
+    pub namespace_labels: Option<&'a Labels>,
+}
+
+#[derive(Clone, Copy, Hash, PartialEq, Eq, PartialOrd, Ord)]
+pub enum LabelOwner {
+    Pod,
+    Namespace,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Requirement {
+    pub owner: LabelOwner,
+    pub key: Box<str>,
+    pub operator: Operator,
+    /// The values are sorted.
+    pub values: Box<[Box<str>]>,
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub struct PodSelector {
+    /// The id is set by [`Self::finish`].
+    pub id: SetId,
+    /// A pod must meet all of these, which are sorted.
+    pub requirements: Vec<Requirement>,
+    /// Unless this sorted list is empty, a pod must have a port with one of these names.
+    pub port_names: Vec<String>,
+}
+
+/// The id is the first half of a SHA-256 hash, so that no tenant can make up a selector with another's id.
+#[derive(Clone, Copy, Default, Hash, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SetId([u8; 16]);
+
+impl SetId {
+    pub fn parse(text: &str) -> Option<Self> {
+        u128::from_str_radix(text, 16).ok().map(|number| Self(number.to_be_bytes()))
+    }
+}
+
+impl std::fmt::Display for SetId {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(out, "{:032x}", u128::from_be_bytes(self.0))
+    }
+}
+
+impl PodSelector {
+    pub fn in_namespace(namespace: &str) -> Self {
+        let name = Requirement::new(LabelOwner::Namespace, NAME_LABEL, Operator::In, [namespace]);
+        Self { requirements: vec![name], ..Self::default() }
+    }
+
+    /// Adds the selector's requirements. Returns `false` if one was not understood, and has been left out.
+    pub fn require(&mut self, owner: LabelOwner, selector: &Selector) -> bool {
+        for (key, value) in &selector.match_labels {
+            self.requirements.push(Requirement::new(owner, key, Operator::In, [value.as_str()]));
+        }
+        let mut is_understood = true;
+        for each in &selector.match_expressions {
+            let values = each.values.iter().map(String::as_str);
+            match each.operator() {
+                Operator::Unrecognized => is_understood = false,
+                operator => self.requirements.push(Requirement::new(owner, &each.key, operator, values)),
+            }
+        }
+        self.requirements.sort();
+        self.requirements.dedup();
+        self.requirements.shrink_to_fit();
+        is_understood
+    }
+
+    /// Gives the selector its id. Ids are part of the stored keys, so a change to this function would rewrite every key at an upgrade.
+    pub fn finish(self) -> Rc<Self> {
+        let mut hash = openssl::sha::Sha256::new();
+        let mut add = |tag: u8, text: &str| {
+            hash.update(&[tag]);
+            hash.update(&(text.len() as u64).to_be_bytes());
+            hash.update(text.as_bytes());
+        };
+        for Requirement { owner, key, operator, values } in &self.requirements {
+            add(if *owner == LabelOwner::Pod { b'p' } else { b'n' }, key);
+            add(b'o', operator.as_str_name());
+            values.iter().for_each(|value| add(b'v', value));
+        }
+        self.port_names.iter().for_each(|name| add(b'#', name));
+        let hash = hash.finish();
+        Rc::new(Self { id: SetId(std::array::from_fn(|index| hash[index])), ..self })
+    }
+
+    /// A selector that spans namespaces is used only for peers, and a pod without an address is never a peer.
+    pub fn matches(&self, pod: &PodFacts) -> bool {
+        (pod.has_address || self.only_namespace().is_some())
+            && self.requirements.iter().all(|requirement| requirement.is_met_by(pod))
+            && (self.port_names.is_empty() || self.named_ports(pod.ports).next().is_some())
+    }
+
+    /// Returns whether a namespace meets the requirements on namespaces. `labels` is `None` if it is not known.
+    pub fn matches_namespace(&self, namespace: &str, namespace_labels: Option<&Labels>) -> bool {
+        let facts =
+            PodFacts { labels: &Labels::default(), ports: &[], has_address: false, namespace, namespace_labels };
+        self.requirements.iter().all(|each| each.owner == LabelOwner::Pod || each.is_met_by(&facts))
+    }
+
+    /// Returns those of a pod's ports whose names the selector lists.
+    pub fn named_ports<'a>(&self, ports: &'a [NamedPort]) -> impl Iterator<Item = &'a NamedPort> {
+        let ports = if self.port_names.is_empty() { &[] } else { ports };
+        ports.iter().filter(|port| self.port_names.binary_search(&port.name).is_ok())
+    }
+
+    /// Returns the namespace that the selector is confined to, if it names exactly one.
+    pub fn only_namespace(&self) -> Option<&str> {
+        self.requirements.iter().find_map(|each| match (each.owner, &*each.key, each.operator, &*each.values) {
+            (LabelOwner::Namespace, NAME_LABEL, Operator::In, [name]) => Some(&**name),
+            _ => None,
+        })
+    }
+
+    /// A broad selector requires no label to have a certain value, and no port to have a certain name.
+    pub fn is_broad(&self) -> bool {
+        self.port_names.is_empty() && self.requirements.iter().all(|each| each.operator != Operator::In)
+    }
+
+    /// Returns how many ordinary selectors this one counts as, since a long one takes longer to match.
+    pub fn weight(&self) -> usize {
+        1 + (self.requirements.len() + self.port_names.len()) / TERMS_PER_WEIGHT
+    }
+
+    /// Returns roughly how many bytes of memory the selector takes.
+    pub fn size(&self) -> usize {
+        let values = self.requirements.iter().flat_map(|each| &each.values).map(|value| &**value);
+        let texts: usize = values.chain(self.port_names.iter().map(String::as_str)).map(size_of_value).sum();
+        SELECTOR_BYTES + texts + self.requirements.iter().map(|each| REQUIREMENT_BYTES + each.key.len()).sum::<usize>()
+    }
+}
+
+/// Returns roughly how many bytes of memory a label's value or a port's name takes in a selector.
+pub fn size_of_value(text: &str) -> usize {
+    VALUE_BYTES + text.len()
+}
+
+impl Requirement {
+    fn new<'a>(owner: LabelOwner, key: &str, operator: Operator, values: impl IntoIterator<Item = &'a str>) -> Self {
+        let mut values: Vec<_> = values.into_iter().map(Box::from).collect();
+        values.sort();
+        values.dedup();
+        Self { owner, key: key.into(), operator, values: values.into() }
+    }
+
+    fn is_met_by(&self, pod: &PodFacts) -> bool {
+        let value = match (self.owner, pod.namespace_labels) {
+            (LabelOwner::Pod, _) => pod.labels.get(&self.key),
+            (LabelOwner::Namespace, _) if &*self.key == NAME_LABEL => Some(pod.namespace),
+            (LabelOwner::Namespace, Some(labels)) => labels.get(&self.key),
+            // An unknown namespace may have any label, so it does not even meet `DoesNotExist`.
+            (LabelOwner::Namespace, None) => return false,
+        };
+        let is_listed = || value.is_some_and(|value| self.values.binary_search_by(|each| (**each).cmp(value)).is_ok());
+        match self.operator {
+            Operator::In => is_listed(),
+            Operator::NotIn => !is_listed(),
+            Operator::Exists => value.is_some(),
+            Operator::DoesNotExist => value.is_none(),
+            Operator::Unrecognized => false,
+        }
+    }
+}
