@@ -25,6 +25,8 @@ mod serial;
 mod step;
 mod steps;
 mod target;
+mod tenant_inputs;
+mod tenants;
 mod trial;
 mod wait;
 mod widgets;
@@ -38,7 +40,7 @@ use crate::cluster::Cluster;
 use crate::objects::Shape;
 use crate::options::Options;
 use crate::outcome::Outcome;
-use crate::report::{Figure, KSR, Report, SERVERS, repeat};
+use crate::report::{Figure, Report, SERVERS, repeat};
 use crate::step::Step;
 use crate::target::Expected;
 use crate::trial::{Program, Trial};
@@ -84,7 +86,9 @@ async fn measure_all(options: &Options) -> Report {
         fleet::grow(shape, ksr, &plan, &mut report).await;
     }
     if options.wants(Step::Firewall) {
-        report.record(KSR, Step::Firewall, firewall::measure(ksr, options.runs).await);
+        for program in programs.iter().filter(|program| !program.is_peer) {
+            report.record(&program.name, Step::Firewall, firewall::measure(program, options.runs).await);
+        }
     }
     report
 }
@@ -101,6 +105,7 @@ async fn measure(
     let mut trial = match (step, earlier) {
         (Step::Lists, _) => return lists::compare(cluster, runs).await,
         (Step::Custom, _) => return custom::cold_sync(cluster, program, runs).await,
+        (Step::Tenants, _) => return tenants::measure(cluster, program).await,
         (Step::Hostile, _) => return repeat(runs, async |_| hostile::measure(cluster, program).await).await,
         (_, Some(trial)) => trial,
         (_, None) => Trial::sync(cluster, program, None, Expected::contiv(cluster.shape)).await?.0,

@@ -27,6 +27,8 @@ pub enum Step {
     Custom,
     /// Other kinds, while objects that are costly for CEL keep coming (ksr only)
     Hostile,
+    /// Another namespace's revocations, while a tenant creates costly policies, pods and ConfigMaps (ksr only)
+    Tenants,
     /// One firewall agent, beside one with informers (ksr only)
     Agent,
     /// Many firewall agents under churn and through faults, on a cluster with a node for each (ksr only)
