@@ -66,8 +66,7 @@ impl LimitedIndex {
 impl Index for LimitedIndex {
     fn apply(&mut self, source: &SourceObject, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
         let id = &source.name.id;
-        let transform = self.transform.clone();
-        let converted = transform.result(object)?;
+        let converted = self.transform.result(object)?;
         self.limits.set(id, (!converted.entries.is_empty()).then_some(converted.size));
         if converted.size.in_total >= LARGE_OBJECT {
             self.to_review.extend(self.limits.check());

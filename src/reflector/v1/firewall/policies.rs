@@ -108,8 +108,7 @@ impl Policy {
         let (peers, value) = match &self.rules {
             Rules::Compiled { value, peers, .. } if self.excess.is_none() => (peers.to_vec(), value.clone()),
             _ => {
-                let name = self.id.to_string();
-                let closed = message::Policy { name, isolates_ingress, isolates_egress, ..Default::default() };
+                let closed = without_rules(&self.id, isolates_ingress, isolates_egress);
                 (Vec::new(), encode(encoding, Entry::Policy(closed)))
             }
         };
@@ -242,7 +241,7 @@ impl Policies {
             Some(source) => Compiled::new(id, source),
         };
         let mut ranges = compiled.ranges(ranges_to_count(&self.limits));
-        let Compiled { subject, mut message, mut peers, mut lost } = compiled;
+        let Compiled { subject, message, mut peers, mut lost } = compiled;
         let message::Policy { isolates_ingress, isolates_egress, .. } = message;
         let alone = Budget::new(&self.limits, &Pods::default(), split_id(id).0).charge(&peers, ranges);
         let never_fits = too_many_names.or(alone.err());
@@ -256,15 +255,17 @@ impl Policies {
         let rules = match never_fits {
             Some(excess) => Rules::NeverFit(Box::new(excess)),
             None => {
-                let mut value = encode(self.encoding, Entry::Policy(message.clone()));
+                let mut message_size = message.encoded_len();
+                let mut value = encode(self.encoding, Entry::Policy(message));
                 if value.len() > LARGEST_VALUE {
                     lost.insert("its rules take more than 1 MiB, so it allows nothing; split it");
-                    message = message::Policy { ingress: Vec::new(), egress: Vec::new(), ..message };
-                    value = encode(self.encoding, Entry::Policy(message.clone()));
+                    let closed = without_rules(id, isolates_ingress, isolates_egress);
+                    message_size = closed.encoded_len();
+                    value = encode(self.encoding, Entry::Policy(closed));
                     peers.clear();
                     ranges = 0;
                 }
-                size += message.encoded_len();
+                size += message_size;
                 size += peers.iter().filter(|peer| peer.id != subject.id).map(|peer| peer.size()).sum::<usize>();
                 Rules::Compiled { value, peers: peers.into_iter().map(share).collect(), ranges: ranges as u32 }
             }
@@ -361,6 +362,11 @@ impl Policies {
     fn note_before(&mut self, policy: &Policy) {
         self.before.entry(policy.id.clone()).or_insert_with(|| Some(policy.in_force(self.encoding)));
     }
+}
+
+/// Returns the message of a policy that isolates its pods, and allows nothing.
+fn without_rules(id: &str, isolates_ingress: bool, isolates_egress: bool) -> message::Policy {
+    message::Policy { name: id.to_owned(), isolates_ingress, isolates_egress, ..Default::default() }
 }
 
 fn whole_namespace(policy_id: &str) -> Rc<PodSelector> {
