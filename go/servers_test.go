@@ -92,7 +92,7 @@ func startServer(t owner) *server {
 }
 
 func (s *server) start() {
-	s.process = startEtcdProgram(s.t, "--data-dir", s.data, "--heartbeat-interval=20", "--election-timeout=200",
+	s.process = startEtcdProgram(s.t, "--data-dir", s.data, "--heartbeat-interval=20", "--election-timeout=200", "--bcrypt-cost=4",
 		"--listen-client-urls", "http://"+s.address, "--advertise-client-urls", "http://"+s.address,
 		"--listen-peer-urls", s.peer, "--initial-advertise-peer-urls", s.peer, "--initial-cluster", "default="+s.peer)
 	awaitListener(s.t, s.address)

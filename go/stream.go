@@ -17,6 +17,10 @@ import (
 // etcd gives a watcher the id that the client asks for. Its gRPC proxy counts from 0 instead, which reveals the proxy.
 const firstID = 1
 
+// Opening a stream renews the token at most this many times. Each change to a role can invalidate the token again, and
+// such changes often come in a series.
+const maxRenewals = 20
+
 // A stream has a watcher for each mirror. It does not use clientv3.Watcher, which would resume after a disconnect
 // without checking that the store is still the same.
 type stream struct {
@@ -44,7 +48,18 @@ type notice struct {
 	reply  *pb.WatchResponse
 }
 
+// openStream opens a stream with a watcher for each mirror. clientv3 logs in for every new stream, but etcd may revoke
+// that token before the first watcher is created. Another stream then gets another token.
 func openStream(ctx context.Context, etcd *clientv3.Client, mirrors []*mirror) (*stream, error) {
+	for range maxRenewals {
+		if s, err := openStreamOnce(ctx, etcd, mirrors); !slices.Contains(tokenErrors, err) {
+			return s, err
+		}
+	}
+	return openStreamOnce(ctx, etcd, mirrors)
+}
+
+func openStreamOnce(ctx context.Context, etcd *clientv3.Client, mirrors []*mirror) (*stream, error) {
 	s := &stream{requests: make(chan *pb.WatchRequest), replies: make(chan *pb.WatchResponse), watchers: map[int64]*mirror{}}
 	s.ctx, s.close = context.WithCancelCause(ctx)
 	timeout := time.AfterFunc(requestTimeout, func() { s.close(context.DeadlineExceeded) })

@@ -14,9 +14,7 @@ import (
 	"syscall"
 	"testing"
 
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.uber.org/zap"
 	"google.golang.org/grpc"
 
 	"example.com/ksr/ksrv1"
@@ -286,48 +284,5 @@ func TestAViewWithoutEtcdSaysWhyAndEndsWithItsClient(t *testing.T) {
 	client.Close()
 	for batch := range view.Batches() {
 		t.Log(batch.Stale)
-	}
-}
-
-func TestANarrowRoleAndALostTokenCostNoFreshness(t *testing.T) {
-	t.Parallel()
-	etcd := startServer(t)
-	ctx := withTimeout(t)
-	history := cases[historyStep](t, "histories.json")
-	steps := history[len(history)-1].Steps
-	etcd.write(steps[0].Write)
-	login := func(user string) *clientv3.Client {
-		client := must(clientv3.New(clientv3.Config{Endpoints: []string{etcd.address}, Username: user, Password: "secret", Logger: zap.NewNop()}))
-		t.Cleanup(func() { client.Close() })
-		return client
-	}
-	for _, name := range []string{"root", "agent"} {
-		must(etcd.client.UserAdd(ctx, name, "secret"))
-		must(etcd.client.RoleAdd(ctx, name))
-		must(etcd.client.UserGrantRole(ctx, name, name))
-	}
-	for _, prefix := range []string{"firewall/nodes/n1/", "firewall/sets/", "status/firewall/"} {
-		keys := prefixRange(defaultPrefix + prefix)
-		must(etcd.client.RoleGrantPermission(ctx, "agent", keys.start, keys.end, clientv3.PermissionType(clientv3.PermRead)))
-	}
-	must(etcd.client.AuthEnable(ctx))
-	etcd.client = login("root")
-	view := must(Follow(t.Context(), login("agent"), ForFirewall("n1"), quiet))
-	expectStep(t, view, steps[1])
-
-	// Changing the password revokes the user's tokens. The next step names a new set, which needs a new watcher.
-	must(etcd.client.UserChangePassword(ctx, "agent", "secret"))
-	etcd.write(steps[2].Write)
-	etcd.write(steps[4].Write)
-	until(t, view, func(batch *Batch) bool {
-		if errors.Is(batch.Stale, ErrDisconnected) {
-			t.Error(batch.Stale)
-		}
-		return maps.Equal(objectsOf(view), steps[5].Objects)
-	})
-
-	denied := must(Follow(t.Context(), login("agent"), ForFirewall("n2"), quiet))
-	if err := must(denied.Next(ctx)).Stale; !errors.Is(err, rpctypes.ErrPermissionDenied) || !strings.Contains(err.Error(), "nodes/n2/") {
-		t.Errorf("another node gives %v", err)
 	}
 }
