@@ -43,14 +43,14 @@ func startServerWithAuth(t *testing.T) (*server, []historyStep) {
 	return etcd, steps
 }
 
-// revokeTokens changes the password of the user "agent", which makes etcd refuse all of that user's tokens.
+// revokeTokens sets the agent's password again. etcd then refuses all its tokens, and the agent can still log in.
 func (s *server) revokeTokens(ctx context.Context) error {
 	_, err := s.client.UserChangePassword(ctx, "agent", "secret")
 	return err
 }
 
-// afterEachLogin calls do when the client has fetched a token for a new stream, and before the stream uses it.
-func afterEachLogin(do func(context.Context) error) grpc.DialOption {
+// beforeEachStream calls do when the client has fetched a token for a new stream, and before the stream uses it.
+func beforeEachStream(do func(context.Context) error) grpc.DialOption {
 	return grpc.WithChainStreamInterceptor(func(ctx context.Context, stream *grpc.StreamDesc, c *grpc.ClientConn, method string, open grpc.Streamer, options ...grpc.CallOption) (grpc.ClientStream, error) {
 		if err := do(ctx); err != nil {
 			return nil, err
@@ -70,10 +70,11 @@ func expectWhileConnected(t *testing.T, view *View, step historyStep) {
 	})
 }
 
-// expectNewSet writes an entry that names a new set, which needs a new watcher.
+// expectNewSet makes a policy name a new set, and then changes that set, which only a new watcher can see.
 func expectNewSet(t *testing.T, etcd *server, view *View, steps []historyStep) {
 	t.Helper()
 	etcd.write(steps[2].Write)
+	expectWhileConnected(t, view, steps[3])
 	etcd.write(steps[4].Write)
 	expectWhileConnected(t, view, steps[5])
 }
@@ -84,6 +85,9 @@ func TestANarrowRoleAndALostTokenCostNoFreshness(t *testing.T) {
 	ctx := withTimeout(t)
 	view := must(Follow(t.Context(), etcd.login("agent"), ForFirewall("n1"), quiet))
 	expectWhileConnected(t, view, steps[1])
+	// The first state comes from a read. This change shows that the stream is open too.
+	etcd.write(writes{"firewall/sets/peers/x/shop/a": []byte(`{"member": {"ips": ["10.0.0.4"]}}`)})
+	expectWhileConnected(t, view, historyStep{Objects: map[string]string{"db": "10.0.0.4"}})
 	must(0, etcd.revokeTokens(ctx))
 	expectNewSet(t, etcd, view, steps)
 
@@ -97,7 +101,7 @@ func TestATokenThatIsLostWhileAStreamOpensIsRenewed(t *testing.T) {
 	t.Parallel()
 	etcd, steps := startServerWithAuth(t)
 	var streams atomic.Int64
-	client := etcd.login("agent", afterEachLogin(func(ctx context.Context) error {
+	client := etcd.login("agent", beforeEachStream(func(ctx context.Context) error {
 		if streams.Add(1) > 2 {
 			return nil
 		}
@@ -111,6 +115,6 @@ func TestATokenThatIsLostWhileAStreamOpensIsRenewed(t *testing.T) {
 func TestTokensThatAreAlwaysRefusedMakeTheViewStale(t *testing.T) {
 	t.Parallel()
 	etcd, _ := startServerWithAuth(t)
-	view := must(Follow(t.Context(), etcd.login("agent", afterEachLogin(etcd.revokeTokens)), ForFirewall("n1"), quiet))
+	view := must(Follow(t.Context(), etcd.login("agent", beforeEachStream(etcd.revokeTokens)), ForFirewall("n1"), quiet))
 	until(t, view, func(batch *Batch) bool { return errors.Is(batch.Stale, rpctypes.ErrInvalidAuthToken) })
 }

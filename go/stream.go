@@ -51,12 +51,13 @@ type notice struct {
 // openStream opens a stream with a watcher for each mirror. clientv3 logs in for every new stream, but etcd may revoke
 // that token before the first watcher is created. Another stream then gets another token.
 func openStream(ctx context.Context, etcd *clientv3.Client, mirrors []*mirror) (*stream, error) {
-	for range maxRenewals {
-		if s, err := openStreamOnce(ctx, etcd, mirrors); !slices.Contains(tokenErrors, err) {
+	began := time.Now()
+	for renewals := 0; ; renewals++ {
+		s, err := openStreamOnce(ctx, etcd, mirrors)
+		if !slices.Contains(tokenErrors, err) || renewals == maxRenewals || time.Since(began) > requestTimeout {
 			return s, err
 		}
 	}
-	return openStreamOnce(ctx, etcd, mirrors)
 }
 
 func openStreamOnce(ctx context.Context, etcd *clientv3.Client, mirrors []*mirror) (*stream, error) {
