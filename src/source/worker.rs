@@ -2,7 +2,8 @@
 //! There is only one such thread, so only one conversion takes memory at a time.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, LazyLock, mpsc};
 use std::time::{Duration, Instant};
 
@@ -15,6 +16,8 @@ use super::event::{Event, Json, Object};
 /// can use the thread.
 const TIME_SLICE: Duration = Duration::from_millis(10);
 const SLICE_BYTES: usize = 1 << 20;
+/// The thread counts as idle when it has had no job for this long. The pauses within a list are usually shorter.
+const IDLE_AFTER: Duration = Duration::from_millis(30);
 /// A large stack is cheap, because only the part that a deeply nested object or expression touches takes memory.
 const STACK_BYTES: usize = 32 << 20;
 
@@ -31,13 +34,15 @@ static JOBS: LazyLock<mpsc::Sender<Job>> = LazyLock::new(|| {
     sender
 });
 
-/// This counts the jobs that wait for the thread.
-static QUEUED: AtomicU32 = AtomicU32::new(0);
+/// These count the jobs that have been sent to the thread, and the jobs that it has finished.
+static SENT: AtomicU64 = AtomicU64::new(0);
+static FINISHED: AtomicU64 = AtomicU64::new(0);
 
-/// One entry's share of the thread.
+/// One watch's share of the thread.
 ///
-/// Taking turns is not enough, because one entry's turn may be a costly object, and another's a few bytes of a long list.
-/// An entry that has kept others waiting therefore leaves each of them the same time before it goes on.
+/// Taking turns is not enough, because one watch's turn may be a costly object, while another watch gets through only a
+/// few bytes of a long list in its turn. So after a turn, a watch waits as long again for each job that was queued
+/// behind it. It stops waiting once the others no longer use the thread.
 #[derive(Default)]
 pub struct Share {
     next_turn: Option<Instant>,
@@ -46,27 +51,35 @@ pub struct Share {
 impl Share {
     /// Takes events from the front of the queue for one time slice, and returns them with their objects converted.
     pub async fn convert_some(&mut self, converter: &Converter, events: &mut VecDeque<Event>) -> Vec<Event> {
-        // Timers are too coarse for short waits, so those add up until they fill a time slice.
-        if let Some(next_turn) = self.next_turn.filter(|&turn| turn > Instant::now() + TIME_SLICE) {
-            sleep_until(next_turn.into()).await;
-        }
+        self.wait_for_turn().await;
         let converter = converter.clone();
         let mut waiting = std::mem::take(events);
         let earliest = self.next_turn;
         let (answer, answered) = oneshot::channel();
-        QUEUED.fetch_add(1, Ordering::Relaxed);
+        SENT.fetch_add(1, SeqCst);
         let _ = JOBS.send(Box::new(move || {
-            QUEUED.fetch_sub(1, Ordering::Relaxed);
             let started = Instant::now();
             let done = convert_for_one_slice(&converter, &mut waiting);
-            let users = 1 + QUEUED.load(Ordering::Relaxed);
-            let next_turn = earliest.unwrap_or(started).max(started) + started.elapsed() * users;
+            // This counts the job itself, and the jobs that are queued behind it.
+            let users = SENT.load(SeqCst) - FINISHED.fetch_add(1, SeqCst);
+            let next_turn = earliest.unwrap_or(started).max(started) + started.elapsed() * users as u32;
             let _ = answer.send((done, waiting, next_turn));
         }));
         let (done, waiting, next_turn) = answered.await.expect("the thread that converts objects has panicked");
         *events = waiting;
         self.next_turn = Some(next_turn);
         done
+    }
+
+    async fn wait_for_turn(&mut self) {
+        // Timers are too coarse for short waits, so those add up until they fill a time slice.
+        while let Some(turn) = self.next_turn.filter(|&turn| turn > Instant::now() + TIME_SLICE) {
+            let finished = FINISHED.load(SeqCst);
+            sleep_until(turn.min(Instant::now() + IDLE_AFTER).into()).await;
+            if SENT.load(SeqCst) == finished {
+                self.next_turn = None;
+            }
+        }
     }
 }
 
@@ -88,4 +101,16 @@ fn convert_for_one_slice(converter: &Converter, waiting: &mut VecDeque<Event>) -
         }
     }
     done
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_watch_does_not_wait_for_its_turn_while_the_thread_is_idle() {
+        let mut share = Share { next_turn: Some(Instant::now() + Duration::from_secs(3600)) };
+        let waited = tokio::time::timeout(Duration::from_secs(90), share.wait_for_turn()).await;
+        assert!(waited.is_ok(), "it still waits");
+    }
 }
