@@ -29,10 +29,10 @@ impl Backlog {
             return;
         }
         match old.stage() {
-            Some(Stage::Queued) => self.queued.keys.remove(&(slot.queue, slot.ticket)),
-            Some(stage) => self.stages[stage as usize].remove(&slot.ticket),
-            None => None,
-        };
+            Some(Stage::Queued) => self.queued.remove(slot.queue, slot.ticket),
+            Some(stage) => _ = self.stages[stage as usize].remove(&slot.ticket),
+            None => {}
+        }
         if let Some(stage) = state.stage() {
             // A key keeps its place while it is pending, so one that changes often is not starved.
             if !old.stage().is_some_and(|old| Stage::PENDING.contains(&old)) {
@@ -40,14 +40,14 @@ impl Backlog {
                 slot.ticket = self.last_ticket;
             }
             match stage {
-                Stage::Queued => self.queued.keys.insert((slot.queue, slot.ticket), key.clone()),
-                _ => self.stages[stage as usize].insert(slot.ticket, key.clone()),
-            };
+                Stage::Queued => self.queued.insert(slot.queue, slot.ticket, key.clone()),
+                _ => _ = self.stages[stage as usize].insert(slot.ticket, key.clone()),
+            }
         }
     }
 
     pub fn count(&self, stage: Stage) -> usize {
-        if stage == Stage::Queued { self.queued.keys.len() } else { self.stages[stage as usize].len() }
+        if stage == Stage::Queued { self.queued.keys().len() } else { self.stages[stage as usize].len() }
     }
 
     pub fn missed_updates(&self) -> usize {
@@ -55,14 +55,16 @@ impl Backlog {
     }
 
     pub fn keys(&self, stage: Stage) -> impl Iterator<Item = &Key> {
-        let queued = (stage == Stage::Queued).then(|| self.queued.keys.values());
+        let queued = (stage == Stage::Queued).then(|| self.queued.keys());
         self.stages[stage as usize].values().chain(queued.into_iter().flatten())
     }
 
     /// Returns the key that has waited longest in `stage`, and the time at which it began to wait.
     pub fn oldest(&self, stage: Stage) -> Option<(Key, Duration)> {
-        let (ticket, key) =
-            if stage == Stage::Queued { self.queued.oldest() } else { self.stages[stage as usize].first_key_value() }?;
-        Some((key.clone(), Duration::from_nanos(*ticket)))
+        let (ticket, key) = match stage {
+            Stage::Queued => self.queued.oldest()?,
+            _ => self.stages[stage as usize].first_key_value().map(|(ticket, key)| (*ticket, key))?,
+        };
+        Some((key.clone(), Duration::from_nanos(ticket)))
     }
 }

@@ -58,7 +58,7 @@ impl Ledger {
         while self.is_read()
             && let Some((key, _)) = self.backlog.oldest(Stage::Unreviewed)
         {
-            let slot = &self.slots[&key];
+            let (index, _, slot) = self.slots.get_full(&key).expect("a key in the backlog has a slot");
             let SlotState::Waiting(_, cause) = slot.state else { unreachable!("an unreviewed key is waiting") };
             let decision = decide(&Difference { key: &key, change: slot.change(), ledger: self });
             if cause == Cause::Drift && decision != Decision::Keep {
@@ -74,13 +74,14 @@ impl Ledger {
                 Decision::Hold => Stage::Held,
                 Decision::Keep => Stage::Kept,
             };
-            self.transition(&key, KeyEvent::Reviewed(stage));
+            self.transition_at(index, KeyEvent::Reviewed(stage));
         }
     }
 
     /// Marks every key in `stage` for another review.
     pub fn reconsider(&mut self, stage: Stage) {
-        for key in Vec::from_iter(self.backlog.keys(stage).cloned()) {
+        for _ in 0..self.count(stage) {
+            let Some(key) = self.backlog.keys(stage).next().cloned() else { break };
             self.transition(&key, KeyEvent::Reconsidered);
         }
     }
@@ -102,7 +103,7 @@ impl Ledger {
             && let Some((ticket, key)) = self.backlog.queued.peek()
         {
             let key = key.clone();
-            let slot = &self.slots[&key];
+            let (index, _, slot) = self.slots.get_full(&key).expect("a key in the backlog has a slot");
             let (value, fingerprint) = slot.wanted.clone().unzip();
             let since = Duration::from_nanos(ticket).max(self.waits_from);
             let write = Write { key, value, change: slot.change(), since, was_wanted: slot.was_wanted, fingerprint };
@@ -111,7 +112,7 @@ impl Ledger {
                 break;
             }
             self.backlog.queued.note_taken(slot.queue);
-            self.transition(&write.key, KeyEvent::Taken);
+            self.transition_at(index, KeyEvent::Taken);
             writes.push(write);
         }
         // A queue whose values are large must not have several batches in a row.
@@ -122,7 +123,7 @@ impl Ledger {
     /// Records that etcd committed the writes at `revision`.
     pub fn committed(&mut self, writes: &[Write], revision: i64) {
         for write in writes {
-            let Some(slot) = self.slots.get_mut(&write.key) else { continue };
+            let Some((index, _, slot)) = self.slots.get_full_mut(&write.key) else { continue };
             let SlotState::Writing { next_cause, .. } = slot.state else { continue };
             if revision > slot.revision {
                 slot.stored = write.fingerprint;
@@ -131,7 +132,7 @@ impl Ledger {
             }
             let differs = slot.differs();
             let overwritten = slot.stored != write.fingerprint;
-            self.transition(&write.key, KeyEvent::Committed);
+            self.transition_at(index, KeyEvent::Committed);
             if differs {
                 write.value.iter().for_each(|value| self.note_stored_value(&write.key, value.clone()));
                 self.transition(&write.key, KeyEvent::Changed(if overwritten { Cause::Drift } else { next_cause }));

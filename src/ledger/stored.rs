@@ -55,7 +55,7 @@ impl Ledger {
     /// Records that the key held `value` at `revision`. `None` means that the key did not exist.
     pub fn observe(&mut self, key: &[u8], value: Option<&[u8]>, revision: i64) {
         let canonical = self.canonical;
-        let (key, slot) = self.slot(key, || key.into());
+        let (key, slot) = self.slot(key);
         if revision < slot.revision {
             return;
         }

@@ -83,26 +83,28 @@ impl Ledger {
 
     /// Sets the value that a key should have, and the queue in which the key waits to be written.
     pub fn want_in(&mut self, queue: QueueId, key: &Key, value: Option<Value>, cause: Cause) {
-        let slot = self.slots.get(key);
-        if slot.and_then(Slot::wanted) == value.as_deref() {
-            return;
-        }
+        let index = match self.slots.get_index_of(key) {
+            Some(index) if self.slots[index].wanted() == value.as_deref() => return,
+            None if value.is_none() => return,
+            Some(index) => index,
+            None => self.add_slot(key.clone()),
+        };
         // The key must leave its old queue before it gets another.
-        if slot.is_some_and(|slot| slot.state.stage() == Some(Stage::Queued)) {
-            self.transition(key, KeyEvent::Reconsidered);
+        if self.slots[index].state.stage() == Some(Stage::Queued) {
+            self.transition_at(index, KeyEvent::Reconsidered);
         }
-        let (key, slot) = self.slot(key, || key.clone());
+        let slot = &mut self.slots[index];
         slot.queue = queue;
         let old = std::mem::replace(&mut slot.wanted, value.map(|value| (value.clone(), Fingerprint::of(&value))));
         slot.was_wanted = true;
         if let Some((old, fingerprint)) = old
             && slot.stored == Some(fingerprint)
         {
-            self.note_stored_value(&key, old);
+            self.note_stored_value(key, old);
         }
         // The back-off of a disputed key delays only repairs. A change from the cluster is written at once.
-        self.disputes.end_back_off(&key);
-        self.transition(&key, KeyEvent::Changed(cause));
+        self.disputes.end_back_off(key);
+        self.transition_at(index, KeyEvent::Changed(cause));
     }
 
     /// Returns `None` for a key that is in sync.
@@ -212,19 +214,28 @@ impl Ledger {
     }
 
     /// Finds or creates a slot, and returns it with the ledger's own copy of the key.
-    pub(super) fn slot(&mut self, key: &[u8], new_key: impl FnOnce() -> Key) -> (Key, &mut Slot) {
-        let index = self.slots.get_index_of(key).unwrap_or_else(|| {
-            let key = new_key();
-            self.ordered.iter_mut().for_each(|keys| _ = keys.insert(key.clone()));
-            self.slots.insert_full(key, Slot::default()).0
-        });
+    pub(super) fn slot(&mut self, key: &[u8]) -> (Key, &mut Slot) {
+        let index = self.slots.get_index_of(key).unwrap_or_else(|| self.add_slot(key.into()));
         let (key, slot) = self.slots.get_index_mut(index).expect("it has just been found or made");
         (key.clone(), slot)
     }
 
+    /// Returns the index of the new slot.
+    fn add_slot(&mut self, key: Key) -> usize {
+        self.ordered.iter_mut().for_each(|keys| _ = keys.insert(key.clone()));
+        self.slots.insert_full(key, Slot::default()).0
+    }
+
     /// Moves a key to its next state, and drops its slot if the slot is no longer needed.
     pub(super) fn transition(&mut self, key: &Key, event: KeyEvent) {
-        let Some(slot) = self.slots.get_mut(key) else { return };
+        if let Some(index) = self.slots.get_index_of(key) {
+            self.transition_at(index, event);
+        }
+    }
+
+    /// Does the same as [`Self::transition`] without a second search. Dropping a slot changes the indexes of others.
+    pub(super) fn transition_at(&mut self, index: usize, event: KeyEvent) {
+        let (key, slot) = self.slots.get_index_mut(index).expect("the caller has just found it");
         let state = slot.state.after(event, slot.differs());
         self.backlog.set_state(key, slot, state, self.now);
         if let (Some(stored_values), SlotState::Synced) = (&mut self.stored_values, state) {
@@ -234,8 +245,8 @@ impl Ledger {
         // because its revision shows that such a result is out of date.
         let is_reading = matches!(self.read_state, ReadState::FirstRead(_) | ReadState::ReadAgain(_));
         if slot.is_unused() && slot.stored.is_none() && !is_reading {
-            self.slots.swap_remove(key);
             self.ordered.iter_mut().for_each(|keys| _ = keys.remove(key));
+            self.slots.swap_remove_index(index);
         }
     }
 }

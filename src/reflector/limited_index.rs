@@ -68,7 +68,7 @@ impl Index for LimitedIndex {
         let id = &source.name.id;
         let converted = self.transform.result(object)?;
         self.limits.set(id, (!converted.entries.is_empty()).then_some(converted.size));
-        if converted.size.in_total >= LARGE_OBJECT {
+        if converted.size.in_total as usize >= LARGE_OBJECT {
             self.to_review.extend(self.limits.check());
             if self.drop_if_over_limit(id, changes) {
                 return Ok(());

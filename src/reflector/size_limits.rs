@@ -14,8 +14,8 @@ use crate::status::{Excess, Limit};
 /// An object counts as this many bytes toward its namespace's limit, and toward the total limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Cost {
-    pub in_namespace: usize,
-    pub in_total: usize,
+    pub in_namespace: u32,
+    pub in_total: u32,
 }
 
 type Losers = BTreeMap<Rc<str>, Excess>;
@@ -25,7 +25,9 @@ pub struct SizeLimits {
     total_limit: (Limit, usize),
     /// The ids are `namespace/name`, so a namespace's objects are next to each other.
     sizes: BTreeMap<Rc<str>, Cost>,
-    sum: Cost,
+    /// These are the sums of the two costs over all objects.
+    sum_in_namespace: usize,
+    sum_in_total: usize,
     changed_namespaces: BTreeSet<Box<str>>,
     over_namespace_limit: Losers,
     over_total_limit: Losers,
@@ -38,7 +40,8 @@ impl SizeLimits {
             namespace_limit,
             total_limit,
             sizes: BTreeMap::new(),
-            sum: Cost::default(),
+            sum_in_namespace: 0,
+            sum_in_total: 0,
             changed_namespaces: BTreeSet::new(),
             over_namespace_limit: Losers::new(),
             over_total_limit: Losers::new(),
@@ -53,8 +56,8 @@ impl SizeLimits {
         };
         if old != size {
             let [old, new] = [old, size].map(Option::unwrap_or_default);
-            self.sum.in_namespace = self.sum.in_namespace + new.in_namespace - old.in_namespace;
-            self.sum.in_total = self.sum.in_total + new.in_total - old.in_total;
+            self.sum_in_namespace = self.sum_in_namespace + new.in_namespace as usize - old.in_namespace as usize;
+            self.sum_in_total = self.sum_in_total + new.in_total as usize - old.in_total as usize;
             self.changed_namespaces.insert(split_id(id).0.into());
         }
     }
@@ -71,11 +74,11 @@ impl SizeLimits {
         if namespaces.is_empty() {
             return changed;
         }
-        if self.sum.in_namespace > self.namespace_limit.1 || !self.over_namespace_limit.is_empty() {
+        if self.sum_in_namespace > self.namespace_limit.1 || !self.over_namespace_limit.is_empty() {
             namespaces.iter().for_each(|namespace| self.check_namespace(namespace, &mut changed));
         }
-        let lost: usize = self.over_namespace_limit.keys().map(|id| self.sizes[id].in_total).sum();
-        let losers = if self.sum.in_total - lost > self.total_limit.1 { self.total_losers() } else { Losers::new() };
+        let lost: usize = self.over_namespace_limit.keys().map(|id| self.sizes[id].in_total as usize).sum();
+        let losers = if self.sum_in_total - lost > self.total_limit.1 { self.total_losers() } else { Losers::new() };
         let old = std::mem::replace(&mut self.over_total_limit, losers);
         note_differences(&old, &self.over_total_limit, &mut changed);
         changed
@@ -90,7 +93,7 @@ impl SizeLimits {
         // The character '0' follows '/'. An object without a namespace is in no such range, and has only the total limit.
         let [start, end] = ['/', '0'].map(|last| Rc::<str>::from(format!("{namespace}{last}")));
         let ids = (Bound::Included(start), Bound::Excluded(end));
-        let sizes = self.sizes.range::<Rc<str>, _>(ids.clone()).map(|(id, size)| (size.in_namespace, id));
+        let sizes = self.sizes.range::<Rc<str>, _>(ids.clone()).map(|(id, size)| (size.in_namespace as usize, id));
         let mut losers = Losers::new();
         if sizes.clone().map(|(size, _)| size).sum::<usize>() > self.namespace_limit.1 {
             let mut smallest_first: Vec<_> = sizes.collect();
@@ -104,7 +107,7 @@ impl SizeLimits {
 
     fn total_losers(&self) -> Losers {
         let within = self.sizes.iter().filter(|(id, _)| !self.over_namespace_limit.contains_key(*id));
-        let mut objects: Vec<_> = within.map(|(id, size)| (size.in_total, id)).collect();
+        let mut objects: Vec<_> = within.map(|(id, size)| (size.in_total as usize, id)).collect();
         let mut ranked = Vec::with_capacity(objects.len());
         for namespace in objects.chunk_by_mut(|(_, one), (_, other)| split_id(one).0 == split_id(other).0) {
             namespace.sort_unstable();

@@ -175,7 +175,8 @@ fn encode(entries: BTreeMap<&str, &Value>, object: &Value, budget: &Budget) -> R
         )));
     }
     let growth = memory.saturating_sub(USUAL_RESULT_BYTES + 2 * object_bytes);
-    converted.size = Cost { in_namespace: growth, in_total: memory };
+    // The limits on one object keep both numbers far below 4 GiB.
+    converted.size = Cost { in_namespace: growth as u32, in_total: memory as u32 };
     Ok(converted)
 }
 

@@ -29,7 +29,7 @@ enum Sandbox {
     /// Kubelets before 1.29 do not report the sandbox's condition.
     Unknown,
     /// The sandbox has been up since this time, which is in Unix seconds.
-    UpSince(i64),
+    UpSince(u32),
 }
 
 impl Evidence {
@@ -38,7 +38,7 @@ impl Evidence {
         let sandbox = match conditions.iter().find(|condition| condition.r#type == SANDBOX_CONDITION) {
             Some(condition) if condition.status == "False" => Sandbox::Down,
             Some(condition) if condition.status == "True" => {
-                Sandbox::UpSince(part(&condition.last_transition_time).seconds)
+                Sandbox::UpSince(part(&condition.last_transition_time).seconds.clamp(0, u32::MAX.into()) as u32)
             }
             _ => Sandbox::Unknown,
         };
@@ -52,7 +52,7 @@ impl Evidence {
 
 /// A claim is an address with the evidence and the id of a pod that shows it. `None` sorts first, and is used only as
 /// the lower bound of a search.
-type AddressClaim = (IpAddr, Option<(Reverse<Evidence>, Rc<str>)>);
+type AddressClaim = (IpAddr, Option<Reverse<Evidence>>, Option<Rc<str>>);
 
 #[derive(Default)]
 pub struct AddressOwners(BTreeSet<AddressClaim>);
@@ -72,11 +72,11 @@ impl AddressOwners {
     /// Returns the id of the pod that owns the address. Returns `None` if no pod shows the address, or if the evidence
     /// is inconclusive.
     pub fn owner(&self, address: IpAddr) -> Option<&Rc<str>> {
-        let claims = self.0.range((address, None)..).take_while(|(claimed, _)| *claimed == address);
+        let claims = self.0.range((address, None, None)..).take_while(|(claimed, ..)| *claimed == address);
         // A pod whose sandbox is down is never the owner, even if no other pod shows the address. The real owner's
         // status may not show the address yet.
         let mut strongest_first = claims
-            .filter_map(|(_, claim)| claim.as_ref().map(|(Reverse(evidence), pod)| (*evidence, pod)))
+            .filter_map(|(_, evidence, pod)| Some((evidence.as_ref()?.0, pod.as_ref()?)))
             .take_while(|(evidence, _)| evidence.sandbox != Sandbox::Down)
             .peekable();
         let (evidence, pod) = strongest_first.next()?;
@@ -91,7 +91,7 @@ impl AddressOwners {
 }
 
 fn claim(address: IpAddr, pod: &Rc<str>, evidence: Evidence) -> AddressClaim {
-    (address, Some((Reverse(evidence), pod.clone())))
+    (address, Some(Reverse(evidence)), Some(pod.clone()))
 }
 
 #[cfg(test)]

@@ -16,15 +16,19 @@ pub fn encode(encoding: Encoding, entry: Entry) -> Value {
 
 /// Returns `None` for a pod that is on no node.
 pub fn pod_key(pod: &Pod) -> Option<Key> {
-    (!pod.node.is_empty()).then(|| format!("{NODES}{}/{}", pod.node, pod.id).into_bytes().into())
+    (!pod.node.is_empty()).then(|| key(&[NODES, &pod.node, "/", &pod.id]))
 }
 
 pub fn member_key(set: &Set, pod: &Pod) -> Key {
-    format!("{PEERS}{}/{}", set.selector.id, pod.id).into_bytes().into()
+    key(&[PEERS, &set.selector.id.to_string(), "/", &pod.id])
 }
 
 pub fn policy_key(subject: SetId, id: &str) -> Key {
-    format!("{POLICIES}{subject}/{}", split_id(id).1).into_bytes().into()
+    key(&[POLICIES, &subject.to_string(), "/", split_id(id).1])
+}
+
+fn key(parts: &[&str]) -> Key {
+    parts.concat().into_bytes().into()
 }
 
 /// Returns the ids of the set and of the pod, if this is the key of a member.

@@ -67,7 +67,7 @@ impl Firewall {
     fn set_namespace(&mut self, name: &Rc<str>, metadata: Option<&slim::Metadata>, changes: &mut Changes) {
         let count = metadata.map_or(0, |metadata| metadata.labels.len());
         let is_within_limit = self.check_labels("namespaces", name, count, changes);
-        let labels = metadata.filter(|_| is_within_limit).map(|metadata| Labels::new(&metadata.labels));
+        let labels = metadata.filter(|_| is_within_limit).map(|metadata| Labels::of_namespace(&metadata.labels));
         self.matcher.set_namespace(name, labels, &mut changes.values);
         self.policies.note_changed_pods(name);
     }

@@ -16,6 +16,8 @@ use super::labels::NAME_LABEL;
 use super::selector::{LabelOwner, PodFacts, PodSelector};
 use crate::messages::v1::selector::Operator;
 
+const USUAL_HASHES_PER_POD: usize = 64;
+
 pub type LabelHash = u64;
 pub type LabelHashes = SmallVec<[LabelHash; 2]>;
 
@@ -60,7 +62,8 @@ pub fn of_relabelled_pod<'a>(pod: &PodFacts, changed_keys: impl Iterator<Item = 
 
 fn of_labels_and_ports(pod: &PodFacts) -> Vec<LabelHash> {
     let in_namespace = |(key, value)| hash(Some(pod.namespace), Fact::HasLabel(LabelOwner::Pod, key, value));
-    let mut hashes: Vec<_> = pod.labels.iter().map(in_namespace).collect();
+    let mut hashes = Vec::with_capacity(USUAL_HASHES_PER_POD);
+    hashes.extend(pod.labels.iter().map(in_namespace));
     if !pod.has_address {
         return hashes;
     }
@@ -70,8 +73,7 @@ fn of_labels_and_ports(pod: &PodFacts) -> Vec<LabelHash> {
         hashes.push(hash(None, Fact::HasKey(LabelOwner::Pod, key)));
         hashes.push(hash(None, Fact::HasLabel(LabelOwner::Pod, key, value)));
     }
-    let namespace_labels = pod.namespace_labels.iter().flat_map(|labels| labels.iter());
-    for (key, value) in namespace_labels.filter(|(key, _)| *key != NAME_LABEL) {
+    for (key, value) in pod.namespace_labels.iter().flat_map(|labels| labels.iter()) {
         hashes.push(hash(None, Fact::HasKey(LabelOwner::Namespace, key)));
         hashes.push(hash(None, Fact::HasLabel(LabelOwner::Namespace, key, value)));
     }

@@ -14,9 +14,18 @@ pub struct Labels {
 }
 
 impl Labels {
-    pub fn new(labels: &BTreeMap<String, String>) -> Self {
-        let mut text = String::with_capacity(labels.iter().map(|(key, value)| key.len() + value.len()).sum());
-        let mut offsets = Vec::with_capacity(labels.len());
+    pub fn of_pod(labels: &BTreeMap<String, String>) -> Self {
+        Self::new(labels.iter())
+    }
+
+    /// Leaves out [`NAME_LABEL`], because selectors are matched against the namespace's name itself.
+    pub fn of_namespace(labels: &BTreeMap<String, String>) -> Self {
+        Self::new(labels.iter().filter(|(key, _)| *key != NAME_LABEL))
+    }
+
+    fn new<'a>(labels: impl Iterator<Item = (&'a String, &'a String)> + Clone) -> Self {
+        let mut text = String::with_capacity(labels.clone().map(|(key, value)| key.len() + value.len()).sum());
+        let mut offsets = Vec::with_capacity(labels.clone().count());
         for (key, value) in labels {
             let start = text.len();
             text.extend([key.as_str(), value]);

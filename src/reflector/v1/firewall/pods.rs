@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::ops::{Index, IndexMut};
 use std::rc::Rc;
 
+use compact_str::CompactString;
 use foldhash::{HashMap, HashSet};
 use slab::Slab;
 use smallvec::SmallVec;
@@ -27,10 +28,10 @@ const MAX_REPEATED_NAMES: usize = 16;
 pub struct Pod {
     pub id: Rc<str>,
     pub uid: Box<str>,
-    pub node: Box<str>,
+    pub node: CompactString,
     pub labels: Labels,
     /// The pod's status reports these addresses, but another pod may have them.
-    pub addresses: Box<[IpAddr]>,
+    pub addresses: SmallVec<[IpAddr; 1]>,
     pub ports: Box<[NamedPort]>,
     evidence: Evidence,
     pub is_refused: bool,
@@ -62,7 +63,7 @@ impl Pod {
             id: id.clone(),
             uid: metadata.uid.as_str().into(),
             node: pod.node.as_str().into(),
-            labels: Labels::new(&metadata.labels),
+            labels: Labels::of_pod(&metadata.labels),
             addresses: pod.ip_addrs().collect(),
             ports: ports.into(),
             evidence: Evidence::of(source),
@@ -75,7 +76,13 @@ impl Pod {
     /// A refused pod has no entry and is in no set. It keeps its addresses, or another pod whose status still shows one
     /// of them would become its owner, and would lend this pod its access.
     pub fn refused(self) -> Self {
-        Self { node: Box::default(), labels: Labels::default(), ports: Box::default(), is_refused: true, ..self }
+        Self {
+            node: CompactString::default(),
+            labels: Labels::default(),
+            ports: Box::default(),
+            is_refused: true,
+            ..self
+        }
     }
 
     /// Returns whether no selector can tell the two states apart by anything but their labels.

@@ -6,8 +6,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use prost::Message;
+use smallvec::SmallVec;
 
 use super::budget::{Budget, ranges_to_count};
 use super::entries::encode;
@@ -67,7 +68,7 @@ struct Policy {
 enum Rules {
     Compiled {
         value: Value,
-        peers: Box<[Rc<PodSelector>]>,
+        peers: SmallVec<[Rc<PodSelector>; 2]>,
         ranges: u32,
     },
     /// The rules would exceed a limit even if the namespace had no pods and no other policy.
@@ -94,7 +95,7 @@ pub struct Policies {
     /// These namespaces' policies have changed since the last admission.
     changed: BTreeSet<Rc<str>>,
     /// These namespaces' pods or labels have changed since the last admission that took pods into account.
-    with_changed_pods: BTreeSet<Rc<str>>,
+    with_changed_pods: HashSet<Rc<str>>,
     /// For each policy that may have changed since the last admission, this holds what has been in force.
     before: BTreeMap<Rc<str>, Option<InForce>>,
     /// Policies that arrive together share these selectors, which are not in any set yet.
@@ -142,7 +143,7 @@ impl Policies {
             sizes: SizeLimits::new((SIZE, limits.size_mib << 20), (TOTAL_SIZE, limits.total_size_mib << 20)),
             is_over_total: false,
             changed: BTreeSet::new(),
-            with_changed_pods: BTreeSet::new(),
+            with_changed_pods: HashSet::default(),
             before: BTreeMap::new(),
             new_selectors: HashMap::default(),
         }
@@ -150,10 +151,9 @@ impl Policies {
 
     /// Adds or replaces a policy. `source` is `None` if the policy cannot be read. Returns what was not understood.
     pub fn insert(&mut self, id: &Rc<str>, source: Option<&NetworkPolicy>, sets: &Sets) -> BTreeSet<&'static str> {
-        self.remove(id);
+        self.take_out(id);
         let (policy, lost) = self.compile(id, source, sets);
-        let size = policy.size as usize;
-        self.sizes.set(id, Some(Cost { in_namespace: size, in_total: size }));
+        self.sizes.set(id, Some(Cost { in_namespace: policy.size, in_total: policy.size }));
         let namespace = self.namespaces.entry(split_id(id).0.into()).or_default();
         let (Ok(position) | Err(position)) = namespace.position(id);
         // Most namespaces have very few policies, and a vector would start with room for four.
@@ -163,11 +163,16 @@ impl Policies {
     }
 
     pub fn remove(&mut self, id: &Rc<str>) {
+        self.take_out(id);
+        self.sizes.set(id, None);
+    }
+
+    /// Removes a policy from its namespace, and notes what has been in force.
+    fn take_out(&mut self, id: &Rc<str>) {
         let name = split_id(id).0;
         let remove = |namespace: &mut Namespace| Some(namespace.policies.remove(namespace.position(id).ok()?));
         let old = self.namespaces.get_mut(name).and_then(remove);
         self.before.entry(id.clone()).or_insert_with(|| old.map(|old| old.in_force(self.encoding)));
-        self.sizes.set(id, None);
         self.changed.insert(name.into());
     }
 
@@ -197,7 +202,7 @@ impl Policies {
     ) -> Vec<PolicyChange> {
         let mut changed = std::mem::take(&mut self.changed);
         if recounts_pods {
-            changed.append(&mut self.with_changed_pods);
+            changed.extend(std::mem::take(&mut self.with_changed_pods));
         }
         if changed.is_empty() {
             return Vec::new();

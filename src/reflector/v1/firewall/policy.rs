@@ -40,8 +40,13 @@ struct ParsedPeer {
 impl Compiled {
     /// Nothing is known of the policy but its name, so it may select any pod of its namespace.
     pub fn unreadable(id: &str) -> Self {
+        Self::isolating(id, PodSelector::in_namespace(split_id(id).0))
+    }
+
+    /// The result isolates the subject's pods in both directions, and allows nothing.
+    fn isolating(id: &str, subject: PodSelector) -> Self {
         Self {
-            subject: PodSelector::in_namespace(split_id(id).0).finish(),
+            subject: subject.finish(),
             message: Policy { name: id.to_owned(), isolates_ingress: true, isolates_egress: true, ..Policy::default() },
             peers: Vec::new(),
             lost: BTreeSet::new(),
@@ -72,8 +77,9 @@ impl Compiled {
 
     /// The result isolates the policy's pods, and allows nothing.
     pub fn without_rules(id: &str, policy: &NetworkPolicy) -> Self {
-        let mut compiled = Self::unreadable(id);
-        let namespace = split_id(id).0;
+        let mut subject = PodSelector::in_namespace(split_id(id).0);
+        let is_understood = policy.pod_selector.iter().all(|selector| subject.require(LabelOwner::Pod, selector));
+        let mut compiled = Self::isolating(id, subject);
         let types: Vec<_> = policy.policy_types.iter().map(|each| Type::try_from(*each).unwrap_or_default()).collect();
         if types.contains(&Type::Unrecognized) {
             compiled.lost.insert("a policy type is not recognised, so it isolates in both directions");
@@ -84,9 +90,6 @@ impl Compiled {
             compiled.message.isolates_ingress = types.contains(&Type::Ingress);
             compiled.message.isolates_egress = types.contains(&Type::Egress);
         }
-        let mut subject = PodSelector::in_namespace(namespace);
-        let is_understood = policy.pod_selector.iter().all(|selector| subject.require(LabelOwner::Pod, selector));
-        compiled.subject = subject.finish();
         compiled.lost.extend((!is_understood).then_some(UNKNOWN_SUBJECT));
         compiled
     }

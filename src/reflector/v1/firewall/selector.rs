@@ -2,6 +2,9 @@
 
 use std::rc::Rc;
 
+use compact_str::CompactString;
+use smallvec::SmallVec;
+
 use super::labels::{Labels, NAME_LABEL};
 use crate::messages::v1::Selector;
 use crate::messages::v1::firewall_entry::NamedPort;
@@ -32,13 +35,14 @@ pub enum LabelOwner {
     Namespace,
 }
 
+/// A cluster can have a hundred thousand of these, so the usual short key and single value need no allocation.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Requirement {
     pub owner: LabelOwner,
-    pub key: Box<str>,
+    pub key: CompactString,
     pub operator: Operator,
     /// The values are sorted.
-    pub values: Box<[Box<str>]>,
+    pub values: SmallVec<[CompactString; 1]>,
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -48,7 +52,7 @@ pub struct PodSelector {
     /// A pod must meet all of these, which are sorted.
     pub requirements: Vec<Requirement>,
     /// Unless this sorted list is empty, a pod must have a port with one of these names.
-    pub port_names: Vec<String>,
+    pub port_names: Box<[String]>,
 }
 
 /// The id is the first half of a SHA-256 hash, so that no tenant can make up a selector with another's id.
@@ -163,10 +167,12 @@ pub fn size_of_value(text: &str) -> usize {
 
 impl Requirement {
     fn new<'a>(owner: LabelOwner, key: &str, operator: Operator, values: impl IntoIterator<Item = &'a str>) -> Self {
-        let mut values: Vec<_> = values.into_iter().map(Box::from).collect();
+        let mut values: SmallVec<_> = values.into_iter().map(CompactString::from).collect();
         values.sort();
         values.dedup();
-        Self { owner, key: key.into(), operator, values: values.into() }
+        values.shrink_to_fit();
+        let key = if key == NAME_LABEL { CompactString::const_new(NAME_LABEL) } else { key.into() };
+        Self { owner, key, operator, values }
     }
 
     fn is_met_by(&self, pod: &PodFacts) -> bool {
