@@ -29,7 +29,7 @@ impl Backlog {
             return;
         }
         match old.stage() {
-            Some(Stage::Queued) => self.queued.remove(slot.queue, slot.ticket),
+            Some(Stage::Queued) => self.queued.remove(slot.queue.unwrap_or_default(), slot.ticket),
             Some(stage) => _ = self.stages[stage as usize].remove(&slot.ticket),
             None => {}
         }
@@ -40,7 +40,7 @@ impl Backlog {
                 slot.ticket = self.last_ticket;
             }
             match stage {
-                Stage::Queued => self.queued.insert(slot.queue, slot.ticket, key.clone()),
+                Stage::Queued => self.queued.insert(slot.queue.unwrap_or_default(), slot.ticket, key.clone()),
                 _ => _ = self.stages[stage as usize].insert(slot.ticket, key.clone()),
             }
         }

@@ -106,12 +106,13 @@ impl Ledger {
             let (index, _, slot) = self.slots.get_full(&key).expect("a key in the backlog has a slot");
             let (value, fingerprint) = slot.wanted.clone().unzip();
             let since = Duration::from_nanos(ticket).max(self.waits_from);
-            let write = Write { key, value, change: slot.change(), since, was_wanted: slot.was_wanted, fingerprint };
+            let write =
+                Write { key, value, change: slot.change(), since, was_wanted: slot.queue.is_some(), fingerprint };
             bytes += write.bytes();
             if bytes > limits.bytes && !writes.is_empty() {
                 break;
             }
-            self.backlog.queued.note_taken(slot.queue);
+            self.backlog.queued.note_taken(slot.queue.unwrap_or_default());
             self.transition_at(index, KeyEvent::Taken);
             writes.push(write);
         }

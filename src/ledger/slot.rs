@@ -147,10 +147,9 @@ pub struct Slot {
     pub state: SlotState,
     /// This is the key's position in the backlog. It has no meaning while the key is in sync.
     pub ticket: u64,
-    /// This is the queue of the namespace that last changed the wanted value.
-    pub queue: QueueId,
-    /// This is true if the key has had a wanted value, and false for a stray key that was only found in etcd.
-    pub was_wanted: bool,
+    /// This is the queue of the namespace that last changed the wanted value. It is `None` for a stray key, which
+    /// was only found in etcd.
+    pub queue: Option<QueueId>,
     /// This is true until the watch reports ksr's own last write. The watch may report earlier writes first.
     pub awaits_own_write: bool,
 }

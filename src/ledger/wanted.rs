@@ -78,7 +78,7 @@ impl Ledger {
 
     /// Sets the value that a key should have. `None` means that the key should not exist.
     pub fn want(&mut self, key: &Key, value: Option<Value>, cause: Cause) {
-        self.want_in(self.slots.get(key).map(|slot| slot.queue).unwrap_or_default(), key, value, cause);
+        self.want_in(self.slots.get(key).and_then(|slot| slot.queue).unwrap_or_default(), key, value, cause);
     }
 
     /// Sets the value that a key should have, and the queue in which the key waits to be written.
@@ -89,14 +89,13 @@ impl Ledger {
             Some(index) => index,
             None => self.add_slot(key.clone()),
         };
-        // The key must leave its old queue before it gets another.
+        // The key must leave its old queue before it gets another. A queued key differs, so its slot is not dropped.
         if self.slots[index].state.stage() == Some(Stage::Queued) {
             self.transition_at(index, KeyEvent::Reconsidered);
         }
         let slot = &mut self.slots[index];
-        slot.queue = queue;
+        slot.queue = Some(queue);
         let old = std::mem::replace(&mut slot.wanted, value.map(|value| (value.clone(), Fingerprint::of(&value))));
-        slot.was_wanted = true;
         if let Some((old, fingerprint)) = old
             && slot.stored == Some(fingerprint)
         {

@@ -5,6 +5,7 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
+use std::num::NonZeroU32;
 use std::sync::LazyLock;
 
 use foldhash::quality::FixedState;
@@ -15,28 +16,25 @@ use crate::keyspace::Key;
 const KEYS_PER_TURN: usize = 16;
 
 /// Names a queue. An object without a namespace has a queue of its own, and keys that no object has caused share one.
-///
-/// The name has three bytes, because every slot holds one, and a fourth byte would make each slot eight bytes larger.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct QueueId([u8; 3]);
+#[derive(Clone, Copy)]
+pub struct QueueId(NonZeroU32);
 
 impl QueueId {
     /// The hash has a random seed, so nobody can choose a name that shares another's queue. Tests must be repeatable.
     pub fn of(namespace: &str) -> Self {
         static SEED: LazyLock<u64> = LazyLock::new(|| if cfg!(test) { 0 } else { fastrand::u64(..) });
-        let [.., a, b, c] = FixedState::with_seed(*SEED).hash_one(namespace).to_be_bytes();
-        Self([a, b, c])
-    }
-
-    /// Numbers compare faster than arrays.
-    fn number(self) -> u32 {
-        let [a, b, c] = self.0;
-        u32::from_be_bytes([0, a, b, c])
+        NonZeroU32::new(FixedState::with_seed(*SEED).hash_one(namespace) as u32).map(Self).unwrap_or_default()
     }
 }
 
-/// The keys are ordered by their queue's number, and then by their ticket. Every key of a cold sync has a position at
-/// the same time, so it is packed.
+impl Default for QueueId {
+    fn default() -> Self {
+        Self(NonZeroU32::MIN)
+    }
+}
+
+/// The keys are ordered by their queue's number, and then by their ticket. The struct is packed, because a cold
+/// sync queues every key at once.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(C, packed(4))]
 struct Position {
@@ -56,7 +54,7 @@ pub struct WriteQueues {
 
 impl WriteQueues {
     pub fn insert(&mut self, queue: QueueId, ticket: u64, key: Key) {
-        let position = Position { queue: queue.number(), ticket };
+        let position = Position { queue: queue.0.get(), ticket };
         self.keys.insert(position, key);
         if self.oldest.get().is_some_and(|oldest| ticket < oldest.ticket) {
             self.oldest.set(Some(position));
@@ -64,7 +62,7 @@ impl WriteQueues {
     }
 
     pub fn remove(&mut self, queue: QueueId, ticket: u64) {
-        let position = Position { queue: queue.number(), ticket };
+        let position = Position { queue: queue.0.get(), ticket };
         self.keys.remove(&position);
         self.oldest.get_mut().take_if(|oldest| *oldest == position);
     }
@@ -81,8 +79,8 @@ impl WriteQueues {
 
     /// Records that a key has been taken from this queue.
     pub fn note_taken(&mut self, queue: QueueId) {
-        self.taken_in_turn = if queue.number() == self.current { self.taken_in_turn + 1 } else { 1 };
-        self.current = queue.number();
+        self.taken_in_turn = if queue.0.get() == self.current { self.taken_in_turn + 1 } else { 1 };
+        self.current = queue.0.get();
         if self.taken_in_turn == KEYS_PER_TURN {
             self.end_turn();
         }
@@ -90,7 +88,7 @@ impl WriteQueues {
 
     pub fn end_turn(&mut self) {
         if std::mem::take(&mut self.taken_in_turn) > 0 {
-            self.current += 1;
+            self.current = self.current.wrapping_add(1);
         }
     }
 
@@ -98,7 +96,7 @@ impl WriteQueues {
     pub fn oldest(&self) -> Option<(u64, &Key)> {
         if self.oldest.get().is_none() {
             let first_from = |queue| self.first_from(queue).map(|(position, _)| *position);
-            let firsts = std::iter::successors(first_from(0), |first| first_from(first.queue + 1));
+            let firsts = std::iter::successors(first_from(0), |first| first_from(first.queue.checked_add(1)?));
             self.oldest.set(firsts.min_by_key(|first| first.ticket));
         }
         self.oldest.get().map(|oldest| (oldest.ticket, &self.keys[&oldest]))

@@ -38,10 +38,10 @@ static JOBS: LazyLock<mpsc::Sender<Job>> = LazyLock::new(|| {
 static SENT: AtomicU64 = AtomicU64::new(0);
 static FINISHED: AtomicU64 = AtomicU64::new(0);
 
-/// One watch's share of the thread.
+/// One entry's share of the thread. The entries without expressions have one share for each resource.
 ///
-/// Taking turns is not enough, because one watch's turn may be a costly object, while another watch gets through only a
-/// few bytes of a long list in its turn. So after a turn, a watch waits as long again for each job that was queued
+/// Taking turns is not enough, because one entry's turn may be a costly object, while another entry gets through only a
+/// few bytes of a long list in its turn. So after a turn, an entry waits as long again for each job that was queued
 /// behind it. It stops waiting once the others no longer use the thread.
 #[derive(Default)]
 pub struct Share {
@@ -108,7 +108,7 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_watch_does_not_wait_for_its_turn_while_the_thread_is_idle() {
+    async fn an_entry_does_not_wait_for_its_turn_while_the_thread_is_idle() {
         let mut share = Share { next_turn: Some(Instant::now() + Duration::from_secs(3600)) };
         let waited = tokio::time::timeout(Duration::from_secs(90), share.wait_for_turn()).await;
         assert!(waited.is_ok(), "it still waits");
