@@ -84,7 +84,7 @@ func TestANarrowRoleAndALostTokenCostNoFreshness(t *testing.T) {
 	etcd, steps := startServerWithAuth(t)
 	ctx := withTimeout(t)
 	view := must(Follow(t.Context(), etcd.login("agent"), ForFirewall("n1"), quiet))
-	expectWhileConnected(t, view, steps[1])
+	expectStep(t, view, steps[1])
 	// The first state comes from a read. This change shows that the stream is open too.
 	etcd.write(writes{"firewall/sets/peers/x/shop/a": []byte(`{"member": {"ips": ["10.0.0.4"]}}`)})
 	expectWhileConnected(t, view, historyStep{Objects: map[string]string{"db": "10.0.0.4"}})
