@@ -11,8 +11,10 @@ use tokio::time::sleep;
 use crate::api::wait_for_cache;
 use crate::cluster::seed;
 use crate::objects::Shape;
+use crate::options::Options;
 use crate::outcome::{Outcome, text};
-use crate::report::{Figure, repeat};
+use crate::report::{Figure, Report, Runs};
+use crate::step::Step;
 use crate::target::Target;
 use crate::trial::Program;
 use crate::wait::{bounded, while_running};
@@ -71,21 +73,22 @@ fn one_namespace(name: &str, count: usize, policy: Make) -> Case {
     }
 }
 
-pub async fn measure(program: &Program, runs: u32) -> Outcome<Vec<Figure>> {
-    let mut figures = Vec::new();
+pub async fn measure(options: &Options, report: &mut Report) {
+    let programs: Vec<_> = options.programs().into_iter().filter(|program| !program.is_peer).collect();
     // Two sizes show how the cost grows.
     for count in [5_000, 10_000] {
         let case = one_namespace("each in every policy", count, |_, index| among("team", index, json!({"app": "all"})));
-        let api = start(&case).await;
-        figures.extend(compare(program, &api, &case, runs).await?);
-        figures.extend(bounded(single_changes(program, &api, count)).await?);
+        compare(&programs, &start(&case).await, &case, options.runs).await.record(Step::Firewall, report);
+        for program in &programs {
+            let api = start(&case).await;
+            report.record(&program.name, Step::Firewall, bounded(single_changes(program, &api, count)).await);
+        }
         let own: Make = |_, index| among("team", index, json!({"app": "all", "number": index.to_string()}));
         let case = one_namespace("a policy for each", count, own);
-        figures.extend(compare(program, &start(&case).await, &case, runs).await?);
+        compare(&programs, &start(&case).await, &case, options.runs).await.record(Step::Firewall, report);
     }
     let case = small_namespaces(25_000);
-    figures.extend(compare(program, &start(&case).await, &case, runs).await?);
-    Ok(figures)
+    compare(&programs, &start(&case).await, &case, options.runs).await.record(Step::Firewall, report);
 }
 
 async fn start(case: &Case) -> ApiServer {
@@ -126,20 +129,28 @@ pub async fn sync(program: &Program, api: &ApiServer, reflectors: &[&str]) -> Ou
     Ok((ksr, target, took))
 }
 
-async fn compare(program: &Program, api: &ApiServer, case: &Case, runs: u32) -> Outcome<Vec<Figure>> {
-    let sync_both = async |_| {
-        let plain = sync(program, api, &PLAIN).await?.2;
-        let (ksr, target, took) = sync(program, api, &["firewall"]).await?;
-        let label = |what| format!("Firewall, {}: {what}", case.name);
-        Ok(vec![
-            Figure::seconds(label("a plain sync"), plain),
-            Figure::seconds(label("cold sync"), took),
-            Figure::seconds(label("CPU"), ksr.cpu()),
-            Figure::mib(label("peak memory"), ksr.peak_mib()),
-            Figure::count(label("keys"), target.store.count(&format!("{V1}firewall/")).await),
-        ])
-    };
-    repeat(runs, sync_both).await
+/// The programs run alternately, so that a drift in the machine's speed affects them all alike.
+async fn compare(programs: &[Program], api: &ApiServer, case: &Case, count: u32) -> Runs {
+    let mut runs = Runs::default();
+    for _ in 0..count {
+        for program in programs {
+            runs.add(&program.name, sync_both(program, api, case).await);
+        }
+    }
+    runs
+}
+
+async fn sync_both(program: &Program, api: &ApiServer, case: &Case) -> Outcome<Vec<Figure>> {
+    let plain = sync(program, api, &PLAIN).await?.2;
+    let (ksr, target, took) = sync(program, api, &["firewall"]).await?;
+    let label = |what| format!("Firewall, {}: {what}", case.name);
+    Ok(vec![
+        Figure::seconds(label("a plain sync"), plain),
+        Figure::seconds(label("cold sync"), took),
+        Figure::seconds(label("CPU"), ksr.cpu()),
+        Figure::mib(label("peak memory"), ksr.peak_mib()),
+        Figure::count(label("keys"), target.store.count(&format!("{V1}firewall/")).await),
+    ])
 }
 
 /// Measures the cost of single changes in a cluster where every pod is a peer of the pods on every node.

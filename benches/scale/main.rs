@@ -86,9 +86,7 @@ async fn measure_all(options: &Options) -> Report {
         fleet::grow(shape, ksr, &plan, &mut report).await;
     }
     if options.wants(Step::Firewall) {
-        for program in programs.iter().filter(|program| !program.is_peer) {
-            report.record(&program.name, Step::Firewall, firewall::measure(program, options.runs).await);
-        }
+        firewall::measure(options, &mut report).await;
     }
     report
 }
