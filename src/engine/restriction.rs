@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use super::dependencies::Overview;
 use crate::keyspace::{Key, Value};
-use crate::ledger::{Cause, Change, Ledger, Stage};
+use crate::ledger::{Cause, Ledger, Stage};
 use crate::reflector::Index;
 
 #[derive(Default)]
@@ -59,8 +59,7 @@ impl Restriction {
         if self.state == RestrictionState::Lifted {
             return;
         }
-        let updates = ledger.keys(Stage::Unreviewed).filter(|key| ledger.change(key) == Some(Change::Update));
-        for key in Vec::from_iter(updates.cloned()) {
+        for key in Vec::from_iter(ledger.unreviewed_updates().cloned()) {
             let Some(whole) = self.take_postponed(&key).or_else(|| ledger.wanted(&key).map(Value::from)) else {
                 continue;
             };

@@ -163,8 +163,8 @@ async fn first_answer(
 }
 
 impl Connection {
-    /// Sends a request with a timeout. Every request goes through here, so none waits forever. If etcd refuses the
-    /// token, the request has had no effect, and it is sent again with a new token.
+    /// Sends a request with a timeout. If etcd refuses the token, the request has had no effect, and it is sent again
+    /// with a new token.
     pub async fn call<T, E: Into<Error>, F>(&self, request: impl Fn() -> F) -> Result<T, Error>
     where
         F: Future<Output = Result<T, E>>,
@@ -187,8 +187,12 @@ impl Connection {
 
     /// Commits one transaction. Returns its revision, or `None` if a condition did not hold.
     pub async fn commit(&self, conditions: Vec<Compare>, operations: Vec<TxnOp>) -> Result<Option<i64>, Error> {
-        let transaction = &Txn::new().when(conditions).and_then(operations);
-        let reply = self.call(|| async move { self.kv.clone().txn(transaction.clone()).await }).await?;
+        let transaction = Txn::new().when(conditions).and_then(operations);
+        // A request is sent again only to renew a token, so without a login it needs no copy.
+        let reply = match self.login {
+            Some(_) => self.call(|| async { self.kv.clone().txn(transaction.clone()).await }).await?,
+            None => self.with_timeout(self.kv.clone().txn(transaction)).await?,
+        };
         Ok(reply.header().filter(|_| reply.succeeded()).map(|header| header.revision()))
     }
 

@@ -3,12 +3,12 @@
 
 use std::time::Duration;
 
-use etcd_client::{Event, EventType};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::connection::Connection;
 use super::error::Error;
+use super::query::Record;
 
 pub enum Observation {
     /// A read of the whole prefix has started at this revision.
@@ -24,6 +24,13 @@ pub struct Observed {
     pub key: Vec<u8>,
     pub value: Option<Vec<u8>>,
     pub revision: i64,
+}
+
+impl Observed {
+    fn under(prefix: &str, Record { mut key, value, revision, .. }: Record) -> Self {
+        key.drain(..prefix.len().min(key.len()));
+        Self { key, value, revision }
+    }
 }
 
 /// Follows the prefix until an error occurs, and returns that error. A send to `read_again` starts the next read early,
@@ -58,11 +65,8 @@ pub async fn read(
         if !std::mem::replace(&mut has_started, true) {
             notify(Observation::ReadStarted(revision)).await;
         }
-        let observed = |(mut key, value): (Vec<u8>, _)| {
-            key.drain(..prefix.len().min(key.len()));
-            Observed { key, value: Some(value), revision }
-        };
-        notify(Observation::Keys(page.into_iter().map(|kv| observed(kv.into_key_value())).collect())).await;
+        let keys = page.into_iter().map(|kv| Observed { revision, ..Observed::under(prefix, kv.into()) });
+        notify(Observation::Keys(keys.collect())).await;
     }
     notify(Observation::ReadFinished).await;
     Ok(pages.revision)
@@ -83,15 +87,7 @@ async fn read_and_watch(
             reply = watch.next() => reply?,
             _ = &mut due => return Ok(()),
         };
-        let observed = |event: &Event| {
-            event.kv().map(|kv| Observed {
-                key: kv.key().strip_prefix(prefix.as_bytes()).unwrap_or(kv.key()).to_vec(),
-                value: (event.event_type() == EventType::Put).then(|| kv.value().to_vec()),
-                revision: kv.mod_revision(),
-            })
-        };
-        let keys = reply.events().iter().filter_map(observed).collect();
-        drop(reply);
-        notify(Observation::Keys(keys)).await;
+        let keys = Record::of_events(reply).map(|record| Observed::under(prefix, record));
+        notify(Observation::Keys(keys.collect())).await;
     }
 }

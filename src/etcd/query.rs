@@ -3,7 +3,7 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use etcd_client::{GetOptions, KeyValue, Txn, TxnOp, TxnOpResponse};
+use etcd_client::{GetOptions, KeyValue, Txn, TxnOp, TxnOpResponse, WatchResponse};
 use futures_util::stream::{self, StreamExt};
 
 use super::connection::Connection;
@@ -24,6 +24,13 @@ pub struct Record {
     /// The version counts the writes to the key since it was created.
     pub version: i64,
     pub has_lease: bool,
+}
+
+impl Record {
+    /// Returns the changes that a watcher reports, without a copy of their keys and values.
+    pub(super) fn of_events(reply: WatchResponse) -> impl Iterator<Item = Self> {
+        reply.0.events.into_iter().filter_map(|event| Some(KeyValue(event.kv?).into()))
+    }
 }
 
 impl From<KeyValue> for Record {

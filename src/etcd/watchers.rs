@@ -104,7 +104,7 @@ impl Watchers {
                     if reply.as_ref().is_some_and(|reply| self.is_from_cancelled(reply)) {
                         continue;
                     }
-                    if let Some(notice) = self.receive(&checked(reply)?) {
+                    if let Some(notice) = self.receive(checked(reply)?) {
                         return Ok(notice);
                     }
                 }
@@ -116,7 +116,7 @@ impl Watchers {
         !reply.created() && reply.watch_id() != ALL_WATCHERS && !self.key_ranges.contains_key(&reply.watch_id())
     }
 
-    fn receive(&mut self, reply: &WatchResponse) -> Option<Notice> {
+    fn receive(&mut self, reply: WatchResponse) -> Option<Notice> {
         let revision = reply.header().map_or(0, |header| header.revision());
         if reply.created() {
             self.unconfirmed = self.unconfirmed.saturating_sub(1);
@@ -128,7 +128,7 @@ impl Watchers {
         } else if reply.events().is_empty() {
             Some(Notice::Reached(self.key_ranges.get(&reply.watch_id())?.clone(), revision))
         } else {
-            Some(Notice::Changes(reply.events().iter().filter_map(|event| Some(event.kv()?.clone().into())).collect()))
+            Some(Notice::Changes(Record::of_events(reply).collect()))
         }
     }
 }

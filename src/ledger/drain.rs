@@ -56,9 +56,10 @@ impl Ledger {
     /// Calls `decide` for each unreviewed difference. No key is written before it has been reviewed.
     pub fn review(&mut self, mut decide: impl FnMut(&Difference) -> Decision) {
         while self.is_read()
-            && let Some((key, _)) = self.backlog.oldest(Stage::Unreviewed)
+            && let Some(index) = self.first_in(Stage::Unreviewed)
         {
-            let (index, _, slot) = self.slots.get_full(&key).expect("a key in the backlog has a slot");
+            let (key, slot) = self.at(index);
+            let key = key.clone();
             let SlotState::Waiting(_, cause) = slot.state else { unreachable!("an unreviewed key is waiting") };
             let decision = decide(&Difference { key: &key, change: slot.change(), ledger: self });
             if cause == Cause::Drift && decision != Decision::Keep {
@@ -78,42 +79,47 @@ impl Ledger {
         }
     }
 
-    /// Marks every key in `stage` for another review.
+    /// Marks every key in `stage` for another review. The stage must be one that a review leads to.
     pub fn reconsider(&mut self, stage: Stage) {
-        for _ in 0..self.count(stage) {
-            let Some(key) = self.backlog.keys(stage).next().cloned() else { break };
-            self.transition(&key, KeyEvent::Reconsidered);
+        debug_assert!(!matches!(stage, Stage::Unreviewed | Stage::Writing));
+        while let Some(index) = self.first_in(stage) {
+            self.transition_at(index, KeyEvent::Reconsidered);
         }
+    }
+
+    fn first_in(&self, stage: Stage) -> Option<usize> {
+        self.backlog.slots(stage).next()
     }
 
     /// Marks one key for another review, if it is in one of `stages`.
     pub fn reconsider_key(&mut self, key: &[u8], stages: &[Stage]) {
-        if let Some((key, slot)) = self.slots.get_key_value(key)
+        if let Some((index, _, slot)) = self.slots.get_full(key)
             && slot.state.stage().is_some_and(|stage| stages.contains(&stage))
         {
-            self.transition(&key.clone(), KeyEvent::Reconsidered);
+            self.transition_at(index, KeyEvent::Reconsidered);
         }
     }
 
-    /// Returns the next batch of writes, with the oldest of each queue first. A key is not handed out again until its write has a result.
+    /// Returns the next batch of writes, with the oldest of each queue first. A key is not handed out again until its
+    /// write has a result.
     pub fn take(&mut self, limits: BatchLimits) -> Vec<Write> {
         let mut writes = Vec::new();
         let mut bytes = 0;
         while writes.len() < limits.writes
-            && let Some((ticket, key)) = self.backlog.queued.peek()
+            && let Some(index) = self.backlog.queued.peek()
         {
+            let (key, slot) = self.at(index as usize);
             let key = key.clone();
-            let (index, _, slot) = self.slots.get_full(&key).expect("a key in the backlog has a slot");
             let (value, fingerprint) = slot.wanted.clone().unzip();
-            let since = Duration::from_nanos(ticket).max(self.waits_from);
+            let since = Duration::from_nanos(slot.ticket).max(self.waits_from);
             let write =
                 Write { key, value, change: slot.change(), since, was_wanted: slot.queue.is_some(), fingerprint };
             bytes += write.bytes();
             if bytes > limits.bytes && !writes.is_empty() {
                 break;
             }
-            self.backlog.queued.note_taken(slot.queue.unwrap_or_default());
-            self.transition_at(index, KeyEvent::Taken);
+            self.backlog.queued.note_taken();
+            self.transition_at(index as usize, KeyEvent::Taken);
             writes.push(write);
         }
         // A queue whose values are large must not have several batches in a row.

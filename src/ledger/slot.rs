@@ -138,6 +138,9 @@ impl SlotState {
     }
 }
 
+/// This is a slot's place among the ledger's slots. It has 32 bits, because a cold sync puts every key in the backlog.
+pub type SlotIndex = u32;
+
 #[derive(Default)]
 pub struct Slot {
     pub wanted: Option<(Value, Fingerprint)>,
@@ -161,6 +164,11 @@ impl Slot {
 
     pub fn wanted_fingerprint(&self) -> Option<Fingerprint> {
         self.wanted.as_ref().map(|(_, fingerprint)| *fingerprint)
+    }
+
+    /// Returns the queue in which the key waits to be written.
+    pub fn write_queue(&self) -> QueueId {
+        self.queue.unwrap_or_default()
     }
 
     pub fn differs(&self) -> bool {

@@ -5,7 +5,6 @@
 
 use super::slot::{Cause, Fingerprint, KeyEvent, Stage};
 use super::wanted::{Ledger, ReadState};
-use crate::keyspace::Key;
 
 impl Ledger {
     /// Records that the connection or the leadership is lost. Writes in flight may or may not have been committed, and
@@ -55,7 +54,8 @@ impl Ledger {
     /// Records that the key held `value` at `revision`. `None` means that the key did not exist.
     pub fn observe(&mut self, key: &[u8], value: Option<&[u8]>, revision: i64) {
         let canonical = self.canonical;
-        let (key, slot) = self.slot(key);
+        let index = self.slots.get_index_of(key).unwrap_or_else(|| self.add_slot(key.into()));
+        let slot = &mut self.slots[index];
         if revision < slot.revision {
             return;
         }
@@ -73,12 +73,12 @@ impl Ledger {
         let has_changed = slot.stored != before;
         let is_unused = slot.is_unused();
         if let Some(value) = value.filter(|_| slot.wanted.is_some() && slot.differs()) {
-            self.note_stored_value(&key, value);
+            self.note_stored_value(&self.at(index).0.clone(), value);
         }
         if has_changed {
-            self.stored_changed(&key);
+            self.stored_changed(key);
         } else if is_unused {
-            self.transition(&key, KeyEvent::Reconsidered);
+            self.transition_at(index, KeyEvent::Reconsidered);
         }
     }
 
@@ -96,7 +96,7 @@ impl Ledger {
         self.slots.values().filter(|slot| slot.stored.is_some()).count()
     }
 
-    fn stored_changed(&mut self, key: &Key) {
+    fn stored_changed(&mut self, key: &[u8]) {
         let stage = self.stage(key);
         // If a write is in flight, that write may have caused this change. The response to the write will show whether
         // it did.

@@ -78,7 +78,7 @@ impl Ledger {
 
     /// Sets the value that a key should have. `None` means that the key should not exist.
     pub fn want(&mut self, key: &Key, value: Option<Value>, cause: Cause) {
-        self.want_in(self.slots.get(key).and_then(|slot| slot.queue).unwrap_or_default(), key, value, cause);
+        self.want_in(self.slots.get(key).map(Slot::write_queue).unwrap_or_default(), key, value, cause);
     }
 
     /// Sets the value that a key should have, and the queue in which the key waits to be written.
@@ -143,7 +143,12 @@ impl Ledger {
     }
 
     pub fn keys(&self, stage: Stage) -> impl Iterator<Item = &Key> {
-        self.backlog.keys(stage)
+        self.backlog.slots(stage).map(|index| self.at(index).0)
+    }
+
+    pub fn unreviewed_updates(&self) -> impl Iterator<Item = &Key> {
+        let slots = self.backlog.slots(Stage::Unreviewed).map(|index| self.at(index));
+        slots.filter(|(_, slot)| slot.change() == Change::Update).map(|(key, _)| key)
     }
 
     /// Returns the wanted or stored keys that start with `prefix`.
@@ -184,7 +189,7 @@ impl Ledger {
     /// Returns how long the oldest pending change has waited to be committed.
     pub fn unwritten_for(&self) -> Duration {
         let oldest = Stage::PENDING.iter().filter_map(|stage| self.backlog.oldest(*stage));
-        let since = oldest.map(|(_, since)| since.max(self.waits_from)).min();
+        let since = oldest.map(|since| since.max(self.waits_from)).min();
         since.map_or(Duration::ZERO, |since| self.now.saturating_sub(since))
     }
 
@@ -212,21 +217,18 @@ impl Ledger {
         self.slots.len()
     }
 
-    /// Finds or creates a slot, and returns it with the ledger's own copy of the key.
-    pub(super) fn slot(&mut self, key: &[u8]) -> (Key, &mut Slot) {
-        let index = self.slots.get_index_of(key).unwrap_or_else(|| self.add_slot(key.into()));
-        let (key, slot) = self.slots.get_index_mut(index).expect("it has just been found or made");
-        (key.clone(), slot)
+    pub(super) fn at(&self, index: usize) -> (&Key, &Slot) {
+        self.slots.get_index(index).expect("an index is used only while its slot stays in place")
     }
 
     /// Returns the index of the new slot.
-    fn add_slot(&mut self, key: Key) -> usize {
+    pub(super) fn add_slot(&mut self, key: Key) -> usize {
         self.ordered.iter_mut().for_each(|keys| _ = keys.insert(key.clone()));
         self.slots.insert_full(key, Slot::default()).0
     }
 
     /// Moves a key to its next state, and drops its slot if the slot is no longer needed.
-    pub(super) fn transition(&mut self, key: &Key, event: KeyEvent) {
+    pub(super) fn transition(&mut self, key: &[u8], event: KeyEvent) {
         if let Some(index) = self.slots.get_index_of(key) {
             self.transition_at(index, event);
         }
@@ -236,7 +238,7 @@ impl Ledger {
     pub(super) fn transition_at(&mut self, index: usize, event: KeyEvent) {
         let (key, slot) = self.slots.get_index_mut(index).expect("the caller has just found it");
         let state = slot.state.after(event, slot.differs());
-        self.backlog.set_state(key, slot, state, self.now);
+        self.backlog.set_state(index, slot, state, self.now);
         if let (Some(stored_values), SlotState::Synced) = (&mut self.stored_values, state) {
             stored_values.remove(key);
         }
@@ -246,6 +248,9 @@ impl Ledger {
         if slot.is_unused() && slot.stored.is_none() && !is_reading {
             self.ordered.iter_mut().for_each(|keys| _ = keys.remove(key));
             self.slots.swap_remove_index(index);
+            if let Some((_, moved)) = self.slots.get_index(index) {
+                self.backlog.set_index(moved, index);
+            }
         }
     }
 }

@@ -3,20 +3,21 @@
 //! So a namespace that causes a million writes delays another namespace's write by one turn, and not by a million.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::hash::BuildHasher;
 use std::num::NonZeroU32;
 use std::sync::LazyLock;
 
+use foldhash::HashMap;
 use foldhash::quality::FixedState;
 
-use crate::keyspace::Key;
+use super::slot::SlotIndex;
 
 /// A queue gives this many keys in a row. Keys of one namespace are neighbours in etcd, which writes those faster.
 const KEYS_PER_TURN: usize = 16;
 
 /// Names a queue. An object without a namespace has a queue of its own, and keys that no object has caused share one.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct QueueId(NonZeroU32);
 
 impl QueueId {
@@ -44,43 +45,62 @@ struct Position {
 
 #[derive(Default)]
 pub struct WriteQueues {
-    keys: BTreeMap<Position, Key>,
-    /// It is the turn of the queue with this number, or of the next one that has keys.
-    current: u32,
+    slots: BTreeMap<Position, SlotIndex>,
+    /// A queue that has become empty stays here until its turn comes.
+    turns: VecDeque<QueueId>,
+    /// The queues in `turns` are numbered, and take turns, in the order in which they got their first keys. So a cold
+    /// sync goes through memory mostly in order, which is faster.
+    numbers: HashMap<QueueId, u32>,
+    last_number: u32,
     taken_in_turn: usize,
     /// This remembers the position with the lowest ticket, because finding it takes a search in every queue.
     oldest: Cell<Option<Position>>,
 }
 
 impl WriteQueues {
-    pub fn insert(&mut self, queue: QueueId, ticket: u64, key: Key) {
-        let position = Position { queue: queue.0.get(), ticket };
-        self.keys.insert(position, key);
+    pub fn insert(&mut self, queue: QueueId, ticket: u64, slot: SlotIndex) {
+        let number = *self.numbers.entry(queue).or_insert_with(|| {
+            self.turns.push_back(queue);
+            self.last_number = self.last_number.wrapping_add(1);
+            self.last_number
+        });
+        let position = Position { queue: number, ticket };
+        self.slots.insert(position, slot);
         if self.oldest.get().is_some_and(|oldest| ticket < oldest.ticket) {
             self.oldest.set(Some(position));
         }
     }
 
     pub fn remove(&mut self, queue: QueueId, ticket: u64) {
-        let position = Position { queue: queue.0.get(), ticket };
-        self.keys.remove(&position);
+        let position = Position { queue: self.numbers[&queue], ticket };
+        self.slots.remove(&position);
         self.oldest.get_mut().take_if(|oldest| *oldest == position);
+        if self.slots.is_empty() {
+            *self = Self::default();
+        }
     }
 
-    pub fn keys(&self) -> impl ExactSizeIterator<Item = &Key> {
-        self.keys.values()
+    pub fn slots(&self) -> impl ExactSizeIterator<Item = SlotIndex> {
+        self.slots.values().copied()
     }
 
-    /// Returns the ticket and the key whose turn it is. The key stays in its queue.
-    pub fn peek(&self) -> Option<(u64, &Key)> {
-        let first = self.first_from(self.current).or_else(|| self.keys.first_key_value());
-        first.map(|(position, key)| (position.ticket, key))
+    /// Returns the slot whose turn it is. The slot stays in its queue.
+    pub fn peek(&mut self) -> Option<SlotIndex> {
+        loop {
+            let queue = *self.turns.front()?;
+            let number = self.numbers[&queue];
+            if let Some((_, slot)) = self.first_from(number).filter(|(first, _)| first.queue == number) {
+                return Some(slot);
+            }
+            self.turns.pop_front();
+            self.numbers.remove(&queue);
+            self.taken_in_turn = 0;
+        }
     }
 
-    /// Records that a key has been taken from this queue.
-    pub fn note_taken(&mut self, queue: QueueId) {
-        self.taken_in_turn = if queue.0.get() == self.current { self.taken_in_turn + 1 } else { 1 };
-        self.current = queue.0.get();
+    /// Records that the slot which [`Self::peek`] returned is being taken.
+    pub fn note_taken(&mut self) {
+        self.taken_in_turn += 1;
         if self.taken_in_turn == KEYS_PER_TURN {
             self.end_turn();
         }
@@ -88,22 +108,22 @@ impl WriteQueues {
 
     pub fn end_turn(&mut self) {
         if std::mem::take(&mut self.taken_in_turn) > 0 {
-            self.current = self.current.wrapping_add(1);
+            self.turns.rotate_left(1);
         }
     }
 
-    /// Returns the lowest ticket in any queue, with its key.
-    pub fn oldest(&self) -> Option<(u64, &Key)> {
+    /// Returns the lowest ticket in any queue.
+    pub fn oldest_ticket(&self) -> Option<u64> {
         if self.oldest.get().is_none() {
-            let first_from = |queue| self.first_from(queue).map(|(position, _)| *position);
+            let first_from = |queue| self.first_from(queue).map(|(position, _)| position);
             let firsts = std::iter::successors(first_from(0), |first| first_from(first.queue.checked_add(1)?));
             self.oldest.set(firsts.min_by_key(|first| first.ticket));
         }
-        self.oldest.get().map(|oldest| (oldest.ticket, &self.keys[&oldest]))
+        self.oldest.get().map(|oldest| oldest.ticket)
     }
 
-    fn first_from(&self, queue: u32) -> Option<(&Position, &Key)> {
-        self.keys.range(Position { queue, ticket: 0 }..).next()
+    fn first_from(&self, queue: u32) -> Option<(Position, SlotIndex)> {
+        self.slots.range(Position { queue, ticket: 0 }..).next().map(|(position, slot)| (*position, *slot))
     }
 }
 
@@ -122,12 +142,28 @@ mod tests {
                 queues.remove(queue, ticket);
             } else {
                 let queue = QueueId::of(&random.u8(..4).to_string());
-                queues.insert(queue, ticket, Key::default());
+                queues.insert(queue, ticket, 0);
                 expected.insert(ticket, queue);
             }
             if random.bool() {
-                assert_eq!(queues.oldest().map(|(ticket, _)| ticket), expected.keys().next().copied());
+                assert_eq!(queues.oldest_ticket(), expected.keys().next().copied());
             }
         }
+    }
+
+    #[test]
+    fn queues_take_turns_in_order_of_arrival_and_a_long_queue_goes_to_the_back() {
+        let names = [["long"; 20].as_slice(), &["second", "third", "second"]].concat();
+        let mut queues = WriteQueues::default();
+        for (ticket, name) in names.iter().enumerate() {
+            queues.insert(QueueId::of(name), ticket as u64, ticket as SlotIndex);
+        }
+        let mut taken = Vec::new();
+        while let Some(slot) = queues.peek() {
+            queues.note_taken();
+            queues.remove(QueueId::of(names[slot as usize]), slot.into());
+            taken.push(slot);
+        }
+        assert_eq!(taken, Vec::from_iter((0..16).chain([20, 22, 21]).chain(16..20)));
     }
 }

@@ -51,7 +51,7 @@ impl Evidence {
 }
 
 /// A claim is an address with the evidence and the id of a pod that shows it. `None` sorts first, and is used only as
-/// the lower bound of a search.
+/// the lower bound of a search. The two options take no more memory than what they hold.
 type AddressClaim = (IpAddr, Option<Reverse<Evidence>>, Option<Rc<str>>);
 
 #[derive(Default)]

@@ -42,13 +42,17 @@ pub fn pod_value(encoding: Encoding, pods: &Pods, sets: &Sets, pod: &Pod) -> Val
     let mut policy_sets: Vec<_> = subjects().map(|set| set.selector.id).collect();
     policy_sets.sort();
     let default = |is_isolated| if is_isolated { Action::Deny } else { Action::Allow }.into();
-    let unconfirmed = pod.addresses.iter().filter(|address| !pods.owns(pod, **address));
+    let (mut ips, mut unconfirmed_ips) = (Vec::new(), Vec::new());
+    for address in &pod.addresses {
+        let list = if pods.owns(pod, *address) { &mut ips } else { &mut unconfirmed_ips };
+        list.push(address.to_string());
+    }
     let entry = message::Pod {
         name: pod.id.to_string(),
         uid: pod.uid.to_string(),
         node: pod.node.to_string(),
-        ips: owned_addresses(pods, pod),
-        unconfirmed_ips: unconfirmed.map(ToString::to_string).collect(),
+        ips,
+        unconfirmed_ips,
         ports: pod.ports.to_vec(),
         policy_sets: policy_sets.iter().map(ToString::to_string).collect(),
         ingress_default: default(subjects().any(|set| set.uses.ingress > 0)),
