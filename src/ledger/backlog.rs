@@ -37,11 +37,11 @@ impl Backlog {
             self.last_ticket = (self.last_ticket + 1).max(now.as_nanos() as u64);
             slot.ticket = self.last_ticket;
         }
-        self.set_index(slot, index);
+        self.insert(index, slot);
     }
 
-    /// Records where a slot is. The ledger must call this whenever it moves a slot.
-    pub fn set_index(&mut self, slot: &Slot, index: usize) {
+    /// Adds a slot under its stage, or replaces its index there. The ledger must call this whenever it moves a slot.
+    pub fn insert(&mut self, index: usize, slot: &Slot) {
         match slot.state.stage() {
             Some(Stage::Queued) => self.queued.insert(slot.write_queue(), slot.ticket, index as SlotIndex),
             Some(stage) => _ = self.stages[stage as usize].insert(slot.ticket, index as SlotIndex),

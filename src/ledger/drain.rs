@@ -79,9 +79,10 @@ impl Ledger {
         }
     }
 
-    /// Marks every key in `stage` for another review. The stage must be one that a review leads to.
+    /// Marks every key in `stage` for another review.
     pub fn reconsider(&mut self, stage: Stage) {
-        debug_assert!(!matches!(stage, Stage::Unreviewed | Stage::Writing));
+        // A key in one of these stages would stay there, so the loop would never end.
+        assert!(!matches!(stage, Stage::Unreviewed | Stage::Writing));
         while let Some(index) = self.first_in(stage) {
             self.transition_at(index, KeyEvent::Reconsidered);
         }
@@ -108,7 +109,7 @@ impl Ledger {
         while writes.len() < limits.writes
             && let Some(index) = self.backlog.queued.peek()
         {
-            let (key, slot) = self.at(index as usize);
+            let (key, slot) = self.at(index);
             let key = key.clone();
             let (value, fingerprint) = slot.wanted.clone().unzip();
             let since = Duration::from_nanos(slot.ticket).max(self.waits_from);
@@ -119,7 +120,7 @@ impl Ledger {
                 break;
             }
             self.backlog.queued.note_taken();
-            self.transition_at(index as usize, KeyEvent::Taken);
+            self.transition_at(index, KeyEvent::Taken);
             writes.push(write);
         }
         // A queue whose values are large must not have several batches in a row.

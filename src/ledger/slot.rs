@@ -138,7 +138,8 @@ impl SlotState {
     }
 }
 
-/// This is a slot's place among the ledger's slots. It has 32 bits, because a cold sync puts every key in the backlog.
+/// This is a slot's place among the ledger's slots. It has only 32 bits to save memory, because a cold sync puts every
+/// key in the backlog.
 pub type SlotIndex = u32;
 
 #[derive(Default)]

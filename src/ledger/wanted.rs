@@ -249,7 +249,7 @@ impl Ledger {
             self.ordered.iter_mut().for_each(|keys| _ = keys.remove(key));
             self.slots.swap_remove_index(index);
             if let Some((_, moved)) = self.slots.get_index(index) {
-                self.backlog.set_index(moved, index);
+                self.backlog.insert(index, moved);
             }
         }
     }

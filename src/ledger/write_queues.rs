@@ -39,17 +39,17 @@ impl Default for QueueId {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(C, packed(4))]
 struct Position {
-    queue: u32,
+    number: u32,
     ticket: u64,
 }
 
 #[derive(Default)]
 pub struct WriteQueues {
     slots: BTreeMap<Position, SlotIndex>,
-    /// A queue that has become empty stays here until its turn comes.
+    /// The front queue has the turn, and a new queue joins at the back. Some of these queues may have become empty.
     turns: VecDeque<QueueId>,
-    /// The queues in `turns` are numbered, and take turns, in the order in which they got their first keys. So a cold
-    /// sync goes through memory mostly in order, which is faster.
+    /// Each queue in `turns` has a number, which follows the order of arrival. So a cold sync reads `slots`, and the
+    /// ledger's slots, mostly from front to back, which is faster.
     numbers: HashMap<QueueId, u32>,
     last_number: u32,
     taken_in_turn: usize,
@@ -64,7 +64,7 @@ impl WriteQueues {
             self.last_number = self.last_number.wrapping_add(1);
             self.last_number
         });
-        let position = Position { queue: number, ticket };
+        let position = Position { number, ticket };
         self.slots.insert(position, slot);
         if self.oldest.get().is_some_and(|oldest| ticket < oldest.ticket) {
             self.oldest.set(Some(position));
@@ -72,25 +72,32 @@ impl WriteQueues {
     }
 
     pub fn remove(&mut self, queue: QueueId, ticket: u64) {
-        let position = Position { queue: self.numbers[&queue], ticket };
+        let position = Position { number: self.numbers[&queue], ticket };
         self.slots.remove(&position);
         self.oldest.get_mut().take_if(|oldest| *oldest == position);
-        if self.slots.is_empty() {
-            *self = Self::default();
+        // While nothing can be written, no turn comes, and queues that have become empty would pile up.
+        if self.turns.len() > 2 * self.slots.len() {
+            self.drop_empty_queues();
         }
+    }
+
+    fn drop_empty_queues(&mut self) {
+        self.end_turn();
+        let turns = std::mem::take(&mut self.turns);
+        self.turns = turns.into_iter().filter(|queue| self.first_in(*queue).is_some()).collect();
+        self.numbers = self.turns.iter().map(|queue| (*queue, self.numbers[queue])).collect();
     }
 
     pub fn slots(&self) -> impl ExactSizeIterator<Item = SlotIndex> {
         self.slots.values().copied()
     }
 
-    /// Returns the slot whose turn it is. The slot stays in its queue.
-    pub fn peek(&mut self) -> Option<SlotIndex> {
+    /// Returns the slot whose turn it is, after it has dropped the empty queues at the front. The slot stays queued.
+    pub fn peek(&mut self) -> Option<usize> {
         loop {
             let queue = *self.turns.front()?;
-            let number = self.numbers[&queue];
-            if let Some((_, slot)) = self.first_from(number).filter(|(first, _)| first.queue == number) {
-                return Some(slot);
+            if let Some(slot) = self.first_in(queue) {
+                return Some(slot as usize);
             }
             self.turns.pop_front();
             self.numbers.remove(&queue);
@@ -115,15 +122,20 @@ impl WriteQueues {
     /// Returns the lowest ticket in any queue.
     pub fn oldest_ticket(&self) -> Option<u64> {
         if self.oldest.get().is_none() {
-            let first_from = |queue| self.first_from(queue).map(|(position, _)| position);
-            let firsts = std::iter::successors(first_from(0), |first| first_from(first.queue.checked_add(1)?));
+            let first_from = |number| self.first_from(number).map(|(position, _)| position);
+            let firsts = std::iter::successors(first_from(0), |first| first_from(first.number.checked_add(1)?));
             self.oldest.set(firsts.min_by_key(|first| first.ticket));
         }
         self.oldest.get().map(|oldest| oldest.ticket)
     }
 
-    fn first_from(&self, queue: u32) -> Option<(Position, SlotIndex)> {
-        self.slots.range(Position { queue, ticket: 0 }..).next().map(|(position, slot)| (*position, *slot))
+    fn first_in(&self, queue: QueueId) -> Option<SlotIndex> {
+        let number = self.numbers[&queue];
+        self.first_from(number).filter(|(first, _)| first.number == number).map(|(_, slot)| slot)
+    }
+
+    fn first_from(&self, number: u32) -> Option<(Position, SlotIndex)> {
+        self.slots.range(Position { number, ticket: 0 }..).next().map(|(position, slot)| (*position, *slot))
     }
 }
 
@@ -161,9 +173,22 @@ mod tests {
         let mut taken = Vec::new();
         while let Some(slot) = queues.peek() {
             queues.note_taken();
-            queues.remove(QueueId::of(names[slot as usize]), slot.into());
+            queues.remove(QueueId::of(names[slot]), slot as u64);
             taken.push(slot);
         }
         assert_eq!(taken, Vec::from_iter((0..16).chain([20, 22, 21]).chain(16..20)));
+    }
+
+    #[test]
+    fn queues_that_come_and_go_leave_nothing_behind_while_no_key_is_taken() {
+        let mut queues = WriteQueues::default();
+        queues.insert(QueueId::of("stuck"), 0, 7);
+        for ticket in 1..100 {
+            let queue = QueueId::of(&ticket.to_string());
+            queues.insert(queue, ticket, 8);
+            queues.remove(queue, ticket);
+            assert!(queues.turns.len() <= 2 && queues.numbers.len() <= 2);
+        }
+        assert_eq!(queues.peek(), Some(7));
     }
 }

@@ -38,7 +38,8 @@ static JOBS: LazyLock<mpsc::Sender<Job>> = LazyLock::new(|| {
 static SENT: AtomicU64 = AtomicU64::new(0);
 static FINISHED: AtomicU64 = AtomicU64::new(0);
 
-/// One entry's share of the thread. The entries without expressions have one share for each resource.
+/// This is one entry's share of the thread. Entries without expressions only decode JSON there, and have one share for
+/// each resource.
 ///
 /// Taking turns is not enough, because one entry's turn may be a costly object, while another entry gets through only a
 /// few bytes of a long list in its turn. So after a turn, an entry waits as long again for each job that was queued

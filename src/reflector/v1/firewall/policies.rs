@@ -47,7 +47,7 @@ pub struct InForce {
 
 pub struct PolicyChange {
     pub id: Rc<str>,
-    pub old: Option<InForce>,
+    pub old: Option<Box<InForce>>,
     pub new: Option<InForce>,
 }
 
@@ -96,8 +96,9 @@ pub struct Policies {
     changed: BTreeSet<Rc<str>>,
     /// These namespaces' pods or labels have changed since the last admission that took pods into account.
     with_changed_pods: HashSet<Rc<str>>,
-    /// For each policy that may have changed since the last admission, this holds what has been in force.
-    before: BTreeMap<Rc<str>, Option<InForce>>,
+    /// For each policy that may have changed since the last admission, this holds what has been in force. That is
+    /// boxed, because a list brings thousands of new policies at once, for which there is nothing to hold.
+    before: BTreeMap<Rc<str>, Option<Box<InForce>>>,
     /// Policies that arrive together share these selectors, which are not in any set yet.
     new_selectors: HashMap<SetId, Rc<PodSelector>>,
 }
@@ -172,7 +173,7 @@ impl Policies {
         let name = split_id(id).0;
         let remove = |namespace: &mut Namespace| Some(namespace.policies.remove(namespace.position(id).ok()?));
         let old = self.namespaces.get_mut(name).and_then(remove);
-        self.before.entry(id.clone()).or_insert_with(|| old.map(|old| old.in_force(self.encoding)));
+        self.before.entry(id.clone()).or_insert_with(|| old.map(|old| old.in_force(self.encoding).into()));
         self.changed.insert(name.into());
     }
 
@@ -192,7 +193,7 @@ impl Policies {
     }
 
     /// Decides again wherever policies have changed, and with `recounts_pods`, also wherever pods have. Returns the
-    /// changes to what is in force, sorted by id, and adds a verdict for each policy that it has looked at again.
+    /// changes to what is in force, sorted by id, and adds the verdicts that may have changed.
     pub fn admit(
         &mut self,
         recounts_pods: bool,
@@ -216,9 +217,12 @@ impl Policies {
         for (id, old) in std::mem::take(&mut self.before) {
             let policy = self.get(&id);
             let excess = policy.and_then(|policy| policy.excess.as_deref().copied());
-            verdicts.push(Verdict { kind: "networkpolicies", id: id.clone(), excess });
+            // A new policy that fits has no earlier verdict to take back.
+            if old.is_some() || excess.is_some() {
+                verdicts.push(Verdict { kind: "networkpolicies", id: id.clone(), excess });
+            }
             let new = policy.map(|policy| policy.in_force(self.encoding));
-            changes.extend((new != old).then_some(PolicyChange { id, old, new }));
+            changes.extend((new.as_ref() != old.as_deref()).then_some(PolicyChange { id, old, new }));
         }
         changes
     }
@@ -365,7 +369,7 @@ impl Policies {
 
     /// This must be called before each change to a policy.
     fn note_before(&mut self, policy: &Policy) {
-        self.before.entry(policy.id.clone()).or_insert_with(|| Some(policy.in_force(self.encoding)));
+        self.before.entry(policy.id.clone()).or_insert_with(|| Some(policy.in_force(self.encoding).into()));
     }
 }
 
