@@ -4,8 +4,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::slot::{Slot, SlotIndex, SlotState, Stage};
-use super::write_queues::WriteQueues;
+use super::slot::{Slot, SlotState, Stage};
+use super::write_queues::{SlotIndex, WriteQueues};
 
 /// Each stage maps tickets to slots. A ticket is the time in nanoseconds at which a key began to wait, increased if
 /// necessary to make it unique.

@@ -138,10 +138,6 @@ impl SlotState {
     }
 }
 
-/// This is a slot's place among the ledger's slots. It has only 32 bits to save memory, because a cold sync puts every
-/// key in the backlog.
-pub type SlotIndex = u32;
-
 #[derive(Default)]
 pub struct Slot {
     pub wanted: Option<(Value, Fingerprint)>,

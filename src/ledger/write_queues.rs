@@ -11,10 +11,12 @@ use std::sync::LazyLock;
 use foldhash::HashMap;
 use foldhash::quality::FixedState;
 
-use super::slot::SlotIndex;
-
 /// A queue gives this many keys in a row. Keys of one namespace are neighbours in etcd, which writes those faster.
 const KEYS_PER_TURN: usize = 16;
+
+/// This is a slot's place among the ledger's slots. It has only 32 bits to save memory, because a cold sync puts every
+/// key in the backlog.
+pub type SlotIndex = u32;
 
 /// Names a queue. An object without a namespace has a queue of its own, and keys that no object has caused share one.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
