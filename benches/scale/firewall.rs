@@ -11,7 +11,6 @@ use tokio::time::sleep;
 use crate::api::wait_for_cache;
 use crate::cluster::seed;
 use crate::objects::Shape;
-use crate::options::Options;
 use crate::outcome::{Outcome, text};
 use crate::report::{Figure, Report, Runs};
 use crate::step::Step;
@@ -73,22 +72,22 @@ fn one_namespace(name: &str, count: usize, policy: Make) -> Case {
     }
 }
 
-pub async fn measure(options: &Options, report: &mut Report) {
-    let programs: Vec<_> = options.programs().into_iter().filter(|program| !program.is_peer).collect();
+pub async fn measure(mut programs: Vec<Program>, runs: u32, report: &mut Report) {
+    programs.retain(|program| !program.is_peer);
     // Two sizes show how the cost grows.
     for count in [5_000, 10_000] {
         let case = one_namespace("each in every policy", count, |_, index| among("team", index, json!({"app": "all"})));
-        compare(&programs, &start(&case).await, &case, options.runs).await.record(Step::Firewall, report);
+        compare(&programs, &start(&case).await, &case, runs).await.record(Step::Firewall, report);
         for program in &programs {
             let api = start(&case).await;
             report.record(&program.name, Step::Firewall, bounded(single_changes(program, &api, count)).await);
         }
         let own: Make = |_, index| among("team", index, json!({"app": "all", "number": index.to_string()}));
         let case = one_namespace("a policy for each", count, own);
-        compare(&programs, &start(&case).await, &case, options.runs).await.record(Step::Firewall, report);
+        compare(&programs, &start(&case).await, &case, runs).await.record(Step::Firewall, report);
     }
     let case = small_namespaces(25_000);
-    compare(&programs, &start(&case).await, &case, options.runs).await.record(Step::Firewall, report);
+    compare(&programs, &start(&case).await, &case, runs).await.record(Step::Firewall, report);
 }
 
 async fn start(case: &Case) -> ApiServer {

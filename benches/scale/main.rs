@@ -86,7 +86,7 @@ async fn measure_all(options: &Options) -> Report {
         fleet::grow(shape, ksr, &plan, &mut report).await;
     }
     if options.wants(Step::Firewall) {
-        firewall::measure(options, &mut report).await;
+        firewall::measure(programs, options.runs, &mut report).await;
     }
     report
 }
