@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"example.com/ksr/ksrv1"
 )
@@ -174,13 +175,13 @@ func TestAViewThatCannotWorkIsRefused(t *testing.T) {
 }
 
 func TestWhatWaitsForASlowCallerDoesNotOutgrowTheState(t *testing.T) {
-	m := newMailbox()
-	m.post(update{edits: []edit{{key: "old"}}})
+	m := newMailbox(t.Context(), slog.New(slog.DiscardHandler))
+	m.post(update{edits: []edit{{key: "old"}}}, time.Time{})
 	m.take()
 	for round := range int64(100) {
 		brief := fmt.Sprint(round)
-		m.post(update{edits: []edit{{key: brief}, {key: "old"}, {key: "hot", revision: round}}})
-		m.post(update{edits: []edit{{key: brief, deleted: true}, {key: "old", deleted: true}}})
+		m.post(update{edits: []edit{{key: brief}, {key: "old"}, {key: "hot", revision: round}}}, time.Time{})
+		m.post(update{edits: []edit{{key: brief, deleted: true}, {key: "old", deleted: true}}}, time.Time{})
 	}
 	if got := fmt.Sprint(m.take().edits); got != "[{old [] true 0} {hot [] false 99}]" {
 		t.Error(got)

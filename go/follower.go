@@ -4,138 +4,209 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
+	"math/rand/v2"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/connectivity"
-	"google.golang.org/grpc/status"
 )
 
-// errRestart asks for new watchers. It does not make the state stale.
-var errRestart = errors.New("the watchers must be started again")
+const (
+	// The member is probed when it has answered no poll for this long, which is longer than the time between polls.
+	probeAfter = 19 * time.Second
+	headStart  = 2 * time.Second
+	// A connection that takes this long is reported, and soon has a second attempt beside it.
+	slowConnection    = 5 * time.Second
+	connectionTimeout = 2 * time.Minute
+	// The back-off is reset after a connection has lasted this long.
+	healthyAfter = 10 * time.Second
+)
 
-// A follower keeps mirrors equal to etcd, as docs/protocol.md describes, and posts their changes to the mailbox.
+// A follower keeps a mirror equal to etcd, as docs/protocol.md describes, and posts each state to the mailbox.
+//
+// A slow answer may mean a lagging member, a dead connection, or an etcd that is busy with thousands of readers. So no
+// request is given up for being slow. A new connection competes with it, and the first answer wins.
 type follower struct {
 	settings
-	etcd    *clientv3.Client
-	mailbox *mailbox
-	scopes  []scope
-	// writers are in the order of the scopes.
-	writers []*writer
-	named   map[writerName]*writer
-	// objects has a mirror for each scope and each linked key range, indexed by the start of the range.
-	objects map[string]*mirror
-
-	// reload says why all keys must be read, or is none.
-	reload cause
-	// Since steadySince, the markers have not changed and the connection has not broken.
-	steadySince time.Time
-	// checkpoint has the facts that held at the last probe.
-	checkpoint []fact
-	// hasFailed says that the last attempt failed, so the next attempt must call waitForAdmission.
-	hasFailed bool
-	// admissionWaits counts how often etcd was too slow since the follower last watched or failed.
-	admissionWaits int
-
-	// ready has the edits for the next state, which wait until all its linked key ranges have been read.
-	ready        []edit
-	linksChanged bool
-	started      time.Time
-	reported     update
-}
-
-func newFollower(etcd *clientv3.Client, s settings, scopes []scope, m *mailbox) *follower {
-	f := &follower{
-		settings: s, etcd: etcd, mailbox: m, scopes: merge(scopes), reload: starting, started: time.Now(),
-		named: map[writerName]*writer{}, objects: map[string]*mirror{},
-	}
-	for i, each := range f.scopes {
-		f.objects[each.keys.start] = newMirror(each.keys, &f.scopes[i])
-		for _, name := range each.writers {
-			if f.named[name] == nil {
-				f.named[name] = newWriter(name)
-				f.writers = append(f.writers, f.named[name])
-			}
-			f.named[name].prefixes = append(f.named[name].prefixes, each.keys.start)
-		}
-	}
-	return f
+	*mirror
+	mailbox   *mailbox
+	endpoints func() []string
+	dial      func(ctx context.Context, endpoint string) (connection, error)
+	random    *rand.Rand
+	// jitter is between 0 and 1. It stretches every back-off, so that readers do not retry together.
+	jitter float64
 }
 
 func (f *follower) run(ctx context.Context) {
 	ctx = clientv3.WithRequireLeader(ctx)
-	for failed := (failures{}); ; {
-		followed, err := f.attempt(ctx)
-		if followed > resetBackoffAfter {
-			failed = failures{}
+	for failures := 0; ; failures++ {
+		conn, err := f.connect(ctx, func() { f.reportSilence(slowConnection) })
+		connected := time.Now()
+		for conn != nil {
+			conn, err = f.followOn(ctx, conn)
 		}
-		switch {
-		case ctx.Err() != nil:
+		if ctx.Err() != nil {
 			return
-		case err == nil, errors.Is(err, errRestart):
-		case errors.Is(err, errReplaced), errors.Is(err, rpctypes.ErrFutureRev):
-			f.startOver(replaced)
-		case errors.Is(err, rpctypes.ErrCompacted):
-			f.startOver(missedUpdates)
-		default:
-			f.hasFailed, f.admissionWaits = true, 0
-			f.distrustMarkers()
-			f.reportStale(&StaleError{Err: fmt.Errorf("%w: %w", ErrDisconnected, f.explain(ctx, err))})
-			sleep(ctx, failed.wait(err, f.etcd.ActiveConnection().GetState()))
+		} else if time.Since(connected) > healthyAfter {
+			failures = 0
 		}
+		wait := f.backoff(50*time.Millisecond, 2*time.Second, failures)
+		if needsOperator(err) {
+			wait = f.backoff(time.Second, 20*time.Second, failures)
+		}
+		if errors.Is(err, rpctypes.ErrPermissionDenied) {
+			err = fmt.Errorf("%w; the user's role must be able to read %q", err, f.neededPrefixes())
+		}
+		if err != errRestart && !errors.Is(err, rpctypes.ErrCompacted) {
+			f.mailbox.report(&StaleError{Err: fmt.Errorf("%w: %w", ErrDisconnected, err)})
+		}
+		sleep(ctx, wait)
 	}
 }
 
-// attempt reads all keys if a reload is pending, and otherwise watches them. It returns how long it watched, because
-// time spent waiting does not show that etcd is healthy.
-func (f *follower) attempt(ctx context.Context) (followed time.Duration, err error) {
-	if f.reload != none || f.hasFailed {
-		f.hasFailed = false
-		if err := f.waitForAdmission(ctx); err != nil {
-			return 0, err
-		}
-		if err := f.checkRole(ctx); err != nil {
-			return 0, err
-		}
-	}
-	if f.reload != none {
-		return 0, f.load(ctx)
-	}
-	f.admissionWaits = 0
-	began := time.Now()
-	err = f.follow(ctx)
-	return time.Since(began), err
-}
-
-// explain adds the details that an etcd error lacks: the permissions that are needed, or why connecting fails.
-func (f *follower) explain(ctx context.Context, err error) error {
-	if errors.Is(err, rpctypes.ErrPermissionDenied) {
-		var needed []string
-		for _, s := range f.scopes {
-			if needed = append(needed, s.keys.start); s.links != nil {
-				needed = append(needed, f.clusterPrefix(f.cluster)+"firewall/sets/")
-			}
-		}
-		for _, w := range f.writers {
-			needed = append(needed, w.status.start)
-		}
-		return fmt.Errorf("%w; the user's role must be able to read %q", err, needed)
-	}
-	if conn := f.etcd.ActiveConnection(); conn.GetState() == connectivity.TransientFailure {
-		// clientv3's calls wait for a connection and then report only a timeout, so make a raw gRPC call to get the
-		// cause.
-		ctx, cancel := context.WithTimeout(ctx, askAgainAfter)
+// followOn returns the connection that has overtaken conn, or else the error that has ended it.
+func (f *follower) followOn(ctx context.Context, conn connection) (connection, error) {
+	defer conn.Close()
+	ctx, cancel := context.WithCancel(ctx)
+	a := &attempt{follower: f, ctx: ctx, conn: conn, access: readsHeartbeat}
+	a.confirm(time.Now())
+	other := make(chan connection, 1)
+	go func() {
 		defer cancel()
-		if _, cause := pb.NewMaintenanceClient(conn).Status(ctx, &pb.StatusRequest{}); status.Code(cause) == codes.Unavailable {
-			return cause
+		other <- a.replaceWhenSlow()
+	}()
+	err := a.run()
+	cancel()
+	return <-other, err
+}
+
+// replaceWhenSlow returns a new connection once that answers sooner than the attempt's own, or nil at the attempt's end.
+func (a *attempt) replaceWhenSlow() (other connection) {
+	for other == nil && a.ctx.Err() == nil {
+		ctx, answered := context.WithCancel(a.ctx)
+		a.answered.Store(&answered)
+		if sleep(ctx, time.Until(a.confirmed.Load().Add(probeAfter))); ctx.Err() == nil {
+			go func(sent time.Time) {
+				if a.probe(ctx, a.conn, false) == nil {
+					a.confirm(sent)
+				}
+			}(time.Now())
+			other = a.lookElsewhere(ctx)
+		}
+		answered()
+	}
+	return other
+}
+
+// confirm records that the member has answered a linearizable read, which ends any search for another.
+func (a *attempt) confirm(sent time.Time) {
+	a.confirmed.Store(&sent)
+	if answered := a.answered.Load(); answered != nil {
+		(*answered)()
+	}
+}
+
+func (a *attempt) lookElsewhere(ctx context.Context) connection {
+	briefly, cancel := context.WithTimeout(ctx, headStart)
+	defer cancel()
+	err := a.probe(briefly, a.conn, true)
+	if <-briefly.Done(); ctx.Err() != nil {
+		return nil
+	} else if err != nil {
+		a.reportSilence(headStart)
+	} else {
+		a.mailbox.report(&StaleError{Err: ErrBehind})
+	}
+	for ; ctx.Err() == nil; sleep(ctx, slowConnection) {
+		if other, err := a.connect(ctx, func() {}); err == nil {
+			return other
 		}
 	}
+	return nil
+}
+
+// connect returns the first connection whose member answers a linearizable read. It tries all endpoints at once, and
+// again while they are silent, because a new connection may lead to another member.
+func (f *follower) connect(ctx context.Context, whenSlow func()) (connection, error) {
+	ctx, cancel := context.WithTimeout(ctx, connectionTimeout)
+	defer cancel()
+	found, failed := make(chan connection), make(chan error)
+	try := func(endpoint string) {
+		conn, err := f.dial(ctx, endpoint)
+		if err == nil {
+			err = f.probe(ctx, conn, false)
+		}
+		success, failure := found, failed
+		if err == nil {
+			failure = nil
+		} else {
+			success = nil
+		}
+		select {
+		case success <- conn:
+			return
+		case failure <- err:
+		case <-ctx.Done():
+		}
+		if conn != nil {
+			conn.Close()
+		}
+	}
+	for round, running, again := 0, 0, time.After(0); ; {
+		select {
+		case <-again:
+			if round > 0 {
+				whenSlow()
+			}
+			for _, endpoint := range f.endpoints() {
+				running++
+				go try(endpoint)
+			}
+			again = time.After(f.backoff(slowConnection, time.Minute, round))
+			round++
+		case conn := <-found:
+			return conn, nil
+		case err := <-failed:
+			if running--; running == 0 || needsOperator(err) {
+				return nil, err
+			}
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
+}
+
+// probe reads one key. A member answers a serializable read from what it has, however far behind it is.
+func (f *follower) probe(ctx context.Context, conn connection, serializable bool) error {
+	request := &pb.RangeRequest{Key: []byte(f.scopes[0].keys.start), CountOnly: true, Serializable: serializable}
+	_, _, err := query(ctx, conn, []*pb.RangeRequest{request}, 0)
 	return err
+}
+
+func (f *follower) neededPrefixes() (needed []string) {
+	for _, s := range f.scopes {
+		if needed = append(needed, s.keys.start); s.links != nil {
+			needed = append(needed, f.clusterPrefix(f.cluster)+"firewall/sets/")
+		}
+	}
+	for _, w := range f.writers {
+		needed = append(needed, w.status)
+	}
+	return needed
+}
+
+func (f *follower) reportSilence(waited time.Duration) {
+	f.mailbox.report(&StaleError{Err: fmt.Errorf("%w: no answer in %v: %w", ErrDisconnected, waited, context.DeadlineExceeded)})
+}
+
+func (f *follower) backoff(shortest, longest time.Duration, attempts int) time.Duration {
+	return time.Duration(float64(min(shortest<<min(attempts, 10), longest/2)) * (1 + f.jitter))
+}
+
+// needsOperator reports whether a retry is unlikely to help. Each one may make etcd check a password, which is costly.
+func needsOperator(err error) bool {
+	return errors.Is(err, rpctypes.ErrPermissionDenied) || errors.Is(err, rpctypes.ErrAuthFailed) || isTokenError(err)
 }
 
 func sleep(ctx context.Context, duration time.Duration) {
@@ -143,115 +214,4 @@ func sleep(ctx context.Context, duration time.Duration) {
 	case <-ctx.Done():
 	case <-time.After(duration):
 	}
-}
-
-func (f *follower) markers() (mirrors []*mirror) {
-	for _, w := range f.writers {
-		mirrors = append(mirrors, w.status)
-		if w.canReadLag {
-			mirrors = append(mirrors, w.lag)
-		}
-	}
-	return mirrors
-}
-
-func (f *follower) mirrors() []*mirror { return slices.AppendSeq(f.markers(), maps.Values(f.objects)) }
-
-// revision returns the highest revision that any mirror has reached.
-func (f *follower) revision() (highest int64) {
-	for _, m := range f.mirrors() {
-		highest = max(highest, m.cursor)
-	}
-	return highest
-}
-
-func (f *follower) advance(revision int64) {
-	for _, m := range f.mirrors() {
-		m.cursor = max(m.cursor, revision)
-	}
-}
-
-// trustsDeletes reports whether all the mirror's reflectors have a complete marker. Only then does a missing key mean a
-// deleted object.
-func (f *follower) trustsDeletes(m *mirror) bool {
-	return !slices.ContainsFunc(m.scope.writers, func(name writerName) bool { return !f.named[name].isComplete() })
-}
-
-// trustTerms remembers the current terms. Call it only when the store is known not to have been replaced.
-func (f *follower) trustTerms() {
-	for _, w := range f.writers {
-		term, _ := w.term()
-		w.knownTerm = max(w.knownTerm, term)
-	}
-}
-
-// settle delivers the state to the view. All mirrors must be at the same revision. watchers may be nil.
-func (f *follower) settle(ctx context.Context, watchers *stream) error {
-	revision := f.revision()
-	for f.collect(); f.linksChanged; f.collect() {
-		if err := f.followLinks(ctx, watchers, revision); err != nil {
-			return err
-		}
-	}
-	f.report(update{f.ready, revision, f.staleness()})
-	f.ready = nil
-	return nil
-}
-
-// collect moves all puts, and the deletes that can be trusted, to f.ready.
-func (f *follower) collect() {
-	for _, m := range f.objects {
-		trustsDeletes := len(m.changed) > 0 && f.trustsDeletes(m)
-		for key := range m.changed {
-			e := edit{key: key, deleted: true}
-			if kv := m.keys[key]; kv != nil {
-				e = edit{key: key, value: kv.Value, revision: kv.ModRevision}
-			} else if !trustsDeletes {
-				continue
-			}
-			delete(m.changed, key)
-			f.ready = append(f.ready, e)
-			f.noteLinks(m, e)
-		}
-	}
-}
-
-// staleness returns the most serious reason for staleness that the markers show, or nil.
-func (f *follower) staleness() *StaleError {
-	for _, worst := range []error{ErrIncomplete, ErrNoReflector, ErrBehind} {
-		for _, w := range f.writers {
-			if since, reason := w.staleness(); reason == worst {
-				return &StaleError{reason, w.prefixes[0], since}
-			}
-		}
-	}
-	return nil
-}
-
-func (f *follower) reportStale(stale *StaleError) {
-	f.report(update{revision: f.reported.revision, stale: stale})
-}
-
-func (f *follower) report(u update) {
-	if u.stale != nil {
-		noticed := time.Now()
-		if f.reported.revision == 0 {
-			noticed = f.started
-		}
-		if f.reported.stale != nil {
-			u.stale.Since = f.reported.stale.Since
-		} else if u.stale.Since.IsZero() || u.stale.Since.After(noticed) {
-			u.stale.Since = noticed
-		}
-	}
-	switch asBefore := sameReason(f.reported.stale, u.stale); {
-	case asBefore && len(u.edits) == 0 && (f.reported.revision > 0 || u.revision == 0):
-		return
-	case !asBefore && u.stale != nil:
-		f.log.Warn("ksr: the view may be out of date", "err", u.stale)
-	case !asBefore:
-		f.log.Info("ksr: the view is current")
-	}
-	f.mailbox.post(u)
-	f.reported = update{revision: u.revision, stale: u.stale}
 }

@@ -1,203 +1,176 @@
 package ksr
 
 import (
-	"context"
+	"cmp"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"slices"
 	"strings"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-	clientv3 "go.etcd.io/etcd/client/v3"
 )
-
-// trustTimeout is longer than a lease, so a live marker that outlasts it cannot come from a backup.
-const trustTimeout = time.Minute
-
-// A cause says why all keys must be read. If two causes apply, the greater value wins.
-type cause int
 
 const (
-	none cause = iota
-	// missedUpdates means that the store seems to be the same, but the follower cannot get the changes that it missed.
-	missedUpdates
-	// replaced means that the store was wiped or restored, so even its markers may be old.
-	replaced
-	starting
+	// A replay costs etcd work for each revision and each watcher. Above this product, reading the keys again costs less.
+	longestReplay = 100_000
+	// The second of two heartbeats vouches for all changes before the first, and so for all that the view has seen.
+	heartbeatsForTrust = 2
+	// All readers must read again at the same time, so each waits for a random part of a time that grows with its keys.
+	spreadPerKey, longestSpread = 500 * time.Microsecond, 30 * time.Second
+	maxClustersListed           = 20
 )
 
-func (f *follower) startOver(why cause) {
-	f.reload, f.checkpoint = max(f.reload, why), nil
-	f.distrustMarkers()
-}
-
-func (f *follower) distrustMarkers() {
-	f.steadySince = time.Now()
-	for _, w := range f.writers {
-		w.seenWriting = false
+// checkHistory compares the mirror with the store at the mirror's revision. A backup that lacks a later put has another
+// newest key, one that lacks a later delete has another count, and any other store has other markers.
+func (a *attempt) checkHistory() (history, error) {
+	if a.revision == 0 {
+		return empty, nil
 	}
+	parts := a.sortedParts()
+	newest, newestRevision := a.newest()
+	asked := requests(slices.Concat(rangesOfParts(parts), []keyRange{oneKey(newest)}, a.markerRanges(a.access)))
+	for i := range parts {
+		asked[i].CountOnly, asked[i].Limit = true, 0
+	}
+	asked[len(parts)].KeysOnly = true
+	answers, _, err := query(a.ctx, a.conn, asked, a.revision)
+	if errors.Is(err, rpctypes.ErrCompacted) {
+		return unknown, nil
+	} else if errors.Is(err, rpctypes.ErrFutureRev) {
+		return replaced, nil
+	} else if err != nil {
+		return unknown, err
+	}
+	found := markersOf(answers[len(parts):])
+	isSame := found.agree(a.markers, a.writers) && (newestRevision == 0 || found[newest] != nil && found[newest].ModRevision == newestRevision)
+	for i, p := range parts {
+		isSame = isSame && answers[i].Count == int64(len(p.keys))
+	}
+	if !isSame {
+		return replaced, nil
+	}
+	// Behind the proxy, nothing would say when a replay is over.
+	if a.markers = found; (a.polled.revision-a.revision)*int64(len(parts)) > longestReplay || a.viaProxy {
+		return gap, nil
+	}
+	return same, nil
 }
 
-// blockingWriter returns a writer whose markers do not yet allow the store to be read, or nil.
-func (f *follower) blockingWriter() *writer {
-	isSteady := time.Since(f.steadySince) > trustTimeout
-	for _, w := range f.writers {
-		term, isLive := w.term()
-		// A new leader's clock may be behind the previous leader's clock, so comparing terms is not enough.
-		isActive := w.isComplete() && (w.seenWriting || term > w.knownTerm)
-		// Without a complete marker, deletes are held back anyway. A store that stays incomplete must still deliver its
-		// puts.
-		isTrusted := isActive || isSteady && (isLive || !w.isComplete())
-		if f.reload == starting && !w.isComplete() || f.reload == replaced && !isTrusted {
+// loadUnlessSame waits until the store can be trusted, and reads all keys at the revision of the last poll.
+func (a *attempt) loadUnlessSame() error {
+	if a.history == same {
+		return nil
+	}
+	for mustSpread := a.history != empty; mustSpread || a.awaitedWriter() != nil; {
+		if a.mailbox.report(a.reasonToWait()); a.awaitedWriter() != nil {
+			if err := a.awaitWriters(); err != nil {
+				return err
+			}
+		}
+		if mustSpread = a.awaitedWriter() != nil; !mustSpread {
+			sleep(a.ctx, time.Duration(a.random.Float64()*float64(min(spreadPerKey*time.Duration(a.keyCount()), longestSpread))))
+		}
+		if err := a.poll(); err != nil {
+			return err
+		}
+	}
+	if err := a.read(a.sortedParts(), a.polled.revision); err != nil {
+		return err
+	}
+	a.revision, a.markers = a.polled.revision, a.polled.markers
+	return nil
+}
+
+// awaitedWriter returns a writer that has yet to vouch for the store, or nil.
+func (a *attempt) awaitedWriter() *writer {
+	for i, w := range a.writers {
+		isComplete, isLive := a.polled.markers.isComplete(w), a.polled.markers.live(w) != term{}
+		// A writer that is not live cannot say that all the missing keys were deleted in the cluster.
+		if a.history == empty && !isComplete || a.history >= unknown && a.liveness[i].heartbeats < heartbeatsForTrust ||
+			a.history == replaced && isComplete && !isLive {
 			return w
 		}
 	}
 	return nil
 }
 
-// load reads all keys, once the markers allow it. It may return nil with the reload still pending.
-func (f *follower) load(ctx context.Context) error {
-	if err := f.readMarkers(ctx); err != nil {
-		return err
-	}
-	if err := f.awaitMarkers(ctx); err != nil {
-		return err
-	}
-	// All readers get here at the same time, unless they have only just started, so each waits for a random time.
-	if f.reload != starting || f.reported.stale != nil && !errors.Is(f.reported.stale, ErrDisconnected) {
-		keys, reason := 0, ErrIncomplete
-		for _, m := range f.objects {
-			keys += len(m.keys)
-		}
-		if f.reload == missedUpdates {
-			reason = ErrBehind
-		}
-		f.reportStale(&StaleError{Err: reason})
-		sleep(ctx, rand.N(min(2*time.Second+time.Duration(keys)*time.Millisecond, 30*time.Second)))
-	}
-
-	if err := f.waitForAdmission(ctx); err != nil {
-		return err
-	}
-	mirrors, markers := f.mirrors(), len(f.markers())
-	found, revision, err := read(ctx, f.etcd, mirrors, 0)
+// awaitWriters watches the markers until every writer has vouched for the store, or the next poll is due.
+func (a *attempt) awaitWriters() error {
+	isHurried, err := a.checkLeases()
 	if err != nil {
 		return err
 	}
-	f.takeMarkers(found[:markers], revision)
-	for i, m := range mirrors {
-		if f.reload == missedUpdates && i >= markers && m.contradicts(found[i], revision) {
-			f.reload = replaced
-		}
+	s, err := openStream(a.ctx, a.conn, a.markerRanges(a.access), a.polled.revision)
+	if err != nil {
+		return err
 	}
-	if f.blockingWriter() != nil {
-		return nil
-	}
-	for i, m := range mirrors {
-		m.replace(found[i], revision)
-	}
-	f.reload = none
-	f.trustTerms()
-	return f.settle(ctx, nil)
-}
-
-// checkRole finds out which behind markers the etcd role covers. A role that was created for an older ksr covers none.
-func (f *follower) checkRole(ctx context.Context) error {
-	for _, w := range f.writers {
-		_, err := get(ctx, f.etcd, w.lag.start)
-		if err != nil && !errors.Is(err, rpctypes.ErrPermissionDenied) {
+	defer s.close(nil)
+	for a.awaitedWriter() != nil {
+		reply, err := s.next(a.nextPoll(isHurried))
+		if reply == nil {
 			return err
 		}
-		if canReadLag := err == nil; canReadLag != w.canReadLag {
-			w.canReadLag, f.checkpoint = canReadLag, nil
-			w.lag.replace(contents{}, 0)
-			if canReadLag {
-				f.reload = max(f.reload, missedUpdates)
-			}
+		for _, event := range reply.Events {
+			a.polled.markers[string(event.Kv.Key)] = event.Kv
+		}
+		for i, w := range a.writers {
+			a.liveness[i].observe(a.polled.markers.heartbeat(w))
 		}
 	}
 	return nil
 }
 
-func (f *follower) readMarkers(ctx context.Context) error {
-	found, revision, err := read(ctx, f.etcd, f.markers(), 0)
-	if err == nil {
-		f.takeMarkers(found, revision)
+// checkLeases looks for renewals of the live marker's lease where no heartbeat can be read. It reports whether the view
+// depends on them.
+func (a *attempt) checkLeases() (depends bool, err error) {
+	for i, w := range a.writers {
+		live, known := a.polled.markers.live(w), a.markers.live(w)
+		if beat, _ := a.polled.markers.heartbeat(w); a.history == empty || beat > 0 || live.lease == 0 && a.access == readsHeartbeat {
+			continue
+		}
+		// A writer goes on renewing its lease in a restored store, before it has checked the keys there.
+		if depends = true; live.lease == 0 || a.history == replaced && live.lease == known.lease && live.since <= known.since {
+			continue
+		}
+		asked, reply := time.Now(), &pb.LeaseTimeToLiveResponse{}
+		if err := a.conn.Invoke(a.ctx, timeToLiveMethod, &pb.LeaseTimeToLiveRequest{ID: live.lease}, reply); err != nil {
+			return false, err
+		}
+		a.liveness[i].observeLease(asked, time.Duration(max(reply.TTL, 0))*time.Second)
 	}
-	return err
+	return depends, nil
 }
 
-func (f *follower) takeMarkers(found []contents, revision int64) {
-	for i, m := range f.markers() {
-		for _, w := range f.writers {
-			if w.status == m && !sameContents(m.keys, found[i]) {
-				f.steadySince, w.seenWriting = time.Now(), false
-			}
-		}
-		m.replace(found[i], revision)
+func (a *attempt) reasonToWait() *StaleError {
+	if a.history == gap || a.history == unknown {
+		return cmp.Or(a.polled.markers.staleness(a.writers), &StaleError{Err: ErrBehind})
+	} else if others := a.otherClusters(); len(others) > 0 {
+		return &StaleError{Err: fmt.Errorf("%w; it has %q", ErrUnknownCluster, others), Prefix: a.clusterPrefix(a.cluster)}
 	}
+	return cmp.Or(a.awaitedWriter(), a.writers[0]).stale(ErrIncomplete)
 }
 
-// awaitMarkers watches the markers until they allow the store to be read.
-func (f *follower) awaitMarkers(ctx context.Context) error {
-	w := f.blockingWriter()
-	if w == nil {
+// otherClusters returns the names of other clusters, if the view is starting and etcd has no keys of its own cluster.
+func (a *attempt) otherClusters() (names []string) {
+	first := func(keys keyRange) string {
+		request := &pb.RangeRequest{Key: []byte(keys.start), RangeEnd: []byte(keys.end), Limit: 1, KeysOnly: true}
+		if reply := new(pb.RangeResponse); a.conn.Invoke(a.ctx, rangeMethod, request, reply) == nil && len(reply.Kvs) > 0 {
+			return string(reply.Kvs[0].Key)
+		}
+		return ""
+	}
+	if a.history != empty || first(prefixRange(a.clusterPrefix(a.cluster))) != "" {
 		return nil
 	}
-	stale := &StaleError{Err: ErrIncomplete, Prefix: w.prefixes[0]}
-	if others := f.otherClusters(ctx); len(others) > 0 {
-		stale = &StaleError{Err: fmt.Errorf("%w; it has %q", ErrUnknownCluster, others), Prefix: f.clusterPrefix(f.cluster)}
+	all := prefixRange(a.root + "/v1/")
+	for key := first(all); key != "" && len(names) < maxClustersListed; {
+		name, _, _ := strings.Cut(strings.TrimPrefix(key, all.start), "/")
+		names = append(names, name)
+		key = first(keyRange{max(prefixRange(a.clusterPrefix(name)).end, key+"\x00"), all.end})
 	}
-	f.reportStale(stale)
-	watchers, err := openStream(ctx, f.etcd, f.markers())
-	if err != nil {
-		return err
-	}
-	defer watchers.close(nil)
-	for readAgain := time.Now().Add(probeEvery); f.blockingWriter() != nil; {
-		n, err := watchers.next(readAgain)
-		if err != nil {
-			return err
-		} else if n == nil {
-			// The store may have gone silent, or have been replaced behind the proxy.
-			return errRestart
-		}
-		for _, w := range f.writers {
-			if n.mirror == w.status {
-				known := w.status.cursor
-				if err := w.status.apply(n.reply.Events); err != nil {
-					return err
-				}
-				if w.status.cursor > known {
-					f.steadySince, w.seenWriting = time.Now(), w.seenWriting || w.status.keys[w.status.latest] != nil
-				}
-			}
-		}
-	}
-	return nil
-}
-
-// otherClusters returns the names of up to 20 other clusters, if the view is starting and etcd has no keys of the
-// view's own cluster.
-func (f *follower) otherClusters(ctx context.Context) (names []string) {
-	if f.reload != starting {
-		return nil
-	}
-	if own, err := get(ctx, f.etcd, f.clusterPrefix(f.cluster), clientv3.WithPrefix(), clientv3.WithCountOnly()); err != nil || own.Count > 0 {
-		return nil
-	}
-	all := prefixRange(f.root + "/v1/")
-	for start := all.start; len(names) < 20; {
-		page, err := get(ctx, f.etcd, start, clientv3.WithRange(all.end), clientv3.WithLimit(1), clientv3.WithKeysOnly())
-		if err != nil || len(page.Kvs) == 0 {
-			break
-		}
-		name, _, _ := strings.Cut(string(page.Kvs[0].Key)[len(all.start):], "/")
-		names, start = append(names, name), max(prefixRange(f.clusterPrefix(name)).end, string(page.Kvs[0].Key)+"\x00")
-	}
-	if slices.Contains(names, f.cluster) {
+	if slices.Contains(names, a.cluster) {
 		return nil
 	}
 	return slices.DeleteFunc(names, func(name string) bool { return !dnsName.MatchString(name) })

@@ -2,9 +2,13 @@ package ksr
 
 import (
 	"cmp"
+	"context"
+	"log/slog"
 	"maps"
+	"math"
 	"slices"
 	"sync"
+	"time"
 )
 
 type edit struct {
@@ -18,29 +22,63 @@ type edit struct {
 type update struct {
 	edits []edit
 	// revision is 0 until there is a state.
-	revision int64
-	stale    *StaleError
+	revision     int64
+	stale        *StaleError
+	currentUntil time.Time
 }
 
 // A mailbox merges the updates that wait for a view, so a slow caller never blocks the follower. Each key appears at
 // most once.
 type mailbox struct {
-	ready chan struct{}
+	ready   chan struct{}
+	log     *slog.Logger
+	started time.Time
 
 	mu        sync.Mutex
+	last      update
 	edits     map[string]edit
 	delivered map[string]struct{}
-	revision  int64
-	stale     *StaleError
+	// A state that is current at the deadline is reported as behind. The follower may be waiting for etcd at the time.
+	deadline time.Time
+	timer    *time.Timer
 }
 
-func newMailbox() *mailbox {
-	return &mailbox{ready: make(chan struct{}, 1), edits: map[string]edit{}, delivered: map[string]struct{}{}}
+func newMailbox(ctx context.Context, log *slog.Logger) *mailbox {
+	m := &mailbox{ready: make(chan struct{}, 1), log: log, started: time.Now(), edits: map[string]edit{}, delivered: map[string]struct{}{}}
+	m.timer = time.AfterFunc(math.MaxInt64, func() {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		if ctx.Err() == nil && m.last.stale == nil && !time.Now().Before(m.deadline) {
+			m.merge(update{stale: &StaleError{Err: ErrBehind}})
+		}
+	})
+	m.timer.Stop()
+	return m
 }
 
-func (m *mailbox) post(u update) {
+// post adds a state. If it is current, it stays so until the deadline at the latest.
+func (m *mailbox) post(u update, deadline time.Time) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	m.merge(u)
+	m.deadline = deadline
+	m.timer.Reset(time.Until(deadline))
+}
+
+// report reports staleness without changing the view's objects.
+func (m *mailbox) report(stale *StaleError) { m.post(update{stale: stale}, time.Time{}) }
+
+// expectStateBy brings the deadline forward, because the next state is due by then.
+func (m *mailbox) expectStateBy(due time.Time) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if due.Before(m.deadline) {
+		m.deadline = due
+		m.timer.Reset(time.Until(due))
+	}
+}
+
+func (m *mailbox) merge(u update) {
 	for _, e := range u.edits {
 		if _, delivered := m.delivered[e.key]; e.deleted && !delivered {
 			delete(m.edits, e.key)
@@ -48,7 +86,21 @@ func (m *mailbox) post(u update) {
 			m.edits[e.key] = e
 		}
 	}
-	m.revision, m.stale = u.revision, u.stale
+	switch {
+	case u.stale == nil && m.last.stale != nil:
+		m.log.Info("ksr: the view is current")
+	case u.stale == nil:
+	case m.last.stale != nil:
+		u.stale.Since = m.last.stale.Since
+	case m.last.revision == 0 && (u.stale.Since.IsZero() || u.stale.Since.After(m.started)):
+		u.stale.Since = m.started
+	case u.stale.Since.IsZero() || u.stale.Since.After(time.Now()):
+		u.stale.Since = time.Now()
+	}
+	if u.stale != nil && !sameReason(m.last.stale, u.stale) {
+		m.log.Warn("ksr: the view may be out of date", "err", u.stale)
+	}
+	m.last = update{nil, cmp.Or(u.revision, m.last.revision), u.stale, cmp.Or(u.currentUntil, m.last.currentUntil)}
 	select {
 	case m.ready <- struct{}{}:
 	default:
@@ -71,5 +123,5 @@ func (m *mailbox) take() update {
 			m.delivered[e.key] = struct{}{}
 		}
 	}
-	return update{edits, m.revision, m.stale}
+	return update{edits, m.last.revision, m.last.stale, m.last.currentUntil}
 }

@@ -1,73 +1,130 @@
 package ksr
 
 import (
+	"slices"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	"google.golang.org/protobuf/proto"
 
 	"example.com/ksr/ksrv1"
 )
 
-// A writer holds what the markers say about one reflector.
+// A writer is a reflector whose keys are followed. It writes these scopes.
 type writer struct {
-	status *mirror
-	// lag mirrors the behind marker. It is followed only if the etcd role covers that key.
-	lag        *mirror
-	canReadLag bool
-	// The view expects this reflector to write under these prefixes.
-	prefixes []string
-	// knownTerm is the latest term that was seen in a trusted store.
-	knownTerm int64
-	// seenWriting says that the watch has delivered a put of a marker, so the markers cannot come from a backup.
-	seenWriting bool
+	status, behind, heartbeat string
+	scopes                    []*scope
 }
 
-func newWriter(name writerName) *writer {
-	return &writer{
-		status: newMirror(prefixRange(name.clusterPrefix+"status/"+name.folder+"/"), nil),
-		lag:    newMirror(oneKey(name.clusterPrefix+"status/behind/"+name.folder), nil),
-	}
-}
+// An access says which markers the etcd role covers. A role that was made for an earlier release covers fewer.
+type access int
 
-func (w *writer) isComplete() bool {
-	kv := w.status.keys[w.status.start+"complete"]
-	if kv == nil {
-		return false
-	}
-	var marker ksrv1.Complete
-	// A marker that cannot be decoded names no prefix, so it counts for every prefix.
-	_ = decode(kv.Value, &marker)
-	for _, prefix := range w.prefixes {
-		if !overlap(prefix, marker.Prefix) {
-			return false
+const (
+	readsStatus access = iota
+	readsBehind
+	readsHeartbeat
+)
+
+func writersOf(scopes []scope) (writers []*writer) {
+	named := map[writerName]*writer{}
+	for i, each := range scopes {
+		for _, name := range each.writers {
+			if status := name.clusterPrefix + "status/"; named[name] == nil {
+				named[name] = &writer{status + name.folder + "/", status + "behind/" + name.folder, status + "heartbeat/" + name.folder, nil}
+				writers = append(writers, named[name])
+			}
+			named[name].scopes = append(named[name].scopes, &scopes[i])
 		}
 	}
-	return true
+	return writers
 }
 
-// term returns when the live reflector's term began, and whether a reflector is live.
-func (w *writer) term() (int64, bool) {
-	var marker ksrv1.Live
-	isLive := leased(w.status, w.status.start+"live", &marker)
-	return marker.SinceUnixMs, isLive
-}
-
-// staleness returns a nil reason if the writer's keys are current. The time is zero unless a behind marker states it.
-func (w *writer) staleness() (since time.Time, reason error) {
-	var behind ksrv1.Behind
-	if _, isLive := w.term(); !w.isComplete() {
-		return since, ErrIncomplete
-	} else if !isLive {
-		return since, ErrNoReflector
-	} else if leased(w.lag, w.lag.start, &behind) {
-		return time.UnixMilli(behind.SinceUnixMs), ErrBehind
+func (m *mirror) markerRanges(covered access) (ranges []keyRange) {
+	for _, w := range m.writers {
+		ranges = append(ranges, []keyRange{prefixRange(w.status), oneKey(w.behind), oneKey(w.heartbeat)}[:covered+1]...)
 	}
-	return since, nil
+	return ranges
 }
 
-// leased decodes a marker and reports whether it is valid. A marker without a lease is a copy that would never expire,
-// so it is ignored.
-func leased(m *mirror, key string, into proto.Message) bool {
-	kv := m.keys[key]
-	return kv != nil && kv.Lease != 0 && decode(kv.Value, into) == nil
+func (w *writer) stale(reason error) *StaleError {
+	return &StaleError{Err: reason, Prefix: w.scopes[0].keys.start}
+}
+
+// markers has the keys under status/, as etcd had them at one time. A deleted marker has version 0.
+type markers map[string]*mvccpb.KeyValue
+
+func markersOf(answers []*pb.RangeResponse) markers {
+	m := markers{}
+	for _, answer := range answers {
+		for _, kv := range answer.Kvs {
+			m[string(kv.Key)] = kv
+		}
+	}
+	return m
+}
+
+// isComplete reports whether the writer's keys are complete. Only then does a missing key mean a deleted object.
+func (m markers) isComplete(w *writer) bool {
+	var marker ksrv1.Complete
+	kv := m[w.status+"complete"]
+	if kv == nil || kv.Version == 0 {
+		return false
+	}
+	// A marker that cannot be decoded names no prefix, so it counts for every prefix.
+	_ = decode(kv.Value, &marker)
+	return !slices.ContainsFunc(w.scopes, func(s *scope) bool { return !overlap(s.keys.start, marker.Prefix) })
+}
+
+// A term identifies one live marker. It is zero if no reflector is live.
+type term struct{ lease, since, revision int64 }
+
+func (m markers) live(w *writer) term {
+	var marker ksrv1.Live
+	if kv := m.leased(w.status+"live", &marker); kv != nil {
+		return term{kv.Lease, marker.SinceUnixMs, kv.ModRevision}
+	}
+	return term{}
+}
+
+// heartbeat returns the heartbeat's revision, or 0 if there is none, and the time that it vouches for, if any.
+func (m markers) heartbeat(w *writer) (revision int64, until time.Time) {
+	var marker ksrv1.Heartbeat
+	if kv := m.leased(w.heartbeat, &marker); kv != nil {
+		return kv.ModRevision, timeOf(marker.CurrentUntilUnixMs)
+	}
+	return 0, until
+}
+
+// agree reports whether both sets of markers show the same terms of the same writers.
+func (m markers) agree(other markers, writers []*writer) bool {
+	return !slices.ContainsFunc(writers, func(w *writer) bool { return m.isComplete(w) != other.isComplete(w) || m.live(w) != other.live(w) })
+}
+
+// staleness returns the most serious reason for staleness that the markers show, or nil.
+func (m markers) staleness(writers []*writer) *StaleError {
+	var behind ksrv1.Behind
+	if i := slices.IndexFunc(writers, func(w *writer) bool { return !m.isComplete(w) }); i >= 0 {
+		return writers[i].stale(ErrIncomplete)
+	} else if i := slices.IndexFunc(writers, func(w *writer) bool { return m.live(w) == term{} }); i >= 0 {
+		return writers[i].stale(ErrNoReflector)
+	} else if i := slices.IndexFunc(writers, func(w *writer) bool { return m.leased(w.behind, &behind) != nil }); i >= 0 {
+		return &StaleError{ErrBehind, writers[i].scopes[0].keys.start, timeOf(behind.SinceUnixMs)}
+	}
+	return nil
+}
+
+// leased decodes a marker. One without a lease is a copy that would never expire, so it is ignored.
+func (m markers) leased(key string, into proto.Message) *mvccpb.KeyValue {
+	if kv := m[key]; kv != nil && kv.Lease != 0 && decode(kv.Value, into) == nil {
+		return kv
+	}
+	return nil
+}
+
+func timeOf(unixMillis int64) time.Time {
+	if unixMillis <= 0 {
+		return time.Time{}
+	}
+	return time.UnixMilli(unixMillis)
 }

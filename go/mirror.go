@@ -1,171 +1,168 @@
 package ksr
 
 import (
-	"cmp"
-	"context"
-	"errors"
+	"maps"
 	"slices"
-	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
-	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
-const (
-	requestTimeout = 3 * time.Second
-	firstPageKeys  = 64
-	pageBytes      = 2 << 20
-)
-
-var errReplaced = errors.New("the store has been wiped or restored")
-
-type keyRange struct{ start, end string }
-
-func prefixRange(prefix string) keyRange { return keyRange{prefix, clientv3.GetPrefixRangeEnd(prefix)} }
-
-func oneKey(key string) keyRange { return keyRange{key, key + "\x00"} }
-
-func (r keyRange) contains(key string) bool { return r.start <= key && key < r.end }
-
-// A scope is a key range that a view holds, with the reflectors whose markers say whether the range is complete.
-type scope struct {
-	keys    keyRange
-	writers []writerName
-	// links returns the further prefixes that a value names. Each prefix is followed while some value names it.
-	links func(key string, value []byte) []string
-}
-
-type writerName struct{ clusterPrefix, folder string }
-
-// merge merges nested scopes, so that the result covers the same keys without overlaps.
-func merge(scopes []scope) (merged []scope) {
-	outerFirst := func(a, b scope) int {
-		return cmp.Or(cmp.Compare(a.keys.start, b.keys.start), cmp.Compare(b.keys.end, a.keys.end))
-	}
-	for _, s := range slices.SortedFunc(slices.Values(scopes), outerFirst) {
-		if last := len(merged) - 1; last >= 0 && merged[last].keys.contains(s.keys.start) {
-			merged[last].writers = slices.Concat(merged[last].writers, s.writers)
-		} else {
-			merged = append(merged, s)
-		}
-	}
-	return merged
-}
-
-type contents = map[string]*mvccpb.KeyValue
-
-// A mirror is a copy of what etcd holds in a key range.
+// A mirror tracks which keys etcd holds in the followed key ranges, and collects the changes for the view.
 type mirror struct {
+	scopes  []scope
+	writers []*writer
+	// The markers and the keys are those of this revision. It is 0 until the first read.
+	revision int64
+	markers  markers
+	// viaProxy says that the last changes came through etcd's gRPC proxy.
+	viaProxy bool
+	// parts has each scope and each linked key range that has been read, by the start of the range.
+	parts        map[string]*part
+	edits        map[string]edit
+	linksChanged bool
+}
+
+type part struct {
 	keyRange
-	// scope is nil for markers.
 	scope *scope
-	keys  contents
-	// The mirror has every change up to the revision in cursor.
-	cursor int64
-	// lastEvent is the revision of the watcher's last event. It may be lower than cursor, because a progress
-	// notification can overtake events.
-	lastEvent int64
-	// latest is the key that changed last, so it is the key most likely to differ in a restored backup.
-	latest string
-	// changed has the keys whose changes have not been delivered, including the deletes that are held back.
-	changed map[string]struct{}
-	// links maps each delivered key to the prefixes that its value names.
+	// keys has the revision at which each key was last written. The view still has the keys in held, and etcd does not.
+	keys, held map[string]int64
+	// links has the prefixes that each of the view's values names.
 	links map[string][]string
 }
 
-func newMirror(keys keyRange, s *scope) *mirror {
-	return &mirror{keyRange: keys, scope: s, keys: contents{}, changed: map[string]struct{}{}, links: map[string][]string{}}
+func newMirror(scopes []scope) *mirror {
+	m := &mirror{scopes: merge(scopes), parts: map[string]*part{}, edits: map[string]edit{}}
+	m.writers = writersOf(m.scopes)
+	for i, each := range m.scopes {
+		m.parts[each.keys.start] = newPart(each.keys, &m.scopes[i])
+	}
+	return m
 }
 
-func (m *mirror) isLinked() bool { return m.scope != nil && m.scope.keys != m.keyRange }
+func newPart(keys keyRange, s *scope) *part {
+	return &part{keys, s, map[string]int64{}, map[string]int64{}, map[string][]string{}}
+}
 
-func (m *mirror) touch(key string) {
-	if m.scope != nil {
-		m.changed[key] = struct{}{}
+func (m *mirror) apply(p *part, kv *mvccpb.KeyValue) {
+	key := string(kv.Key)
+	if kv.Version > 0 {
+		p.keys[key] = kv.ModRevision
+		delete(p.held, key)
+		m.emit(p, edit{key: key, value: kv.Value, revision: kv.ModRevision})
+	} else if revision, existed := p.keys[key]; existed {
+		p.held[key] = revision
+		delete(p.keys, key)
 	}
 }
 
-// apply applies one response of the mirror's watcher.
-func (m *mirror) apply(events []*mvccpb.Event) error {
-	known := m.lastEvent
-	for _, event := range events {
-		kv := event.Kv
-		if kv.ModRevision <= known {
-			continue
-		}
-		key := string(kv.Key)
-		old, existed := m.keys[key]
-		switch {
-		case event.Type == mvccpb.DELETE && existed:
-			delete(m.keys, key)
-		case event.Type == mvccpb.PUT && (existed && kv.Version == old.Version+1 || !existed && kv.Version == 1):
-			m.keys[key] = kv
-		default:
-			return errReplaced
-		}
-		m.lastEvent, m.cursor, m.latest = kv.ModRevision, max(m.cursor, kv.ModRevision), key
-		m.touch(key)
-	}
-	return nil
-}
-
-// replace sets the contents to the keys that were read at a revision. A replaced store may have a different value at
-// the same revision, so every key counts as changed.
-func (m *mirror) replace(keys contents, revision int64) {
-	for key := range m.keys {
-		m.touch(key)
-	}
-	m.keys, m.cursor, m.latest = keys, revision, ""
-	for key, kv := range keys {
-		if m.latest == "" || kv.ModRevision > keys[m.latest].ModRevision {
-			m.latest = key
-		}
-		m.touch(key)
+// replace sets a part's keys. Another store may have a different value at the same revision, so each counts as changed.
+func (m *mirror) replace(p *part, kvs []*mvccpb.KeyValue) {
+	m.parts[p.start] = p
+	maps.Copy(p.held, p.keys)
+	clear(p.keys)
+	for _, kv := range kvs {
+		m.apply(p, kv)
 	}
 }
 
-// contradicts reports whether a read contradicts the history that the mirror has followed.
-func (m *mirror) contradicts(keys contents, revision int64) bool {
-	for key, kv := range keys {
-		if kv.ModRevision <= m.cursor && kv.ModRevision != m.modRevision(key) {
-			return true
+func (m *mirror) emit(p *part, e edit) {
+	var named []string
+	if p.scope.links != nil && !e.deleted {
+		named = p.scope.links(e.key, e.value)
+	}
+	m.edits[e.key], m.linksChanged = e, m.linksChanged || !slices.Equal(named, p.links[e.key])
+	if delete(p.links, e.key); len(named) > 0 {
+		p.links[e.key] = named
+	}
+}
+
+// releaseDeletes passes on the deletes in the scopes whose writers all have complete keys.
+func (m *mirror) releaseDeletes() {
+	for _, p := range m.parts {
+		isIncomplete := func(w *writer) bool { return slices.Contains(w.scopes, p.scope) && !m.markers.isComplete(w) }
+		if len(p.held) > 0 && !slices.ContainsFunc(m.writers, isIncomplete) {
+			m.release(p)
 		}
 	}
-	return revision < m.cursor
 }
 
-func (m *mirror) modRevision(key string) int64 {
-	if kv := m.keys[key]; kv != nil {
-		return kv.ModRevision
+func (m *mirror) release(p *part) {
+	for key := range p.held {
+		m.emit(p, edit{key: key, deleted: true})
 	}
-	return 0
+	clear(p.held)
 }
 
-// read reads the key range of each mirror at one revision, where 0 means the latest. It returns the contents and the
-// revision that it used.
-func read(ctx context.Context, etcd clientv3.KV, mirrors []*mirror, revision int64) ([]contents, int64, error) {
-	all := make([]contents, len(mirrors))
-	for i, m := range mirrors {
-		all[i] = contents{}
-		for start, limit, more := m.start, firstPageKeys, true; more; {
-			page, err := get(ctx, etcd, start, clientv3.WithRange(m.end), clientv3.WithRev(revision), clientv3.WithLimit(int64(limit)))
-			if err != nil {
-				return nil, 0, err
+// links returns the linked key ranges that have not been read, and the starts of all ranges that are wanted.
+func (m *mirror) links() (missing []*part, wanted map[string]bool) {
+	var queue []*part
+	wanted = map[string]bool{}
+	for _, each := range m.scopes {
+		queue, wanted[each.keys.start] = append(queue, m.parts[each.keys.start]), true
+	}
+	for ; len(queue) > 0; queue = queue[1:] {
+		for _, named := range queue[0].links {
+			for _, prefix := range named {
+				if p := m.parts[prefix]; p != nil && !wanted[prefix] {
+					queue = append(queue, p)
+				} else if !wanted[prefix] {
+					missing = append(missing, newPart(prefixRange(prefix), queue[0].scope))
+				}
+				wanted[prefix] = true
 			}
-			size := 1
-			for _, kv := range page.Kvs {
-				size += len(kv.Key) + len(kv.Value)
-				all[i][string(kv.Key)], start = kv, string(kv.Key)+"\x00"
-			}
-			limit = min(1+pageBytes*len(page.Kvs)/size, 10_000)
-			revision, more = cmp.Or(revision, page.Header.Revision), page.More
 		}
 	}
-	return all, revision, nil
+	return missing, wanted
 }
 
-func get(ctx context.Context, etcd clientv3.KV, key string, options ...clientv3.OpOption) (*clientv3.GetResponse, error) {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	return etcd.Get(ctx, key, options...)
+// keepOnly drops the other key ranges, with their keys.
+func (m *mirror) keepOnly(wanted map[string]bool) {
+	for start, p := range m.parts {
+		if !wanted[start] {
+			m.replace(p, nil)
+			m.release(p)
+			delete(m.parts, start)
+		}
+	}
+	m.linksChanged = false
+}
+
+func (m *mirror) sortedParts() (parts []*part) {
+	for _, start := range slices.Sorted(maps.Keys(m.parts)) {
+		parts = append(parts, m.parts[start])
+	}
+	return parts
+}
+
+func rangesOfParts(parts []*part) (ranges []keyRange) {
+	for _, p := range parts {
+		ranges = append(ranges, p.keyRange)
+	}
+	return ranges
+}
+
+// newest returns the key that was written last, with its revision. If there is no key, the revision is 0.
+func (m *mirror) newest() (newest string, highest int64) {
+	newest = m.scopes[0].keys.start
+	for _, p := range m.parts {
+		for key, revision := range p.keys {
+			if revision > highest {
+				newest, highest = key, revision
+			}
+		}
+	}
+	return newest, highest
+}
+
+func (m *mirror) keyCount() (count int) {
+	for _, p := range m.parts {
+		count += len(p.keys)
+	}
+	return count
+}
+
+// hasEmptiedPart reports whether a key range has lost its last key, and the view does not know yet.
+func (m *mirror) hasEmptiedPart() bool {
+	return slices.ContainsFunc(m.sortedParts(), func(p *part) bool { return len(p.keys) == 0 && len(p.held) > 0 })
 }

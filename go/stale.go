@@ -16,7 +16,8 @@ var (
 	ErrIncomplete = errors.New("the store is not complete")
 	// ErrNoReflector means that the store was complete, but no reflector is keeping it current.
 	ErrNoReflector = errors.New("no reflector is following the cluster")
-	// ErrBehind means that a change has waited for more than a second.
+	// ErrBehind means that a change has waited for more than a second, or that the view's etcd member is slow, or that
+	// the view is still catching up.
 	ErrBehind = errors.New("behind the cluster")
 	// ErrUnknownCluster means that etcd has no keys of this cluster. The error's text lists the clusters that etcd has.
 	ErrUnknownCluster = errors.New("etcd has no such cluster")

@@ -3,7 +3,6 @@ package ksr
 import (
 	"context"
 	"fmt"
-	"math"
 	"slices"
 	"strings"
 	"time"
@@ -14,98 +13,64 @@ import (
 	"google.golang.org/grpc"
 )
 
-// etcd gives a watcher the id that the client asks for. Its gRPC proxy counts from 0 instead, which reveals the proxy.
-const firstID = 1
+const (
+	// etcd gives a watcher the id that the client asks for. Its gRPC proxy counts from 0 instead, which reveals the proxy.
+	firstID = 1
+	// Each change to a role invalidates the token again, and such changes often come in a series.
+	maxRenewals = 20
+)
 
-// Opening a stream renews the token at most this many times. Each change to a role can invalidate the token again, and
-// such changes often come in a series.
-const maxRenewals = 20
-
-// A stream has a watcher for each mirror. It does not use clientv3.Watcher, which would resume after a disconnect
+// A stream has a watcher for each key range. It does not use clientv3.Watcher, which would resume after a disconnect
 // without checking that the store is still the same.
 type stream struct {
-	ctx   context.Context
-	close context.CancelCauseFunc
-	// viaProxy says that the stream goes through etcd's gRPC proxy, which answers no progress request and keeps the
-	// stream open when the store is replaced.
+	ctx      context.Context
+	close    context.CancelCauseFunc
+	watch    grpc.ClientStream
 	viaProxy bool
-
-	requests chan *pb.WatchRequest
 	replies  chan *pb.WatchResponse
-	// queue holds the requests that are not sent yet. Replies are read meanwhile, because etcd stops accepting requests
-	// from a client that does not read.
-	queue       []*pb.WatchRequest
-	watchers    map[int64]*mirror
+	// sent is closed when all requests so far have been sent.
+	sent        chan struct{}
+	ranges      map[int64]keyRange
 	lastID      int64
 	unconfirmed int
-	// latestStart is the highest revision that a watcher starts at.
-	latestStart int64
 }
 
-// A notice carries the events of one mirror. If mirror is nil, it carries the revision that all watchers have reached.
-type notice struct {
-	mirror *mirror
-	reply  *pb.WatchResponse
-}
-
-// openStream opens a stream with a watcher for each mirror. clientv3 logs in for every new stream, but etcd may revoke
-// that token before the first watcher is created. Another stream then gets another token.
-func openStream(ctx context.Context, etcd *clientv3.Client, mirrors []*mirror) (*stream, error) {
-	began := time.Now()
-	for renewals := 0; ; renewals++ {
-		s, err := openStreamOnce(ctx, etcd, mirrors)
-		if !slices.Contains(tokenErrors, err) || renewals == maxRenewals || time.Since(began) > requestTimeout {
-			return s, err
+// openStream watches for changes after a revision. clientv3 logs in for every new stream, but etcd may revoke that
+// token before the first watcher is created. Another stream then gets another token.
+func openStream(ctx context.Context, conn connection, ranges []keyRange, revision int64) (s *stream, err error) {
+	for range maxRenewals {
+		s = &stream{replies: make(chan *pb.WatchResponse), sent: make(chan struct{})}
+		s.ctx, s.close = context.WithCancelCause(ctx)
+		if err = s.start(conn, ranges[0], revision); err == nil {
+			s.amend(ranges, revision)
+			return s, nil
+		} else if s.close(err); !isTokenError(err) {
+			break
 		}
 	}
+	return nil, err
 }
 
-func openStreamOnce(ctx context.Context, etcd *clientv3.Client, mirrors []*mirror) (*stream, error) {
-	s := &stream{requests: make(chan *pb.WatchRequest), replies: make(chan *pb.WatchResponse), watchers: map[int64]*mirror{}}
-	s.ctx, s.close = context.WithCancelCause(ctx)
-	timeout := time.AfterFunc(requestTimeout, func() { s.close(context.DeadlineExceeded) })
-	defer timeout.Stop()
-
-	watch, err := pb.NewWatchClient(etcd.ActiveConnection()).Watch(s.ctx, grpc.MaxCallRecvMsgSize(math.MaxInt32))
-	var first *pb.WatchResponse
-	if err == nil {
-		// If Send fails, Recv returns the cause.
-		_ = watch.Send(create(firstID, mirrors[0]))
-		first, err = watch.Recv()
+func (s *stream) start(conn connection, keys keyRange, revision int64) (err error) {
+	if s.watch, err = conn.NewStream(s.ctx, &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}, watchMethod); err != nil {
+		return err
 	}
-	if err == nil {
-		err = watchError(first)
-	}
-	if err != nil {
-		s.close(rpctypes.Error(err))
-		return nil, context.Cause(s.ctx)
-	}
-	s.viaProxy, s.lastID, s.watchers[first.WatchId] = first.WatchId != firstID, first.WatchId, mirrors[0]
-	s.latestStart = mirrors[0].cursor + 1
-	for _, each := range mirrors[1:] {
-		s.add(each)
-	}
-	go s.send(watch)
-	go s.receive(watch)
-	return s, nil
-}
-
-func (s *stream) send(watch pb.Watch_WatchClient) {
-	for {
-		select {
-		case request := <-s.requests:
-			// If the stream has broken, receive finds out why.
-			_ = watch.Send(request)
-		case <-s.ctx.Done():
-			return
-		}
+	close(s.sent)
+	s.send(create(firstID, keys, revision))
+	go s.receive()
+	select {
+	case <-s.ctx.Done():
+		return context.Cause(s.ctx)
+	case first := <-s.replies:
+		s.viaProxy, s.lastID, s.ranges = first.WatchId != firstID, first.WatchId, map[int64]keyRange{first.WatchId: keys}
+		return watchError(first)
 	}
 }
 
-func (s *stream) receive(watch pb.Watch_WatchClient) {
+func (s *stream) receive() {
 	for s.ctx.Err() == nil {
-		reply, err := watch.Recv()
-		if err != nil {
+		reply := &pb.WatchResponse{}
+		if err := s.watch.RecvMsg(reply); err != nil {
 			s.close(rpctypes.Error(err))
 			return
 		}
@@ -116,73 +81,80 @@ func (s *stream) receive(watch pb.Watch_WatchClient) {
 	}
 }
 
-func create(id int64, m *mirror) *pb.WatchRequest {
-	m.lastEvent = m.cursor
-	request := &pb.WatchCreateRequest{WatchId: id, Key: []byte(m.start), RangeEnd: []byte(m.end), StartRevision: m.cursor + 1}
+// send does not wait, because etcd stops accepting requests from a client that does not read the replies.
+func (s *stream) send(requests ...*pb.WatchRequest) {
+	earlier, sent := s.sent, make(chan struct{})
+	s.sent = sent
+	go func() {
+		defer close(sent)
+		<-earlier
+		for _, request := range requests {
+			// If the stream has broken, receive finds out why.
+			_ = s.watch.SendMsg(request)
+		}
+	}()
+}
+
+func create(id int64, keys keyRange, revision int64) *pb.WatchRequest {
+	request := &pb.WatchCreateRequest{WatchId: id, Key: []byte(keys.start), RangeEnd: []byte(keys.end), StartRevision: revision + 1}
 	return &pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: request}}
 }
 
-func (s *stream) add(each *mirror) {
-	s.latestStart = max(s.latestStart, each.cursor+1)
-	s.lastID++
-	s.unconfirmed++
-	s.watchers[s.lastID], s.queue = each, append(s.queue, create(s.lastID, each))
-}
-
-// keepOnly cancels the watchers of the mirrors that are not wanted.
-func (s *stream) keepOnly(wanted func(*mirror) bool) {
-	for id, each := range s.watchers {
-		if !wanted(each) {
-			delete(s.watchers, id)
-			cancel := &pb.WatchRequest_CancelRequest{CancelRequest: &pb.WatchCancelRequest{WatchId: id}}
-			s.queue = append(s.queue, &pb.WatchRequest{RequestUnion: cancel})
+// amend adds and cancels watchers so that exactly these key ranges are watched. New watchers start after the revision.
+func (s *stream) amend(ranges []keyRange, revision int64) {
+	var requests []*pb.WatchRequest
+	missing := map[keyRange]bool{}
+	for _, keys := range ranges {
+		missing[keys] = true
+	}
+	for id, keys := range s.ranges {
+		if !missing[keys] {
+			delete(s.ranges, id)
+			requests = append(requests, &pb.WatchRequest{RequestUnion: &pb.WatchRequest_CancelRequest{CancelRequest: &pb.WatchCancelRequest{WatchId: id}}})
+		}
+		delete(missing, keys)
+	}
+	for _, keys := range ranges {
+		if missing[keys] {
+			s.lastID++
+			s.unconfirmed++
+			s.ranges[s.lastID], requests = keys, append(requests, create(s.lastID, keys, revision))
 		}
 	}
+	s.send(requests...)
 }
 
-// requestProgress queues a progress request. etcd ignores the request while a watcher is catching up.
 func (s *stream) requestProgress() {
-	request := &pb.WatchRequest_ProgressRequest{ProgressRequest: &pb.WatchProgressRequest{}}
-	s.queue = append(s.queue, &pb.WatchRequest{RequestUnion: request})
+	s.send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_ProgressRequest{ProgressRequest: &pb.WatchProgressRequest{}}})
 }
 
-// next returns the next notice, or nil at the deadline.
-func (s *stream) next(deadline time.Time) (*notice, error) {
-	timer := time.NewTimer(time.Until(deadline))
-	defer timer.Stop()
-	for {
-		var requests chan *pb.WatchRequest
-		var request *pb.WatchRequest
-		if len(s.queue) > 0 {
-			requests, request = s.requests, s.queue[0]
-		}
+// next returns one watcher's events, or a reply without events that says how far all watchers are. It returns nil at
+// the deadline.
+func (s *stream) next(deadline time.Time) (*pb.WatchResponse, error) {
+	for timeout := time.After(time.Until(deadline)); ; {
 		select {
 		case <-s.ctx.Done():
 			return nil, context.Cause(s.ctx)
-		case <-timer.C:
+		case <-timeout:
 			return nil, nil
-		case requests <- request:
-			s.queue = s.queue[1:]
 		case reply := <-s.replies:
-			each, isForAll := s.watchers[reply.WatchId], reply.WatchId == clientv3.InvalidWatchID
-			switch err := watchError(reply); {
-			// A stream keeps the token that it was opened with, so an expired token needs a new stream.
-			case slices.Contains(tokenErrors, err):
-				return nil, errRestart
-			case err != nil && (each != nil || isForAll):
+			_, isWatched := s.ranges[reply.WatchId]
+			switch err, isForAll := watchError(reply), reply.WatchId == clientv3.InvalidWatchID; {
+			case err != nil && (isWatched || isForAll):
 				return nil, err
 			case reply.Created:
 				s.unconfirmed--
-			// etcd holds back a watcher's events until it has confirmed the watcher, and a progress notification can
-			// overtake those events. So progress counts only when every watcher is confirmed.
-			case isForAll && s.unconfirmed == 0, each != nil && len(reply.Events) > 0:
-				return &notice{each, reply}, nil
+			// etcd holds back a watcher's events until it has confirmed the watcher, and progress can overtake them.
+			case isForAll && s.unconfirmed == 0, isWatched && len(reply.Events) > 0:
+				return reply, nil
 			}
 		}
 	}
 }
 
 var tokenErrors = []error{rpctypes.ErrInvalidAuthToken, rpctypes.ErrAuthOldRevision, rpctypes.ErrUserEmpty}
+
+func isTokenError(err error) bool { return slices.Contains(tokenErrors, err) }
 
 func watchError(reply *pb.WatchResponse) error {
 	if reply.CompactRevision > 0 {

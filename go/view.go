@@ -7,6 +7,7 @@ import (
 	"iter"
 	"log/slog"
 	"maps"
+	"math/rand/v2"
 	"strings"
 	"time"
 
@@ -17,14 +18,14 @@ import (
 // without locks. Do not modify the objects that the view returns.
 type View struct {
 	settings
-	scopes   []scope
-	tables   []anyTable
-	firewall *Firewall
-	mailbox  *mailbox
-	ctx      context.Context
-	started  time.Time
-	revision int64
-	stale    *StaleError
+	scopes       []scope
+	tables       []anyTable
+	firewall     *Firewall
+	mailbox      *mailbox
+	ctx          context.Context
+	revision     int64
+	stale        *StaleError
+	currentUntil time.Time
 }
 
 // A Batch holds everything that changed between one state of a view and the next. See [Changes].
@@ -50,32 +51,41 @@ type Change[T any] struct {
 	Old, New T
 }
 
-// Follow starts a view, which follows etcd until ctx ends or the client is closed. It returns an error only for an
-// option that cannot work. A problem with etcd is reported in [Batch.Stale] instead.
+// Follow starts a view, which follows etcd until ctx ends or the client is closed. It returns an error only for a
+// client or an option that cannot work. A problem with etcd is reported in [Batch.Stale] instead.
 //
-// Set DialKeepAliveTime on the client, or else the client cannot replace a connection that has gone silent.
+// The view opens its own connection to one of the client's endpoints, with the client's settings.
 func Follow(ctx context.Context, etcd *clientv3.Client, options ...Option) (*View, error) {
+	ctx, cancel := context.WithCancel(ctx)
 	v, err := newView(ctx, options)
+	if err == nil && (etcd == nil || etcd.ActiveConnection() == nil) {
+		err = errors.New("the etcd client has no connection; create it with clientv3.New")
+	}
 	if err != nil {
+		cancel()
 		return nil, fmt.Errorf("ksr: %w", err)
 	}
-	ctx, cancel := context.WithCancel(ctx)
-	v.ctx = ctx
 	stop := context.AfterFunc(etcd.Ctx(), cancel)
+	f := &follower{
+		settings: v.settings, mirror: newMirror(v.scopes), mailbox: v.mailbox, endpoints: etcd.Endpoints,
+		dial:   func(ctx context.Context, endpoint string) (connection, error) { return dial(ctx, etcd, endpoint) },
+		random: rand.New(rand.NewPCG(rand.Uint64(), 0)), jitter: rand.Float64(),
+	}
 	go func() {
 		defer stop()
-		newFollower(etcd, v.settings, v.scopes, v.mailbox).run(ctx)
+		f.run(ctx)
 	}()
 	return v, nil
 }
 
 func newView(ctx context.Context, options []Option) (*View, error) {
-	v := &View{settings: settings{"/ksr", "default", slog.Default()}, mailbox: newMailbox(), ctx: ctx, started: time.Now()}
+	v := &View{settings: settings{"/ksr", "default", slog.Default()}, ctx: ctx}
 	for _, option := range options {
 		if option.set != nil {
 			option.set(&v.settings)
 		}
 	}
+	v.mailbox = newMailbox(ctx, v.log)
 	err := checkName("cluster", v.cluster)
 	if !strings.HasPrefix(v.root, "/") {
 		err = fmt.Errorf(`the root %q must be a path, such as "/ksr"`, v.root)
@@ -123,15 +133,19 @@ func (v *View) Batches() iter.Seq[*Batch] {
 // an empty state really means that there are no objects.
 func (v *View) HasState() bool { return v.revision > 0 }
 
-// Revision returns the etcd revision of the state. It decreases only when the store is wiped or restored.
+// Revision returns the etcd revision of the state. It decreases only when the view moves to another store.
 func (v *View) Revision() int64 { return v.revision }
+
+// CurrentUntil returns a time, on ksr's clock, such that the state has every change that ksr had received by then. The
+// time advances while you wait in [View.Next], even if no batch comes. It is zero until the view has read a heartbeat.
+func (v *View) CurrentUntil() time.Time { return v.currentUntil }
 
 // Stale returns a [*StaleError] if the state is not current.
 func (v *View) Stale() error {
 	if v.stale != nil {
 		return v.stale
 	} else if v.revision == 0 {
-		return &StaleError{Err: ErrDisconnected, Since: v.started}
+		return &StaleError{Err: ErrDisconnected, Since: v.mailbox.started}
 	}
 	return nil
 }
@@ -176,6 +190,7 @@ func (v *View) apply(u update) *Batch {
 	asBefore := sameReason(v.stale, u.stale)
 	v.revision = u.revision
 	v.stale = u.stale
+	v.currentUntil = u.currentUntil
 	batch.Stale = v.Stale()
 	changeCount := len(batch.changes) + len(batch.Undecodable) + len(batch.FirewallPods) + len(batch.FirewallSets)
 	if asBefore && changeCount == 0 && !batch.First {

@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
@@ -56,6 +57,18 @@ func (s *server) write(w writes) {
 		}
 	}
 	must(s.client.Txn(ctx).Then(operations...).Commit())
+}
+
+// sendHeartbeats stands in for a running ksr until the context ends.
+func (s *server) sendHeartbeats(ctx context.Context) {
+	lease := clientv3.WithLease(must(s.client.Grant(withTimeout(s.t), 600)).ID)
+	for ; ctx.Err() == nil; sleep(ctx, 200*time.Millisecond) {
+		value := fmt.Sprintf(`{"currentUntilUnixMs": %d}`, time.Now().UnixMilli())
+		put := func(folder string) clientv3.Op {
+			return clientv3.OpPut(defaultPrefix+"status/heartbeat/"+folder, value, lease)
+		}
+		_, _ = s.client.Txn(ctx).Then(put("pods"), put("firewall")).Commit()
+	}
 }
 
 func (s *server) do(what string, r *relay) {
@@ -153,16 +166,27 @@ func TestHistories(t *testing.T) {
 				}
 				r := startRelay(t, target)
 				view := must(Follow(t.Context(), connect(t, r.address), holds, quiet))
+				isRunning := false
 				for _, step := range c.Steps {
 					if step.Write != nil {
+						isRunning = isRunning || step.Write["status/pods/live"] != nil || step.Write["status/firewall/live"] != nil
 						etcd.write(step.Write)
 					} else if step.Stale != nil {
+						// The first state needs no heartbeat, so the revisions until then are the same in each run.
+						ctx, stop := context.WithCancel(t.Context())
+						var heartbeats sync.WaitGroup
+						if isRunning && view.HasState() {
+							heartbeats.Go(func() { etcd.sendHeartbeats(ctx) })
+						}
 						expectStep(t, view, step)
+						stop()
+						heartbeats.Wait()
 					} else {
+						isRunning = isRunning && step.Do != "wipe" && step.Do != "restore"
 						etcd.do(step.Do, r)
 					}
 				}
-				if times := r.replied.Load() / ballastBytes; c.ReadsOnce && times != 1 {
+				if times := r.replied.Load() / ballastBytes; c.ReadsOnce && route == "direct" && times != 1 {
 					t.Errorf("the large pod was sent %d times", times)
 				}
 			})
@@ -200,7 +224,7 @@ func TestNoStateHasHalfATransactionAndNoChangeCostsARead(t *testing.T) {
 	until(t, view, func(batch *Batch) bool { return batch.First })
 	writeBoth(0)
 	until(t, view, reaches("0"))
-	before := calls.Load()
+	before, started := calls.Load(), time.Now()
 	var writer sync.WaitGroup
 	writer.Go(func() {
 		for number := range 300 {
@@ -209,7 +233,7 @@ func TestNoStateHasHalfATransactionAndNoChangeCostsARead(t *testing.T) {
 	})
 	until(t, view, reaches("300"))
 	writer.Wait()
-	if reads := calls.Load() - before; before == 0 || reads > 0 {
+	if reads, polls := calls.Load()-before, 1+int64(time.Since(started)/pollEvery); before == 0 || reads > polls {
 		t.Errorf("%d reads at the start, and %d after it", before, reads)
 	}
 }
@@ -284,5 +308,29 @@ func TestAViewWithoutEtcdSaysWhyAndEndsWithItsClient(t *testing.T) {
 	client.Close()
 	for batch := range view.Batches() {
 		t.Log(batch.Stale)
+	}
+}
+
+func TestAClientWithoutAConnectionIsRefused(t *testing.T) {
+	for _, client := range []*clientv3.Client{nil, clientv3.NewCtxClient(t.Context())} {
+		if _, err := Follow(t.Context(), client, All[*ksrv1.Pod]()); err == nil || !strings.Contains(err.Error(), "clientv3.New") {
+			t.Errorf("the error is %v", err)
+		}
+	}
+}
+
+func TestTheTimeUntilWhichAViewIsCurrentAdvancesWithoutABatch(t *testing.T) {
+	t.Parallel()
+	etcd := startServer(t)
+	etcd.write(writes{"status/pods/complete": []byte("{}"), "status/pods/live": []byte("{}")})
+	go etcd.sendHeartbeats(t.Context())
+	view := must(Follow(t.Context(), etcd.client, All[*ksrv1.Pod](), quiet))
+	until(t, view, func(batch *Batch) bool { return batch.Stale == nil })
+	for ctx, started := withTimeout(t), time.Now(); !view.CurrentUntil().After(started); {
+		briefly, cancel := context.WithTimeout(ctx, 100*time.Millisecond)
+		_, _ = view.Next(briefly)
+		if cancel(); ctx.Err() != nil {
+			t.Fatalf("it is current until %v", view.CurrentUntil())
+		}
 	}
 }

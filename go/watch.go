@@ -1,275 +1,147 @@
 package ksr
 
 import (
-	"context"
-	"errors"
+	"maps"
 	"slices"
 	"time"
 
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/api/v3/mvccpb"
 )
 
 const (
-	probeEvery = 10 * time.Second
-	// One probe in this many also advances the cursors of unchanged key ranges, so that they stay ahead of compaction.
-	probesPerAdvance = 6
-	// etcd catches up its watchers at this interval.
-	askAgainAfter      = 100 * time.Millisecond
-	longestBetweenAsks = 3 * time.Second
+	// etcd catches up its watchers at the shorter interval, and ignores progress requests until they have caught up.
+	shortestWait, longestWait = 100 * time.Millisecond, 3 * time.Second
 	// Behind the proxy, the events of one revision are assumed to arrive within quietPeriod of each other.
 	quietPeriod = 10 * time.Millisecond
 	lateAfter   = time.Second
-	stuckAfter  = 10 * time.Second
 )
 
-// A session follows one watch stream. etcd does not order events across watchers, so the session collects events until
-// all watchers are known to have reached the same revision.
-type session struct {
-	*follower
-	*stream
-	// probed is the store's revision at the start, or at the last probe.
-	probed int64
-	probes int
-
-	// gatheringSince is zero while there is nothing to deliver. due is the time of the next attempt to deliver.
-	gatheringSince, due, lastReceived time.Time
-	hasProbed                         bool
-	// hasCaughtUp and mustConfirm matter only behind the proxy.
-	hasCaughtUp, mustConfirm bool
+// etcd does not order events across watchers, so changes are pending until all watchers have reached the same revision.
+type pending struct {
+	changes map[string]change
+	// revision is the highest revision of the changes.
+	revision int64
+	// At due, the follower asks for progress, or, behind the proxy, takes the changes for complete.
+	since, due time.Time
 }
 
-// follow watches all mirrors, and returns only with an error.
-func (f *follower) follow(ctx context.Context) error {
-	// The stream is opened before the store is verified, so the store cannot be replaced unnoticed in between.
-	watchers, err := openStream(ctx, f.etcd, f.mirrors())
+// A change to a marker has no part.
+type change struct {
+	part *part
+	kv   *mvccpb.KeyValue
+}
+
+func (p *pending) begin() {
+	if p.changes == nil {
+		*p = pending{map[string]change{}, 0, time.Now(), time.Now()}
+	}
+}
+
+// watch delivers the mirror's state and each later one.
+func (a *attempt) watch() error {
+	// The heartbeats are polled instead, so that an idle cluster does not wake every reader for each of them.
+	watched := func() []keyRange {
+		return slices.Concat(a.markerRanges(min(a.access, readsBehind)), rangesOfParts(a.sortedParts()))
+	}
+	if _, err := a.deliver(); err != nil {
+		return err
+	}
+	s, err := openStream(a.ctx, a.conn, watched(), a.revision)
 	if err != nil {
 		return err
 	}
-	defer watchers.close(nil)
-	s := &session{follower: f, stream: watchers, mustConfirm: true}
-	if err := s.verify(); err != nil {
-		return err
-	}
-	if s.gather(); s.viaProxy {
-		s.due = time.Now().Add(askAgainAfter)
-	}
-
-	for nextProbe := time.Now().Add(probeEvery); ; {
-		deadline, isGathering := nextProbe, !s.gatheringSince.IsZero()
-		if isGathering && s.due.Before(deadline) {
-			deadline = s.due
-		}
-		switch now := time.Now(); {
-		case !now.Before(nextProbe):
-			nextProbe, err = now.Add(probeEvery), s.probe()
-		case !now.Before(deadline):
-			err = s.tryToSettle()
-		default:
-			err = s.listen(deadline)
-		}
-		if err != nil {
+	defer s.close(nil)
+	for a.viaProxy = s.viaProxy; ; {
+		// A stream keeps the token that it was opened with, so an expired token needs a new stream.
+		if changes, reached, err := a.gather(s); isTokenError(err) {
+			return errRestart
+		} else if err != nil {
+			return err
+		} else if err := a.advance(changes, reached); err != nil {
 			return err
 		}
-	}
-}
-
-func (s *session) verify() (err error) {
-	var facts []fact
-	for _, each := range s.mirrors() {
-		facts = append(facts, each.countFact(each.cursor), each.sampleFact(each.cursor))
-	}
-	hold, revision, err := s.check(facts)
-	if err == nil && !hold {
-		return errReplaced
-	}
-	if s.probed = revision; s.checkpoint == nil && s.viaProxy {
-		s.checkpoint = s.samples(func(each *mirror) int64 { return each.cursor })
-	}
-	return err
-}
-
-// check tests the facts. It first repeats the last probe, because later events may have come from another store.
-func (s *session) check(facts []fact) (hold bool, revision int64, err error) {
-	if hold, _, err = check(s.ctx, s.etcd, s.checkpoint); errors.Is(err, rpctypes.ErrCompacted) {
-		s.checkpoint = nil
-	} else if err != nil {
-		return false, 0, err
-	} else if !hold {
-		return false, 0, errReplaced
-	}
-	hold, revision, err = check(s.ctx, s.etcd, facts)
-	if err == nil && len(facts) > 0 && revision < s.revision() {
-		err = errReplaced
-	}
-	return hold, revision, err
-}
-
-func (s *session) listen(deadline time.Time) error {
-	n, err := s.next(deadline)
-	if n == nil {
-		return err
-	}
-	if n.mirror == nil {
-		// The etcd member that serves the stream may be behind the member that answered the read.
-		if n.reply.Header.Revision < s.probed {
-			return nil
-		}
-		s.advance(n.reply.Header.Revision)
-		s.trustTerms()
-		return s.deliver()
-	}
-	complete := n.mirror.start + "complete"
-	before := n.mirror.modRevision(complete)
-	if err := n.mirror.apply(n.reply.Events); err != nil {
-		return err
-	}
-	// An emptied key range may be a wipe whose marker events have not arrived yet, and a complete marker may arrive
-	// before the puts that it covers. So the deletes must be confirmed first.
-	if n.mirror.scope != nil && len(n.mirror.keys) == 0 || n.mirror.scope == nil && n.mirror.modRevision(complete) != before {
-		s.mustConfirm = true
-	}
-	s.gather()
-	return nil
-}
-
-func (s *session) gather() {
-	now := time.Now()
-	if s.lastReceived = now; s.gatheringSince.IsZero() {
-		s.gatheringSince, s.due = now, now
-	}
-	if s.viaProxy && now.Sub(s.gatheringSince) < askAgainAfter && s.hasCaughtUp {
-		s.due = now.Add(quietPeriod)
-	}
-}
-
-func (s *session) tryToSettle() error {
-	if time.Since(s.lastReceived) > stuckAfter {
-		return errRestart
-	}
-	if time.Since(s.gatheringSince) > lateAfter && s.reported.stale == nil {
-		s.reportStale(&StaleError{Err: ErrBehind})
-	}
-	// A slow etcd is probably busy, and frequent requests from thousands of readers would keep it busy.
-	wait := min(max(time.Since(s.gatheringSince)/2, askAgainAfter), longestBetweenAsks)
-	if s.due = time.Now().Add(wait); !s.viaProxy {
-		s.requestProgress()
-		return s.probeOnce()
-	}
-	if !s.hasCaughtUp {
-		var err error
-		if s.hasCaughtUp, err = s.reach(s.probed); !s.hasCaughtUp {
-			s.due = time.Now().Add(max(wait, lateAfter))
-			return restartIfCompacted(err)
+		if linksChanged, err := a.deliver(); err != nil {
+			return err
+		} else if linksChanged {
+			s.amend(watched(), a.revision)
 		}
 	}
-	if confirmed, err := s.confirmDeletes(); !confirmed {
-		return restartIfCompacted(err)
-	}
-	return s.deliver()
 }
 
-// probeOnce handles a progress request that has no answer. Either etcd has gone silent, or it is an idle etcd of a
-// newer release, which sends no progress until the store has reached every watcher's start revision.
-func (s *session) probeOnce() error {
-	revision, timeout := s.revision(), lateAfter
-	if s.latestStart > revision {
-		timeout = 2 * askAgainAfter
+// gather returns the changes up to a revision that all watchers have reached. It polls the member meanwhile.
+func (a *attempt) gather(s *stream) (map[string]change, int64, error) {
+	var p pending
+	if !a.viaProxy && a.revision < a.polled.revision {
+		p.begin()
 	}
-	if s.hasProbed || time.Since(s.lastReceived) < timeout {
-		return nil
-	}
-	s.hasProbed = true
-	reply, err := get(s.ctx, s.etcd, s.scopes[0].keys.start, clientv3.WithCountOnly())
-	if err != nil || reply.Header.Revision != revision {
-		return err
-	}
-	if hold, err := s.reach(revision); !hold {
-		return restartIfCompacted(err)
-	}
-	return s.deliver()
-}
-
-func (s *session) deliver() error {
-	s.gatheringSince, s.hasProbed, s.mustConfirm = time.Time{}, false, false
-	return restartIfCompacted(s.settle(s.ctx, s.stream))
-}
-
-// reach advances every cursor to the revision, unless a change is still on its way. It reports whether it did.
-func (s *session) reach(revision int64) (bool, error) {
-	var facts []fact
-	for _, each := range s.mirrors() {
-		facts = append(facts, each.quietFacts(revision)...)
-	}
-	hold, _, err := s.check(facts)
-	if hold = hold && err == nil; hold {
-		s.advance(revision)
-	}
-	return hold, err
-}
-
-func (s *session) confirmDeletes() (bool, error) {
-	var facts []fact
-	revision := s.revision()
-	for _, each := range s.objects {
-		if s.mustConfirm && len(each.changed) > 0 && s.trustsDeletes(each) {
-			for key := range each.changed {
-				if each.keys[key] == nil {
-					facts = append(facts, each.keyFact(key, revision))
-				}
+	for {
+		now, wake := time.Now(), a.nextPoll(a.nextVerdict.silent != nil && a.markers.staleness(a.writers) == nil)
+		isDue := p.changes != nil && !now.Before(p.due)
+		switch {
+		case !now.Before(wake):
+			if err := a.pollAndCompare(); err != nil {
+				return nil, 0, err
 			}
+			p.begin()
+			continue
+		// An idle etcd answers no progress request while the watchers start in its future.
+		case isDue && (a.viaProxy || len(p.changes) == 0 && a.revision >= a.polled.revision):
+			return p.changes, p.revision, nil
+		case isDue:
+			s.requestProgress()
+			// A slow etcd is probably busy, and frequent requests from thousands of readers would keep it busy.
+			p.due = now.Add(min(max(now.Sub(p.since)/2, shortestWait), longestWait))
+		}
+		if p.changes != nil && p.due.Before(wake) {
+			wake = p.due
+		}
+		reply, err := s.next(wake)
+		if err != nil || reply != nil && len(reply.Events) == 0 {
+			return p.changes, reply.GetHeader().GetRevision(), err
+		} else if reply == nil {
+			continue
+		}
+		if p.begin(); len(p.changes) == 0 {
+			a.mailbox.expectStateBy(time.Now().Add(lateAfter))
+		}
+		for _, event := range reply.Events {
+			p.changes[string(event.Kv.Key)] = change{a.parts[s.ranges[reply.WatchId].start], event.Kv}
+			p.revision = max(p.revision, event.Kv.ModRevision)
+		}
+		if a.viaProxy {
+			p.due = p.since.Add(min(time.Since(p.since)+quietPeriod, shortestWait))
 		}
 	}
-	if len(facts) == 0 {
-		return true, nil
-	}
-	for _, each := range s.markers() {
-		facts = append(facts, each.sampleFact(revision))
-	}
-	hold, _, err := s.check(facts)
-	return hold && err == nil, err
 }
 
-// probe detects a store that has gone silent or was replaced, and keeps an idle reader's cursors ahead of compaction.
-func (s *session) probe() error {
-	if !s.viaProxy {
-		if s.gatheringSince.IsZero() {
-			s.gather()
+// advance brings the mirror to a revision, unless the store turns out to be another.
+func (a *attempt) advance(changes map[string]change, revision int64) error {
+	later := maps.Clone(a.markers)
+	for key, each := range changes {
+		if each.part == nil {
+			later[key] = each.kv
 		}
-		return nil
 	}
-	// The events up to the last probe's revision have had plenty of time to arrive.
-	facts := s.samples(func(each *mirror) int64 { return max(each.cursor, s.probed) })
-	hold, revision, err := s.check(facts)
-	if errors.Is(err, rpctypes.ErrCompacted) {
-		hold, revision, err = s.check(s.samples(func(*mirror) int64 { return 0 }))
-		facts = s.samples(func(*mirror) int64 { return revision })
-	} else if s.probes++; hold && err == nil && s.probes%probesPerAdvance == 0 {
-		hold, err = s.reach(s.probed)
-	}
-	if err != nil {
-		return restartIfCompacted(err)
-	} else if !hold {
+	if a.viaProxy && !later.agree(a.markers, a.writers) {
 		return errRestart
 	}
-	s.checkpoint, s.probed = facts, revision
-	s.trustTerms()
+	for _, each := range changes {
+		if each.part != nil {
+			a.apply(each.part, each.kv)
+		}
+	}
+	a.markers, a.revision = later, max(a.revision, revision)
+	// The proxy may not have passed on yet that the markers were deleted too, or that the store was replaced.
+	if a.viaProxy && (a.linksChanged || a.hasEmptiedPart()) {
+		return a.pollAndCompare()
+	}
 	return nil
 }
 
-// samples returns the facts for a probe. It skips the linked key ranges, which are numerous and share their markers
-// with the range that names them.
-func (s *session) samples(revision func(*mirror) int64) (facts []fact) {
-	for _, each := range slices.DeleteFunc(s.mirrors(), (*mirror).isLinked) {
-		facts = append(facts, each.sampleFact(revision(each)))
-	}
-	return facts
-}
-
-// restartIfCompacted turns a compaction error into a restart of the watchers. Use it for a question about a revision
-// other than the cursors, because etcd may still have the cursors' revisions.
-func restartIfCompacted(err error) error {
-	if errors.Is(err, rpctypes.ErrCompacted) {
+// A stream through the proxy outlives its store, so there each new term and each repair ends the attempt.
+func (a *attempt) pollAndCompare() error {
+	err := a.poll()
+	if err == nil && a.viaProxy && (a.polled.revision < a.revision || !a.polled.markers.agree(a.markers, a.writers)) {
 		return errRestart
 	}
 	return err

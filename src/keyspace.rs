@@ -151,6 +151,12 @@ impl ClusterPrefix {
         format!("{}{folder}", self.status("behind"))
     }
 
+    /// Returns the key of a reflector's heartbeat. It lies apart from the markers that released agents watch, so that
+    /// it does not wake them.
+    pub fn heartbeat(&self, folder: &str) -> String {
+        format!("{}{folder}", self.status("heartbeat"))
+    }
+
     /// Returns the prefix for the markers of all custom reflectors.
     pub fn custom_status(&self) -> String {
         self.status("custom")

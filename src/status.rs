@@ -84,10 +84,9 @@ pub struct ReflectorStatus {
     pub prefix: String,
     #[serde(skip)]
     pub cluster_prefix: ClusterPrefix,
-    /// This holds the marker key that shows readers that the reflector is behind, and how long the oldest unwritten
-    /// change has waited.
+    /// This is `None` for a reflector that has no markers.
     #[serde(skip)]
-    pub lag_marker: Option<(String, Duration)>,
+    pub freshness: Option<Freshness>,
     pub counters: Counters,
     pub lossy_objects: usize,
     pub key_conflicts: usize,
@@ -95,6 +94,26 @@ pub struct ReflectorStatus {
     pub objects_over_limit: usize,
     /// This lists only the first few problems of each kind.
     pub problems: Vec<Problem>,
+}
+
+/// This is what a reflector's `behind` marker and its heartbeat tell readers.
+#[derive(Clone)]
+pub struct Freshness {
+    /// This is the name that [`ClusterPrefix::status`] takes.
+    pub folder: String,
+    /// The oldest unwritten change has waited for this long.
+    pub lag: Duration,
+    pub coverage: Coverage,
+}
+
+/// This says for how many of its keys a reflector knows that only the latest changes are missing.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Coverage {
+    /// The reflector follows nothing, or is still checking or repairing the store.
+    None,
+    /// The reflector follows only some of its inputs.
+    Part,
+    Whole,
 }
 
 #[derive(Clone, Copy, Default, Serialize)]

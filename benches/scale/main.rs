@@ -81,9 +81,16 @@ async fn measure_all(options: &Options) -> Report {
     }
     if options.wants(Step::Fleet) {
         let sizes: Vec<_> = options.agents.iter().map(|size| size.get()).collect();
-        let plan =
-            fleet::Plan { sizes, routes: options.routes.clone(), informers: options.informers, runs: options.runs };
-        fleet::grow(shape, ksr, &plan, &mut report).await;
+        let plan = fleet::Plan {
+            sizes,
+            routes: options.routes.clone(),
+            languages: options.clients.clone(),
+            etcd_cores: options.etcd_cores,
+            informers: options.informers,
+            runs: options.runs,
+        };
+        let builds = Vec::from_iter(programs.iter().filter(|program| !program.is_peer));
+        fleet::grow(shape, &builds, &plan, &mut report).await;
     }
     if options.wants(Step::Firewall) {
         firewall::measure(programs, options.runs, &mut report).await;

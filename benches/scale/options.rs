@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::{Parser, ValueEnum, value_parser};
 
-use crate::fleet::Route;
+use crate::fleet::{Language, Route};
 use crate::outcome::text;
 use crate::report::{KSR, SERVERS};
 use crate::step::Step;
@@ -39,6 +39,12 @@ pub struct Options {
     /// How the fleet reaches etcd, separated by commas
     #[arg(long, default_value = "direct,proxy", value_delimiter = ',', value_name = "LIST")]
     pub routes: Vec<Route>,
+    /// The clients that the fleet uses, separated by commas
+    #[arg(long, default_value = "rust", value_delimiter = ',', value_name = "LIST")]
+    pub clients: Vec<Language>,
+    /// Hold the fleet's etcd to this many cores, such as 0.5
+    #[arg(long, value_name = "CORES")]
+    pub etcd_cores: Option<f64>,
     /// How many agents with informers to compare the fleet with; each holds the whole cluster in memory
     #[arg(long, default_value_t = 50, value_name = "N")]
     pub informers: usize,

@@ -2,11 +2,13 @@
 
 use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use harness::objects::{namespace, namespaced};
-use harness::{Ksr, Relay, World, eventually};
+use harness::{Etcd, Ksr, Relay, World, eventually};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
+use crate::etcd_path::EtcdPath;
 use crate::kinds::{ANNEX_POD, CLUSTERS, NAMESPACES, POD, stamp_in};
 use crate::observer::{Observer, VICTIM};
 
@@ -18,6 +20,9 @@ pub enum Fault {
     EtcdCut,
     EtcdSilent,
     EtcdSilentIdle,
+    MemberKilled,
+    MemberCutOff,
+    MemberLags,
     ApiCut,
     ApiSilent,
     ApiRestart,
@@ -30,13 +35,16 @@ pub enum Fault {
 use Fault::*;
 
 impl Fault {
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 16] = [
         Drift,
         EtcdRestart,
         EtcdWipe,
         EtcdCut,
         EtcdSilent,
         EtcdSilentIdle,
+        MemberKilled,
+        MemberCutOff,
+        MemberLags,
         ApiCut,
         ApiSilent,
         ApiRestart,
@@ -55,6 +63,9 @@ impl Fault {
             EtcdCut => ("etcd cut off; from its return", Some(1)),
             EtcdSilent => ("etcd silent, with a change waiting", Some(4)),
             EtcdSilentIdle => ("etcd silent, idle; until replaced", Some(15)),
+            MemberKilled => ("its etcd member killed", Some(1)),
+            MemberCutOff => ("its etcd member cut from its peers", Some(6)),
+            MemberLags => ("its etcd member lagging", Some(6)),
             ApiCut => ("API server cut off; from its return", None),
             ApiSilent => ("API server silent", Some(10)),
             ApiRestart => ("API server killed; from its return", None),
@@ -67,22 +78,25 @@ impl Fault {
 }
 
 pub struct Rig {
+    /// The world has the first of etcd's three members.
     pub world: World,
+    /// The faults of one member strike the last.
+    other_members: [Etcd; 2],
     pub observer: Observer,
     /// This instance has its own cluster name. It goes through every fault but is never killed, so its memory can be
     /// compared over the whole run.
     pub survivor: Ksr,
     replicas: Vec<Ksr>,
-    /// There is a relay for each replica, and the last relay is the survivor's.
-    to_etcd: Vec<Relay>,
+    /// There is a path for each replica, then the survivor's, and then the agents'.
+    to_etcd: Vec<EtcdPath>,
     to_api: Relay,
     canary: u64,
 }
 
-fn launch(world: &World, to_etcd: &Relay, to_api: &Relay) -> Ksr {
+fn launch(world: &World, to_etcd: &EtcdPath, to_api: &Relay) -> Ksr {
     let kubeconfig = world.api.kubeconfig_for(json!({"token": world.kube.token}), to_api.port);
     let launch = world.ksr().config("resources: {endpoints: true, firewall: true}").env("KSR_KUBECONFIG", kubeconfig);
-    launch.env("KSR_ETCD_ENDPOINTS", to_etcd.endpoint()).args(&["--schema", "contiv,v1"]).spawn()
+    launch.env("KSR_ETCD_ENDPOINTS", to_etcd.endpoints().join(",")).args(&["--schema", "contiv,v1"]).spawn()
 }
 
 const RBAC: &str = "rbac.authorization.k8s.io/v1";
@@ -100,7 +114,7 @@ fn role_binding(namespace: &str) -> Value {
 
 /// Starts the survivor with a list of namespaces, a Role in each, and the right to read nodes and the cluster's
 /// identity.
-async fn launch_survivor(world: &World, to_etcd: &Relay, to_api: &Relay) -> Ksr {
+async fn launch_survivor(world: &World, to_etcd: &EtcdPath, to_api: &Relay) -> Ksr {
     let rules = |resources: &[&str]| json!([{"apiGroups": ["*"], "resources": resources, "verbs": ["list", "watch"]}]);
     world.kube.create(&namespaced("v1", "ServiceAccount", NAMESPACES[0], "survivor", json!({}))).await;
     for namespace in NAMESPACES {
@@ -121,12 +135,16 @@ async fn launch_survivor(world: &World, to_etcd: &Relay, to_api: &Relay) -> Ksr 
     let user = json!({"token": world.api.token(NAMESPACES[0], "survivor").await});
     let config = format!("resources: {{endpoints: true, nodes: true}}\nnamespaces: {{include: {NAMESPACES:?}}}");
     let launch = world.ksr().config(&config).env("KSR_KUBECONFIG", world.api.kubeconfig_for(user, to_api.port));
-    launch.env("KSR_ETCD_ENDPOINTS", to_etcd.endpoint()).args(&["--schema", "v1", "--cluster", CLUSTERS[1]]).spawn()
+    launch
+        .env("KSR_ETCD_ENDPOINTS", to_etcd.endpoints().join(","))
+        .args(&["--schema", "v1", "--cluster", CLUSTERS[1]])
+        .spawn()
 }
 
 impl Rig {
     pub async fn start() -> Self {
-        let world = World::start(env!("CARGO_BIN_EXE_ksr")).await;
+        let [first, second, third] = Etcd::cluster_with_follower().await;
+        let world = World::with_etcd(env!("CARGO_BIN_EXE_ksr"), async { first }).await;
         world.kube.create(&namespace(NAMESPACES[1])).await;
         world.kube.create(&ANNEX_POD.object("canary", 1)).await;
         for name in ["canary", VICTIM] {
@@ -134,19 +152,42 @@ impl Rig {
         }
         let to_api = Relay::to(world.api.port).await;
         let mut to_etcd = Vec::new();
-        for _ in 0..3 {
-            to_etcd.push(Relay::to(world.etcd.port).await);
+        for _ in 0..4 {
+            to_etcd.push(EtcdPath::to([&world.etcd, &second, &third]).await);
         }
         let replicas = to_etcd[..2].iter().map(|relay| launch(&world, relay, &to_api)).collect();
         let survivor = launch_survivor(&world, &to_etcd[2], &to_api).await;
         let mut observer = Observer::new(world.etcd.endpoint());
         observer.watch_afresh();
-        Self { world, observer, survivor, replicas, to_etcd, to_api, canary: 1 }
+        Self { world, other_members: [second, third], observer, survivor, replicas, to_etcd, to_api, canary: 1 }
+    }
+
+    pub fn endpoints_for_agents(&self) -> Vec<String> {
+        self.to_etcd[3].endpoints()
+    }
+
+    fn members(&mut self) -> [&mut Etcd; 3] {
+        let [second, third] = &mut self.other_members;
+        [&mut self.world.etcd, second, third]
+    }
+
+    /// Makes ksr and the agents connect to the last member. Returns the leader's index.
+    async fn gather_on_last_member(&mut self) -> usize {
+        self.to_etcd.iter().for_each(EtcdPath::cut_all_but_last);
+        for (ksr, path) in self.replicas.iter().chain([&self.survivor]).zip(&self.to_etcd) {
+            let is_there = async || {
+                let etcd = &ksr.status().await["etcd"];
+                etcd["connected"] == true && etcd["address"] == path.endpoints()[2]
+            };
+            eventually("ksr has moved to the last member", is_there).await;
+        }
+        self.settle().await
     }
 
     /// Returns the time until the replicas' keys are complete, and include a change that was made during the fault.
     pub async fn inject(&mut self, fault: Fault, random: &mut fastrand::Rng) -> Duration {
-        let leader = self.settle().await;
+        let is_of_member = matches!(fault, MemberKilled | MemberCutOff | MemberLags);
+        let leader = if is_of_member { self.gather_on_last_member().await } else { self.settle().await };
         sleep(Duration::from_millis(random.u64(500..1500))).await;
         // Some outages are shorter than the lease, and some longer.
         let outage = Duration::from_millis(random.u64(0..7000));
@@ -155,19 +196,22 @@ impl Rig {
             Drift => return self.spoil().await,
             PermissionLost => return self.lose_namespace(outage).await,
             EtcdSilentIdle => {
-                let relay = &self.to_etcd[1 - leader];
+                let [relay, ..] = self.to_etcd[1 - leader].relays();
                 let connections = relay.connections();
-                relay.silence();
+                self.to_etcd[1 - leader].relays().iter().for_each(Relay::silence);
                 eventually("the standby connects again", async || relay.connections() > connections).await;
                 return since.elapsed();
             }
-            EtcdRestart => self.world.etcd.stop(),
+            MemberKilled => self.other_members[1].stop(),
+            MemberCutOff => self.other_members[1].cut_off(&[&self.world.etcd, &self.other_members[0]]).await,
+            MemberLags => self.other_members[1].lag(&[&self.world.etcd, &self.other_members[0]]).await,
+            EtcdRestart => self.members().into_iter().for_each(Etcd::stop),
             EtcdWipe => {
-                self.world.etcd.wipe();
+                self.members().into_iter().for_each(Etcd::wipe);
                 self.observer.watch_afresh();
             }
-            EtcdCut => self.to_etcd.iter().for_each(Relay::cut),
-            EtcdSilent => self.to_etcd.iter().for_each(Relay::silence),
+            EtcdCut => self.to_etcd.iter().flat_map(EtcdPath::relays).for_each(Relay::cut),
+            EtcdSilent => self.to_etcd.iter().flat_map(EtcdPath::relays).for_each(Relay::silence),
             ApiCut => self.to_api.cut(),
             ApiSilent => self.to_api.silence(),
             ApiRestart => {
@@ -186,7 +230,7 @@ impl Rig {
         if matches!(fault, EtcdRestart | EtcdWipe | EtcdCut | ApiCut) {
             sleep(outage).await;
             if matches!(fault, EtcdRestart | EtcdWipe) {
-                self.world.etcd.start().await;
+                join_all(self.members().map(Etcd::start)).await;
                 self.world.store = self.world.etcd.store().await;
             }
             self.repair();
@@ -196,6 +240,14 @@ impl Rig {
         let took = since.elapsed();
         if fault == LeaderPaused {
             self.replicas[leader].resume();
+        }
+        if is_of_member {
+            // The agents need longer than ksr to notice, and must sometimes have to move.
+            sleep(outage * 3).await;
+            self.members().into_iter().for_each(|member| member.repair());
+        }
+        if fault == MemberKilled {
+            self.other_members[1].start().await;
         }
         took
     }
@@ -219,7 +271,7 @@ impl Rig {
     }
 
     fn repair(&self) {
-        self.to_etcd.iter().chain([&self.to_api]).for_each(Relay::repair);
+        self.to_etcd.iter().flat_map(EtcdPath::relays).chain([&self.to_api]).for_each(Relay::repair);
     }
 
     fn replace(&mut self, index: usize) {
@@ -269,7 +321,7 @@ impl Rig {
         self.change_canary().await;
         eventually("the first namespace is followed again", async || self.has_canary(CLUSTERS[1]).await).await;
 
-        self.to_etcd[2].reset();
+        self.to_etcd[2].relays().iter().for_each(Relay::reset);
         let since = Instant::now();
         self.change_canary().await;
         eventually("the canary's change lands", async || self.has_canary(CLUSTERS[1]).await).await;

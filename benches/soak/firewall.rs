@@ -87,8 +87,8 @@ struct Seen {
 }
 
 impl FirewallAgent {
-    pub fn start(endpoint: &str) -> Self {
-        let mut view = Client::new([endpoint]).unwrap().view().firewall(GUARDED).start().unwrap();
+    pub fn start(endpoints: &[String]) -> Self {
+        let mut view = Client::new(endpoints).unwrap().view().firewall(GUARDED).start().unwrap();
         let seen = Arc::<Mutex<Seen>>::default();
         let database = format!("{GUARDED}/p0");
         let agent = Self(seen.clone());

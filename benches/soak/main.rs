@@ -1,8 +1,9 @@
-//! The soak test runs two replicas under random faults and steady churn on every kind. An observer on etcd checks each
+//! The soak test runs two replicas and a three-member etcd under random faults and steady churn on every kind. An observer on etcd checks each
 //! change as it happens, and at the end the store is compared with the cluster. Neither check uses ksr's code. Agents
 //! watch as well, directly and through etcd's gRPC proxy.
 
 mod churn;
+mod etcd_path;
 mod faults;
 mod firewall;
 mod kinds;
@@ -35,8 +36,8 @@ struct Options {
 
 /// Allocators round up, and buffers grow once to their working size.
 const MEMORY_GROWTH_ALLOWED: f64 = 1.15;
-/// The last fault may have been a wipe. An agent needs a probe to notice a wipe, and then backs off before it reads
-/// again.
+/// The last fault may have been a wipe. An agent behind the proxy needs a poll to notice that, and then two
+/// heartbeats.
 const AGENTS_TIMEOUT: Duration = Duration::from_secs(90);
 
 #[tokio::main]
@@ -45,9 +46,10 @@ async fn main() -> ExitCode {
     let mut random = fastrand::Rng::with_seed(options.seed);
     let mut rig = Rig::start().await;
     let proxy = GrpcProxy::to(&rig.world.etcd).await;
-    let agents = [("the direct view", rig.world.etcd.endpoint()), ("the view behind the proxy", proxy.endpoint())]
-        .map(|(name, endpoint)| Agent::start(name, &endpoint, rig.observer.deletes()));
-    let firewalls = [rig.world.etcd.endpoint(), proxy.endpoint()].map(|endpoint| FirewallAgent::start(&endpoint));
+    let routes =
+        [("the direct view", rig.endpoints_for_agents()), ("the view behind the proxy", vec![proxy.endpoint()])];
+    let agents = routes.each_ref().map(|(name, endpoints)| Agent::start(name, endpoints, rig.observer.deletes()));
+    let firewalls = routes.each_ref().map(|(_, endpoints)| FirewallAgent::start(endpoints));
     let guarded_churn = firewall::start(rig.world.api.new_client(), random.fork()).await;
     let churn = churn::Churn::start(rig.world.api.new_client(), random.fork(), rig.observer.deletes());
 

@@ -25,8 +25,8 @@ struct Seen {
 }
 
 impl Agent {
-    pub fn start(name: &'static str, endpoint: &str, deletes: Deletes) -> Self {
-        let view = Client::new([endpoint]).unwrap().view().all::<Pod>().all::<Namespace>().all::<NetworkPolicy>();
+    pub fn start(name: &'static str, endpoints: &[String], deletes: Deletes) -> Self {
+        let view = Client::new(endpoints).unwrap().view().all::<Pod>().all::<Namespace>().all::<NetworkPolicy>();
         let mut view = view.all::<EndpointSlice>().all::<Service>().all::<Endpoints>().all::<Node>().start().unwrap();
         let agent = Self { name, seen: Arc::default() };
         let seen = agent.seen.clone();

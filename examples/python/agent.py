@@ -1,20 +1,19 @@
 """This tiny DNS agent prints each service's addresses as they change.
 
-It needs only ksr's .proto files and a stock etcd client:
+It needs only ksr's .proto files and etcd's gRPC stubs:
 
     pip install -r examples/python/requirements.txt
     mkdir generated && protoc -I proto --python_out generated proto/ksr/v1/*.proto
     PYTHONPATH=generated python examples/python/agent.py 127.0.0.1:2379
 """
 
+import asyncio
 import sys
 
-from etcd3gw.client import Etcd3Client
-from google.protobuf.json_format import ParseError
-from google.protobuf.message import DecodeError
 from ksr.v1.service_pb2 import Service
 
-from follower import Follower, decode
+from follower import Follower
+from markers import decode
 
 records: dict[str, list[str]] = {}
 
@@ -24,9 +23,8 @@ def change(key: str, value: bytes | None) -> None:
         if records.pop(key, None) is not None:
             print(f"delete {key!r}", flush=True)
         return
-    try:
-        service = decode(value, Service())
-    except (DecodeError, ParseError, UnicodeDecodeError):
+    service = decode(value, Service())
+    if service is None:
         print(f"cannot decode {key!r}", file=sys.stderr)
         return
     answer = [service.external_name] if service.external_name else list(service.cluster_ips)
@@ -40,7 +38,6 @@ def freshness(staleness: str | None) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2 or not sys.argv[1].rpartition(":")[2].isdigit():
-        sys.exit("usage: agent.py HOST:PORT")
-    host, _, port = sys.argv[1].rpartition(":")
-    Follower(Etcd3Client(host, int(port), timeout=3), "/ksr/v1/default/", "services", change, freshness).run()
+    if len(sys.argv) < 2 or not all(each.rpartition(":")[2].isdigit() for each in sys.argv[1:]):
+        sys.exit("usage: agent.py HOST:PORT...")
+    asyncio.run(Follower("/ksr/v1/default/", "services", change, freshness).run(sys.argv[1:]))

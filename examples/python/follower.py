@@ -1,235 +1,267 @@
-"""Follows one kind through etcd's JSON gateway, where a client cannot send progress requests.
+"""Follows one kind, as docs/protocol.md describes."""
 
-This module implements only a part of docs/protocol.md. The section "What the Python example leaves out" lists the rest.
-"""
-
+import asyncio
+import math
 import random
 import time
-from base64 import b64decode
 from collections.abc import Callable
 from contextlib import suppress
-from queue import Empty
-from typing import TypeVar
+from functools import partial
+from typing import Any
 
-from etcd3gw.client import Etcd3Client
-from etcd3gw.exceptions import Etcd3Exception
-from google.protobuf import json_format
-from google.protobuf.message import Message
-from ksr.v1.status_pb2 import Live
+from markers import Markers
+from member import Compacted, FutureRevision, Member, Stream, connect, first_of, key_range
 
-from mirror import Fact, Json, Mirror, StoreReplaced, ask, check, key_of, read, revision_of, watch
-
-PROBE_SECONDS = 10
-PROBES_PER_ADVANCE = 6
-QUIET_SECONDS = 0.25
-TRUST_TIMEOUT_SECONDS = 60
-M = TypeVar("M", bound=Message)
-
-
-class MissedUpdates(Exception):
-    """etcd has compacted changes that the follower has not received."""
-
-
-def decode(value: bytes, message: M) -> M:
-    if value.startswith(b"{"):
-        return json_format.Parse(value, message, ignore_unknown_fields=True)
-    message.ParseFromString(value)
-    return message
+# All times are in seconds.
+RECENT = 5
+CONFIRMS_FOR = 20
+PROBE_AFTER = 19
+SLOT = 0.25
+LATE_AFTER = 1
+SPREAD_PER_KEY = 0.0005
+LONGEST_REPLAY = 100_000
 
 
 class Follower:
+    """This holds the state that outlasts a connection."""
+
     def __init__(
         self,
-        etcd: Etcd3Client,
         cluster_prefix: str,
         kind: str,
         on_change: Callable[[str, bytes | None], None],
         on_staleness: Callable[[str | None], None],
     ) -> None:
-        self.etcd = etcd
+        self.new_markers = partial(Markers, cluster_prefix.encode(), kind.encode())
         self.on_change = on_change
         self.on_staleness = on_staleness
-        self.status = Mirror(f"{cluster_prefix}status/{kind}/")
-        self.lag_key = f"{cluster_prefix}status/behind/{kind}"
-        # This list holds the mirror of lag_key, or is empty if the etcd role does not cover that key.
-        self.lag: list[Mirror] = []
-        self.objects = Mirror(f"{cluster_prefix}{kind}/")
-        # This says why all keys must be read: "start", "compacted" or "replaced". It is None if no read is needed.
-        self.reload: str | None = "start"
-        # The changes to these keys have not been delivered yet. That includes the deletes that are held back.
-        self.changed: set[str] = set()
-        self.must_confirm = False
-        self.known_term = 0
         self.staleness: str | None = ""
+        # The state has every change that ksr had received by this Unix time.
+        self.current_until = 0.0
+        self.lateness: asyncio.TimerHandle | None = None
+        # The markers and the keys are those of this revision. Each key has the revision of its last put.
+        self.revision = 0
+        self.markers = self.new_markers()
+        self.keys: dict[bytes, int] = {}
+        self.held_deletes: set[bytes] = set()
 
-    def run(self) -> None:
+    async def run(self, endpoints: list[str]) -> None:
+        failures = 0
         while True:
+            started = time.monotonic()
             try:
-                while self.reload:
-                    self.load()
-                self.follow()
-            except StoreReplaced:
-                self.reload = "replaced" if self.objects.cursor else "start"
-            except MissedUpdates:
-                self.reload = self.reload or "compacted"
-            # etcd3gw lets some of its HTTP library's errors through, and those are OSErrors.
-            except (Etcd3Exception, OSError):
+                member = await connect(endpoints, self.markers.status, lambda: self.report("disconnected"))
+                while True:
+                    attempt = Attempt(self, member)
+                    try:
+                        await first_of(attempt.run(), member.fail_when_lost(), attempt.replace_when_slow(endpoints))
+                    finally:
+                        await member.channel.close()
+                    member = attempt.replacement
+            except Compacted:
+                self.report("behind")
+            except (ConnectionError, FutureRevision):
                 self.report("disconnected")
-                time.sleep(random.uniform(0.2, 2))
+            failures = 0 if time.monotonic() > started + 10 else min(failures + 1, 5)
+            await asyncio.sleep(0.03 * 2**failures * random.uniform(1, 2))
 
-    def report(self, staleness: str | None) -> None:
+    def report(self, staleness: str | None, current_for: float = 0) -> None:
+        if self.lateness:
+            self.lateness.cancel()
+        if staleness is None:
+            self.lateness = asyncio.get_running_loop().call_later(current_for, self.report, "behind")
         if staleness != self.staleness:
             self.staleness = staleness
             self.on_staleness(staleness)
 
-    def is_complete(self) -> bool:
-        return self.status.start + "complete" in self.status.keys
+    def deliver(self, kvs: list[Any]) -> None:
+        puts = sorted((kv for kv in kvs if kv.version), key=lambda kv: kv.mod_revision)
+        for kv in kvs:
+            if not kv.version and kv.key in self.keys:
+                del self.keys[kv.key]
+                self.held_deletes.add(kv.key)
+        self.held_deletes -= {kv.key for kv in puts}
+        changes: list[tuple[bytes, bytes | None]] = []
+        if self.markers.is_complete():
+            changes += [(key, None) for key in sorted(self.held_deletes)]
+            self.held_deletes.clear()
+        self.keys.update((kv.key, kv.mod_revision) for kv in puts)
+        for key, value in changes + [(kv.key, kv.value) for kv in puts]:
+            self.on_change(key.removeprefix(self.markers.objects).decode(errors="replace"), value)
 
-    def term(self) -> int:
-        """Returns when the live reflector's term began, or 0 if no reflector is live."""
-        live = self.status.keys.get(self.status.start + "live", {})
-        return decode(b64decode(live.get("value", "")), Live()).since_unix_ms if "lease" in live else 0
 
-    def load(self) -> None:
-        has_waited = self.wait_until_readable()
-        if has_waited or self.reload != "start":
-            self.report("incomplete" if self.reload != "compacted" else "behind")
-            time.sleep(random.uniform(0, min(2 + len(self.objects.keys) / 1000, 30)))
-        old, lag = self.objects, [self.lag_key] if self.may_read(self.lag_key) else []
-        status, new, *self.lag = read(self.etcd, [self.status.start, old.start, *lag])
-        if self.reload != "compacted" and status.keys != self.status.keys:
-            return
-        was_unseen = any(revision_of(kv) <= old.cursor and old.keys.get(key) != kv for key, kv in new.keys.items())
-        if self.reload == "compacted" and (was_unseen or new.cursor < old.cursor):
-            raise StoreReplaced
-        self.status, self.objects, self.reload, self.must_confirm = status, new, None, False
-        self.changed |= {*old.keys, *new.keys}
-        self.publish()
+class Attempt:
+    """An attempt follows the keys on one connection."""
 
-    def may_read(self, key: str) -> bool:
+    def __init__(self, follower: Follower, member: Member) -> None:
+        self.follower = follower
+        self.member = self.replacement = member
+        # These describe the last poll.
+        self.polled = follower.new_markers()
+        self.polled_revision = 0
+        self.sent = self.answered = time.monotonic()
+        self.period = 0.0
+        self.clock_offset = time.time() - time.monotonic()
+        self.is_vouched = False
+        # These describe the heartbeats since the first poll.
+        self.heartbeats = 0
+        self.heartbeat_revision = 0
+        self.vouched = -math.inf
+
+    async def run(self) -> None:
+        await self.poll()
+        history = await self.check_history()
+        await self.watch([] if history == "same" else await self.load(history))
+
+    async def poll(self) -> None:
+        sent = time.monotonic()
+        answers, self.polled_revision = await self.member.ask([key_range(start) for start in self.polled.starts])
+        self.polled = self.follower.new_markers()
+        self.polled.apply(kv for answer in answers for kv in answer.kvs)
+        self.sent = sent
+        self.answered = time.monotonic()
+        self.period = random.uniform(15, 18)
+        if not self.heartbeat_revision:
+            self.heartbeat_revision = self.polled_revision
+            if abs(time.time() - self.polled.last_heartbeat()[1]) < RECENT:
+                self.vouched = time.monotonic()
+        self.count_heartbeat()
+        self.is_vouched = time.monotonic() - self.vouched <= RECENT
+
+    def next_poll(self, is_hurried: bool) -> float:
+        # On a slow member, the watch must get some time between the polls.
+        due = max(self.sent + self.period / (6 if is_hurried else 1), self.answered + 1)
+        return due - (due + self.clock_offset) % SLOT
+
+    def count_heartbeat(self) -> None:
+        revision, until = self.polled.last_heartbeat()
+        if revision > self.heartbeat_revision:
+            self.heartbeats += 1
+            self.heartbeat_revision = revision
+            self.vouched = time.monotonic() if until else -math.inf
+
+    async def check_history(self) -> str:
+        """Returns "empty", "same", "gap", "compacted" or "replaced"."""
+        follower = self.follower
+        if not follower.revision:
+            return "empty"
+        newest = max(follower.keys, key=follower.keys.__getitem__, default=follower.markers.objects)
+        requests = [key_range(follower.markers.objects) | {"count_only": True}, {"key": newest, "keys_only": True}]
         try:
-            read(self.etcd, [key])
-        except Etcd3Exception as error:
-            if "permission denied" not in str(error.detail_text):
-                raise
+            answers, _ = await self.member.ask([*requests, key_range(follower.markers.status)], follower.revision)
+        except Compacted:
+            return "compacted"
+        except FutureRevision:
+            return "replaced"
+        markers = follower.new_markers()
+        markers.apply(answers[2].kvs)
+        found = (answers[0].count, sum(kv.mod_revision for kv in answers[1].kvs), markers.is_complete(), markers.live())
+        held = (
+            len(follower.keys),
+            follower.keys.get(newest, 0),
+            follower.markers.is_complete(),
+            follower.markers.live(),
+        )
+        if found != held:
+            return "replaced"
+        return "same" if self.polled_revision - follower.revision <= LONGEST_REPLAY else "gap"
+
+    def may_read(self, history: str) -> bool:
+        if history == "empty":
+            return self.polled.is_complete()
+        if history == "replaced" and self.polled.is_complete() and self.polled.live() is None:
             return False
-        return True
+        return history == "gap" or self.heartbeats >= 2
 
-    def wait_until_readable(self) -> bool:
-        """Watches the markers until the store may be read. Returns whether any waiting was needed."""
-        [self.status] = read(self.etcd, [self.status.start])
-        steady_since, was_seen_writing = time.monotonic(), False
+    async def load(self, history: str) -> list[Any]:
+        """Waits until the store can be trusted, and returns its keys."""
+        follower = self.follower
+        must_spread = history != "empty"
+        while must_spread or not self.may_read(history):
+            follower.report("incomplete" if history in ("empty", "replaced") else self.polled.staleness() or "behind")
+            async with Stream(self.member, self.polled.starts, self.polled_revision) as stream:
+                while not self.may_read(history) and (left := self.next_poll(False) - time.monotonic()) > 0:
+                    self.polled.apply((await stream.next(left))[0])
+                    self.count_heartbeat()
+            must_spread = not self.may_read(history)
+            if not must_spread:
+                await asyncio.sleep(random.uniform(0, min(SPREAD_PER_KEY * len(follower.keys), 30)))
+            await self.poll()
+        kvs = await self.member.read(follower.markers.objects, self.polled_revision)
+        follower.held_deletes |= follower.keys.keys()
+        follower.keys = {}
+        follower.revision = self.polled_revision
+        follower.markers = follower.new_markers()
+        follower.markers.apply(self.polled.kvs.values())
+        return kvs
 
-        def is_readable() -> bool:
-            if self.reload != "replaced":
-                return self.reload == "compacted" or self.is_complete()
-            if time.monotonic() > steady_since + TRUST_TIMEOUT_SECONDS:
-                return self.term() > 0 or not self.is_complete()
-            return self.is_complete() and (was_seen_writing or self.term() > self.known_term)
-
-        if is_readable():
-            return False
-        self.report("incomplete")
-        with watch(self.etcd, [self.status]) as replies:
-            while not is_readable():
-                try:
-                    reply = replies.get(timeout=PROBE_SECONDS)
-                except Empty:
-                    self.etcd.status()
-                    continue
-                if reply.get("canceled"):
-                    raise ConnectionError
-                for key in self.status.apply(reply.get("events", [])):
-                    steady_since, was_seen_writing = time.monotonic(), was_seen_writing or key in self.status.keys
-        return True
-
-    def holds(self, facts: list[Fact]) -> tuple[bool, int]:
-        try:
-            return check(self.etcd, facts)
-        except Etcd3Exception as error:
-            if "future revision" in str(error.detail_text):
-                raise StoreReplaced from error
-            if "compacted" in str(error.detail_text):
-                raise MissedUpdates from error
-            raise
-
-    def reach(self, revision: int) -> bool:
-        """Advances every cursor to `revision`, unless a change is still on its way. Returns whether it did."""
-        mirrors = [self.status, self.objects, *self.lag]
-        if not self.holds([fact for mirror in mirrors for fact in mirror.facts_of_quiet(revision)])[0]:
-            return False
-        for mirror in mirrors:
-            mirror.cursor = max(mirror.cursor, revision)
-        return True
-
-    def read_markers_at_cursor(self) -> dict[str, Json]:
-        [answer], _ = ask(self.etcd, [{**self.status.key_range(), "revision": self.status.cursor}])
-        return {key_of(kv): kv for kv in answer.get("kvs", [])}
-
-    def follow(self) -> None:
-        """Watches the keys and delivers their changes. Returns when the watchers must be started again."""
-        is_same, revision = self.holds(self.status.facts(0, with_count=True) + self.objects.facts(0, with_count=True))
-        # A small store can be refilled at exactly the same revisions, so compare the markers' values too.
-        markers = self.read_markers_at_cursor() if is_same else None
-        if markers != self.status.keys:
-            raise StoreReplaced
-        mirrors = [self.status, self.objects, *self.lag]
-        has_caught_up, probes, test_time = False, 0, time.monotonic() + QUIET_SECONDS
-        with watch(self.etcd, mirrors) as replies:
+    async def watch(self, kvs: list[Any]) -> None:
+        follower = self.follower
+        markers = follower.markers
+        expires = 0.0
+        is_vouched = False
+        async with Stream(self.member, [markers.objects, markers.status, markers.behind], follower.revision) as stream:
             while True:
-                with suppress(Empty):
-                    reply = replies.get(timeout=QUIET_SECONDS)
-                    self.receive(mirrors[max(0, int(reply.get("watch_id", 0)))], reply)
-                if time.monotonic() > test_time:
-                    if has_caught_up:
-                        probes += 1
-                        is_same, revision = self.probe(revision, moves_cursors=probes % PROBES_PER_ADVANCE == 0)
-                        if not is_same:
-                            return
-                    else:
-                        has_caught_up = self.must_confirm = self.reach(revision)
-                    test_time = time.monotonic() + (PROBE_SECONDS if has_caught_up else 1)
-                if has_caught_up:
-                    self.publish()
+                has_reached_poll = follower.revision >= self.polled_revision
+                if has_reached_poll:
+                    expires, is_vouched = self.sent + CONFIRMS_FOR, self.is_vouched
+                markers.apply(kv for kv in kvs if not kv.key.startswith(markers.objects))
+                staleness = markers.staleness() or ("behind" if time.monotonic() >= expires else None)
+                staleness = staleness or (None if is_vouched else "no reflector")
+                if staleness:
+                    follower.report(staleness)
+                follower.deliver([kv for kv in kvs if kv.key.startswith(markers.objects)])
+                if has_reached_poll and markers.is_complete():
+                    follower.current_until = self.polled.last_heartbeat()[1] or follower.current_until
+                follower.report(staleness, expires - time.monotonic())
+                kvs = await self.gather(stream, expires)
 
-    def receive(self, mirror: Mirror, reply: Json) -> None:
-        if reply.get("compact_revision"):
-            raise MissedUpdates
-        if reply.get("canceled"):
-            raise ConnectionError
-        was_complete = self.is_complete()
-        changed = mirror.apply(reply.get("events", []))
-        if mirror is self.objects:
-            self.changed.update(changed)
-        # An emptied key range may be a wipe whose marker events have not arrived yet, and `complete` may arrive
-        # before the puts that it covers. So the deletes must be confirmed first.
-        if (changed and not self.objects.keys) or (self.is_complete() and not was_complete):
-            self.must_confirm = True
+    async def gather(self, stream: Stream, expires: float) -> list[Any]:
+        """Returns the changes up to a revision that all watchers have reached. It polls the member meanwhile."""
+        follower = self.follower
+        changes: dict[bytes, Any] = {}
+        first_request = next_request = math.inf
+        while True:
+            now = time.monotonic()
+            awaits_heartbeat = not self.is_vouched and follower.markers.staleness() is None
+            next_poll = self.next_poll(awaits_heartbeat)
+            if now >= next_poll:
+                await self.poll()
+                if not changes and follower.revision >= self.polled_revision:
+                    return []
+                continue
+            if (changes or follower.revision < self.polled_revision) and (now >= next_request or now < first_request):
+                stream.request_progress()
+                first_request = min(first_request, now)
+                next_request = now + min(max((now - first_request) / 2, 0.1), 3)
+            kvs, reached = await stream.next(min(next_poll, next_request) - now)
+            if reached:
+                follower.revision = max(follower.revision, reached)
+                return list(changes.values())
+            if kvs and not changes and follower.staleness is None:
+                follower.report(None, min(LATE_AFTER, expires - time.monotonic()))
+            changes.update((kv.key, kv) for kv in kvs)
 
-    def probe(self, last_revision: int, moves_cursors: bool) -> tuple[bool, int]:
-        try:
-            if moves_cursors and not self.reach(last_revision):
-                return False, last_revision
-            markers = self.status.facts(last_revision, with_count=True)
-            return self.holds(markers + self.objects.facts(last_revision, with_count=False))
-        except MissedUpdates:
-            return True, int(self.etcd.status()["header"]["revision"])
+    async def replace_when_slow(self, endpoints: list[str]) -> None:
+        """Returns once a new connection has answered sooner than this one."""
+        probed = time.monotonic()
+        probe = self.follower.markers.status
 
-    def publish(self) -> None:
-        is_behind = any("lease" in kv for mirror in self.lag for kv in mirror.keys.values())
-        staleness = "no reflector" if not self.term() else "behind" if is_behind else None
-        staleness = staleness if self.is_complete() else "incomplete"
-        if staleness:
-            self.report(staleness)
-        deleted = {key for key in self.changed if key not in self.objects.keys}
-        if deleted and self.must_confirm and self.is_complete():
-            revision = max(self.status.cursor, self.objects.cursor)
-            absent = [self.objects.fact_of(key, revision) for key in deleted]
-            self.must_confirm = not self.holds(self.status.facts(revision, with_count=True) + absent)[0]
-        held = deleted if self.must_confirm or not self.is_complete() else set()
-        for key in sorted(self.changed - held, key=lambda key: revision_of(self.objects.keys.get(key, {}))):
-            kv = self.objects.keys.get(key)
-            self.on_change(key.removeprefix(self.objects.start), b64decode(kv.get("value", "")) if kv else None)
-        self.changed, self.must_confirm = held, self.must_confirm and bool(held)
-        self.known_term = max(self.known_term, self.term())
-        self.report(staleness)
+        async def look_elsewhere() -> None:
+            await asyncio.sleep(2)
+            self.follower.report("behind")
+            while self.replacement is self.member:
+                with suppress(ConnectionError):
+                    self.replacement = await connect(endpoints, probe, lambda: None)
+                    return
+                await asyncio.sleep(5)
+
+        async def ask() -> None:
+            await self.member.ask([key_range(probe) | {"count_only": True}])
+
+        while self.replacement is self.member:
+            if (wait := max(probed, self.sent) + PROBE_AFTER - time.monotonic()) > 0:
+                await asyncio.sleep(wait)
+            else:
+                probed = time.monotonic()
+                await first_of(ask(), look_elsewhere())

@@ -182,6 +182,55 @@ func (x *Behind) GetSinceUnixMs() int64 {
 	return 0
 }
 
+// Stored at `status/heartbeat/<resource>`, and written again every two seconds while a reflector
+// follows the cluster. Each one is written only after every change that the reflector had received
+// before the previous one. It is bound to the reflector's lease.
+type Heartbeat struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Every change that the reflector had received by this time is stored, in Unix milliseconds. It
+	// is 0 while the reflector follows only a part of the cluster.
+	CurrentUntilUnixMs int64 `protobuf:"varint,1,opt,name=current_until_unix_ms,json=currentUntilUnixMs,proto3" json:"current_until_unix_ms,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
+}
+
+func (x *Heartbeat) Reset() {
+	*x = Heartbeat{}
+	mi := &file_ksr_v1_status_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Heartbeat) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Heartbeat) ProtoMessage() {}
+
+func (x *Heartbeat) ProtoReflect() protoreflect.Message {
+	mi := &file_ksr_v1_status_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Heartbeat.ProtoReflect.Descriptor instead.
+func (*Heartbeat) Descriptor() ([]byte, []int) {
+	return file_ksr_v1_status_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Heartbeat) GetCurrentUntilUnixMs() int64 {
+	if x != nil {
+		return x.CurrentUntilUnixMs
+	}
+	return 0
+}
+
 var File_ksr_v1_status_proto protoreflect.FileDescriptor
 
 const file_ksr_v1_status_proto_rawDesc = "" +
@@ -194,7 +243,9 @@ const file_ksr_v1_status_proto_rawDesc = "" +
 	"\x06leader\x18\x01 \x01(\tR\x06leader\x12\"\n" +
 	"\rsince_unix_ms\x18\x02 \x01(\x03R\vsinceUnixMs\",\n" +
 	"\x06Behind\x12\"\n" +
-	"\rsince_unix_ms\x18\x01 \x01(\x03R\vsinceUnixMsB\x17Z\x15example.com/ksr/ksrv1b\x06proto3"
+	"\rsince_unix_ms\x18\x01 \x01(\x03R\vsinceUnixMs\">\n" +
+	"\tHeartbeat\x121\n" +
+	"\x15current_until_unix_ms\x18\x01 \x01(\x03R\x12currentUntilUnixMsB\x17Z\x15example.com/ksr/ksrv1b\x06proto3"
 
 var (
 	file_ksr_v1_status_proto_rawDescOnce sync.Once
@@ -208,11 +259,12 @@ func file_ksr_v1_status_proto_rawDescGZIP() []byte {
 	return file_ksr_v1_status_proto_rawDescData
 }
 
-var file_ksr_v1_status_proto_msgTypes = make([]protoimpl.MessageInfo, 3)
+var file_ksr_v1_status_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
 var file_ksr_v1_status_proto_goTypes = []any{
-	(*Complete)(nil), // 0: ksr.v1.Complete
-	(*Live)(nil),     // 1: ksr.v1.Live
-	(*Behind)(nil),   // 2: ksr.v1.Behind
+	(*Complete)(nil),  // 0: ksr.v1.Complete
+	(*Live)(nil),      // 1: ksr.v1.Live
+	(*Behind)(nil),    // 2: ksr.v1.Behind
+	(*Heartbeat)(nil), // 3: ksr.v1.Heartbeat
 }
 var file_ksr_v1_status_proto_depIdxs = []int32{
 	0, // [0:0] is the sub-list for method output_type
@@ -233,7 +285,7 @@ func file_ksr_v1_status_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_ksr_v1_status_proto_rawDesc), len(file_ksr_v1_status_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   3,
+			NumMessages:   4,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -10,6 +10,7 @@ use etcd_client::{Client, ConnectOptions, DeleteOptions, GetOptions, KeyValue};
 use serde_json::Value;
 use tempfile::TempDir;
 
+use crate::throttle::Throttle;
 use crate::{Process, Relay, eventually, eventually_eq, eventually_within, free_port, tool};
 
 /// This is one etcd member. It keeps its ports and its data when it is stopped.
@@ -26,6 +27,8 @@ pub struct Etcd {
     peer_relay: Option<Relay>,
     peer_port: u16,
     folder: TempDir,
+    cores: Option<f64>,
+    throttle: Option<Throttle>,
     process: Option<Process>,
 }
 
@@ -44,6 +47,8 @@ impl Etcd {
             peer_relay: None,
             peer_port: free_port(),
             folder,
+            cores: None,
+            throttle: None,
             process: None,
         }
     }
@@ -55,7 +60,16 @@ impl Etcd {
     }
 
     pub async fn cluster(size: usize) -> Vec<Self> {
-        let mut members: Vec<_> = (0..size).map(|_| Self::new(&[])).collect();
+        Self::cluster_of((0..size).map(|_| Self::new(&[])).collect()).await
+    }
+
+    /// Starts three members, of which the last does not become the leader. Only such a member can be made to lag.
+    pub async fn cluster_with_follower() -> [Self; 3] {
+        let follower = Self::new(&["--election-timeout=50000", "--initial-election-tick-advance=false"]);
+        Self::cluster_of(vec![Self::new(&[]), Self::new(&[]), follower]).await.try_into().ok().unwrap()
+    }
+
+    async fn cluster_of(mut members: Vec<Self>) -> Vec<Self> {
         for member in &mut members {
             member.peer_relay = Some(Relay::to(member.peer_port).await);
         }
@@ -72,9 +86,24 @@ impl Etcd {
 
     /// Partitions this member from the others, in both directions. Clients can still reach it.
     pub async fn cut_off(&self, others: &[&Self]) {
-        let id = self.store().await.0.status().await.unwrap().header().unwrap().member_id();
+        let sender = self.sender_header().await;
         self.peer_relay.as_ref().unwrap().cut();
-        others.iter().for_each(|other| other.peer_relay.as_ref().unwrap().ban(&format!("X-Server-From: {id:x}")));
+        others.iter().for_each(|other| other.peer_relay.as_ref().unwrap().ban(&sender));
+    }
+
+    /// Holds back the log entries for this member. It still gets the leader's heartbeats, so it seems healthy.
+    pub async fn lag(&self, others: &[&Self]) {
+        let sender = self.sender_header().await;
+        others.iter().for_each(|other| other.peer_relay.as_ref().unwrap().trickle(&["/stream/msgapp/", &sender]));
+    }
+
+    /// Ends the faults of the connections from the other members to this one.
+    pub fn repair(&self) {
+        self.peer_relay.as_ref().unwrap().repair();
+    }
+
+    async fn sender_header(&self) -> String {
+        format!("X-Server-From: {:x}", self.store().await.0.status().await.unwrap().header().unwrap().member_id())
     }
 
     pub fn endpoint(&self) -> String {
@@ -90,8 +119,15 @@ impl Etcd {
         self.ready().await;
     }
 
+    /// Holds the member to this many cores, also after a restart.
+    pub fn limit_cpu(&mut self, cores: Option<f64>) {
+        self.cores = cores;
+        self.throttle = cores.map(|cores| Throttle::new(self.process().id(), cores));
+    }
+
     /// Kills the member.
     pub fn stop(&mut self) {
+        self.throttle = None;
         self.process = None;
     }
 
@@ -157,6 +193,7 @@ impl Etcd {
         ]);
         command.arg(format!("--initial-cluster=m{}={peer}", self.port)).args(&self.flags);
         self.process = Some(Process::spawn(&mut command));
+        self.limit_cpu(self.cores);
     }
 
     async fn ready(&self) {

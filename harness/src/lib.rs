@@ -3,19 +3,25 @@
 
 mod apiserver;
 pub mod cases;
+mod distance;
 mod etcd;
+mod fleet;
+pub mod histories;
 mod ksr;
 pub mod objects;
 mod pki;
 mod process;
 mod proxy;
 mod relay;
+mod throttle;
 mod wait;
 mod world;
 
 pub use apiserver::{ApiServer, Kube};
+pub use distance::Distance;
 pub use etcd::{Etcd, Store};
 pub use etcd_client;
+pub use fleet::{Agent, Contents, Fleet};
 pub use ksr::{Ksr, Launch, Ran};
 pub use pki::Authority;
 pub use process::{Process, free_port, repository, tool};

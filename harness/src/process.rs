@@ -122,10 +122,7 @@ impl Process {
 
     /// Returns the user and system time that the process has used.
     pub fn cpu(&self) -> Duration {
-        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.id())).unwrap();
-        let ticks: u64 =
-            stat.rsplit(") ").next().unwrap().split(' ').skip(11).take(2).map(|n| n.parse::<u64>().unwrap()).sum();
-        Duration::from_secs_f64(ticks as f64 / rustix::param::clock_ticks_per_second() as f64)
+        cpu_of(self.id())
     }
 
     pub fn resident_mib(&self) -> f64 {
@@ -158,4 +155,11 @@ impl Drop for Process {
             eprintln!("---- the end of {}'s log\n{}", self.name, lines[lines.len().saturating_sub(shown)..].join("\n"));
         }
     }
+}
+
+pub(crate) fn cpu_of(id: u32) -> Duration {
+    let stat = std::fs::read_to_string(format!("/proc/{id}/stat")).unwrap();
+    let ticks: u64 =
+        stat.rsplit(") ").next().unwrap().split(' ').skip(11).take(2).map(|n| n.parse::<u64>().unwrap()).sum();
+    Duration::from_secs_f64(ticks as f64 / rustix::param::clock_ticks_per_second() as f64)
 }

@@ -1,7 +1,7 @@
 //! Injects network faults between a client and a server.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -31,8 +31,8 @@ struct Rules {
     reply_limit: Option<usize>,
     /// Each connection goes silent for good after this many bytes from the server.
     stall_limit: Option<usize>,
-    /// Each chunk of a reply is delayed by this long.
-    reply_delay: Option<Duration>,
+    /// A connection whose first request has all these texts gets its replies a byte at a time.
+    trickled: Option<Vec<String>>,
     /// A connection is cut when its client sends this text.
     banned: Option<String>,
 }
@@ -60,7 +60,7 @@ impl Relay {
                 connections.spawn(carry(
                     client,
                     target,
-                    Link { number, rules: receiver.clone(), counts: shared.clone() },
+                    Link { number, rules: receiver.clone(), counts: shared.clone(), first_request: Arc::default() },
                 ));
             }
         });
@@ -121,8 +121,9 @@ impl Relay {
         self.rules.send_modify(|rules| rules.stall_limit = reply_bytes);
     }
 
-    pub fn delay_replies(&self, delay: Duration) {
-        self.rules.send_modify(|rules| rules.reply_delay = Some(delay));
+    /// Keeps the connections whose first request has all these texts alive, but lets almost nothing reach their clients.
+    pub fn trickle(&self, texts: &[&str]) {
+        self.rules.send_modify(|rules| rules.trickled = Some(texts.iter().map(|text| (*text).to_owned()).collect()));
     }
 
     /// Ends the fault. Bytes that were held back are delivered now, however late.
@@ -142,6 +143,7 @@ struct Link {
     number: usize,
     rules: watch::Receiver<Rules>,
     counts: Arc<Counts>,
+    first_request: Arc<OnceLock<String>>,
 }
 
 async fn carry(client: TcpStream, target: u16, mut link: Link) -> Option<()> {
@@ -160,6 +162,11 @@ async fn carry(client: TcpStream, target: u16, mut link: Link) -> Option<()> {
 }
 
 impl Link {
+    fn is_trickled(&self) -> bool {
+        let is_in_request = |text: &String| self.first_request.get().is_some_and(|request| request.contains(text));
+        self.rules.borrow().trickled.as_ref().is_some_and(|texts| texts.iter().all(is_in_request))
+    }
+
     async fn pump(mut self, mut from: OwnedReadHalf, mut to: OwnedWriteHalf, is_request: bool) -> Option<()> {
         let number = self.number;
         let is_held = move |rules: &Rules| number < if is_request { rules.requests_held } else { rules.replies_held };
@@ -187,11 +194,16 @@ impl Link {
                 if if is_request { banned } else { rules.reply_limit.is_some_and(|limit| passed > limit) } {
                     return None;
                 }
-                if let Some(delay) = rules.reply_delay.filter(|_| !is_request) {
-                    sleep(delay).await;
+                let mut rest = &chunk[..];
+                if is_request {
+                    self.first_request.get_or_init(|| String::from_utf8_lossy(rest).into_owned());
+                }
+                while !is_request && !rest.is_empty() && self.is_trickled() {
+                    let _ = to.write_all(rest.split_off(..1)?).await;
+                    sleep(Duration::from_millis(500)).await;
                 }
                 // The other side may have hung up, and the rest of the bytes must still be drained.
-                let _ = to.write_all(&chunk).await;
+                let _ = to.write_all(rest).await;
                 if counted > 0 {
                     // This imitates a slow network, where the server acts on a late request before it learns that the
                     // client gave up.

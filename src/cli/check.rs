@@ -17,6 +17,11 @@ use crate::leader::{COMPACTION_DENIED, Claimant, IdentityGuard};
 use crate::reflector::{Reflector, cluster_prefixes};
 use crate::source::{Api, Failure, Identity, Verb, try_access};
 
+/// An etcd that has kept this many revisions is no longer being compacted. Heartbeats alone add them in 23 days.
+const LONGEST_HISTORY: i64 = 1_000_000;
+const NO_COMPACTION: &str = "etcd has not compacted its history, and ksr adds a revision every 2 s; \
+    unless etcd is new and has --auto-compaction-retention, set that, or set ksr's etcd.auto-compact";
+
 #[derive(Serialize)]
 struct Check {
     result: Finding,
@@ -29,6 +34,7 @@ struct Check {
 enum Finding {
     Ok,
     Waiting,
+    Warning,
     Failed,
 }
 
@@ -51,6 +57,8 @@ pub async fn check(settings: &Settings, reflectors: &[Rc<Reflector>], output: Ou
             if settings.auto_compact.is_some() {
                 let outcome = connection.try_compaction().await.map(|()| "can compact".to_owned());
                 findings.add("auto-compact", outcome.map_err(|error| describe(error, COMPACTION_DENIED)));
+            } else if reflectors.iter().any(|reflector| reflector.status_folder().is_some()) {
+                findings.check_compaction(&connection, &cluster_prefixes(reflectors)[0].election()).await;
             }
             if is_reached {
                 findings.add("cluster identity", check_identity(settings, reflectors, &api, &connection).await);
@@ -73,7 +81,7 @@ pub async fn check(settings: &Settings, reflectors: &[Rc<Reflector>], output: Ou
         return Ok(passed.into());
     }
     let row = |check: &Check| {
-        let result = ["ok", "waiting", "FAILED"][check.result as usize];
+        let result = ["ok", "waiting", "warning", "FAILED"][check.result as usize];
         vec![result.to_owned(), check.check.clone(), check.detail.clone()]
     };
     Table::default().print(&["RESULT", "CHECK", "DETAIL"], findings.checks.iter().map(row))?;
@@ -165,6 +173,24 @@ impl Findings {
                 detail: owner.to_string(),
             })),
             Err(error) => self.add("shared prefixes", Err(error.to_string())),
+        }
+    }
+
+    /// Heartbeats add revisions even to an idle store, so an etcd that keeps its whole history fills up.
+    async fn check_compaction(&mut self, connection: &Connection, readable: &str) {
+        let read_old_revision = async {
+            let (_, revision) = connection.get_with_revision(readable.to_owned()).await?;
+            connection.get_at(readable, (revision - LONGEST_HISTORY).max(1)).await
+        };
+        match read_old_revision.await {
+            Err(Error::Compacted) => self.add("compaction", Ok("etcd's history is being compacted".to_owned())),
+            Ok(_) => self.checks.push(Check {
+                result: Finding::Warning,
+                check: "compaction".to_owned(),
+                detail: NO_COMPACTION.to_owned(),
+            }),
+            // The other checks of etcd report such an error.
+            Err(_) => {}
         }
     }
 

@@ -9,7 +9,7 @@ use super::absent_owners::absent_owners;
 use super::answer::Answer;
 use super::output::{self, Output, Table};
 use crate::config::Settings;
-use crate::etcd::{Connection, Error, unless_denied};
+use crate::etcd::{Connection, Error, Member, unless_denied};
 use crate::keyspace::{ClusterPrefix, is_dns_name};
 use crate::leader::{Candidacy, candidates};
 use crate::reflector::{Reflector, cluster_prefixes};

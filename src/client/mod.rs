@@ -18,7 +18,6 @@
 //! ```
 
 mod accessors;
-mod admission;
 mod backends;
 mod batch;
 mod error;

@@ -16,8 +16,8 @@ pub enum Stale {
     /// The store was complete at some time, but no reflector is keeping it current.
     #[error("no reflector is following the cluster")]
     NoReflector,
-    /// A change has waited for more than a second: in the reflector, in etcd, or while this reader backs off before a
-    /// read.
+    /// A change has waited for more than a second, in the reflector or in etcd. Or this reader's etcd member is slow,
+    /// or the reader is still catching up.
     #[error("behind the cluster: changes have waited for more than a second")]
     Behind,
     /// When the reader connected, etcd had no keys under `prefix`, but had keys of the listed `clusters`.
@@ -42,5 +42,12 @@ impl fmt::Display for Staleness {
             Some(prefix) => write!(out, "{}, for {prefix}", self.reason),
             None => write!(out, "{}", self.reason),
         }
+    }
+}
+
+impl Stale {
+    /// Returns the staleness of a whole view, from now on.
+    pub(crate) fn now(self) -> Staleness {
+        Staleness { reason: self, prefix: None, since: SystemTime::now() }
     }
 }

@@ -3,6 +3,7 @@
 use std::any::{Any, type_name};
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use super::batch::Batch;
 use super::firewall::Firewall;
@@ -20,6 +21,7 @@ pub struct State {
     pub(super) tables: Vec<Box<dyn AnyTable>>,
     pub(super) revision: Option<i64>,
     staleness: Option<Staleness>,
+    current_until: Option<SystemTime>,
 }
 
 impl State {
@@ -51,7 +53,7 @@ impl State {
         self.table().expect("this view was not started with a firewall")
     }
 
-    /// Returns the etcd revision of this state. The revision decreases only when the store is wiped or restored.
+    /// Returns the etcd revision of this state. The revision decreases only when the view moves to another store.
     pub fn revision(&self) -> i64 {
         self.revision.unwrap_or(0)
     }
@@ -59,6 +61,13 @@ impl State {
     /// Returns why the state is stale, or `None` if it is current.
     pub fn staleness(&self) -> Option<&Staleness> {
         self.staleness.as_ref()
+    }
+
+    /// Returns a time, on ksr's clock, such that this state has every change that ksr had received by then. The time
+    /// advances while you wait in [`View::next`](super::View::next), even if no batch comes. It is `None` until the
+    /// view has read a heartbeat.
+    pub fn current_until(&self) -> Option<SystemTime> {
+        self.current_until
     }
 
     fn values<T: 'static>(&self) -> &BTreeMap<String, Arc<T>> {
@@ -85,6 +94,7 @@ impl State {
         let is_same = batch.changes.is_empty() && batch.undecodable.is_empty() && self.staleness == update.staleness;
         self.revision = update.revision;
         self.staleness = update.staleness;
+        self.current_until = update.current_until;
         (batch.is_first_state || !is_same).then_some(batch)
     }
 }

@@ -9,7 +9,7 @@ use crate::messages::v1::Protocol;
 
 /// Applies a step's writes and returns the batch, or `None` if an agent would see no difference.
 fn apply(state: &mut State, step: &Value) -> Option<Batch> {
-    let mut update = Update { delta: Default::default(), revision: Some(1), staleness: None };
+    let mut update = Update { revision: Some(1), ..Update::default() };
     for (key, value) in cases::writes(step) {
         match value {
             Some(value) => update.delta.put(key.into(), value, 1, false),

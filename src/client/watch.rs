@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::future::poll_fn;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use super::follower::{Edit, Update};
 use super::resource::{Resource, decode_object};
@@ -38,6 +39,7 @@ pub struct Watch<R> {
     objects: Option<BTreeMap<String, Arc<R>>>,
     /// This is `Some(None)` after a `Fresh` event, `Some(Some(_))` after a `Stale` event, and `None` before either.
     reported: Option<Option<Stale>>,
+    current_until: Option<SystemTime>,
 }
 
 /// This is a part of an update that the agent has not received yet.
@@ -47,11 +49,12 @@ enum PendingEvent {
     Edit(Edit),
     Undecodable { key: String, reason: String },
     Freshness(Option<Stale>),
+    CurrentUntil(Option<SystemTime>),
 }
 
 impl<R: Resource> Watch<R> {
     pub(super) fn new(session: Session, prefix_len: usize) -> Self {
-        Self { session, prefix_len, pending: VecDeque::new(), objects: None, reported: None }
+        Self { session, prefix_len, pending: VecDeque::new(), objects: None, reported: None, current_until: None }
     }
 
     /// Waits for the next event. The future is safe to cancel, so it can be a branch of `tokio::select!`.
@@ -77,12 +80,18 @@ impl<R: Resource> Watch<R> {
         self.reported == Some(None)
     }
 
+    /// Works like [`State::current_until`](super::State::current_until), for the objects as of the last event.
+    pub fn current_until(&self) -> Option<SystemTime> {
+        self.current_until
+    }
+
     fn split(&mut self, update: Update) {
         if self.objects.is_none() && update.revision.is_some() {
             self.pending.push_back(PendingEvent::Snapshot(update.delta.into_edits().collect()));
         } else {
             self.pending.extend(update.delta.into_edits().map(PendingEvent::Edit));
         }
+        self.pending.push_back(PendingEvent::CurrentUntil(update.current_until));
         // `Stale` goes before the changes, so that the agent is warned before it acts on them. `Fresh` goes after them,
         // because only then is the agent current.
         match update.staleness {
@@ -110,6 +119,10 @@ impl<R: Resource> Watch<R> {
                 Some(Event::Delete { last: self.objects.as_mut()?.remove(&key)?, key })
             }
             PendingEvent::Undecodable { key, reason } => Some(Event::Undecodable { key, reason }),
+            PendingEvent::CurrentUntil(time) => {
+                self.current_until = time;
+                None
+            }
             PendingEvent::Freshness(stale) => {
                 let has_changed = self.reported.replace(stale.clone()).as_ref() != Some(&stale);
                 has_changed.then(|| stale.map_or(Event::Fresh, Event::Stale))

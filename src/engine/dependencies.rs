@@ -34,6 +34,7 @@ pub struct Overview {
     pub all_listed: bool,
     /// All are listed, and none is older than etcd.
     pub all_current: bool,
+    pub any_following: bool,
     pub all_following: bool,
     /// An input is listing, or is about to.
     pub any_listing: bool,
@@ -103,6 +104,7 @@ impl Dependencies {
             all.any_listed |= is_listed;
             all.all_listed &= is_listed;
             all.all_current &= is_listed && !input.is_behind();
+            all.any_following |= input.is_following();
             all.all_following &= input.is_following() || *input.phase() == Phase::Idle || counts_as_empty;
             all.any_listing |= *input.phase() == Phase::Listing || is_mid_list;
             all.any_recovering |= is_mid_list && !input.is_following();

@@ -8,7 +8,7 @@ use crate::keyspace::Key;
 use crate::leader::PrefixAccess;
 use crate::ledger::Stage;
 use crate::source::{Failure, Phase};
-use crate::status::State;
+use crate::status::{Coverage, State};
 
 impl Reconciler {
     pub(super) fn state(&self, is_leading: bool) -> State {
@@ -23,6 +23,18 @@ impl Reconciler {
             () if !is_leading => State::Listed,
             () if is_synced => State::Synced,
             () => State::Syncing,
+        }
+    }
+
+    pub(super) fn coverage(&self) -> Coverage {
+        let overview = &self.dependencies.overview;
+        match self.completeness() {
+            _ if !self.store.has_access() => Coverage::None,
+            Completeness::Complete if overview.all_following => Coverage::Whole,
+            Completeness::Complete | Completeness::Damaged | Completeness::Stuck if overview.any_following => {
+                Coverage::Part
+            }
+            _ => Coverage::None,
         }
     }
 

@@ -3,7 +3,7 @@
 use super::machine::{Engine, Role};
 use super::reconciler::Reconciler;
 use crate::source::Phase;
-use crate::status::{Link, Problem, ProblemKind, ReflectorStatus, State, Status, Summary};
+use crate::status::{Freshness, Link, Problem, ProblemKind, ReflectorStatus, State, Status, Summary};
 
 /// For each reflector, the status shows this many problems of each kind.
 const PROBLEMS_SHOWN: usize = 20;
@@ -128,11 +128,15 @@ impl Engine {
             let reason = lost.to_owned();
             problems.push(Problem { kind: ProblemKind::Lossy, object: object.to_owned(), reason, excess: None });
         }
-        let lag_key = reconciler.reflector.status_folder().map(|folder| storage.cluster_prefix.behind(folder));
+        let freshness = reconciler.reflector.status_folder().map(|folder| Freshness {
+            folder: folder.to_owned(),
+            lag: reconciler.lag(),
+            coverage: reconciler.coverage(),
+        });
         ReflectorStatus {
             summary: self.summary(reconciler),
             prefix: storage.prefix.clone(),
-            lag_marker: lag_key.map(|key| (key, reconciler.lag())),
+            freshness,
             cluster_prefix: storage.cluster_prefix.clone(),
             counters: reconciler.counters,
             lossy_objects: reconciler.problems.lossy().len(),

@@ -222,6 +222,7 @@ impl Loop<'_> {
         let reports = self.process.reflectors.iter().filter_map(|reflector| reflector.storage.hooks.report);
         session.report(reports.collect(), controls.status.subscribe());
         session.mark_lag(settings.encoding, controls.status.subscribe());
+        session.send_heartbeats(settings.encoding, controls.status.subscribe());
         session
     }
 

@@ -73,6 +73,13 @@ impl Session {
         });
     }
 
+    pub fn send_heartbeats(&mut self, encoding: Encoding, status: watch::Receiver<(Status, Instant)>) {
+        self.spawn(async move |leadership, _| {
+            let Err(error) = leader::keep_heartbeats(leadership, encoding, status).await;
+            StoreEvent::Failed(error)
+        });
+    }
+
     pub fn write(&mut self, transaction: Transaction) {
         let limiter = self.limiter.clone();
         let Transaction { lane, claim, conditions, operations, paced_keys, before_delete } = transaction;

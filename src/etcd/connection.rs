@@ -21,8 +21,6 @@ use super::login::{Login, Password};
 use crate::text::error_chain;
 use crate::tls::{Connector, HTTP2, TlsFiles, late_refusal};
 
-/// etcd hangs up on a client that pings more often than every 5 s.
-const PING_EVERY: Duration = Duration::from_secs(7);
 /// This is long enough for the resolver to give up on one name server and ask the next.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(12);
 /// One request renews its token at most this many times. Each change to a role invalidates the token again, and such
@@ -113,8 +111,6 @@ impl Etcd {
         });
         let channel = tonic::transport::Endpoint::from_shared(format!("http://{endpoint}"))
             .map_err(unavailable)?
-            .http2_keep_alive_interval(PING_EVERY)
-            .keep_alive_timeout(self.operation_timeout)
             .connect_with_connector_lazy(only_once);
 
         let options = ConnectOptions::new().with_require_leader(true);

@@ -34,14 +34,11 @@ pub enum Error {
     Files(String),
 }
 
-const NO_ANSWER: &str = "no answer in";
-
 pub fn no_answer(waited: Duration) -> Error {
-    Error::Unavailable(format!("{NO_ANSWER} {waited:?}"))
+    Error::Unavailable(format!("no answer in {waited:?}"))
 }
 
-/// Returns the error for when not even the member's machine, or the name server, has answered. Such an error says
-/// nothing about how busy etcd is.
+/// Returns the error for when not even the member's machine, or the name server, has answered.
 pub fn out_of_reach(waited: Duration) -> Error {
     Error::Unavailable(format!("no answer from the network in {waited:?}"))
 }
@@ -55,9 +52,9 @@ pub fn unless_denied<T: Default>(outcome: Result<T, Error>) -> Result<T, Error> 
 }
 
 impl Error {
-    /// Returns whether a member accepted the connection and then missed a deadline.
-    pub fn is_timeout(&self) -> bool {
-        matches!(self, Self::Unavailable(why) if why.contains(NO_ANSWER))
+    /// Returns whether the member itself gave up on a request, and so is still there to be asked again.
+    pub(super) fn is_server_timeout(&self) -> bool {
+        matches!(self, Self::Unavailable(why) if why.contains("request timed out") || why.contains("leader changed"))
     }
 
     /// Puts `context` before the reason why etcd is unavailable. Other errors stay as they are.

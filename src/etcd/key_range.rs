@@ -22,6 +22,10 @@ impl KeyRange {
         }
     }
 
+    pub fn bounds(&self) -> std::ops::Range<Vec<u8>> {
+        self.start().into()..self.end()
+    }
+
     pub fn contains(&self, key: &[u8]) -> bool {
         match self {
             Self::Key(only) => key == only.as_bytes(),

@@ -8,7 +8,7 @@ use tokio::time::timeout;
 
 use super::connection::Connection;
 use super::error::Error;
-use super::query::Record;
+use super::record::Record;
 
 pub enum Observation {
     /// A read of the whole prefix has started at this revision.

@@ -11,18 +11,20 @@ mod login;
 mod mirror;
 mod query;
 mod read;
+mod reader;
+mod record;
 mod watchers;
 
 pub use condition::Condition;
 pub use connection::{Connection, Etcd};
 pub use endpoint::Endpoint;
-#[cfg(test)]
-pub use error::out_of_reach;
 pub use error::{Error, no_answer, unless_denied};
 pub use key_range::{KeyRange, range_end};
 pub use login::Password;
 #[cfg(test)]
 pub use mirror::Observed;
 pub use mirror::{Observation, mirror, read};
-pub use query::{Question, Record, checksum};
-pub use watchers::{Notice, Route, Watchers};
+#[cfg(test)]
+pub use reader::Answer;
+pub use reader::{Consistency, Detail, Member, Notice, Query, Route, Store, Stream};
+pub use record::Record;

@@ -1,123 +1,98 @@
-//! Holds the requests that a reader makes: reads of several key ranges at one revision, and small queries about past
-//! revisions.
+//! Carries out a reader's requests on a real connection.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::collections::{BTreeSet, VecDeque};
 
-use etcd_client::{GetOptions, KeyValue, Txn, TxnOp, TxnOpResponse, WatchResponse};
-use futures_util::stream::{self, StreamExt};
+use etcd_client::{GetOptions, GetResponse, Txn, TxnOp, TxnOpResponse};
 
-use super::connection::Connection;
+use super::connection::{Connection, Etcd};
 use super::error::Error;
 use super::key_range::{KeyRange, range_end};
+use super::read::{MAX_PAGE_KEYS, PAGE_BYTES};
+use super::reader::{Answer, Consistency, Detail, Member, Query, Store};
+use super::record::Record;
+use super::watchers::Watchers;
 
-const READS_AT_ONCE: usize = 16;
 /// This is etcd's default limit on the operations in a transaction. The batch is halved if etcd refuses it.
-const QUESTIONS_AT_ONCE: usize = 128;
+const MAX_OPERATIONS: usize = 128;
 
-/// A record is a key as it was read, or a change to a key.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Record {
-    pub key: Vec<u8>,
-    /// The value is `None` if the key was deleted.
-    pub value: Option<Vec<u8>>,
-    pub revision: i64,
-    /// The version counts the writes to the key since it was created.
-    pub version: i64,
-    pub has_lease: bool,
+/// Most sets of peers fit in the first page.
+const FIRST_PAGE_KEYS: usize = 256;
+
+/// This is a part of a query that has yet to be read.
+struct Page {
+    query: usize,
+    start: Vec<u8>,
+    keys: usize,
+    /// This is an estimate from the previous page. It is 0 for the first page.
+    bytes: usize,
 }
 
-impl Record {
-    /// Returns the changes that a watcher reports, without a copy of their keys and values.
-    pub(super) fn of_events(reply: WatchResponse) -> impl Iterator<Item = Self> {
-        reply.0.events.into_iter().filter_map(|event| Some(KeyValue(event.kv?).into()))
+impl Store for Etcd {
+    type Member = Connection;
+
+    async fn connect(&self, probe: &str) -> Result<Connection, Error> {
+        Etcd::connect(self, probe).await
     }
 }
 
-impl From<KeyValue> for Record {
-    fn from(kv: KeyValue) -> Self {
-        let revision = kv.mod_revision();
-        let version = kv.version();
-        let has_lease = kv.lease() != 0;
-        let (key, value) = kv.into_key_value();
-        // A delete event has version 0.
-        Self { key, value: (version > 0).then_some(value), revision, version, has_lease }
-    }
-}
+impl Member for Connection {
+    type Stream = Watchers;
 
-#[derive(Clone, Debug, PartialEq)]
-pub enum Question {
-    Count(KeyRange),
-    /// The answer is the key's mod revision, or 0 if the key does not exist.
-    ModRevision(Vec<u8>),
-    /// The answer is the [`checksum`] of the key's value. etcd sends the whole value, and the checksum is computed
-    /// here.
-    Checksum(Vec<u8>),
-    /// The answer is 1 if a key in the range was written after this revision, and 0 otherwise. etcd must load the key
-    /// range to answer.
-    WrittenAfter(KeyRange, i64),
-}
-
-pub fn checksum(value: Option<&[u8]>) -> i64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(value) as i64
-}
-
-impl Connection {
-    /// Reads all the keys of the key ranges at `revision`, where 0 means the latest. Returns the keys and the revision
-    /// that was read.
-    pub async fn read_key_ranges(
-        &self,
-        key_ranges: &[KeyRange],
-        mut revision: i64,
-    ) -> Result<(Vec<Record>, i64), Error> {
-        let mut records = Vec::new();
-        let mut rest = key_ranges;
-        if let (0, [first, others @ ..]) = (revision, key_ranges) {
-            (records, revision) = self.read_key_range(first, 0).await?;
-            rest = others;
-        }
-        let reads: Vec<_> = rest.iter().map(|key_range| self.read_key_range::<Record>(key_range, revision)).collect();
-        let mut reads = stream::iter(reads).buffer_unordered(READS_AT_ONCE);
-        while let Some(read) = reads.next().await {
-            records.extend(read?.0);
-        }
-        Ok((records, revision))
-    }
-
-    /// Answers each question at the revision that is paired with it. Returns the answers and the store's current
-    /// revision.
-    pub async fn ask(&self, questions: &[(Question, i64)]) -> Result<(Vec<i64>, i64), Error> {
-        let mut answers = Vec::new();
-        let mut revision = 0;
-        let mut at_once = QUESTIONS_AT_ONCE;
-        while answers.len() < questions.len() {
-            let asked = &questions[answers.len()..questions.len().min(answers.len() + at_once)];
-            let transaction = &Txn::new().and_then(asked.iter().map(operation).collect::<Vec<_>>());
+    async fn query(&self, queries: &[Query], mut revision: i64) -> Result<(Vec<Answer>, i64), Error> {
+        let mut answers = vec![Answer::default(); queries.len()];
+        let first_page =
+            |query: usize| Page { query, start: queries[query].start.clone(), keys: FIRST_PAGE_KEYS, bytes: 0 };
+        let mut pages: VecDeque<_> = (0..queries.len()).map(first_page).collect();
+        let mut max_operations = MAX_OPERATIONS;
+        while !pages.is_empty() {
+            let mut operations = Vec::new();
+            let mut bytes = 0;
+            for page in pages.iter().take(max_operations) {
+                operations.push(page.operation(&queries[page.query], revision));
+                bytes += page.bytes;
+                if bytes >= PAGE_BYTES / 2 {
+                    break;
+                }
+            }
+            let asked = operations.len();
+            let transaction = &Txn::new().and_then(operations);
             let reply = match self.call(|| async move { self.kv.clone().txn(transaction.clone()).await }).await {
-                Err(Error::TooManyOperations) if asked.len() > 1 => {
-                    at_once = asked.len() / 2;
+                Err(Error::TooManyOperations) if asked > 1 => {
+                    max_operations = asked / 2;
                     continue;
                 }
+                Err(error) if error.is_server_timeout() => continue,
                 reply => reply?,
             };
-            revision = reply.header().map_or(0, |header| header.revision());
+            if revision == 0 {
+                revision = reply.header().map_or(0, |header| header.revision());
+            }
             let mut responses = reply.op_responses().into_iter();
-            for (question, _) in asked {
-                let Some(TxnOpResponse::Get(found)) = responses.next() else {
-                    return Err(Error::Unavailable("etcd left a question unanswered".to_owned()));
+            for page in Vec::from_iter(pages.drain(..asked)) {
+                let Some(TxnOpResponse::Get(mut found)) = responses.next() else {
+                    return Err(Error::Unavailable("etcd left a read unanswered".to_owned()));
                 };
-                answers.push(match question {
-                    Question::Count(_) => found.count(),
-                    Question::Checksum(_) => checksum(found.kvs().first().map(KeyValue::value)),
-                    Question::WrittenAfter(..) => found.kvs().len() as i64,
-                    Question::ModRevision(_) => found.kvs().first().map_or(0, KeyValue::mod_revision),
-                });
+                pages.extend(page.next(&found));
+                let answer = &mut answers[page.query];
+                answer.count = answer.count.max(found.count() as usize);
+                answer.records.extend(found.take_kvs().into_iter().map(Record::from));
             }
         }
         Ok((answers, revision))
     }
 
-    /// Returns the names of the first `most` folders in `parent`.
-    pub async fn folders(&self, parent: &str, most: usize) -> Result<Vec<String>, Error> {
+    async fn probe(&self, key: &str, consistency: Consistency) -> Result<(), Error> {
+        let options = GetOptions::new().with_count_only();
+        let options = if consistency == Consistency::Serializable { options.with_serializable() } else { options };
+        // The gRPC proxy would answer a plain read from its cache.
+        self.commit(Vec::new(), vec![TxnOp::get(key, Some(options))]).await.map(drop)
+    }
+
+    async fn time_to_live(&self, lease: i64) -> Result<i64, Error> {
+        Ok(self.call(|| async move { self.client.lease_client().time_to_live(lease, None).await }).await?.ttl())
+    }
+
+    async fn folders(&self, parent: &str, most: usize) -> Result<Vec<String>, Error> {
         let mut names = Vec::new();
         let mut start = parent.as_bytes().to_vec();
         let end = range_end(parent);
@@ -132,19 +107,29 @@ impl Connection {
         }
         Ok(names)
     }
+
+    async fn watch(&self, key_ranges: &BTreeSet<KeyRange>, revision: i64) -> Result<Watchers, Error> {
+        Watchers::open(self, key_ranges, revision).await
+    }
 }
 
-fn operation((question, revision): &(Question, i64)) -> TxnOp {
-    let options = GetOptions::new().with_revision(*revision);
-    match question {
-        Question::Count(key_range) => {
-            TxnOp::get(key_range.start(), Some(options.with_range(key_range.end()).with_count_only()))
-        }
-        Question::WrittenAfter(key_range, after) => {
-            let options = options.with_range(key_range.end()).with_min_mod_revision(after + 1);
-            TxnOp::get(key_range.start(), Some(options.with_keys_only().with_limit(1)))
-        }
-        Question::Checksum(key) => TxnOp::get(&key[..], Some(options)),
-        Question::ModRevision(key) => TxnOp::get(&key[..], Some(options.with_keys_only())),
+impl Page {
+    fn operation(&self, query: &Query, revision: i64) -> TxnOp {
+        let options = GetOptions::new().with_range(&*query.end).with_revision(revision);
+        let options = match query.detail {
+            Detail::Count => options.with_count_only(),
+            Detail::Keys => options.with_limit(self.keys as i64).with_keys_only(),
+            Detail::Values => options.with_limit(self.keys as i64),
+        };
+        TxnOp::get(&*self.start, Some(options))
+    }
+
+    fn next(&self, found: &GetResponse) -> Option<Self> {
+        let last = found.kvs().last().filter(|_| found.more())?;
+        let bytes: usize = found.kvs().iter().map(|kv| kv.key().len() + kv.value().len()).sum();
+        let bytes_per_key = bytes.div_ceil(found.kvs().len());
+        let keys = (PAGE_BYTES / bytes_per_key).clamp(1, MAX_PAGE_KEYS);
+        let bytes = bytes_per_key * keys.min(found.count() as usize);
+        Some(Self { query: self.query, start: [last.key(), b"\0"].concat(), keys, bytes })
     }
 }

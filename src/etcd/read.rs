@@ -4,10 +4,11 @@ use etcd_client::{GetOptions, GetResponse, KeyValue, WatchOptions, WatchResponse
 
 use super::connection::Connection;
 use super::error::Error;
-use super::key_range::KeyRange;
+use super::key_range::range_end;
 
 const FIRST_PAGE_KEYS: usize = 64;
-const PAGE_BYTES: usize = 2 << 20;
+pub(super) const PAGE_BYTES: usize = 2 << 20;
+pub(super) const MAX_PAGE_KEYS: usize = 10_000;
 
 impl Connection {
     pub(super) async fn range(&self, key: &[u8], options: GetOptions) -> Result<GetResponse, Error> {
@@ -39,28 +40,15 @@ impl Connection {
 
     /// Reads a prefix at `revision`, where 0 means the latest.
     pub fn pages(&self, prefix: &str, revision: i64) -> Pages<'_> {
-        self.pages_of(&KeyRange::Prefix(prefix.to_owned()), revision)
-    }
-
-    fn pages_of(&self, key_range: &KeyRange, revision: i64) -> Pages<'_> {
-        let next = Some(key_range.start().into());
-        Pages { connection: self, next, end: key_range.end(), keys: FIRST_PAGE_KEYS, revision }
+        Pages { connection: self, next: Some(prefix.into()), end: range_end(prefix), keys: FIRST_PAGE_KEYS, revision }
     }
 
     /// Returns all the keys of a small prefix, and the revision at which they were read.
     pub async fn read_all(&self, prefix: &str) -> Result<(Vec<KeyValue>, i64), Error> {
-        self.read_key_range(&KeyRange::Prefix(prefix.to_owned()), 0).await
-    }
-
-    /// Returns all the keys of a range at `revision`, where 0 means the latest, and the revision that was read.
-    pub(super) async fn read_key_range<T>(&self, key_range: &KeyRange, revision: i64) -> Result<(Vec<T>, i64), Error>
-    where
-        T: From<KeyValue>,
-    {
-        let mut pages = self.pages_of(key_range, revision);
+        let mut pages = self.pages(prefix, 0);
         let mut all = Vec::new();
         while let Some(page) = pages.next().await? {
-            all.extend(page.into_iter().map(T::from));
+            all.extend(page);
         }
         Ok((all, pages.revision))
     }
@@ -105,7 +93,7 @@ impl Pages<'_> {
         if let Some(last) = page.last().filter(|_| reply.more()) {
             self.next = Some([last.key(), b"\0"].concat());
             let bytes: usize = page.iter().map(|kv| kv.key().len() + kv.value().len()).sum();
-            self.keys = (PAGE_BYTES * page.len() / bytes).clamp(1, 10_000);
+            self.keys = (PAGE_BYTES * page.len() / bytes).clamp(1, MAX_PAGE_KEYS);
         }
         Ok(Some(page))
     }

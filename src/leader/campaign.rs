@@ -23,6 +23,7 @@ const HEALTHY_AFTER: Duration = Duration::from_secs(2);
 const RESIGN_TIMEOUT: Duration = Duration::from_secs(1);
 /// A leader that has followed nothing in the cluster for this many lease TTLs resigns, if a standby can do better.
 const YIELD_AFTER_LEASES: u32 = 3;
+const MEMBER_CHECK_PERIOD: Duration = Duration::from_secs(5);
 const RECHECK_PERIOD: Duration = Duration::from_secs(1);
 
 /// Describes this instance's current role in the election.
@@ -102,13 +103,15 @@ impl Campaign {
     }
 
     async fn session(&mut self) -> Result<Infallible, Error> {
-        let connection = self.etcd.connect(&self.candidate.cluster_prefixes[0].election()).await?;
+        let probe = self.candidate.cluster_prefixes[0].election();
+        let connection = self.etcd.connect(&probe).await?;
         self.connection = Some(connection.clone());
         let outcome = async {
             self.wait_until_admitted(&connection).await?;
             let renewer = self.candidate.enter(&connection).await?;
             tokio::select! {
                 outcome = renewer.run() => outcome,
+                outcome = check_member(&connection, &probe) => outcome,
                 outcome = self.campaign(&connection) => outcome,
             }
         };
@@ -186,6 +189,15 @@ impl Campaign {
     fn notify(&self, status: ElectionStatus, lead: Option<TermHandle>) {
         // The receiver is dropped only when this campaign is about to be dropped too, so a failed send is harmless.
         let _ = self.election_updates.send((status, lead));
+    }
+}
+
+/// Fails once the member is too far behind to answer a linearizable read. Such a member still renews leases, and its
+/// watches would show a standby too late that the leader has gone.
+async fn check_member(connection: &Connection, probe: &str) -> Result<Infallible, Error> {
+    loop {
+        sleep(MEMBER_CHECK_PERIOD).await;
+        connection.get(probe).await?;
     }
 }
 

@@ -14,7 +14,7 @@ use super::fence::{Leadership, Operation};
 use crate::config::Encoding;
 use crate::etcd;
 use crate::messages::v1::Behind;
-use crate::status::Status;
+use crate::status::{ReflectorStatus, Status};
 use crate::text::unix_millis;
 
 pub async fn keep_lag_markers(
@@ -30,9 +30,13 @@ pub async fn keep_lag_markers(
     while statuses.changed().await.is_ok() {
         let markers: Vec<_> = {
             let reflectors = &statuses.borrow_and_update().0.reflectors;
-            reflectors.iter().filter_map(|each| Some((each.lag_marker.clone()?, each.summary.behind))).collect()
+            let marker = |each: &ReflectorStatus| {
+                let freshness = each.freshness.as_ref()?;
+                Some((each.cluster_prefix.behind(&freshness.folder), freshness.lag, each.summary.behind))
+            };
+            reflectors.iter().filter_map(marker).collect()
         };
-        for ((key, waited), is_behind) in markers {
+        for (key, waited, is_behind) in markers {
             if is_behind == marked.contains(&key) && !is_first {
                 continue;
             }

@@ -68,7 +68,7 @@ async fn a_role_confines_an_agent_to_its_node_and_the_sets() {
         admin.role_add(name).await.unwrap();
         admin.user_grant_role(name, name).await.unwrap();
     }
-    for prefix in ["firewall/nodes/n1/", "firewall/sets/", "status/firewall/", "status/behind/"] {
+    for prefix in ["firewall/nodes/n1/", "firewall/sets/", "status/"] {
         admin.role_grant_permission("agent", Permission::read(format!("{V1}{prefix}")).with_prefix()).await.unwrap();
     }
     admin.auth_enable().await.unwrap();

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use harness::objects::{pod, service, with};
-use harness::{Process, Relay, eventually, repository, tool};
+use harness::{Etcd, Process, Relay, Tenant, eventually, repository, tool};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -31,7 +31,7 @@ async fn the_rust_agent_follows_its_node() {
     says(&agent, &format!(r#"delete "{}/web""#, tenant.namespace), 1).await;
 }
 
-fn python_agent(endpoint: &str) -> (Process, TempDir) {
+fn python_agent(endpoints: &[String]) -> (Process, TempDir) {
     let generated = TempDir::new().unwrap();
     let mut protoc = Command::new(tool("protoc"));
     protoc.current_dir(repository()).args(["-I", "proto"]);
@@ -39,7 +39,7 @@ fn python_agent(endpoint: &str) -> (Process, TempDir) {
     assert!(protoc.arg("--python_out").arg(generated.path()).status().unwrap().success());
     let mut python = Command::new(tool("python"));
     python.env_clear().env("PYTHONPATH", generated.path()).arg("-B").arg(repository().join("examples/python/agent.py"));
-    (Process::spawn(python.arg(endpoint)), generated)
+    (Process::spawn(python.args(endpoints)), generated)
 }
 
 #[tokio::test]
@@ -50,7 +50,7 @@ async fn the_python_agent_reads_no_object_again_for_a_delete_a_hand_over_or_a_re
     tenant.kube.create(&with(service(&tenant.namespace, "large"), ballast)).await;
     let web = tenant.kube.create(&service(&tenant.namespace, "web")).await;
     let relay = Relay::to(tenant.etcd.port).await;
-    let (agent, _generated) = python_agent(&relay.endpoint());
+    let (agent, _generated) = python_agent(&[relay.endpoint()]);
     says(&agent, "put", 2).await;
     let before = relay.reply_bytes();
 
@@ -72,7 +72,7 @@ async fn the_python_agent_reads_no_object_again_for_a_delete_a_hand_over_or_a_re
 #[tokio::test]
 async fn the_python_agent_follows_services_through_a_wipe() {
     let (mut tenant, _ksr) = reflected("").await;
-    let (agent, _generated) = python_agent(&tenant.etcd.endpoint());
+    let (agent, _generated) = python_agent(&[tenant.etcd.endpoint()]);
     let mut services = Vec::new();
     for name in ["web", "db"] {
         let created = tenant.kube.create(&service(&tenant.namespace, name)).await;
@@ -94,4 +94,41 @@ async fn the_python_agent_follows_services_through_a_wipe() {
     says(&agent, "/queue", 1).await;
     eventually("it ends fresh", async || agent.log().rfind("fresh") > agent.log().rfind("stale")).await;
     assert_eq!(agent.log().matches("delete").count(), 1);
+}
+
+#[tokio::test]
+async fn the_python_agent_waits_for_heartbeats_in_a_restored_store() {
+    let (mut tenant, mut ksr) = reflected("").await;
+    let (agent, _generated) = python_agent(&[tenant.etcd.endpoint()]);
+    says(&agent, "fresh", 1).await;
+    let backup = tenant.etcd.back_up();
+    tenant.kube.create(&service(&tenant.namespace, "web")).await;
+    says(&agent, "/web", 1).await;
+    ksr.terminate().await;
+    let earlier = agent.log().matches("stale: incomplete").count();
+    tenant.etcd.restore(&backup);
+    tenant.etcd.start().await;
+    says(&agent, "stale: incomplete", earlier + 1).await;
+    tenant.kube.create(&service(&tenant.namespace, "db")).await;
+    let _ksr = start(&tenant, "").await;
+    says(&agent, "/db", 1).await;
+    says(&agent, "fresh", 2).await;
+    assert_eq!(agent.log().matches("delete").count(), 0);
+}
+
+#[tokio::test]
+async fn the_python_agent_leaves_a_lagging_member() {
+    let [first, second, third] = Etcd::cluster_with_follower().await;
+    let relay = Relay::to(second.port).await;
+    relay.cut();
+    let tenant = Tenant::with_etcd(KSR, async { first }).await;
+    let _ksr = start(&tenant, "").await;
+    let (agent, _generated) = python_agent(&[third.endpoint(), relay.endpoint()]);
+    says(&agent, "fresh", 1).await;
+    relay.repair();
+    third.lag(&[&tenant.etcd, &second]).await;
+    tenant.kube.create(&service(&tenant.namespace, "web")).await;
+    says(&agent, "/web", 1).await;
+    says(&agent, "stale: behind", 1).await;
+    says(&agent, "fresh", 2).await;
 }

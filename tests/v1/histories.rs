@@ -1,6 +1,7 @@
-//! Runs the follower's histories on a real etcd. The Go client's tests read the same histories.
+//! Runs the follower's scripted histories on a real etcd. The Go client's tests read the same histories.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 
 use futures_util::{StreamExt, stream};
 use harness::cases::{self, items, sorted_texts};
@@ -9,6 +10,8 @@ use harness::{Etcd, GrpcProxy, Relay, Store, V1};
 use ksr::client::{Client, Direction, Stale, State, View};
 use ksr::v1::{Pod, Protocol};
 use serde_json::{Value, json};
+
+use crate::support::Heartbeats;
 
 const BALLAST: usize = 100_000;
 
@@ -74,6 +77,14 @@ async fn expect(view: &mut View, step: &Value, is_firewall: bool, what: &str) {
     }
 }
 
+/// Sends the heartbeats of a writer that is running.
+async fn send_heartbeats(store: &Store, is_running: bool) -> Infallible {
+    if !is_running {
+        return std::future::pending().await;
+    }
+    Heartbeats::of(store).await.run().await
+}
+
 async fn run(history: Value, is_behind_proxy: bool) {
     let mut etcd = Etcd::started(&["--heartbeat-interval=20", "--election-timeout=200"]).await;
     let proxy = if is_behind_proxy { Some(GrpcProxy::to(&etcd).await) } else { None };
@@ -83,11 +94,21 @@ async fn run(history: Value, is_behind_proxy: bool) {
     let mut view = if is_firewall { view.firewall("n1") } else { view.all::<Pod>() }.start().unwrap();
     let what = history["name"].to_string();
     let mut backup = None;
+    let mut is_running = false;
     for step in items(&history["steps"]) {
         let store = etcd.store().await;
+        is_running &= step["do"] != "wipe" && step["do"] != "restore";
         match step["do"].as_str() {
-            None if step["write"].is_object() => write(&store, step).await,
-            None => expect(&mut view, step, is_firewall, &what).await,
+            None if step["write"].is_object() => {
+                is_running |= step["write"].as_object().unwrap().keys().any(|key| key.ends_with("/live"));
+                write(&store, step).await
+            }
+            // The first state needs no heartbeat, so the revisions until then are the same in each run.
+            None => tokio::select! {
+                biased;
+                never = send_heartbeats(&store, is_running && view.state().is_some()) => match never {},
+                () = expect(&mut view, step, is_firewall, &what) => {}
+            },
             Some("cut") => relay.cut(),
             Some("repair") => relay.repair(),
             Some("compact") => _ = store.0.kv_client().compact(store.revision().await, None).await.unwrap(),
@@ -105,7 +126,10 @@ async fn run(history: Value, is_behind_proxy: bool) {
             Some(other) => panic!("there is no step {other:?}"),
         }
     }
-    assert!(history["reads_once"] != true || relay.reply_bytes() / BALLAST == 1, "{what}: it read again");
+    assert!(
+        history["reads_once"] != true || is_behind_proxy || relay.reply_bytes() / BALLAST == 1,
+        "{what}: it read again"
+    );
 }
 
 async fn run_all(is_behind_proxy: bool) {

@@ -1,13 +1,16 @@
 //! Provides what these tests share.
 
+use std::convert::Infallible;
 use std::fmt::Debug;
-use std::time::Duration;
+use std::path::Path;
+use std::time::{Duration, UNIX_EPOCH};
 
-use harness::objects::id;
-use harness::{Ksr, Kube, Store, Tenant, V1, eventually_eq};
+use harness::etcd_client::{PutOptions, Txn, TxnOp};
+use harness::objects::{id, pod, with};
+use harness::{Agent, Fleet, Ksr, Kube, Store, Tenant, V1, eventually_eq, tool};
 use ksr::client::{Batch, Event, Resource, Stale, State, View, Watch};
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 pub const KSR: &str = env!("CARGO_BIN_EXE_ksr");
 
@@ -108,4 +111,55 @@ pub async fn until_stale(view: &mut View, is_reason: impl Fn(&Stale) -> bool) ->
 pub fn removed<R: Resource>(batches: &[Batch]) -> Vec<&str> {
     let changes = batches.iter().flat_map(Batch::changes::<R>).filter(|change| change.new.is_none());
     changes.map(|change| change.key.rsplit('/').next().unwrap()).collect()
+}
+
+/// This stands in for ksr's heartbeats, in the tests that write the keys themselves.
+pub struct Heartbeats {
+    store: Store,
+    pub lease: i64,
+}
+
+impl Heartbeats {
+    pub async fn of(store: &Store) -> Self {
+        Self { store: store.clone(), lease: store.0.lease_client().grant(600, None).await.unwrap().id() }
+    }
+
+    pub async fn run(self) -> Infallible {
+        loop {
+            let value = json!({"currentUntilUnixMs": UNIX_EPOCH.elapsed().unwrap().as_millis() as u64}).to_string();
+            let put = |folder| {
+                let options = PutOptions::new().with_lease(self.lease);
+                TxnOp::put(format!("{V1}status/heartbeat/{folder}"), &*value, Some(options))
+            };
+            // The write fails while a test has stopped etcd.
+            let _ = self.store.0.kv_client().txn(Txn::new().and_then(["pods", "firewall"].map(put))).await;
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+    }
+}
+
+/// Starts the same agents in Rust and in Go.
+pub fn fleets(endpoints: &[String], login: &str, nodes: &[String]) -> [Fleet; 2] {
+    let programs = [Path::new(KSR).with_file_name("examples/fleet"), tool("go-fleet")];
+    programs.map(|program| Fleet::start(&program, endpoints, login, nodes))
+}
+
+pub async fn until_all(fleets: &[Fleet], what: &str, holds: impl Fn(&Agent) -> bool) {
+    for (fleet, language) in fleets.iter().zip(["Rust", "Go"]) {
+        fleet.until(&format!("in {language} {what}"), &holds).await;
+    }
+}
+
+/// With these settings, ksr reflects only the firewall.
+pub const FIREWALL: [&str; 4] = ["--schema", "v1", "--resources", "firewall"];
+
+pub fn on_n1(name: &str) -> Value {
+    with(pod("default", name), json!({"spec": {"nodeName": "n1"}}))
+}
+
+/// Waits until every firewall agent is current, and has pods of exactly these names.
+pub async fn until_all_have(fleets: &[Fleet], names: &[&str]) {
+    let has_them =
+        |agent: &Agent| agent.contents.pods.keys().filter_map(|pod| pod.rsplit('/').next()).eq(names.to_vec());
+    until_all(fleets, &format!("are current with {names:?}"), |agent| agent.is_current() && has_them(agent)).await;
 }

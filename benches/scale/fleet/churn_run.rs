@@ -22,6 +22,8 @@ pub struct ChurnRun {
     lasted: Duration,
     /// This is the CPU time of the API server and of the processes in `servers`.
     cpu: Duration,
+    /// This is the CPU time of the first of the `servers`, which is etcd.
+    etcd_cpu: Option<Duration>,
 }
 
 impl ChurnRun {
@@ -29,6 +31,7 @@ impl ChurnRun {
     pub async fn run(cluster: &Cluster, nodes: &[usize], seed: u32, servers: &[&Process]) -> Self {
         let cpu = || servers.iter().map(|server| server.cpu()).sum::<Duration>() + cluster.api.process().cpu();
         let before = cpu();
+        let etcd_before = servers.first().map(|etcd| (etcd, etcd.cpu()));
         let started = Instant::now();
         let is_over = Cell::new(false);
         let end = async {
@@ -38,7 +41,8 @@ impl ChurnRun {
         let ((lives, made), ()) = tokio::join!(churn::run(cluster, nodes, seed.into(), &is_over), end);
         sleep(GRACE).await;
         let changes = lives * CHANGES_PER_LIFE;
-        Self { made, changes, lasted: started.elapsed(), cpu: cpu() - before }
+        let etcd_cpu = etcd_before.map(|(etcd, before)| etcd.cpu() - before);
+        Self { made, changes, lasted: started.elapsed(), cpu: cpu() - before, etcd_cpu }
     }
 
     pub fn micros_per_change(&self) -> f64 {
@@ -61,8 +65,11 @@ impl ChurnRun {
         let mut figures = Figure::percentiles(&format!("{label}, change to its node"), self.waits(seen)?);
         let seconds = self.lasted.as_secs_f64();
         figures.push(Figure::number(format!("{label}, pod changes"), self.changes as f64 / seconds, " a second"));
-        let percent = 100.0 * self.cpu.as_secs_f64() / seconds;
-        figures.push(Figure::number(format!("{label}, CPU of all servers"), percent, "% of a core"));
+        let share = |of: &str, cpu: Duration| {
+            Figure::number(format!("{label}, CPU of {of}"), 100.0 * cpu.as_secs_f64() / seconds, "% of a core")
+        };
+        figures.push(share("all servers", self.cpu));
+        figures.extend(self.etcd_cpu.map(|cpu| share("etcd", cpu)));
         Ok(figures)
     }
 }

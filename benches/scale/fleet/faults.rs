@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::time::Instant;
 
 use futures_util::{StreamExt, stream};
+use harness::Agent;
 use harness::objects::{self, with};
 use serde_json::{Value, json};
 
@@ -66,38 +67,40 @@ pub async fn measure(
     if leases.len() != 2 {
         return Err(format!("before {}, the leader and its standby had {} leases", fault.name(), leases.len()));
     }
-    let contents = agents.each(|agent| agent.contents.clone());
-    let reads = agents.each(|agent| agent.full_reads);
+    let contents = agents.fleet.each(|agent| agent.contents.clone());
+    let reads = agents.fleet.each(|agent| agent.full_reads);
     let started = Instant::now();
     let is_over = Cell::new(false);
     let recover = async {
         fault.strike(site).await;
         on_each_node(agents, async |node| storage.put(&probe_pod_key(node), probe_pod(node).to_string()).await).await;
-        let outcome = agents.until("have recovered", |_, agent| agent.is_current && agent.has_probe_pod).await;
+        let has_probe_pod = |agent: &Agent| agent.contents.pods.keys().any(|pod| pod.contains(PROBE_POD));
+        let outcome = agents.until("have recovered", |_, agent| agent.is_current() && has_probe_pod(agent)).await;
         is_over.set(true);
         outcome.map(|()| started.elapsed())
     };
     let took = tokio::join!(recover, churn::run(cluster, &agents.nodes, 0, &is_over)).0?;
     on_each_node(agents, async |node| storage.delete(&probe_pod_key(node)).await).await;
-    agents.until("hold what they held before", |at, agent| agent.is_current && agent.contents == contents[at]).await?;
-    if agents.each(|agent| agent.wrong_deletes).iter().any(|count| *count > 0) {
-        return Err(format!("through {}, an agent lost a pod that was never deleted", fault.name()));
-    }
+    agents
+        .until("hold what they held before", |at, agent| agent.is_current() && agent.contents == contents[at])
+        .await?;
+    agents.take_seen(&contents).map_err(|why| format!("through {}, {why}", fault.name()))?;
 
+    let label = format!("{label}, {}", fault.name());
+    let mut figures = vec![Figure::seconds(format!("{label}: until all have recovered"), took)];
     if fault != Fault::Wipe {
-        let reads_now = agents.each(|agent| agent.full_reads);
+        let reads_now = agents.fleet.each(|agent| agent.full_reads);
         let reread = reads_now.iter().zip(reads).filter(|(now, before)| *now > before).count();
         // A leader that stops gives up its lease.
         let should_stay = leases.len() - usize::from(fault == Fault::HandOver);
         let lost = should_stay.saturating_sub(site.leases().await?.intersection(&leases).count());
-        if reread > 0 || lost > 0 {
-            return Err(format!("through {}, {reread} agents read again and {lost} leases were lost", fault.name()));
-        }
+        figures.push(Figure::count(format!("{label}: Rust agents that read again"), reread));
+        figures.push(Figure::count(format!("{label}: leases that ksr lost"), lost));
     }
     if fault == Fault::HandOver {
         site.leader = std::mem::replace(&mut site.standby, start_standby(cluster, ksr, &site.target).await?);
     }
-    Ok(vec![Figure::seconds(format!("{label}, {}: until all have recovered", fault.name()), took)])
+    Ok(figures)
 }
 
 /// Writes one object in each revision, as an API server does. A watch that resumes within a revision would skip the

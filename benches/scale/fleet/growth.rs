@@ -1,8 +1,10 @@
 //! Measures fleets of several sizes on one cluster, which has a node for each agent of the largest fleet.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::agents::Agents;
+use tokio::time::sleep;
+
+use super::agents::{Agents, Language};
 use super::churn_run::ChurnRun;
 use super::faults::{self, Fault};
 use super::informers::Informers;
@@ -11,28 +13,50 @@ use crate::cluster::Cluster;
 use crate::informer::Listing;
 use crate::objects::Shape;
 use crate::outcome::Outcome;
-use crate::report::{Figure, KSR, Report, repeat};
+use crate::report::{Figure, Report, repeat};
 use crate::step::Step;
 use crate::trial::Program;
 
-const PROXY_COLUMN: &str = "ksr, proxy";
+/// An idle period is long enough to include several of each agent's periodic requests.
+const IDLE: Duration = Duration::from_secs(30);
 
 pub struct Plan {
     pub sizes: Vec<usize>,
     pub routes: Vec<Route>,
+    pub languages: Vec<Language>,
+    pub etcd_cores: Option<f64>,
     pub informers: usize,
     pub runs: u32,
 }
 
-pub async fn grow(shape: Shape, ksr: &Program, plan: &Plan, report: &mut Report) {
+/// This is one column of the report.
+struct Setup<'a> {
+    ksr: &'a Program,
+    route: Route,
+    language: Language,
+}
+
+impl Setup<'_> {
+    fn column(&self) -> String {
+        let language = if self.language == Language::Go { ", Go" } else { "" };
+        format!("{}{language}{}", self.ksr.name, if self.route == Route::Proxy { ", proxy" } else { "" })
+    }
+}
+
+pub async fn grow(shape: Shape, programs: &[&Program], plan: &Plan, report: &mut Report) {
     let nodes = plan.sizes.iter().copied().fold(shape.nodes.max(plan.informers), usize::max);
     let cluster = Cluster::start(Shape { nodes, ..shape }, false).await;
+    let mut setups = Vec::new();
     for &route in &plan.routes {
-        let column = if route == Route::Direct { KSR } else { PROXY_COLUMN };
+        for &language in &plan.languages {
+            setups.extend(programs.iter().map(|&ksr| Setup { ksr, route, language }));
+        }
+    }
+    for setup in &setups {
         for &size in &plan.sizes {
-            eprintln!("{column}: {size} agents");
-            let mut record = |outcome| report.record(column, Step::Fleet, outcome);
-            if let Err(why) = on_ksr(&cluster, ksr, route, size, plan.runs, |figures| record(Ok(figures))).await {
+            eprintln!("{}: {size} agents", setup.column());
+            let mut record = |outcome| report.record(&setup.column(), Step::Fleet, outcome);
+            if let Err(why) = on_ksr(&cluster, setup, size, plan, |figures| record(Ok(figures))).await {
                 record(Err(why));
             }
         }
@@ -47,22 +71,22 @@ pub async fn grow(shape: Shape, ksr: &Program, plan: &Plan, report: &mut Report)
 
 async fn on_ksr(
     cluster: &Cluster,
-    ksr: &Program,
-    route: Route,
+    &Setup { ksr, route, language }: &Setup<'_>,
     size: usize,
-    runs: u32,
+    plan: &Plan,
     mut record: impl FnMut(Vec<Figure>),
 ) -> Outcome<()> {
     let mut site = Site::start(cluster, ksr, route).await?;
+    site.target.etcd.limit_cpu(plan.etcd_cores);
     let label = format!("{size} agents");
     let started = Instant::now();
-    let agents = Agents::start(&site.endpoint(), cluster.shape.sample_nodes(size)).await?;
+    let agents = Agents::start(ksr, language, site.endpoint(), cluster.shape.sample_nodes(size)).await?;
     record(vec![Figure::seconds(format!("{label}, until all are ready"), started.elapsed())]);
     let mut pods = vec![0; cluster.shape.nodes];
     (0..cluster.shape.pods).for_each(|pod| pods[cluster.shape.node_of(pod)] += 1);
-    agents.until("have their node's pods", |at, agent| agent.contents.pods == pods[agents.nodes[at]]).await?;
-    let contents = agents.each(|agent| agent.contents.clone());
-    let peers = agents.each(|agent| agent.contents.peers());
+    agents.until("have their node's pods", |at, agent| agent.contents.pods.len() == pods[agents.nodes[at]]).await?;
+    let contents = agents.fleet.each(|agent| agent.contents.clone());
+    let peers = agents.fleet.each(|agent| agent.contents.sets.values().sum::<usize>());
     let wide = peers.iter().filter(|peers| **peers >= cluster.shape.pods).count();
     if size == cluster.shape.nodes && wide == 0 {
         return Err("no agent holds every pod as a peer, though a policy admits the whole cluster".to_owned());
@@ -75,9 +99,13 @@ async fn on_ksr(
     let churn_run = async |run| {
         let churn_run = ChurnRun::run(cluster, &agents.nodes, run, &site.processes()).await;
         agents.until("hold what they held before", |at, agent| agent.contents == contents[at]).await?;
-        churn_run.figures(&label, &agents.take_seen())
+        churn_run.figures(&label, &agents.take_seen(&contents)?)
     };
-    record(repeat(runs, churn_run).await?);
+    record(repeat(plan.runs, churn_run).await?);
+    let before = site.target.etcd.process().cpu();
+    sleep(IDLE).await;
+    let share = (site.target.etcd.process().cpu() - before).div_duration_f64(IDLE);
+    record(vec![Figure::number(format!("{label}, CPU of etcd when idle"), 100.0 * share, "% of a core")]);
     record(peaks(&format!("{label}, peak memory"), &site));
     for fault in Fault::ALL {
         record(faults::measure(fault, &label, cluster, ksr, &mut site, &agents).await?);

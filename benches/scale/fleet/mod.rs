@@ -9,6 +9,7 @@ mod informers;
 mod single;
 mod site;
 
+pub use agents::Language;
 pub use growth::{Plan, grow};
 pub use single::{be_agent, compare_one};
 pub use site::Route;

@@ -5,7 +5,7 @@ use std::process::{Command, ExitCode};
 use harness::{Process, Relay};
 use ksr::client::Client;
 
-use super::agents::Agents;
+use super::agents::{Agents, Language};
 use super::churn_run::ChurnRun;
 use super::informers::Informers;
 use super::site::{Route, Site};
@@ -40,7 +40,7 @@ pub async fn compare_one(cluster: &Cluster, ksr: &Program, runs: u32, report: &m
     match Site::start(cluster, ksr, Route::Direct).await {
         Ok(site) => {
             report.record(KSR, Step::Agent, start_on_ksr(cluster, &site).await);
-            report.record(KSR, Step::Agent, follow_on_ksr(cluster, &site, runs).await);
+            report.record(KSR, Step::Agent, follow_on_ksr(cluster, ksr, &site, runs).await);
         }
         Err(why) => report.record(KSR, Step::Agent, Err(why)),
     }
@@ -91,14 +91,15 @@ async fn start_on_ksr(cluster: &Cluster, site: &Site) -> Outcome<Vec<Figure>> {
     Ok(summary(&starts))
 }
 
-async fn follow_on_ksr(cluster: &Cluster, site: &Site, runs: u32) -> Outcome<Vec<Figure>> {
+async fn follow_on_ksr(cluster: &Cluster, ksr: &Program, site: &Site, runs: u32) -> Outcome<Vec<Figure>> {
     let count = cluster.shape.nodes.min(MOST_AGENTS);
     let servers = site.processes();
     let alone = micros_per_change(cluster, &servers, runs).await;
-    let agents = Agents::start(&site.endpoint(), cluster.shape.sample_nodes(count)).await?;
+    let agents = Agents::start(ksr, Language::Rust, site.endpoint(), cluster.shape.sample_nodes(count)).await?;
+    let contents = agents.fleet.each(|agent| agent.contents.clone());
     let with_agents = micros_per_change(cluster, &servers, runs).await;
     // Agents that had stopped following would look cheap.
-    ChurnRun::run(cluster, &agents.nodes, 0, &[]).await.waits(&agents.take_seen())?;
+    ChurnRun::run(cluster, &agents.nodes, 0, &[]).await.waits(&agents.take_seen(&contents)?)?;
     Ok(cost_of_following(alone, with_agents, count))
 }
 

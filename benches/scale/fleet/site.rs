@@ -44,9 +44,9 @@ impl Site {
         self.proxy.as_ref().map_or_else(|| self.target.etcd.endpoint(), GrpcProxy::endpoint)
     }
 
-    /// Returns the server processes that agents on informers would not need.
+    /// Returns the server processes that agents on informers would not need, with etcd first.
     pub fn processes(&self) -> Vec<&Process> {
-        let mut all = vec![&*self.leader, &*self.standby, self.target.etcd.process()];
+        let mut all = vec![self.target.etcd.process(), &*self.leader, &*self.standby];
         all.extend(self.proxy.as_ref().map(|proxy| &proxy.process));
         all
     }

@@ -3,8 +3,6 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use crate::client::staleness::Staleness;
-
 /// An edit is a key with its new value, which is `None` for a delete.
 pub type Edit = (Vec<u8>, Option<Vec<u8>>);
 
@@ -41,23 +39,11 @@ impl Delta {
         self.puts.is_empty() && self.deletes.is_empty()
     }
 
-    pub fn deletes(&self) -> impl Iterator<Item = &[u8]> {
-        self.deletes.iter().map(Vec::as_slice)
-    }
-
-    /// Returns the edits in no particular order.
-    pub fn edits(&self) -> impl Iterator<Item = (&[u8], Option<&[u8]>)> {
-        let puts = self.puts.iter().map(|(key, put)| (key.as_slice(), Some(put.value.as_slice())));
-        puts.chain(self.deletes().map(|key| (key, None)))
-    }
-
-    /// Removes and returns all puts, and the deletes for which `is_trusted` holds.
-    pub fn take(&mut self, is_trusted: impl Fn(&[u8]) -> bool) -> Self {
-        let deletes = self.deletes.extract_if(.., |key| is_trusted(key)).collect();
-        Self { puts: std::mem::take(&mut self.puts), deletes }
-    }
-
     pub fn append(&mut self, later: Self) {
+        if self.is_empty() {
+            *self = later;
+            return;
+        }
         later.deletes.into_iter().for_each(|key| self.delete(key));
         later.puts.into_iter().for_each(|(key, put)| self.put(key, put.value, put.revision, put.is_new));
     }
@@ -69,22 +55,5 @@ impl Delta {
         puts.sort_unstable();
         let deletes = self.deletes.into_iter().map(|key| (key, None));
         deletes.chain(puts.into_iter().map(|(_, key, value)| (key, Some(value))))
-    }
-}
-
-/// The follower sends updates to the reader.
-#[derive(Debug)]
-pub struct Update {
-    pub delta: Delta,
-    /// The reader's state is at this revision after the delta. The field is `None` until the reader has a state.
-    pub revision: Option<i64>,
-    /// `None` means that the state is current.
-    pub staleness: Option<Staleness>,
-}
-
-impl Update {
-    pub fn append(&mut self, later: Self) {
-        self.delta.append(later.delta);
-        (self.revision, self.staleness) = (later.revision, later.staleness);
     }
 }

@@ -3,7 +3,6 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::mirror::Mirror;
 use crate::client::scope::Scope;
 use crate::etcd::KeyRange;
 
@@ -35,10 +34,8 @@ impl LinkCounts {
     }
 
     /// Returns the key ranges that a value names and that have not been read yet.
-    pub fn missing(&self, mirror: &Mirror) -> Vec<KeyRange> {
-        let is_missing = |key_range: &&KeyRange| {
-            self.counts.contains_key(key_range) && !mirror.contains(key_range.start().as_bytes())
-        };
+    pub fn missing(&self, read: &BTreeSet<KeyRange>) -> Vec<KeyRange> {
+        let is_missing = |key_range: &&KeyRange| self.counts.contains_key(key_range) && !read.contains(key_range);
         self.touched.iter().filter(is_missing).cloned().collect()
     }
 

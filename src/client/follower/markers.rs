@@ -1,189 +1,121 @@
-//! Tracks the `complete`, `live` and `behind` markers of each reflector whose keys are followed.
+//! Interprets the keys under `status/`, with which each reflector says how far its keys can be trusted.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use super::mirror::{KeyChange, Mirror, StoreReplaced};
-use crate::client::scope::{Scope, WriterName};
-use crate::client::staleness::Stale;
+use crate::client::scope::Scope;
+use crate::client::staleness::{Stale, Staleness};
 use crate::etcd::{KeyRange, Record};
 use crate::keyspace::marker::{COMPLETE, LIVE};
 use crate::keyspace::overlap;
 use crate::messages::{decode, v1};
 
-pub struct WatchedMarkers {
-    pub mirror: Mirror,
-    writers: BTreeMap<WriterName, Writer>,
-    can_read_lag: bool,
+/// A writer is a reflector whose keys are followed.
+pub struct Writer {
+    pub status: String,
+    behind: String,
+    heartbeat: String,
+    /// The reflector writes these scopes.
+    pub scopes: Vec<Scope>,
 }
 
-/// This is what the markers say about one reflector.
-#[derive(Default)]
-pub struct Writer {
-    /// The reader expects this reflector to write the key ranges that start at these keys.
-    starts: Vec<String>,
-    pub is_complete: bool,
-    /// The live reflector's term began at this time, in Unix milliseconds.
-    pub live: Option<i64>,
-    /// The reflector's oldest unwritten change arrived at this time, in Unix milliseconds.
-    behind: Option<i64>,
-    /// This is the latest term that was seen in a trusted store.
-    known_term: i64,
-    /// The watch has delivered a put of `complete` or `live` since a read last found those markers changed.
-    was_seen_writing: bool,
+/// This says which markers the etcd role covers. A role that was made for an earlier release covers fewer.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Access {
+    Status,
+    Behind,
+    Heartbeat,
 }
+
+/// These are the markers of all writers, as etcd had them at one time.
+#[derive(Clone, Default)]
+pub struct Markers(BTreeMap<Vec<u8>, Record>);
 
 impl Writer {
-    /// Returns whether a running reflector wrote the markers, so that they cannot come from a restored backup.
-    pub fn is_active(&self) -> bool {
-        // A new leader's clock may be behind the previous leader's clock, so comparing terms is not enough.
-        self.is_complete && (self.was_seen_writing || self.live.is_some_and(|term| term > self.known_term))
-    }
-}
-
-/// This is a reason for staleness. The outbox turns it into a `Staleness` by settling the start time.
-pub struct StaleReport {
-    pub reason: Stale,
-    pub prefix: Option<String>,
-    pub since_unix_ms: Option<i64>,
-}
-
-impl From<Stale> for StaleReport {
-    fn from(reason: Stale) -> Self {
-        Self { reason, prefix: None, since_unix_ms: None }
-    }
-}
-
-/// This says how a read or a watch response changed the `complete` and `live` markers.
-#[derive(Default)]
-pub struct MarkerChanges {
-    pub any: bool,
-    pub became_complete: bool,
-}
-
-impl WatchedMarkers {
-    pub fn new(scopes: &[Scope]) -> Self {
-        let mut markers = Self { mirror: Mirror::default(), writers: BTreeMap::new(), can_read_lag: false };
+    pub fn all(scopes: &[Scope]) -> Vec<Self> {
+        let mut writers = BTreeMap::new();
         for scope in scopes {
-            for name in &scope.writers {
-                markers.writers.entry(name.clone()).or_default().starts.push(scope.key_range.start().to_owned());
+            for name @ (cluster_prefix, folder) in &scope.writers {
+                let writer = writers.entry(name).or_insert_with(|| Self {
+                    status: cluster_prefix.status(folder),
+                    behind: cluster_prefix.behind(folder),
+                    heartbeat: cluster_prefix.heartbeat(folder),
+                    scopes: Vec::new(),
+                });
+                writer.scopes.push(scope.clone());
             }
         }
-        markers.set_can_read_lag(false);
-        markers
+        writers.into_values().collect()
     }
 
-    pub fn can_read_lag(&self) -> bool {
-        self.can_read_lag
-    }
-
-    /// Records whether the etcd role covers the `behind` markers. The markers must be loaded again afterwards.
-    pub fn set_can_read_lag(&mut self, can_read_lag: bool) {
-        let mut key_ranges = Vec::new();
-        for (cluster_prefix, name) in self.writers.keys() {
-            key_ranges.push(KeyRange::Prefix(cluster_prefix.status(name)));
-            key_ranges.extend(can_read_lag.then(|| KeyRange::Prefix(cluster_prefix.behind(""))));
+    pub fn key_ranges(writers: &[Self], access: Access) -> BTreeSet<KeyRange> {
+        let mut key_ranges = BTreeSet::new();
+        for writer in writers {
+            key_ranges.insert(KeyRange::Prefix(writer.status.clone()));
+            key_ranges.extend((access >= Access::Behind).then(|| KeyRange::Key(writer.behind.clone())));
+            key_ranges.extend((access >= Access::Heartbeat).then(|| KeyRange::Key(writer.heartbeat.clone())));
         }
-        self.mirror = Mirror::new(key_ranges);
-        self.can_read_lag = can_read_lag;
-        for writer in self.writers.values_mut() {
-            *writer = Writer {
-                starts: std::mem::take(&mut writer.starts),
-                known_term: writer.known_term,
-                ..Writer::default()
-            };
-        }
+        key_ranges
     }
 
-    pub fn writers(&self) -> impl Iterator<Item = &Writer> {
-        self.writers.values()
+    pub fn stale(&self, reason: Stale) -> Staleness {
+        Staleness { prefix: Some(self.scopes[0].key_range.start().to_owned()), ..reason.now() }
+    }
+}
+
+impl Markers {
+    pub fn apply(&mut self, records: impl IntoIterator<Item = Record>) {
+        self.0.extend(records.into_iter().map(|record| (record.key.clone(), record)));
     }
 
-    pub fn load(&mut self, records: Vec<Record>, revision: i64) -> MarkerChanges {
-        let mut applied = Vec::new();
-        self.mirror.load(records, revision, |record, effect| applied.push((record, effect)));
-        let mut changes = MarkerChanges::default();
-        for (record, effect) in applied {
-            if let Some(writer) = self.note(&record, effect, &mut changes).filter(|_| effect != KeyChange::None) {
-                writer.was_seen_writing = false;
-            }
-        }
-        changes
+    /// Returns whether the writer's keys are complete. Only then does a missing key mean a deleted object.
+    pub fn is_complete(&self, writer: &Writer) -> bool {
+        let value = self.0.get([&writer.status, COMPLETE].concat().as_bytes()).and_then(|record| record.value.as_ref());
+        value.map(|value| decode::<v1::Complete>(value).unwrap_or_default()).is_some_and(|complete| {
+            writer.scopes.iter().all(|scope| overlap(scope.key_range.start(), &complete.prefix))
+        })
     }
 
-    pub fn apply(&mut self, records: Vec<Record>) -> Result<MarkerChanges, StoreReplaced> {
-        let (mut applied, mut changes) = (Vec::new(), MarkerChanges::default());
-        let outcome = self.mirror.apply(records, |record, effect| applied.push((record, effect)));
-        for (record, effect) in applied {
-            if let Some(writer) = self.note(&record, effect, &mut changes) {
-                writer.was_seen_writing |= record.value.is_some();
-            }
-        }
-        outcome.map(|()| changes)
+    pub fn live(&self, writer: &Writer) -> Option<(v1::Live, &Record)> {
+        self.leased(&[&writer.status, LIVE].concat())
     }
 
-    /// Remembers the current terms. Call this method only when the store is known not to have been replaced.
-    pub fn trust_terms(&mut self) {
-        for writer in self.writers.values_mut() {
-            writer.known_term = writer.known_term.max(writer.live.unwrap_or(0));
-        }
+    /// Returns the heartbeat's revision, and the time that it vouches for.
+    pub fn heartbeat(&self, writer: &Writer) -> Option<(i64, Option<SystemTime>)> {
+        let (heartbeat, record) = self.leased::<v1::Heartbeat>(&writer.heartbeat)?;
+        Some((record.revision, time_of(heartbeat.current_until_unix_ms)))
     }
 
-    /// Forgets which reflectors were seen writing, because the store may have been replaced since.
-    pub fn forget_writes(&mut self) {
-        self.writers.values_mut().for_each(|writer| writer.was_seen_writing = false);
-    }
-
-    /// Returns whether all the scope's reflectors have `complete`. Only then does a missing key mean a deleted object.
-    pub fn are_complete(&self, scope: &Scope) -> bool {
-        scope.writers.iter().all(|name| self.writers[name].is_complete)
+    /// Returns whether both sets of markers show the same terms of the same writers.
+    pub fn agree(&self, other: &Self, writers: &[Writer]) -> bool {
+        writers
+            .iter()
+            .all(|each| self.is_complete(each) == other.is_complete(each) && self.live(each) == other.live(each))
     }
 
     /// Returns the most serious reason for staleness that the markers show.
-    pub fn staleness(&self, scopes: &[Scope]) -> Option<StaleReport> {
-        self.find(scopes, Stale::Incomplete, |writer| !writer.is_complete)
-            .or_else(|| self.find(scopes, Stale::NoReflector, |writer| writer.live.is_none()))
-            .or_else(|| self.find(scopes, Stale::Behind, |writer| writer.behind.is_some()))
+    pub fn staleness(&self, writers: &[Writer]) -> Option<Staleness> {
+        if let Some(writer) = writers.iter().find(|writer| !self.is_complete(writer)) {
+            return Some(writer.stale(Stale::Incomplete));
+        }
+        if let Some(writer) = writers.iter().find(|writer| self.live(writer).is_none()) {
+            return Some(writer.stale(Stale::NoReflector));
+        }
+        writers.iter().find_map(|writer| {
+            let (behind, _) = self.leased::<v1::Behind>(&writer.behind)?;
+            let mut staleness = writer.stale(Stale::Behind);
+            staleness.since = time_of(behind.since_unix_ms).map_or(staleness.since, |time| time.min(staleness.since));
+            Some(staleness)
+        })
     }
 
-    /// Reports `reason` for the first scope that has a writer for which `applies` holds.
-    pub fn find(&self, scopes: &[Scope], reason: Stale, applies: impl Fn(&Writer) -> bool) -> Option<StaleReport> {
-        let mut all =
-            scopes.iter().flat_map(|scope| scope.writers.iter().map(move |name| (scope, &self.writers[name])));
-        let (scope, writer) = all.find(|(_, writer)| applies(writer))?;
-        Some(StaleReport { reason, prefix: Some(scope.key_range.start().to_owned()), since_unix_ms: writer.behind })
+    /// Decodes a marker. One without a lease is a copy that would never expire, so it is ignored.
+    fn leased<M: prost::Message + Default + serde::de::DeserializeOwned>(&self, key: &str) -> Option<(M, &Record)> {
+        let record = self.0.get(key.as_bytes()).filter(|record| record.lease != 0)?;
+        Some((decode(record.value.as_ref()?).ok()?, record))
     }
+}
 
-    /// Applies a marker's record to its writer. Returns the writer if the marker is `complete` or `live`.
-    fn note(&mut self, record: &Record, effect: KeyChange, changes: &mut MarkerChanges) -> Option<&mut Writer> {
-        let key = str::from_utf8(&record.key).ok()?;
-        // A `live` or `behind` marker without a lease is a copy that would never expire, so it is ignored.
-        let leased = record.value.as_deref().filter(|_| record.has_lease);
-        if let Some((_, writer)) =
-            self.writers.iter_mut().find(|((cluster_prefix, name), _)| cluster_prefix.behind(name) == key)
-        {
-            let behind = leased.and_then(|value| decode::<v1::Behind>(value).ok());
-            writer.behind = behind.map(|behind| behind.since_unix_ms);
-            return None;
-        }
-        let mut writers = self.writers.iter_mut();
-        let (marker, writer) = writers.find_map(|((cluster_prefix, name), writer)| {
-            Some((key.strip_prefix(&cluster_prefix.status(name))?, writer))
-        })?;
-        match marker {
-            COMPLETE => {
-                let prefix =
-                    record.value.as_ref().map(|value| decode::<v1::Complete>(value).unwrap_or_default().prefix);
-                let is_complete =
-                    prefix.is_some_and(|prefix| writer.starts.iter().all(|start| overlap(start, &prefix)));
-                changes.became_complete |= is_complete && !writer.is_complete;
-                writer.is_complete = is_complete;
-            }
-            LIVE => {
-                writer.live = leased.and_then(|value| decode::<v1::Live>(value).ok()).map(|live| live.since_unix_ms)
-            }
-            _ => return None,
-        }
-        changes.any |= effect != KeyChange::None;
-        Some(writer)
-    }
+fn time_of(unix_ms: i64) -> Option<SystemTime> {
+    UNIX_EPOCH.checked_add(Duration::from_millis(unix_ms.try_into().ok().filter(|millis| *millis > 0)?))
 }

@@ -1,275 +1,99 @@
-//! Tracks which keys etcd holds in some key ranges, without their values. From that it derives the facts with which the
-//! follower can detect a replaced store.
+//! Tracks which keys etcd holds in the followed key ranges, and collects the changes for the reader.
 
-use std::collections::{BTreeMap, HashMap};
-use std::ops::Bound;
+use std::collections::{BTreeMap, BTreeSet};
 
-use crate::etcd::{KeyRange, Question, Record, checksum};
+use super::delta::Delta;
+use super::links::LinkCounts;
+use super::markers::{Markers, Writer};
+use crate::client::scope::Scope;
+use crate::etcd::{KeyRange, Record, Route};
 
-/// A mirror has one part for each key range. The key ranges do not overlap.
 #[derive(Default)]
 pub struct Mirror {
-    parts: BTreeMap<Vec<u8>, Part>,
-    /// All parts have reached this revision.
-    progress: i64,
-}
-
-struct Part {
-    key_range: KeyRange,
-    is_linked: bool,
-    /// The part has every change up to this revision.
-    cursor: i64,
-    keys: HashMap<Vec<u8>, Seen>,
-    /// This key changed last, so it is the key most likely to differ in a restored backup.
-    latest: Option<Vec<u8>>,
-    latest_checksum: i64,
-}
-
-struct Seen {
-    revision: i64,
-    version: i64,
-}
-
-/// This says how a record changed a mirror.
-#[derive(Clone, Copy, PartialEq)]
-pub enum KeyChange {
-    Added,
-    Changed,
-    Deleted,
-    /// The last key of its key range was deleted.
-    Emptied,
-    /// A read found the key unchanged.
-    None,
-}
-
-/// This error means that an event does not fit the known version of its key, so the event comes from another store.
-pub struct StoreReplaced;
-
-/// A fact is a question with the answer that etcd must return at `revision`, unless the store was replaced.
-#[derive(Clone, Debug)]
-pub struct Fact {
-    pub question: Question,
+    pub scopes: Vec<Scope>,
+    pub writers: Vec<Writer>,
+    /// The markers and the keys are those of this revision. It is 0 until the first read.
     pub revision: i64,
-    pub answer: i64,
-}
-
-impl Fact {
-    pub fn absent(key: &[u8], revision: i64) -> Self {
-        Self { question: Question::ModRevision(key.to_vec()), revision, answer: 0 }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Detail {
-    /// Check only the latest key, which costs etcd the same for a key range of any size.
-    LatestKey,
-    AlsoCount,
-    /// Check the latest key's value too. A small store can be refilled at exactly the same revisions, and then only the
-    /// value of `live` differs.
-    AlsoValue,
+    /// The last changes came by this route.
+    pub route: Route,
+    pub markers: Markers,
+    /// These are the scopes' key ranges, and the linked ones that have been read.
+    pub key_ranges: BTreeSet<KeyRange>,
+    pub delta: Delta,
+    /// This holds the revision at which each key was last written.
+    keys: BTreeMap<Vec<u8>, i64>,
+    /// The reader still has these keys, and etcd does not.
+    held_deletes: BTreeSet<Vec<u8>>,
+    links: LinkCounts,
 }
 
 impl Mirror {
-    pub fn new(key_ranges: impl IntoIterator<Item = KeyRange>) -> Self {
-        let parts = key_ranges.into_iter().map(|key_range| (key_range.start().into(), Part::new(key_range, 0, false)));
-        Self { parts: parts.collect(), progress: 0 }
+    pub fn new(scopes: Vec<Scope>) -> Self {
+        let key_ranges = scopes.iter().map(|scope| scope.key_range.clone()).collect();
+        Self { writers: Writer::all(&scopes), scopes, key_ranges, ..Self::default() }
     }
 
-    /// Adds linked key ranges, with the records that were read from them at `revision`.
-    pub fn add_linked(&mut self, key_ranges: Vec<KeyRange>, records: &[Record], revision: i64) {
-        self.parts.extend(
-            key_ranges.into_iter().map(|key_range| (key_range.start().into(), Part::new(key_range, revision, true))),
-        );
-        for record in records {
-            self.part_mut(&record.key).into_iter().for_each(|part| part.load(record));
+    pub fn apply(&mut self, record: Record) {
+        let Record { key, value, revision, .. } = record;
+        if let Some(value) = value {
+            let is_new = self.keys.insert(key.clone(), revision).is_none() && !self.held_deletes.remove(&key);
+            self.links.note(&self.scopes, &key, Some(&value));
+            self.delta.put(key, value, revision, is_new);
+        } else if self.keys.remove(&key).is_some() {
+            self.held_deletes.insert(key);
         }
     }
 
-    /// Removes a key range, and returns the keys that were in it.
-    pub fn remove(&mut self, key_range: &KeyRange) -> Vec<Vec<u8>> {
-        self.parts.remove(key_range.start().as_bytes()).into_iter().flat_map(|part| part.keys.into_keys()).collect()
+    /// Takes every key for deleted, until a put brings it back.
+    pub fn clear(&mut self) {
+        self.held_deletes.extend(std::mem::take(&mut self.keys).into_keys());
     }
 
-    pub fn key_ranges(&self) -> impl Iterator<Item = &KeyRange> {
-        self.parts.values().map(|part| &part.key_range)
+    /// Passes on the deletes in the scopes whose writers all have complete keys.
+    pub fn release_deletes(&mut self) {
+        let incomplete = self.writers.iter().filter(|writer| !self.markers.is_complete(writer));
+        let incomplete: Vec<_> = incomplete.flat_map(|writer| &writer.scopes).collect();
+        for key in self.held_deletes.extract_if(.., |key| !incomplete.iter().any(|scope| scope.contains(key))) {
+            self.links.note(&self.scopes, &key, None);
+            self.delta.delete(key);
+        }
     }
 
-    pub fn contains(&self, key: &[u8]) -> bool {
-        self.part(key).is_some()
+    pub fn missing_links(&self) -> Vec<KeyRange> {
+        self.links.missing(&self.key_ranges)
+    }
+
+    /// Drops the linked key ranges that no value names, with their keys. Returns whether there were any.
+    pub fn drop_unused_links(&mut self) -> bool {
+        let before = self.key_ranges.len();
+        while let Some(key_range) = self.links.pop_unused() {
+            let stored = self.keys.extract_if(key_range.bounds(), |_, _| true).map(|(key, _)| key);
+            for key in stored.chain(self.held_deletes.extract_if(key_range.bounds(), |_| true)) {
+                self.links.note(&self.scopes, &key, None);
+                self.delta.delete(key);
+            }
+            self.key_ranges.remove(&key_range);
+        }
+        self.key_ranges.len() < before
+    }
+
+    pub fn count(&self, key_range: &KeyRange) -> usize {
+        self.keys.range(key_range.bounds()).count()
     }
 
     pub fn key_count(&self) -> usize {
-        self.parts.values().map(|part| part.keys.len()).sum()
+        self.keys.len()
     }
 
-    /// Returns the highest revision that any part has reached.
-    pub fn revision(&self) -> i64 {
-        self.parts.values().map(|part| part.cursor).fold(self.progress, i64::max)
+    /// Returns the key that was written last, with its revision.
+    pub fn newest(&self) -> Option<(&Vec<u8>, &i64)> {
+        self.keys.iter().max_by_key(|(_, revision)| **revision)
     }
 
-    /// Returns each key range with the revision after which a new watcher must start.
-    pub fn cursors(&mut self) -> impl Iterator<Item = (KeyRange, i64)> {
-        let progress = self.progress;
-        self.parts.values_mut().map(move |part| {
-            part.cursor = part.cursor.max(progress);
-            (part.key_range.clone(), part.cursor)
-        })
-    }
-
-    /// Returns the cursors without raising them to `progress`, for watchers that stay open. A progress notification can
-    /// overtake events, and those late events must still be applied.
-    pub fn own_cursors(&self) -> impl Iterator<Item = (KeyRange, i64)> {
-        self.parts.values().map(|part| (part.key_range.clone(), part.cursor))
-    }
-
-    pub fn advance(&mut self, revision: i64) {
-        self.progress = self.progress.max(revision);
-    }
-
-    pub fn advance_key_range(&mut self, key_range: &KeyRange, revision: i64) {
-        if let Some(part) = self.parts.get_mut(key_range.start().as_bytes()) {
-            part.cursor = part.cursor.max(revision);
-        }
-    }
-
-    /// Applies one watcher's response, and calls `notify` for each new record.
-    pub fn apply(
-        &mut self,
-        records: Vec<Record>,
-        mut notify: impl FnMut(Record, KeyChange),
-    ) -> Result<(), StoreReplaced> {
-        let Some(part) = records.first().and_then(|first| self.part_mut(&first.key)) else { return Ok(()) };
-        let known_until = part.cursor;
-        for record in records.into_iter().filter(|record| record.revision > known_until) {
-            let version = part.keys.get(&record.key).map_or(0, |seen| seen.version);
-            if if record.value.is_some() { record.version != version + 1 } else { version == 0 } {
-                return Err(StoreReplaced);
-            }
-            let effect = part.set(&record);
-            part.cursor = record.revision;
-            part.set_latest(&record);
-            notify(record, effect);
-        }
-        Ok(())
-    }
-
-    /// Replaces the contents with the records that were read at `revision`. Calls `notify` for each record, and for
-    /// each key that no longer exists.
-    pub fn load(&mut self, records: Vec<Record>, revision: i64, mut notify: impl FnMut(Record, KeyChange)) {
-        let parts = self
-            .parts
-            .iter()
-            .map(|(start, part)| (start.clone(), Part::new(part.key_range.clone(), revision, part.is_linked)));
-        let empty = Self { parts: parts.collect(), progress: 0 };
-        let mut old = std::mem::replace(self, empty);
-        for record in records {
-            let Some(part) = self.part_mut(&record.key) else { continue };
-            part.load(&record);
-            let effect = match old.part_mut(&record.key).and_then(|part| part.keys.remove(&record.key)) {
-                None => KeyChange::Added,
-                Some(seen) if seen.revision == record.revision => KeyChange::None,
-                Some(_) => KeyChange::Changed,
-            };
-            notify(record, effect);
-        }
-        for key in old.parts.into_values().flat_map(|part| part.keys.into_keys()) {
-            notify(Record { key, value: None, revision, version: 0, has_lease: false }, KeyChange::Deleted);
-        }
-    }
-
-    /// Returns whether a read contradicts the history that the mirror has followed.
-    pub fn is_contradicted(&self, records: &[Record], revision: i64) -> bool {
-        let was_never_seen = |record: &Record| {
-            self.part(&record.key).is_some_and(|part| {
-                let seen = part.keys.get(&record.key);
-                record.revision <= part.cursor.max(self.progress)
-                    && seen.is_none_or(|seen| seen.revision != record.revision)
-            })
-        };
-        revision < self.revision() || records.iter().any(was_never_seen)
-    }
-
-    /// Returns facts about each part at its own cursor, or at `at_least` if that is later. In that case the facts hold
-    /// only if the part has not changed in between.
-    pub fn facts(&self, detail: Detail, at_least: i64) -> Vec<Fact> {
-        let mut facts = Vec::new();
-        // Probes skip the linked key ranges, which are numerous and share their markers with the range that names them.
-        for part in self.parts.values().filter(|part| !part.is_linked || detail != Detail::LatestKey) {
-            let revision = part.cursor.max(self.progress).max(at_least);
-            // A part without a latest key is empty, so counting its keys is cheap.
-            if detail != Detail::LatestKey || part.latest.is_none() {
-                facts.push(Fact {
-                    question: Question::Count(part.key_range.clone()),
-                    revision,
-                    answer: part.keys.len() as i64,
-                });
-            }
-            if let Some(key) = &part.latest {
-                let answer = part.keys.get(key).map_or(0, |seen| seen.revision);
-                facts.push(Fact { question: Question::ModRevision(key.clone()), revision, answer });
-                if detail == Detail::AlsoValue {
-                    facts.push(Fact {
-                        question: Question::Checksum(key.clone()),
-                        revision,
-                        answer: part.latest_checksum,
-                    });
-                }
-            }
-        }
-        facts
-    }
-
-    /// Returns the facts that hold if no part has changed between its cursor and `revision`.
-    pub fn facts_of_quiet(&self, revision: i64) -> Vec<Fact> {
-        let mut facts = Vec::new();
-        for part in self.parts.values().filter(|part| part.cursor.max(self.progress) < revision) {
-            let cursor = part.cursor.max(self.progress);
-            facts.push(Fact {
-                question: Question::Count(part.key_range.clone()),
-                revision,
-                answer: part.keys.len() as i64,
-            });
-            facts.push(Fact { question: Question::WrittenAfter(part.key_range.clone(), cursor), revision, answer: 0 });
-        }
-        facts
-    }
-
-    fn part(&self, key: &[u8]) -> Option<&Part> {
-        let (_, part) = self.parts.range::<[u8], _>((Bound::Unbounded, Bound::Included(key))).next_back()?;
-        part.key_range.contains(key).then_some(part)
-    }
-
-    fn part_mut(&mut self, key: &[u8]) -> Option<&mut Part> {
-        let (_, part) = self.parts.range_mut::<[u8], _>((Bound::Unbounded, Bound::Included(key))).next_back()?;
-        part.key_range.contains(key).then_some(part)
-    }
-}
-
-impl Part {
-    fn new(key_range: KeyRange, cursor: i64, is_linked: bool) -> Self {
-        Self { key_range, is_linked, cursor, keys: HashMap::new(), latest: None, latest_checksum: 0 }
-    }
-
-    fn load(&mut self, record: &Record) {
-        let latest = self.latest.as_ref().and_then(|key| self.keys.get(key));
-        if latest.is_none_or(|latest| latest.revision <= record.revision) {
-            self.set_latest(record);
-        }
-        self.set(record);
-    }
-
-    fn set_latest(&mut self, record: &Record) {
-        (self.latest, self.latest_checksum) = (Some(record.key.clone()), checksum(record.value.as_deref()));
-    }
-
-    fn set(&mut self, record: &Record) -> KeyChange {
-        if record.value.is_none() {
-            self.keys.remove(&record.key);
-            return if self.keys.is_empty() { KeyChange::Emptied } else { KeyChange::Deleted };
-        }
-        match self.keys.insert(record.key.clone(), Seen { revision: record.revision, version: record.version }) {
-            Some(_) => KeyChange::Changed,
-            None => KeyChange::Added,
-        }
+    /// Returns whether a key range has lost its last key, and the reader does not know yet.
+    pub fn has_emptied_key_range(&self) -> bool {
+        let has_deletes = |key_range: &&KeyRange| self.held_deletes.range(key_range.bounds()).next().is_some();
+        !self.held_deletes.is_empty()
+            && self.key_ranges.iter().filter(has_deletes).any(|each| self.keys.range(each.bounds()).next().is_none())
     }
 }

@@ -1,28 +1,73 @@
-//! Follows keys in etcd, as `docs/protocol.md` describes. This module does no I/O and reads no clock.
+//! Follows keys in etcd, as `docs/protocol.md` describes.
 //!
 //! ```text
-//! Completion ──▶ machine.rs ──▶ Request, and perhaps an Update
-//!                  ├─ mirror.rs tracks which keys etcd holds.
-//!                  ├─ verifier.rs checks that the store has not been replaced.
-//!                  ├─ markers.rs tracks whether the keys are complete and current.
-//!                  ├─ links.rs tracks the further key ranges that the values name.
-//!                  ├─ reload.rs decides when to read all keys.
-//!                  └─ pace.rs decides when changes from several watchers form one state.
+//! members.rs connects to a member, and replaces one that has become slow. On each connection:
+//!   load.rs checks whether the store is the same, and reads it if it is not.
+//!   stream.rs watches the keys, and gathers their changes into states.
+//!   attempt.rs polls the member, and delivers each state to mailbox.rs.
+//!     ├─ mirror.rs tracks the keys, with links.rs and delta.rs.
+//!     └─ markers.rs and liveness.rs say whether the keys are complete and current.
 //! ```
 
+mod attempt;
 mod delta;
 mod links;
-mod machine;
+mod liveness;
+mod load;
+mod mailbox;
 mod markers;
+mod members;
 mod mirror;
 #[cfg(test)]
 mod model;
-mod outbox;
-mod pace;
-mod reload;
+mod stream;
 #[cfg(test)]
 mod tests;
-mod verifier;
 
-pub use delta::{Edit, Update};
-pub use machine::{Completion, Follower, Request};
+use std::convert::Infallible;
+
+use attempt::Attempt;
+pub use delta::Edit;
+pub use mailbox::{Mailbox, Update};
+use members::Members;
+use mirror::Mirror;
+
+use super::scope::Scope;
+use crate::etcd::Store;
+use crate::keyspace::ClusterPrefix;
+
+/// Follows the scopes for ever, and posts each new state to the mailbox. The same `seed` produces the same waits.
+///
+/// Every recovery takes the same path, which is a new attempt on a new connection.
+pub async fn follow(
+    store: &impl Store,
+    cluster_prefix: &ClusterPrefix,
+    scopes: Vec<Scope>,
+    mailbox: &Mailbox,
+    seed: u64,
+) -> Infallible {
+    let mut mirror = Mirror::new(Scope::merge(scopes));
+    let mut random = fastrand::Rng::with_seed(seed);
+    let mut members = Members::new(store, &mirror, mailbox, seed);
+    let attempts = async {
+        let mut member = members.connect().await;
+        loop {
+            let run = async {
+                let mut attempt = Attempt::new(&member, &members.confirmed, &mut mirror, mailbox, random.fork());
+                attempt.start(store).await?;
+                attempt.load_unless_same(cluster_prefix).await?;
+                attempt.watch().await
+            };
+            member = tokio::select! {
+                biased;
+                outcome = run => members.reconnect(member, outcome.err()).await,
+                other = members.replace_when_slow(&member) => other,
+            };
+        }
+    };
+    tokio::select! {
+        biased;
+        never = attempts => never,
+        never = mailbox.report_lateness() => never,
+    }
+}

@@ -1,0 +1,160 @@
+package ksr
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+)
+
+const (
+	// The time between polls is random, so that readers that connected together spread out.
+	pollEvery, pollJitter = 15 * time.Second, 3 * time.Second
+	// Polls start when the clock shows a multiple of this, because etcd answers a batch of them at half the cost.
+	slot = 250 * time.Millisecond
+	// Polls come this many times sooner while only a sign of life is missing.
+	hurry = 6
+	// A poll confirms a state for this long after it was sent.
+	confirmsFor = 20 * time.Second
+)
+
+// A history says how the member's history relates to the mirror.
+type history int
+
+const (
+	empty    history = iota // The view has no state yet.
+	same                    // The member has every change since the mirror's revision.
+	gap                     // The store is the same, but the keys must be read again.
+	unknown                 // The mirror's revision is compacted, so the store may have been replaced.
+	replaced                // The store was wiped or restored, or it is another replica's.
+)
+
+// An attempt follows the keys on one connection to one member.
+type attempt struct {
+	*follower
+	ctx     context.Context
+	conn    connection
+	history history
+	access  access
+	// polled is the last linearizable read of the markers.
+	polled struct {
+		// The next poll is due at one of these times.
+		next, hurried time.Time
+		revision      int64
+		markers       markers
+	}
+	// confirmed is when the last read was sent that the member has answered. Each answer calls answered.
+	confirmed atomic.Pointer[time.Time]
+	answered  atomic.Pointer[context.CancelFunc]
+	// liveness has an entry for each writer.
+	liveness []*liveness
+	// nextVerdict takes effect when the mirror has reached the last poll.
+	verdict, nextVerdict verdict
+}
+
+// A verdict is what a poll says about each state at its revision or later.
+type verdict struct {
+	expires, currentUntil time.Time
+	silent                *writer
+}
+
+// errRestart ends an attempt without making the view stale.
+var errRestart = errors.New("the watchers must be started again")
+
+func (a *attempt) run() error {
+	if err := a.poll(); err != nil {
+		return err
+	} else if a.history, err = a.checkHistory(); err != nil {
+		return err
+	} else if err := a.loadUnlessSame(); err != nil {
+		return err
+	}
+	return a.watch()
+}
+
+func (a *attempt) poll() error {
+	sent := time.Now()
+	answers, revision, err := query(a.ctx, a.conn, requests(a.markerRanges(a.access)), 0)
+	if errors.Is(err, rpctypes.ErrPermissionDenied) && a.access > readsStatus {
+		a.access--
+		return a.poll()
+	} else if err != nil {
+		return err
+	}
+	a.polled.revision, a.polled.markers = revision, markersOf(answers)
+	// On a slow member, the watch must get some time between the polls.
+	period, atLeast := pollEvery+time.Duration(a.random.Int64N(int64(pollJitter))), time.Since(sent)+time.Second
+	a.polled.next, a.polled.hurried = sent.Add(max(period, atLeast)), sent.Add(max(period/hurry, atLeast))
+	a.confirm(sent)
+	a.nextVerdict = verdict{expires: sent.Add(confirmsFor)}
+	for i, w := range a.writers {
+		beat, until := a.polled.markers.heartbeat(w)
+		if i == len(a.liveness) {
+			a.liveness = append(a.liveness, newLiveness(revision, until))
+		}
+		if a.liveness[i].observe(beat, until); beat > 0 && time.Since(a.liveness[i].vouched) > recent {
+			a.nextVerdict.silent = w
+		}
+		if i == 0 || until.Before(a.nextVerdict.currentUntil) {
+			a.nextVerdict.currentUntil = until
+		}
+	}
+	return nil
+}
+
+func (a *attempt) nextPoll(isHurried bool) time.Time {
+	due := a.polled.next
+	if isHurried {
+		due = a.polled.hurried
+	}
+	return due.Add(-time.Duration(due.UnixNano()) % slot)
+}
+
+// read adds the parts' keys at a revision to the mirror, in place of those that it had.
+func (a *attempt) read(parts []*part, revision int64) error {
+	answers, _, err := query(a.ctx, a.conn, requests(rangesOfParts(parts)), revision)
+	for i, answer := range answers {
+		a.replace(parts[i], answer.Kvs)
+	}
+	return err
+}
+
+// deliver posts the mirror's state, with the key ranges that it names. It reports whether those may have changed.
+func (a *attempt) deliver() (linksChanged bool, err error) {
+	a.releaseDeletes()
+	for linksChanged = a.linksChanged; a.linksChanged; {
+		if missing, wanted := a.links(); len(missing) == 0 {
+			a.keepOnly(wanted)
+		} else if err := a.read(missing, a.revision); err != nil {
+			return false, err
+		}
+	}
+	if a.revision >= a.polled.revision || a.viaProxy {
+		a.verdict = a.nextVerdict
+	}
+	u := update{slices.Collect(maps.Values(a.edits)), a.revision, a.markers.staleness(a.writers), a.verdict.currentUntil}
+	switch {
+	case u.stale != nil && u.stale.Err == ErrIncomplete:
+		// While deletes are held back, the state lacks them.
+		u.currentUntil = time.Time{}
+	case u.stale == nil && !time.Now().Before(a.verdict.expires):
+		u.stale = &StaleError{Err: ErrBehind}
+	case u.stale == nil && a.verdict.silent != nil:
+		u.stale = a.verdict.silent.stale(ErrNoReflector)
+	}
+	a.edits = map[string]edit{}
+	a.mailbox.post(u, a.verdict.expires)
+	return linksChanged, nil
+}
+
+func requests(ranges []keyRange) (all []*pb.RangeRequest) {
+	for _, each := range ranges {
+		all = append(all, each.request())
+	}
+	return all
+}

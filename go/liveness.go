@@ -1,0 +1,46 @@
+package ksr
+
+import "time"
+
+const (
+	// A live writer sends at least two heartbeats in this time.
+	recent = 5 * time.Second
+	// etcd rounds the time that a lease has left to whole seconds.
+	leasePrecision = 1500 * time.Millisecond
+)
+
+// A liveness counts the signs of life that one writer gives on one connection.
+type liveness struct {
+	// heartbeats counts the heartbeats, or the renewals of the lease, that came after the first read.
+	heartbeats         int
+	revision           int64
+	vouched, leaseEnds time.Time
+}
+
+// newLiveness starts with the heartbeat that was read at a revision. That may come from a backup, so it counts for
+// nothing, but one whose time agrees with the reader's clock spares the wait for the next one.
+func newLiveness(revision int64, until time.Time) *liveness {
+	if time.Since(until).Abs() < recent {
+		return &liveness{revision: revision, vouched: time.Now()}
+	}
+	return &liveness{revision: revision}
+}
+
+func (l *liveness) observe(revision int64, until time.Time) {
+	if revision > l.revision {
+		l.heartbeats++
+		if l.revision, l.vouched = revision, time.Now(); until.IsZero() {
+			l.vouched = until
+		}
+	}
+}
+
+// observeLease counts a renewal if the writer's lease, which had this much left after asked, now ends later than before.
+func (l *liveness) observeLease(asked time.Time, left time.Duration) {
+	if l.leaseEnds.IsZero() {
+		l.leaseEnds = time.Now().Add(left)
+	} else if asked.Add(left).Sub(l.leaseEnds) > leasePrecision {
+		l.heartbeats++
+		l.leaseEnds = time.Now().Add(left)
+	}
+}

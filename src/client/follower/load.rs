@@ -1,0 +1,171 @@
+//! Checks whether a member has the store that the mirror followed, and reads all keys once a store can be trusted.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::attempt::{Attempt, values};
+use super::markers::{Access, Markers, Writer};
+use crate::client::staleness::{Stale, Staleness};
+use crate::etcd::{Detail, Error, Member, Notice, Query, Route, Stream};
+use crate::keyspace::{ClusterPrefix, is_dns_name};
+
+/// A replay costs etcd work for each revision and each watcher. Above this product, reading the keys again costs less.
+const LONGEST_REPLAY: i64 = 100_000;
+/// The second of two heartbeats vouches for all changes before the first, and so for all that the reader has seen.
+const HEARTBEATS_FOR_TRUST: u32 = 2;
+/// All readers must read again at the same time, so each waits for a random part of a time that grows with its keys.
+const SPREAD_PER_KEY: Duration = Duration::from_micros(500);
+const LONGEST_SPREAD: Duration = Duration::from_secs(30);
+const MAX_CLUSTERS_LISTED: usize = 20;
+
+/// This says how the member's history relates to the mirror.
+#[derive(Clone, Copy, PartialEq)]
+enum History {
+    /// The reader has no state yet.
+    Empty,
+    /// The member has every change since the mirror's revision.
+    Same,
+    /// The store is the same, but the keys must be read again.
+    Gap,
+    /// The mirror's revision is compacted, so the store may have been replaced.
+    Unknown,
+    /// The store was wiped or restored, or it is another replica's.
+    Replaced,
+}
+
+impl<M: Member> Attempt<'_, M> {
+    /// Compares the mirror with the store at the mirror's revision. A backup that lacks a later put has another newest
+    /// key, one that lacks a later delete has another count, and any other store has other markers.
+    async fn check_history(&mut self) -> Result<History, Error> {
+        let mirror = &mut *self.mirror;
+        if mirror.revision == 0 {
+            return Ok(History::Empty);
+        }
+        let mut queries = Vec::from_iter(mirror.key_ranges.iter().map(|each| Query::new(each, Detail::Count)));
+        let newest = mirror.newest();
+        let key_alone =
+            |key: &Vec<u8>| Query { start: key.clone(), end: [key, &b"\0"[..]].concat(), detail: Detail::Keys };
+        queries.extend(newest.map(|(key, _)| key_alone(key)));
+        let objects = queries.len();
+        queries.extend(values(&Writer::key_ranges(&mirror.writers, self.access)));
+        let mut answers = match self.member.query(&queries, mirror.revision).await {
+            Err(Error::FutureRevision) => return Ok(History::Replaced),
+            Err(Error::Compacted) => return Ok(History::Unknown),
+            outcome => outcome?.0,
+        };
+        let mut markers = Markers::default();
+        markers.apply(answers.drain(objects..).flat_map(|answer| answer.records));
+        let found = answers.last().and_then(|answer| answer.records.first());
+        let is_same = markers.agree(&mirror.markers, &mirror.writers)
+            && newest == found.map(|record| (&record.key, &record.revision))
+            && mirror.key_ranges.iter().zip(&answers).all(|(each, answer)| mirror.count(each) == answer.count);
+        if !is_same {
+            return Ok(History::Replaced);
+        }
+        mirror.markers = markers;
+        // Behind the proxy, nothing would say when a replay is over.
+        let cost = (self.polled.revision - mirror.revision).saturating_mul(mirror.key_ranges.len() as i64);
+        let can_replay = cost <= LONGEST_REPLAY && mirror.route == Route::Direct;
+        Ok(if can_replay { History::Same } else { History::Gap })
+    }
+
+    /// Waits until the store can be trusted, and reads all keys at the revision of the last poll.
+    pub async fn load_unless_same(&mut self, cluster_prefix: &ClusterPrefix) -> Result<(), Error> {
+        let history = self.check_history().await?;
+        if history == History::Same {
+            return Ok(());
+        }
+        let mut must_spread = history != History::Empty;
+        while must_spread || self.awaited_writer(history).is_some() {
+            self.mailbox.report(self.reason_to_wait(history, cluster_prefix).await);
+            if self.awaited_writer(history).is_some() {
+                self.await_writers(history).await?;
+            }
+            must_spread = self.awaited_writer(history).is_some();
+            if !must_spread {
+                let spread = SPREAD_PER_KEY.mul_f64(self.mirror.key_count() as f64).min(LONGEST_SPREAD);
+                sleep(spread.mul_f64(self.random.f64())).await;
+            }
+            self.poll().await?;
+        }
+        self.mailbox.count_full_read();
+        let (records, revision) = self.read(&self.mirror.key_ranges, self.polled.revision).await?;
+        // Another store may have a different value at the same revision, so every value is delivered again.
+        self.mirror.clear();
+        records.into_iter().for_each(|record| self.mirror.apply(record));
+        self.mirror.revision = revision;
+        self.mirror.markers = self.polled.markers.clone();
+        Ok(())
+    }
+
+    /// Returns a writer that has yet to vouch for the store.
+    fn awaited_writer(&self, history: History) -> Option<&Writer> {
+        let markers = &self.polled.markers;
+        let mut writers = self.mirror.writers.iter().zip(&self.liveness);
+        let awaited = writers.find(|(writer, liveness)| match history {
+            History::Empty => !markers.is_complete(writer),
+            History::Same | History::Gap => false,
+            History::Unknown => liveness.heartbeats < HEARTBEATS_FOR_TRUST,
+            // A writer that is not live cannot say that all the missing keys were deleted in the cluster.
+            History::Replaced => {
+                liveness.heartbeats < HEARTBEATS_FOR_TRUST
+                    || (markers.is_complete(writer) && markers.live(writer).is_none())
+            }
+        });
+        awaited.map(|(writer, _)| writer)
+    }
+
+    /// Watches the markers until every writer has vouched for the store, or the next poll is due.
+    async fn await_writers(&mut self, history: History) -> Result<(), Error> {
+        let is_hurried = history != History::Empty && self.check_leases(history).await?;
+        let key_ranges = Writer::key_ranges(&self.mirror.writers, self.access);
+        let mut stream = self.member.watch(&key_ranges, self.polled.revision).await?;
+        while self.awaited_writer(history).is_some() {
+            let Ok(notice) = timeout_at(self.next_poll(is_hurried), stream.next()).await else { break };
+            if let Notice::Changes(records) = notice? {
+                self.polled.markers.apply(records);
+                self.judge();
+            }
+        }
+        Ok(())
+    }
+
+    /// Looks for renewals of `live`'s lease where no heartbeat can be read. Returns whether there are such writers.
+    async fn check_leases(&mut self, history: History) -> Result<bool, Error> {
+        let mut has_checked = false;
+        for (writer, liveness) in self.mirror.writers.iter().zip(&mut self.liveness) {
+            let markers = &self.polled.markers;
+            has_checked |= self.access != Access::Heartbeat;
+            let (None, Some((live, record))) = (markers.heartbeat(writer), markers.live(writer)) else { continue };
+            // A writer goes on renewing its lease in a restored store, before it has checked the keys there.
+            let is_restored = self.mirror.markers.live(writer).is_some_and(|(known, known_record)| {
+                known_record.lease == record.lease && known.since_unix_ms >= live.since_unix_ms
+            });
+            if history != History::Replaced || !is_restored {
+                let asked = Instant::now();
+                let seconds = self.member.time_to_live(record.lease).await?;
+                liveness.observe_lease(asked, Duration::from_secs(seconds.clamp(0, u32::MAX.into()) as u64));
+            }
+            has_checked = true;
+        }
+        Ok(has_checked)
+    }
+
+    async fn reason_to_wait(&self, history: History, cluster_prefix: &ClusterPrefix) -> Staleness {
+        if let History::Gap | History::Unknown = history {
+            return self.polled.markers.staleness(&self.mirror.writers).unwrap_or(Stale::Behind.now());
+        }
+        // If etcd holds only other clusters' keys, the cluster's name is probably misspelt.
+        if history == History::Empty && self.member.folders(cluster_prefix.path(), 1).await == Ok(Vec::new()) {
+            let mut clusters =
+                self.member.folders(cluster_prefix.siblings(), MAX_CLUSTERS_LISTED).await.unwrap_or_default();
+            clusters.retain(|name| is_dns_name(name));
+            if !clusters.is_empty() && !clusters.iter().any(|name| name == cluster_prefix.cluster()) {
+                return Stale::UnknownCluster { prefix: cluster_prefix.path().to_owned(), clusters }.now();
+            }
+        }
+        let writer = self.awaited_writer(history).or(self.mirror.writers.first());
+        writer.map_or(Stale::Incomplete.now(), |writer| writer.stale(Stale::Incomplete))
+    }
+}

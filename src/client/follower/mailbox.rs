@@ -1,0 +1,108 @@
+//! Holds the next update for the reader. Updates are merged here, so a slow reader never blocks the follower.
+
+use std::convert::Infallible;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Waker};
+use std::time::SystemTime;
+
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout_at};
+
+use super::delta::Delta;
+use crate::client::staleness::{Stale, Staleness};
+
+#[derive(Debug, Default)]
+pub struct Update {
+    pub delta: Delta,
+    /// The reader's state is at this revision after the delta. The field is `None` until the reader has a state.
+    pub revision: Option<i64>,
+    /// `None` means that the state is current.
+    pub staleness: Option<Staleness>,
+    pub current_until: Option<SystemTime>,
+}
+
+#[derive(Debug)]
+pub struct Mailbox {
+    started: SystemTime,
+    contents: Mutex<Contents>,
+    /// A state that is current at this time is reported as behind.
+    deadline: watch::Sender<Option<Instant>>,
+}
+
+#[derive(Debug, Default)]
+struct Contents {
+    update: Update,
+    is_unread: bool,
+    reader: Option<Waker>,
+    full_reads: u64,
+}
+
+impl Mailbox {
+    pub fn new() -> Self {
+        Self { started: SystemTime::now(), contents: Mutex::default(), deadline: watch::Sender::new(None) }
+    }
+
+    pub fn poll_update(&self, context: &mut Context) -> Poll<Update> {
+        let contents = &mut *self.lock();
+        if !std::mem::take(&mut contents.is_unread) {
+            contents.reader = Some(context.waker().clone());
+            return Poll::Pending;
+        }
+        let update = &mut contents.update;
+        Poll::Ready(Update { delta: std::mem::take(&mut update.delta), staleness: update.staleness.clone(), ..*update })
+    }
+
+    /// Posts a state. If it is current, it stays so until `deadline` at the latest.
+    pub fn post(&self, later: Update, deadline: Option<Instant>) {
+        let mut contents = self.lock();
+        let update = &mut contents.update;
+        update.delta.append(later.delta);
+        update.staleness = later.staleness.map(|staleness| {
+            let first_noticed = update.staleness.as_ref().map(|earlier| earlier.since);
+            let since = if update.revision.is_some() { staleness.since } else { staleness.since.min(self.started) };
+            Staleness { since: first_noticed.unwrap_or(since), ..staleness }
+        });
+        update.revision = later.revision.or(update.revision);
+        update.current_until = later.current_until.or(update.current_until);
+        self.deadline.send_replace(deadline.filter(|_| update.staleness.is_none()));
+        contents.is_unread = true;
+        let reader = contents.reader.take();
+        drop(contents);
+        reader.into_iter().for_each(Waker::wake);
+    }
+
+    /// Reports staleness without changing the reader's objects.
+    pub fn report(&self, staleness: Staleness) {
+        self.post(Update { staleness: Some(staleness), ..Update::default() }, None);
+    }
+
+    /// Brings the deadline forward, because the next state is due by then.
+    pub fn expect_state_by(&self, due: Instant) {
+        self.deadline.send_modify(|deadline| *deadline = deadline.map(|deadline| deadline.min(due)));
+    }
+
+    /// Reports each missed deadline. This runs beside the follower, which may be waiting for etcd at the time.
+    pub async fn report_lateness(&self) -> Infallible {
+        let mut deadlines = self.deadline.subscribe();
+        loop {
+            let deadline = *deadlines.borrow_and_update();
+            match deadline {
+                None => _ = deadlines.changed().await,
+                Some(deadline) if timeout_at(deadline, deadlines.changed()).await.is_ok() => {}
+                Some(_) => self.report(Stale::Behind.now()),
+            }
+        }
+    }
+
+    pub fn count_full_read(&self) {
+        self.lock().full_reads += 1;
+    }
+
+    pub fn full_reads(&self) -> u64 {
+        self.lock().full_reads
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Contents> {
+        self.contents.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
