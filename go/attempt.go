@@ -1,6 +1,7 @@
 package ksr
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -19,6 +20,9 @@ const (
 	slot = 250 * time.Millisecond
 	// Polls come this many times sooner while only a sign of life is missing.
 	hurry = 6
+	// Thousands of readers that recover at once would keep ksr's own requests waiting until it lost its lease. So each
+	// waits for up to this many times the delay that load has added to its poll.
+	crowdFactor, longestYield = 8, 10 * time.Second
 	// A poll confirms a state for this long after it was sent.
 	confirmsFor = 20 * time.Second
 )
@@ -63,11 +67,11 @@ type verdict struct {
 	silent                *writer
 }
 
-// errRestart ends an attempt without making the view stale.
+// errRestart ends an attempt without reporting a disconnect.
 var errRestart = errors.New("the watchers must be started again")
 
 func (a *attempt) run() error {
-	if err := a.poll(); err != nil {
+	if err := a.pollAndYield(); err != nil {
 		return err
 	} else if a.history, err = a.checkHistory(); err != nil {
 		return err
@@ -79,18 +83,21 @@ func (a *attempt) run() error {
 
 func (a *attempt) poll() error {
 	sent := time.Now()
-	answers, revision, err := query(a.ctx, a.conn, requests(a.markerRanges(a.access)), 0)
+	answers, revision, err := query(a.ctx, a.conn, requests(a.markerRanges(a.access)), 0, a.confirm)
 	if errors.Is(err, rpctypes.ErrPermissionDenied) && a.access > readsStatus {
 		a.access--
 		return a.poll()
 	} else if err != nil {
 		return err
+	} else if revision < a.polled.revision {
+		// Behind the proxy, the store can be replaced during an attempt.
+		return rpctypes.ErrFutureRev
 	}
 	a.polled.revision, a.polled.markers = revision, markersOf(answers)
 	// On a slow member, the watch must get some time between the polls.
 	period, atLeast := pollEvery+time.Duration(a.random.Int64N(int64(pollJitter))), time.Since(sent)+time.Second
 	a.polled.next, a.polled.hurried = sent.Add(max(period, atLeast)), sent.Add(max(period/hurry, atLeast))
-	a.confirm(sent)
+	a.fastestPoll = min(time.Since(sent), cmp.Or(a.fastestPoll, time.Hour))
 	a.nextVerdict = verdict{expires: sent.Add(confirmsFor)}
 	for i, w := range a.writers {
 		beat, until := a.polled.markers.heartbeat(w)
@@ -107,6 +114,21 @@ func (a *attempt) poll() error {
 	return nil
 }
 
+// pollAndYield then waits in proportion to how much slower the poll was than the fastest. That part is load, and not
+// distance.
+func (a *attempt) pollAndYield() error {
+	sent := time.Now()
+	if err := a.poll(); err != nil {
+		return err
+	}
+	a.sleepUpTo(min((time.Since(sent)-a.fastestPoll)*crowdFactor, longestYield))
+	return nil
+}
+
+func (a *attempt) sleepUpTo(longest time.Duration) {
+	sleep(a.ctx, time.Duration(a.random.Float64()*float64(longest)))
+}
+
 func (a *attempt) nextPoll(isHurried bool) time.Time {
 	due := a.polled.next
 	if isHurried {
@@ -117,7 +139,7 @@ func (a *attempt) nextPoll(isHurried bool) time.Time {
 
 // read adds the parts' keys at a revision to the mirror, in place of those that it had.
 func (a *attempt) read(parts []*part, revision int64) error {
-	answers, _, err := query(a.ctx, a.conn, requests(rangesOfParts(parts)), revision)
+	answers, _, err := query(a.ctx, a.conn, requests(rangesOfParts(parts)), revision, a.confirm)
 	for i, answer := range answers {
 		a.replace(parts[i], answer.Kvs)
 	}

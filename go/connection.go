@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -21,7 +22,8 @@ const (
 	timeToLiveMethod = "/etcdserverpb.Lease/LeaseTimeToLive"
 	// This is etcd's default limit on the operations in a transaction. The batch is halved if etcd refuses it.
 	maxOperations = 128
-	firstPageKeys = 64
+	// Most sets of peers fit in the first page.
+	firstPageKeys = 256
 	pageBytes     = 2 << 20
 )
 
@@ -83,8 +85,8 @@ func (r keyRange) request() *pb.RangeRequest {
 }
 
 // query answers all requests at one revision, where 0 means the latest. It sends many in each transaction, and reads
-// large answers in pages. It returns the answers and the revision that it read.
-func query(ctx context.Context, conn connection, requests []*pb.RangeRequest, revision int64) ([]*pb.RangeResponse, int64, error) {
+// large answers in pages. It returns the answers and the revision that it read, and calls answered for each page.
+func query(ctx context.Context, conn connection, requests []*pb.RangeRequest, revision int64, answered func(sent time.Time)) ([]*pb.RangeResponse, int64, error) {
 	type page struct{ index, estimatedBytes int }
 	var pages []page
 	for index := range requests {
@@ -99,6 +101,7 @@ func query(ctx context.Context, conn connection, requests []*pb.RangeRequest, re
 			txn.Success = append(txn.Success, &pb.RequestOp{Request: &pb.RequestOp_RequestRange{RequestRange: request}})
 		}
 		var reply pb.TxnResponse
+		sent := time.Now()
 		switch err := conn.Invoke(ctx, txnMethod, &txn, &reply); {
 		case errors.Is(err, rpctypes.ErrTooManyOps) && len(txn.Success) > 1:
 			batchSize = len(txn.Success) / 2
@@ -110,6 +113,7 @@ func query(ctx context.Context, conn connection, requests []*pb.RangeRequest, re
 		case len(reply.Responses) != len(txn.Success):
 			return nil, 0, errors.New("etcd left a read unanswered")
 		}
+		answered(sent)
 		revision = cmp.Or(revision, reply.GetHeader().GetRevision())
 		for _, response := range reply.Responses {
 			index, found := pages[0].index, cmp.Or(response.GetResponseRange(), &pb.RangeResponse{})

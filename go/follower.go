@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	// The member is probed when it has answered no poll for this long, which is longer than the time between polls.
+	// The member is probed when it has answered no read for this long, which is longer than the time between polls.
 	probeAfter = 19 * time.Second
 	headStart  = 2 * time.Second
 	// A connection that takes this long is reported, and soon has a second attempt beside it.
@@ -36,6 +36,8 @@ type follower struct {
 	random    *rand.Rand
 	// jitter is between 0 and 1. It stretches every back-off, so that readers do not retry together.
 	jitter float64
+	// The fastest poll so far took this long, which shows how far away etcd is.
+	fastestPoll time.Duration
 }
 
 func (f *follower) run(ctx context.Context) {
@@ -180,7 +182,7 @@ func (f *follower) connect(ctx context.Context, whenSlow func()) (connection, er
 // probe reads one key. A member answers a serializable read from what it has, however far behind it is.
 func (f *follower) probe(ctx context.Context, conn connection, serializable bool) error {
 	request := &pb.RangeRequest{Key: []byte(f.scopes[0].keys.start), CountOnly: true, Serializable: serializable}
-	_, _, err := query(ctx, conn, []*pb.RangeRequest{request}, 0)
+	_, _, err := query(ctx, conn, []*pb.RangeRequest{request}, 0, func(time.Time) {})
 	return err
 }
 

@@ -11,8 +11,8 @@ const (
 
 // A liveness counts the signs of life that one writer gives on one connection.
 type liveness struct {
-	// heartbeats counts the heartbeats, or the renewals of the lease, that came after the first read.
-	heartbeats         int
+	// signsOfLife counts the heartbeats, or the renewals of the lease, that came after the first read.
+	signsOfLife        int
 	revision           int64
 	vouched, leaseEnds time.Time
 }
@@ -28,7 +28,7 @@ func newLiveness(revision int64, until time.Time) *liveness {
 
 func (l *liveness) observe(revision int64, until time.Time) {
 	if revision > l.revision {
-		l.heartbeats++
+		l.signsOfLife++
 		if l.revision, l.vouched = revision, time.Now(); until.IsZero() {
 			l.vouched = until
 		}
@@ -40,7 +40,10 @@ func (l *liveness) observeLease(asked time.Time, left time.Duration) {
 	if l.leaseEnds.IsZero() {
 		l.leaseEnds = time.Now().Add(left)
 	} else if asked.Add(left).Sub(l.leaseEnds) > leasePrecision {
-		l.heartbeats++
+		l.signsOfLife++
 		l.leaseEnds = time.Now().Add(left)
 	}
 }
+
+// The second of two heartbeats vouches for all changes before the first, and so for all that the view has seen.
+func (l *liveness) isProven() bool { return l.signsOfLife >= 2 }

@@ -15,8 +15,6 @@ import (
 const (
 	// A replay costs etcd work for each revision and each watcher. Above this product, reading the keys again costs less.
 	longestReplay = 100_000
-	// The second of two heartbeats vouches for all changes before the first, and so for all that the view has seen.
-	heartbeatsForTrust = 2
 	// All readers must read again at the same time, so each waits for a random part of a time that grows with its keys.
 	spreadPerKey, longestSpread = 500 * time.Microsecond, 30 * time.Second
 	maxClustersListed           = 20
@@ -35,7 +33,7 @@ func (a *attempt) checkHistory() (history, error) {
 		asked[i].CountOnly, asked[i].Limit = true, 0
 	}
 	asked[len(parts)].KeysOnly = true
-	answers, _, err := query(a.ctx, a.conn, asked, a.revision)
+	answers, _, err := query(a.ctx, a.conn, asked, a.revision, a.confirm)
 	if errors.Is(err, rpctypes.ErrCompacted) {
 		return unknown, nil
 	} else if errors.Is(err, rpctypes.ErrFutureRev) {
@@ -70,9 +68,9 @@ func (a *attempt) loadUnlessSame() error {
 			}
 		}
 		if mustSpread = a.awaitedWriter() != nil; !mustSpread {
-			sleep(a.ctx, time.Duration(a.random.Float64()*float64(min(spreadPerKey*time.Duration(a.keyCount()), longestSpread))))
+			a.sleepUpTo(min(spreadPerKey*time.Duration(a.keyCount()), longestSpread))
 		}
-		if err := a.poll(); err != nil {
+		if err := a.pollAndYield(); err != nil {
 			return err
 		}
 	}
@@ -84,16 +82,22 @@ func (a *attempt) loadUnlessSame() error {
 }
 
 // awaitedWriter returns a writer that has yet to vouch for the store, or nil.
-func (a *attempt) awaitedWriter() *writer {
-	for i, w := range a.writers {
-		isComplete, isLive := a.polled.markers.isComplete(w), a.polled.markers.live(w) != term{}
+func (a *attempt) awaitedWriter() (awaited *writer) {
+	for i, w := range slices.Backward(a.writers) {
+		isComplete, live, l := a.polled.markers.isComplete(w), a.polled.markers.live(w), a.liveness[i]
+		switch {
+		case a.history == empty && !isComplete:
+			awaited = w
+		case a.history != unknown && a.history != replaced:
+		// A term lasts for one connection, so a writer that is still in the term that the view knows has the same store.
+		case a.history == unknown && l.isProven() && !l.vouched.IsZero() && live.lease != 0 && live == a.markers.live(w):
+			return nil
 		// A writer that is not live cannot say that all the missing keys were deleted in the cluster.
-		if a.history == empty && !isComplete || a.history >= unknown && a.liveness[i].heartbeats < heartbeatsForTrust ||
-			a.history == replaced && isComplete && !isLive {
-			return w
+		case !l.isProven() || isComplete && live.lease == 0:
+			awaited = w
 		}
 	}
-	return nil
+	return awaited
 }
 
 // awaitWriters watches the markers until every writer has vouched for the store, or the next poll is due.

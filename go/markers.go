@@ -40,6 +40,7 @@ func writersOf(scopes []scope) (writers []*writer) {
 	return writers
 }
 
+// markerRanges lists the ranges of each writer in the order in which the levels of access add them.
 func (m *mirror) markerRanges(covered access) (ranges []keyRange) {
 	for _, w := range m.writers {
 		ranges = append(ranges, []keyRange{prefixRange(w.status), oneKey(w.behind), oneKey(w.heartbeat)}[:covered+1]...)

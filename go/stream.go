@@ -33,6 +33,8 @@ type stream struct {
 	ranges      map[int64]keyRange
 	lastID      int64
 	unconfirmed int
+	// A progress request is repeated after this long at the earliest.
+	shortestWait time.Duration
 }
 
 // openStream watches for changes after a revision. clientv3 logs in for every new stream, but etcd may revoke that
@@ -118,6 +120,7 @@ func (s *stream) amend(ranges []keyRange, revision int64) {
 		if missing[keys] {
 			s.lastID++
 			s.unconfirmed++
+			s.shortestWait = shortestWait
 			s.ranges[s.lastID], requests = keys, append(requests, create(s.lastID, keys, revision))
 		}
 	}
@@ -145,7 +148,10 @@ func (s *stream) next(deadline time.Time) (*pb.WatchResponse, error) {
 			case reply.Created:
 				s.unconfirmed--
 			// etcd holds back a watcher's events until it has confirmed the watcher, and progress can overtake them.
-			case isForAll && s.unconfirmed == 0, isWatched && len(reply.Events) > 0:
+			case isForAll && s.unconfirmed == 0:
+				s.shortestWait = shortestWaitWhenSynced
+				return reply, nil
+			case isWatched && len(reply.Events) > 0:
 				return reply, nil
 			}
 		}

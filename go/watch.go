@@ -11,6 +11,8 @@ import (
 const (
 	// etcd catches up its watchers at the shorter interval, and ignores progress requests until they have caught up.
 	shortestWait, longestWait = 100 * time.Millisecond, 3 * time.Second
+	// Watchers that have caught up seldom fall behind again, so a missing reply then means a busy etcd.
+	shortestWaitWhenSynced = 800 * time.Millisecond
 	// Behind the proxy, the events of one revision are assumed to arrive within quietPeriod of each other.
 	quietPeriod = 10 * time.Millisecond
 	lateAfter   = time.Second
@@ -90,7 +92,7 @@ func (a *attempt) gather(s *stream) (map[string]change, int64, error) {
 		case isDue:
 			s.requestProgress()
 			// A slow etcd is probably busy, and frequent requests from thousands of readers would keep it busy.
-			p.due = now.Add(min(max(now.Sub(p.since)/2, shortestWait), longestWait))
+			p.due = now.Add(min(max(now.Sub(p.since), s.shortestWait), longestWait))
 		}
 		if p.changes != nil && p.due.Before(wake) {
 			wake = p.due

@@ -111,7 +111,7 @@ pub struct Freshness {
 pub enum Coverage {
     /// The reflector follows nothing, or is still checking or repairing the store.
     None,
-    /// The reflector follows only some of its inputs.
+    /// The reflector follows some of its inputs, but has keys that it cannot check until the others are back.
     Part,
     Whole,
 }

@@ -38,6 +38,7 @@ class Follower:
         self.staleness: str | None = ""
         # The state has every change that ksr had received by this Unix time.
         self.current_until = 0.0
+        self.fastest_poll = math.inf
         self.lateness: asyncio.TimerHandle | None = None
         # The markers and the keys are those of this revision. Each key has the revision of its last put.
         self.revision = 0
@@ -109,7 +110,7 @@ class Attempt:
         self.vouched = -math.inf
 
     async def run(self) -> None:
-        await self.poll()
+        await self.poll_and_yield()
         history = await self.check_history()
         await self.watch([] if history == "same" else await self.load(history))
 
@@ -121,12 +122,17 @@ class Attempt:
         self.sent = sent
         self.answered = time.monotonic()
         self.period = random.uniform(15, 18)
+        self.follower.fastest_poll = min(self.follower.fastest_poll, self.answered - sent)
         if not self.heartbeat_revision:
             self.heartbeat_revision = self.polled_revision
             if abs(time.time() - self.polled.last_heartbeat()[1]) < RECENT:
                 self.vouched = time.monotonic()
         self.count_heartbeat()
         self.is_vouched = time.monotonic() - self.vouched <= RECENT
+
+    async def poll_and_yield(self) -> None:
+        await self.poll()
+        await asyncio.sleep(random.uniform(0, min(8 * (self.answered - self.sent - self.follower.fastest_poll), 10)))
 
     def next_poll(self, is_hurried: bool) -> float:
         # On a slow member, the watch must get some time between the polls.
@@ -169,9 +175,9 @@ class Attempt:
     def may_read(self, history: str) -> bool:
         if history == "empty":
             return self.polled.is_complete()
-        if history == "replaced" and self.polled.is_complete() and self.polled.live() is None:
-            return False
-        return history == "gap" or self.heartbeats >= 2
+        if history == "gap":
+            return True
+        return self.heartbeats >= 2 and (self.polled.live() is not None or not self.polled.is_complete())
 
     async def load(self, history: str) -> list[Any]:
         """Waits until the store can be trusted, and returns its keys."""
@@ -186,7 +192,7 @@ class Attempt:
             must_spread = not self.may_read(history)
             if not must_spread:
                 await asyncio.sleep(random.uniform(0, min(SPREAD_PER_KEY * len(follower.keys), 30)))
-            await self.poll()
+            await self.poll_and_yield()
         kvs = await self.member.read(follower.markers.objects, self.polled_revision)
         follower.held_deletes |= follower.keys.keys()
         follower.keys = {}
@@ -233,7 +239,7 @@ class Attempt:
             if (changes or follower.revision < self.polled_revision) and (now >= next_request or now < first_request):
                 stream.request_progress()
                 first_request = min(first_request, now)
-                next_request = now + min(max((now - first_request) / 2, 0.1), 3)
+                next_request = now + min(max(now - first_request, 0.8 if stream.is_synced else 0.1), 3)
             kvs, reached = await stream.next(min(next_poll, next_request) - now)
             if reached:
                 follower.revision = max(follower.revision, reached)
@@ -244,7 +250,6 @@ class Attempt:
 
     async def replace_when_slow(self, endpoints: list[str]) -> None:
         """Returns once a new connection has answered sooner than this one."""
-        probed = time.monotonic()
         probe = self.follower.markers.status
 
         async def look_elsewhere() -> None:
@@ -260,8 +265,7 @@ class Attempt:
             await self.member.ask([key_range(probe) | {"count_only": True}])
 
         while self.replacement is self.member:
-            if (wait := max(probed, self.sent) + PROBE_AFTER - time.monotonic()) > 0:
+            if (wait := self.member.confirmed + PROBE_AFTER - time.monotonic()) > 0:
                 await asyncio.sleep(wait)
             else:
-                probed = time.monotonic()
                 await first_of(ask(), look_elsewhere())

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -48,13 +49,17 @@ class Member:
     def __init__(self, endpoint: str) -> None:
         self.channel = grpc.aio.insecure_channel(endpoint, OPTIONS)
         self.kv = rpc_pb2_grpc.KVStub(self.channel)
+        # The member has answered a linearizable read that was sent at this time.
+        self.confirmed = 0.0
 
     async def ask(self, requests: list[dict[str, Any]], revision: int = 0) -> tuple[list[Any], int]:
         """Answers range requests in one linearizable transaction. Returns the answers and the revision."""
         ranges = [rpc_pb2.RequestOp(request_range=rpc_pb2.RangeRequest(**each, revision=revision)) for each in requests]
         while True:
             try:
+                sent = time.monotonic()
                 reply = await self.kv.Txn(rpc_pb2.TxnRequest(success=ranges), metadata=REQUIRE_LEADER)
+                self.confirmed = sent
                 return [each.response_range for each in reply.responses], revision or reply.header.revision
             except grpc.aio.AioRpcError as error:
                 details = error.details() or ""
@@ -113,6 +118,7 @@ class Stream:
         self.call = rpc_pb2_grpc.WatchStub(member.channel).Watch(self.outgoing(), metadata=REQUIRE_LEADER)
         self.requests: asyncio.Queue[Any] = asyncio.Queue()
         self.unconfirmed = len(starts)
+        self.is_synced = False
         for start in starts:
             create = rpc_pb2.WatchCreateRequest(**key_range(start), start_revision=revision + 1)
             self.requests.put_nowait(rpc_pb2.WatchRequest(create_request=create))
@@ -147,4 +153,5 @@ class Stream:
             raise ConnectionError(reply.cancel_reason)
         self.unconfirmed -= reply.created
         is_progress = reply.watch_id == ALL_WATCHERS and not self.unconfirmed
+        self.is_synced |= is_progress
         return [event.kv for event in reply.events], reply.header.revision if is_progress else 0

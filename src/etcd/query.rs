@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use etcd_client::{GetOptions, GetResponse, Txn, TxnOp, TxnOpResponse};
+use tokio::time::Instant;
 
 use super::connection::{Connection, Etcd};
 use super::error::Error;
@@ -38,7 +39,12 @@ impl Store for Etcd {
 impl Member for Connection {
     type Stream = Watchers;
 
-    async fn query(&self, queries: &[Query], mut revision: i64) -> Result<(Vec<Answer>, i64), Error> {
+    async fn query(
+        &self,
+        queries: &[Query],
+        mut revision: i64,
+        answered: impl Fn(Instant),
+    ) -> Result<(Vec<Answer>, i64), Error> {
         let mut answers = vec![Answer::default(); queries.len()];
         let first_page =
             |query: usize| Page { query, start: queries[query].start.clone(), keys: FIRST_PAGE_KEYS, bytes: 0 };
@@ -55,6 +61,7 @@ impl Member for Connection {
                 }
             }
             let asked = operations.len();
+            let sent = Instant::now();
             let transaction = &Txn::new().and_then(operations);
             let reply = match self.call(|| async move { self.kv.clone().txn(transaction.clone()).await }).await {
                 Err(Error::TooManyOperations) if asked > 1 => {
@@ -64,6 +71,7 @@ impl Member for Connection {
                 Err(error) if error.is_server_timeout() => continue,
                 reply => reply?,
             };
+            answered(sent);
             if revision == 0 {
                 revision = reply.header().map_or(0, |header| header.revision());
             }

@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::SystemTime;
 
+use tokio::time::Instant;
+
 use super::error::Error;
 use super::key_range::KeyRange;
 use super::record::Record;
@@ -24,7 +26,13 @@ pub trait Member {
     type Stream: Stream;
 
     /// Answers all queries at `revision`, where 0 means the latest. Returns the answers and the revision that was read.
-    async fn query(&self, queries: &[Query], revision: i64) -> Result<(Vec<Answer>, i64), Error>;
+    /// It calls `answered` for each page, with the time at which it asked for that page.
+    async fn query(
+        &self,
+        queries: &[Query],
+        revision: i64,
+        answered: impl Fn(Instant),
+    ) -> Result<(Vec<Answer>, i64), Error>;
 
     async fn probe(&self, key: &str, consistency: Consistency) -> Result<(), Error>;
 

@@ -197,7 +197,10 @@ impl Campaign {
 async fn check_member(connection: &Connection, probe: &str) -> Result<Infallible, Error> {
     loop {
         sleep(MEMBER_CHECK_PERIOD).await;
-        connection.get(probe).await?;
+        // One slow answer may only mean that etcd is busy, or is electing a leader.
+        if connection.get(probe).await.is_err() {
+            connection.get(probe).await?;
+        }
     }
 }
 

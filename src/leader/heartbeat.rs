@@ -27,6 +27,7 @@ pub async fn keep_heartbeats(
 ) -> Result<Infallible, Error> {
     let mut schedule = Schedule::new(Instant::now());
     let mut batch_size = usize::MAX;
+    let mut has_warned = false;
     statuses.mark_unchanged();
     while statuses.changed().await.is_ok() {
         let due = {
@@ -46,8 +47,13 @@ pub async fn keep_heartbeats(
             match leadership.write(batch.iter().map(put)).await {
                 Ok(_) => schedule.written(batch.iter().map(|(key, _)| key.clone()), Instant::now()),
                 Err(Error::Etcd(etcd::Error::TooManyOperations)) => batch_size = batch.len().div_ceil(2),
-                // A denied write is ignored, because the objects' keys do not depend on the heartbeat.
-                Err(Error::Etcd(etcd::Error::Denied)) => tokio::time::sleep(PERIOD).await,
+                // The term goes on, because the objects' keys do not depend on the heartbeat.
+                Err(Error::Etcd(error @ etcd::Error::Denied)) => {
+                    if !std::mem::replace(&mut has_warned, true) {
+                        tracing::warn!(key = batch[0].0, reason = %error, "cannot write the heartbeats");
+                    }
+                    tokio::time::sleep(PERIOD).await;
+                }
                 Err(error) => return Err(error),
             }
         }

@@ -106,7 +106,7 @@ impl World {
             self.run(STEP, true);
         }
         if time_limit > 0 && self.has_heartbeats && !self.is_proxy && self.replicas[0].lag < 1000 {
-            self.recoveries.push((self.now, self.now + time_limit));
+            self.recoveries.push((self.now + STEP, self.now + time_limit));
         }
         self.run(time_limit, true);
     }
@@ -149,6 +149,11 @@ impl World {
         self.run_for(0..longest);
         let checks_until = self.now + self.random.choice([0, 0, 12_000]).unwrap();
         self.replicas[0].start(checks_until, keeps_lease);
+        if self.random.u8(..4) == 0 {
+            self.replicas[0].lose_namespace();
+            self.run_for(5000..30_000);
+            self.replicas[0].start(self.now, true);
+        }
     }
 
     fn strike(&mut self) -> &'static str {

@@ -32,6 +32,8 @@ enum Phase {
     Stopped,
     /// The writer holds its lease, and leaves the store as it is until this time.
     Checking(i64),
+    /// The writer cannot check the keys, because it follows only a part of the cluster.
+    Stuck,
     Repairing,
     Synced,
 }
@@ -59,6 +61,10 @@ impl Writer {
 
     pub fn stop(&mut self) {
         self.phase = Phase::Stopped;
+    }
+
+    pub fn lose_namespace(&mut self) {
+        self.phase = Phase::Stuck;
     }
 
     pub fn start(&mut self, checks_until: i64, keeps_lease: bool) {
@@ -94,6 +100,14 @@ impl Writer {
                 }
             }
             Phase::Stopped | Phase::Checking(_) => {}
+            Phase::Stuck => {
+                store.commit(now, [(live, None, 0)]);
+                if self.sends_heartbeats && now % 2000 == 0 {
+                    // The spaces make the value differ from the last one.
+                    let value = format!("{{{}}}", " ".repeat((now / 2000 % 2) as usize));
+                    store.commit(now, [(format!("{V1}status/heartbeat/pods"), Some(value), self.lease)]);
+                }
+            }
             Phase::Repairing if missing.is_empty() => {
                 self.phase = Phase::Synced;
                 store.commit(now, [(complete, Some("{}".to_owned()), 0)]);

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use tokio::sync::watch;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::liveness::Liveness;
 use super::mailbox::{Mailbox, Update};
@@ -21,6 +21,10 @@ const SLOT_MS: u64 = 250;
 const HURRY: u32 = 6;
 /// On a slow member, the watch must get some time between the polls.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
+/// Thousands of readers that recover at once would keep ksr's own requests waiting until it lost its lease. So each waits
+/// for up to this many times the delay that load has added to its poll.
+const CROWD_FACTOR: u32 = 8;
+const LONGEST_YIELD: Duration = Duration::from_secs(10);
 /// A poll confirms a state for this long after it was sent.
 const CONFIRMS_FOR: Duration = Duration::from_secs(20);
 
@@ -109,10 +113,14 @@ impl<'a, M: Member> Attempt<'a, M> {
             key_ranges.insert(KeyRange::Key(self.mirror.scopes[0].key_range.start().to_owned()));
         }
         let (records, revision) = self.read(&key_ranges, 0).await?;
+        // Behind the proxy, the store can be replaced during an attempt.
+        if revision < self.polled.revision {
+            return Err(Error::FutureRevision);
+        }
         self.polled = Poll { sent, answered: Instant::now(), revision, markers: Markers::default() };
         self.polled.markers.apply(records);
         self.period = Duration::from_millis(self.random.u64(POLL_EVERY_MS));
-        self.confirmed.send_replace(sent);
+        self.mirror.fastest_poll = Some(sent.elapsed().min(self.mirror.fastest_poll.unwrap_or(Duration::MAX)));
         Ok(())
     }
 
@@ -126,6 +134,13 @@ impl<'a, M: Member> Attempt<'a, M> {
             silent_writer: self.liveness.iter().zip(writers).position(|(each, writer)| each.is_silent(writer, markers)),
             current_until: writers.iter().map(|writer| markers.heartbeat(writer)?.1).min().flatten(),
         });
+    }
+
+    /// Waits in proportion to how much slower the last poll was than the fastest. That part is load, and not distance.
+    pub async fn yield_to_crowd(&mut self) {
+        let queued =
+            (self.polled.answered - self.polled.sent).saturating_sub(self.mirror.fastest_poll.unwrap_or_default());
+        sleep((queued * CROWD_FACTOR).min(LONGEST_YIELD).mul_f64(self.random.f64())).await;
     }
 
     pub fn next_poll(&self, is_hurried: bool) -> Instant {
@@ -146,7 +161,8 @@ impl<'a, M: Member> Attempt<'a, M> {
         revision: i64,
     ) -> Result<(Vec<Record>, i64), Error> {
         let queries = values(key_ranges);
-        let (answers, revision) = self.member.query(&queries, revision).await?;
+        let (answers, revision) =
+            self.member.query(&queries, revision, |sent| _ = self.confirmed.send_replace(sent)).await?;
         Ok((answers.into_iter().flat_map(|answer| answer.records).collect(), revision))
     }
 

@@ -13,7 +13,7 @@ const LEASE_PRECISION: Duration = Duration::from_millis(1500);
 
 pub struct Liveness {
     /// This counts the heartbeats, or the renewals of the lease, that came after the first read.
-    pub heartbeats: u32,
+    signs_of_life: u32,
     revision: i64,
     vouched: Option<Instant>,
     lease_ends: Option<Instant>,
@@ -26,12 +26,12 @@ impl Liveness {
         let distance = |time| now.duration_since(time).unwrap_or_else(|ahead| ahead.duration());
         let is_recent =
             markers.heartbeat(writer).and_then(|(_, time)| time).is_some_and(|time| distance(time) < RECENT);
-        Self { heartbeats: 0, revision, vouched: is_recent.then(Instant::now), lease_ends: None }
+        Self { signs_of_life: 0, revision, vouched: is_recent.then(Instant::now), lease_ends: None }
     }
 
     pub fn observe(&mut self, writer: &Writer, markers: &Markers) {
         if let Some((revision, time)) = markers.heartbeat(writer).filter(|(revision, _)| *revision > self.revision) {
-            self.heartbeats += 1;
+            self.signs_of_life += 1;
             self.revision = revision;
             self.vouched = time.map(|_| Instant::now());
         }
@@ -40,10 +40,20 @@ impl Liveness {
     /// Counts a renewal if the writer's lease, which had `left` at some time after `asked`, now ends later than before.
     pub fn observe_lease(&mut self, asked: Instant, left: Duration) {
         let has_moved = self.lease_ends.is_some_and(|end| asked + left > end + LEASE_PRECISION);
-        self.heartbeats += u32::from(has_moved);
+        self.signs_of_life += u32::from(has_moved);
         if has_moved || self.lease_ends.is_none() {
             self.lease_ends = Some(Instant::now() + left);
         }
+    }
+
+    /// The second of two heartbeats vouches for all changes before the first, and so for all that the reader has seen.
+    pub fn is_proven(&self) -> bool {
+        self.signs_of_life >= 2
+    }
+
+    /// Works like `is_proven`, but leaves out renewals of the lease, and a last heartbeat without a time.
+    pub fn has_vouched_twice(&self) -> bool {
+        self.is_proven() && self.vouched.is_some()
     }
 
     /// Returns whether the writer has a heartbeat that has stopped. Without one, `live` alone speaks for the writer.

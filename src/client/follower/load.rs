@@ -5,6 +5,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::attempt::{Attempt, values};
+use super::liveness::Liveness;
 use super::markers::{Access, Markers, Writer};
 use crate::client::staleness::{Stale, Staleness};
 use crate::etcd::{Detail, Error, Member, Notice, Query, Route, Stream};
@@ -12,8 +13,6 @@ use crate::keyspace::{ClusterPrefix, is_dns_name};
 
 /// A replay costs etcd work for each revision and each watcher. Above this product, reading the keys again costs less.
 const LONGEST_REPLAY: i64 = 100_000;
-/// The second of two heartbeats vouches for all changes before the first, and so for all that the reader has seen.
-const HEARTBEATS_FOR_TRUST: u32 = 2;
 /// All readers must read again at the same time, so each waits for a random part of a time that grows with its keys.
 const SPREAD_PER_KEY: Duration = Duration::from_micros(500);
 const LONGEST_SPREAD: Duration = Duration::from_secs(30);
@@ -49,7 +48,7 @@ impl<M: Member> Attempt<'_, M> {
         queries.extend(newest.map(|(key, _)| key_alone(key)));
         let objects = queries.len();
         queries.extend(values(&Writer::key_ranges(&mirror.writers, self.access)));
-        let mut answers = match self.member.query(&queries, mirror.revision).await {
+        let mut answers = match self.member.query(&queries, mirror.revision, drop).await {
             Err(Error::FutureRevision) => return Ok(History::Replaced),
             Err(Error::Compacted) => return Ok(History::Unknown),
             outcome => outcome?.0,
@@ -72,6 +71,7 @@ impl<M: Member> Attempt<'_, M> {
 
     /// Waits until the store can be trusted, and reads all keys at the revision of the last poll.
     pub async fn load_unless_same(&mut self, cluster_prefix: &ClusterPrefix) -> Result<(), Error> {
+        self.yield_to_crowd().await;
         let history = self.check_history().await?;
         if history == History::Same {
             return Ok(());
@@ -88,6 +88,7 @@ impl<M: Member> Attempt<'_, M> {
                 sleep(spread.mul_f64(self.random.f64())).await;
             }
             self.poll().await?;
+            self.yield_to_crowd().await;
         }
         self.mailbox.count_full_read();
         let (records, revision) = self.read(&self.mirror.key_ranges, self.polled.revision).await?;
@@ -102,17 +103,21 @@ impl<M: Member> Attempt<'_, M> {
     /// Returns a writer that has yet to vouch for the store.
     fn awaited_writer(&self, history: History) -> Option<&Writer> {
         let markers = &self.polled.markers;
-        let mut writers = self.mirror.writers.iter().zip(&self.liveness);
-        let awaited = writers.find(|(writer, liveness)| match history {
-            History::Empty => !markers.is_complete(writer),
-            History::Same | History::Gap => false,
-            History::Unknown => liveness.heartbeats < HEARTBEATS_FOR_TRUST,
+        let writers = || self.mirror.writers.iter().zip(&self.liveness);
+        // A term lasts for one connection, so a writer that is still in the term that the reader knows has the same store.
+        let has_same_term = |(writer, liveness): (&Writer, &Liveness)| {
+            let live = markers.live(writer);
+            liveness.has_vouched_twice() && live.is_some() && live == self.mirror.markers.live(writer)
+        };
+        let awaited = match history {
+            History::Empty => writers().find(|(writer, _)| !markers.is_complete(writer)),
+            History::Unknown if writers().any(has_same_term) => None,
             // A writer that is not live cannot say that all the missing keys were deleted in the cluster.
-            History::Replaced => {
-                liveness.heartbeats < HEARTBEATS_FOR_TRUST
-                    || (markers.is_complete(writer) && markers.live(writer).is_none())
-            }
-        });
+            History::Unknown | History::Replaced => writers().find(|(writer, liveness)| {
+                !liveness.is_proven() || (markers.is_complete(writer) && markers.live(writer).is_none())
+            }),
+            History::Same | History::Gap => None,
+        };
         awaited.map(|(writer, _)| writer)
     }
 

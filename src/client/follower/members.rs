@@ -15,7 +15,7 @@ use crate::client::staleness::Stale;
 use crate::etcd::{Consistency, Error, Member, Store};
 use crate::retry::Retry;
 
-/// The member is probed when it has answered no poll for this long, which is longer than the time between polls.
+/// The member is probed when it has answered no read for this long, which is longer than the time between polls.
 const PROBE_AFTER: Duration = Duration::from_secs(19);
 const HEAD_START: Duration = Duration::from_secs(2);
 /// A connection that takes this long is reported, and soon has a second attempt beside it.

@@ -1,6 +1,7 @@
 //! Tracks which keys etcd holds in the followed key ranges, and collects the changes for the reader.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use super::delta::Delta;
 use super::links::LinkCounts;
@@ -16,6 +17,8 @@ pub struct Mirror {
     pub revision: i64,
     /// The last changes came by this route.
     pub route: Route,
+    /// The fastest poll so far took this long, which shows how far away etcd is.
+    pub fastest_poll: Option<Duration>,
     pub markers: Markers,
     /// These are the scopes' key ranges, and the linked ones that have been read.
     pub key_ranges: BTreeSet<KeyRange>,

@@ -169,8 +169,15 @@ impl Connection<'_> {
 impl<'a> Member for Connection<'a> {
     type Stream = Watchers<'a>;
 
-    async fn query(&self, queries: &[Query], revision: i64) -> Result<(Vec<Answer>, i64), Error> {
+    async fn query(
+        &self,
+        queries: &[Query],
+        revision: i64,
+        answered: impl Fn(Instant),
+    ) -> Result<(Vec<Answer>, i64), Error> {
+        let sent = Instant::now();
         let latest = self.ask(Consistency::Linearizable).await?;
+        answered(sent);
         queries.iter().try_for_each(|query| self.model.check_role(&query.start))?;
         let store = self.model.store();
         let revision = match revision {

@@ -13,6 +13,8 @@ use crate::etcd::{Error, Member, Notice, Record, Route, Stream};
 
 /// etcd catches up its watchers at this interval, and ignores progress requests until they have caught up.
 const SHORTEST_WAIT: Duration = Duration::from_millis(100);
+/// Watchers that have caught up seldom fall behind again, so a missing reply then means a busy etcd.
+const SHORTEST_WAIT_WHEN_SYNCED: Duration = Duration::from_millis(800);
 const LONGEST_WAIT: Duration = Duration::from_secs(3);
 /// Behind the proxy, the events of one revision are assumed to arrive within this time of each other.
 const QUIET_PERIOD: Duration = Duration::from_millis(10);
@@ -42,6 +44,7 @@ impl<M: Member> Attempt<'_, M> {
         self.mirror.route = stream.route();
         let is_direct = self.mirror.route == Route::Direct;
         let mut pending = None;
+        let mut shortest_wait = SHORTEST_WAIT;
         loop {
             if is_direct && self.mirror.revision < self.polled.revision {
                 pending.get_or_insert_with(Pending::new);
@@ -67,13 +70,16 @@ impl<M: Member> Attempt<'_, M> {
                 Some(Pending { since, due, .. }) if now >= *due => {
                     stream.request_progress();
                     // A slow etcd is probably busy, and frequent requests from thousands of readers would keep it busy.
-                    *due = now + ((now - *since) / 2).clamp(SHORTEST_WAIT, LONGEST_WAIT);
+                    *due = now + (now - *since).clamp(shortest_wait, LONGEST_WAIT);
                     continue;
                 }
                 _ => {
                     let wake = pending.as_ref().map_or(next_poll, |pending| pending.due.min(next_poll));
                     match timeout_at(wake, stream.next()).await {
-                        Ok(Ok(Notice::Progress(revision))) => revision,
+                        Ok(Ok(Notice::Progress(revision))) => {
+                            shortest_wait = SHORTEST_WAIT_WHEN_SYNCED;
+                            revision
+                        }
                         Ok(Ok(Notice::Changes(records))) => {
                             self.gather(pending.get_or_insert_with(Pending::new), records);
                             continue;
@@ -90,6 +96,7 @@ impl<M: Member> Attempt<'_, M> {
                 return Ok(());
             }
             if self.deliver().await? {
+                shortest_wait = SHORTEST_WAIT;
                 stream.amend(&(&markers | &self.mirror.key_ranges), self.mirror.revision);
             }
         }
