@@ -104,7 +104,7 @@ func (a *attempt) poll() error {
 		if i == len(a.liveness) {
 			a.liveness = append(a.liveness, newLiveness(revision, until))
 		}
-		if a.liveness[i].observe(beat, until); beat > 0 && time.Since(a.liveness[i].vouched) > recent {
+		if a.liveness[i].observe(a.polled.markers, w); beat > 0 && time.Since(a.liveness[i].vouched) > recent {
 			a.nextVerdict.silent = w
 		}
 		if i == 0 || until.Before(a.nextVerdict.currentUntil) {

@@ -28,9 +28,9 @@ type agent struct {
 	t      *testing.T
 	values map[string]string
 	// shown has, for each key, the index of the latest of its versions in the cluster that the agent has been shown.
-	shown                    map[string]int
-	isCurrent                bool
-	staleSince, currentUntil int64
+	shown                             map[string]int
+	isCurrent                         bool
+	updated, staleSince, currentUntil int64
 }
 
 func namedSet(_ string, value []byte) []string { return strings.Fields(string(value))[1:] }
@@ -66,6 +66,10 @@ func (a *agent) require(holds bool, what ...any) {
 }
 
 func (a *agent) checkAge() {
+	// Behind the proxy, a poll can overtake the events of a member that has just caught up.
+	if a.Proxy && a.now() < a.updated+1500 {
+		return
+	}
 	a.require(!a.isCurrent || a.firstMissed() >= a.now()-a.OldestCurrent, "an old state is current")
 }
 
@@ -95,7 +99,7 @@ func (a *agent) apply(u update) {
 	for key := range a.values {
 		a.require(a.follows(key), key, "is left over")
 	}
-	a.isCurrent = u.stale == nil
+	a.isCurrent, a.updated = u.stale == nil, a.now()
 	a.checkAge()
 	if !u.currentUntil.IsZero() && a.ClockOffset != nil {
 		a.currentUntil = u.currentUntil.Sub(a.started).Milliseconds() - *a.ClockOffset

@@ -26,12 +26,17 @@ func newLiveness(revision int64, until time.Time) *liveness {
 	return &liveness{revision: revision}
 }
 
-func (l *liveness) observe(revision int64, until time.Time) {
-	if revision > l.revision {
+func (l *liveness) observe(m markers, w *writer) {
+	revision, until := m.heartbeat(w)
+	if revision <= l.revision {
+		return
+	}
+	if l.revision, l.vouched = revision, time.Now(); until.IsZero() {
+		l.vouched = until
+	}
+	// A writer that follows only a part of the cluster cannot say that all the missing keys were deleted.
+	if !until.IsZero() || !m.isComplete(w) {
 		l.signsOfLife++
-		if l.revision, l.vouched = revision, time.Now(); until.IsZero() {
-			l.vouched = until
-		}
 	}
 }
 

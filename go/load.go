@@ -92,8 +92,7 @@ func (a *attempt) awaitedWriter() (awaited *writer) {
 		// A term lasts for one connection, so a writer that is still in the term that the view knows has the same store.
 		case a.history == unknown && l.isProven() && !l.vouched.IsZero() && live.lease != 0 && live == a.markers.live(w):
 			return nil
-		// A writer that is not live cannot say that all the missing keys were deleted in the cluster.
-		case !l.isProven() || isComplete && live.lease == 0:
+		case !l.isProven():
 			awaited = w
 		}
 	}
@@ -120,7 +119,7 @@ func (a *attempt) awaitWriters() error {
 			a.polled.markers[string(event.Kv.Key)] = event.Kv
 		}
 		for i, w := range a.writers {
-			a.liveness[i].observe(a.polled.markers.heartbeat(w))
+			a.liveness[i].observe(a.polled.markers, w)
 		}
 	}
 	return nil

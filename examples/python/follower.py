@@ -142,7 +142,7 @@ class Attempt:
     def count_heartbeat(self) -> None:
         revision, until = self.polled.last_heartbeat()
         if revision > self.heartbeat_revision:
-            self.heartbeats += 1
+            self.heartbeats += bool(until) or not self.polled.is_complete()
             self.heartbeat_revision = revision
             self.vouched = time.monotonic() if until else -math.inf
 
@@ -175,9 +175,7 @@ class Attempt:
     def may_read(self, history: str) -> bool:
         if history == "empty":
             return self.polled.is_complete()
-        if history == "gap":
-            return True
-        return self.heartbeats >= 2 and (self.polled.live() is not None or not self.polled.is_complete())
+        return history == "gap" or self.heartbeats >= 2
 
     async def load(self, history: str) -> list[Any]:
         """Waits until the store can be trusted, and returns its keys."""

@@ -31,7 +31,8 @@ impl Liveness {
 
     pub fn observe(&mut self, writer: &Writer, markers: &Markers) {
         if let Some((revision, time)) = markers.heartbeat(writer).filter(|(revision, _)| *revision > self.revision) {
-            self.signs_of_life += 1;
+            // A writer that follows only a part of the cluster cannot say that all the missing keys were deleted.
+            self.signs_of_life += u32::from(time.is_some() || !markers.is_complete(writer));
             self.revision = revision;
             self.vouched = time.map(|_| Instant::now());
         }

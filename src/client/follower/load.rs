@@ -112,10 +112,7 @@ impl<M: Member> Attempt<'_, M> {
         let awaited = match history {
             History::Empty => writers().find(|(writer, _)| !markers.is_complete(writer)),
             History::Unknown if writers().any(has_same_term) => None,
-            // A writer that is not live cannot say that all the missing keys were deleted in the cluster.
-            History::Unknown | History::Replaced => writers().find(|(writer, liveness)| {
-                !liveness.is_proven() || (markers.is_complete(writer) && markers.live(writer).is_none())
-            }),
+            History::Unknown | History::Replaced => writers().find(|(_, liveness)| !liveness.is_proven()),
             History::Same | History::Gap => None,
         };
         awaited.map(|(writer, _)| writer)

@@ -21,6 +21,7 @@ struct Agent<'a> {
     /// For each key, this is the index of the latest of its versions in the cluster that the agent has been shown.
     shown: BTreeMap<String, usize>,
     is_current: bool,
+    updated: i64,
     stale_since: i64,
     current_until: i64,
 }
@@ -45,6 +46,10 @@ impl Agent<'_> {
     }
 
     fn check_age(&self, now: i64) {
+        // Behind the proxy, a poll can overtake the events of a member that has just caught up.
+        if self.history.proxy && now < self.updated + 1500 {
+            return;
+        }
         let age = now - self.first_missed(now).min(now);
         assert!(!self.is_current || age <= self.history.oldest_current, "at {now}, a state {age} ms old is current");
     }
@@ -77,6 +82,7 @@ impl Agent<'_> {
         }
         assert!(self.values.keys().all(|key| self.follows(key)), "at {now}, a set is left over");
         self.is_current = update.staleness.is_none();
+        self.updated = now;
         self.check_age(now);
         if let (Some(time), Some(offset)) = (update.current_until, self.history.clock_offset) {
             self.current_until = unix_millis(time) - START_UNIX_MS - offset;
@@ -111,6 +117,7 @@ async fn run(history: &History, seed: u64) {
         values: BTreeMap::new(),
         shown: BTreeMap::new(),
         is_current: false,
+        updated: 0,
         stale_since: 0,
         current_until: 0,
     };
