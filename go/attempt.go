@@ -100,11 +100,11 @@ func (a *attempt) poll() error {
 	a.fastestPoll = min(time.Since(sent), cmp.Or(a.fastestPoll, time.Hour))
 	a.nextVerdict = verdict{expires: sent.Add(confirmsFor)}
 	for i, w := range a.writers {
-		beat, until := a.polled.markers.heartbeat(w)
+		_, until := a.polled.markers.heartbeat(w)
 		if i == len(a.liveness) {
 			a.liveness = append(a.liveness, newLiveness(revision, until))
 		}
-		if a.liveness[i].observe(a.polled.markers, w); beat > 0 && time.Since(a.liveness[i].vouched) > recent {
+		if a.liveness[i].observe(a.polled.markers, w); a.liveness[i].isSilent(a.polled.markers, w) {
 			a.nextVerdict.silent = w
 		}
 		if i == 0 || until.Before(a.nextVerdict.currentUntil) {

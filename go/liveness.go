@@ -15,6 +15,8 @@ type liveness struct {
 	signsOfLife        int
 	revision           int64
 	vouched, leaseEnds time.Time
+	// term is the last one that came with a heartbeat.
+	term term
 }
 
 // newLiveness starts with the heartbeat that was read at a revision. That may come from a backup, so it counts for
@@ -28,6 +30,9 @@ func newLiveness(revision int64, until time.Time) *liveness {
 
 func (l *liveness) observe(m markers, w *writer) {
 	revision, until := m.heartbeat(w)
+	if revision > 0 {
+		l.term = m.live(w)
+	}
 	if revision <= l.revision {
 		return
 	}
@@ -52,3 +57,9 @@ func (l *liveness) observeLease(asked time.Time, left time.Duration) {
 
 // The second of two heartbeats vouches for all changes before the first, and so for all that the view has seen.
 func (l *liveness) isProven() bool { return l.signsOfLife >= 2 }
+
+// isSilent reports whether the writer's heartbeats have stopped. If its term has had none, live alone speaks for it.
+func (l *liveness) isSilent(m markers, w *writer) bool {
+	revision, _ := m.heartbeat(w)
+	return (revision > 0 || l.term.lease != 0 && l.term == m.live(w)) && time.Since(l.vouched) > recent
+}

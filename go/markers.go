@@ -115,9 +115,13 @@ func (m markers) staleness(writers []*writer) *StaleError {
 	return nil
 }
 
-// leased decodes a marker. One without a lease is a copy that would never expire, so it is ignored.
+// leased decodes a marker, or takes it for empty if that fails. One without a lease is a copy that would never expire,
+// so it is ignored.
 func (m markers) leased(key string, into proto.Message) *mvccpb.KeyValue {
-	if kv := m[key]; kv != nil && kv.Lease != 0 && decode(kv.Value, into) == nil {
+	if kv := m[key]; kv != nil && kv.Lease != 0 {
+		if decode(kv.Value, into) != nil {
+			proto.Reset(into)
+		}
 		return kv
 	}
 	return nil

@@ -9,6 +9,7 @@ It needs only ksr's .proto files and etcd's gRPC stubs:
 
 import asyncio
 import sys
+from contextlib import suppress
 
 from ksr.v1.service_pb2 import Service
 
@@ -40,4 +41,5 @@ def freshness(staleness: str | None) -> None:
 if __name__ == "__main__":
     if len(sys.argv) < 2 or not all(each.rpartition(":")[2].isdigit() for each in sys.argv[1:]):
         sys.exit("usage: agent.py HOST:PORT...")
-    asyncio.run(Follower("/ksr/v1/default/", "services", change, freshness).run(sys.argv[1:]))
+    with suppress(KeyboardInterrupt):
+        asyncio.run(Follower("/ksr/v1/default/", "services", change, freshness).run(sys.argv[1:]))

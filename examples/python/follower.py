@@ -51,7 +51,7 @@ class Follower:
         while True:
             started = time.monotonic()
             try:
-                member = await connect(endpoints, self.markers.status, lambda: self.report("disconnected"))
+                member = await connect(endpoints, self.markers.status, lambda: self.report("disconnected: no answer"))
                 while True:
                     attempt = Attempt(self, member)
                     try:
@@ -61,8 +61,10 @@ class Follower:
                     member = attempt.replacement
             except Compacted:
                 self.report("behind")
-            except (ConnectionError, FutureRevision):
-                self.report("disconnected")
+            except ConnectionError as error:
+                self.report(f"disconnected: {error}")
+            except FutureRevision:
+                self.report("incomplete")
             failures = 0 if time.monotonic() > started + 10 else min(failures + 1, 5)
             await asyncio.sleep(0.03 * 2**failures * random.uniform(1, 2))
 

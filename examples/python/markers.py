@@ -48,8 +48,9 @@ class Markers:
     def last_heartbeat(self) -> tuple[int, float]:
         """Returns the heartbeat's revision and the time that it vouches for, in Unix seconds. Either can be 0."""
         kv = self.kvs.get(self.heartbeat)
-        heartbeat = decode(kv.value, Heartbeat()) if kv else None
-        return (kv.mod_revision, heartbeat.current_until_unix_ms / 1000) if kv and heartbeat else (0, 0)
+        if kv is None:
+            return 0, 0
+        return kv.mod_revision, max((decode(kv.value, Heartbeat()) or Heartbeat()).current_until_unix_ms, 0) / 1000
 
     def staleness(self) -> str | None:
         if not self.is_complete():

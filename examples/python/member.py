@@ -115,26 +115,28 @@ class Stream:
     """A stream has a watcher for each key range. Use it in `async with`."""
 
     def __init__(self, member: Member, starts: list[bytes], revision: int) -> None:
-        self.call = rpc_pb2_grpc.WatchStub(member.channel).Watch(self.outgoing(), metadata=REQUIRE_LEADER)
+        self.call = rpc_pb2_grpc.WatchStub(member.channel).Watch(metadata=REQUIRE_LEADER)
         self.requests: asyncio.Queue[Any] = asyncio.Queue()
         self.unconfirmed = len(starts)
         self.is_synced = False
         for start in starts:
             create = rpc_pb2.WatchCreateRequest(**key_range(start), start_revision=revision + 1)
             self.requests.put_nowait(rpc_pb2.WatchRequest(create_request=create))
+        self.writing = asyncio.create_task(self.write_requests())
         # Cancelling a read would end the stream, so a read that has timed out is kept for the next call.
         self.reading = asyncio.ensure_future(self.call.read())
 
-    async def outgoing(self) -> Any:
-        while request := await self.requests.get():
-            yield request
+    async def write_requests(self) -> None:
+        while True:
+            await self.call.write(await self.requests.get())
 
     async def __aenter__(self) -> "Stream":
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self.call.cancel()
-        await asyncio.gather(self.reading, return_exceptions=True)
+        self.writing.cancel()
+        await asyncio.gather(self.reading, self.writing, return_exceptions=True)
 
     def request_progress(self) -> None:
         self.requests.put_nowait(rpc_pb2.WatchRequest(progress_request=rpc_pb2.WatchProgressRequest()))

@@ -19,6 +19,7 @@ use crate::source::{Api, Failure, Identity, Verb, try_access};
 
 /// An etcd that has kept this many revisions is no longer being compacted. Heartbeats alone add them in 23 days.
 const LONGEST_HISTORY: i64 = 1_000_000;
+const HAS_COMPACTED: &str = "etcd has compacted its history before; if that was by hand, make it automatic";
 const NO_COMPACTION: &str = "etcd has not compacted its history, and ksr adds a revision every 2 s; \
     unless etcd is new and has --auto-compaction-retention, set that, or set ksr's etcd.auto-compact";
 
@@ -183,7 +184,7 @@ impl Findings {
             connection.get_at(readable, (revision - LONGEST_HISTORY).max(1)).await
         };
         match read_old_revision.await {
-            Err(Error::Compacted) => self.add("compaction", Ok("etcd's history is being compacted".to_owned())),
+            Err(Error::Compacted) => self.add("compaction", Ok(HAS_COMPACTED.to_owned())),
             Ok(_) => self.checks.push(Check {
                 result: Finding::Warning,
                 check: "compaction".to_owned(),

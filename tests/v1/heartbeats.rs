@@ -2,7 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
-use harness::{V1, eventually};
+use harness::etcd_client::PutOptions;
+use harness::{V1, World, eventually};
 use ksr::client::{Client, Stale};
 use ksr::v1::Pod;
 use tokio::time::timeout;
@@ -61,4 +62,23 @@ async fn check_warns_until_etcd_has_compacted_its_history() {
     assert_eq!(finding("etcd: {auto-compact: 5m}").await, None);
     tenant.store.0.kv_client().compact(tenant.store.revision().await, None).await.unwrap();
     assert_eq!(finding("").await.unwrap(), "ok");
+}
+
+#[tokio::test]
+async fn junk_in_a_marker_or_a_missing_heartbeat_does_not_pass_for_current() {
+    let world = World::start(KSR).await;
+    let ksr = world.ksr().config("etcd: {lease: 600s}").args(&FIREWALL).ready().await;
+    let heartbeat = format!("{V1}status/heartbeat/firewall");
+    world.store.wait_for(&heartbeat).await;
+    let agents = fleets(&[world.etcd.endpoint()], "", &["n1".to_owned()]);
+    until_all_have(&agents, &[]).await;
+    ksr.pause();
+
+    let behind = format!("{V1}status/behind/firewall");
+    let leased = PutOptions::new().with_lease(world.store.get(&heartbeat).await.unwrap().lease());
+    world.store.0.kv_client().put(&*behind, "junk", Some(leased)).await.unwrap();
+    until_all(&agents, "are behind", |agent| agent.says("behind")).await;
+    world.store.delete(&heartbeat).await;
+    world.store.delete(&behind).await;
+    until_all(&agents, "miss the heartbeat", |agent| agent.says("no reflector")).await;
 }

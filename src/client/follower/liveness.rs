@@ -16,6 +16,8 @@ pub struct Liveness {
     signs_of_life: u32,
     revision: i64,
     vouched: Option<Instant>,
+    /// This is the revision of the last `live` marker that came with a heartbeat.
+    term: Option<i64>,
     lease_ends: Option<Instant>,
 }
 
@@ -26,10 +28,13 @@ impl Liveness {
         let distance = |time| now.duration_since(time).unwrap_or_else(|ahead| ahead.duration());
         let is_recent =
             markers.heartbeat(writer).and_then(|(_, time)| time).is_some_and(|time| distance(time) < RECENT);
-        Self { signs_of_life: 0, revision, vouched: is_recent.then(Instant::now), lease_ends: None }
+        Self { signs_of_life: 0, revision, vouched: is_recent.then(Instant::now), term: None, lease_ends: None }
     }
 
     pub fn observe(&mut self, writer: &Writer, markers: &Markers) {
+        if markers.heartbeat(writer).is_some() {
+            self.term = markers.live(writer).map(|(_, record)| record.revision);
+        }
         if let Some((revision, time)) = markers.heartbeat(writer).filter(|(revision, _)| *revision > self.revision) {
             // A writer that follows only a part of the cluster cannot say that all the missing keys were deleted.
             self.signs_of_life += u32::from(time.is_some() || !markers.is_complete(writer));
@@ -57,8 +62,10 @@ impl Liveness {
         self.is_proven() && self.vouched.is_some()
     }
 
-    /// Returns whether the writer has a heartbeat that has stopped. Without one, `live` alone speaks for the writer.
+    /// Returns whether the writer's heartbeats have stopped. If its term has had none, `live` alone speaks for it.
     pub fn is_silent(&self, writer: &Writer, markers: &Markers) -> bool {
-        markers.heartbeat(writer).is_some() && self.vouched.is_none_or(|time| time.elapsed() > RECENT)
+        let had_heartbeat = markers.live(writer).is_some_and(|(_, record)| self.term == Some(record.revision));
+        (had_heartbeat || markers.heartbeat(writer).is_some())
+            && self.vouched.is_none_or(|time| time.elapsed() > RECENT)
     }
 }

@@ -63,8 +63,8 @@ impl<M: Member> Attempt<'_, M> {
             return Ok(History::Replaced);
         }
         mirror.markers = markers;
-        // Behind the proxy, nothing would say when a replay is over.
         let cost = (self.polled.revision - mirror.revision).saturating_mul(mirror.key_ranges.len() as i64);
+        // Behind the proxy, nothing would say when a replay is over.
         let can_replay = cost <= LONGEST_REPLAY && mirror.route == Route::Direct;
         Ok(if can_replay { History::Same } else { History::Gap })
     }

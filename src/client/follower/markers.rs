@@ -109,10 +109,10 @@ impl Markers {
         })
     }
 
-    /// Decodes a marker. One without a lease is a copy that would never expire, so it is ignored.
+    /// Decodes a marker, or takes it for empty if that fails. One without a lease is a copy that would never expire, so it is ignored.
     fn leased<M: prost::Message + Default + serde::de::DeserializeOwned>(&self, key: &str) -> Option<(M, &Record)> {
         let record = self.0.get(key.as_bytes()).filter(|record| record.lease != 0)?;
-        Some((decode(record.value.as_ref()?).ok()?, record))
+        Some((decode(record.value.as_ref()?).unwrap_or_default(), record))
     }
 }
 
