@@ -165,7 +165,8 @@ async fn when_nothing_changes_it_writes_no_object_and_logs_nothing() {
     let launch = tenant.ksr_with("etcd: {lease: 60s, operation-timeout: 30s}");
     let ksr = launch.args(&["--schema", "contiv,v1", "--resync-period", "1s"]).ready().await;
     ksr.wait_for_log("synced").await;
-    let keys = async || (tenant.store.revisions(PODS).await, tenant.store.revisions("/ksr/v1/default/status/").await);
+    let keys =
+        async || (tenant.store.revisions(PODS).await, tenant.store.revisions("/ksr/v1/default/status/pods/").await);
     let log = ksr.log();
     let before = keys().await;
 

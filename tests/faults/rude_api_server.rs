@@ -200,7 +200,7 @@ async fn a_watch_that_ends_in_good_order_is_renewed_with_no_list_log_line_or_cha
     let ksr = launch.args(&["--schema", "v1", "--resources", "pods"]).ready().await;
     ksr.wait_for_log("synced").await;
     let store = etcd.store().await;
-    let traces = async || (ksr.log(), store.revisions("/ksr/v1/default/status/").await);
+    let traces = async || (ksr.log(), store.revisions("/ksr/v1/default/status/pods/").await);
     let before = traces().await;
 
     eventually("it has renewed twice", async || watches.load(SeqCst) > 2).await;

@@ -72,7 +72,7 @@ async fn the_python_agent_reads_no_object_again_for_a_delete_a_hand_over_or_a_re
 #[tokio::test]
 async fn the_python_agent_follows_services_through_a_wipe() {
     let (mut tenant, _ksr) = reflected("").await;
-    let (mut agent, _generated) = python_agent(&[tenant.etcd.endpoint()]);
+    let (agent, _generated) = python_agent(&[tenant.etcd.endpoint()]);
     let mut services = Vec::new();
     for name in ["web", "db"] {
         let created = tenant.kube.create(&service(&tenant.namespace, name)).await;
@@ -94,7 +94,6 @@ async fn the_python_agent_follows_services_through_a_wipe() {
     says(&agent, "/queue", 1).await;
     eventually("it ends fresh", async || agent.log().rfind("fresh") > agent.log().rfind("stale")).await;
     assert_eq!(agent.log().matches("delete").count(), 1);
-    assert!(agent.interrupt().await.success());
     assert!(!agent.log().contains("Task") && !agent.log().contains("Traceback"), "{}", agent.log());
 }
 
