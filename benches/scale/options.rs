@@ -42,7 +42,7 @@ pub struct Options {
     /// The clients that the fleet uses, separated by commas
     #[arg(long, default_value = "rust", value_delimiter = ',', value_name = "LIST")]
     pub clients: Vec<Language>,
-    /// Hold the fleet's etcd to this many cores, such as 0.5
+    /// Hold the fleet's etcd to this many cores, such as 0.5, and leave out the runs of churn
     #[arg(long, value_name = "CORES")]
     pub etcd_cores: Option<f64>,
     /// How many agents with informers to compare the fleet with; each holds the whole cluster in memory

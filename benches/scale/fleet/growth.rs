@@ -101,7 +101,10 @@ async fn on_ksr(
         agents.until("hold what they held before", |at, agent| agent.contents == contents[at]).await?;
         churn_run.figures(&label, &agents.take_seen(&contents)?)
     };
-    record(repeat(plan.runs, churn_run).await?);
+    // An etcd that is short of CPU can pause for a pod's whole life, and then no agent sees that pod.
+    if plan.etcd_cores.is_none() {
+        record(repeat(plan.runs, churn_run).await?);
+    }
     let before = site.target.etcd.process().cpu();
     sleep(IDLE).await;
     let share = (site.target.etcd.process().cpu() - before).div_duration_f64(IDLE);
