@@ -53,6 +53,7 @@ func (f *follower) run(ctx context.Context) {
 		} else if time.Since(connected) > healthyAfter {
 			failures = 0
 		}
+		f.mailbox.expectState()
 		wait := f.backoff(50*time.Millisecond, 2*time.Second, failures)
 		if needsOperator(err) {
 			wait = f.backoff(time.Second, 20*time.Second, failures)

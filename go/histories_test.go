@@ -80,6 +80,9 @@ func (a *agent) apply(u update) {
 	for _, limits := range a.Recoveries {
 		a.require(a.staleSince >= limits[0] || a.now() <= limits[1], "it was not current within", limits)
 	}
+	for _, limits := range a.Steady {
+		a.require(a.now() < limits[0] || a.now() >= limits[1] || u.stale == nil, "it is needlessly stale:", u.stale)
+	}
 	var deleted []string
 	for _, e := range u.edits {
 		if e.deleted {

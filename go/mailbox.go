@@ -11,6 +11,8 @@ import (
 	"time"
 )
 
+const lateAfter = time.Second
+
 type edit struct {
 	key     string
 	value   []byte
@@ -68,11 +70,17 @@ func (m *mailbox) post(u update, deadline time.Time) {
 // report reports staleness without changing the view's objects.
 func (m *mailbox) report(stale *StaleError) { m.post(update{stale: stale}, time.Time{}) }
 
-// expectStateBy brings the deadline forward, because the next state is due by then.
-func (m *mailbox) expectStateBy(due time.Time) {
+func (m *mailbox) isCurrent() bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if due.Before(m.deadline) {
+	return m.last.revision > 0 && m.last.stale == nil
+}
+
+// expectState brings the deadline forward, because changes may be waiting.
+func (m *mailbox) expectState() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if due := time.Now().Add(lateAfter); due.Before(m.deadline) {
 		m.deadline = due
 		m.timer.Reset(time.Until(due))
 	}

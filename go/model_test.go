@@ -33,6 +33,7 @@ type seededHistory struct {
 	Stores        []storeHistory
 	Faults        []fault
 	Recoveries    [][2]int64
+	Steady        [][2]int64
 	started       time.Time
 }
 

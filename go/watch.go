@@ -15,7 +15,6 @@ const (
 	shortestWaitWhenSynced = 800 * time.Millisecond
 	// Behind the proxy, the events of one revision are assumed to arrive within quietPeriod of each other.
 	quietPeriod = 10 * time.Millisecond
-	lateAfter   = time.Second
 )
 
 // etcd does not order events across watchers, so changes are pending until all watchers have reached the same revision.
@@ -45,8 +44,11 @@ func (a *attempt) watch() error {
 	watched := func() []keyRange {
 		return slices.Concat(a.markerRanges(min(a.access, readsBehind)), rangesOfParts(a.sortedParts()))
 	}
-	if _, err := a.deliver(); err != nil {
-		return err
+	// A state that is still current stays so while the new stream catches up, until the mailbox's deadline.
+	if a.revision >= a.polled.revision || !a.mailbox.isCurrent() {
+		if _, err := a.deliver(); err != nil {
+			return err
+		}
 	}
 	s, err := openStream(a.ctx, a.conn, watched(), a.revision)
 	if err != nil {
@@ -104,7 +106,7 @@ func (a *attempt) gather(s *stream) (map[string]change, int64, error) {
 			continue
 		}
 		if p.begin(); len(p.changes) == 0 {
-			a.mailbox.expectStateBy(time.Now().Add(lateAfter))
+			a.mailbox.expectState()
 		}
 		for _, event := range reply.Events {
 			p.changes[string(event.Kv.Key)] = change{a.parts[s.ranges[reply.WatchId].start], event.Kv}

@@ -5,7 +5,7 @@ use std::time::Duration;
 use harness::etcd_client::{ConnectOptions, Permission};
 use harness::objects::pod;
 use harness::{Authority, Etcd, Launch, Tenant, V1, eventually, free_port};
-use ksr::client::{Client, Event};
+use ksr::client::{Client, Event, Stale};
 use tempfile::TempDir;
 
 use crate::support::*;
@@ -51,9 +51,16 @@ async fn ksr_and_an_agent_go_through_a_roll_out_expiry_and_new_roles_with_no_new
     let kube = tenant.kube.clone();
     let web = pod(&tenant.namespace, "web");
     let mut a_pod_comes_and_goes = async || {
-        let mut next = async || tokio::time::timeout(Duration::from_secs(90), agent.next()).await.unwrap();
+        let mut next = async || loop {
+            match tokio::time::timeout(Duration::from_secs(90), agent.next()).await.unwrap() {
+                // A busy machine can delay a change by more than a second.
+                Event::Stale(Stale::Behind) | Event::Fresh => {}
+                other => break other,
+            }
+        };
         kube.create(&web).await;
-        assert!(matches!(next().await, Event::Put { .. }));
+        let first = next().await;
+        assert!(matches!(first, Event::Put { .. }), "{first:?}");
         kube.delete(&web).await;
         loop {
             match next().await {

@@ -28,6 +28,8 @@ struct World {
     faults: Vec<Value>,
     /// The reader must be current at some time between each pair of times.
     recoveries: Vec<(i64, i64)>,
+    /// The reader must not report staleness between each pair of times.
+    steady: Vec<(i64, i64)>,
     is_proxy: bool,
     has_heartbeats: bool,
 }
@@ -47,6 +49,7 @@ fn generate(seed: u64) -> Value {
         replicas: [writer(0), writer(1)],
         faults: Vec::new(),
         recoveries: Vec::new(),
+        steady: Vec::new(),
         is_proxy: random.u8(..5) == 0,
         has_heartbeats,
         random: random.fork(),
@@ -65,11 +68,16 @@ fn generate(seed: u64) -> Value {
     world.replicas[0].lag = 0;
     world.run(RECOVERY, true);
     world.run(30_000, false);
+    let latency = random.choice([1, 1, 25, 250]).unwrap();
+    // A new connection takes a distant reader over a second, and one whose clock differs must wait for a heartbeat.
+    if latency > 1 || clock_offset != 0 {
+        world.steady.clear();
+    }
     json!({
         "name": format!("seed {seed}: {}", names.join(", ")),
         "role": role,
         "proxy": world.is_proxy,
-        "latency": random.choice([1, 1, 25, 250]).unwrap(),
+        "latency": latency,
         "clock_offset": has_heartbeats.then_some(clock_offset),
         "oldest_current": if has_heartbeats { 42_000 } else { ttl * 1000 + 55_000 },
         "end": world.now,
@@ -77,6 +85,7 @@ fn generate(seed: u64) -> Value {
         "stores": Vec::from_iter(world.stores.iter().map(Store::to_json)),
         "faults": world.faults,
         "recoveries": world.recoveries,
+        "steady": world.steady,
     })
 }
 
@@ -158,7 +167,7 @@ impl World {
 
     fn strike(&mut self) -> &'static str {
         let now = self.now;
-        match self.random.u8(..14) {
+        match self.random.u8(..15) {
             0 => {
                 self.fault("break", |world| world.run_for(0..20_000));
                 "a cut"
@@ -226,8 +235,21 @@ impl World {
                 self.fault("break", |_| ());
                 "another replica"
             }
+            12 => self.expire_token(),
             _ => self.restore(),
         }
+    }
+
+    /// The reader replaces its stream so quickly that the agent must notice nothing.
+    fn expire_token(&mut self) -> &'static str {
+        self.run(RECOVERY, true);
+        let from = self.now;
+        self.fault("token", |_| ());
+        self.run(20_000, true);
+        if !self.is_proxy && self.replicas[0].lag < 1000 {
+            self.steady.push((from, self.now));
+        }
+        "an expired token"
     }
 
     fn restore(&mut self) -> &'static str {

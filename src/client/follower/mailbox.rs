@@ -3,13 +3,15 @@
 use std::convert::Infallible;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
 use super::delta::Delta;
 use crate::client::staleness::{Stale, Staleness};
+
+const LATE_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
 pub struct Update {
@@ -76,8 +78,13 @@ impl Mailbox {
         self.post(Update { staleness: Some(staleness), ..Update::default() }, None);
     }
 
-    /// Brings the deadline forward, because the next state is due by then.
-    pub fn expect_state_by(&self, due: Instant) {
+    pub fn is_current(&self) -> bool {
+        self.deadline.borrow().is_some()
+    }
+
+    /// Brings the deadline forward, because changes may be waiting.
+    pub fn expect_state(&self) {
+        let due = Instant::now() + LATE_AFTER;
         self.deadline.send_modify(|deadline| *deadline = deadline.map(|deadline| deadline.min(due)));
     }
 

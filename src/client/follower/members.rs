@@ -68,6 +68,7 @@ impl<'a, S: Store> Members<'a, S> {
     /// Connects again after an attempt has ended, which needs no report unless an error ended it.
     pub async fn reconnect(&mut self, member: S::Member, error: Option<Error>) -> S::Member {
         drop(member);
+        self.mailbox.expect_state();
         if self.connected.elapsed() > HEALTHY_AFTER {
             self.quick_retry.reset();
             self.slow_retry.reset();

@@ -26,6 +26,7 @@ pub struct History {
     pub cluster: BTreeMap<String, Vec<(i64, Option<String>)>>,
     pub stores: Vec<StoreHistory>,
     pub recoveries: Vec<(i64, i64)>,
+    pub steady: Vec<(i64, i64)>,
     faults: Vec<Fault>,
 }
 

@@ -18,7 +18,6 @@ const SHORTEST_WAIT_WHEN_SYNCED: Duration = Duration::from_millis(800);
 const LONGEST_WAIT: Duration = Duration::from_secs(3);
 /// Behind the proxy, the events of one revision are assumed to arrive within this time of each other.
 const QUIET_PERIOD: Duration = Duration::from_millis(10);
-const LATE_AFTER: Duration = Duration::from_secs(1);
 
 /// This exists from an event or a poll until the next state.
 struct Pending {
@@ -37,7 +36,10 @@ impl Pending {
 impl<M: Member> Attempt<'_, M> {
     /// Delivers the mirror's state and each later one. Returns if the watchers must be started again.
     pub async fn watch(&mut self) -> Result<(), Error> {
-        self.deliver().await?;
+        // A state that is still current stays so while the new stream catches up, until the mailbox's deadline.
+        if self.mirror.revision >= self.polled.revision || !self.mailbox.is_current() {
+            self.deliver().await?;
+        }
         // The heartbeats are polled instead, so that an idle cluster does not wake every reader for each of them.
         let markers = Writer::key_ranges(&self.mirror.writers, self.access.min(Access::Behind));
         let mut stream = self.member.watch(&(&markers | &self.mirror.key_ranges), self.mirror.revision).await?;
@@ -105,7 +107,7 @@ impl<M: Member> Attempt<'_, M> {
     fn gather(&self, pending: &mut Pending, records: Vec<Record>) {
         let now = Instant::now();
         if pending.changes.is_empty() {
-            self.mailbox.expect_state_by(now + LATE_AFTER);
+            self.mailbox.expect_state();
         }
         pending.changes.extend(records.into_iter().map(|record| (record.key.clone(), record)));
         if self.mirror.route == Route::Proxy {

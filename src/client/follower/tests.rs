@@ -61,6 +61,8 @@ impl Agent<'_> {
         }
         let missed = self.history.recoveries.iter().find(|(from, by)| self.stale_since < *from && *by < now);
         assert!(missed.is_none(), "it was not current within {missed:?}");
+        let is_steady = self.history.steady.iter().any(|(from, until)| (*from..*until).contains(&now));
+        assert!(!is_steady || update.staleness.is_none(), "at {now}, it is needlessly stale");
         let mut deleted = Vec::new();
         for (key, value) in update.delta.into_edits() {
             let key = String::from_utf8(key).unwrap();
