@@ -94,7 +94,7 @@ kubernetes:
   #burst: 100
 
 etcd:
-  # host:port, http://host:port or https://host:port. Without a scheme, any TLS field below turns on TLS.
+  # host:port, http://host:port, https://host:port or unix:///path. Without a scheme, any TLS field below turns on TLS.
   endpoints: ["127.0.0.1:2379"]
   # The authority that signed etcd's certificate. Without it, the system's.
   #ca-file: ca.crt
@@ -113,8 +113,14 @@ etcd:
   lease: 5s
   # Compact the history of the whole etcd at this interval. Without it, never.
   #auto-compact: 10m
+  # When etcd's quota is full, drop all its history, defragment it and end the alarm. Use it only on an etcd of one member
+  # that nothing else writes to.
+  reclaim-space: false
   # The most keys to write per second. 0 is no limit.
   writes-per-second: 0
+
+# A port on which agents can read, but not write, an etcd that only ksr can reach. gateway.yaml explains its fields.
+gateway:
 
 # The admin port: probes, metrics and the status page.
 http:

@@ -6,22 +6,31 @@
 //! bridged packets bypass these rules.
 //!
 //!     cargo run --no-default-features --example firewall -- 127.0.0.1:2379 node-1 veth
+//!
+//! A fourth argument names the folder of the agents' Secret, for TLS.
 
 use std::collections::BTreeMap;
 use std::error::Error;
 use std::io::Write;
 use std::net::IpAddr;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use ksr::client::{Client, Direction, Firewall, Rule};
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Box<dyn Error>> {
-    let [_, endpoint, node, interfaces] = &std::env::args().collect::<Vec<_>>()[..] else {
-        return Err("usage: firewall ETCD-ENDPOINT NODE INTERFACE-PREFIX".into());
+    let [_, endpoint, node, interfaces, rest @ ..] = &std::env::args().collect::<Vec<_>>()[..] else {
+        return Err("usage: firewall ETCD-ENDPOINT NODE INTERFACE-PREFIX [SECRET-FOLDER]".into());
     };
     refuse_bridges(interfaces)?;
-    let mut view = Client::new([endpoint])?.view().firewall(node).start()?;
+    let mut client = Client::new([endpoint])?;
+    if let Some(secret) = rest.first().map(Path::new) {
+        client = client
+            .with_ca_file(secret.join("ca.crt"))?
+            .with_identity(secret.join("tls.crt"), secret.join("tls.key"))?;
+    }
+    let mut view = client.view().firewall(node).start()?;
     // Until the view has a state, the rules of an earlier run stay. If there are none, all pod traffic is dropped.
     if !Command::new("nft").args(["list", "table", "inet", "ksr"]).output()?.status.success() {
         install(&table(None, interfaces))?;

@@ -24,6 +24,9 @@ struct AgentsPage;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/firewall.md")]
 struct FirewallPage;
+#[cfg(doctest)]
+#[doc = include_str!("../docs/replicas.md")]
+struct ReplicasPage;
 
 #[cfg(feature = "reflector")]
 mod admin;
@@ -37,9 +40,13 @@ mod engine;
 #[cfg(feature = "reflector")]
 mod expression;
 #[cfg(feature = "reflector")]
+mod gateway;
+#[cfg(feature = "reflector")]
 mod leader;
 #[cfg(feature = "reflector")]
 mod ledger;
+#[cfg(feature = "reflector")]
+mod listener;
 #[cfg(feature = "reflector")]
 mod logging;
 #[cfg(feature = "reflector")]

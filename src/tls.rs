@@ -1,4 +1,4 @@
-//! Provides TLS for the connections to etcd and the API server, and for the admin port. It uses OpenSSL, which accepts
+//! Provides TLS for the connections to etcd and the API server, and for ksr's own ports. It uses OpenSSL, which accepts
 //! the certificates that Go's tools accept: X.509 version 1, any usual curve, and a CA file that holds the server's own
 //! certificate. Files are read for each connection, so replaced files take effect.
 
@@ -10,7 +10,8 @@ use std::pin::Pin;
 use openssl::error::ErrorStack;
 use openssl::pkey::{PKey, Private};
 use openssl::ssl::{
-    Ssl, SslConnectorBuilder, SslContext, SslContextBuilder, SslMethod, SslMode, SslOptions, SslVerifyMode, SslVersion,
+    AlpnError, Ssl, SslConnectorBuilder, SslContext, SslContextBuilder, SslMethod, SslMode, SslOptions,
+    SslSessionCacheMode, SslVerifyMode, SslVersion, select_next_proto,
 };
 use openssl::x509::store::X509StoreBuilder;
 use openssl::x509::verify::{X509CheckFlags, X509VerifyFlags};
@@ -168,13 +169,28 @@ pub struct Acceptor(SslContext);
 impl Acceptor {
     /// If `client_cas` is empty, no client is asked for a certificate.
     pub fn new(identity: KeyPair, client_cas: Vec<X509>) -> Result<Self, String> {
+        Ok(Self(Self::builder(identity, client_cas)?.build()))
+    }
+
+    /// Returns an acceptor for thousands of gRPC connections that last long and are mostly idle.
+    pub fn for_grpc(identity: KeyPair, client_cas: Vec<X509>) -> Result<Self, String> {
+        let mut context = Self::builder(identity, client_cas)?;
+        context.set_alpn_select_callback(|_, offered| select_next_proto(HTTP2, offered).ok_or(AlpnError::NOACK));
+        context.set_mode(SslMode::RELEASE_BUFFERS);
+        // Such clients seldom resume a session, so keeping sessions would only cost time and memory.
+        context.set_session_cache_mode(SslSessionCacheMode::OFF);
+        context.set_num_tickets(0).map_err(|error| reasons(&error))?;
+        Ok(Self(context.build()))
+    }
+
+    fn builder(identity: KeyPair, client_cas: Vec<X509>) -> Result<SslContextBuilder, String> {
         let trust = if client_cas.is_empty() { Trust::Anyone } else { Trust::Only(client_cas.clone()) };
         let mut context = context(SslMethod::tls_server(), trust, Some(identity)).map_err(|error| reasons(&error))?;
         // A client that has several certificates uses this list of authorities to choose among them.
         for authority in &client_cas {
             context.add_client_ca(authority).map_err(|error| reasons(&error))?;
         }
-        Ok(Self(context.build()))
+        Ok(context)
     }
 
     pub async fn accept<S: AsyncRead + AsyncWrite + Unpin>(&self, stream: S) -> Option<SslStream<S>> {

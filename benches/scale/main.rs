@@ -79,18 +79,20 @@ async fn measure_all(options: &Options) -> Report {
         }
         println!("\n{}", cluster.description);
     }
+    let plan = fleet::Plan {
+        sizes: options.agents.iter().map(|size| size.get()).collect(),
+        routes: options.routes.clone(),
+        languages: options.clients.clone(),
+        etcd_cores: options.etcd_cores,
+        informers: options.informers,
+        runs: options.runs,
+    };
     if options.wants(Step::Fleet) {
-        let sizes: Vec<_> = options.agents.iter().map(|size| size.get()).collect();
-        let plan = fleet::Plan {
-            sizes,
-            routes: options.routes.clone(),
-            languages: options.clients.clone(),
-            etcd_cores: options.etcd_cores,
-            informers: options.informers,
-            runs: options.runs,
-        };
         let builds = Vec::from_iter(programs.iter().filter(|program| !program.is_peer));
         fleet::grow(shape, &builds, &plan, &mut report).await;
+    }
+    if options.wants(Step::Replicas) {
+        fleet::lose_a_replica(shape, ksr, &plan, &mut report).await;
     }
     if options.wants(Step::Firewall) {
         firewall::measure(programs, options.runs, &mut report).await;

@@ -33,6 +33,8 @@ pub enum Step {
     Agent,
     /// Many firewall agents under churn and through faults, on a cluster with a node for each (ksr only)
     Fleet,
+    /// The largest fleet with TLS on two replicas, of which one is killed (ksr only)
+    Replicas,
     /// The firewall, on clusters of its own with many policies (ksr only)
     Firewall,
 }

@@ -24,13 +24,16 @@ pub struct ApiServer {
 }
 
 impl ApiServer {
+    /// Pods know the server by this name.
+    pub const NAME: &str = "kubernetes.default.svc";
+
     /// Starts the server's etcd but not the server, so that objects can be written to the storage first.
     pub async fn new() -> Self {
         let folder = TempDir::new().unwrap();
         let port = free_port();
         let token = format!("{:x}", fastrand::u128(..));
         let authority = Authority::new(&folder.path().join("ca.crt"));
-        authority.issue(folder.path(), "server");
+        authority.issue_for(folder.path(), "server", &["127.0.0.1", "localhost", Self::NAME]);
         authority.issue(folder.path(), "accounts");
         std::fs::write(folder.path().join("tokens.csv"), format!("{token},admin,admin,system:masters\n")).unwrap();
         let admin = Kube::new(folder.path(), format!("https://127.0.0.1:{port}"), token);
@@ -77,10 +80,10 @@ impl ApiServer {
         eventually_within(Duration::from_secs(900), "kube-apiserver is ready", ready).await;
     }
 
-    /// Starts Kubernetes' own controller that makes the EndpointSlices of Services.
-    pub fn start_slice_controller(&self) -> Process {
+    /// Starts some of Kubernetes' own controllers, such as `endpointslice`. The names are separated by commas.
+    pub fn start_controllers(&self, names: &str) -> Process {
         let mut command = Command::new(tool("kube-controller-manager"));
-        command.args(["--controllers=endpointslice", "--leader-elect=false", "--secure-port=0", "--kubeconfig"]);
+        command.args(["--controllers", names, "--leader-elect=false", "--secure-port=0", "--kubeconfig"]);
         Process::spawn(command.arg(self.kubeconfig()))
     }
 

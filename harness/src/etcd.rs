@@ -13,6 +13,9 @@ use tempfile::TempDir;
 use crate::throttle::Throttle;
 use crate::{Process, Relay, eventually, eventually_eq, eventually_within, free_port, tool};
 
+/// etcd 3.4 takes a socket's name only in the form of a host and a port.
+const SOCKET: &str = "etcd.sock:0";
+
 /// This is one etcd member. It keeps its ports and its data when it is stopped.
 pub struct Etcd {
     pub port: u16,
@@ -55,6 +58,14 @@ impl Etcd {
 
     pub async fn started(flags: &[&str]) -> Self {
         let mut etcd = Self::new(flags);
+        etcd.start().await;
+        etcd
+    }
+
+    /// Starts a member that also listens on [`Self::socket`].
+    pub async fn with_socket(flags: &[&str]) -> Self {
+        let mut etcd = Self::new(flags);
+        etcd.flags.push(format!("--listen-client-urls=http://{},unix://{SOCKET}", etcd.endpoint()));
         etcd.start().await;
         etcd
     }
@@ -110,6 +121,10 @@ impl Etcd {
         format!("127.0.0.1:{}", self.port)
     }
 
+    pub fn socket(&self) -> String {
+        format!("unix://{}", self.folder.path().join(SOCKET).display())
+    }
+
     pub fn process(&self) -> &Process {
         self.process.as_ref().expect("etcd is stopped")
     }
@@ -159,11 +174,15 @@ impl Etcd {
 
     /// Returns how often a method such as `Range` has been called since the member started.
     pub async fn calls(&self, method: &str) -> u64 {
+        self.metric(&format!("grpc_server_started_total{{grpc_method=\"{method}\"")).await as u64
+    }
+
+    /// Returns the value of the first line of `/metrics` that starts with `series`.
+    pub async fn metric(&self, series: &str) -> f64 {
         let http = reqwest::Client::builder().no_proxy().build().unwrap();
         let metrics =
             http.get(format!("http://{}/metrics", self.endpoint())).send().await.unwrap().text().await.unwrap();
-        let series = format!("grpc_server_started_total{{grpc_method=\"{method}\"");
-        metrics.lines().find(|line| line.starts_with(&series)).unwrap().rsplit(' ').next().unwrap().parse().unwrap()
+        metrics.lines().find(|line| line.starts_with(series)).unwrap().rsplit(' ').next().unwrap().parse().unwrap()
     }
 
     async fn connect(&self) -> Result<Store, etcd_client::Error> {
@@ -183,7 +202,8 @@ impl Etcd {
         let client = format!("{}://{}", self.scheme, self.endpoint());
         let peer = self.peer_url();
         let mut command = Command::new(tool(self.program));
-        command.env_clear().args(["--name", &format!("m{}", self.port), "--data-dir"]).arg(self.data());
+        command.env_clear().current_dir(self.folder.path());
+        command.args(["--name", &format!("m{}", self.port), "--data-dir"]).arg(self.data());
         command.args(["--listen-client-urls", &client, "--advertise-client-urls", &client]);
         command.args([
             "--listen-peer-urls",

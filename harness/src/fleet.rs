@@ -47,9 +47,17 @@ pub struct PodChange {
 impl Fleet {
     /// Starts an agent for each node. `login` is empty, or `user:password`.
     pub fn start(program: &Path, endpoints: &[String], login: &str, nodes: &[String]) -> Self {
-        let mut command = Command::new(program);
-        command.env("ETCD_LOGIN", login).arg(endpoints.join(",")).args(nodes).stdout(Stdio::piped());
-        let mut child = command.spawn().unwrap_or_else(|error| panic!("cannot start {}: {error}", program.display()));
+        Self::spawn(Command::new(program).env("ETCD_LOGIN", login).arg(endpoints.join(",")), nodes)
+    }
+
+    /// Starts an agent for each node. `secret` is a folder with `ca.crt`, `tls.crt` and `tls.key`.
+    pub fn with_tls(program: &Path, endpoint: &str, secret: &Path, nodes: &[String]) -> Self {
+        Self::spawn(Command::new(program).env("ETCD_TLS", secret).arg(endpoint), nodes)
+    }
+
+    fn spawn(command: &mut Command, nodes: &[String]) -> Self {
+        let child = command.args(nodes).stdout(Stdio::piped()).spawn();
+        let mut child = child.unwrap_or_else(|error| panic!("cannot start {:?}: {error}", command.get_program()));
         let agents = Arc::new(Mutex::new(Vec::from_iter(nodes.iter().map(|_| Agent::default()))));
         let lines = BufReader::new(child.stdout.take().unwrap()).lines();
         let shared = agents.clone();

@@ -20,7 +20,12 @@ impl Authority {
 
     /// Writes `<name>.crt` and `<name>.key`, good for a client or for a server on loopback.
     pub fn issue(&self, folder: &Path, name: &str) {
-        let mut params = CertificateParams::new(["127.0.0.1".to_owned(), "localhost".to_owned()]).unwrap();
+        self.issue_for(folder, name, &["127.0.0.1", "localhost"]);
+    }
+
+    /// Works like [`Self::issue`], for a server that has these names and addresses.
+    pub fn issue_for(&self, folder: &Path, name: &str, hosts: &[&str]) {
+        let mut params = CertificateParams::new(Vec::from_iter(hosts.iter().map(ToString::to_string))).unwrap();
         params.distinguished_name.push(DnType::CommonName, name);
         let key = KeyPair::generate().unwrap();
         std::fs::write(folder.join(format!("{name}.crt")), params.signed_by(&key, &self.0).unwrap().pem()).unwrap();

@@ -82,8 +82,12 @@ impl Process {
     }
 
     pub async fn terminate(&mut self) -> ExitStatus {
-        self.signal(Signal::TERM);
+        self.ask_to_terminate();
         self.exit().await
+    }
+
+    pub fn ask_to_terminate(&self) {
+        self.signal(Signal::TERM);
     }
 
     pub fn hang_up(&self) {

@@ -2,9 +2,12 @@
 //!
 //! Labels come from the configuration, except the names of the few objects over a limit that the snapshot lists.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use prometheus::{CounterVec, GaugeVec, HistogramOpts, HistogramVec, Opts, Registry, Result, TextEncoder};
 
 use super::state::Admin;
+use crate::gateway::{GatewayState, Refusal};
 use crate::reflector::contiv_stats;
 use crate::status::{Counters, ReflectorStatus, State, Status};
 
@@ -88,7 +91,28 @@ pub fn all(admin: &Admin) -> Result<String> {
             errors.with_label_values(&[name, stage]).inc_by(count as f64);
         }
     }
+    if let Some(gateway) = &admin.gateway {
+        add_gateway(&page, gateway)?;
+    }
     page.text()
+}
+
+fn add_gateway(page: &Page, gateway: &GatewayState) -> Result<()> {
+    let ready = page.gauge("ksr_gateway_ready", "1 when /readyz/gateway passes.", &[])?;
+    ready.with_label_values::<&str>(&[]).set(gateway.not_ready().is_none().into());
+    let connections = page.gauge("ksr_gateway_connections", "Connections of clients with a certificate.", &[])?;
+    connections.with_label_values::<&str>(&[]).set(gateway.connections.load(Relaxed) as f64);
+    let refusals =
+        page.counter("ksr_gateway_refusals_total", "Connections and calls that were refused.", &["reason"])?;
+    for refusal in Refusal::ALL {
+        refusals.with_label_values(&[refusal.name()]).inc_by(gateway.refusals(refusal) as f64);
+    }
+    let help = "When the first certificate in the file expires.";
+    let expiries = page.gauge("ksr_gateway_certificate_expiry_timestamp_seconds", help, &["file"])?;
+    for (file, time) in gateway.expiries.borrow().iter() {
+        expiries.with_label_values(&[file.to_string_lossy()]).set(*time as f64);
+    }
+    Ok(())
 }
 
 /// Renders the metrics that contiv-ksr serves at `/stats`.

@@ -4,7 +4,6 @@
 //! the probes can still report an engine that has stalled.
 
 mod debug;
-mod listener;
 mod metrics;
 mod page;
 mod routes;
@@ -20,14 +19,21 @@ use tokio::time::Instant;
 
 use crate::config::Http;
 use crate::engine::Controls;
+use crate::gateway::GatewayState;
+use crate::listener;
 use crate::logging::Logging;
 use crate::status::Status;
 
+const BACKLOG: i32 = 128;
+
 /// Starts the admin thread. Returns the controls that the engine uses, and a receiver that fails if the thread ends.
-pub fn start(settings: &Http, logging: Logging) -> Result<(Controls, oneshot::Receiver<()>)> {
-    let listener = listener::bind(&settings.listen)
+pub fn start(
+    settings: &Http,
+    logging: Logging,
+    gateway: Option<Arc<GatewayState>>,
+) -> Result<(Controls, oneshot::Receiver<()>)> {
+    let listener = listener::bind(&settings.listen, BACKLOG)
         .with_context(|| format!("cannot listen on {}; choose another address with --listen", settings.listen))?;
-    listener.set_nonblocking(true)?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), admin = listener.local_addr()?.to_string(), "starting");
 
     let starting = Status { not_ready: vec!["starting".to_owned()], ..Status::default() };
@@ -35,7 +41,7 @@ pub fn start(settings: &Http, logging: Logging) -> Result<(Controls, oneshot::Re
     let resync = Arc::new(Notify::new());
     let commit_seconds = metrics::commit_seconds()?;
     let controls = Controls { status: publisher, resync: resync.clone(), commit_seconds: commit_seconds.clone() };
-    let admin = Arc::new(Admin { settings: settings.clone(), status, resync, commit_seconds, logging });
+    let admin = Arc::new(Admin { settings: settings.clone(), status, resync, commit_seconds, logging, gateway });
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let listener = {

@@ -23,6 +23,7 @@ pub fn router(admin: Arc<Admin>) -> Router {
         .route("/status", get(status_json))
         .route("/livez", get(async |admin: AdminState| probe_response(admin.stall())))
         .route("/readyz", get(async |admin: AdminState| probe_response(admin.status().not_ready)))
+        .route("/readyz/gateway", get(gateway_probe))
         .route("/metrics", get(async |admin: AdminState| exposition(metrics::all(&admin))))
         .route("/liveness", get(contiv_probe))
         .route("/readiness", get(contiv_probe))
@@ -51,6 +52,11 @@ async fn status_json(admin: AdminState) -> impl IntoResponse {
 async fn status_page(admin: AdminState) -> impl IntoResponse {
     let policy = [(header::CONTENT_SECURITY_POLICY, "default-src 'none'; style-src 'unsafe-inline'")];
     (policy, Html(page::render(&admin.status())))
+}
+
+async fn gateway_probe(admin: AdminState) -> impl IntoResponse {
+    let failure = admin.gateway.as_ref().map_or(Some("the settings have no gateway"), |gateway| gateway.not_ready());
+    probe_response(failure.map(str::to_owned))
 }
 
 fn probe_response(failures: impl IntoIterator<Item = String>) -> (StatusCode, String) {

@@ -9,6 +9,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
 use crate::config::Http;
+use crate::gateway::GatewayState;
 use crate::logging::Logging;
 use crate::status::Status;
 
@@ -20,6 +21,7 @@ pub struct Admin {
     pub resync: Arc<Notify>,
     pub commit_seconds: HistogramVec,
     pub logging: Logging,
+    pub gateway: Option<Arc<GatewayState>>,
 }
 
 impl Admin {

@@ -10,6 +10,7 @@ use serde_json::json;
 use super::absent_owners::absent_owners;
 use super::answer::Answer;
 use super::output::{self, Output, Progress, Table};
+use super::permissions::written_prefixes;
 use crate::config::Settings;
 use crate::engine::input_count;
 use crate::etcd::{Connection, Error};
@@ -69,7 +70,7 @@ pub async fn check(settings: &Settings, reflectors: &[Rc<Reflector>], output: Ou
             findings.add("etcd", Err(format!("{error}; check --etcd-endpoints and TLS")))
         }
         Err(error) => {
-            let prefixes = needed_prefixes(reflectors).join(" ");
+            let prefixes = written_prefixes(reflectors).join(" ");
             let advice = format!("denied; grant the user's role readwrite on these prefixes: {prefixes}");
             findings.add("etcd", Err(describe(error, &advice)));
         }
@@ -152,7 +153,7 @@ impl Findings {
             Err(error) => Ok(format!("{place}; its alarms cannot be read: {error}")),
         };
         self.add("etcd", outcome);
-        for prefix in needed_prefixes(reflectors) {
+        for prefix in written_prefixes(reflectors) {
             let outcome = connection.try_access(&prefix).await.map(|()| "can read and write".to_owned());
             let advice = format!("denied; run `etcdctl role grant-permission ROLE --prefix=true readwrite {prefix}`");
             self.add(prefix, outcome.map_err(|error| describe(error, &advice)));
@@ -241,20 +242,4 @@ async fn check_identity(
             .to_owned(),
         Identity::Missing | Identity::Unknown => "unguarded: the cluster has no namespace kube-system".to_owned(),
     })
-}
-
-fn needed_prefixes(reflectors: &[Rc<Reflector>]) -> Vec<String> {
-    let mut prefixes: BTreeSet<_> =
-        cluster_prefixes(reflectors).into_iter().map(|cluster_prefix| cluster_prefix.path().to_owned()).collect();
-    for reflector in reflectors {
-        prefixes.insert(reflector.storage.prefix.clone());
-        prefixes.extend(reflector.storage.records().map(str::to_owned));
-        let hooks = reflector.storage.hooks;
-        prefixes.extend(hooks.before_delete.map(|hook| hook.prefix.to_owned()));
-        prefixes.extend(hooks.report.map(|report| report.key.to_owned()));
-    }
-    // In sorted order, a prefix comes just before the longer prefixes that it covers.
-    let mut prefixes = Vec::from_iter(prefixes);
-    prefixes.dedup_by(|longer, shorter| longer.starts_with(shorter.as_str()));
-    prefixes
 }

@@ -11,15 +11,19 @@ mod diff;
 mod explain;
 mod fields;
 mod freshness;
+mod gateway;
 mod get;
+mod grant;
 mod manifest;
 mod naming;
 mod output;
+mod permissions;
 mod ports;
 mod preview;
 mod purge;
 mod reach;
 mod run;
+mod signals;
 mod status;
 mod survey;
 mod trace;
@@ -78,6 +82,10 @@ enum Command {
     Status(Output),
     /// Remove what ksr owns in etcd
     Purge(purge::Request),
+    /// Create the least etcd user and role for ksr, for a reader, or for one node's agent
+    Grant(grant::Request),
+    /// Let agents read an etcd on a Unix socket, without reflecting anything
+    Gateway,
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -122,6 +130,8 @@ fn execute(cli: Cli) -> Result<Answer> {
             Command::Reach(request) => reach::reach(&settings, request).await,
             Command::Status(output) => status::status(&settings, &reflectors, output).await,
             Command::Purge(request) => purge::purge(&settings, &reflectors, request).await,
+            Command::Grant(request) => grant::grant(&settings, &reflectors, request).await,
+            Command::Gateway => gateway::gateway(&settings).await,
             Command::Run | Command::Completions { .. } => run::run(&settings, &reflectors).await,
         }
     });

@@ -31,6 +31,19 @@ pub fn matching(settings: &Settings, reflectors: &[Rc<Reflector>], word: &str) -
     reflectors.iter().filter(is_meant).cloned().collect()
 }
 
+/// Returns the one reflector whose keys `word` stands for.
+pub fn one(settings: &Settings, reflectors: &[Rc<Reflector>], word: &str) -> Result<Rc<Reflector>> {
+    let is_named = |each: &Reflector| each.short_name() == word || each.name == word;
+    let mut found = matching(settings, reflectors, word);
+    found.retain(|each| each.display.shows_its_resource || is_named(each));
+    let is_main =
+        |each: &&Rc<Reflector>| matches!(each.target(), Target::BuiltIn(kind) if kind.plural == each.short_name());
+    // If both schemas are written, the v1 reflector comes later in the list and is preferred.
+    let by_name = found.iter().rfind(|each| is_named(each));
+    let reflector = by_name.or_else(|| found.iter().rfind(is_main)).or(found.first());
+    reflector.cloned().ok_or_else(|| unknown(reflectors, word))
+}
+
 /// Returns the index of the reflector's resource that `word` names. The reflector's own name stands for its first
 /// resource.
 pub fn resource_meant(settings: &Settings, reflector: &Reflector, word: &str) -> Option<usize> {

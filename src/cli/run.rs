@@ -1,44 +1,45 @@
-//! `ksr run` starts the admin port and the engine, and reflects the cluster until a signal stops it.
+//! `ksr run` starts the admin port, the gateway and the engine, and reflects the cluster until a signal stops it.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
-use anyhow::{Result, ensure};
-use tokio::signal::unix::{SignalKind, signal};
+use anyhow::{Result, bail};
 
 use super::answer::Answer;
+use super::signals::stop_signal;
 use crate::config::Settings;
+use crate::gateway::GatewayState;
 use crate::logging::Logging;
 use crate::reflector::Reflector;
 use crate::source::Api;
-use crate::{admin, engine};
+use crate::{admin, engine, gateway};
 
 pub async fn run(settings: &Settings, reflectors: &[Rc<Reflector>]) -> Result<Answer> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut hang_up = if ignores_hang_up() { None } else { Some(signal(SignalKind::hangup())?) };
+    let signal = stop_signal()?;
     let api = Api::new(settings.kubernetes.clone(), engine::input_count(reflectors)).await?;
     let (logging, _flush) = Logging::start(settings.log_level, settings.log_format);
     for warning in &settings.warnings {
         tracing::warn!(warning, "check the settings");
     }
-    let (controls, admin_ended) = admin::start(&settings.http, logging)?;
-    let mut admin_is_running = true;
+    let gateway_state = settings.gateway.as_ref().map(|_| Arc::new(GatewayState::default()));
+    let (controls, admin_ended) = admin::start(&settings.http, logging, gateway_state.clone())?;
+    let gateway_ended = match settings.gateway.as_ref().zip(gateway_state) {
+        Some((section, state)) => {
+            Some(gateway::start(section, &settings.etcd, state, Some(controls.status.subscribe()))?)
+        }
+        None => None,
+    };
+    let mut stopped_part = None;
     let stop = async {
         tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-            Some(()) = async { hang_up.as_mut()?.recv().await } => {}
-            _ = admin_ended => admin_is_running = false,
+            () = signal => {}
+            _ = admin_ended => stopped_part = Some("admin port"),
+            Some(_) = async { Some(gateway_ended?.await) } => stopped_part = Some("gateway"),
         }
     };
     engine::run(settings, reflectors, api, controls, stop).await;
-    ensure!(admin_is_running, "the admin port has stopped");
-    Ok(Answer::Yes)
-}
-
-/// Returns whether the process ignores SIGHUP, as it does under `nohup`. Installing a handler would undo that.
-fn ignores_hang_up() -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    ignored.is_some_and(|signals| signals & 1 == 1)
+    match stopped_part {
+        Some(part) => bail!("the {part} has stopped"),
+        None => Ok(Answer::Yes),
+    }
 }

@@ -62,16 +62,7 @@ pub struct DecodedItem {
 impl QueryView {
     pub fn new(settings: &Settings, reflectors: &[Rc<Reflector>], mut query: Query) -> Result<Self> {
         (query.resource, query.name) = naming::split_name(reflectors, &query.resource, query.name.as_deref())?;
-        let mut found = naming::matching(settings, reflectors, &query.resource);
-        found.retain(|each| {
-            each.display.shows_its_resource || [each.short_name(), &each.name].contains(&&*query.resource)
-        });
-        // If both schemas are written, the v1 reflector comes later in the list and is preferred.
-        let by_name = found.iter().rfind(|each| each.short_name() == query.resource || each.name == query.resource);
-        let is_main =
-            |each: &&Rc<Reflector>| matches!(each.target(), Target::BuiltIn(kind) if kind.plural == each.short_name());
-        let reflector = by_name.or_else(|| found.iter().rfind(is_main)).or(found.first());
-        let reflector = reflector.ok_or_else(|| naming::unknown(reflectors, &query.resource))?.clone();
+        let reflector = naming::one(settings, reflectors, &query.resource)?;
         let filters = [(query.selector.is_some(), "-l", LABELS), (query.node.is_some(), "--node", NODE)];
         let view = Self { reflector, query };
         for (is_given, flag, heading) in filters {

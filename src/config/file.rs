@@ -27,6 +27,7 @@ pub struct File {
     pub firewall: Firewall,
     pub kubernetes: Kubernetes,
     pub etcd: Etcd,
+    pub gateway: Gateway,
     pub http: Http,
     pub log: Log,
 }
@@ -137,7 +138,18 @@ pub struct Etcd {
     pub operation_timeout: Option<Period>,
     pub lease: Option<Period>,
     pub auto_compact: Option<Period>,
+    pub reclaim_space: Option<bool>,
     pub writes_per_second: Option<u32>,
+}
+
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Gateway {
+    pub listen: Option<String>,
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+    pub client_ca_files: Vec<PathBuf>,
+    pub writer_cert_file: Option<PathBuf>,
 }
 
 #[derive(Default, Deserialize)]
@@ -165,6 +177,7 @@ impl File {
         let mut file: Self = yaml::read(path, Booleans::TrueAndFalse)?;
         let etcd = &mut file.etcd;
         let http = &mut file.http;
+        let gateway = &mut file.gateway;
         let single = [
             &mut file.kubernetes.kubeconfig,
             &mut etcd.ca_file,
@@ -173,8 +186,12 @@ impl File {
             &mut etcd.password_file,
             &mut http.cert_file,
             &mut http.key_file,
+            &mut gateway.cert_file,
+            &mut gateway.key_file,
+            &mut gateway.writer_cert_file,
         ];
-        for named in single.into_iter().flatten().chain(http.client_ca_files.iter_mut().flatten()) {
+        let listed = http.client_ca_files.iter_mut().flatten().chain(&mut gateway.client_ca_files);
+        for named in single.into_iter().flatten().chain(listed) {
             *named = path.parent().unwrap_or(Path::new("")).join(&named);
         }
         Ok(file)

@@ -30,8 +30,7 @@ pub struct Http {
 impl Http {
     pub(super) fn new(section: file::Http) -> Result<Self> {
         let listen = section.listen.as_deref().unwrap_or(":9191").trim().to_owned();
-        let port = listen.rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok());
-        let is_address = port.is_some() && !listen.contains(['/', '@']);
+        let is_address = is_listen_address(&listen);
         ensure!(is_address, "http {LISTEN}: write host:port, such as 0.0.0.0:9191, or :9191 for all addresses");
         let has_both_or_neither = section.cert_file.is_some() == section.key_file.is_some();
         ensure!(has_both_or_neither, "http {CERT_FILE} and {KEY_FILE}: give both or neither");
@@ -61,4 +60,8 @@ impl Http {
         }
         Acceptor::new(KeyPair::new(&Pem::read(CERT_FILE, cert)?, &Pem::read(KEY_FILE, key)?)?, client_cas).map(Some)
     }
+}
+
+pub(super) fn is_listen_address(text: &str) -> bool {
+    text.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok()) && !text.contains(['/', '@'])
 }

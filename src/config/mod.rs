@@ -5,6 +5,7 @@ mod contiv;
 mod etcd;
 mod file;
 mod flags;
+mod gateway;
 mod http;
 mod limits;
 mod selection;
@@ -18,6 +19,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 pub use file::{CustomEntry, Encoding, LogFormat, LogLevel, OnError, Schema};
 pub use flags::{Flags, with_double_dashes, without_empty_variables};
+pub use gateway::Gateway;
 pub use http::Http;
 pub use limits::FirewallLimits;
 pub use selection::{Namespaces, ResourceChoice};
@@ -51,9 +53,11 @@ pub struct Settings {
     pub etcd: Etcd,
     pub lease: Duration,
     pub auto_compact: Option<Duration>,
+    pub reclaims_space: bool,
     pub writes_per_second: Option<NonZeroU32>,
     pub resync_period: Duration,
 
+    pub gateway: Option<Gateway>,
     pub http: Http,
     pub log_level: LogLevel,
     pub log_format: LogFormat,
@@ -97,9 +101,11 @@ impl Settings {
             kubernetes: kubernetes(file.kubernetes).with_context(|| origin.clone())?,
             lease: etcd::lease(&file.etcd).with_context(|| etcd_origin.clone())?,
             auto_compact: file.etcd.auto_compact.map(|period| period.0),
+            reclaims_space: file.etcd.reclaim_space.unwrap_or(false),
             writes_per_second: file.etcd.writes_per_second.and_then(NonZeroU32::new),
             etcd: etcd::connection(file.etcd).context(etcd_origin)?,
             resync_period: file.resync_period.map_or(Duration::from_secs(300), |period| period.0),
+            gateway: Gateway::new(file.gateway).with_context(|| origin.clone())?,
             http: Http::new(file.http).context(http_origin)?,
             log_level: file.log.level.unwrap_or(LogLevel::Info),
             log_format: file.log.format.unwrap_or(LogFormat::Text),

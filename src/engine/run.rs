@@ -102,8 +102,7 @@ impl Process<'_> {
             accepted: settings.accepted_cluster.clone(),
         };
         let (is_following, following_updates) = watch::channel(false);
-        let (mut campaign, election_updates) =
-            Campaign::new(settings.etcd.clone(), candidate, guard, settings.auto_compact, following_updates);
+        let (mut campaign, election_updates) = Campaign::new(settings, candidate, guard, following_updates);
 
         let router = Router::new(reflectors, settings.encoding);
         let source = Source::new(self.api.clone(), identity, router.inputs.selections.len());

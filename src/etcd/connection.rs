@@ -10,12 +10,13 @@ use std::time::Duration;
 use etcd_client::{Client, Compare, ConnectOptions, KvClient, Txn, TxnOp};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use hyper_util::rt::TokioIo;
-use tokio::net::{TcpStream, lookup_host};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpStream, UnixStream, lookup_host};
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_openssl::SslStream;
 use tokio_util::either::Either;
 
-use super::endpoint::Endpoint;
+use super::endpoint::{Endpoint, TcpEndpoint};
 use super::error::{Error, no_answer, out_of_reach};
 use super::login::{Login, Password};
 use crate::text::error_chain;
@@ -44,7 +45,7 @@ pub struct Connection {
     pub kv: KvClient,
     pub endpoint: Endpoint,
     login: Option<Arc<Login>>,
-    timeout: Duration,
+    pub(super) timeout: Duration,
 }
 
 impl Etcd {
@@ -56,13 +57,20 @@ impl Etcd {
 
     /// Checks the TLS settings before any connection is made.
     pub fn check_tls(&self) -> Result<(), String> {
-        match self.endpoints.iter().find(|endpoint| endpoint.secure == Some(false)) {
-            _ if !self.tls.is_set() => Ok(()),
-            Some(plain) => {
-                Err(format!("endpoints: http://{plain} would ignore the TLS settings; write https://, or remove them"))
-            }
-            None => self.tls.load().map(drop),
+        if !self.tls.is_set() {
+            return Ok(());
         }
+        for endpoint in &self.endpoints {
+            let advice = match endpoint {
+                Endpoint::Tcp(TcpEndpoint { secure: Some(false), .. }) => {
+                    format!("http://{endpoint} would ignore the TLS settings; write https://, or remove them")
+                }
+                Endpoint::Socket(_) => format!("{endpoint} would ignore the TLS settings; remove them"),
+                Endpoint::Tcp(_) => continue,
+            };
+            return Err(format!("endpoints: {advice}"));
+        }
+        self.tls.load().map(drop)
     }
 
     /// Tries every address of every endpoint at once, and returns the first connection whose member can read the key
@@ -75,41 +83,46 @@ impl Etcd {
     }
 
     async fn connect_to(&self, endpoint: &Endpoint, probe: &str) -> Result<Connection, Error> {
-        let secure = endpoint.secure.unwrap_or(self.tls.is_set());
+        let TcpEndpoint { host, port, secure } = match endpoint {
+            Endpoint::Tcp(endpoint) => endpoint,
+            Endpoint::Socket(path) => {
+                return self.connect_over(UnixStream::connect(path).await.map_err(unavailable)?, endpoint, probe).await;
+            }
+        };
+        let secure = secure.unwrap_or(self.tls.is_set());
         let tls = secure.then(|| self.tls.load()).transpose().map_err(Error::Files)?;
-        let lookup = lookup_host((endpoint.host.trim_matches(['[', ']']), endpoint.port));
+        let lookup = lookup_host((host.trim_matches(['[', ']']), *port));
         let addresses = timeout(LOOKUP_TIMEOUT, lookup).await.map_err(|_| out_of_reach(LOOKUP_TIMEOUT))?;
-        let addresses = addresses.map_err(unavailable)?;
-        let attempts =
-            addresses.map(async |address| match self.connect_at(endpoint, address, tls.as_ref(), probe).await {
+        let attempts = addresses.map_err(unavailable)?.map(async |address| {
+            let dial = || self.dial(address, host, tls.as_ref());
+            match async { self.connect_over(dial().await?, endpoint, probe).await }.await {
                 // gRPC does not say why a connection was closed, so ksr opens another connection to find out.
                 Err(Error::Unavailable(why)) if tls.is_some() && !why.starts_with("no answer") => {
                     let refusal = async {
-                        let Either::Right(stream) = self.dial(address, &endpoint.host, tls.as_ref()).await.ok()? else {
-                            return None;
-                        };
+                        let Either::Right(stream) = dial().await.ok()? else { return None };
                         late_refusal(stream).await
                     };
                     Err(Error::Unavailable(timeout(self.dial_timeout, refusal).await.ok().flatten().unwrap_or(why)))
                 }
                 outcome => outcome,
-            });
+            }
+        });
         first_answer(attempts.collect()).await
     }
 
-    async fn connect_at(
+    async fn connect_over(
         &self,
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
         endpoint: &Endpoint,
-        address: SocketAddr,
-        tls: Option<&Connector>,
         probe: &str,
     ) -> Result<Connection, Error> {
-        let mut stream = Some(self.dial(address, &endpoint.host, tls).await?);
+        let mut stream = Some(stream);
         let only_once = tower::service_fn(move |_| {
             let stream = stream.take().ok_or_else(|| io::Error::other("the connection was lost"));
             std::future::ready(stream.map(TokioIo::new))
         });
-        let channel = tonic::transport::Endpoint::from_shared(format!("http://{endpoint}"))
+        let authority = if let Endpoint::Tcp(_) = endpoint { endpoint.to_string() } else { "localhost".to_owned() };
+        let channel = tonic::transport::Endpoint::from_shared(format!("http://{authority}"))
             .map_err(unavailable)?
             .connect_with_connector_lazy(only_once);
 

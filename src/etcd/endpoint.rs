@@ -1,9 +1,17 @@
 //! Parses and prints the address of an etcd member.
 
 use std::fmt;
+use std::path::PathBuf;
 
 #[derive(Clone, Debug)]
-pub struct Endpoint {
+pub enum Endpoint {
+    Tcp(TcpEndpoint),
+    /// The member listens on a Unix socket, without TLS.
+    Socket(PathBuf),
+}
+
+#[derive(Clone, Debug)]
+pub struct TcpEndpoint {
     /// An IPv6 address keeps its brackets.
     pub(super) host: String,
     pub(super) port: u16,
@@ -16,10 +24,15 @@ impl std::str::FromStr for Endpoint {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim();
+        if let Some(path) = text.strip_prefix("unix://").filter(|path| path.starts_with('/')) {
+            return Ok(Self::Socket(path.into()));
+        }
         if text.contains('@') {
             return Err("an endpoint has a user name in it; set the etcd user and password on their own".to_owned());
         }
-        let invalid = || format!("{text:?} is not an endpoint; write host:port, http://host:port or https://host:port");
+        let invalid = || {
+            format!("{text:?} is not an endpoint; write host:port, http://host:port, https://host:port or unix:///path")
+        };
         let (secure, address) = match text.split_once("://") {
             None => (None, text),
             Some((scheme, address)) if scheme.eq_ignore_ascii_case("http") => (Some(false), address),
@@ -31,7 +44,7 @@ impl std::str::FromStr for Endpoint {
         let port = if authority == host { Some(2379) } else { authority.port_u16() };
         match port {
             Some(port) if !host.is_empty() && !host.contains([',', ';']) => {
-                Ok(Self { host: host.to_owned(), port, secure })
+                Ok(Self::Tcp(TcpEndpoint { host: host.to_owned(), port, secure }))
             }
             _ => Err(invalid()),
         }
@@ -40,6 +53,9 @@ impl std::str::FromStr for Endpoint {
 
 impl fmt::Display for Endpoint {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{}:{}", self.host, self.port)
+        match self {
+            Self::Tcp(TcpEndpoint { host, port, .. }) => write!(out, "{host}:{port}"),
+            Self::Socket(path) => write!(out, "unix://{}", path.display()),
+        }
     }
 }

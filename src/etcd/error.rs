@@ -53,7 +53,7 @@ pub fn unless_denied<T: Default>(outcome: Result<T, Error>) -> Result<T, Error> 
 
 impl Error {
     /// Returns whether the member itself gave up on a request, and so is still there to be asked again.
-    pub(super) fn is_server_timeout(&self) -> bool {
+    pub fn is_server_timeout(&self) -> bool {
         matches!(self, Self::Unavailable(why) if why.contains("request timed out") || why.contains("leader changed"))
     }
 

@@ -13,6 +13,8 @@ mod query;
 mod read;
 mod reader;
 mod record;
+mod roles;
+mod space;
 mod watchers;
 
 pub use condition::Condition;
@@ -28,3 +30,4 @@ pub use mirror::{Observation, mirror, read};
 pub use reader::Answer;
 pub use reader::{Consistency, Detail, Member, Notice, Query, Route, Store, Stream};
 pub use record::Record;
+pub use roles::{Access, Permission};

@@ -13,6 +13,7 @@ use super::election::{Candidacy, Candidate, ElectionResult};
 use super::error::Error;
 use super::fence::Leadership;
 use super::identity::{IdentityGuard, IdentityRecords};
+use crate::config::Settings;
 use crate::etcd::{self, Connection, Etcd};
 use crate::retry::Retry;
 use crate::source::UNKNOWN_VERSION;
@@ -53,21 +54,30 @@ pub struct Campaign {
     election_updates: mpsc::UnboundedSender<(ElectionStatus, Option<TermHandle>)>,
     connection: Option<Connection>,
     compaction: Option<Compaction>,
+    reclaims_space: bool,
     /// The value is true while the engine follows at least one input from the cluster.
     is_following: watch::Receiver<bool>,
 }
 
 impl Campaign {
     pub fn new(
-        etcd: Etcd,
+        settings: &Settings,
         candidate: Candidate,
         guard: IdentityGuard,
-        compact_every: Option<Duration>,
         is_following: watch::Receiver<bool>,
     ) -> (Self, mpsc::UnboundedReceiver<(ElectionStatus, Option<TermHandle>)>) {
         let (election_updates, receiver) = mpsc::unbounded_channel();
-        let compaction = compact_every.map(Compaction::every);
-        (Self { etcd, candidate, guard, election_updates, connection: None, compaction, is_following }, receiver)
+        let campaign = Self {
+            etcd: settings.etcd.clone(),
+            candidate,
+            guard,
+            election_updates,
+            connection: None,
+            compaction: settings.auto_compact.map(Compaction::every),
+            reclaims_space: settings.reclaims_space,
+            is_following,
+        };
+        (campaign, receiver)
     }
 
     pub async fn run(&mut self) -> Infallible {
@@ -86,10 +96,16 @@ impl Campaign {
             let is_etcd_transient = matches!(error, Error::Etcd(etcd::Error::Unavailable(_) | etcd::Error::Compacted));
             let is_transient = is_etcd_transient || matches!(error, Error::NotLeader | Error::OtherCluster(_));
             self.notify(ElectionStatus::Disconnected(error.clone()), None);
-            if let (Error::Etcd(etcd::Error::NoSpace) | Error::Yielded, Some(connection)) = (error, connection) {
+            if let (Error::Etcd(etcd::Error::NoSpace) | Error::Yielded, Some(connection)) = (&error, connection) {
                 // Resigning revokes the lease. A full etcd rejects transactions, so this is the only way left to remove
                 // the `live` markers.
                 let _ = self.candidate.resign(&connection).await;
+                if self.reclaims_space && error != Error::Yielded {
+                    match connection.reclaim_space(self.candidate.cluster_prefixes[0].election()).await {
+                        Ok(()) => tracing::warn!("etcd's quota was full, so ksr has dropped its history"),
+                        Err(error) => tracing::warn!(reason = %error, "cannot free etcd's space"),
+                    }
+                }
             }
             sleep(if is_transient { fast_retry.next() } else { slow_retry.next() }).await;
         }

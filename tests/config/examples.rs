@@ -41,9 +41,17 @@ async fn the_examples_run_with_every_setting_uncommented() {
 }
 
 #[tokio::test]
+async fn the_gateways_example_is_valid() {
+    let launch = with_examples(&["gateway.yaml"], uncommented).env("KSR_CONFIG", "gateway.yaml");
+    let ran = launch.args(&["grant", "reflector", "--print"]).run().await;
+    assert!(ran.code == 0 && ran.stdout.contains("/ksr/v1/default/"), "{ran:?}");
+}
+
+#[tokio::test]
 async fn ksr_yaml_explains_every_field() {
-    let example = example("ksr.yaml");
-    let sections = ["kubernetes", "etcd", "http", "log", "namespaces"].map(|name| format!("{name}: {{0: 0}}"));
+    let example = example("ksr.yaml") + &example("gateway.yaml");
+    let sections =
+        ["kubernetes", "etcd", "gateway", "http", "log", "namespaces"].map(|name| format!("{name}: {{0: 0}}"));
     let others = ["0: 0", "custom: [{0: 0}]", "resources: {pods: {0: 0}}", "firewall: {limits: {0: 0}}"];
     for yaml in sections.iter().map(String::as_str).chain(others) {
         // A name that resembles no field makes ksr list all the fields.

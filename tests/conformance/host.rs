@@ -16,7 +16,7 @@ const TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Host {
     pub addresses: [IpAddr; 2],
-    process: Process,
+    pub process: Process,
 }
 
 impl Host {
@@ -35,7 +35,7 @@ impl Host {
         };
         run(&format!("ip link add {interface} type veth peer name eth0 netns {id}; {}", set_up(interface, 1)));
         let routes = format!("ip route add default via {four}1; ip route add default via {six}1");
-        process.in_its_network(|| run(&format!("{}; {routes}", set_up("eth0", 2))));
+        process.in_its_network(|| run(&format!("ip link set lo up; {}; {routes}", set_up("eth0", 2))));
 
         let host = Self { addresses: [four, six].map(|stem| format!("{stem}2").parse().unwrap()), process };
         for address in host.addresses.iter().flat_map(|address| PORTS.map(|port| SocketAddr::new(*address, port))) {

@@ -10,6 +10,9 @@ pub fn run(line: &str) -> String {
 }
 
 pub fn assert_is_own_namespace() {
-    let outside = std::env::var("KSR_OUTER_NETWORK").expect("run scripts/conformance");
-    assert_ne!(std::fs::read_link("/proc/self/ns/net").unwrap(), std::path::Path::new(&outside));
+    for (variable, namespace) in [("KSR_OUTER_NETWORK", "/proc/self/ns/net"), ("KSR_OUTER_MOUNTS", "/proc/self/ns/mnt")]
+    {
+        let outside = std::env::var(variable).expect("run scripts/conformance");
+        assert_ne!(std::fs::read_link(namespace).unwrap(), std::path::Path::new(&outside));
+    }
 }

@@ -97,7 +97,7 @@ fn db(number: u8) -> Value {
 async fn one_name_answers_for_two_clusters_through_scaling_deletes_a_restart_and_a_wipe() {
     use TYPE::{A, AAAA, CNAME, PTR, SRV, TXT};
     let (east, west, mut etcd) = tokio::join!(ApiServer::started(), ApiServer::started(), Etcd::started(&[]));
-    let _controllers = [&east, &west].map(ApiServer::start_slice_controller);
+    let _controllers = [&east, &west].map(|api| api.start_controllers("endpointslice"));
     tokio::join!(fill(&east, 1), fill(&west, 2));
     let dns = CoreDns::start(&etcd);
     let endpoint = etcd.endpoint();

@@ -131,7 +131,7 @@ async fn traefik_routes_to_annotated_services() {
 async fn traefik_routes_straight_to_ready_pods() {
     let world = World::start(KSR).await;
     let kube = &world.kube;
-    let _controller = world.api.start_slice_controller();
+    let _controller = world.api.start_controllers("endpointslice");
     let spec = json!({
         "selector": {"app": "shop"}, "ipFamilyPolicy": "RequireDualStack",
         "ports": [{"name": "admin", "port": 81}, {"name": "http", "port": 80, "targetPort": "http"}],

@@ -2,10 +2,12 @@
 //!
 //!     fleet ENDPOINT,... NODE...
 //!
-//! `ETCD_LOGIN` can hold `user:password`. `go/internal/fleet` is the same program in Go, and `harness/src/fleet.rs`
+//! `ETCD_LOGIN` can hold `user:password`, and `ETCD_TLS` the folder of the agents' Secret.
+//! `go/internal/fleet` is the same program in Go, and `harness/src/fleet.rs`
 //! reads the lines. The program is also built against released clients, so it uses nothing that they lack.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use ksr::client::{Client, Stale, View};
@@ -16,6 +18,11 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut client = Client::new(arguments.next().ok_or("usage: fleet ENDPOINT,... NODE...")?.split(','))?;
     if let Some((user, password)) = std::env::var("ETCD_LOGIN").unwrap_or_default().split_once(':') {
         client = client.with_user(user, password);
+    }
+    if let Some(secret) = std::env::var_os("ETCD_TLS").map(PathBuf::from) {
+        client = client
+            .with_ca_file(secret.join("ca.crt"))?
+            .with_identity(secret.join("tls.crt"), secret.join("tls.key"))?;
     }
     let nodes = Vec::from_iter(arguments.enumerate());
     // A released client's tokio has no runtime for several threads, so each core gets a runtime of its own.

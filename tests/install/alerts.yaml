@@ -163,3 +163,36 @@ tests:
               summary: >-
                 v1/firewall refuses shop/wide, which brings the cost to 2000000. firewall.limits.matches allows 20160.
               runbook_url: docs/runbook.md#ksrobjectoverlimit
+
+  - name: one ready replica fires; the few minutes of an upgrade do not
+    interval: 1m
+    input_series:
+      - series: ksr_gateway_ready{namespace="ksr-system", job="ksr", instance="a"}
+        values: 1+0x30
+      - series: ksr_gateway_ready{namespace="ksr-system", job="ksr", instance="b"}
+        values: 0 0 0 1+0x9 0+0x17
+    alert_rule_test:
+      - {eval_time: 11m, alertname: KsrStoreNotRedundant, exp_alerts: []}
+      - eval_time: 25m
+        alertname: KsrStoreNotRedundant
+        exp_alerts:
+          - exp_labels: {namespace: ksr-system, job: ksr, severity: warning}
+            exp_annotations:
+              summary: "The number of replicas that take agents is 1."
+              runbook_url: docs/runbook.md#ksrstorenotredundant
+
+  - name: a certificate with 20 days left fires; one with 29 does not
+    interval: 1m
+    input_series:
+      - series: ksr_gateway_certificate_expiry_timestamp_seconds{namespace="ksr-system", job="ksr", file="/a.crt"}
+        values: 1728000+0x70
+      - series: ksr_gateway_certificate_expiry_timestamp_seconds{namespace="ksr-system", job="ksr", file="/b.crt"}
+        values: 2505600+0x70
+    alert_rule_test:
+      - eval_time: 65m
+        alertname: KsrCertificateExpiring
+        exp_alerts:
+          - exp_labels: {namespace: ksr-system, job: ksr, file: /a.crt, severity: warning}
+            exp_annotations:
+              summary: "A certificate in /a.crt expires within 21 days, and agents cannot connect after that."
+              runbook_url: docs/runbook.md#ksrcertificateexpiring

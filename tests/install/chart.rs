@@ -2,9 +2,8 @@
 
 use std::process::Command;
 
-use harness::{ApiServer, repository, tool};
+use harness::{ApiServer, helm};
 use serde_json::Value;
-use tempfile::TempDir;
 
 /// The name differs from the plain manifests' names, so that a name hard-coded in a template is noticed.
 pub const RELEASE: &str = "blue";
@@ -17,22 +16,13 @@ pub fn output(command: &mut Command) -> Result<String, String> {
     if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stdout) + &text(&output.stderr)) }
 }
 
-fn helm(verb: &str, namespace: &str, values: &Value, api: Option<&ApiServer>) -> Result<String, String> {
-    let home = TempDir::new().unwrap();
-    std::fs::write(home.path().join("values.json"), values.to_string()).unwrap();
-    let mut command = Command::new(tool("helm"));
-    command.env_clear().env("HOME", home.path()).envs(api.map(|api| ("KUBECONFIG", api.kubeconfig())));
-    command.current_dir(home.path()).args([verb, RELEASE]).arg(repository().join("deploy/helm/ksr"));
-    output(command.args(["--namespace", namespace, "--values", "values.json"]))
-}
-
 pub fn render(namespace: &str, values: &Value) -> Result<Vec<Value>, String> {
-    helm("template", namespace, values, None).map(|yaml| serde_saphyr::from_multiple(&yaml).unwrap())
+    helm(&["template", RELEASE], namespace, values, None).map(|yaml| serde_saphyr::from_multiple(&yaml).unwrap())
 }
 
 /// Installs the chart, and returns the release's notes.
 pub fn install(api: &ApiServer, namespace: &str, values: &Value) -> String {
-    helm("install", namespace, values, Some(api)).unwrap()
+    helm(&["install", RELEASE], namespace, values, Some(api)).unwrap()
 }
 
 pub fn find<'a>(objects: &'a [Value], kind: &str, name: &str) -> &'a Value {

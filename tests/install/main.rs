@@ -1,6 +1,7 @@
 //! Tests the files under `deploy/`, against the real Helm, API server, etcd and Prometheus.
 
 mod access;
+mod certificates;
 mod chart;
 mod monitoring;
 mod pod;

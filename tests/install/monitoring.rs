@@ -4,7 +4,7 @@ use std::fs::File;
 use std::process::Command;
 use std::time::Duration;
 
-use harness::{Process, World, eventually_within, free_port, objects, repository, reqwest, tool};
+use harness::{Certificates, Etcd, Process, World, eventually_within, free_port, objects, repository, reqwest, tool};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -20,7 +20,7 @@ fn monitored() -> Vec<Value> {
         "prometheusRule": {"enabled": true, "runbookUrl": RUNBOOK},
         "dashboard": {"enabled": true},
     });
-    render(OWN_NAMESPACE, &json!({"monitoring": monitoring})).unwrap()
+    render(OWN_NAMESPACE, &json!({"monitoring": monitoring, "etcd": {"perReplica": {"enabled": true}}})).unwrap()
 }
 
 fn alerts(objects: &[Value]) -> Vec<&Value> {
@@ -84,9 +84,11 @@ impl Prometheus {
 
 #[tokio::test]
 async fn every_query_works_on_a_real_scrape() {
-    let world = World::start(KSR).await;
+    let world = World::with_etcd(KSR, Etcd::with_socket(&[])).await;
     let objects = monitored();
-    let ksr = world.ksr().config("schemas: [contiv, v1]\nresources: {firewall: true}").ready().await;
+    let certificates = Certificates::issue();
+    let settings = certificates.gateway_settings(free_port()) + "schemas: [contiv, v1]\nresources: {firewall: true}";
+    let ksr = world.ksr().config(&settings).env("KSR_ETCD_ENDPOINTS", world.etcd.socket()).ready().await;
     let prometheus = Prometheus::start(&objects, ksr.url.trim_start_matches("http://"));
     ksr.wait_until_leading().await;
     world.kube.create(&objects::pod("default", "web")).await;
@@ -108,10 +110,12 @@ async fn every_query_works_on_a_real_scrape() {
     }
 
     let loaded = prometheus.ask("rules", "").await.unwrap();
-    assert_eq!(items(&loaded["groups"][0]["rules"]).count(), alerts(&objects).len());
+    assert_eq!(items(&loaded["groups"]).flat_map(|group| items(&group["rules"])).count(), alerts(&objects).len());
     prometheus.wait_for_series("ksr_ready == 1 and ksr_leader == 1").await;
     for alert in alerts(&objects) {
-        assert_eq!(prometheus.ask("query", text(&alert["expr"])).await.unwrap()["result"], json!([]), "{alert}");
+        let is_met = prometheus.ask("query", text(&alert["expr"])).await.unwrap()["result"] != json!([]);
+        // There is only one instance here.
+        assert_eq!(is_met, alert["alert"] == "KsrStoreNotRedundant", "{alert}");
     }
 
     let condition = |name| text(&alerts(&objects).into_iter().find(|alert| alert["alert"] == name).unwrap()["expr"]);

@@ -1,8 +1,10 @@
 //! Installs into a namespace that enforces the restricted level, and runs ksr as installed.
 
-use harness::etcd_client::{Certificate, Client, ConnectOptions, Identity, TlsOptions};
+use harness::etcd_client::{
+    AlarmAction, AlarmOptions, AlarmType, Certificate, Client, ConnectOptions, Identity, TlsOptions,
+};
 use harness::objects::{self, namespace, namespaced, with};
-use harness::{ApiServer, Authority, CONTIV, Etcd, Store, V1, World, eventually, free_port, repository, reqwest};
+use harness::{ApiServer, Authority, CONTIV, Etcd, Store, V1, World, eventually, free_port, helm, repository, reqwest};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -65,6 +67,26 @@ async fn with_no_values_it_syncs_into_the_bundled_etcd() {
     let _ksr = ksr.run_ksr(&endpoint).await;
     let store = Store(Client::connect([endpoint], None).await.unwrap());
     store.wait_for(&format!("{CONTIV}k8s/namespace/{OWN_NAMESPACE}")).await;
+
+    // A full etcd must stay in its Service, because it still serves reads.
+    let mut member = AlarmOptions::new();
+    member.with_member(1);
+    store.0.maintenance_client().alarm(AlarmAction::Activate, AlarmType::Nospace, Some(member)).await.unwrap();
+    let http = reqwest::Client::builder().no_proxy().build().unwrap();
+    for (path, code) in [("/health", 503), (text(&etcd.container()["readinessProbe"]["httpGet"]["path"]), 200)] {
+        assert_eq!(http.get(format!("http://127.0.0.1:{port}{path}")).send().await.unwrap().status(), code);
+    }
+}
+
+#[tokio::test]
+async fn every_name_that_helm_takes_for_a_release_installs() {
+    let api = ApiServer::started().await;
+    restrict(&api).await;
+    let longest = format!("1.{}", "a".repeat(51));
+    for (release, has_own_etcds) in [("1st", false), ("a.b", true), ("123", true), (&longest, true)] {
+        let values = json!({"etcd": {"perReplica": {"enabled": has_own_etcds}}});
+        helm(&["install", release], OWN_NAMESPACE, &values, Some(&api)).unwrap();
+    }
 }
 
 #[tokio::test]

@@ -78,7 +78,7 @@ fn backends(slices: &Watch<EndpointSlice>) -> Vec<(&str, Option<u32>, &str, bool
 #[tokio::test]
 async fn the_real_controller_manager_makes_the_slices() {
     let world = World::start(KSR).await;
-    let _controller = world.api.start_slice_controller();
+    let _controller = world.api.start_controllers("endpointslice");
     let _ksr = world.ksr().args(&["--schema", "v1"]).spawn();
 
     let zoned = json!({"metadata": {"labels": {"topology.kubernetes.io/zone": "a"}}});

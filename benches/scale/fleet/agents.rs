@@ -1,6 +1,6 @@
 //! Runs agents on one of ksr's clients, with one connection for each node.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::ValueEnum;
@@ -41,12 +41,26 @@ pub struct Agents {
 }
 
 impl Agents {
-    /// Starts all agents at once, and waits until each is current.
-    pub async fn start(ksr: &Program, language: Language, endpoint: String, nodes: Vec<usize>) -> Outcome<Self> {
+    /// Starts all agents at once, and waits until each is current. With the folder of a `secret`, they use TLS.
+    pub async fn start(
+        ksr: &Program,
+        language: Language,
+        endpoint: String,
+        secret: Option<&Path>,
+        nodes: Vec<usize>,
+    ) -> Outcome<Self> {
         let names = Vec::from_iter(nodes.iter().map(|node| node_name(*node)));
-        let agents = Self { nodes, fleet: Fleet::start(&language.program(ksr)?, &[endpoint], "", &names) };
+        let fleet = match secret {
+            Some(secret) => Fleet::with_tls(&language.program(ksr)?, &endpoint, secret, &names),
+            None => Fleet::start(&language.program(ksr)?, &[endpoint], "", &names),
+        };
+        let agents = Self { nodes, fleet };
         agents.until("are current", |_, agent| agent.is_current()).await?;
         Ok(agents)
+    }
+
+    pub fn contents(&self) -> Vec<harness::Contents> {
+        self.fleet.each(|agent| agent.contents.clone())
     }
 
     /// Waits until `holds` is true for all agents at the same time. Its first argument is the agent's index.

@@ -1,8 +1,9 @@
 //! Measures the recovery from a hand-over, a restart of etcd and a wipe, each under churn.
 
 use std::cell::Cell;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use futures_util::future::try_join_all;
 use futures_util::{StreamExt, stream};
 use harness::Agent;
 use harness::objects::{self, with};
@@ -53,7 +54,6 @@ impl Fault {
     }
 }
 
-/// The fleet has recovered when every agent is current, and has a pod that was made after the fault.
 pub async fn measure(
     fault: Fault,
     label: &str,
@@ -62,29 +62,12 @@ pub async fn measure(
     site: &mut Site,
     agents: &Agents,
 ) -> Outcome<Vec<Figure>> {
-    let storage = cluster.api.storage.store().await;
     let leases = site.leases().await?;
     if leases.len() != 2 {
         return Err(format!("before {}, the leader and its standby had {} leases", fault.name(), leases.len()));
     }
-    let contents = agents.fleet.each(|agent| agent.contents.clone());
     let reads = agents.fleet.each(|agent| agent.full_reads);
-    let started = Instant::now();
-    let is_over = Cell::new(false);
-    let recover = async {
-        fault.strike(site).await;
-        on_each_node(agents, async |node| storage.put(&probe_pod_key(node), probe_pod(node).to_string()).await).await;
-        let has_probe_pod = |agent: &Agent| agent.contents.pods.keys().any(|pod| pod.contains(PROBE_POD));
-        let outcome = agents.until("have recovered", |_, agent| agent.is_current() && has_probe_pod(agent)).await;
-        is_over.set(true);
-        outcome.map(|()| started.elapsed())
-    };
-    let took = tokio::join!(recover, churn::run(cluster, &agents.nodes, 0, &is_over)).0?;
-    on_each_node(agents, async |node| storage.delete(&probe_pod_key(node)).await).await;
-    agents
-        .until("hold what they held before", |at, agent| agent.is_current() && agent.contents == contents[at])
-        .await?;
-    agents.take_seen(&contents).map_err(|why| format!("through {}, {why}", fault.name()))?;
+    let took = recovery(cluster, std::slice::from_ref(agents), fault.name(), fault.strike(site)).await?;
 
     let label = format!("{label}, {}", fault.name());
     let mut figures = vec![Figure::seconds(format!("{label}: until all have recovered"), took)];
@@ -103,10 +86,43 @@ pub async fn measure(
     Ok(figures)
 }
 
+/// Returns the time from the start of a fault until every agent is current, and has a pod that was made after it.
+pub async fn recovery(
+    cluster: &Cluster,
+    fleets: &[Agents],
+    fault: &str,
+    strike: impl Future<Output = ()>,
+) -> Outcome<Duration> {
+    let storage = cluster.api.storage.store().await;
+    let contents = Vec::from_iter(fleets.iter().map(Agents::contents));
+    let nodes = Vec::from_iter(fleets.iter().flat_map(|agents| agents.nodes.iter().copied()));
+    let started = Instant::now();
+    let is_over = Cell::new(false);
+    let recover = async {
+        strike.await;
+        on_each_node(&nodes, async |node| storage.put(&probe_pod_key(node), probe_pod(node).to_string()).await).await;
+        let has_probe_pod = |agent: &Agent| agent.contents.pods.keys().any(|pod| pod.contains(PROBE_POD));
+        let waits = fleets
+            .iter()
+            .map(|agents| agents.until("have recovered", |_, agent| agent.is_current() && has_probe_pod(agent)));
+        let outcome = try_join_all(waits).await;
+        is_over.set(true);
+        outcome.map(|_| started.elapsed())
+    };
+    let took = tokio::join!(recover, churn::run(cluster, &nodes, 0, &is_over)).0?;
+    on_each_node(&nodes, async |node| storage.delete(&probe_pod_key(node)).await).await;
+    for (agents, contents) in fleets.iter().zip(&contents) {
+        let is_as_before = |at: usize, agent: &Agent| agent.is_current() && agent.contents == contents[at];
+        agents.until("hold what they held before", is_as_before).await?;
+        agents.take_seen(contents).map_err(|why| format!("through {fault}, {why}"))?;
+    }
+    Ok(took)
+}
+
 /// Writes one object in each revision, as an API server does. A watch that resumes within a revision would skip the
 /// rest of that revision.
-async fn on_each_node(agents: &Agents, write: impl AsyncFn(usize)) {
-    stream::iter(&agents.nodes).for_each_concurrent(WRITERS, |node| write(*node)).await;
+async fn on_each_node(nodes: &[usize], write: impl AsyncFn(usize)) {
+    stream::iter(nodes).for_each_concurrent(WRITERS, |node| write(*node)).await;
 }
 
 fn probe_pod_key(node: usize) -> String {

@@ -18,7 +18,7 @@ use crate::step::Step;
 use crate::trial::Program;
 
 /// An idle period is long enough to include several of each agent's periodic requests.
-const IDLE: Duration = Duration::from_secs(30);
+pub const IDLE: Duration = Duration::from_secs(30);
 
 pub struct Plan {
     pub sizes: Vec<usize>,
@@ -80,12 +80,12 @@ async fn on_ksr(
     site.target.etcd.limit_cpu(plan.etcd_cores);
     let label = format!("{size} agents");
     let started = Instant::now();
-    let agents = Agents::start(ksr, language, site.endpoint(), cluster.shape.sample_nodes(size)).await?;
+    let agents = Agents::start(ksr, language, site.endpoint(), None, cluster.shape.sample_nodes(size)).await?;
     record(vec![Figure::seconds(format!("{label}, until all are ready"), started.elapsed())]);
     let mut pods = vec![0; cluster.shape.nodes];
     (0..cluster.shape.pods).for_each(|pod| pods[cluster.shape.node_of(pod)] += 1);
     agents.until("have their node's pods", |at, agent| agent.contents.pods.len() == pods[agents.nodes[at]]).await?;
-    let contents = agents.fleet.each(|agent| agent.contents.clone());
+    let contents = agents.contents();
     let peers = agents.fleet.each(|agent| agent.contents.sets.values().sum::<usize>());
     let wide = peers.iter().filter(|peers| **peers >= cluster.shape.pods).count();
     if size == cluster.shape.nodes && wide == 0 {

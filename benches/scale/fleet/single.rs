@@ -95,7 +95,7 @@ async fn follow_on_ksr(cluster: &Cluster, ksr: &Program, site: &Site, runs: u32)
     let count = cluster.shape.nodes.min(MOST_AGENTS);
     let servers = site.processes();
     let alone = micros_per_change(cluster, &servers, runs).await;
-    let agents = Agents::start(ksr, Language::Rust, site.endpoint(), cluster.shape.sample_nodes(count)).await?;
+    let agents = Agents::start(ksr, Language::Rust, site.endpoint(), None, cluster.shape.sample_nodes(count)).await?;
     let contents = agents.fleet.each(|agent| agent.contents.clone());
     let with_agents = micros_per_change(cluster, &servers, runs).await;
     // Agents that had stopped following would look cheap.

@@ -5,8 +5,8 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# One instance writes, and the others stand by. With more than one, the chart spreads the pods and adds a
-# PodDisruptionBudget.
+# One instance writes, and the others stand by. With etcd.perReplica there are at least two, and each writes its own etcd.
+# With more than one, the chart spreads the pods and adds a PodDisruptionBudget.
 replicas: 1
 
 # This is ksr's configuration file, with ksr's field names. The chart adds etcd's address, etcd's credentials and the
@@ -15,7 +15,24 @@ config:
   schemas: [contiv]
 
 etcd:
-  # List the members of an existing etcd here. If the list is empty, the chart runs the bundled etcd.
+  # This gives each replica an etcd of its own, which agents can read but not write. It implies the v1 schema.
+  perReplica:
+    enabled: false
+    image: gcr.io/etcd-development/etcd:v3.5.30
+    # The chart puts the Secret <full name>-agent into these namespaces too. They must exist.
+    agentNamespaces: []
+    # Give the agents' Service a fixed address if they must reach it without the cluster's DNS.
+    clusterIP: ""
+    # Name an issuer to have cert-manager make the certificates. Otherwise the chart makes them.
+    issuer:
+      name: ""
+      kind: Issuer
+      group: cert-manager.io
+    # These are etcd's resources.
+    resources:
+      requests: {cpu: 100m, memory: 256Mi}
+      limits: {memory: 2Gi}
+  # List the members of an existing etcd here. With neither this nor perReplica, the chart runs the bundled etcd.
   endpoints: []
   tls:
     secretName: ""
@@ -41,6 +58,8 @@ etcd:
       # This Secret holds ca.crt, tls.crt and tls.key for the name of etcd's Service. Every client then needs a
       # certificate that ca.crt signed, so etcd.tls.secretName must name ksr's certificate.
       secretName: ""
+    # With tls, only ksr's certificate can write, unless this is true or config.schemas has contiv.
+    agentsMayWrite: false
     resources:
       requests: {cpu: 50m, memory: 128Mi}
       limits: {memory: 512Mi}
@@ -58,7 +77,8 @@ rbac:
   # It is needed only where ksr does not reflect namespaces, as with a namespace list.
   clusterIdentity: false
 
-# The admin port serves the status page, the probes and the metrics.
+# The admin port serves the status page, the probes and the metrics. etcd.perReplica also uses the next port, and the
+# bundled etcd uses the next three if it is on the host's network.
 port: 9191
 tls:
   # Name a Secret with tls.crt and tls.key to serve the admin port over HTTPS.
@@ -70,16 +90,16 @@ networkPolicy:
   enabled: false
   # These peers may reach the admin port. Prometheus is a typical one.
   adminFrom: []
-  # These peers, usually the agents, may reach the bundled etcd. ksr always may.
+  # These peers, usually the agents, may reach the etcd that the chart runs. ksr always may.
   etcdFrom: []
 
 resources:
   requests: {cpu: 50m, memory: 64Mi}
   limits: {memory: 384Mi}
 
-# Turn this on for a network plugin that needs ksr before pods have a network. The restricted Pod Security level forbids
-# it.
-hostNetwork: false
+# Set this to true if pods have no network until ksr runs, as behind a firewall agent that closes unknown pods. The
+# restricted Pod Security level forbids it. If it is null, it is on only with both etcd.perReplica and the firewall.
+hostNetwork: null
 # Leave this empty to use the cluster's DNS. Set Default, which uses the node's DNS, if ksr must start before the
 # cluster's DNS can.
 dnsPolicy: ""

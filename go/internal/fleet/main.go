@@ -16,6 +16,7 @@ import (
 	"strings"
 	"time"
 
+	"go.etcd.io/etcd/client/pkg/v3/transport"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 
@@ -42,6 +43,13 @@ func main() {
 	}
 	config := clientv3.Config{Endpoints: strings.Split(os.Args[1], ","), DialKeepAliveTime: 10 * time.Second, Logger: zap.NewNop()}
 	config.Username, config.Password, _ = strings.Cut(os.Getenv("ETCD_LOGIN"), ":")
+	if secret := os.Getenv("ETCD_TLS"); secret != "" {
+		files := transport.TLSInfo{TrustedCAFile: secret + "/ca.crt", CertFile: secret + "/tls.crt", KeyFile: secret + "/tls.key"}
+		var err error
+		if config.TLS, err = files.ClientConfig(); err != nil {
+			log.Fatal(err)
+		}
+	}
 	for agent, node := range os.Args[2:] {
 		go run(agent, node, config)
 	}

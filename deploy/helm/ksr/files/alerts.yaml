@@ -78,3 +78,26 @@ groups:
             $labels.namespace $labels.job $labels.reflector $labels.object $labels.setting | query }}{{
             printf "%.0f" .Value }}{{ end }}.
           runbook_url: docs/runbook.md#ksrobjectoverlimit
+
+  - name: ksr-gateway
+    rules:
+      - alert: KsrStoreNotRedundant
+        expr: sum by (namespace, job) (ksr_gateway_ready{namespace="ksr-system", job="ksr"}) < 2
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The number of replicas that take agents is {{ $value }}."
+          runbook_url: docs/runbook.md#ksrstorenotredundant
+
+      # By default, cert-manager renews a certificate 30 days before it expires.
+      - alert: KsrCertificateExpiring
+        expr: >-
+          min by (namespace, job, file)
+          (ksr_gateway_certificate_expiry_timestamp_seconds{namespace="ksr-system", job="ksr"}) - time() < 21 * 86400
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: "A certificate in {{ $labels.file }} expires within 21 days, and agents cannot connect after that."
+          runbook_url: docs/runbook.md#ksrcertificateexpiring

@@ -5,6 +5,7 @@ scripts/manifests generates files/reflectors.json.
 */}}
 {{- define "ksr.access" -}}
 {{- $config := .Values.config -}}
+{{- $schemas := include "ksr.schemas" . | fromJsonArray -}}
 {{- $choices := $config.resources | default dict -}}
 {{- $included := dig "namespaces" "include" list $config -}}
 {{- $clusterScoped := .Values.rbac.clusterScoped | default list -}}
@@ -17,7 +18,7 @@ scripts/manifests generates files/reflectors.json.
     {{- $clusterScoped = append $clusterScoped $reflector.resource -}}
   {{- end -}}
   {{- $choice := true -}}
-  {{- if not (has (dir $fullName) (dig "schemas" (list "contiv") $config)) -}}
+  {{- if not (has (dir $fullName) $schemas) -}}
     {{- $choice = false -}}
   {{- else if hasKey $choices $name -}}
     {{- $choice = get $choices $name -}}

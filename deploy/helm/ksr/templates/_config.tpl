@@ -1,7 +1,22 @@
 {{/* This returns ksr's configuration file: .Values.config, plus what the chart knows about etcd and the port. */}}
 {{- define "ksr.config" -}}
 {{- $etcd := dict "endpoints" .Values.etcd.endpoints -}}
-{{- if not .Values.etcd.endpoints -}}
+{{- $added := dict -}}
+{{- if eq (include "ksr.store" .) "perReplica" -}}
+  {{- if or .Values.etcd.endpoints .Values.etcd.auth.secretName .Values.etcd.tls.secretName -}}
+    {{- fail "etcd.perReplica makes its own etcds and certificates; remove etcd.endpoints, etcd.tls and etcd.auth" -}}
+  {{- end -}}
+  {{- $etcd = dict "endpoints" (list (include "ksr.socket" .)) "reclaim-space" true -}}
+  {{- /* No standby waits for this etcd, so ksr may as well sit out a crowd of agents. */ -}}
+  {{- range list "lease" "operation-timeout" -}}
+    {{- $_ := set $etcd . (dig "etcd" . "10s" $.Values.config) -}}
+  {{- end -}}
+  {{- /* The agents' certificate is listed so that its expiry is among the metrics. */ -}}
+  {{- $trusted := list "/etc/ksr/gateway-tls/ca.crt" "/etc/ksr/agent-cert/tls.crt" -}}
+  {{- $gateway := dict "listen" (printf ":%d" (add1 .Values.port)) "client-ca-files" $trusted -}}
+  {{- $_ := merge $gateway (dict "cert-file" "/etc/ksr/gateway-tls/tls.crt" "key-file" "/etc/ksr/gateway-tls/tls.key") -}}
+  {{- $added = dict "schemas" (include "ksr.schemas" . | fromJsonArray) "gateway" $gateway -}}
+{{- else if not .Values.etcd.endpoints -}}
   {{- $hasTls := dig "tls" "secretName" "" .Values.etcd.bundled -}}
   {{- if or .Values.etcd.auth.secretName (and .Values.etcd.tls.secretName (not $hasTls)) -}}
     {{- fail "etcd.auth, and etcd.tls without etcd.bundled.tls, are for an existing etcd; set etcd.endpoints too" -}}
@@ -32,5 +47,5 @@
 {{- if (.Values.tls).secretName -}}
   {{- $_ := merge $http (dict "cert-file" "/etc/ksr/admin-tls/tls.crt" "key-file" "/etc/ksr/admin-tls/tls.key") -}}
 {{- end -}}
-{{- mergeOverwrite (deepCopy .Values.config) (dict "etcd" $etcd "http" $http) | toYaml -}}
+{{- mergeOverwrite (deepCopy .Values.config) (dict "etcd" $etcd "http" $http) $added | toYaml -}}
 {{- end -}}

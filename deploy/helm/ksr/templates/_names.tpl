@@ -1,6 +1,10 @@
-{{/* The name is short enough for a Service, even with "-etcd" after it. */}}
+{{/* The name suits a Service, even with "-etcd" after it: it is short, starts with a letter, and has no dot. */}}
 {{- define "ksr.name" -}}
-{{- ternary .Release.Name (printf "%s-ksr" .Release.Name) (contains "ksr" .Release.Name) | trunc 58 | trimSuffix "-" -}}
+{{- $release := replace "." "-" .Release.Name -}}
+{{- if regexMatch "^[0-9]" $release -}}
+  {{- $release = printf "ksr-%s" $release -}}
+{{- end -}}
+{{- ternary $release (printf "%s-ksr" $release) (contains "ksr" $release) | trunc 58 | trimSuffix "-" -}}
 {{- end -}}
 
 {{- define "ksr.account" -}}
@@ -26,4 +30,17 @@ name: {{ include "ksr.name" . }}
 namespace: {{ .Release.Namespace | quote }}
 labels:
   {{- include "ksr.labels" . | nindent 2 }}
+{{- end -}}
+
+{{/* This takes a list of the chart's root, a suffix for the name, and a namespace. */}}
+{{- define "ksr.metadataFor" -}}
+name: {{ include "ksr.name" (first .) }}-{{ index . 1 }}
+namespace: {{ last . | quote }}
+labels:
+  {{- include "ksr.labels" (first .) | nindent 2 }}
+{{- end -}}
+
+{{- define "ksr.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end -}}

@@ -5,6 +5,11 @@
     {{- $_ := set $secrets $volume $secret -}}
   {{- end -}}
 {{- end -}}
+{{- $hasEtcd := eq (include "ksr.store" .) "perReplica" -}}
+{{- if $hasEtcd -}}
+  {{- $_ := set $secrets "gateway-tls" (printf "%s-gateway" (include "ksr.name" .)) -}}
+{{- end -}}
+{{- $hostNetwork := include "ksr.hostNetwork" . -}}
 {{- /* The profiler keeps its samples in a temporary file. */ -}}
 {{- $profiles := dig "http" "debug-routes" false .Values.config -}}
 apiVersion: apps/v1
@@ -12,9 +17,13 @@ kind: Deployment
 metadata:
   {{- include "ksr.metadata" . | nindent 2 }}
 spec:
-  replicas: {{ .Values.replicas }}
+  replicas: {{ include "ksr.replicas" . }}
+  {{- if $hasEtcd }}
+  # Every node must know the new pod before the next old one goes.
+  minReadySeconds: 10
+  {{- end }}
   strategy:
-    {{- if .Values.hostNetwork }}
+    {{- if $hostNetwork }}
     # Two instances cannot share a node's port.
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
     {{- else }}
@@ -31,6 +40,9 @@ spec:
       annotations:
         # ksr reads its file once, so a change must replace the pods.
         checksum/config: {{ include "ksr.config" . | sha256sum | quote }}
+        {{- if $hasEtcd }}
+        kubectl.kubernetes.io/default-container: ksr
+        {{- end }}
         {{- with .Values.podAnnotations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
@@ -38,10 +50,10 @@ spec:
       serviceAccountName: {{ include "ksr.account" . }}
       automountServiceAccountToken: true
       enableServiceLinks: false
-      {{- if .Values.hostNetwork }}
+      {{- if $hostNetwork }}
       hostNetwork: true
       {{- end }}
-      {{- with .Values.dnsPolicy | default (ternary "ClusterFirstWithHostNet" "" (not (not .Values.hostNetwork))) }}
+      {{- with .Values.dnsPolicy | default (ternary "ClusterFirstWithHostNet" "" (not (empty $hostNetwork))) }}
       dnsPolicy: {{ . }}
       {{- end }}
       {{- range $field := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
@@ -49,12 +61,20 @@ spec:
       {{- dict $field . | toYaml | nindent 6 }}
       {{- end }}
       {{- end }}
-      {{- if gt (int .Values.replicas) 1 }}
+      {{- if gt (int (include "ksr.replicas" .)) 1 }}
       topologySpreadConstraints:
         {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
         - topologyKey: {{ . }}
           maxSkew: 1
+          {{- if and $hasEtcd (eq . "kubernetes.io/hostname") }}
+          # One lost node must not take every store with it. Nodes that cannot take the pod, and the pods of an
+          # earlier version, do not count.
+          whenUnsatisfiable: DoNotSchedule
+          nodeTaintsPolicy: Honor
+          matchLabelKeys: [pod-template-hash]
+          {{- else }}
           whenUnsatisfiable: ScheduleAnyway
+          {{- end }}
           labelSelector:
             matchLabels:
               {{- include "ksr.labels" $ | nindent 14 }}
@@ -64,8 +84,7 @@ spec:
         {{- include "ksr.podSecurity" . | nindent 8 }}
       containers:
         - name: ksr
-          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- include "ksr.image" . | nindent 10 }}
           args: [run]
           env:
             # Not a flag, so that `kubectl exec ... -- ksr status` has the same settings.
@@ -84,13 +103,17 @@ spec:
           ports:
             - name: http
               containerPort: {{ .Values.port }}
+            {{- if $hasEtcd }}
+            - name: client
+              containerPort: {{ add1 .Values.port }}
+            {{- end }}
           livenessProbe:
             httpGet: {path: /livez, port: http{{ if $adminTls }}, scheme: HTTPS{{ end }}}
             periodSeconds: 10
             timeoutSeconds: 5
           readinessProbe:
-            httpGet: {path: /readyz, port: http{{ if $adminTls }}, scheme: HTTPS{{ end }}}
-            periodSeconds: 5
+            httpGet: {path: /readyz{{ if $hasEtcd }}/gateway{{ end }}, port: http{{ if $adminTls }}, scheme: HTTPS{{ end }}}
+            periodSeconds: {{ ternary 2 5 $hasEtcd }}
             timeoutSeconds: 5
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
@@ -103,6 +126,12 @@ spec:
               mountPath: /etc/ksr/{{ . }}
               readOnly: true
             {{- end }}
+            {{- if $hasEtcd }}
+            - name: agent-cert
+              mountPath: /etc/ksr/agent-cert
+              readOnly: true
+            {{- include "ksr.socketMount" . | nindent 12 }}
+            {{- end }}
             {{- if $profiles }}
             - name: tmp
               mountPath: /tmp
@@ -110,6 +139,9 @@ spec:
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
+        {{- if $hasEtcd }}
+        {{- include "ksr.replicaEtcd" . | nindent 8 }}
+        {{- end }}
       volumes:
         - name: config
           configMap:
@@ -118,6 +150,15 @@ spec:
         - name: {{ $volume }}
           secret:
             secretName: {{ quote $secret }}
+        {{- end }}
+        {{- if $hasEtcd }}
+        - name: agent-cert
+          secret:
+            secretName: {{ include "ksr.name" . }}-agent
+            items: [{key: tls.crt, path: tls.crt}]
+        - name: data
+          emptyDir: {}
+        {{- include "ksr.socketVolume" . | nindent 8 }}
         {{- end }}
         {{- if $profiles }}
         - name: tmp

@@ -1,24 +1,31 @@
-{{- if not .Values.etcd.endpoints -}}
+{{- if eq (include "ksr.store" .) "bundled" -}}
 {{- $name := printf "%s-etcd" (include "ksr.name" .) -}}
 {{- $bundled := .Values.etcd.bundled -}}
 {{- $tls := ($bundled.tls).secretName -}}
 {{- $scheme := ternary "http" "https" (empty $tls) -}}
+{{- $isReadOnly := include "ksr.bundledIsReadOnly" . -}}
+{{- /* A node's own ports of etcd may be taken by the cluster's etcd. */ -}}
+{{- $port := ternary 2379 (add1 .Values.port) (not .Values.hostNetwork) | int -}}
+{{- if $isReadOnly }}
 apiVersion: v1
-kind: Service
+kind: ConfigMap
 metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace | quote }}
   labels:
     {{- include "ksr.etcdLabels" . | nindent 4 }}
-spec:
-  ipFamilyPolicy: PreferDualStack
-  selector:
-    {{- include "ksr.etcdLabels" . | nindent 4 }}
-  ports:
-    - name: client
-      port: 2379
-      targetPort: client
+data:
+  ksr.yaml: |
+    etcd:
+      endpoints: [{{ include "ksr.socket" . | quote }}]
+    gateway:
+      listen: ":{{ $port }}"
+      cert-file: /etc/etcd/tls/tls.crt
+      key-file: /etc/etcd/tls/tls.key
+      client-ca-files: [/etc/etcd/tls/ca.crt]
+      writer-cert-file: /etc/ksr/writer-cert/tls.crt
 ---
+{{ end -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -42,7 +49,10 @@ spec:
       automountServiceAccountToken: false
       # etcd would take a link such as ETCD_PORT for a setting.
       enableServiceLinks: false
-      {{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" }}
+      {{- if .Values.hostNetwork }}
+      hostNetwork: true
+      {{- end }}
+      {{- range $field := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" }}
       {{- with get $.Values $field }}
       {{- dict $field . | toYaml | nindent 6 }}
       {{- end }}
@@ -53,26 +63,40 @@ spec:
         - name: etcd
           image: {{ quote .Values.etcd.bundled.image }}
           command: [etcd]
+          {{- if $isReadOnly }}
+          workingDir: /run/etcd
+          {{- end }}
           args:
             - --data-dir=/var/lib/etcd/data
+            {{- if $isReadOnly }}
+            {{- include "ksr.socketArgs" . | nindent 12 }}
+            {{- else }}
             # In Go, 0.0.0.0 means all IPv4 and IPv6 addresses.
-            - --listen-client-urls={{ $scheme }}://0.0.0.0:2379
+            - --listen-client-urls={{ $scheme }}://0.0.0.0:{{ $port }}
+            {{- end }}
             - --advertise-client-urls={{ $scheme }}://{{ $name }}.{{ .Release.Namespace }}.svc:2379
-            - --listen-peer-urls=http://127.0.0.1:2380
+            {{- if not $isReadOnly }}
+            - --listen-peer-urls=http://127.0.0.1:{{ add $port 1 }}
+            {{- end }}
             - --auto-compaction-retention={{ $bundled.compaction | default "10m" }}
-            {{- if $tls }}
+            {{- if and $tls (not $isReadOnly) }}
             - --cert-file=/etc/etcd/tls/tls.crt
             - --key-file=/etc/etcd/tls/tls.key
             - --trusted-ca-file=/etc/etcd/tls/ca.crt
             - --client-cert-auth
-            # The kubelet has no certificate for its probe.
-            - --listen-metrics-urls=http://0.0.0.0:2381
             {{- end }}
+            {{- if $tls }}
+            # The kubelet has no certificate for its probe.
+            - --listen-metrics-urls=http://0.0.0.0:{{ add $port 2 }}
+            {{- end }}
+          {{- if not $isReadOnly }}
           ports:
             - name: client
-              containerPort: 2379
+              containerPort: {{ $port }}
+          {{- end }}
           readinessProbe:
-            httpGet: {path: /health, port: {{ ternary "client" 2381 (empty $tls) }}}
+            # A full etcd still serves reads.
+            httpGet: {path: "/health?exclude=NOSPACE", port: {{ ternary "client" (add $port 2) (empty $tls) }}}
             periodSeconds: 5
             timeoutSeconds: 5
           resources:
@@ -82,11 +106,40 @@ spec:
           volumeMounts:
             - name: data
               mountPath: /var/lib/etcd
-            {{- if $tls }}
+            {{- if $isReadOnly }}
+            {{- include "ksr.socketMount" . | nindent 12 }}
+            {{- else if $tls }}
             - name: tls
               mountPath: /etc/etcd/tls
               readOnly: true
             {{- end }}
+        {{- if $isReadOnly }}
+        - name: gateway
+          {{- include "ksr.image" . | nindent 10 }}
+          args: [gateway, --config=/etc/ksr/config/ksr.yaml]
+          ports:
+            - name: client
+              containerPort: {{ $port }}
+          readinessProbe:
+            tcpSocket: {port: client}
+            periodSeconds: 5
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          securityContext:
+            {{- include "ksr.containerSecurity" . | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - name: config
+              mountPath: /etc/ksr/config
+              readOnly: true
+            - name: tls
+              mountPath: /etc/etcd/tls
+              readOnly: true
+            - name: writer-cert
+              mountPath: /etc/ksr/writer-cert
+              readOnly: true
+            {{- include "ksr.socketMount" . | nindent 12 }}
+        {{- end }}
       volumes:
         - name: data
           {{- if ($bundled.persistence).enabled }}
@@ -100,6 +153,16 @@ spec:
         - name: tls
           secret:
             secretName: {{ quote . }}
+        {{- end }}
+        {{- if $isReadOnly }}
+        - name: config
+          configMap:
+            name: {{ $name }}
+        - name: writer-cert
+          secret:
+            secretName: {{ quote .Values.etcd.tls.secretName }}
+            items: [{key: {{ required "etcd.tls.certKey: the bundled etcd knows ksr by its certificate; name its key" .Values.etcd.tls.certKey | quote }}, path: tls.crt}]
+        {{- include "ksr.socketVolume" . | nindent 8 }}
         {{- end }}
 {{- if ($bundled.persistence).enabled }}
 ---

@@ -9,13 +9,21 @@ spec:
       {{- include "ksr.labels" . | nindent 6 }}
   policyTypes: [Ingress]
   {{- /* A rule with no peers would admit everyone. */}}
-  {{- with .Values.networkPolicy.adminFrom }}
+  {{- $agents := and (eq (include "ksr.store" .) "perReplica") .Values.networkPolicy.etcdFrom }}
+  {{- if or $agents .Values.networkPolicy.adminFrom }}
   ingress:
+  {{- end }}
+  {{- with $agents }}
+    - ports: [{port: {{ add1 $.Values.port }}}]
+      from:
+        {{- toYaml . | nindent 8 }}
+  {{- end }}
+  {{- with .Values.networkPolicy.adminFrom }}
     - ports: [{port: {{ $.Values.port }}}]
       from:
         {{- toYaml . | nindent 8 }}
   {{- end }}
-{{- if not .Values.etcd.endpoints }}
+{{- if eq (include "ksr.store" .) "bundled" }}
 {{- if and .Values.hostNetwork (not .Values.networkPolicy.etcdFrom) }}
 {{- fail "networkPolicy.etcdFrom: with hostNetwork, ksr has a node's address; add an ipBlock for the nodes" }}
 {{- end }}
@@ -33,7 +41,7 @@ spec:
       {{- include "ksr.etcdLabels" . | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    - ports: [{port: 2379}]
+    - ports: [{port: {{ ternary 2379 (add1 .Values.port) (not .Values.hostNetwork) }}}]
       from:
         - podSelector:
             matchLabels:

@@ -1,0 +1,135 @@
+//! Measures a fleet on two replicas that each have an etcd of their own, with TLS, and kills one of them.
+
+use std::time::{Duration, Instant};
+
+use harness::{Certificates, Etcd, Ksr, Launch, free_port};
+use tokio::time::sleep;
+
+use super::agents::{Agents, Language};
+use super::balancer::Balancer;
+use super::churn_run::ChurnRun;
+use super::faults::recovery;
+use super::growth::{IDLE, Plan};
+use crate::cluster::Cluster;
+use crate::objects::Shape;
+use crate::outcome::Outcome;
+use crate::report::{Figure, Report, repeat};
+use crate::step::Step;
+use crate::trial::Program;
+use crate::wait::while_running;
+
+/// These are the settings that the chart gives a replica.
+const ETCD_FLAGS: [&str; 2] = ["--auto-compaction-retention=5m", "--snapshot-count=5000"];
+const SETTINGS: &str = "etcd: {lease: 10s, operation-timeout: 10s, reclaim-space: true}\n";
+/// A Service goes on sending connections to a killed pod for about this long.
+const ENDPOINT_DELAY: Duration = Duration::from_secs(2);
+
+struct Replica {
+    ksr: Ksr,
+    etcd: Etcd,
+    port: u16,
+}
+
+impl Replica {
+    async fn start(cluster: &Cluster, ksr: &Program, certificates: &Certificates) -> Outcome<Self> {
+        let etcd = Etcd::with_socket(&ETCD_FLAGS).await;
+        let port = free_port();
+        let launch = Launch::new(&ksr.path).config(&(certificates.gateway_settings(port) + SETTINGS));
+        let launch = launch.env("KSR_KUBECONFIG", cluster.api.kubeconfig()).env("KSR_ETCD_ENDPOINTS", etcd.socket());
+        let ksr = launch.args(&["--schema", "v1", "--resources", "firewall"]).spawn();
+        let ready = async {
+            while ksr.get("/readyz/gateway").await.0 != 200 {
+                sleep(Duration::from_millis(100)).await;
+            }
+            Ok(())
+        };
+        while_running(&ksr, ready).await?;
+        Ok(Self { ksr, etcd, port })
+    }
+
+    fn peaks(&self, label: &str) -> Vec<Figure> {
+        vec![
+            Figure::mib(format!("{label}: ksr"), self.ksr.peak_mib()),
+            Figure::mib(format!("{label}: etcd"), self.etcd.process().peak_mib()),
+        ]
+    }
+}
+
+pub async fn lose_a_replica(shape: Shape, ksr: &Program, plan: &Plan, report: &mut Report) {
+    let size = plan.sizes.iter().copied().fold(2, usize::max);
+    let cluster = Cluster::start(Shape { nodes: size.max(shape.nodes), ..shape }, false).await;
+    for &language in &plan.languages {
+        let column = format!("{}{}", ksr.name, if language == Language::Go { ", Go" } else { "" });
+        eprintln!("{column}: {size} agents on two replicas");
+        let mut record = |outcome| report.record(&column, Step::Replicas, outcome);
+        if let Err(why) = measure(&cluster, ksr, language, size, plan.runs, |figures| record(Ok(figures))).await {
+            record(Err(why));
+        }
+    }
+    println!("\nThe replicas: {}", cluster.description);
+}
+
+async fn measure(
+    cluster: &Cluster,
+    ksr: &Program,
+    language: Language,
+    size: usize,
+    runs: u32,
+    mut record: impl FnMut(Vec<Figure>),
+) -> Outcome<()> {
+    let certificates = Certificates::issue();
+    let mut survivor = Replica::start(cluster, ksr, &certificates).await?;
+    let victim = Replica::start(cluster, ksr, &certificates).await?;
+    record(survivor.peaks("A replica with no agent, peak memory"));
+
+    // Each half of the fleet starts on its own replica, so that it is known which agents the kill strikes.
+    let service = Balancer::start();
+    let mut halves = Vec::new();
+    for (half, (replica, name)) in [(&survivor, "first"), (&victim, "second")].into_iter().enumerate() {
+        let nodes = Vec::from_iter(cluster.shape.sample_nodes(size).into_iter().skip(half).step_by(2));
+        let label = format!("{} agents start on the {name} replica", nodes.len());
+        service.send_to(&[replica.port]);
+        let started = Instant::now();
+        halves.push(Agents::start(ksr, language, service.endpoint(), Some(certificates.folder()), nodes).await?);
+        record(vec![Figure::seconds(label, started.elapsed())]);
+    }
+    record(survivor.peaks("A replica with half the agents, peak memory"));
+
+    service.send_to(&[survivor.port, victim.port]);
+    let kill = async {
+        drop(victim);
+        sleep(ENDPOINT_DELAY).await;
+        service.send_to(&[survivor.port]);
+    };
+    let took = recovery(cluster, &halves[1..], "the kill", kill).await?;
+    record(vec![Figure::seconds("The second replica is killed, until its agents have recovered", took)]);
+
+    let label = format!("{size} agents on one replica");
+    let nodes = cluster.shape.sample_nodes(size);
+    let contents = Vec::from_iter(halves.iter().map(Agents::contents));
+    let churn_run = async |run| {
+        let churn_run = ChurnRun::run(cluster, &nodes, run, &[survivor.etcd.process(), &survivor.ksr]).await;
+        let mut seen = Vec::new();
+        for (agents, contents) in halves.iter().zip(&contents) {
+            agents.until("hold what they held before", |at, agent| agent.contents == contents[at]).await?;
+            seen.extend(agents.take_seen(contents)?);
+        }
+        churn_run.figures(&label, &seen)
+    };
+    record(repeat(runs, churn_run).await?);
+    let cpu = || survivor.etcd.process().cpu() + survivor.ksr.cpu();
+    let before = cpu();
+    sleep(IDLE).await;
+    let share = 100.0 * (cpu() - before).div_duration_f64(IDLE);
+    record(vec![Figure::number(format!("{label}, CPU of ksr and etcd when idle"), share, "% of a core")]);
+    record(survivor.peaks(&format!("{label}, peak memory")));
+
+    let wipe = async {
+        survivor.etcd.wipe();
+        survivor.etcd.start().await;
+    };
+    let took = recovery(cluster, &halves, "the wipe", wipe).await?;
+    record(vec![Figure::seconds(format!("{label}, a wipe: until all have recovered"), took)]);
+    record(survivor.peaks(&format!("{label}, peak memory through a wipe")));
+    Ok(())
+}
