@@ -15,4 +15,5 @@ gateway:
   # A client may read if its certificate is in one of these files, or was signed by one that is.
   client-ca-files: [ca.crt]
   # A client with exactly this certificate may make every call. It is for a ksr that runs elsewhere.
+  # When the file is replaced, the previous certificate counts for 10 more minutes.
   #writer-cert-file: client.crt

@@ -33,10 +33,10 @@ fn bind_everywhere(port: u16) -> io::Result<TcpListener> {
     Ok(socket.into())
 }
 
-pub async fn accept(listener: &tokio::net::TcpListener) -> TcpStream {
+pub async fn accept(listener: &tokio::net::TcpListener) -> (TcpStream, SocketAddr) {
     loop {
         match listener.accept().await {
-            Ok((stream, _)) => return stream,
+            Ok(accepted) => return accepted,
             // The most likely cause is that the process has run out of file descriptors.
             Err(_) => sleep(Duration::from_millis(100)).await,
         }

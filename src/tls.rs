@@ -2,15 +2,16 @@
 //! the certificates that Go's tools accept: X.509 version 1, any usual curve, and a CA file that holds the server's own
 //! certificate. Files are read for each connection, so replaced files take effect.
 
-use std::io;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::{fmt, io};
 
 use openssl::error::ErrorStack;
 use openssl::pkey::{PKey, Private};
 use openssl::ssl::{
-    AlpnError, Ssl, SslConnectorBuilder, SslContext, SslContextBuilder, SslMethod, SslMode, SslOptions,
+    AlpnError, Ssl, SslConnectorBuilder, SslContext, SslContextBuilder, SslMethod, SslMode, SslOptions, SslRef,
     SslSessionCacheMode, SslVerifyMode, SslVersion, select_next_proto,
 };
 use openssl::x509::store::X509StoreBuilder;
@@ -32,6 +33,7 @@ pub struct TlsFiles {
     /// The identity is a client certificate and its key.
     pub identity: Option<(PathBuf, PathBuf)>,
     pub skip_verify: bool,
+    pub last: LastConnector,
 }
 
 impl TlsFiles {
@@ -40,19 +42,49 @@ impl TlsFiles {
     }
 
     pub fn load(&self) -> Result<Connector, String> {
-        let trust = match &self.ca {
-            _ if self.skip_verify => Trust::Anyone,
-            Some(file) => Trust::Only(Pem::read("ca-file", file)?.certificates()?),
+        let ca = self.ca.as_ref().filter(|_| !self.skip_verify).map(|file| Pem::read("ca-file", file)).transpose()?;
+        let identity = match &self.identity {
+            Some((cert, key)) => Some((Pem::read("cert-file", cert)?, Pem::read("key-file", key)?)),
+            None => None,
+        };
+        let contents = Contents { ca, identity };
+        let mut last = self.last.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, connector)) = last.as_ref().filter(|(known, _)| *known == contents) {
+            return Ok(connector.clone());
+        }
+        let trust = match &contents.ca {
+            Some(ca) => Trust::Only(ca.certificates()?),
+            None if self.skip_verify => Trust::Anyone,
             None => Trust::System,
         };
-        let pair = |(cert, key): &(PathBuf, PathBuf)| {
-            KeyPair::new(&Pem::read("cert-file", cert)?, &Pem::read("key-file", key)?)
-        };
-        Connector::new(trust, self.identity.as_ref().map(pair).transpose()?)
+        let identity = contents.identity.as_ref().map(|(cert, key)| KeyPair::new(cert, key)).transpose()?;
+        let connector = Connector::new(trust, identity)?;
+        // The system's roots are not among the contents, so a change to them would go unnoticed.
+        if contents.ca.is_some() {
+            *last = Some((contents, connector.clone()));
+        }
+        Ok(connector)
+    }
+}
+
+/// This is the connector for what the files held last. OpenSSL takes longer to parse them than to make a handshake.
+#[derive(Clone, Default)]
+pub struct LastConnector(Arc<Mutex<Option<(Contents, Connector)>>>);
+
+#[derive(PartialEq)]
+struct Contents {
+    ca: Option<Pem>,
+    identity: Option<(Pem, Pem)>,
+}
+
+impl fmt::Debug for LastConnector {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str("(hidden)")
     }
 }
 
 /// Holds PEM text, and the name by which errors refer to it.
+#[derive(PartialEq)]
 pub struct Pem {
     pub origin: String,
     pub bytes: Vec<u8>,
@@ -150,17 +182,23 @@ impl Connector {
             }
         }
         let mut stream = SslStream::new(ssl, stream)?;
-        let Err(error) = Pin::new(&mut stream).connect().await else { return Ok(stream) };
-        let verification = stream.ssl().verify_result();
-        let was_checked = stream.ssl().verify_mode() != SslVerifyMode::NONE;
-        Err(io::Error::other(match error.ssl_error() {
-            _ if was_checked && verification != X509VerifyResult::OK => {
-                format!("invalid peer certificate for {name}: {verification}")
-            }
-            Some(stack) => format!("the TLS handshake failed: {}", reasons(stack)),
-            None => format!("the TLS handshake failed: {error}"),
-        }))
+        match Pin::new(&mut stream).connect().await {
+            Ok(()) => Ok(stream),
+            Err(error) => Err(handshake_error(stream.ssl(), name, &error)),
+        }
     }
+}
+
+fn handshake_error(ssl: &SslRef, peer: &str, error: &openssl::ssl::Error) -> io::Error {
+    let verification = ssl.verify_result();
+    let was_checked = ssl.verify_mode() != SslVerifyMode::NONE;
+    io::Error::other(match error.ssl_error() {
+        _ if was_checked && verification != X509VerifyResult::OK => {
+            format!("invalid peer certificate for {peer}: {verification}")
+        }
+        Some(stack) => format!("the TLS handshake failed: {}", reasons(stack)),
+        None => format!("the TLS handshake failed: {error}"),
+    })
 }
 
 #[derive(Clone)]
@@ -193,10 +231,12 @@ impl Acceptor {
         Ok(context)
     }
 
-    pub async fn accept<S: AsyncRead + AsyncWrite + Unpin>(&self, stream: S) -> Option<SslStream<S>> {
-        let mut stream = SslStream::new(Ssl::new(&self.0).ok()?, stream).ok()?;
-        Pin::new(&mut stream).accept().await.ok()?;
-        Some(stream)
+    pub async fn accept<S: AsyncRead + AsyncWrite + Unpin>(&self, stream: S) -> io::Result<SslStream<S>> {
+        let mut stream = SslStream::new(Ssl::new(&self.0)?, stream)?;
+        match Pin::new(&mut stream).accept().await {
+            Ok(()) => Ok(stream),
+            Err(error) => Err(handshake_error(stream.ssl(), "the client", &error)),
+        }
     }
 }
 

@@ -11,7 +11,8 @@ use tempfile::TempDir;
 
 use crate::{Authority, V1};
 
-const KEY: &str = "/intruder";
+/// [`try_changes`] tries to write this key.
+pub const INTRUDER_KEY: &str = "/intruder";
 
 /// These are the certificates of a gateway, and those of its agents in the form of the agents' Secret.
 pub struct Certificates(TempDir);
@@ -65,15 +66,15 @@ pub async fn try_changes(client: &mut Client) -> Vec<(&'static str, Result<(), S
     fn outcome<T>(reply: Result<T, etcd_client::Error>) -> Result<(), String> {
         reply.map(drop).map_err(|error| error.to_string())
     }
-    let put = || TxnOp::put(KEY, "", None);
-    let after_a_read = Txn::new().and_then([TxnOp::get(KEY, None), put()]);
+    let put = || TxnOp::put(INTRUDER_KEY, "", None);
+    let after_a_read = Txn::new().and_then([TxnOp::get(INTRUDER_KEY, None), put()]);
     let nested = Txn::new().and_then([TxnOp::txn(Txn::new().and_then([put()]))]);
-    let delete = Txn::new().and_then([TxnOp::delete(KEY, None)]);
+    let delete = Txn::new().and_then([TxnOp::delete(INTRUDER_KEY, None)]);
     let mut member = AlarmOptions::new();
     member.with_member(1);
     let everything = Permission::read_write("").with_all_keys();
     vec![
-        ("put", outcome(client.put(KEY, "", None).await)),
+        ("put", outcome(client.put(INTRUDER_KEY, "", None).await)),
         ("put after a read", outcome(client.txn(after_a_read).await)),
         ("put in the other branch", outcome(client.txn(Txn::new().or_else([put()])).await)),
         ("put in a nested transaction", outcome(client.txn(nested).await)),

@@ -24,7 +24,7 @@ pub use distance::Distance;
 pub use etcd::{Etcd, Store};
 pub use etcd_client;
 pub use fleet::{Agent, Contents, Fleet};
-pub use gateway::{Certificates, tls_client, try_changes};
+pub use gateway::{Certificates, INTRUDER_KEY, tls_client, try_changes};
 pub use helm::helm;
 pub use ksr::{Ksr, Launch, Ran};
 pub use pki::Authority;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, PKCS_ECDSA_P256_SHA256};
 
 /// This is a throwaway certificate authority.
 pub struct Authority(CertifiedIssuer<'static, KeyPair>);
@@ -13,7 +13,7 @@ impl Authority {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.distinguished_name.push(DnType::CommonName, format!("authority {}", fastrand::u32(..)));
-        let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
+        let issuer = CertifiedIssuer::self_signed(params, new_key()).unwrap();
         std::fs::write(file, issuer.pem()).unwrap();
         Self(issuer)
     }
@@ -27,8 +27,13 @@ impl Authority {
     pub fn issue_for(&self, folder: &Path, name: &str, hosts: &[&str]) {
         let mut params = CertificateParams::new(Vec::from_iter(hosts.iter().map(ToString::to_string))).unwrap();
         params.distinguished_name.push(DnType::CommonName, name);
-        let key = KeyPair::generate().unwrap();
+        let key = new_key();
         std::fs::write(folder.join(format!("{name}.crt")), params.signed_by(&key, &self.0).unwrap().pem()).unwrap();
         std::fs::write(folder.join(format!("{name}.key")), key.serialize_pem()).unwrap();
     }
+}
+
+/// The chart makes keys of the same type. OpenSSL 3.0 is many times slower with larger curves.
+fn new_key() -> KeyPair {
+    KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256).unwrap()
 }

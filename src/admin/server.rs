@@ -31,7 +31,7 @@ pub async fn serve(listener: TcpListener, admin: Arc<Admin>) {
     let mut tls = None;
     let mut connections = LimitedTasks::new(MAX_CONNECTIONS, MIN_CONNECTION_LIFETIME);
     loop {
-        let stream = accept(&listener).await;
+        let (stream, _) = accept(&listener).await;
         match admin.settings.tls() {
             Ok(current) => tls = current,
             // The certificate files may be halfway through being replaced, so keep the previous certificate.
@@ -47,7 +47,7 @@ async fn serve_connection(stream: TcpStream, tls: Option<Acceptor>, router: Rout
     stream.set_write_timeout(Some(TIMEOUT));
     let stream = Box::pin(stream);
     let stream = match tls {
-        Some(tls) => Either::Left(timeout(TIMEOUT, tls.accept(stream)).await.ok()??),
+        Some(tls) => Either::Left(timeout(TIMEOUT, tls.accept(stream)).await.ok()?.ok()?),
         None => Either::Right(stream),
     };
     let mut builder = http1::Builder::new();

@@ -51,6 +51,10 @@ struct Findings {
 pub async fn check(settings: &Settings, reflectors: &[Rc<Reflector>], output: Output) -> Result<Answer> {
     let mut findings = Findings::default();
     findings.add("settings", Ok(format!("{} reflectors", reflectors.len())));
+    if let Some(gateway) = &settings.gateway {
+        let valid = "its certificates have not expired".to_owned();
+        findings.add("gateway", gateway.read_files().and_then(|files| files.expired().map_or(Ok(valid), Err)));
+    }
     let api = Api::new(settings.kubernetes.clone(), input_count(reflectors)).await?;
     let is_reached = findings.check_cluster(&api, reflectors).await;
     match settings.etcd.connect(&cluster_prefixes(reflectors)[0].election()).await {

@@ -16,6 +16,7 @@ use crate::etcd::{Error, KeyRange, Password, Permission};
 use crate::keyspace::{PODS_BY_NODE, firewall, is_dns_name};
 use crate::reflector::{PrefixKind, Reflector, every_built_in};
 
+const WRITER: &str = "ksr";
 const AUTH_IS_OFF: &str = "warning: etcd's authentication is off, so it ignores all roles; \
     give it a user root with the role root, and run `etcdctl auth enable`";
 
@@ -44,7 +45,7 @@ enum Program {
     Node {
         /// The node's name
         node: String,
-        /// Such as services, firewall, or a custom reflector's name
+        /// All the v1 kinds and custom reflectors that the agent reads
         #[arg(default_values = [firewall::FOLDER, PODS_BY_NODE], value_delimiter = ',')]
         kinds: Vec<String>,
         #[command(flatten)]
@@ -69,7 +70,7 @@ struct Options {
 
 pub async fn grant(settings: &Settings, reflectors: &[Rc<Reflector>], request: Request) -> Result<Answer> {
     let (default_user, permissions, options) = match request.program {
-        Program::Reflector { options } => (Some("ksr".to_owned()), permissions::for_writer(reflectors), options),
+        Program::Reflector { options } => (Some(WRITER.to_owned()), permissions::for_writer(reflectors), options),
         Program::Reader { kinds, options } => {
             let chosen = choose(settings, &settings.schemas, reflectors, &kinds)?;
             (None, permissions::for_reader(&chosen, None), options)
@@ -78,10 +79,11 @@ pub async fn grant(settings: &Settings, reflectors: &[Rc<Reflector>], request: R
             ensure!(is_dns_name(&node), "no node can be called {node:?}; give its name as kubectl shows it");
             let permissions =
                 permissions::for_reader(&choose(settings, &[Schema::V1], reflectors, &kinds)?, Some(&node));
-            (Some(node), permissions, options)
+            // A node that is called ksr must not get the writer's user by default.
+            (Some(node).filter(|node| node != WRITER), permissions, options)
         }
     };
-    let Some(user) = options.user.clone().or(default_user) else { bail!("name the reader's etcd user with --user") };
+    let Some(user) = options.user.clone().or(default_user) else { bail!("name the etcd user with --user") };
     ensure!(user != "root", "--user: root is etcd's administrator; choose another name");
     let is_plain = !user.is_empty() && !user.starts_with('-') && !user.contains(|char: char| char.is_control());
     ensure!(is_plain, "--user: {user:?} is not a name; choose one such as \"dns\"");
@@ -90,7 +92,7 @@ pub async fn grant(settings: &Settings, reflectors: &[Rc<Reflector>], request: R
         let password = options.user_password_file.clone().map(read_password).transpose()?;
         create(settings, &user, password.as_deref(), &permissions).await.map_err(|error| match error {
             Error::Denied => {
-                anyhow!("etcd lets only an administrator change roles; connect as a user with the role root")
+                anyhow!("etcd lets only an administrator change roles; connect as a user with the role root, and not through ksr's gateway")
             }
             other => other.into(),
         })?;
@@ -119,7 +121,7 @@ fn choose(
 ) -> Result<Vec<Rc<Reflector>>> {
     let mut known = Vec::from_iter(schemas.iter().flat_map(|schema| every_built_in(*schema, settings)).map(Rc::new));
     known.extend(reflectors.iter().filter(|each| each.storage.prefix_kind != PrefixKind::BuiltIn).cloned());
-    let hint = if schemas.contains(&Schema::V1) { "" } else { "; for a kind of the v1 schema, add --schema v1" };
+    let hint = if schemas.contains(&Schema::V1) { "" } else { " (for a kind of the v1 schema, add --schema v1)" };
     kinds
         .iter()
         .map(|kind| naming::one(settings, &known, &kind.to_lowercase()).map_err(|why| anyhow!("{why}{hint}")))

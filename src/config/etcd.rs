@@ -25,6 +25,7 @@ pub fn connection(section: file::Etcd) -> Result<Etcd> {
         ca: section.ca_file,
         identity: section.cert_file.zip(section.key_file),
         skip_verify: section.insecure_skip_tls_verify.unwrap_or(false),
+        ..TlsFiles::default()
     };
     etcd.check_tls().map_err(|why| anyhow!("etcd {why}"))?;
 

@@ -12,7 +12,7 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream, lookup_host};
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::timeout;
 use tokio_openssl::SslStream;
 use tokio_util::either::Either;
 
@@ -144,14 +144,13 @@ impl Etcd {
     }
 
     async fn dial(&self, address: SocketAddr, name: &str, tls: Option<&Connector>) -> Result<Stream, Error> {
-        let deadline = Instant::now() + self.dial_timeout;
-        let stream =
-            timeout_at(deadline, TcpStream::connect(address)).await.map_err(|_| out_of_reach(self.dial_timeout))?;
-        let stream = stream.map_err(unavailable)?;
+        let stream = timeout(self.dial_timeout, TcpStream::connect(address)).await;
+        let stream = stream.map_err(|_| out_of_reach(self.dial_timeout))?.map_err(unavailable)?;
         stream.set_nodelay(true).map_err(unavailable)?;
         let Some(tls) = tls else { return Ok(Either::Left(stream)) };
-        let stream =
-            timeout_at(deadline, tls.connect(name, HTTP2, stream)).await.map_err(|_| no_answer(self.dial_timeout))?;
+        // A handshake waits for the server's CPU as a request does. If a crowd gave up early, all that work would be lost.
+        let limit = self.dial_timeout.max(self.operation_timeout);
+        let stream = timeout(limit, tls.connect(name, HTTP2, stream)).await.map_err(|_| no_answer(limit))?;
         stream.map(Either::Right).map_err(unavailable)
     }
 }

@@ -23,7 +23,7 @@ pub enum Error {
     TooLarge,
     #[error("etcd's quota is full (NOSPACE): compact and defragment it, then run `etcdctl alarm disarm`")]
     NoSpace,
-    #[error("etcd denies access: grant the etcd user's role these keys (`ksr check` lists them)")]
+    #[error("etcd denies access: grant the etcd user's role these keys (`ksr grant` does that)")]
     Denied,
     #[error("etcd refused the login ({0}): check the etcd user and password")]
     Login(String),

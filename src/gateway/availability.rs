@@ -11,12 +11,12 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::state::{GatewayState, Readiness};
 use super::store::Store;
-use crate::etcd::Etcd;
-use crate::status::Status;
+use crate::etcd::{Error, Etcd};
+use crate::status::{Coverage, Status};
 
 const RECONNECT_AFTER: Duration = Duration::from_millis(200);
-/// A shorter loss of the API server may be a restart, which all replicas see at once.
-const CUT_OFF_AFTER: Duration = Duration::from_secs(15);
+/// A restart of the API server, which all replicas see at once, fits into this time. So does an evicted agent's reconnect.
+const GRACE: Duration = Duration::from_secs(15);
 /// Kubernetes needs up to this long to take a pod out of its Service, if the pod's node is cut off too.
 const EVICT_AFTER: Duration = Duration::from_secs(45);
 
@@ -30,30 +30,46 @@ pub async fn keep_open(
     open_store: watch::Sender<Option<Arc<Store>>>,
     state: &GatewayState,
 ) -> Infallible {
+    let mut last_error = None;
     loop {
-        if let Ok(store) = Store::connect(etcd, socket).await {
-            let store = Arc::new(store);
-            let open = || {
-                tracing::info!("the gateway admits agents");
-                open_store.send_replace(Some(store.clone()));
-                state.readiness.send_replace(Readiness::Ready);
-            };
-            let offer = async {
-                match &mut statuses {
-                    Some(statuses) => follow_reflector(statuses, state, open, || store.evict_watchers()).await,
-                    None => open(),
-                }
-                pending().await
-            };
-            let error = tokio::select! {
-                error = store.lost() => error,
-                never = offer => never,
-            };
-            tracing::warn!(reason = %error, "the gateway has lost etcd, and admits no agents");
-            open_store.send_replace(None);
-            state.readiness.send_replace(Readiness::NoEtcd);
+        let error = match Store::connect(etcd, socket).await {
+            Ok(store) => {
+                last_error = None;
+                offer(Arc::new(store), statuses.as_mut(), &open_store, state).await
+            }
+            Err(error) => error,
+        };
+        open_store.send_replace(None);
+        state.readiness.send_replace(Readiness::NoEtcd);
+        if last_error.replace(error.clone()).as_ref() != Some(&error) {
+            tracing::warn!(reason = %error, "the gateway has no etcd, and admits no agents");
         }
         sleep(RECONNECT_AFTER).await;
+    }
+}
+
+/// Returns the error that has ended this run of etcd.
+async fn offer(
+    store: Arc<Store>,
+    statuses: Option<&mut Statuses>,
+    open_store: &watch::Sender<Option<Arc<Store>>>,
+    state: &GatewayState,
+) -> Error {
+    let open = || {
+        tracing::info!("the gateway admits agents");
+        open_store.send_replace(Some(store.clone()));
+        state.readiness.send_replace(Readiness::Ready);
+    };
+    let manage = async {
+        match statuses {
+            Some(statuses) => follow_reflector(statuses, state, open, || store.evict_watchers()).await,
+            None => open(),
+        }
+        pending().await
+    };
+    tokio::select! {
+        error = store.lost() => error,
+        never = manage => never,
     }
 }
 
@@ -66,24 +82,28 @@ async fn follow_reflector(statuses: &mut Statuses, state: &GatewayState, open: i
         return;
     }
     open();
-    while until_connected_is(false, statuses).await {
-        if timeout(CUT_OFF_AFTER, until_connected_is(true, statuses)).await.is_ok() {
+    while statuses.wait_for(|(status, _)| is_cut_off(status)).await.is_ok() {
+        if recovers_within(GRACE, statuses).await {
             continue;
         }
         state.readiness.send_replace(Readiness::CutOff);
-        // This happens once, because the other replicas may be no better off.
-        if timeout(EVICT_AFTER, until_connected_is(true, statuses)).await.is_err() {
+        if !recovers_within(EVICT_AFTER, statuses).await {
             tracing::warn!("the API server is out of reach, so the gateway lets its agents try another replica");
             evict();
-            until_connected_is(true, statuses).await;
+            recovers_within(GRACE, statuses).await;
         }
+        // The other replicas may be no better off, and a stale store is better than none.
         state.readiness.send_replace(Readiness::Ready);
     }
 }
 
-/// Waits for a state of the link to the API server. Returns false if the reflector has stopped.
-async fn until_connected_is(wanted: bool, statuses: &mut Statuses) -> bool {
-    statuses.wait_for(|(status, _)| status.api_server.connected == wanted).await.is_ok()
+fn is_cut_off(status: &Status) -> bool {
+    let mut freshness = status.reflectors.iter().filter_map(|reflector| reflector.freshness.as_ref());
+    !status.api_server.connected && freshness.all(|each| each.coverage == Coverage::None)
+}
+
+async fn recovers_within(time: Duration, statuses: &mut Statuses) -> bool {
+    timeout(time, statuses.wait_for(|(status, _)| !is_cut_off(status))).await.is_ok()
 }
 
 #[cfg(test)]
@@ -99,7 +119,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn it_opens_once_for_a_complete_store_and_evicts_once_for_a_lost_api_server() {
+    async fn it_opens_once_for_a_complete_store_and_sends_agents_away_while_it_is_cut_off() {
         // This status describes the previous run of etcd.
         let (publisher, mut statuses) = watch::channel(status(true, true));
         sleep(Duration::from_secs(1)).await;
@@ -116,8 +136,10 @@ mod tests {
                 (false, false, 14, (Readiness::Ready, 0)),
                 (true, true, 1, (Readiness::Ready, 0)),
                 (false, false, 59, (Readiness::CutOff, 0)),
-                (false, false, 1000, (Readiness::CutOff, 1)),
-                (false, true, 1, (Readiness::Ready, 1)),
+                (false, false, 15, (Readiness::CutOff, 1)),
+                (false, false, 15, (Readiness::Ready, 1)),
+                (false, false, 50, (Readiness::CutOff, 2)),
+                (false, true, 1, (Readiness::Ready, 2)),
             ] {
                 publisher.send_replace(status(is_ready, is_connected));
                 sleep(Duration::from_secs(seconds)).await;

@@ -1,10 +1,14 @@
 //! Tells the calls that only read from all others. A call that is not listed here is refused, so one that a later etcd
 //! adds is refused too.
 
+use std::time::Duration;
+
 use bytes::Bytes;
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use prost::Message;
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
 use tonic::body::Body;
 
 pub const WATCH: &str = "/etcdserverpb.Watch/Watch";
@@ -22,6 +26,10 @@ const READS: [&str; 6] = [
 ];
 /// This is etcd's own default limit.
 const MAX_REQUEST_BYTES: usize = 1536 << 10;
+/// A request is held in memory until it is whole, so only a few large ones are read at a time. ksr's clients seldom send one.
+const LARGE_REQUEST_BYTES: usize = 48 << 10;
+const MAX_LARGE_REQUESTS: usize = 8;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 /// A gRPC message starts with a byte that says whether it is compressed, and four bytes of length.
 const FRAME_HEADER_BYTES: usize = 5;
 
@@ -54,17 +62,33 @@ struct AlarmQuery {
 /// Returns the request's body to pass on to etcd, or `None` if the call might change something.
 pub async fn checked_body(method: &str, body: Incoming) -> Option<Body> {
     let check = match method {
-        TRANSACTION => if_it_fits::<Transaction>,
-        ALARM => if_it_fits::<AlarmQuery>,
+        TRANSACTION => encode_again::<Transaction>,
+        ALARM => encode_again::<AlarmQuery>,
         _ => return READS.contains(&method).then(|| Body::new(body)),
     };
-    let frame = Limited::new(body, MAX_REQUEST_BYTES).collect().await.ok()?.to_bytes();
+    let frame = timeout(REQUEST_TIMEOUT, read_whole(body)).await.ok()??;
     check(&frame).map(|frame| Body::new(Full::new(frame)))
+}
+
+async fn read_whole(mut body: Incoming) -> Option<Vec<u8>> {
+    static LARGE_REQUESTS: Semaphore = Semaphore::const_new(MAX_LARGE_REQUESTS);
+    let mut bytes = Vec::new();
+    let mut permit = None;
+    while let Some(frame) = body.frame().await {
+        bytes.extend_from_slice(&frame.ok()?.into_data().ok()?);
+        if bytes.len() > MAX_REQUEST_BYTES {
+            return None;
+        }
+        if bytes.len() > LARGE_REQUEST_BYTES && permit.is_none() {
+            permit = Some(LARGE_REQUESTS.acquire().await.ok()?);
+        }
+    }
+    Some(bytes)
 }
 
 /// Decodes a request as a type that cannot express a write, and encodes it again. So etcd gets no write even if it would
 /// have read the original differently. A request that loses a field on the way is refused.
-fn if_it_fits<M: Message + Default>(frame: &[u8]) -> Option<Bytes> {
+fn encode_again<M: Message + Default>(frame: &[u8]) -> Option<Bytes> {
     let (header, original) = frame.split_at_checked(FRAME_HEADER_BYTES)?;
     let message = M::decode(original).ok()?.encode_to_vec();
     let new_header = [&[0][..], &u32::try_from(message.len()).ok()?.to_be_bytes()].concat();
@@ -91,13 +115,13 @@ mod tests {
         let key = field(1, b"/key");
         let read = field(RANGE, &key);
         let reads = frame(&[field(1, &key), field(2, &read), field(3, &read)].concat());
-        assert_eq!(if_it_fits::<Transaction>(&reads).unwrap(), reads);
+        assert_eq!(encode_again::<Transaction>(&reads).unwrap(), reads);
         for write in WRITES.map(|number| field(number, &key)) {
             // Of two fields in one operation, etcd takes the last.
             for operation in [write.clone(), [&read[..], &write].concat(), [&write[..], &read].concat()] {
                 for branch in [2, 3] {
                     let request = frame(&[field(2, &read), field(branch, &operation)].concat());
-                    assert_eq!(if_it_fits::<Transaction>(&request), None, "{request:?}");
+                    assert_eq!(encode_again::<Transaction>(&request), None, "{request:?}");
                 }
             }
         }
@@ -109,15 +133,15 @@ mod tests {
         let compressed = [&[1], &reads[1..]].concat();
         let followed_by_a_read = [&reads[..], &reads[FRAME_HEADER_BYTES..]].concat();
         for request in [&compressed, &followed_by_a_read, &reads.repeat(2), &reads[..6], &reads[..3], &[][..]] {
-            assert_eq!(if_it_fits::<Transaction>(request), None, "{request:?}");
+            assert_eq!(encode_again::<Transaction>(request), None, "{request:?}");
         }
     }
 
     #[test]
     fn alarms_can_only_be_listed() {
-        assert!(if_it_fits::<AlarmQuery>(&frame(&[])).is_some());
+        assert!(encode_again::<AlarmQuery>(&frame(&[])).is_some());
         for action in [1, 2] {
-            assert_eq!(if_it_fits::<AlarmQuery>(&frame(&[1 << 3, action, 3 << 3, 1])), None);
+            assert_eq!(encode_again::<AlarmQuery>(&frame(&[1 << 3, action, 3 << 3, 1])), None);
         }
     }
 }

@@ -1,6 +1,9 @@
 //! Accepts agents' connections, and passes their calls on to etcd.
 
 use std::convert::Infallible;
+use std::io;
+use std::net::SocketAddr;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -11,8 +14,10 @@ use hyper::body::Incoming;
 use hyper::server::conn::http2::Builder;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::io::Interest;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
+use tokio::task::yield_now;
 use tokio::time::timeout;
 use tokio_openssl::SslStream;
 use tonic::Status;
@@ -31,6 +36,8 @@ const SHORTEST_HANDSHAKE: Duration = Duration::from_secs(2);
 const LONGEST_HANDSHAKE: Duration = Duration::from_secs(10);
 /// An agent that has been silent for this long is pinged, and is dropped if it stays silent for as long again.
 const KEEP_ALIVE: Duration = Duration::from_secs(60);
+/// Further calls on the same connection wait in the client.
+const MAX_CALLS: u32 = 100;
 /// etcd's clients recognise a denial by this text.
 const DENIED: &str = "etcdserver: permission denied";
 
@@ -44,6 +51,7 @@ enum Role {
 
 /// This is the state of one client's connection.
 struct Client {
+    address: SocketAddr,
     role: Role,
     channel: Channel,
     has_watched: AtomicBool,
@@ -58,37 +66,63 @@ pub async fn serve(
 ) -> Infallible {
     let mut handshakes = LimitedTasks::new(MAX_HANDSHAKES, SHORTEST_HANDSHAKE);
     loop {
-        let stream = accept(&listener).await;
+        let (stream, address) = accept(&listener).await;
         if stores.borrow().is_some() {
-            handshakes.spawn(shake_hands(stream, certificates.current(), stores.clone(), state.clone())).await;
+            handshakes.spawn(admit(stream, address, certificates.current(), stores.clone(), state.clone())).await;
+            // The handshakes that are under way go first, so that a crowd does not make all of them time out.
+            yield_now().await;
         } else {
             // The agent tries again at once, and may then reach another replica.
-            state.count(Refusal::Closed);
+            state.refuse(Refusal::Closed, address, state.not_ready().unwrap_or_default());
         }
     }
 }
 
-async fn shake_hands(stream: TcpStream, trust: Trust, stores: Stores, state: Arc<GatewayState>) -> Option<()> {
-    stream.set_nodelay(true).ok()?;
-    let Ok(Some(stream)) = timeout(LONGEST_HANDSHAKE, trust.acceptor.accept(stream)).await else {
-        state.count(Refusal::Handshake);
-        return None;
-    };
-    let role = if trust.writers.contains(&stream.ssl().peer_certificate()?) { Role::Writer } else { Role::Reader };
-    tokio::spawn(serve_connection(stream, role, stores, state));
+async fn admit(
+    stream: TcpStream,
+    address: SocketAddr,
+    trust: Trust,
+    stores: Stores,
+    state: Arc<GatewayState>,
+) -> Option<()> {
+    let handshake = timeout(LONGEST_HANDSHAKE, shake_hands(stream, &trust)).await;
+    match handshake.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+        Ok(Some(stream)) => {
+            let role = if trust.is_writer(&stream.ssl().peer_certificate()?) { Role::Writer } else { Role::Reader };
+            tokio::spawn(serve_connection(stream, address, role, stores, state));
+        }
+        Ok(None) => {}
+        Err(error) => state.refuse(Refusal::Handshake, address, &error.to_string()),
+    }
     Some(())
+}
+
+/// Returns `None` for a client that has left already, as a probe does, or one that has waited too long to be accepted.
+async fn shake_hands(stream: TcpStream, trust: &Trust) -> io::Result<Option<SslStream<TcpStream>>> {
+    stream.set_nodelay(true)?;
+    if stream.ready(Interest::READABLE).await?.is_read_closed() {
+        return Ok(None);
+    }
+    let mut stream = trust.acceptor.accept(stream).await?;
+    // The pings that find a dead client begin only once the client has spoken.
+    Ok(Pin::new(&mut stream).peek(&mut [0]).await.ok().map(|_| stream))
 }
 
 async fn serve_connection(
     stream: SslStream<TcpStream>,
+    address: SocketAddr,
     role: Role,
     mut stores: Stores,
     state: Arc<GatewayState>,
 ) -> Option<()> {
     let store = stores.borrow_and_update().clone()?;
-    let client = Arc::new(Client { role, channel: store.channel().await?, has_watched: AtomicBool::new(false), state });
+    let channel = store.channel().await?;
+    let client = Arc::new(Client { address, role, channel, has_watched: AtomicBool::new(false), state });
     let mut builder = Builder::new(TokioExecutor::new());
     builder.timer(TokioTimer::new()).keep_alive_interval(KEEP_ALIVE).keep_alive_timeout(KEEP_ALIVE);
+    // Requests that wait for their turn must leave room in the connection's window for those that are being read.
+    builder.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(MAX_CALLS * STREAM_WINDOW);
+    builder.max_concurrent_streams(MAX_CALLS);
     builder.max_send_buf_size(STREAM_WINDOW as usize).auto_date_header(false);
     let service = service_fn(|request| {
         let client = client.clone();
@@ -123,7 +157,11 @@ impl Client {
             Role::Reader => checked_body(method, body).await,
         };
         let Some(body) = body else {
-            self.state.count(Refusal::Call);
+            self.state.refuse(
+                Refusal::Call,
+                self.address,
+                &format!("this call is not a read, or is too large: {method}"),
+            );
             return Err(Status::permission_denied(DENIED));
         };
         head.headers.remove(CONTENT_LENGTH);

@@ -1,15 +1,23 @@
 //! Holds what the admin port reports about the gateway.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
+
+const LOG_PERIOD: Duration = Duration::from_secs(10);
+/// A reason can hold text that the client chose.
+const MAX_REASON_BYTES: usize = 200;
 
 #[derive(Default)]
 pub struct GatewayState {
     pub(super) readiness: watch::Sender<Readiness>,
     pub connections: AtomicUsize,
     refusals: [AtomicU64; Refusal::ALL.len()],
+    last_logged: Mutex<[Option<Instant>; Refusal::ALL.len()]>,
     /// This pairs each file of certificates with the Unix time at which the first of them expires.
     pub expiries: watch::Sender<Vec<(PathBuf, i64)>>,
 }
@@ -60,7 +68,14 @@ impl GatewayState {
         self.refusals[refusal as usize].load(Relaxed)
     }
 
-    pub(super) fn count(&self, refusal: Refusal) {
+    /// Counts a refusal, and logs it unless another of its kind was logged a moment ago.
+    pub(super) fn refuse(&self, refusal: Refusal, client: SocketAddr, reason: &str) {
         self.refusals[refusal as usize].fetch_add(1, Relaxed);
+        let mut logged = self.last_logged.lock().unwrap_or_else(PoisonError::into_inner);
+        if logged[refusal as usize].is_none_or(|time| time.elapsed() >= LOG_PERIOD) {
+            logged[refusal as usize] = Some(Instant::now());
+            let reason = &reason[..reason.floor_char_boundary(MAX_REASON_BYTES)];
+            tracing::warn!(client = client.ip().to_canonical().to_string(), reason, "the gateway refuses a client");
+        }
     }
 }

@@ -16,7 +16,7 @@ use crate::etcd::{Connection, Error, Etcd};
 /// Agents share connections, which saves etcd memory and system calls. A connection has stream ids for a billion calls,
 /// which lasts this many agents for years.
 const AGENTS_PER_CHANNEL: usize = 64;
-/// The gateway holds at most this much of a reply that an agent does not read.
+/// This much of a request or a reply can wait in each buffer of the gateway.
 pub const STREAM_WINDOW: u32 = 64 << 10;
 /// This is the largest window of HTTP/2, so that an agent that does not read holds up no other.
 const CONNECTION_WINDOW: u32 = i32::MAX as u32;

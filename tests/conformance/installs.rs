@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use harness::etcd_client::Client;
 use harness::objects::{namespaced, pod, with};
-use harness::{Authority, Fleet, Process, V1, eventually, eventually_eq, tls_client, tool, try_changes};
+use harness::{Authority, Fleet, INTRUDER_KEY, Process, V1, eventually, eventually_eq, tls_client, tool, try_changes};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::time::{sleep, timeout};
@@ -61,24 +61,53 @@ impl<'a> Agents<'a> {
         }
     }
 
-    async fn recover_from(&self, fault: &str, strike: impl Future<Output = ()>) {
+    /// Returns the time from the start of the fault until all agents have caught up.
+    async fn recover_from(&self, fault: impl Future<Output = ()>) -> Duration {
         let started = Instant::now();
-        strike.await;
+        fault.await;
         self.catch_up().await;
-        println!("{fault}: all agents were current after {:.1?}", started.elapsed());
-        assert!(started.elapsed() < RECOVERY_LIMIT);
+        let took = started.elapsed();
+        assert!(took < RECOVERY_LIMIT, "it took {took:?}");
+        took
+    }
+
+    /// Replaces the pods by a change to their settings. The Service must have an endpoint throughout.
+    async fn upgrade(&self, values: Value) {
+        let old = self.cluster.each_pod(|pod| pod.object.clone()).await;
+        eventually_eq("both are in the Service", async || self.cluster.ready_endpoints().await, 2).await;
+        self.cluster.apply(with(values, json!({"config": {"resync-period": "6m"}}))).await;
+        let roll = async {
+            let mut longest = Duration::ZERO;
+            while !self.cluster.has_two_pods_but(&old).await {
+                longest = longest.max(self.recover_from(sleep(Duration::from_secs(1))).await);
+            }
+            println!("an upgrade: current within {:.1?}", longest.max(self.recover_from(async {}).await));
+        };
+        let has_store = async {
+            while self.cluster.ready_endpoints().await > 0 {
+                sleep(Duration::from_millis(50)).await;
+            }
+        };
+        tokio::select! {
+            outcome = timeout(Duration::from_secs(180), roll) => outcome.expect("the upgrade did not end"),
+            () = has_store => panic!("the Service had no endpoint"),
+        }
     }
 }
 
 /// Keeps trying to change the store with the agents' Secret, and to read it without. It tries the Service, and also each
 /// pod, whether that is ready or not. Counts the changes that were denied, as opposed to those that reached no server.
 async fn intrude(cluster: &Cluster, secret: &Path, denials: &Cell<usize>) {
-    let try_address = async |address: String| {
-        for (change, outcome) in try_changes(&mut tls_client(&address, secret, Some(secret)).await).await {
+    let try_to_change = async |address: &str| {
+        let mut client = tls_client(address, secret, Some(secret)).await;
+        // This would show a change from an earlier round whose answer never came.
+        assert_eq!(client.get(INTRUDER_KEY, None).await.map_or(0, |reply| reply.count()), 0);
+        for (change, outcome) in try_changes(&mut client).await {
             denials.set(denials.get() + usize::from(outcome.expect_err(change).contains("permission denied")));
         }
-        for mut stranger in [tls_client(&address, secret, None).await, Client::connect([&address], None).await.unwrap()]
-        {
+    };
+    let try_to_read = async |address: &str| {
+        for mut stranger in [tls_client(address, secret, None).await, Client::connect([address], None).await.unwrap()] {
             assert!(stranger.get(V1, None).await.is_err(), "{address} needs no certificate");
         }
     };
@@ -86,7 +115,8 @@ async fn intrude(cluster: &Cluster, secret: &Path, denials: &Cell<usize>) {
         let mut addresses = cluster.each_pod(|pod| pod.address(&json!("client")).to_string()).await;
         addresses.push(format!("{NAME}-etcd.{NAMESPACE}.svc:2379"));
         // A pod that has gone does not answer at all.
-        join_all(addresses.into_iter().map(|address| timeout(Duration::from_secs(1), try_address(address)))).await;
+        let both = async |address| tokio::join!(try_to_change(address), try_to_read(address));
+        join_all(addresses.iter().map(|address| timeout(Duration::from_secs(1), both(address)))).await;
         sleep(Duration::from_millis(100)).await;
     }
 }
@@ -149,36 +179,21 @@ async fn agents_read_through_a_kill_a_wipe_and_an_upgrade_and_can_never_write() 
 
         // Each fault strikes both replicas in turn, so that it reaches every agent.
         for pod in pods().await {
-            agents.recover_from("a replica is killed", cluster.kill(std::slice::from_ref(&pod))).await;
+            let took = agents.recover_from(cluster.kill(std::slice::from_ref(&pod))).await;
+            println!("a replica is killed: current after {took:.1?}");
             cluster.until_two_pods_but(&[pod]).await;
         }
         for index in 0..2 {
             let wipe = async { cluster.kubelet.lock().await.pods.values_mut().nth(index).unwrap().wipe_etcd() };
-            agents.recover_from("an etcd comes back empty", wipe).await;
+            println!("an etcd comes back empty: current after {:.1?}", agents.recover_from(wipe).await);
             cluster.until_two_pods_but(&[]).await;
             eventually_eq("both are in the Service", async || cluster.ready_endpoints().await, 2).await;
         }
 
         // The upgrade also renews the certificates, and the agents keep their old ones.
-        let old = pods().await;
         let renew = ["annotate", "secret", "-n", NAMESPACE, &format!("{NAME}-ca"), "ksr/renew-after-"];
         cluster.api.kubectl(&renew, "").unwrap();
-        cluster.apply(with(values, json!({"config": {"resync-period": "6m"}}))).await;
-        let roll = async {
-            while !cluster.has_two_pods_but(&old).await {
-                agents.recover_from("during an upgrade", sleep(Duration::from_secs(1))).await;
-            }
-            agents.recover_from("after an upgrade", async {}).await;
-        };
-        let has_store = async {
-            while cluster.ready_endpoints().await > 0 {
-                sleep(Duration::from_millis(50)).await;
-            }
-        };
-        tokio::select! {
-            outcome = timeout(Duration::from_secs(180), roll) => outcome.expect("the upgrade did not end"),
-            () = has_store => panic!("the Service had no endpoint"),
-        }
+        agents.upgrade(values).await;
         let (renewed, _) = read_secret(&cluster).await;
         let certificate = |folder: &TempDir| std::fs::read(folder.path().join("tls.crt")).unwrap();
         assert_ne!(certificate(&renewed), certificate(&secret));
@@ -209,7 +224,8 @@ async fn close_unknown_pods(cluster: &Cluster, endpoint: &str, secret: &Path, nu
 #[tokio::test]
 async fn the_firewall_cannot_lock_out_its_own_store() {
     let cluster = Cluster::start("privileged").await;
-    cluster.apply(firewall(json!({"perReplica": {"enabled": true, "clusterIP": "10.96.0.79"}}))).await;
+    let values = firewall(json!({"perReplica": {"enabled": true, "clusterIP": "10.96.0.79"}}));
+    assert!(!cluster.apply(values.clone()).await.contains("WARNING"));
     let (secret, endpoint) = read_secret(&cluster).await;
     assert_eq!(endpoint, "https://10.96.0.79:2379");
     let firewall = close_unknown_pods(&cluster, &endpoint, secret.path(), 90).await;
@@ -223,6 +239,7 @@ async fn the_firewall_cannot_lock_out_its_own_store() {
             agents.catch_up().await;
         }
         eventually("the firewall has every pod", async || firewall.log().contains("3 pods at revision")).await;
+        agents.upgrade(values).await;
     };
     cluster.run(test).await;
 }

@@ -1,15 +1,15 @@
 //! Tests the certificates that the chart makes, or has cert-manager make.
 
-use harness::objects::namespace;
+use harness::objects::{namespace, with};
 use harness::{ApiServer, helm};
 use serde_json::{Value, json};
 
-use crate::chart::{NAME, RELEASE, find, items, render};
+use crate::chart::{NAME, RELEASE, find, items, render, text};
 
 const OWN_NAMESPACE: &str = "reflector";
 
 fn per_replica(more: Value) -> Value {
-    json!({"etcd": {"perReplica": harness::objects::with(json!({"enabled": true}), more)}})
+    json!({"etcd": {"perReplica": with(json!({"enabled": true}), more)}})
 }
 
 #[tokio::test]
@@ -63,4 +63,25 @@ fn with_an_issuer_cert_manager_fills_every_secret_that_the_pods_mount() {
     assert_eq!(of_kind("Certificate").filter(|each| each["metadata"]["namespace"] == "agents").count(), 1);
     let keys = of_kind("Secret").flat_map(|secret| secret["data"].as_object().unwrap().keys());
     assert_eq!(Vec::from_iter(keys), ["endpoint", "endpoint"]);
+}
+
+#[tokio::test]
+async fn an_upgrade_can_name_the_services_address_and_is_refused_where_it_would_cut_off_agents() {
+    let api = ApiServer::started().await;
+    api.admin.create(&namespace(OWN_NAMESPACE)).await;
+    let upgrade = |values: Value| helm(&["upgrade", "--install", RELEASE], OWN_NAMESPACE, &values, Some(&api));
+    let get = async |rest: &str| api.admin.get(&format!("/api/v1/namespaces/{OWN_NAMESPACE}/{rest}")).await;
+    upgrade(json!({})).unwrap();
+    assert!(upgrade(per_replica(json!({}))).unwrap_err().contains("install a second release"));
+    api.kubectl(&["delete", "deployment", "-n", OWN_NAMESPACE, &format!("{NAME}-etcd")], "").unwrap();
+    let firewall = json!({"config": {"resources": {"firewall": true}}});
+    assert!(upgrade(with(per_replica(json!({})), firewall)).unwrap().contains("cannot resolve the store's name"));
+
+    let gateway = format!("secrets/{NAME}-gateway");
+    let before = get(&gateway).await["data"].take();
+    let address = get(&format!("services/{NAME}-etcd")).await["spec"]["clusterIP"].take();
+    assert!(upgrade(per_replica(json!({"clusterIP": "10.96.0.77"}))).unwrap_err().contains(text(&address)));
+    upgrade(per_replica(json!({"clusterIP": address}))).unwrap();
+    let after = get(&gateway).await["data"].take();
+    assert!(before["ca.crt"] == after["ca.crt"] && before["tls.crt"] != after["tls.crt"]);
 }

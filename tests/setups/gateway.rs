@@ -2,13 +2,13 @@
 
 use std::time::{Duration, SystemTime};
 
-use harness::etcd_client::{Client, GetOptions, WatchOptions};
+use harness::etcd_client::{Client, GetOptions, Txn, TxnOp, WatchOptions};
 use harness::objects::{namespaced, pod};
 use harness::{Certificates, Etcd, Ksr, Launch, Relay, Tenant, V1};
 use harness::{eventually, eventually_eq, free_port, tls_client, try_changes};
 use serde_json::json;
 
-use crate::support::KSR;
+use crate::support::{KSR, run};
 
 const PODS: &str = "schemas: [v1]\n";
 const WATCHERS: &str = "etcd_debugging_mvcc_watcher_total";
@@ -76,6 +76,8 @@ async fn an_agent_can_read_and_can_change_nothing_and_a_stranger_cannot_read() {
     }
     let handshakes = async || ksr.metric("ksr_gateway_refusals_total{reason=\"handshake\"}").await >= 3.0;
     eventually("the refusals are counted", handshakes).await;
+    ksr.wait_for_log("peer did not return a certificate").await;
+    assert!(ksr.log().contains("not a read, or is too large: /etcdserverpb.KV/Put"), "{}", ksr.log());
 }
 
 #[tokio::test]
@@ -99,12 +101,34 @@ async fn it_admits_agents_only_to_a_complete_store_and_drops_them_with_it() {
 
     guarded.tenant.etcd.wipe();
     assert!(!matches!(watch.message().await, Ok(Some(_))));
+    ksr.wait_for_log("the gateway has no etcd").await;
     guarded.tenant.etcd.start().await;
     assert!(!guarded.can_read().await);
     until_gateway_says(&ksr, "not complete").await;
     assert!(!guarded.can_read().await);
     relay.repair();
     eventually("agents can read again", async || guarded.can_read().await).await;
+}
+
+#[tokio::test]
+async fn a_replica_that_is_cut_off_sends_away_only_the_clients_that_watch() {
+    let guarded = Guarded::start(&[]).await;
+    let api = &guarded.tenant.api;
+    let relay = Relay::to(api.port).await;
+    let kubeconfig = api.kubeconfig_for(json!({"token": api.admin.token}), relay.port);
+    let ksr = guarded.ksr(PODS).env("KSR_KUBECONFIG", kubeconfig).spawn();
+    until_gateway_says(&ksr, "ok").await;
+    let mut reader = guarded.agent().await;
+    reader.get(V1, None).await.unwrap();
+    let mut watch = guarded.agent().await.watch("/quiet", None).await.unwrap();
+    assert!(watch.message().await.unwrap().unwrap().created());
+
+    relay.cut();
+    until_gateway_says(&ksr, "out of reach").await;
+    ksr.wait_for_log("try another replica").await;
+    assert!(watch.message().await.is_err());
+    eventually_eq("the reader is left", async || ksr.metric("ksr_gateway_connections").await, 1.0).await;
+    reader.get(V1, None).await.unwrap();
 }
 
 #[tokio::test]
@@ -127,6 +151,11 @@ async fn new_certificates_need_no_restart_and_broken_files_do_no_harm() {
     eventually("the new certificates work", async || guarded.can_read().await).await;
     connected.get(V1, None).await.unwrap();
     assert_eq!(ksr.log().matches("admits agents").count(), 1);
+
+    run("openssl", folder, "x509 -in gateway.crt -key gateway.key -days -1 -out gateway.crt").unwrap();
+    ksr.wait_for_log("gateway.crt has expired").await;
+    let check = guarded.ksr(PODS).args(&["check"]).run().await;
+    assert!(check.code == 1 && check.stdout.contains("gateway.crt has expired"), "{check:?}");
 }
 
 #[tokio::test]
@@ -151,6 +180,12 @@ async fn an_agent_that_does_not_read_holds_up_no_other_and_leaves_nothing_behind
     }
     let all = Some(GetOptions::new().with_prefix());
     assert_eq!(guarded.agent().await.get("/large/", all).await.unwrap().kvs().len(), 4);
+
+    let read = |bytes| Txn::new().and_then([TxnOp::get(vec![b'k'; bytes], None)]);
+    let agent = guarded.agent().await;
+    let large_reads = (0..20).map(async |_| agent.kv_client().txn(read(1_000_000)).await);
+    futures_util::future::try_join_all(large_reads).await.unwrap();
+    assert!(agent.kv_client().txn(read(2_000_000)).await.is_err());
 
     drop(relay);
     eventually_eq("the watchers are gone", async || etcd.metric(WATCHERS).await, 0.0).await;

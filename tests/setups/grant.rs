@@ -102,7 +102,7 @@ async fn ksr_and_its_agents_work_with_their_roles_and_can_do_no_more() {
 async fn the_printed_commands_make_the_same_role_and_user() {
     let etcd = with_auth().await;
     let printed = grant(&etcd, "nobody", "node n1 flags firewall --user it's;$x --print").await;
-    let mut shell = Command::new("sh");
+    let mut shell = Command::new("/bin/sh");
     shell.env_clear().env("PATH", tool("etcdctl").parent().unwrap()).env("ETCDCTL_USER", "root:password");
     assert!(
         shell
@@ -141,6 +141,7 @@ async fn a_second_grant_takes_nothing_away_and_names_what_is_more_than_needed() 
 
     for (arguments, message) in [
         ("reader pods", "--user"),
+        ("node ksr", "--user"),
         ("reader podz --user a", "pods"),
         ("reader pods --user root", "administrator"),
         ("node n1/..", "no node can be called"),

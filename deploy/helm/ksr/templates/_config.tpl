@@ -3,8 +3,10 @@
 {{- $etcd := dict "endpoints" .Values.etcd.endpoints -}}
 {{- $added := dict -}}
 {{- if eq (include "ksr.store" .) "perReplica" -}}
-  {{- if or .Values.etcd.endpoints .Values.etcd.auth.secretName .Values.etcd.tls.secretName -}}
-    {{- fail "etcd.perReplica makes its own etcds and certificates; remove etcd.endpoints, etcd.tls and etcd.auth" -}}
+  {{- $bundled := .Values.etcd.bundled -}}
+  {{- $isBundledSet := or ($bundled.tls).secretName ($bundled.persistence).enabled $bundled.agentsMayWrite -}}
+  {{- if or .Values.etcd.endpoints .Values.etcd.auth.secretName .Values.etcd.tls.secretName $isBundledSet -}}
+    {{- fail "etcd.perReplica makes its own etcds and certificates; remove etcd.endpoints, etcd.tls, etcd.auth and etcd.bundled" -}}
   {{- end -}}
   {{- $etcd = dict "endpoints" (list (include "ksr.socket" .)) "reclaim-space" true -}}
   {{- /* No standby waits for this etcd, so ksr may as well sit out a crowd of agents. */ -}}

@@ -20,11 +20,16 @@ perReplica
 {{- end -}}
 
 {{- define "ksr.replicas" -}}
-{{- if eq (include "ksr.store" .) "perReplica" -}}
+{{- if and (eq (include "ksr.store" .) "perReplica") .Values.replicas -}}
 {{- max 2 .Values.replicas -}}
 {{- else -}}
 {{- .Values.replicas -}}
 {{- end -}}
+{{- end -}}
+
+{{/* A node's own port 2379 may be taken by the cluster's etcd. */}}
+{{- define "ksr.bundledPort" -}}
+{{- ternary 2379 (add1 .Values.port) (not .Values.hostNetwork) -}}
 {{- end -}}
 
 {{/* The remaining templates return "true", or nothing. */}}

@@ -45,15 +45,15 @@ spec:
 {{- /* One Secret, which no pod mounts, carries the authority and both certificates from one upgrade to the next. */}}
 {{- $kept := lookup "v1" "Secret" $own (printf "%s-ca" $name) }}
 {{- $data := $kept.data | default dict }}
-{{- $notes := ($kept.metadata).annotations | default dict }}
+{{- $annotations := ($kept.metadata).annotations | default dict }}
 {{- if not (and (get $data "ca.crt") (get $data "ca.key")) }}
   {{- /* The authority never has to be renewed, so the old and the new certificates always trust each other. */}}
   {{- $authority := genCAWithKey "ksr" 36500 (genPrivateKey "ecdsa") }}
   {{- $data = dict "ca.crt" (b64enc $authority.Cert) "ca.key" (b64enc $authority.Key) }}
-  {{- $notes = dict }}
+  {{- $annotations = dict }}
 {{- end }}
-{{- $renewAfter := get $notes "ksr/renew-after" }}
-{{- if or (lt $renewAfter (now | date "2006-01-02")) (ne (get $notes "ksr/addresses") (join "," $addresses)) }}
+{{- $renewAfter := get $annotations "ksr/renew-after" }}
+{{- if or (lt $renewAfter (now | date "2006-01-02")) (ne (get $annotations "ksr/addresses") (join "," $addresses)) }}
   {{- $authority := buildCustomCert (get $data "ca.crt") (get $data "ca.key") }}
   {{- $gateway := genSignedCertWithKey "ksr-gateway" $addresses $hosts 1825 $authority (genPrivateKey "ecdsa") }}
   {{- $agent := genSignedCertWithKey "ksr-agent" nil nil 1825 $authority (genPrivateKey "ecdsa") }}

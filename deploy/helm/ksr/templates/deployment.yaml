@@ -5,8 +5,8 @@
     {{- $_ := set $secrets $volume $secret -}}
   {{- end -}}
 {{- end -}}
-{{- $hasEtcd := eq (include "ksr.store" .) "perReplica" -}}
-{{- if $hasEtcd -}}
+{{- $isPerReplica := eq (include "ksr.store" .) "perReplica" -}}
+{{- if $isPerReplica -}}
   {{- $_ := set $secrets "gateway-tls" (printf "%s-gateway" (include "ksr.name" .)) -}}
 {{- end -}}
 {{- $hostNetwork := include "ksr.hostNetwork" . -}}
@@ -18,7 +18,7 @@ metadata:
   {{- include "ksr.metadata" . | nindent 2 }}
 spec:
   replicas: {{ include "ksr.replicas" . }}
-  {{- if $hasEtcd }}
+  {{- if $isPerReplica }}
   # Every node must know the new pod before the next old one goes.
   minReadySeconds: 10
   {{- end }}
@@ -40,7 +40,7 @@ spec:
       annotations:
         # ksr reads its file once, so a change must replace the pods.
         checksum/config: {{ include "ksr.config" . | sha256sum | quote }}
-        {{- if $hasEtcd }}
+        {{- if $isPerReplica }}
         kubectl.kubernetes.io/default-container: ksr
         {{- end }}
         {{- with .Values.podAnnotations }}
@@ -66,7 +66,7 @@ spec:
         {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
         - topologyKey: {{ . }}
           maxSkew: 1
-          {{- if and $hasEtcd (eq . "kubernetes.io/hostname") }}
+          {{- if and $isPerReplica (eq . "kubernetes.io/hostname") }}
           # One lost node must not take every store with it. Nodes that cannot take the pod, and the pods of an
           # earlier version, do not count.
           whenUnsatisfiable: DoNotSchedule
@@ -103,7 +103,7 @@ spec:
           ports:
             - name: http
               containerPort: {{ .Values.port }}
-            {{- if $hasEtcd }}
+            {{- if $isPerReplica }}
             - name: client
               containerPort: {{ add1 .Values.port }}
             {{- end }}
@@ -112,8 +112,8 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 5
           readinessProbe:
-            httpGet: {path: /readyz{{ if $hasEtcd }}/gateway{{ end }}, port: http{{ if $adminTls }}, scheme: HTTPS{{ end }}}
-            periodSeconds: {{ ternary 2 5 $hasEtcd }}
+            httpGet: {path: /readyz{{ if $isPerReplica }}/gateway{{ end }}, port: http{{ if $adminTls }}, scheme: HTTPS{{ end }}}
+            periodSeconds: {{ ternary 2 5 $isPerReplica }}
             timeoutSeconds: 5
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
@@ -126,7 +126,7 @@ spec:
               mountPath: /etc/ksr/{{ . }}
               readOnly: true
             {{- end }}
-            {{- if $hasEtcd }}
+            {{- if $isPerReplica }}
             - name: agent-cert
               mountPath: /etc/ksr/agent-cert
               readOnly: true
@@ -139,7 +139,7 @@ spec:
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
-        {{- if $hasEtcd }}
+        {{- if $isPerReplica }}
         {{- include "ksr.replicaEtcd" . | nindent 8 }}
         {{- end }}
       volumes:
@@ -151,7 +151,7 @@ spec:
           secret:
             secretName: {{ quote $secret }}
         {{- end }}
-        {{- if $hasEtcd }}
+        {{- if $isPerReplica }}
         - name: agent-cert
           secret:
             secretName: {{ include "ksr.name" . }}-agent

@@ -4,8 +4,7 @@
 {{- $tls := ($bundled.tls).secretName -}}
 {{- $scheme := ternary "http" "https" (empty $tls) -}}
 {{- $isReadOnly := include "ksr.bundledIsReadOnly" . -}}
-{{- /* A node's own ports of etcd may be taken by the cluster's etcd. */ -}}
-{{- $port := ternary 2379 (add1 .Values.port) (not .Values.hostNetwork) | int -}}
+{{- $port := include "ksr.bundledPort" . | int -}}
 {{- if $isReadOnly }}
 apiVersion: v1
 kind: ConfigMap

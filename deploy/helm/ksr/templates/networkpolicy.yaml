@@ -41,7 +41,7 @@ spec:
       {{- include "ksr.etcdLabels" . | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    - ports: [{port: {{ ternary 2379 (add1 .Values.port) (not .Values.hostNetwork) }}}]
+    - ports: [{port: {{ include "ksr.bundledPort" . }}}]
       from:
         - podSelector:
             matchLabels:

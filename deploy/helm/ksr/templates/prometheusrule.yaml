@@ -4,9 +4,10 @@
 {{- $release := printf "namespace=%q, job=%q" .Release.Namespace (include "ksr.name" .) -}}
 {{- $alerts := .Files.Get "files/alerts.yaml" | replace `namespace="ksr-system", job="ksr"` $release -}}
 {{- $rules := $alerts | replace "docs/runbook.md" $rule.runbookUrl | fromYaml -}}
-{{- if ne (include "ksr.store" .) "perReplica" -}}
-  {{- /* The last group is for the gateway. */ -}}
-  {{- $_ := set $rules "groups" (initial $rules.groups) -}}
+{{- range $rules.groups -}}
+  {{- if and (eq .name "ksr-gateway") (ne (include "ksr.store" $) "perReplica") -}}
+    {{- $_ := set $rules "groups" (without $rules.groups .) -}}
+  {{- end -}}
 {{- end -}}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
