@@ -1,14 +1,12 @@
-//! Opens a port, and limits the connections that unknown clients can hold on it.
+//! Opens a port, and accepts its connections.
 
-use std::collections::VecDeque;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::time::Duration;
 
 use socket2::{Domain, SockRef, Socket, Type};
 use tokio::net::TcpStream;
-use tokio::task::JoinHandle;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::sleep;
 
 /// Listens on `address`. The form `:port` means all IPv4 and IPv6 addresses, or all IPv4 addresses on a host without
 /// IPv6.
@@ -40,33 +38,5 @@ pub async fn accept(listener: &tokio::net::TcpListener) -> (TcpStream, SocketAdd
             // The most likely cause is that the process has run out of file descriptors.
             Err(_) => sleep(Duration::from_millis(100)).await,
         }
-    }
-}
-
-/// Runs a task for each connection, up to a limit. The oldest task then makes way, so that clients that hold connections
-/// open cannot lock out the others.
-pub struct LimitedTasks {
-    limit: usize,
-    /// A task runs for at least this long before a newer one may replace it.
-    shortest_life: Duration,
-    tasks: VecDeque<(Instant, JoinHandle<Option<()>>)>,
-}
-
-impl LimitedTasks {
-    pub fn new(limit: usize, shortest_life: Duration) -> Self {
-        Self { limit, shortest_life, tasks: VecDeque::new() }
-    }
-
-    pub async fn spawn(&mut self, work: impl Future<Output = Option<()>> + Send + 'static) {
-        self.tasks.retain(|(_, task)| !task.is_finished());
-        if self.tasks.len() >= self.limit
-            && let Some((started, mut task)) = self.tasks.pop_front()
-        {
-            tokio::select! {
-                _ = &mut task => {}
-                () = sleep_until(started + self.shortest_life) => task.abort(),
-            }
-        }
-        self.tasks.push_back((Instant::now(), tokio::spawn(work)));
     }
 }

@@ -1,5 +1,6 @@
 //! Accepts connections on the admin port, over TLS if TLS is configured.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,13 +9,14 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::time::timeout;
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep_until, timeout};
 use tokio_io_timeout::TimeoutStream;
 use tokio_util::either::Either;
 
 use super::routes;
 use super::state::Admin;
-use crate::listener::{LimitedTasks, accept};
+use crate::listener::accept;
 use crate::tls::Acceptor;
 
 /// This timeout applies to a TLS handshake, to reading a request's headers, to a client that does not read its
@@ -26,10 +28,12 @@ const MAX_CONNECTIONS: usize = 32;
 /// A connection stays open for at least this long before a newer connection may evict it. A probe needs far less time.
 const MIN_CONNECTION_LIFETIME: Duration = Duration::from_millis(250);
 
+type Connections = VecDeque<(Instant, JoinHandle<Option<()>>)>;
+
 pub async fn serve(listener: TcpListener, admin: Arc<Admin>) {
     let router = routes::router(admin.clone());
     let mut tls = None;
-    let mut connections = LimitedTasks::new(MAX_CONNECTIONS, MIN_CONNECTION_LIFETIME);
+    let mut connections = Connections::new();
     loop {
         let (stream, _) = accept(&listener).await;
         match admin.settings.tls() {
@@ -38,7 +42,22 @@ pub async fn serve(listener: TcpListener, admin: Arc<Admin>) {
             Err(_) if tls.is_some() => {}
             Err(_) => continue,
         }
-        connections.spawn(serve_connection(stream, tls.clone(), router.clone())).await;
+        make_room(&mut connections).await;
+        connections.push_back((Instant::now(), tokio::spawn(serve_connection(stream, tls.clone(), router.clone()))));
+    }
+}
+
+/// Closes the oldest connection if the limit is reached, so that clients that hold connections open cannot lock out a
+/// probe.
+async fn make_room(connections: &mut Connections) {
+    connections.retain(|(_, task)| !task.is_finished());
+    if connections.len() >= MAX_CONNECTIONS
+        && let Some((accepted, mut task)) = connections.pop_front()
+    {
+        tokio::select! {
+            _ = &mut task => {}
+            () = sleep_until(accepted + MIN_CONNECTION_LIFETIME) => task.abort(),
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use hyper::body::Incoming;
 use prost::Message;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
+use tonic::Status;
 use tonic::body::Body;
 
 pub const WATCH: &str = "/etcdserverpb.Watch/Watch";
@@ -60,30 +61,33 @@ struct AlarmQuery {
 }
 
 /// Returns the request's body to pass on to etcd, or `None` if the call might change something.
-pub async fn checked_body(method: &str, body: Incoming) -> Option<Body> {
+pub async fn checked_body(method: &str, body: Incoming) -> Result<Option<Body>, Status> {
     let check = match method {
         TRANSACTION => encode_again::<Transaction>,
         ALARM => encode_again::<AlarmQuery>,
-        _ => return READS.contains(&method).then(|| Body::new(body)),
+        _ => return Ok(READS.contains(&method).then(|| Body::new(body))),
     };
-    let frame = timeout(REQUEST_TIMEOUT, read_whole(body)).await.ok()??;
-    check(&frame).map(|frame| Body::new(Full::new(frame)))
+    let frame = timeout(REQUEST_TIMEOUT, read_whole(body))
+        .await
+        .map_err(|_| Status::unavailable("the request took too long"))??;
+    Ok(check(&frame).map(|frame| Body::new(Full::new(frame))))
 }
 
-async fn read_whole(mut body: Incoming) -> Option<Vec<u8>> {
+async fn read_whole(mut body: Incoming) -> Result<Vec<u8>, Status> {
     static LARGE_REQUESTS: Semaphore = Semaphore::const_new(MAX_LARGE_REQUESTS);
     let mut bytes = Vec::new();
-    let mut permit = None;
+    let mut turn = None;
     while let Some(frame) = body.frame().await {
-        bytes.extend_from_slice(&frame.ok()?.into_data().ok()?);
+        let frame = frame.map_err(|error| Status::cancelled(error.to_string()))?;
+        bytes.extend_from_slice(&frame.into_data().unwrap_or_default());
         if bytes.len() > MAX_REQUEST_BYTES {
-            return None;
+            return Err(Status::invalid_argument("etcdserver: request is too large"));
         }
-        if bytes.len() > LARGE_REQUEST_BYTES && permit.is_none() {
-            permit = Some(LARGE_REQUESTS.acquire().await.ok()?);
+        if bytes.len() > LARGE_REQUEST_BYTES && turn.is_none() {
+            turn = Some(LARGE_REQUESTS.acquire().await);
         }
     }
-    Some(bytes)
+    Ok(bytes)
 }
 
 /// Decodes a request as a type that cannot express a write, and encodes it again. So etcd gets no write even if it would

@@ -16,7 +16,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::Interest;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::task::yield_now;
 use tokio::time::timeout;
 use tokio_openssl::SslStream;
@@ -27,13 +27,13 @@ use super::certificates::{Certificates, Trust};
 use super::read_only::{WATCH, checked_body};
 use super::state::{GatewayState, Refusal};
 use super::store::{Channel, STREAM_WINDOW, Store};
-use crate::listener::{LimitedTasks, accept};
+use crate::listener::accept;
 
-/// This bounds the memory that clients without a certificate can take.
+/// This bounds the memory that clients without a certificate can take. Further handshakes wait.
 const MAX_HANDSHAKES: usize = 1024;
-/// A handshake gets at least this long, and longer while few are under way.
-const SHORTEST_HANDSHAKE: Duration = Duration::from_secs(2);
-const LONGEST_HANDSHAKE: Duration = Duration::from_secs(10);
+const FIRST_BYTE_TIMEOUT: Duration = Duration::from_secs(10);
+/// In a crowd, a handshake that was given up for being slow would only come again.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 /// An agent that has been silent for this long is pinged, and is dropped if it stays silent for as long again.
 const KEEP_ALIVE: Duration = Duration::from_secs(60);
 /// Further calls on the same connection wait in the client.
@@ -64,11 +64,10 @@ pub async fn serve(
     stores: Stores,
     state: &Arc<GatewayState>,
 ) -> Infallible {
-    let mut handshakes = LimitedTasks::new(MAX_HANDSHAKES, SHORTEST_HANDSHAKE);
     loop {
         let (stream, address) = accept(&listener).await;
         if stores.borrow().is_some() {
-            handshakes.spawn(admit(stream, address, certificates.current(), stores.clone(), state.clone())).await;
+            tokio::spawn(admit(stream, address, certificates.current(), stores.clone(), state.clone()));
             // The handshakes that are under way go first, so that a crowd does not make all of them time out.
             yield_now().await;
         } else {
@@ -78,34 +77,33 @@ pub async fn serve(
     }
 }
 
-async fn admit(
-    stream: TcpStream,
-    address: SocketAddr,
-    trust: Trust,
-    stores: Stores,
-    state: Arc<GatewayState>,
-) -> Option<()> {
-    let handshake = timeout(LONGEST_HANDSHAKE, shake_hands(stream, &trust)).await;
-    match handshake.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+async fn admit(stream: TcpStream, address: SocketAddr, trust: Trust, stores: Stores, state: Arc<GatewayState>) {
+    match shake_hands(stream, &trust).await {
         Ok(Some(stream)) => {
-            let role = if trust.is_writer(&stream.ssl().peer_certificate()?) { Role::Writer } else { Role::Reader };
-            tokio::spawn(serve_connection(stream, address, role, stores, state));
+            let is_writer = stream.ssl().peer_certificate().is_some_and(|certificate| trust.is_writer(&certificate));
+            serve_connection(stream, address, if is_writer { Role::Writer } else { Role::Reader }, stores, state).await;
         }
         Ok(None) => {}
         Err(error) => state.refuse(Refusal::Handshake, address, &error.to_string()),
     }
-    Some(())
 }
 
-/// Returns `None` for a client that has left already, as a probe does, or one that has waited too long to be accepted.
+/// Returns `None` for a client that has left already, as a probe does, or one that has tired of waiting.
 async fn shake_hands(stream: TcpStream, trust: &Trust) -> io::Result<Option<SslStream<TcpStream>>> {
+    static HANDSHAKES: Semaphore = Semaphore::const_new(MAX_HANDSHAKES);
     stream.set_nodelay(true)?;
+    // A silent client takes nobody's turn.
+    timeout(FIRST_BYTE_TIMEOUT, stream.readable()).await??;
+    let _turn = HANDSHAKES.acquire().await;
     if stream.ready(Interest::READABLE).await?.is_read_closed() {
         return Ok(None);
     }
-    let mut stream = trust.acceptor.accept(stream).await?;
-    // The pings that find a dead client begin only once the client has spoken.
-    Ok(Pin::new(&mut stream).peek(&mut [0]).await.ok().map(|_| stream))
+    let handshake = async {
+        let mut stream = trust.acceptor.accept(stream).await?;
+        // The pings that find a dead client begin only once the client has spoken.
+        Ok(Pin::new(&mut stream).peek(&mut [0]).await.ok().map(|_| stream))
+    };
+    timeout(HANDSHAKE_TIMEOUT, handshake).await?
 }
 
 async fn serve_connection(
@@ -154,14 +152,10 @@ impl Client {
         self.has_watched.fetch_or(method == WATCH, Relaxed);
         let body = match self.role {
             Role::Writer => Some(Body::new(body)),
-            Role::Reader => checked_body(method, body).await,
+            Role::Reader => checked_body(method, body).await?,
         };
         let Some(body) = body else {
-            self.state.refuse(
-                Refusal::Call,
-                self.address,
-                &format!("this call is not a read, or is too large: {method}"),
-            );
+            self.state.refuse(Refusal::Call, self.address, &format!("this call is not a read: {method}"));
             return Err(Status::permission_denied(DENIED));
         };
         head.headers.remove(CONTENT_LENGTH);

@@ -77,7 +77,7 @@ async fn an_agent_can_read_and_can_change_nothing_and_a_stranger_cannot_read() {
     let handshakes = async || ksr.metric("ksr_gateway_refusals_total{reason=\"handshake\"}").await >= 3.0;
     eventually("the refusals are counted", handshakes).await;
     ksr.wait_for_log("peer did not return a certificate").await;
-    assert!(ksr.log().contains("not a read, or is too large: /etcdserverpb.KV/Put"), "{}", ksr.log());
+    assert!(ksr.log().contains("not a read: /etcdserverpb.KV/Put"), "{}", ksr.log());
 }
 
 #[tokio::test]
