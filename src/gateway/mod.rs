@@ -5,12 +5,13 @@
 //!
 //! ```text
 //! agents ─TLS─▶ server.rs ─▶ read_only.rs ─▶ store.rs ─socket─▶ etcd
-//!                  ├─ certificates.rs reloads the TLS files.
+//!                  ├─ handshakes.rs checks each client against the files that certificates.rs reloads.
 //!                  └─ availability.rs says when to admit agents.
 //! ```
 
 mod availability;
 mod certificates;
+mod handshakes;
 mod read_only;
 mod server;
 mod state;
@@ -21,6 +22,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail};
 use availability::Statuses;
 use certificates::Certificates;
+use handshakes::Handshakes;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 pub use state::{GatewayState, Refusal};
 use tokio::sync::{oneshot, watch};
@@ -57,6 +59,7 @@ pub fn start(
         let _inside = runtime.enter();
         tokio::net::TcpListener::from_std(listener)?
     };
+    let handshakes = Arc::new(Handshakes::start()?);
     let etcd = etcd.clone();
     let socket = socket.clone();
     let (alive, ended) = oneshot::channel();
@@ -65,7 +68,7 @@ pub fn start(
         let (open_store, stores) = watch::channel(None);
         runtime.block_on(async {
             tokio::select! {
-                _ = server::serve(listener, &certificates, stores, &state) => {}
+                _ = server::serve(listener, handshakes, &certificates, stores, &state) => {}
                 _ = availability::keep_open(&etcd, &socket, statuses, open_store, &state) => {}
                 _ = certificates.keep_loaded() => {}
             }

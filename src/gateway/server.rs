@@ -1,9 +1,7 @@
 //! Accepts agents' connections, and passes their calls on to etcd.
 
 use std::convert::Infallible;
-use std::io;
 use std::net::SocketAddr;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -14,26 +12,19 @@ use hyper::body::Incoming;
 use hyper::server::conn::http2::Builder;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use tokio::io::Interest;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Semaphore, watch};
-use tokio::task::yield_now;
-use tokio::time::timeout;
+use tokio::sync::watch;
 use tokio_openssl::SslStream;
 use tonic::Status;
 use tonic::body::Body;
 
 use super::certificates::{Certificates, Trust};
+use super::handshakes::Handshakes;
 use super::read_only::{WATCH, checked_body};
 use super::state::{GatewayState, Refusal};
 use super::store::{Channel, STREAM_WINDOW, Store};
 use crate::listener::accept;
 
-/// This bounds the memory that clients without a certificate can take. Further handshakes wait.
-const MAX_HANDSHAKES: usize = 1024;
-const FIRST_BYTE_TIMEOUT: Duration = Duration::from_secs(10);
-/// In a crowd, a handshake that was given up for being slow would only come again.
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 /// An agent that has been silent for this long is pinged, and is dropped if it stays silent for as long again.
 const KEEP_ALIVE: Duration = Duration::from_secs(60);
 /// Further calls on the same connection wait in the client.
@@ -60,6 +51,7 @@ struct Client {
 
 pub async fn serve(
     listener: TcpListener,
+    handshakes: Arc<Handshakes>,
     certificates: &Certificates,
     stores: Stores,
     state: &Arc<GatewayState>,
@@ -67,9 +59,14 @@ pub async fn serve(
     loop {
         let (stream, address) = accept(&listener).await;
         if stores.borrow().is_some() {
-            tokio::spawn(admit(stream, address, certificates.current(), stores.clone(), state.clone()));
-            // The handshakes that are under way go first, so that a crowd does not make all of them time out.
-            yield_now().await;
+            tokio::spawn(admit(
+                stream,
+                address,
+                handshakes.clone(),
+                certificates.current(),
+                stores.clone(),
+                state.clone(),
+            ));
         } else {
             // The agent tries again at once, and may then reach another replica.
             state.refuse(Refusal::Closed, address, state.not_ready().unwrap_or_default());
@@ -77,8 +74,15 @@ pub async fn serve(
     }
 }
 
-async fn admit(stream: TcpStream, address: SocketAddr, trust: Trust, stores: Stores, state: Arc<GatewayState>) {
-    match shake_hands(stream, &trust).await {
+async fn admit(
+    stream: TcpStream,
+    address: SocketAddr,
+    handshakes: Arc<Handshakes>,
+    trust: Trust,
+    stores: Stores,
+    state: Arc<GatewayState>,
+) {
+    match handshakes.accept(stream, trust.acceptor.clone()).await {
         Ok(Some(stream)) => {
             let is_writer = stream.ssl().peer_certificate().is_some_and(|certificate| trust.is_writer(&certificate));
             serve_connection(stream, address, if is_writer { Role::Writer } else { Role::Reader }, stores, state).await;
@@ -86,24 +90,6 @@ async fn admit(stream: TcpStream, address: SocketAddr, trust: Trust, stores: Sto
         Ok(None) => {}
         Err(error) => state.refuse(Refusal::Handshake, address, &error.to_string()),
     }
-}
-
-/// Returns `None` for a client that has left already, as a probe does, or one that has tired of waiting.
-async fn shake_hands(stream: TcpStream, trust: &Trust) -> io::Result<Option<SslStream<TcpStream>>> {
-    static HANDSHAKES: Semaphore = Semaphore::const_new(MAX_HANDSHAKES);
-    stream.set_nodelay(true)?;
-    // A silent client takes nobody's turn.
-    timeout(FIRST_BYTE_TIMEOUT, stream.readable()).await??;
-    let _turn = HANDSHAKES.acquire().await;
-    if stream.ready(Interest::READABLE).await?.is_read_closed() {
-        return Ok(None);
-    }
-    let handshake = async {
-        let mut stream = trust.acceptor.accept(stream).await?;
-        // The pings that find a dead client begin only once the client has spoken.
-        Ok(Pin::new(&mut stream).peek(&mut [0]).await.ok().map(|_| stream))
-    };
-    timeout(HANDSHAKE_TIMEOUT, handshake).await?
 }
 
 async fn serve_connection(

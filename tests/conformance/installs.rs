@@ -117,7 +117,7 @@ async fn intrude(cluster: &Cluster, secret: &Path, denials: &Cell<usize>) {
         // A pod that has gone does not answer at all.
         let both = async |address| tokio::join!(try_to_change(address), try_to_read(address));
         join_all(addresses.iter().map(|address| timeout(Duration::from_secs(1), both(address)))).await;
-        sleep(Duration::from_millis(100)).await;
+        sleep(Duration::from_millis(250)).await;
     }
 }
 

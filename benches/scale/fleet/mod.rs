@@ -1,7 +1,6 @@
 //! Measures firewall agents, on ksr's client and on informers.
 
 mod agents;
-mod balancer;
 mod churn;
 mod churn_run;
 mod faults;

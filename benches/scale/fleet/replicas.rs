@@ -6,7 +6,6 @@ use harness::{Certificates, Etcd, Ksr, Launch, free_port};
 use tokio::time::sleep;
 
 use super::agents::{Agents, Language};
-use super::balancer::Balancer;
 use super::churn_run::ChurnRun;
 use super::faults::recovery;
 use super::growth::{IDLE, Plan};
@@ -21,19 +20,15 @@ use crate::wait::while_running;
 /// These are the settings that the chart gives a replica.
 const ETCD_FLAGS: [&str; 2] = ["--auto-compaction-retention=5m", "--snapshot-count=5000"];
 const SETTINGS: &str = "etcd: {lease: 10s, operation-timeout: 10s, reclaim-space: true}\n";
-/// A Service goes on sending connections to a killed pod for about this long.
-const ENDPOINT_DELAY: Duration = Duration::from_secs(2);
 
 struct Replica {
     ksr: Ksr,
     etcd: Etcd,
-    port: u16,
 }
 
 impl Replica {
-    async fn start(cluster: &Cluster, ksr: &Program, certificates: &Certificates) -> Outcome<Self> {
+    async fn start(cluster: &Cluster, ksr: &Program, certificates: &Certificates, port: u16) -> Outcome<Self> {
         let etcd = Etcd::with_socket(&ETCD_FLAGS).await;
-        let port = free_port();
         let launch = Launch::new(&ksr.path).config(&(certificates.gateway_settings(port) + SETTINGS));
         let launch = launch.env("KSR_KUBECONFIG", cluster.api.kubeconfig()).env("KSR_ETCD_ENDPOINTS", etcd.socket());
         let ksr = launch.args(&["--schema", "v1", "--resources", "firewall"]).spawn();
@@ -44,7 +39,7 @@ impl Replica {
             Ok(())
         };
         while_running(&ksr, ready).await?;
-        Ok(Self { ksr, etcd, port })
+        Ok(Self { ksr, etcd })
     }
 
     fn peaks(&self, label: &str) -> Vec<Figure> {
@@ -78,31 +73,27 @@ async fn measure(
     mut record: impl FnMut(Vec<Figure>),
 ) -> Outcome<()> {
     let certificates = Certificates::issue();
-    let mut survivor = Replica::start(cluster, ksr, &certificates).await?;
-    let victim = Replica::start(cluster, ksr, &certificates).await?;
-    record(survivor.peaks("A replica with no agent, peak memory"));
-
-    // Each half of the fleet starts on its own replica, so that it is known which agents the kill strikes.
-    let service = Balancer::start();
+    let ports = [free_port(), free_port()];
+    let endpoints = ports.map(|port| format!("127.0.0.1:{port}"));
     let mut halves = Vec::new();
-    for (half, (replica, name)) in [(&survivor, "first"), (&victim, "second")].into_iter().enumerate() {
+    let mut replicas = Vec::new();
+    // The first half of the fleet knows both replicas, as through a Service, but starts while only the first one runs. So
+    // the kill strikes exactly that half, and no load balancer takes CPU from the two cores.
+    for (half, name) in ["first", "second"].into_iter().enumerate() {
+        let replica = Replica::start(cluster, ksr, &certificates, ports[half]).await?;
         let nodes = Vec::from_iter(cluster.shape.sample_nodes(size).into_iter().skip(half).step_by(2));
         let label = format!("{} agents start on the {name} replica", nodes.len());
-        service.send_to(&[replica.port]);
+        record(replica.peaks(&format!("Before {label}, peak memory")));
         let started = Instant::now();
-        halves.push(Agents::start(ksr, language, service.endpoint(), Some(certificates.folder()), nodes).await?);
-        record(vec![Figure::seconds(label, started.elapsed())]);
+        halves
+            .push(Agents::start(ksr, language, endpoints[half..].join(","), Some(certificates.folder()), nodes).await?);
+        record(vec![Figure::seconds(&label, started.elapsed())]);
+        record(replica.peaks(&format!("{label}, peak memory")));
+        replicas.push(replica);
     }
-    record(survivor.peaks("A replica with half the agents, peak memory"));
-
-    service.send_to(&[survivor.port, victim.port]);
-    let kill = async {
-        drop(victim);
-        sleep(ENDPOINT_DELAY).await;
-        service.send_to(&[survivor.port]);
-    };
-    let took = recovery(cluster, &halves[1..], "the kill", kill).await?;
-    record(vec![Figure::seconds("The second replica is killed, until its agents have recovered", took)]);
+    let mut survivor = replicas.remove(1);
+    let took = recovery(cluster, &halves[..1], "the kill", async { drop(replicas) }).await?;
+    record(vec![Figure::seconds("The first replica is killed, until its agents have recovered", took)]);
 
     let label = format!("{size} agents on one replica");
     let nodes = cluster.shape.sample_nodes(size);

@@ -28,10 +28,15 @@ etcd:
       name: ""
       kind: Issuer
       group: cert-manager.io
-    # These are etcd's resources.
+    # These take the place of `resources`. The limits let one replica carry 5,000 agents; docs/performance.md has requests
+    # for a fleet of that size.
     resources:
-      requests: {cpu: 100m, memory: 256Mi}
-      limits: {memory: 2Gi}
+      ksr:
+        requests: {cpu: 100m, memory: 128Mi}
+        limits: {memory: 1Gi}
+      etcd:
+        requests: {cpu: 100m, memory: 128Mi}
+        limits: {memory: 2Gi}
   # List the members of an existing etcd here. With neither this nor perReplica, the chart runs the bundled etcd.
   endpoints: []
   tls:

@@ -48,7 +48,7 @@ https://{{ ternary (printf "[%s]" $host) $host (contains ":" $host) }}:2379
     timeoutSeconds: 15
     failureThreshold: 6
   resources:
-    {{- toYaml .Values.etcd.perReplica.resources | nindent 4 }}
+    {{- toYaml .Values.etcd.perReplica.resources.etcd | nindent 4 }}
   securityContext:
     {{- include "ksr.containerSecurity" . | nindent 4 }}
   terminationMessagePolicy: FallbackToLogsOnError

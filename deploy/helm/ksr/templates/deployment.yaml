@@ -6,7 +6,13 @@
   {{- end -}}
 {{- end -}}
 {{- $isPerReplica := eq (include "ksr.store" .) "perReplica" -}}
+{{- $resources := .Values.resources -}}
 {{- if $isPerReplica -}}
+  {{- /* The gateway needs more memory than the default of `resources`, which other installs rely on. */ -}}
+  {{- if ne (toJson $resources) `{"limits":{"memory":"384Mi"},"requests":{"cpu":"50m","memory":"64Mi"}}` -}}
+    {{- fail "resources: with etcd.perReplica, set etcd.perReplica.resources.ksr instead" -}}
+  {{- end -}}
+  {{- $resources = (.Values.etcd.perReplica.resources).ksr -}}
   {{- $_ := set $secrets "gateway-tls" (printf "%s-gateway" (include "ksr.name" .)) -}}
 {{- end -}}
 {{- $hostNetwork := include "ksr.hostNetwork" . -}}
@@ -116,7 +122,7 @@ spec:
             periodSeconds: {{ ternary 2 5 $isPerReplica }}
             timeoutSeconds: 5
           resources:
-            {{- toYaml .Values.resources | nindent 12 }}
+            {{- toYaml $resources | nindent 12 }}
           securityContext:
             {{- include "ksr.containerSecurity" . | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
