@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use harness::objects::pod;
 use harness::reqwest::{Client, Method};
-use harness::{Tenant, World, eventually, eventually_eq, repository};
+use harness::{Certificates, Etcd, Tenant, World, eventually, eventually_eq, free_port, repository};
 use pprof::protos::{Message, Profile};
 use serde_json::json;
 
@@ -84,9 +84,12 @@ async fn debug_routes_change_the_log_level_resync_and_profile() {
 
 #[tokio::test]
 async fn the_manual_lists_exactly_the_metrics_that_are_served() {
-    let world = World::start(KSR).await;
+    let world = World::with_etcd(KSR, Etcd::with_socket(&[])).await;
+    let certificates = Certificates::issue();
     // Some metrics have series only while an object is over a limit, and every namespace has a label.
-    let launch = world.ksr().config("schemas: [v1]\nresources: {firewall: true}\nfirewall: {limits: {labels: 0}}");
+    let settings = "schemas: [v1]\nresources: {firewall: true}\nfirewall: {limits: {labels: 0}}";
+    let launch = world.ksr().config(&(certificates.gateway_settings(free_port()) + settings));
+    let launch = launch.env("KSR_ETCD_ENDPOINTS", world.etcd.socket());
     let ksr = leading(launch).await;
     eventually("an object is refused", async || ksr.get("/metrics").await.1.contains("ksr_over_limit_cost{")).await;
     let metrics = ksr.get("/metrics").await.1;

@@ -1,11 +1,13 @@
 //! Measures a fleet on two replicas that each have an etcd of their own, with TLS, and kills one of them.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use harness::{Certificates, Etcd, Ksr, Launch, free_port};
 use tokio::time::sleep;
 
 use super::agents::{Agents, Language};
+use super::churn;
 use super::churn_run::ChurnRun;
 use super::faults::recovery;
 use super::growth::{IDLE, Plan};
@@ -20,6 +22,8 @@ use crate::wait::while_running;
 /// These are the settings that the chart gives a replica.
 const ETCD_FLAGS: [&str; 2] = ["--auto-compaction-retention=5m", "--snapshot-count=5000"];
 const SETTINGS: &str = "etcd: {lease: 10s, operation-timeout: 10s, reclaim-space: true}\n";
+/// The agents have reported the last change of the churn after this long.
+const SETTLE: Duration = Duration::from_secs(5);
 
 struct Replica {
     ksr: Ksr,
@@ -85,9 +89,19 @@ async fn measure(
         let label = format!("{} agents start on the {name} replica", nodes.len());
         record(replica.peaks(&format!("Before {label}, peak memory")));
         let started = Instant::now();
-        halves
-            .push(Agents::start(ksr, language, endpoints[half..].join(","), Some(certificates.folder()), nodes).await?);
-        record(vec![Figure::seconds(&label, started.elapsed())]);
+        let is_over = Cell::new(false);
+        let start = async {
+            let agents =
+                Agents::start(ksr, language, endpoints[half..].join(","), Some(certificates.folder()), nodes.clone())
+                    .await;
+            is_over.set(true);
+            agents.map(|agents| (agents, started.elapsed()))
+        };
+        // A recovery is measured under churn, so the start that it is compared with is too.
+        let (agents, took) = tokio::join!(start, churn::run(cluster, &nodes, 0, &is_over)).0?;
+        sleep(SETTLE).await;
+        halves.push(agents);
+        record(vec![Figure::seconds(&label, took)]);
         record(replica.peaks(&format!("{label}, peak memory")));
         replicas.push(replica);
     }

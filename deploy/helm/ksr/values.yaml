@@ -28,8 +28,8 @@ etcd:
       name: ""
       kind: Issuer
       group: cert-manager.io
-    # These take the place of `resources`. The limits let one replica carry 5,000 agents; docs/performance.md has requests
-    # for a fleet of that size.
+    # These take the place of `resources`. The limits let one replica carry 5,000 Rust agents; docs/performance.md has
+    # requests for a fleet of that size.
     resources:
       ksr:
         requests: {cpu: 100m, memory: 128Mi}
