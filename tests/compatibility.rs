@@ -6,7 +6,7 @@ use std::process::Command;
 
 use harness::etcd_client::{ConnectOptions, Permission};
 use harness::objects::{pod, with};
-use harness::{Agent, Etcd, Fleet, Process, V1, World, eventually, repository, tool};
+use harness::{Agent, Certificates, Etcd, Fleet, Process, V1, World, eventually, free_port, repository, tool};
 use serde_json::json;
 
 const KSR: &str = env!("CARGO_BIN_EXE_ksr");
@@ -91,6 +91,27 @@ async fn the_second_release_s_agents_follow_this_ksr() {
     fleets_get_through_faults(Path::new(KSR), &programs, false).await;
     // That release's Go client never logs in again after a restore, whichever ksr writes the store.
     fleets_get_through_faults(Path::new(KSR), &programs[..1], true).await;
+}
+
+#[tokio::test]
+async fn the_second_release_s_agents_read_through_the_gateway() {
+    let world = World::with_etcd(KSR, Etcd::with_socket(&[]).await).await;
+    let certificates = Certificates::issue();
+    let port = free_port();
+    let launch =
+        world.ksr().config(&certificates.gateway_settings(port)).env("KSR_ETCD_ENDPOINTS", world.etcd.socket());
+    let _ksr = launch.args(&["--schema", "v1", "--resources", "firewall"]).ready().await;
+    let start = |program| {
+        let endpoint = format!("127.0.0.1:{port}");
+        Fleet::with_tls(&released("3a7b71a", program), &endpoint, certificates.folder(), &["n1".to_owned()])
+    };
+    let fleets = ["examples/fleet", "examples/go-fleet"].map(start);
+    for count in [1, 2] {
+        world.kube.create(&with(pod("default", &format!("p{count}")), json!({"spec": {"nodeName": "n1"}}))).await;
+        for fleet in &fleets {
+            fleet.until("have the pod", |agent| agent.is_current() && agent.contents.pods.len() == count).await;
+        }
+    }
 }
 
 #[tokio::test]

@@ -159,7 +159,10 @@ impl Findings {
         self.add("etcd", outcome);
         for prefix in written_prefixes(reflectors) {
             let outcome = connection.try_access(&prefix).await.map(|()| "can read and write".to_owned());
-            let advice = format!("denied; run `etcdctl role grant-permission ROLE --prefix=true readwrite {prefix}`");
+            let advice = format!(
+                "denied; run `ksr grant reflector`, or `etcdctl role grant-permission ROLE --prefix=true readwrite {prefix}`. \
+                 A gateway denies every write, so run this check in its pod"
+            );
             self.add(prefix, outcome.map_err(|error| describe(error, &advice)));
         }
         for reflector in reflectors {

@@ -34,6 +34,7 @@ fn mistakes_are_refused_by_name() {
         (own_etcds(json!({"etcd": {"endpoints": ["etcd.example:2379"]}})), "remove etcd.endpoints"),
         (own_etcds(json!({"resources": {"limits": {"memory": "2Gi"}}})), "etcd.perReplica.resources.ksr"),
         (own_etcds(json!({"config": {"schemas": ["contiv", "v1"]}})), "remove contiv"),
+        (own_etcds(json!({"port": 65535})), "needs the next port"),
         (
             own_etcds(json!({"etcd": {"perReplica": {"issuer": {"name": "a"}, "agentNamespaces": ["b"]}}})),
             "ClusterIssuer",

@@ -68,17 +68,24 @@ pub async fn lose_a_replica(shape: Shape, ksr: &Program, plan: &Plan, report: &m
     println!("\nThe replicas: {}", cluster.description);
 }
 
-async fn measure(
+/// This is what is left running after the kill.
+struct Survivors {
+    replica: Replica,
+    halves: Vec<Agents>,
+    _certificates: Certificates,
+}
+
+/// Starts half the agents on each replica, and kills the first replica.
+async fn start_and_kill(
     cluster: &Cluster,
     ksr: &Program,
     language: Language,
     size: usize,
-    runs: u32,
-    mut record: impl FnMut(Vec<Figure>),
-) -> Outcome<()> {
+) -> Outcome<(Vec<Figure>, Survivors)> {
     let certificates = Certificates::issue();
     let ports = [free_port(), free_port()];
     let endpoints = ports.map(|port| format!("127.0.0.1:{port}"));
+    let mut figures = Vec::new();
     let mut halves = Vec::new();
     let mut replicas = Vec::new();
     // The first half of the fleet knows both replicas, as through a Service, but starts while only the first one runs. So
@@ -87,7 +94,7 @@ async fn measure(
         let replica = Replica::start(cluster, ksr, &certificates, ports[half]).await?;
         let nodes = Vec::from_iter(cluster.shape.sample_nodes(size).into_iter().skip(half).step_by(2));
         let label = format!("{} agents start on the {name} replica", nodes.len());
-        record(replica.peaks(&format!("Before {label}, peak memory")));
+        figures.extend(replica.peaks(&format!("Before {label}, peak memory")));
         let started = Instant::now();
         let is_over = Cell::new(false);
         let start = async {
@@ -101,13 +108,34 @@ async fn measure(
         let (agents, took) = tokio::join!(start, churn::run(cluster, &nodes, 0, &is_over)).0?;
         sleep(SETTLE).await;
         halves.push(agents);
-        record(vec![Figure::seconds(&label, took)]);
-        record(replica.peaks(&format!("{label}, peak memory")));
+        figures.push(Figure::seconds(&label, took));
+        figures.extend(replica.peaks(&format!("{label}, peak memory")));
         replicas.push(replica);
     }
-    let mut survivor = replicas.remove(1);
+    let replica = replicas.remove(1);
     let took = recovery(cluster, &halves[..1], "the kill", async { drop(replicas) }).await?;
-    record(vec![Figure::seconds("The first replica is killed, until its agents have recovered", took)]);
+    figures.push(Figure::seconds("The first replica is killed, until its agents have recovered", took));
+    Ok((figures, Survivors { replica, halves, _certificates: certificates }))
+}
+
+async fn measure(
+    cluster: &Cluster,
+    ksr: &Program,
+    language: Language,
+    size: usize,
+    runs: u32,
+    mut record: impl FnMut(Vec<Figure>),
+) -> Outcome<()> {
+    let mut survivors = None;
+    let kill_run = async |_| {
+        // The agents of the run before must stop first.
+        survivors = None;
+        let (figures, left) = start_and_kill(cluster, ksr, language, size).await?;
+        survivors = Some(left);
+        Ok(figures)
+    };
+    record(repeat(runs, kill_run).await?);
+    let Survivors { replica: survivor, halves, .. } = survivors.as_mut().ok_or("--runs must be at least 1")?;
 
     let label = format!("{size} agents on one replica");
     let nodes = cluster.shape.sample_nodes(size);
@@ -133,7 +161,7 @@ async fn measure(
         survivor.etcd.wipe();
         survivor.etcd.start().await;
     };
-    let took = recovery(cluster, &halves, "the wipe", wipe).await?;
+    let took = recovery(cluster, halves, "the wipe", wipe).await?;
     record(vec![Figure::seconds(format!("{label}, a wipe: until all have recovered"), took)]);
     record(survivor.peaks(&format!("{label}, peak memory through a wipe")));
     Ok(())

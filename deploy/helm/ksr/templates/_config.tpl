@@ -8,6 +8,9 @@
   {{- if or .Values.etcd.endpoints .Values.etcd.auth.secretName .Values.etcd.tls.secretName $isBundledSet -}}
     {{- fail "etcd.perReplica makes its own etcds and certificates; remove etcd.endpoints, etcd.tls, etcd.auth and etcd.bundled" -}}
   {{- end -}}
+  {{- if eq (int .Values.port) 65535 -}}
+    {{- fail "port: etcd.perReplica also needs the next port; choose a lower one" -}}
+  {{- end -}}
   {{- $etcd = dict "endpoints" (list (include "ksr.socket" .)) "reclaim-space" true -}}
   {{- /* No standby waits for this etcd, so ksr may as well sit out a crowd of agents. */ -}}
   {{- range list "lease" "operation-timeout" -}}
