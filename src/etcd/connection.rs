@@ -76,13 +76,20 @@ impl Etcd {
     /// Tries every address of every endpoint at once, and returns the first connection whose member can read the key
     /// `probe` with a quorum.
     pub async fn connect(&self, probe: &str) -> Result<Connection, Error> {
+        self.connect_and_report(probe, || ()).await
+    }
+
+    /// Also calls `opened` for each connection that has got past its handshakes.
+    pub(super) async fn connect_and_report(&self, probe: &str, opened: impl Fn()) -> Result<Connection, Error> {
         let attempts = self.endpoints.iter().map(async |endpoint| {
-            self.connect_to(endpoint, probe).await.map_err(|error| error.with_context(&format!("{endpoint}: ")))
+            self.connect_to(endpoint, probe, &opened)
+                .await
+                .map_err(|error| error.with_context(&format!("{endpoint}: ")))
         });
         first_answer(attempts.collect()).await.map_err(|error| error.with_context("cannot reach etcd at "))
     }
 
-    async fn connect_to(&self, endpoint: &Endpoint, probe: &str) -> Result<Connection, Error> {
+    async fn connect_to(&self, endpoint: &Endpoint, probe: &str, opened: &impl Fn()) -> Result<Connection, Error> {
         let TcpEndpoint { host, port, secure } = match endpoint {
             Endpoint::Tcp(endpoint) => endpoint,
             Endpoint::Socket(path) => {
@@ -95,7 +102,7 @@ impl Etcd {
         let addresses = timeout(LOOKUP_TIMEOUT, lookup).await.map_err(|_| out_of_reach(LOOKUP_TIMEOUT))?;
         let attempts = addresses.map_err(unavailable)?.map(async |address| {
             let dial = || self.dial(address, host, tls.as_ref());
-            match async { self.connect_over(dial().await?, endpoint, probe).await }.await {
+            match async { self.connect_over(dial().await.inspect(|_| opened())?, endpoint, probe).await }.await {
                 // gRPC does not say why a connection was closed, so ksr opens another connection to find out.
                 Err(Error::Unavailable(why)) if tls.is_some() && !why.starts_with("no answer") => {
                     let refusal = async {

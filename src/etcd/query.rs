@@ -31,8 +31,8 @@ struct Page {
 impl Store for Etcd {
     type Member = Connection;
 
-    async fn connect(&self, probe: &str) -> Result<Connection, Error> {
-        Etcd::connect(self, probe).await
+    async fn connect(&self, probe: &str, opened: impl Fn()) -> Result<Connection, Error> {
+        self.connect_and_report(probe, opened).await
     }
 }
 

@@ -12,8 +12,9 @@ use super::record::Record;
 pub trait Store {
     type Member: Member;
 
-    /// Returns a connection to the first member that answers a linearizable read of the key `probe`.
-    async fn connect(&self, probe: &str) -> Result<Self::Member, Error>;
+    /// Returns a connection to the first member that answers a linearizable read of the key `probe`. It calls
+    /// `opened` for each connection that is ready to send that read.
+    async fn connect(&self, probe: &str, opened: impl Fn()) -> Result<Self::Member, Error>;
 
     /// Returns the time on the reader's own clock.
     fn now(&self) -> SystemTime {

@@ -113,7 +113,24 @@ async fn start_and_kill(
         replicas.push(replica);
     }
     let replica = replicas.remove(1);
-    let took = recovery(cluster, &halves[..1], "the kill", async { drop(replicas) }).await?;
+    let moving = &halves[0];
+    let contents = moving.contents();
+    let statuses = moving.fleet.each(|agent| agent.statuses.len());
+    let started = Instant::now();
+    drop(replicas);
+    // As at the start, the time ends when every agent is current.
+    let is_over = Cell::new(false);
+    let recover = async {
+        let outcome =
+            moving.until("have recovered", |at, agent| agent.statuses.len() > statuses[at] && agent.is_current()).await;
+        is_over.set(true);
+        outcome.map(|()| started.elapsed())
+    };
+    let took = tokio::join!(recover, churn::run(cluster, &moving.nodes, 0, &is_over)).0?;
+    moving
+        .until("hold what they held before", |at, agent| agent.is_current() && agent.contents == contents[at])
+        .await?;
+    moving.take_seen(&contents)?;
     figures.push(Figure::seconds("The first replica is killed, until its agents have recovered", took));
     Ok((figures, Survivors { replica, halves, _certificates: certificates }))
 }

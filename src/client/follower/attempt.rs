@@ -53,7 +53,7 @@ pub struct Attempt<'a, M> {
     pub polled: Poll,
     /// This has an entry for each writer.
     pub liveness: Vec<Liveness>,
-    confirmed: &'a watch::Sender<Instant>,
+    pub confirmed: &'a watch::Sender<Instant>,
     period: Duration,
     slot_started: Instant,
     /// The first verdict waits until the mirror has reached the last poll, and the second is in force.

@@ -48,7 +48,8 @@ impl<M: Member> Attempt<'_, M> {
         queries.extend(newest.map(|(key, _)| key_alone(key)));
         let objects = queries.len();
         queries.extend(values(&Writer::key_ranges(&mirror.writers, self.access)));
-        let mut answers = match self.member.query(&queries, mirror.revision, drop).await {
+        let confirm = |sent| _ = self.confirmed.send_replace(sent);
+        let mut answers = match self.member.query(&queries, mirror.revision, confirm).await {
             Err(Error::FutureRevision) => return Ok(History::Replaced),
             Err(Error::Compacted) => return Ok(History::Unknown),
             outcome => outcome?.0,

@@ -3,6 +3,7 @@
 //! A slow answer may mean a lagging member, a dead connection, or an etcd that is busy with thousands of readers. So no
 //! request is given up for being slow. A new connection competes with it, and the first answer wins.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
@@ -20,6 +21,8 @@ const PROBE_AFTER: Duration = Duration::from_secs(19);
 const HEAD_START: Duration = Duration::from_secs(2);
 /// A connection that takes this long is reported, and soon has a second attempt beside it.
 const SLOW_CONNECTION: Duration = Duration::from_secs(5);
+/// A TLS handshake gets this much longer, because it is usually waiting in a crowd, which more attempts would enlarge.
+const SLOW_HANDSHAKE: Duration = Duration::from_secs(15);
 /// The back-off is reset after a connection has lasted this long.
 const HEALTHY_AFTER: Duration = Duration::from_secs(10);
 
@@ -116,12 +119,18 @@ impl<'a, S: Store> Members<'a, S> {
     /// Starts more attempts while the earlier ones are silent, because a new connection may lead to another member.
     async fn dial(&self, when_slow: impl Fn()) -> Result<S::Member, Error> {
         let mut waits = Retry::seeded(SLOW_CONNECTION, Duration::from_secs(60), self.seed);
+        let is_open = AtomicBool::new(false);
         let mut attempts = FuturesUnordered::new();
         loop {
-            attempts.push(self.store.connect(&self.prefixes[0]));
-            match timeout(waits.next(), attempts.next()).await {
-                Ok(Some(outcome)) => return outcome,
-                _ => when_slow(),
+            attempts.push(self.store.connect(&self.prefixes[0], || is_open.store(true, Relaxed)));
+            if let Ok(Some(outcome)) = timeout(waits.next(), attempts.next()).await {
+                return outcome;
+            }
+            when_slow();
+            if !is_open.load(Relaxed)
+                && let Ok(Some(outcome)) = timeout(SLOW_HANDSHAKE, attempts.next()).await
+            {
+                return outcome;
             }
         }
     }

@@ -125,7 +125,8 @@ impl<'a> Model<'a> {
 impl<'a> Store for Model<'a> {
     type Member = Connection<'a>;
 
-    async fn connect(&self, probe: &str) -> Result<Connection<'a>, Error> {
+    async fn connect(&self, probe: &str, opened: impl Fn()) -> Result<Connection<'a>, Error> {
+        opened();
         let connection = Connection { model: *self, opened: self.time() };
         connection.probe(probe, Consistency::Linearizable).await.map(|()| connection)
     }
