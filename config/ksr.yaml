@@ -65,9 +65,11 @@ custom:
     #max-size-mib: 256
     #max-growth-mib: 24
 
-# What tenants' policies may cost the firewall. A policy that is over a limit isolates its pods, and allows nothing.
-# docs/firewall.md explains each limit.
 firewall:
+  # Enforce ClusterNetworkPolicies too. ksr must then be allowed to list and watch those, and nodes.
+  cluster-policies: false
+  # What tenants' policies may cost the firewall. A policy that is over a limit isolates its pods, and allows nothing.
+  # docs/firewall.md explains each limit.
   limits:
     # These apply to each namespace.
     broad-selectors: 12
@@ -82,6 +84,8 @@ firewall:
     total-matches: 100000
     total-matches-per-pod: 24
     total-size-mib: 128
+    # This applies to all ClusterNetworkPolicies together.
+    cluster-broad-selectors: 64
 
 kubernetes:
   # Without it: KUBECONFIG, the pod's service account, ~/.kube/config, /etc/kubernetes/admin.conf.

@@ -147,7 +147,16 @@ func (a *attempt) read(parts []*part, revision int64) error {
 }
 
 // deliver posts the mirror's state, with the key ranges that it names. It reports whether those may have changed.
+// In the middle of a change, the view keeps its last state.
 func (a *attempt) deliver() (linksChanged bool, err error) {
+	if !a.markers.areConsistent(a.writers) {
+		if stale := a.markers.staleness(a.writers); stale == nil && a.mailbox.isCurrent() {
+			a.mailbox.expectState()
+		} else {
+			a.mailbox.report(cmp.Or(stale, &StaleError{Err: ErrBehind}))
+		}
+		return false, nil
+	}
 	a.releaseDeletes()
 	for linksChanged = a.linksChanged; a.linksChanged; {
 		if missing, wanted := a.links(); len(missing) == 0 {

@@ -19,6 +19,8 @@ import (
 const (
 	casesFolder   = "../tests/data/clients/"
 	defaultPrefix = "/ksr/v1/default/"
+	// The Rust tests write this file, so scripts/test must have run.
+	randomFirewalls = "../../../.tools/firewall-cases.json"
 )
 
 var quiet = WithLogger(slog.New(slog.DiscardHandler))
@@ -28,6 +30,7 @@ type writes map[string]json.RawMessage
 type testCase[Step any] struct {
 	Name      string
 	Firewall  bool
+	Direct    bool
 	ReadsOnce bool `json:"reads_once"`
 	Steps     []Step
 }
@@ -127,15 +130,17 @@ func TestFirewall(t *testing.T) {
 		Pods, Sets  []string
 		Undecodable int
 		Owners      map[string]string
-		Probes      [][6]any
+		Probes      [][7]any
 	}
-	for _, c := range cases[step](t, "firewall.json") {
+	for _, c := range slices.Concat(cases[step](t, "firewall.json"), cases[step](t, randomFirewalls)) {
 		view := must(newView(t.Context(), []Option{ForFirewall("n1"), quiet}))
 		for i, step := range c.Steps {
 			what := fmt.Sprintf("%s, step %d", c.Name, i)
 			batch := step.Write.applyTo(view)
-			expectSame(t, what, batch.FirewallPods, step.Pods)
-			expectSame(t, what, batch.FirewallSets, step.Sets)
+			if step.Pods != nil {
+				expectSame(t, what, batch.FirewallPods, step.Pods)
+				expectSame(t, what, batch.FirewallSets, step.Sets)
+			}
 			if len(batch.Undecodable) != step.Undecodable {
 				t.Errorf("%s: undecodable: %v", what, batch.Undecodable)
 			}
@@ -151,6 +156,10 @@ func TestFirewall(t *testing.T) {
 				protocol := ksrv1.Protocol(ksrv1.Protocol_value["PROTOCOL_"+probe[3].(string)])
 				if view.Firewall().Allows(probe[0].(string), direction, peer, protocol, port) != probe[5] {
 					t.Errorf("%s: not so: %v", what, probe)
+				}
+				reason := view.Firewall().Explain(probe[0].(string), direction, peer, protocol, port)
+				if reason.Rule.Allow != probe[5] || probe[6] != nil && reason.String() != probe[6] {
+					t.Errorf("%s: %v: the reason is: %v", what, probe, reason)
 				}
 			}
 		}

@@ -70,17 +70,19 @@ func (f *Firewall) Members(set string) iter.Seq[netip.Addr] { return maps.Keys(f
 //
 // Each call resolves the pod's rules, so a data plane should program [Firewall.Rules] instead.
 func (f *Firewall) Allows(pod string, direction Direction, peer netip.Addr, protocol ksrv1.Protocol, port uint16) bool {
+	rule, _ := decide(f.withPeer(f.Rules(pod, direction), peer), protocol, port)
+	return rule.Allow
+}
+
+// withPeer returns the rules that match the peer.
+func (f *Firewall) withPeer(rules []Rule, peer netip.Addr) (matching []Rule) {
 	peer = peer.Unmap().WithZone("")
-	for _, rule := range f.Rules(pod, direction) {
-		hasPort := rule.AllPorts || slices.ContainsFunc(rule.Ports, func(r PortRange) bool {
-			return r.Protocol == protocol && r.First <= port && port <= r.Last
-		})
-		inSet := slices.ContainsFunc(rule.Sets, func(set string) bool { return f.addresses[set][peer] > 0 })
-		if hasPort && (inSet || anyContains(rule.Ranges, peer)) {
-			return rule.Allow
+	for _, rule := range rules {
+		if slices.ContainsFunc(rule.Sets, func(set string) bool { return f.addresses[set][peer] > 0 }) || anyContains(rule.Ranges, peer) {
+			matching = append(matching, rule)
 		}
 	}
-	return false
+	return matching
 }
 
 func (f *Firewall) apply(edits []edit, batch *Batch) {

@@ -77,6 +77,16 @@ func (m markers) isComplete(w *writer) bool {
 	return !slices.ContainsFunc(w.scopes, func(s *scope) bool { return !overlap(s.keys.start, marker.Prefix) })
 }
 
+// areConsistent reports whether the keys may be shown, which those of an atomic scope may not in the middle of a change
+// or a repair.
+func (m markers) areConsistent(writers []*writer) bool {
+	return !slices.ContainsFunc(writers, func(w *writer) bool {
+		isAtomic := slices.ContainsFunc(w.scopes, func(s *scope) bool { return s.isAtomic })
+		updating := m[w.status+"updating"]
+		return isAtomic && (!m.isComplete(w) || updating != nil && updating.Version > 0)
+	})
+}
+
 // A term identifies one live marker. It is zero if no reflector is live.
 type term struct{ lease, since, revision int64 }
 

@@ -81,6 +81,7 @@ func ForFirewall(node string) Option {
 		clusterPrefix := v.clusterPrefix(v.cluster)
 		v.firewall = newFirewall(clusterPrefix+"firewall/", node)
 		v.scopes = append(v.scopes, scope{
+			isAtomic: true,
 			keys:    prefixRange(v.firewall.nodePrefix),
 			writers: []writerName{{clusterPrefix, "firewall"}},
 			links:   v.firewall.namedSets,

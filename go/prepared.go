@@ -1,6 +1,7 @@
 package ksr
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 
@@ -36,20 +37,26 @@ type portName struct {
 
 func preparePolicy(stored *ksrv1.FirewallEntry_Policy) *preparedPolicy {
 	policy := &preparedPolicy{stored: stored}
-	for _, rule := range stored.Ingress {
-		policy.ingress = append(policy.ingress, prepareRule(stored.Name, rule))
+	for position, rule := range stored.Ingress {
+		policy.ingress = append(policy.ingress, prepareRule(stored.Name, position, rule))
 	}
-	for _, rule := range stored.Egress {
-		policy.egress = append(policy.egress, prepareRule(stored.Name, rule))
+	for position, rule := range stored.Egress {
+		policy.egress = append(policy.egress, prepareRule(stored.Name, position, rule))
 	}
 	return policy
 }
 
 // prepareRule leaves out an invalid peer or port. That is safe only in a rule that allows traffic, so a denial with an
 // invalid part denies everything.
-func prepareRule(policy string, stored *ksrv1.FirewallEntry_Rule) *preparedRule {
+func prepareRule(policy string, index int, stored *ksrv1.FirewallEntry_Rule) *preparedRule {
+	if stored.Index != nil {
+		index = int(*stored.Index)
+	}
+	tier := TierNetworkPolicy + Tier(cmp.Compare(stored.Order, networkPolicyOrder))
+	denial := Rule{Policy: policy, Index: index, Name: stored.Name, Tier: tier}
 	allow := stored.Action == ksrv1.FirewallEntry_ACTION_ALLOW
-	rule := &preparedRule{Rule: Rule{Policy: policy, Allow: allow, AllPorts: stored.AllPorts}, order: stored.Order}
+	rule := &preparedRule{Rule: denial, order: stored.Order}
+	rule.Allow, rule.Pass, rule.AllPorts = allow, stored.Pass && !allow, stored.AllPorts
 	for _, ports := range stored.Ports {
 		rule.Ports = appendPorts(rule.Ports, ports.Protocol, ports.First, ports.Last)
 	}
@@ -74,7 +81,8 @@ func prepareRule(policy string, stored *ksrv1.FirewallEntry_Rule) *preparedRule 
 		}
 	}
 	if !valid && !allow {
-		return &preparedRule{Rule: Rule{Policy: policy, Ranges: allAddresses(), AllPorts: true}, order: stored.Order}
+		denial.Ranges, denial.AllPorts = allAddresses(), true
+		return &preparedRule{Rule: denial, order: stored.Order}
 	}
 	rule.Ranges = withoutOverlaps(rule.Ranges)
 	return rule

@@ -18,10 +18,25 @@ const (
 	Egress
 )
 
+// A Tier is a group of rules.
+type Tier int
+
+// A pod's rules come in these tiers, in this order. TierAdmin also has the rule that lets a pod reach itself, and
+// TierDefault has only the last rule, which matches everything.
+const (
+	TierAdmin Tier = iota
+	TierNetworkPolicy
+	TierBaseline
+	TierDefault
+)
+
+// The rules of a NetworkPolicy have this order, which lies between those of the other tiers.
+const networkPolicyOrder = 1_000_000
+
 // A Rule matches traffic whose peer is in one of Sets or Ranges, and whose destination port is in Ports.
 type Rule struct {
-	// Policy is "namespace/name". It is empty for the first rule, which lets a pod reach itself, and for the last rule,
-	// which is the pod's default.
+	// Policy is "namespace/name", or the name of a cluster-wide policy. It is empty for the first rule, which lets a pod
+	// reach itself, and for the last rule, which is the pod's default.
 	Policy string
 	Allow  bool
 	// [Firewall.Members] returns the addresses in each of the Sets. Many rules share one set.
@@ -31,6 +46,13 @@ type Rule struct {
 	// AllPorts stands for every port of every protocol, ICMP too.
 	AllPorts bool
 	Ports    []PortRange
+	Tier     Tier
+	// Traffic that matches a rule with Pass skips the rest of its tier. Allow is then false, so an agent that ignores
+	// this field denies the traffic, and never allows too much.
+	Pass bool
+	// The policy has the rule at this Index of its ingress or egress, and may give it a Name.
+	Index int
+	Name  string
 }
 
 // A PortRange includes both ends.
@@ -43,8 +65,8 @@ func allAddresses() []netip.Prefix {
 	return []netip.Prefix{netip.MustParsePrefix("0.0.0.0/0"), netip.MustParsePrefix("::/0")}
 }
 
-// Rules returns a pod's rules in order. The first rule that matches decides, and the last rule matches everything. An
-// unknown pod has a single rule, which denies everything.
+// Rules returns a pod's rules in order, tier by tier. The first rule that matches decides, unless it has Pass, and the
+// last rule matches everything. An unknown pod has a single rule, which denies everything.
 func (f *Firewall) Rules(name string, direction Direction) (rules []Rule) {
 	add := func(rule Rule) {
 		if len(rule.Sets)+len(rule.Ranges) > 0 {
@@ -54,11 +76,14 @@ func (f *Firewall) Rules(name string, direction Direction) (rules []Rule) {
 	pod := f.pods[name]
 	add(Rule{Allow: true, Ranges: withoutOverlaps(within(pod.GetIps(), allAddresses())), AllPorts: true})
 	for _, each := range f.ordered(pod, direction) {
-		rule := Rule{Policy: each.Policy, Allow: each.Allow, AllPorts: each.AllPorts}
+		rule := each.Rule
+		rule.Sets, rule.Ranges, rule.Ports = nil, nil, nil
 		if direction == Egress {
 			byPort := f.byDestinationPort(each)
 			for _, port := range slices.SortedFunc(maps.Keys(byPort), comparePorts) {
-				add(Rule{Policy: rule.Policy, Allow: rule.Allow, Ranges: withoutOverlaps(byPort[port]), Ports: []PortRange{port}})
+				named := rule
+				named.Ranges, named.AllPorts, named.Ports = withoutOverlaps(byPort[port]), false, []PortRange{port}
+				add(named)
 			}
 		} else {
 			rule.Ports = each.portNumbers(pod.Ports)
@@ -74,7 +99,7 @@ func (f *Firewall) Rules(name string, direction Direction) (rules []Rule) {
 	if direction == Egress {
 		last = pod.GetEgressDefault()
 	}
-	add(Rule{Allow: last == ksrv1.FirewallEntry_ACTION_ALLOW, Ranges: allAddresses(), AllPorts: true})
+	add(Rule{Allow: last == ksrv1.FirewallEntry_ACTION_ALLOW, Ranges: allAddresses(), AllPorts: true, Tier: TierDefault})
 	return rules
 }
 
@@ -91,9 +116,11 @@ func (f *Firewall) ordered(pod *ksrv1.FirewallEntry_Pod, direction Direction) (a
 	}
 	rank := func(rule *preparedRule) uint64 {
 		if rule.Allow {
-			return 2*uint64(rule.order) + 1
+			return 3*uint64(rule.order) + 2
+		} else if rule.Pass {
+			return 3*uint64(rule.order) + 1
 		}
-		return 2 * uint64(rule.order)
+		return 3 * uint64(rule.order)
 	}
 	slices.SortStableFunc(all, func(a, b *preparedRule) int {
 		return cmp.Or(cmp.Compare(rank(a), rank(b)), cmp.Compare(a.Policy, b.Policy))

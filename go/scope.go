@@ -21,6 +21,8 @@ type scope struct {
 	writers []writerName
 	// links returns the further prefixes that a value names. Each prefix is followed while some value names it.
 	links func(key string, value []byte) []string
+	// The keys of an atomic scope only make sense together, so the view gets none while they are changed or repaired.
+	isAtomic bool
 }
 
 type writerName struct{ clusterPrefix, folder string }

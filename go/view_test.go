@@ -153,6 +153,9 @@ func expectStep(t *testing.T, view *View, step historyStep) {
 func TestHistories(t *testing.T) {
 	for _, c := range cases[historyStep](t, "histories.json") {
 		for _, route := range []string{"direct", "proxy"} {
+			if c.Direct && route == "proxy" {
+				continue
+			}
 			t.Run(c.Name+"/"+route, func(t *testing.T) {
 				t.Parallel()
 				etcd := startServer(t)

@@ -1,6 +1,7 @@
 package ksr
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"time"
@@ -19,7 +20,8 @@ const (
 
 // etcd does not order events across watchers, so changes are pending until all watchers have reached the same revision.
 type pending struct {
-	changes map[string]change
+	// The changes to each key are in order. The slice is nil unless a state is due.
+	changes []change
 	// revision is the highest revision of the changes.
 	revision int64
 	// At due, the follower asks for progress, or, behind the proxy, takes the changes for complete.
@@ -34,7 +36,7 @@ type change struct {
 
 func (p *pending) begin() {
 	if p.changes == nil {
-		*p = pending{map[string]change{}, 0, time.Now(), time.Now()}
+		*p = pending{[]change{}, 0, time.Now(), time.Now()}
 	}
 }
 
@@ -55,27 +57,63 @@ func (a *attempt) watch() error {
 		return err
 	}
 	defer s.close(nil)
+	var later []change
 	for a.viaProxy = s.viaProxy; ; {
+		changes, reached, err := a.gather(s, later)
 		// A stream keeps the token that it was opened with, so an expired token needs a new stream.
-		if changes, reached, err := a.gather(s); isTokenError(err) {
+		if isTokenError(err) {
 			return errRestart
 		} else if err != nil {
 			return err
-		} else if err := a.advance(changes, reached); err != nil {
+		}
+		// If one large change follows another at once, no progress reply may ever fall between them.
+		later = nil
+		if end := a.revisionBeforeUnfinishedChange(changes); end > a.revision && !a.viaProxy {
+			slices.SortStableFunc(changes, byRevision)
+			split := slices.IndexFunc(changes, func(each change) bool { return each.kv.ModRevision > end })
+			changes, later, reached = changes[:split], changes[split:], end
+		}
+		if err := a.advance(changes, reached); err != nil {
 			return err
 		}
 		if linksChanged, err := a.deliver(); err != nil {
 			return err
 		} else if linksChanged {
+			later = slices.DeleteFunc(later, func(each change) bool { return each.part != nil && a.parts[each.part.start] != each.part })
 			s.amend(watched(), a.revision)
 		}
 	}
 }
 
-// gather returns the changes up to a revision that all watchers have reached. It polls the member meanwhile.
-func (a *attempt) gather(s *stream) (map[string]change, int64, error) {
+func byRevision(a, b change) int { return cmp.Compare(a.kv.ModRevision, b.kv.ModRevision) }
+
+// revisionBeforeUnfinishedChange returns 0 unless the changes end in the middle of a change. It then returns the last
+// revision among them that may be shown.
+func (a *attempt) revisionBeforeUnfinishedChange(changes []change) (last int64) {
+	changedMarkers := slices.DeleteFunc(slices.Clone(changes), func(each change) bool { return each.part != nil })
+	slices.SortStableFunc(changedMarkers, byRevision)
+	markers := maps.Clone(a.markers)
+	for i, each := range changedMarkers {
+		if (i == 0 || byRevision(changedMarkers[i-1], each) < 0) && markers.areConsistent(a.writers) {
+			last = each.kv.ModRevision - 1
+		}
+		markers[string(each.kv.Key)] = each.kv
+	}
+	if markers.areConsistent(a.writers) {
+		return 0
+	}
+	return last
+}
+
+// gather returns the earlier changes, and all others up to a revision that all watchers have reached. It polls the
+// member meanwhile.
+func (a *attempt) gather(s *stream, earlier []change) ([]change, int64, error) {
 	var p pending
-	if !a.viaProxy && a.revision < a.polled.revision {
+	if len(earlier) > 0 {
+		p.begin()
+		p.changes = earlier
+		a.mailbox.expectState()
+	} else if !a.viaProxy && a.revision < a.polled.revision {
 		p.begin()
 	}
 	for {
@@ -109,7 +147,7 @@ func (a *attempt) gather(s *stream) (map[string]change, int64, error) {
 			a.mailbox.expectState()
 		}
 		for _, event := range reply.Events {
-			p.changes[string(event.Kv.Key)] = change{a.parts[s.ranges[reply.WatchId].start], event.Kv}
+			p.changes = append(p.changes, change{a.parts[s.ranges[reply.WatchId].start], event.Kv})
 			p.revision = max(p.revision, event.Kv.ModRevision)
 		}
 		if a.viaProxy {
@@ -119,11 +157,11 @@ func (a *attempt) gather(s *stream) (map[string]change, int64, error) {
 }
 
 // advance brings the mirror to a revision, unless the store turns out to be another.
-func (a *attempt) advance(changes map[string]change, revision int64) error {
+func (a *attempt) advance(changes []change, revision int64) error {
 	later := maps.Clone(a.markers)
-	for key, each := range changes {
+	for _, each := range changes {
 		if each.part == nil {
-			later[key] = each.kv
+			later[string(each.kv.Key)] = each.kv
 		}
 	}
 	if a.viaProxy && !later.agree(a.markers, a.writers) {

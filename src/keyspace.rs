@@ -18,6 +18,8 @@ pub const PODS_BY_NODE: &str = "pods-by-node";
 pub mod marker {
     pub const COMPLETE: &str = "complete";
     pub const LIVE: &str = "live";
+    /// This key is there while a change to the firewall is written in several transactions.
+    pub const UPDATING: &str = "updating";
     /// A custom reflector claims the prefix that is this key's value.
     pub const CLAIM: &str = "prefix";
     /// This key claims a prefix that the reflector shares. It has its own name because earlier releases would purge the
@@ -37,8 +39,13 @@ pub mod firewall {
     pub const SETS: &str = "sets/";
     /// Keys continue with `<set>/<name>`.
     pub const POLICIES: &str = "sets/policies/";
-    /// Keys continue with `<set>/<namespace>/<name>`.
+    /// Keys continue with `<set>/<namespace>/<name>`, or with `<set>/<node>`.
     pub const PEERS: &str = "sets/peers/";
+
+    /// A rule's order says which tier it is in, as `firewall.proto` promises.
+    pub const ADMIN_ORDERS: std::ops::Range<u32> = 1..NETWORK_POLICY_ORDER;
+    pub const NETWORK_POLICY_ORDER: u32 = 1_000_000;
+    pub const BASELINE_ORDERS: std::ops::Range<u32> = 2_000_000..3_000_000;
 }
 
 /// These are the keys and prefixes of Contiv-VPP.

@@ -11,6 +11,7 @@ pub mod client;
 mod etcd;
 mod keyspace;
 mod messages;
+mod ports;
 mod retry;
 mod text;
 mod tls;

@@ -106,16 +106,29 @@ async fn start(case: &Case) -> ApiServer {
 
 /// Starts ksr with these reflectors of the `v1` schema.
 pub fn spawn(program: &Program, api: &ApiServer, target: &Target, reflectors: &[&str]) -> Ksr {
+    launch(program, api, target, reflectors).spawn()
+}
+
+fn launch(program: &Program, api: &ApiServer, target: &Target, reflectors: &[&str]) -> Launch {
     let launch = Launch::new(&program.path).env("KSR_KUBECONFIG", api.kubeconfig());
     let launch = launch.env("KSR_ETCD_ENDPOINTS", target.etcd.endpoint());
-    launch.args(&["--schema", "v1", "--resources", &reflectors.join(",")]).spawn()
+    launch.args(&["--schema", "v1", "--resources", &reflectors.join(",")])
 }
 
 /// Fills an empty etcd, and measures how long that takes.
 pub async fn sync(program: &Program, api: &ApiServer, reflectors: &[&str]) -> Outcome<(Ksr, Target, Duration)> {
+    sync_with(program, api, reflectors, "").await
+}
+
+pub async fn sync_with(
+    program: &Program,
+    api: &ApiServer,
+    reflectors: &[&str],
+    config: &str,
+) -> Outcome<(Ksr, Target, Duration)> {
     let target = Target::empty().await;
     let started = Instant::now();
-    let ksr = spawn(program, api, &target, reflectors);
+    let ksr = launch(program, api, &target, reflectors).config(config).spawn();
     let live = async {
         for name in reflectors {
             while target.store.get(&format!("{V1}status/{name}/live")).await.is_none() {

@@ -6,6 +6,7 @@ mod arrivals;
 mod body;
 mod changes;
 mod cluster;
+mod cluster_policies;
 mod cold;
 mod commits;
 mod custom;
@@ -113,6 +114,7 @@ async fn measure(
         (Step::Lists, _) => return lists::compare(cluster, runs).await,
         (Step::Custom, _) => return custom::cold_sync(cluster, program, runs).await,
         (Step::Tenants, _) => return tenants::measure(cluster, program).await,
+        (Step::ClusterPolicies, _) => return cluster_policies::measure(cluster, program, runs).await,
         (Step::Hostile, _) => return repeat(runs, async |_| hostile::measure(cluster, program).await).await,
         (_, Some(trial)) => trial,
         (_, None) => Trial::sync(cluster, program, None, Expected::contiv(cluster.shape)).await?.0,

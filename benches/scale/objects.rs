@@ -77,7 +77,7 @@ fn service_name(service: usize) -> String {
     format!("app-{service:05}")
 }
 
-fn namespace_name(namespace: usize) -> String {
+pub fn namespace_name(namespace: usize) -> String {
     format!("team-{namespace:04}")
 }
 

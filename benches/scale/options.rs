@@ -80,7 +80,9 @@ impl Options {
     pub fn steps_for(&self, program: &Program) -> Vec<Step> {
         let applies = |step| match step {
             Step::Idle | Step::Loaded | Step::Burst | Step::Restart | Step::Refill => true,
-            Step::Relist | Step::Lists | Step::Custom | Step::Hostile | Step::Tenants => !program.is_peer,
+            Step::Relist | Step::Lists | Step::Custom | Step::Hostile | Step::Tenants | Step::ClusterPolicies => {
+                !program.is_peer
+            }
             Step::Cold | Step::Agent | Step::Fleet | Step::Replicas | Step::Firewall => false,
         };
         Step::value_variants().iter().copied().filter(|&step| self.wants(step) && applies(step)).collect()

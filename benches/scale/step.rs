@@ -29,6 +29,8 @@ pub enum Step {
     Hostile,
     /// Another namespace's revocations, while a tenant creates costly policies, pods and ConfigMaps (ksr only)
     Tenants,
+    /// The firewall with and without 20 cluster-wide policies, and `ksr impact` (ksr only)
+    ClusterPolicies,
     /// One firewall agent, beside one with informers (ksr only)
     Agent,
     /// Many firewall agents under churn and through faults, on a cluster with a node for each (ksr only)

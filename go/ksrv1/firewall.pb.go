@@ -168,7 +168,7 @@ type FirewallEntry_Policy_ struct {
 }
 
 type FirewallEntry_Member_ struct {
-	// At `firewall/sets/peers/<set>/<namespace>/<name>`.
+	// At `firewall/sets/peers/<set>/<namespace>/<name>`, or `…/<set>/<node>`.
 	Member *FirewallEntry_Member `protobuf:"bytes,3,opt,name=member,proto3,oneof"`
 }
 
@@ -300,7 +300,7 @@ func (x *FirewallEntry_Pod) GetUnconfirmedIps() []string {
 // One policy, in the set of those that have the same pod selector.
 type FirewallEntry_Policy struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// `namespace/name`.
+	// `namespace/name`, or the name of a ClusterNetworkPolicy.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// It isolates its pods for ingress. This is for people: the pod's default already says so.
 	IsolatesIngress bool `protobuf:"varint,2,opt,name=isolates_ingress,json=isolatesIngress,proto3" json:"isolates_ingress,omitempty"`
@@ -379,7 +379,7 @@ func (x *FirewallEntry_Policy) GetEgress() []*FirewallEntry_Rule {
 	return nil
 }
 
-// A pod with an address, in a set of peers.
+// A pod or a node with an address, in a set of peers.
 type FirewallEntry_Member struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Its addresses.
@@ -436,12 +436,14 @@ func (x *FirewallEntry_Member) GetPorts() []*FirewallEntry_NamedPort {
 }
 
 // Matches traffic with one of the peers and one of the ports. Of all a pod's rules that match, the
-// one with the lowest order decides, and of those with that order, a denial.
+// one with the lowest order decides, and of those with that order, a denial. If that rule has
+// `pass`, the rules of the later tiers decide instead.
 type FirewallEntry_Rule struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// What happens to the traffic.
 	Action FirewallEntry_Action `protobuf:"varint,1,opt,name=action,proto3,enum=ksr.v1.FirewallEntry_Action" json:"action,omitempty"`
-	// The rules of a NetworkPolicy have 1,000,000.
+	// The rules of a NetworkPolicy have 1,000,000. Lower orders are the Admin tier, and higher ones the
+	// Baseline tier.
 	Order uint32 `protobuf:"varint,2,opt,name=order,proto3" json:"order,omitempty"`
 	// Sources for ingress, and destinations for egress.
 	Peers []*FirewallEntry_Peer `protobuf:"bytes,3,rep,name=peers,proto3" json:"peers,omitempty"`
@@ -451,7 +453,15 @@ type FirewallEntry_Rule struct {
 	Ports []*FirewallEntry_PortRange `protobuf:"bytes,5,rep,name=ports,proto3" json:"ports,omitempty"`
 	// Destination ports by name, where `number` is 0. In egress, a rule that has these has no other
 	// ports, and each of its peers has a set.
-	NamedPorts    []*FirewallEntry_NamedPort `protobuf:"bytes,6,rep,name=named_ports,json=namedPorts,proto3" json:"named_ports,omitempty"`
+	NamedPorts []*FirewallEntry_NamedPort `protobuf:"bytes,6,rep,name=named_ports,json=namedPorts,proto3" json:"named_ports,omitempty"`
+	// The name that a ClusterNetworkPolicy gives the rule; may be empty. This is for people.
+	Name string `protobuf:"bytes,7,opt,name=name,proto3" json:"name,omitempty"`
+	// Its index among the policy's ingress or egress rules in the cluster, if that differs from its
+	// index here. This is for people.
+	Index *uint32 `protobuf:"varint,8,opt,name=index,proto3,oneof" json:"index,omitempty"`
+	// The traffic skips the rest of the tier. The action is then DENY, which is safe for a reader that
+	// does not know this field.
+	Pass          bool `protobuf:"varint,9,opt,name=pass,proto3" json:"pass,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -526,6 +536,27 @@ func (x *FirewallEntry_Rule) GetNamedPorts() []*FirewallEntry_NamedPort {
 		return x.NamedPorts
 	}
 	return nil
+}
+
+func (x *FirewallEntry_Rule) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *FirewallEntry_Rule) GetIndex() uint32 {
+	if x != nil && x.Index != nil {
+		return *x.Index
+	}
+	return 0
+}
+
+func (x *FirewallEntry_Rule) GetPass() bool {
+	if x != nil {
+		return x.Pass
+	}
+	return false
 }
 
 // The members of a set, the addresses of a range, or with both, the members within the range.
@@ -724,7 +755,7 @@ var File_ksr_v1_firewall_proto protoreflect.FileDescriptor
 
 const file_ksr_v1_firewall_proto_rawDesc = "" +
 	"\n" +
-	"\x15ksr/v1/firewall.proto\x12\x06ksr.v1\x1a\x13ksr/v1/common.proto\"\xbd\v\n" +
+	"\x15ksr/v1/firewall.proto\x12\x06ksr.v1\x1a\x13ksr/v1/common.proto\"\x8a\f\n" +
 	"\rFirewallEntry\x12-\n" +
 	"\x03pod\x18\x01 \x01(\v2\x19.ksr.v1.FirewallEntry.PodH\x00R\x03pod\x126\n" +
 	"\x06policy\x18\x02 \x01(\v2\x1c.ksr.v1.FirewallEntry.PolicyH\x00R\x06policy\x126\n" +
@@ -748,7 +779,7 @@ const file_ksr_v1_firewall_proto_rawDesc = "" +
 	"\x06egress\x18\x05 \x03(\v2\x1a.ksr.v1.FirewallEntry.RuleR\x06egress\x1aQ\n" +
 	"\x06Member\x12\x10\n" +
 	"\x03ips\x18\x01 \x03(\tR\x03ips\x125\n" +
-	"\x05ports\x18\x02 \x03(\v2\x1f.ksr.v1.FirewallEntry.NamedPortR\x05ports\x1a\x9a\x02\n" +
+	"\x05ports\x18\x02 \x03(\v2\x1f.ksr.v1.FirewallEntry.NamedPortR\x05ports\x1a\xe7\x02\n" +
 	"\x04Rule\x124\n" +
 	"\x06action\x18\x01 \x01(\x0e2\x1c.ksr.v1.FirewallEntry.ActionR\x06action\x12\x14\n" +
 	"\x05order\x18\x02 \x01(\rR\x05order\x120\n" +
@@ -756,7 +787,11 @@ const file_ksr_v1_firewall_proto_rawDesc = "" +
 	"\tall_ports\x18\x04 \x01(\bR\ballPorts\x125\n" +
 	"\x05ports\x18\x05 \x03(\v2\x1f.ksr.v1.FirewallEntry.PortRangeR\x05ports\x12@\n" +
 	"\vnamed_ports\x18\x06 \x03(\v2\x1f.ksr.v1.FirewallEntry.NamedPortR\n" +
-	"namedPorts\x1aD\n" +
+	"namedPorts\x12\x12\n" +
+	"\x04name\x18\a \x01(\tR\x04name\x12\x19\n" +
+	"\x05index\x18\b \x01(\rH\x00R\x05index\x88\x01\x01\x12\x12\n" +
+	"\x04pass\x18\t \x01(\bR\x04passB\b\n" +
+	"\x06_index\x1aD\n" +
 	"\x04Peer\x12\x10\n" +
 	"\x03set\x18\x01 \x01(\tR\x03set\x12\x12\n" +
 	"\x04cidr\x18\x02 \x01(\tR\x04cidr\x12\x16\n" +
@@ -835,6 +870,7 @@ func file_ksr_v1_firewall_proto_init() {
 		(*FirewallEntry_Policy_)(nil),
 		(*FirewallEntry_Member_)(nil),
 	}
+	file_ksr_v1_firewall_proto_msgTypes[4].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

@@ -193,6 +193,15 @@ impl Kube {
         if object["status"].is_null() { created } else { self.set_status(object, object["status"].clone()).await }
     }
 
+    /// Creates a CustomResourceDefinition, and waits until its objects can be listed.
+    pub async fn define(&self, definition: &Value) {
+        self.send(Method::POST, &collection_path(definition), Some(definition)).await.unwrap();
+        let spec = &definition["spec"];
+        let parts = [&spec["group"], &spec["versions"][0]["name"], &spec["names"]["plural"]];
+        let path = format!("/apis/{}", parts.map(|part| part.as_str().unwrap()).join("/"));
+        crate::eventually("the resource is served", async || self.send(Method::GET, &path, None).await.is_ok()).await;
+    }
+
     pub async fn patch(&self, object: &Value, patch: Value) -> Value {
         self.send(Method::PATCH, &object_path(object), Some(&patch)).await.unwrap()
     }

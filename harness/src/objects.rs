@@ -30,6 +30,27 @@ pub fn policy(namespace: &str, name: &str) -> Value {
     namespaced("networking.k8s.io/v1", "NetworkPolicy", namespace, name, json!({"spec": {"podSelector": {}}}))
 }
 
+pub fn cluster_policy(name: &str, spec: Value) -> Value {
+    json!({"apiVersion": "policy.networking.k8s.io/v1alpha2", "kind": "ClusterNetworkPolicy", "metadata": {"name": name}, "spec": spec})
+}
+
+/// Returns a definition of a kind in the group of ClusterNetworkPolicy, which takes any fields. The first version is stored.
+pub fn policy_definition(kind: &str, versions: &[&str]) -> Value {
+    let group = "policy.networking.k8s.io";
+    let plural = kind.to_lowercase().replace("policy", "policies");
+    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+    let version =
+        |name: &&str| json!({"name": name, "served": true, "storage": *name == versions[0], "schema": schema});
+    json!({
+        "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
+        "metadata": {"name": format!("{plural}.{group}"), "annotations": {"api-approved.kubernetes.io": "unapproved, for tests"}},
+        "spec": {
+            "group": group, "scope": "Cluster", "names": {"kind": kind, "plural": plural},
+            "versions": Vec::from_iter(versions.iter().map(version)),
+        },
+    })
+}
+
 pub fn namespaced(api_version: &str, kind: &str, namespace: &str, name: &str, rest: Value) -> Value {
     with(json!({"apiVersion": api_version, "kind": kind, "metadata": {"namespace": namespace, "name": name}}), rest)
 }

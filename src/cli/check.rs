@@ -9,11 +9,13 @@ use serde_json::json;
 
 use super::absent_owners::absent_owners;
 use super::answer::Answer;
+use super::ignored_policies::{Ignored, ignored_policies};
 use super::output::{self, Output, Progress, Table};
 use super::permissions::written_prefixes;
 use crate::config::Settings;
 use crate::engine::input_count;
 use crate::etcd::{Connection, Error};
+use crate::keyspace::firewall;
 use crate::leader::{COMPACTION_DENIED, Claimant, IdentityGuard};
 use crate::reflector::{Reflector, cluster_prefixes};
 use crate::source::{Api, Failure, Identity, Verb, try_access};
@@ -57,6 +59,11 @@ pub async fn check(settings: &Settings, reflectors: &[Rc<Reflector>], output: Ou
     }
     let api = Api::new(settings.kubernetes.clone(), input_count(reflectors)).await?;
     let is_reached = findings.check_cluster(&api, reflectors).await;
+    if is_reached && reflectors.iter().any(|reflector| reflector.status_folder() == Some(firewall::FOLDER)) {
+        for Ignored { resource, detail, .. } in ignored_policies(&api, settings).await {
+            findings.checks.push(Check { result: Finding::Warning, check: resource, detail });
+        }
+    }
     match settings.etcd.connect(&cluster_prefixes(reflectors)[0].election()).await {
         Ok(connection) => {
             findings.check_etcd(&connection, reflectors).await;
@@ -117,7 +124,8 @@ impl Findings {
         let mut tried = HashSet::new();
         let mut progress = Progress::new();
         let resources = reflectors.iter().flat_map(|reflector| &reflector.reads.resources);
-        for (target, scope) in resources.flat_map(|each| each.scopes.iter().map(|scope| (&each.target, scope))) {
+        for (resource, scope) in resources.flat_map(|each| each.scopes.iter().map(move |scope| (each, scope))) {
+            let target = &resource.target;
             if !tried.insert((target, scope)) {
                 continue;
             }
@@ -133,6 +141,9 @@ impl Findings {
             });
             match (forbidden.collect::<Vec<_>>().join(" and "), listed.and(watched)) {
                 (_, Ok(())) => self.add(check, Ok("can list and watch".to_owned())),
+                (_, Err(Failure::NotServed(_))) if resource.is_optional => {
+                    self.add(check, Ok("not served; its objects count once it is installed".to_owned()));
+                }
                 (_, Err(Failure::NotServed(_))) => {
                     let detail = "not served; its reflector starts when it is installed".to_owned();
                     self.checks.push(Check { result: Finding::Waiting, check, detail });

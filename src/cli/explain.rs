@@ -43,6 +43,8 @@ struct Explanation {
     keys: Vec<ExplainedKey>,
     #[serde(skip_serializing_if = "Option::is_none")]
     over_limit: Option<Excess>,
+    #[serde(skip)]
+    is_cluster_wide: bool,
 }
 
 #[derive(Serialize)]
@@ -98,7 +100,14 @@ pub async fn explain(settings: &Settings, reflectors: &[Rc<Reflector>], request:
         let reason = Some(Reason::Off);
         let detail = format!("the reflector is off; {advice}");
         let reflector = reflector.name.clone();
-        explanations.push(Explanation { reflector, reason, detail, keys: Vec::new(), over_limit: None });
+        explanations.push(Explanation {
+            reflector,
+            reason,
+            detail,
+            keys: Vec::new(),
+            over_limit: None,
+            is_cluster_wide: false,
+        });
     }
     let mut keys = explanations.iter().flat_map(|explanation| &explanation.keys);
     let has_key = keys.any(|key| matches!(key.state, KeyState::Stored | KeyState::Differs));
@@ -142,7 +151,15 @@ async fn compare(
             keys.push(ExplainedKey { key: full_key(key.as_bytes()), state: KeyState::LeftOver, detail: String::new() });
         }
     }
-    Ok(Explanation { reflector: reflector.name.clone(), reason, detail, keys, over_limit: trace.excess })
+    let is_cluster_wide = !trace.id.contains('/');
+    Ok(Explanation {
+        reflector: reflector.name.clone(),
+        reason,
+        detail,
+        keys,
+        over_limit: trace.excess,
+        is_cluster_wide,
+    })
 }
 
 /// Fills in the cause for each key that is missing or differs. The cause is a conflict with another owner of the key if
@@ -211,7 +228,8 @@ impl Explanation {
     fn rows(&self) -> Vec<Vec<String>> {
         let mut rows = Vec::from_iter(self.reason.map(|_| ("no key", self.detail.clone())));
         let refused = self.over_limit.filter(|_| self.reason.is_none());
-        rows.extend(refused.map(|excess| ("over a limit", format!("it allows nothing: {excess}"))));
+        let effect = if self.is_cluster_wide { "a rule fails closed" } else { "it allows nothing" };
+        rows.extend(refused.map(|excess| ("over a limit", format!("{effect}: {excess}"))));
         for ExplainedKey { key, state, detail } in &self.keys {
             rows.push(match state {
                 KeyState::Stored => ("stored", key.clone()),

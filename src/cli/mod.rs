@@ -2,23 +2,24 @@
 //! reflectors.
 
 mod absent_owners;
-mod address_lookup;
 mod answer;
 mod backends;
 mod check;
 mod columns;
 mod diff;
+mod dry_run;
 mod explain;
 mod fields;
 mod freshness;
 mod gateway;
 mod get;
 mod grant;
+mod ignored_policies;
+mod impact;
 mod manifest;
 mod naming;
 mod output;
 mod permissions;
-mod ports;
 mod preview;
 mod purge;
 mod reach;
@@ -45,7 +46,7 @@ use crate::text::printable;
 const EXIT_CODES: &str = "\
 Exit codes:
   0  done, and all is well
-  1  the answer is no: a check failed, keys differ, no key, nothing matched, not synced, not allowed, or not purged
+  1  the answer is no: a check failed, keys differ, no key, nothing matched, not synced, not allowed, traffic would change, or not purged
   2  an error: bad usage or settings, or a server that is needed cannot be reached";
 
 /// Keeps an etcd key space equal to a Kubernetes cluster, for data-plane agents.
@@ -78,6 +79,8 @@ enum Command {
     Backends(backends::Request),
     /// Show which ports one pod or address may reach on another, and by which policies
     Reach(reach::Request),
+    /// List the traffic that applying or deleting a file would open and close, and write nothing
+    Impact(impact::Request),
     /// Show the leader, and each reflector's state, count and lag
     Status(Output),
     /// Remove what ksr owns in etcd
@@ -127,7 +130,8 @@ fn execute(cli: Cli) -> Result<Answer> {
             Command::Get(query) => get::get(&settings, &reflectors, query).await,
             Command::Watch(query) => watch::watch(&settings, &reflectors, query).await,
             Command::Backends(request) => backends::backends(&settings, request).await,
-            Command::Reach(request) => reach::reach(&settings, request).await,
+            Command::Reach(request) => reach::reach(settings, request).await,
+            Command::Impact(request) => impact::impact(settings, request).await,
             Command::Status(output) => status::status(&settings, &reflectors, output).await,
             Command::Purge(request) => purge::purge(&settings, &reflectors, request).await,
             Command::Grant(request) => grant::grant(&settings, &reflectors, request).await,

@@ -10,14 +10,13 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::answer::Answer;
-use super::manifest::{self, Manifest};
+use super::manifest::{self, Manifest, fill_in_namespaces};
 use super::naming;
 use super::output::{self, Output, Table};
 use super::survey::Survey;
-use crate::config::{Schema, Settings};
+use crate::config::Settings;
 use crate::engine::Router;
-use crate::reflector::{Reflector, every_built_in};
-use crate::source::{Event, Target};
+use crate::reflector::Reflector;
 
 #[derive(Args)]
 pub struct Request {
@@ -133,46 +132,10 @@ fn reflect_files(settings: &Settings, reflectors: &[Rc<Reflector>], request: &Re
             Err(_) => {}
         }
     }
-    let mut is_selected = vec![false; manifests.len()];
-    for (input, selection) in router.inputs.ids().zip(&router.inputs.selections.clone()) {
-        router.receive(input, &Event::Init(0));
-        for (manifest, is_selected) in manifests.iter().zip(&mut is_selected) {
-            if manifest.is_in(selection).with_context(|| settings.origin())? {
-                router.receive(input, &Event::InitApply(manifest.item(&selection.target)));
-                *is_selected = true;
-            }
-        }
-        router.receive(input, &Event::InitDone);
-    }
+    let is_selected = manifest::list(&mut router, &manifests).with_context(|| settings.origin())?;
     for (manifest, _) in manifests.iter().zip(is_selected).filter(|(_, is_selected)| !is_selected) {
         notes.insert(format!("{} {} is left out by `namespaces` or a selector.", manifest.kind, manifest.id()));
     }
     notes.iter().for_each(|note| output::note(note));
-    router.finish_work();
     Ok(router)
-}
-
-/// Sets the namespace of each object that needs one. Returns a note if a namespace was a guess: without an API server,
-/// ksr knows only for built-in kinds whether they are namespaced.
-fn fill_in_namespaces(settings: &Settings, manifests: &mut [Manifest], given: Option<&str>) -> Option<String> {
-    let built_in = every_built_in(Schema::V1, settings);
-    let mut note = None;
-    for manifest in manifests {
-        match built_in.iter().map(Reflector::target).find(|target| manifest.is_of(target)) {
-            Some(Target::BuiltIn(kind)) if !kind.namespaced => {
-                manifest.clear_namespace();
-                continue;
-            }
-            _ if !manifest.namespace().is_empty() || given == Some("") => continue,
-            None if given.is_none() => {
-                note = Some(format!(
-                    "Taking a {} to be in the namespace default. If the kind has none, pass -n ''.",
-                    manifest.kind
-                ));
-            }
-            _ => {}
-        }
-        manifest.set_namespace(given.unwrap_or("default"));
-    }
-    note
 }

@@ -39,7 +39,9 @@ use std::path::PathBuf;
 pub use backends::{Backends, Frontend, FrontendKind, HealthCheck};
 pub use batch::{Batch, Change, Undecodable};
 pub use error::Error;
-pub use firewall::{Direction, Firewall, FirewallChanges, Rule};
+pub use firewall::{Direction, Explanation, Firewall, FirewallChanges, Rule, Tier};
+#[cfg(feature = "reflector")]
+pub(crate) use firewall::{allowed_ports, steps};
 pub use ipnet::IpNet;
 pub use resource::{Namespaced, Resource};
 pub(crate) use scope::Scope;

@@ -9,6 +9,8 @@ pub struct Scope {
     /// These reflectors write the key range. If the list is empty, the keys always count as complete and current.
     pub writers: Vec<WriterName>,
     pub links: Option<Links>,
+    /// The keys only make sense together, so the reader gets none of them while they are being changed or repaired.
+    pub is_atomic: bool,
 }
 
 /// Links let a scope's values name further key ranges. The reader follows such a range for as long as some value names
@@ -27,7 +29,7 @@ pub type WriterName = (ClusterPrefix, String);
 
 impl Scope {
     pub fn new(key_range: KeyRange, writers: impl IntoIterator<Item = WriterName>) -> Self {
-        Self { key_range, writers: writers.into_iter().collect(), links: None }
+        Self { key_range, writers: writers.into_iter().collect(), links: None, is_atomic: false }
     }
 
     pub fn contains(&self, key: &[u8]) -> bool {

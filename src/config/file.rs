@@ -100,8 +100,9 @@ impl CustomEntry {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Firewall {
+    pub cluster_policies: bool,
     pub limits: FirewallLimits,
 }
 

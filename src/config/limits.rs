@@ -25,6 +25,8 @@ pub struct FirewallLimits {
     pub total_matches_per_pod: usize,
     #[serde(deserialize_with = "number")]
     pub total_size_mib: usize,
+    #[serde(deserialize_with = "number")]
+    pub cluster_broad_selectors: usize,
 }
 
 impl Default for FirewallLimits {
@@ -40,6 +42,7 @@ impl Default for FirewallLimits {
             total_matches: 100_000,
             total_matches_per_pod: 24,
             total_size_mib: 128,
+            cluster_broad_selectors: 64,
         }
     }
 }

@@ -48,6 +48,7 @@ pub struct Settings {
     pub only_resources: Option<Vec<String>>,
     pub custom: Vec<CustomEntry>,
     pub firewall_limits: FirewallLimits,
+    pub cluster_policies: bool,
 
     pub kubernetes: Cluster,
     pub etcd: Etcd,
@@ -98,6 +99,7 @@ impl Settings {
             only_resources,
             custom: file.custom,
             firewall_limits: file.firewall.limits,
+            cluster_policies: file.firewall.cluster_policies,
             kubernetes: kubernetes(file.kubernetes).with_context(|| origin.clone())?,
             lease: etcd::lease(&file.etcd).with_context(|| etcd_origin.clone())?,
             auto_compact: file.etcd.auto_compact.map(|period| period.0),

@@ -36,7 +36,7 @@ impl Gate<'_> {
         if storage.on_error == ErrorPolicy::FailClosed && !overview.all_following && self.may_allow_more(difference) {
             return Decision::Hold;
         }
-        if difference.change == Change::Delete && self.index.may_yet_produce(difference.key) {
+        if difference.is_stray && self.index.may_yet_produce(difference.key) {
             return Decision::Hold;
         }
         if overview.all_current && !self.problems.keeps_any_keys() {
@@ -80,7 +80,7 @@ impl Gate<'_> {
         match difference.change {
             Change::Add => true,
             Change::Update => !self.restriction.is_restricted(difference.key),
-            Change::Delete => false,
+            Change::Delete => self.index.may_deny(difference.key),
         }
     }
 

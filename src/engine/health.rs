@@ -1,7 +1,7 @@
 //! Describes one reflector's state and problems, for the status, the log and `ksr diff`.
 
 use super::inputs::Inputs;
-use super::markers::Completeness;
+use super::markers::{Completeness, Markers};
 use super::ownership::Holder;
 use super::reconciler::Reconciler;
 use crate::keyspace::Key;
@@ -14,7 +14,7 @@ impl Reconciler {
     pub(super) fn state(&self, is_leading: bool) -> State {
         let is_synced = self.completeness() == Completeness::Complete
             && self.store.has_access()
-            && self.markers.as_ref().is_none_or(|markers| markers.ledger.is_read() && !markers.ledger.is_busy())
+            && self.markers.as_ref().is_none_or(Markers::are_written)
             && self.ownership.records().is_none_or(|records| !records.has_missed_updates());
         match () {
             () if self.dependencies.overview.first_failed.is_some() || self.store_failure().is_some() => State::Failed,
@@ -85,6 +85,11 @@ impl Reconciler {
         let failing = self.problems.failing().map(|(id, why)| (id.to_owned(), why.to_owned()));
         let too_large = self.objects.keys(Stage::TooLarge).chain(self.store.too_large.keys());
         failing.chain(too_large.map(|key| self.describe_too_large(key)))
+    }
+
+    /// Returns the objects that the schema cannot say all of, each with what is lost.
+    pub fn lossy(&self) -> impl Iterator<Item = (String, String)> {
+        self.problems.lossy().map(|(object, lost)| (object.to_owned(), lost.to_owned()))
     }
 
     /// Returns the object that produces the key, and a message that says how to fix the problem.

@@ -79,6 +79,7 @@ impl Engine {
     pub fn step(&mut self, now: Duration, events: impl IntoIterator<Item = Event>) -> Vec<Action> {
         self.router.advance(now);
         events.into_iter().for_each(|event| self.handle(event));
+        self.router.set_limits(if let Role::Leader(term) = &self.role { Some(term.limits) } else { None });
         self.router.review();
         self.router.log_failures();
         if let Role::Leader(term) = &mut self.role {

@@ -3,7 +3,8 @@
 //! The markers have a small ledger of their own, so they are written, deleted and repaired like any other keys.
 
 use crate::config::Encoding;
-use crate::keyspace::marker::{CLAIM, COMPLETE, LIVE, RESOURCE, SHARED_CLAIM};
+use crate::keyspace::Value;
+use crate::keyspace::marker::{CLAIM, COMPLETE, LIVE, RESOURCE, SHARED_CLAIM, UPDATING};
 use crate::ledger::{Cause, Decision, Ledger, Stage};
 use crate::messages::v1::{Complete, Live};
 use crate::reflector::{PrefixKind, Reflector};
@@ -57,6 +58,7 @@ pub struct Facts {
     pub is_following: bool,
     pub was_served: bool,
     pub skipped_objects: usize,
+    pub is_updating: bool,
 }
 
 /// The marker `live` names the leader with these fields.
@@ -80,6 +82,7 @@ struct Plans {
     complete: Plan<usize>,
     live: Plan<()>,
     resource: Plan<()>,
+    is_updating: bool,
 }
 
 #[derive(Default)]
@@ -132,6 +135,7 @@ impl Markers {
             } else {
                 Plan::Leave
             },
+            is_updating: facts.is_updating,
         };
         if std::mem::replace(&mut self.plans, plans) != plans {
             self.want(reflector, leader);
@@ -144,6 +148,13 @@ impl Markers {
             Ok(CLAIM | SHARED_CLAIM) => Decision::Keep,
             _ => Decision::Write,
         });
+    }
+
+    /// Returns whether etcd has the markers that it should have, apart from `updating`, which comes and goes.
+    pub fn are_written(&self) -> bool {
+        let ledger = &self.ledger;
+        let is_updating = ledger.is_pending(UPDATING.as_bytes());
+        ledger.is_read() && ledger.pending() <= ledger.count(Stage::BackingOff) + usize::from(is_updating)
     }
 
     /// Returns whether etcd records that the cluster has served the reflector's resource before.
@@ -163,6 +174,8 @@ impl Markers {
         let live = Live { leader: leader.name.clone(), since_unix_ms: leader.since_unix_ms };
         let live = self.encoding.encode(&live).ok().filter(|_| self.plans.live == Plan::Put(()));
         let resource = (self.plans.resource == Plan::Put(())).then(|| reflector.target().to_string().into_bytes());
+        // This comes first, so that readers never find `complete` beside half of a change, and without this marker.
+        self.ledger.want(&UPDATING.as_bytes().into(), self.plans.is_updating.then(Value::default), Cause::Change);
         // The writes may land in separate transactions, so `live` is put after `complete`, and deleted before it.
         let order = if live.is_some() {
             [(RESOURCE, resource), (COMPLETE, complete), (LIVE, live)]

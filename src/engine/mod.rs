@@ -10,6 +10,7 @@
 //! machine.rs      takes it in as one step of the engine
 //! router.rs       passes it to each reflector that reads that input
 //! reconciler.rs   has the reflector's index turn it into keys, and tells the ledger what they should hold
+//! atomic.rs       lets the ledger take only whole changes, if the reflector is the firewall
 //! gate.rs         holds a key back if its input cannot be trusted yet, and ownership/ checks its owner records
 //! term.rs         gathers the keys into transactions
 //! session.rs      sends each transaction to etcd, whose watches bring it to the agents
@@ -18,6 +19,8 @@
 //! `run.rs` is the loop around these. Only it, `feeds.rs` and `session.rs` do I/O, so `simulation/` can drive the
 //! rest with no servers.
 
+mod atomic;
+mod change_queue;
 mod dependencies;
 mod earlier_wait;
 mod feeds;

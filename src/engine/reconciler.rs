@@ -7,6 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
+use super::atomic::{AtomicWrites, InputState};
+use super::change_queue::Wanted;
 use super::dependencies::{Dependencies, Overview};
 use super::earlier_wait::EarlierWait;
 use super::gate::Gate;
@@ -22,7 +24,7 @@ use crate::config::Encoding;
 use crate::etcd::Observation;
 use crate::keyspace::{Key, Value};
 use crate::leader::PrefixAccess;
-use crate::ledger::{Cause, Ledger, QueueId, Stage};
+use crate::ledger::{BatchLimits, Cause, Ledger, QueueId, Stage};
 use crate::reflector::{
     Changes, ErrorPolicy, Flush, Index, KeyOrigin, ObjectName, PrefixKind, Reflector, SourceObject,
 };
@@ -53,6 +55,8 @@ pub struct Reconciler {
     pub(super) markers: Option<Markers>,
     pub(super) dependencies: Dependencies,
     pub(super) restriction: Restriction,
+    /// Only a reflector that fails closed uses this.
+    pub(super) atomic: AtomicWrites,
     pub(super) problems: Problems,
     pub(super) counters: Counters,
     pub(super) store: StoreState,
@@ -123,6 +127,7 @@ impl Reconciler {
             markers: storage.markers.as_ref().map(|_| Markers::new(encoding)),
             dependencies,
             restriction: Restriction::default(),
+            atomic: AtomicWrites::default(),
             problems: Problems::default(),
             counters: Counters::default(),
             store: StoreState::new(&reflector),
@@ -223,7 +228,7 @@ impl Reconciler {
         // If a list has shown a missed update, the postponed work may stem from it, so its keys count as missed too. They
         // must not move the time of that update forward.
         let missed_at = self.missed_at;
-        for (id, changes) in self.index.flush(flush, self.now) {
+        for (id, changes) in self.index.flush(flush, self.now, self.room()) {
             self.changes = changes;
             self.want_changes(&id, if missed_at.is_some() { Cause::Missed } else { Cause::Change });
         }
@@ -250,12 +255,25 @@ impl Reconciler {
             let Some(records) = self.ownership.records_mut() else { continue };
             records.want_in(queue, &self.reflector.storage.owner_record(&key, id).as_bytes().into(), value, cause);
         }
-        for (key, value) in self.changes.values.drain(..) {
-            self.store.too_large.remove(&key);
-            self.restriction.take_postponed(&key);
-            self.objects.want_in(queue, &key, value, cause);
-            self.ownership.key_changed(&mut self.objects, Folder::Objects, &key);
+        let is_queueing = self.atomic.is_queueing(self.input_state());
+        let mut values = std::mem::take(&mut self.changes.values);
+        for (key, value) in values.drain(..) {
+            let wanted = Wanted { value, queue, cause, since: self.now };
+            if is_queueing {
+                self.atomic.queue.push(key, wanted);
+            } else {
+                self.atomic.queue.forget_boundaries();
+                self.want(&key, wanted);
+            }
         }
+        self.changes.values = values;
+    }
+
+    fn want(&mut self, key: &Key, wanted: Wanted) {
+        self.store.too_large.remove(key);
+        self.restriction.take_postponed(key);
+        self.objects.want_in(wanted.queue, key, wanted.value, wanted.cause);
+        self.ownership.key_changed(&mut self.objects, Folder::Objects, key);
     }
 
     /// Takes in what a read or a watch of etcd has shown of one folder.
@@ -294,10 +312,12 @@ impl Reconciler {
         }
         journal.not_stored(&self.reflector, &object, &why);
         // The old value is deleted, because it does not fit the other derived keys. It could leave a pod open.
-        if is_still_wanted && is_derived && self.objects.is_stored(key) {
+        // A missing denial could too, so that gets an empty value, which readers take for a denial of everything.
+        let may_deny = self.index.may_deny(key);
+        if is_still_wanted && is_derived && (may_deny || self.objects.is_stored(key)) {
             let whole = self.restriction.take_postponed(key).or_else(|| self.objects.wanted(key).map(Value::from));
             self.store.too_large.extend(whole.map(|value| (key.into(), value)));
-            self.objects.want(&key.into(), None, Cause::Change);
+            self.objects.want(&key.into(), may_deny.then(Value::default), Cause::Change);
         }
     }
 
@@ -351,7 +371,8 @@ impl Reconciler {
     }
 
     fn wait_before_ledger(&self) -> Duration {
-        let in_index = self.unfinished_since.map_or(Duration::ZERO, |since| self.now.saturating_sub(since));
+        let oldest = self.unfinished_since.into_iter().chain(self.atomic.queue.oldest()).min();
+        let in_index = oldest.map_or(Duration::ZERO, |since| self.now.saturating_sub(since));
         if self.dependencies.overview.all_listed { self.input_backlog + in_index } else { Duration::ZERO }
     }
 
@@ -377,7 +398,7 @@ impl Reconciler {
     /// Decides for each new difference whether it may be written.
     pub(super) fn review(&mut self, inputs: &Inputs) {
         self.flush_index();
-        let fails_closed = self.reflector.storage.on_error == ErrorPolicy::FailClosed;
+        let fails_closed = self.fails_closed();
         if std::mem::take(&mut self.due.overview) {
             let mut overview = self.dependencies.summarise(inputs);
             if fails_closed {
@@ -392,10 +413,21 @@ impl Reconciler {
             }
             self.release_kept_keys();
         }
-        if !self.is_read() {
-            return;
+        if self.is_read() {
+            self.review_differences(inputs);
         }
-        if fails_closed {
+        let input_state = self.input_state();
+        if let Some(markers) = self.markers.as_ref().filter(|_| fails_closed) {
+            let is_whole = self.objects.count(Stage::Held) == 0 && !self.restriction.has_postponed_values();
+            self.atomic.plan(&self.objects, &markers.ledger, input_state, is_whole);
+            // The marker waits for an input that is older than etcd, just as a key would.
+            self.dependencies.awaits_all |= self.atomic.wants_marker && !self.dependencies.overview.all_current;
+        }
+    }
+
+    fn review_differences(&mut self, inputs: &Inputs) {
+        if self.fails_closed() {
+            self.release_changes();
             self.restriction.restrict(&mut self.objects, self.index.as_ref());
         }
         let mut gate = Gate {
@@ -409,12 +441,59 @@ impl Reconciler {
         self.ownership.review(&mut self.objects, &mut gate);
     }
 
+    fn fails_closed(&self) -> bool {
+        self.reflector.storage.on_error == ErrorPolicy::FailClosed
+    }
+
+    fn input_state(&self) -> InputState {
+        let Overview { any_listing, all_current, .. } = self.dependencies.overview;
+        if !self.restriction.is_lifted() {
+            InputState::Broken
+        } else if any_listing || !all_current || self.due.overview {
+            InputState::CatchingUp
+        } else {
+            InputState::Following
+        }
+    }
+
+    pub(super) fn set_limits(&mut self, limits: Option<BatchLimits>) {
+        let is_read = self.is_read() && self.markers.as_ref().is_some_and(|markers| markers.ledger.is_read());
+        self.atomic.limits = limits.filter(|_| self.fails_closed() && is_read);
+    }
+
+    /// Returns how many keys the index's postponed work may add now. Work that a list has caused is not paced, because
+    /// the keys are not complete without it.
+    pub(super) fn room(&self) -> usize {
+        match self.missed_at {
+            Some(_) => usize::MAX,
+            None => self.atomic.room(&self.objects, self.input_state(), self.index.is_consistent()),
+        }
+    }
+
+    /// Notes that readers may see the keys as they are now, if those are the result for one state of the inputs.
+    pub(super) fn end_change(&mut self) {
+        if self.atomic.limits.is_some() && self.input_state() == InputState::Following && self.index.is_consistent() {
+            self.atomic.queue.end_change();
+        }
+    }
+
+    fn release_changes(&mut self) {
+        self.end_change();
+        let input_state = self.input_state();
+        let Some(markers) = &self.markers else { return };
+        for (key, wanted) in self.atomic.release(&mut self.objects, &markers.ledger, input_state) {
+            self.want(&key, wanted);
+        }
+        self.end_change();
+    }
+
     pub(super) fn update_markers(&mut self, leader: &LeaderInfo) {
         let facts = Facts {
             completeness: self.completeness(),
             is_following: self.dependencies.overview.all_following,
             was_served: self.dependencies.overview.any_served,
             skipped_objects: self.skipped_objects(),
+            is_updating: self.atomic.wants_marker,
         };
         if facts.completeness == Completeness::Complete {
             self.objects.drift_repaired();
@@ -426,13 +505,14 @@ impl Reconciler {
 
     pub(super) fn completeness(&self) -> Completeness {
         let Overview { all_listed, any_recovering, any_listing, .. } = self.dependencies.overview;
-        if self.is_read() && self.objects.is_settled() && all_listed && !any_recovering && self.missed_at.is_none() {
+        let may_have_missed = self.missed_at.is_some() || self.atomic.queue.has_missed_updates();
+        if self.is_read() && self.objects.is_settled() && all_listed && !any_recovering && !may_have_missed {
             Completeness::Complete
         } else if self.objects.drift().touched_held_key {
             Completeness::Damaged
         } else if self.objects.has_missed_updates() {
             Completeness::MissedUpdates
-        } else if any_listing || !self.is_read() || self.missed_at.is_some() {
+        } else if any_listing || !self.is_read() || may_have_missed {
             Completeness::Checking
         } else {
             Completeness::Stuck
@@ -442,7 +522,9 @@ impl Reconciler {
     pub(super) fn may_write(&self, folder: Folder) -> bool {
         // Readers must learn that the keys are incomplete before any missed update is repaired.
         let waits_for_markers = |Markers { ledger, .. }: &Markers| {
-            !ledger.is_read() || (self.objects.has_missed_updates() && ledger.is_busy())
+            !ledger.is_read()
+                || (self.objects.has_missed_updates() && ledger.is_busy())
+                || (self.fails_closed() && !self.atomic.may_write(&self.objects, ledger, self.input_state()))
         };
         self.store.has_access() && !(folder == Folder::Objects && self.markers.as_ref().is_some_and(waits_for_markers))
     }
@@ -453,13 +535,15 @@ impl Reconciler {
             self.objects.want(&key, Some(value), Cause::Change);
         }
         self.restriction.want_whole_values(&mut self.objects);
+        self.atomic.forget_store().into_iter().for_each(|(key, wanted)| self.want(&key, wanted));
         self.ledgers_mut().for_each(Ledger::forget_store);
         self.markers.iter_mut().for_each(Markers::forget_store);
     }
 
     /// Returns whether the reflector has keys to write, and may write them.
     pub(super) fn is_busy(&self) -> bool {
-        (self.ledgers().any(Ledger::is_busy) || self.unfinished_since.is_some()) && self.store.has_access()
+        let has_work = self.ledgers().any(Ledger::is_busy) || self.unfinished_since.is_some() || self.atomic.is_busy();
+        has_work && self.store.has_access()
     }
 
     pub(super) fn skipped_objects(&self) -> usize {

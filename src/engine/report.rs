@@ -101,7 +101,7 @@ impl Engine {
             behind: reconciler.store.is_behind,
             objects: reconciler.object_count(inputs),
             not_stored: reconciler.skipped_objects(),
-            pending_keys: ledger.map_or(0, |ledger| ledger.pending()),
+            pending_keys: ledger.map_or(0, |ledger| ledger.pending() + reconciler.atomic.queue.len()),
             lag_seconds: ledger.map_or(0.0, |_| reconciler.lag().as_millis() as f64 / 1000.0),
         }
     }
@@ -124,9 +124,8 @@ impl Engine {
         for (object, reason) in conflicts.iter().take(PROBLEMS_SHOWN).map(|key| reconciler.describe_conflict(key)) {
             problems.push(Problem { kind: ProblemKind::Conflict, object, reason, excess: None });
         }
-        for (object, lost) in reconciler.problems.lossy().take(PROBLEMS_SHOWN) {
-            let reason = lost.to_owned();
-            problems.push(Problem { kind: ProblemKind::Lossy, object: object.to_owned(), reason, excess: None });
+        for (object, reason) in reconciler.lossy().take(PROBLEMS_SHOWN) {
+            problems.push(Problem { kind: ProblemKind::Lossy, object, reason, excess: None });
         }
         let freshness = reconciler.reflector.status_folder().map(|folder| Freshness {
             folder: folder.to_owned(),

@@ -31,7 +31,7 @@ enum RestrictionState {
 impl Restriction {
     /// Follows a change in the inputs. Returns whether all of them can be trusted to be current.
     pub fn update(&mut self, overview: &Overview, ledger: &mut Ledger) -> bool {
-        let was_lifted = self.state == RestrictionState::Lifted;
+        let was_lifted = self.is_lifted();
         let undecided = ledger.count(Stage::Held) + ledger.count(Stage::Unreviewed);
         let has_waiting_keys = ledger.is_read() && (undecided > 0 || !self.postponed.is_empty());
         self.state = if !overview.all_following {
@@ -41,13 +41,18 @@ impl Restriction {
         } else {
             RestrictionState::Lifted
         };
-        if self.state == RestrictionState::Lifted {
+        if self.is_lifted() {
             self.want_whole_values(ledger);
-        } else if was_lifted {
-            // Queued values may have been computed after the input broke, and before that was known.
-            ledger.reconsider(Stage::Queued);
         }
+        self.is_lifted()
+    }
+
+    pub fn is_lifted(&self) -> bool {
         self.state == RestrictionState::Lifted
+    }
+
+    pub fn has_postponed_values(&self) -> bool {
+        !self.postponed.is_empty()
     }
 
     pub fn awaits_lists(&self) -> bool {
@@ -56,10 +61,10 @@ impl Restriction {
 
     /// Unless the restriction is lifted, this restricts each unreviewed update whose stored value is known.
     pub fn restrict(&mut self, ledger: &mut Ledger, index: &dyn Index) {
-        if self.state == RestrictionState::Lifted {
+        if self.is_lifted() {
             return;
         }
-        for key in Vec::from_iter(ledger.unreviewed_updates().cloned()) {
+        for key in Vec::from_iter(ledger.unreviewed_updates().filter(|key| !index.may_deny(key)).cloned()) {
             let Some(whole) = self.take_postponed(&key).or_else(|| ledger.wanted(&key).map(Value::from)) else {
                 continue;
             };

@@ -15,7 +15,7 @@ use super::reconciler::Reconciler;
 use crate::config::Encoding;
 use crate::etcd::Observation;
 use crate::keyspace::Key;
-use crate::ledger::Cause;
+use crate::ledger::{BatchLimits, Cause};
 use crate::reflector::{ObjectName, Reflector, converter};
 use crate::source::{Converter, Effect, Event, Input, Phase};
 
@@ -118,6 +118,7 @@ impl Router {
             } else if has_phase_changed {
                 reconciler.input_changed();
             }
+            reconciler.end_change();
             let reflector = &reconciler.reflector.name;
             let selection = &self.inputs.selections[id];
             match event {
@@ -147,8 +148,13 @@ impl Router {
         }
     }
 
+    /// Sets the limits of a transaction, which are `None` unless this instance leads.
+    pub(super) fn set_limits(&mut self, limits: Option<BatchLimits>) {
+        self.reconcilers.iter_mut().for_each(|reconciler| reconciler.set_limits(limits));
+    }
+
     pub(super) fn has_unfinished_work(&self) -> bool {
-        self.reconcilers.iter().any(|reconciler| reconciler.unfinished_since.is_some())
+        self.reconcilers.iter().any(|reconciler| reconciler.unfinished_since.is_some() && reconciler.room() > 0)
     }
 
     /// Does all the work that the engine would spread over later steps.

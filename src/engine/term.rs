@@ -49,7 +49,7 @@ pub struct LaneId {
 pub struct Term {
     pub leader: LeaderInfo,
     queues: Vec<WriteQueue>,
-    limits: BatchLimits,
+    pub limits: BatchLimits,
 }
 
 /// The state of the writes to one folder.

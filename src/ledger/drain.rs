@@ -2,13 +2,15 @@
 
 use std::time::Duration;
 
-use super::slot::{Cause, Change, Fingerprint, KeyEvent, SlotState, Stage};
+use super::slot::{Cause, Change, Fingerprint, KeyEvent, Slot, SlotState, Stage};
 use super::wanted::Ledger;
 use crate::keyspace::{Key, Value};
 
 pub struct Difference<'a> {
     pub key: &'a [u8],
     pub change: Change,
+    /// The key was only ever found in etcd.
+    pub is_stray: bool,
     /// The ledger is included for decisions that depend on other keys.
     pub ledger: &'a Ledger,
 }
@@ -61,7 +63,8 @@ impl Ledger {
             let (key, slot) = self.at(index);
             let key = key.clone();
             let SlotState::Waiting(_, cause) = slot.state else { unreachable!("an unreviewed key is waiting") };
-            let decision = decide(&Difference { key: &key, change: slot.change(), ledger: self });
+            let is_stray = slot.queue.is_none();
+            let decision = decide(&Difference { key: &key, change: slot.change(), is_stray, ledger: self });
             if cause == Cause::Drift && decision != Decision::Keep {
                 self.drift.count += 1;
                 self.drift.latest = Some(key.clone());
@@ -99,6 +102,14 @@ impl Ledger {
         {
             self.transition_at(index, KeyEvent::Reconsidered);
         }
+    }
+
+    /// Returns whether [`Self::take`] would return every queued key.
+    pub fn fits(&self, limits: BatchLimits) -> bool {
+        let size = |(key, slot): (&Key, &Slot)| key.len() + slot.wanted().map_or(0, <[u8]>::len);
+        let bytes = || self.backlog.slots(Stage::Queued).map(|index| size(self.at(index))).sum::<usize>();
+        let count = self.count(Stage::Queued);
+        count <= 1 || (count <= limits.writes && bytes() <= limits.bytes)
     }
 
     /// Returns the next batch of writes, with the oldest of each queue first. A key is not handed out again until its

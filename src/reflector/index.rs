@@ -1,6 +1,7 @@
 //! Defines the index, which is the part of a reflector that turns objects into keys and values.
 
 use std::any::Any;
+use std::borrow::Cow;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -38,7 +39,7 @@ pub struct Changes {
     /// The object has ceased to produce these keys.
     pub released: Vec<Key>,
     /// Each message names a part of the object that the schema cannot express.
-    pub lost: Vec<&'static str>,
+    pub lost: Vec<Cow<'static, str>>,
     pub no_key: Option<NoKey>,
     pub verdicts: Vec<Verdict>,
 }
@@ -91,9 +92,15 @@ pub trait Index {
     }
 
     /// This is called at the end of each engine step, for the work that is cheaper to do once for many objects. It must
-    /// return soon, and may leave work that can only add keys or delete unused ones for later steps.
-    fn flush(&mut self, _flush: Flush, _now: Duration) -> Flushed {
+    /// return soon, and may leave work that can only add keys or delete unused ones for later steps. Such work should
+    /// produce no more than `room` keys in this step.
+    fn flush(&mut self, _flush: Flush, _now: Duration, _room: usize) -> Flushed {
         Vec::new()
+    }
+
+    /// Returns whether readers may see the keys as they are, although work may be left.
+    fn is_consistent(&self) -> bool {
+        true
     }
 
     /// If work is left for later steps, this returns the time of the flush that first left the oldest of it.
@@ -120,6 +127,12 @@ pub trait Index {
     /// while an input is broken. If the result is `None`, the key waits until the input has recovered.
     fn restrict(&self, _stored: &[u8], _wanted: &[u8]) -> Option<Value> {
         None
+    }
+
+    /// Returns whether the key is part of a denial. Even its delete may then allow more, so it stays as it is while an
+    /// input is broken.
+    fn may_deny(&self, _key: &[u8]) -> bool {
+        false
     }
 
     /// Returns the derived keys that are about this object.

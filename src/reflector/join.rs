@@ -15,8 +15,12 @@ use crate::source::{Slim, Target};
 
 /// The defaults suit a join that does all its work at once. [`Index`] explains each method.
 pub trait Join: 'static {
-    fn flush(&mut self, _flush: Flush, _now: Duration) -> Flushed {
+    fn flush(&mut self, _flush: Flush, _now: Duration, _room: usize) -> Flushed {
         Vec::new()
+    }
+
+    fn is_consistent(&self) -> bool {
+        true
     }
 
     fn unfinished_since(&self) -> Option<Duration> {
@@ -30,10 +34,14 @@ pub trait Join: 'static {
     fn restrict(&self, _stored: &[u8], _wanted: &[u8]) -> Option<Value> {
         None
     }
+
+    fn may_deny(&self, _key: &[u8]) -> bool {
+        false
+    }
 }
 
 /// Defines what a join does with the objects of the kind `K`. An `id` is `namespace/name`, or `name`.
-pub trait Handler<K: Slim>: Join {
+pub trait Handler<K: Any>: Join {
     /// If this is true, a cluster that does not serve the kind has no such objects, and the join does not wait.
     const IS_OPTIONAL: bool = false;
 
@@ -79,11 +87,19 @@ impl<J: Join> JoinBuilder<J> {
         Self { resources: Vec::new(), handlers: Vec::new() }
     }
 
-    pub fn with<K: Slim>(mut self) -> Self
+    pub fn with<K: Slim>(self) -> Self
     where
         J: Handler<K>,
     {
-        self.resources.push(Resource { is_optional: J::IS_OPTIONAL, ..Resource::all(Target::BuiltIn(K::RESOURCE)) });
+        self.with_target::<K>(Target::BuiltIn(K::RESOURCE))
+    }
+
+    /// Adds any resource. `K` is `Json` for a custom resource.
+    pub fn with_target<K: Any>(mut self, target: Target) -> Self
+    where
+        J: Handler<K>,
+    {
+        self.resources.push(Resource { is_optional: J::IS_OPTIONAL, ..Resource::all(target) });
         self.handlers.push(ErasedHandler {
             apply: |join, id, object, changes| downcast::<K>(object).map(|object| join.apply(id, object, changes)),
             delete: J::delete,
@@ -114,8 +130,12 @@ impl<J: Join> Index for JoinIndex<J> {
         (self.handlers[name.resource].mark_unreadable)(&mut self.join, &name.id, changes);
     }
 
-    fn flush(&mut self, flush: Flush, now: Duration) -> Flushed {
-        self.join.flush(flush, now)
+    fn flush(&mut self, flush: Flush, now: Duration, room: usize) -> Flushed {
+        self.join.flush(flush, now, room)
+    }
+
+    fn is_consistent(&self) -> bool {
+        self.join.is_consistent()
     }
 
     fn unfinished_since(&self) -> Option<Duration> {
@@ -128,6 +148,10 @@ impl<J: Join> Index for JoinIndex<J> {
 
     fn restrict(&self, stored: &[u8], wanted: &[u8]) -> Option<Value> {
         self.join.restrict(stored, wanted)
+    }
+
+    fn may_deny(&self, key: &[u8]) -> bool {
+        self.join.may_deny(key)
     }
 
     fn keys_of(&self, name: &ObjectName) -> Vec<Key> {

@@ -86,7 +86,7 @@ impl Index for LimitedIndex {
         self.inner.delete(name, changes);
     }
 
-    fn flush(&mut self, _: Flush, _: Duration) -> Flushed {
+    fn flush(&mut self, _: Flush, _: Duration, _: usize) -> Flushed {
         self.to_review.extend(self.limits.check());
         let mut flushed = Vec::new();
         for id in std::mem::take(&mut self.to_review) {

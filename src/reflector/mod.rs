@@ -6,6 +6,7 @@
 
 #[cfg(test)]
 mod chart;
+pub mod cluster_policy;
 mod contiv;
 mod custom;
 mod definition;

@@ -70,7 +70,7 @@ impl Index for ByName {
             Some((key, value)) => changes.values.push((key.as_bytes().into(), Some(value))),
             None => self.delete(&source_object.name, changes),
         }
-        changes.lost = lost;
+        changes.lost = lost.into_iter().map(Into::into).collect();
         changes.no_key = no_key;
         Ok(())
     }
@@ -142,7 +142,7 @@ impl Index for ByContents {
         if !keys.is_empty() {
             self.keys_of.insert(source_object.name.clone(), (source_object.created, keys));
         }
-        changes.lost = lost;
+        changes.lost = lost.into_iter().map(Into::into).collect();
         changes.no_key = no_key;
         Ok(())
     }

@@ -7,7 +7,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use harness::objects::{pod, policy, with};
+use harness::objects::{cluster_policy, node, pod, policy, policy_definition, with};
 use harness::{Process, World, eventually, eventually_eq, free_port};
 use serde_json::{Value, json};
 
@@ -81,7 +81,9 @@ async fn packets_pass_as_the_policies_say() {
     let _agent = start_agent(&world.etcd.endpoint(), "pod");
     until_packets_pass_as(&hosts, "before any pod is known", |_| false).await;
 
-    let _ksr = world.ksr().args(&["--schema", "v1", "--resources", "firewall"]).ready().await;
+    world.kube.define(&policy_definition("ClusterNetworkPolicy", &["v1alpha2"])).await;
+    let launch = world.ksr().config("firewall: {cluster-policies: true}");
+    let _ksr = launch.args(&["--schema", "v1", "--resources", "firewall"]).ready().await;
     for (name, host) in NAMES[..3].iter().zip(&hosts) {
         let port = json!({"name": "main", "containerPort": if *name == "db" { 80 } else { 81 }});
         let more = json!({
@@ -126,7 +128,67 @@ async fn packets_pass_as_the_policies_say() {
     eventually("an open pod reaches its node", async || hosts[2].reaches("TCP", node).await).await;
     TcpStream::connect_timeout(&db, Duration::from_secs(30)).unwrap();
 
+    let before = rules_for_the_database();
     world.kube.label(&pod("default", "web"), "app", "retired").await;
     world.kube.label(&pod("default", "cache"), "app", "web").await;
     until_packets_pass_as(&hosts, "after the label has moved", with_web_label_on("cache")).await;
+    // nftables gives a new handle to a rule that is written again. Only the members of the database's set have changed.
+    assert_eq!(rules_for_the_database(), before);
+
+    for name in ["db", "web"] {
+        world.kube.delete(&policy("default", name)).await;
+    }
+    obeys_the_tiers(&world, &hosts).await;
+    world.kube.delete(&pod("default", "web")).await;
+    let is_left = |(from, to, ..): Flow| ![from, to].contains(&"web") && ![from, to].contains(&"unknown");
+    for name in ["admin", "baseline"] {
+        world.kube.delete(&cluster_policy(name, json!({}))).await;
+    }
+    until_packets_pass_as(&hosts, "after a pod and the policies have gone", is_left).await;
+    assert!(!run("nft list table inet ksr").contains("peers_"));
+}
+
+fn rules_for_the_database() -> Vec<String> {
+    let table = run("nft --handle list table inet ksr");
+    let rules = Vec::from_iter(table.lines().filter(|line| line.contains("saddr @peers_")).map(str::to_owned));
+    assert!(!rules.is_empty(), "{table}");
+    rules
+}
+
+/// The pod `cache` now has the label `web`, and the pod `web` has the label `retired`.
+async fn obeys_the_tiers(world: &World, hosts: &[Host]) {
+    let pods = |name| json!({"pods": {"namespaceSelector": {}, "podSelector": app(name)}});
+    let everyone = json!({"namespaces": {}});
+    let port = |protocol: &str, number| json!([{protocol: {"destinationPort": {"number": number}}}]);
+    let admin = json!({
+        "tier": "Admin", "priority": 1, "subject": everyone,
+        "ingress": [
+            {"action": "Pass", "from": [pods("retired")], "protocols": port("tcp", 80)},
+            {"action": "Accept", "from": [pods("db")], "protocols": port("udp", 80)},
+            {"action": "Deny", "from": [pods("retired")]},
+        ],
+        "egress": [{"action": "Deny", "to": [{"nodes": {}}], "protocols": port("tcp", 81)}],
+    });
+    let baseline = json!({"tier": "Baseline", "priority": 1, "subject": everyone, "ingress": [{"action": "Deny", "from": [everyone]}]});
+    for object in [
+        with(node("n1"), json!({"status": {"addresses": [{"type": "InternalIP", "address": "10.50.2.1"}]}})),
+        with(policy("default", "allow-all"), json!({"spec": {"podSelector": app("db"), "ingress": [{}]}})),
+        cluster_policy("admin", admin),
+        cluster_policy("baseline", baseline),
+    ] {
+        world.kube.create(&object).await;
+    }
+    let is_allowed = |(from, to, _, protocol, port): Flow| match (from, to, protocol, port) {
+        ("unknown", ..) | (_, "unknown", ..) => false,
+        ("outside", ..) | (_, "outside", ..) | ("db", _, "UDP", 80) => true,
+        ("web", ..) => (to, protocol, port) == ("db", "TCP", 80),
+        _ => to == "db",
+    };
+    until_packets_pass_as(hosts, "with an Admin and a Baseline policy", is_allowed).await;
+    let _on_node = TcpListener::bind("10.50.2.1:80").unwrap();
+    assert!(!hosts[1].reaches("TCP", "10.50.2.1:81".parse().unwrap()).await);
+    eventually("another port of the node is open", async || {
+        hosts[1].reaches("TCP", "10.50.2.1:80".parse().unwrap()).await
+    })
+    .await;
 }

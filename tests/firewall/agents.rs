@@ -1,12 +1,11 @@
 //! Tests a node's view of the firewall.
 
 use std::net::IpAddr;
-use std::time::Duration;
 
 use harness::etcd_client::{ConnectOptions, Permission};
 use harness::objects::{namespace, pod, policy};
 use harness::{GrpcProxy, V1, World};
-use ksr::client::{Batch, Client, Direction, Firewall, View};
+use ksr::client::{Client, Direction, Firewall};
 use ksr::v1::Protocol;
 use serde_json::json;
 
@@ -17,19 +16,6 @@ const CACHE: [u8; 4] = [10, 2, 0, 2];
 
 fn db_takes(firewall: &Firewall, from: impl Into<IpAddr>, port: u16) -> bool {
     firewall.allows("shop/db", Direction::Ingress, from.into(), Protocol::Tcp, port)
-}
-
-/// Waits until the view is current and `done` holds, and returns the last batch. Every state on the way must be `safe`.
-async fn follow(view: &mut View, safe: impl Fn(&Firewall) -> bool, done: impl Fn(&Firewall) -> bool) -> Batch {
-    loop {
-        let batch = tokio::time::timeout(Duration::from_secs(90), view.next()).await;
-        let batch = batch.unwrap_or_else(|_| panic!("gave up waiting, at {:?}", view.state()));
-        let Some(state) = view.state() else { continue };
-        assert!(safe(state.firewall()), "{state:?}");
-        if state.staleness().is_none() && done(state.firewall()) {
-            return batch;
-        }
-    }
 }
 
 async fn follows_the_sets_that_its_pods_name(world: &World, client: Client) {

@@ -13,7 +13,7 @@ async fn reach_names_the_ports_and_the_policies() {
     let _ksr = firewall(&world).ready().await;
     let expected = "Allowed: TCP 5432\n\
         Egress of shop/web (10.2.0.1, fd00::2): no policy isolates it\n\
-        Ingress of shop/db (10.1.0.1, fd00::1): isolated by shop/db\n  shop/db allows TCP 5432\n";
+        Ingress of shop/db (10.1.0.1, fd00::1): isolated by shop/db\n  NetworkPolicy shop/db, rule 0: allow TCP 5432\n";
     assert_eq!(run(&world, "reach shop/web shop/db", 0).await.stdout, expected);
     run(&world, "reach fd00::2 fd00::1 tcp/5432", 0).await;
     run(&world, "reach shop/db shop/db UDP", 0).await;

@@ -2,7 +2,10 @@
 
 mod addresses;
 mod agents;
+mod atomic;
 mod broken_inputs;
+mod cluster_policies;
 mod commands;
+mod dry_runs;
 mod support;
 mod tenants;

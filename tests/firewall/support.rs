@@ -1,7 +1,10 @@
 //! Provides a small application with policies.
 
+use std::time::Duration;
+
 use harness::objects::{namespace, pod, policy, with};
 use harness::{Launch, Ran, World};
+use ksr::client::{Batch, Firewall, View};
 use serde_json::{Value, json};
 
 pub const KSR: &str = env!("CARGO_BIN_EXE_ksr");
@@ -60,4 +63,17 @@ pub async fn becomes_allowed(world: &World, ends: &str, expected: Value) {
         serde_json::from_str::<Value>(&output).unwrap_or_default()["allowed"].clone()
     };
     harness::eventually_eq(&format!("`reach {ends}` is right"), allowed, expected).await;
+}
+
+/// Waits until the view is current and `done` holds, and returns the last batch. Every state on the way must be `safe`.
+pub async fn follow(view: &mut View, safe: impl Fn(&Firewall) -> bool, done: impl Fn(&Firewall) -> bool) -> Batch {
+    loop {
+        let batch = tokio::time::timeout(Duration::from_secs(90), view.next()).await;
+        let batch = batch.unwrap_or_else(|_| panic!("gave up waiting, at {:?}", view.state()));
+        let Some(state) = view.state() else { continue };
+        assert!(safe(state.firewall()), "{state:?}");
+        if state.staleness().is_none() && done(state.firewall()) {
+            return batch;
+        }
+    }
 }

@@ -133,7 +133,8 @@ async fn run(history: Value, is_behind_proxy: bool) {
 }
 
 async fn run_all(is_behind_proxy: bool) {
-    stream::iter(cases::read("histories.json")).for_each_concurrent(4, |history| run(history, is_behind_proxy)).await;
+    let histories = cases::read("histories.json").into_iter().filter(|each| each["direct"] != true || !is_behind_proxy);
+    stream::iter(histories).for_each_concurrent(4, |history| run(history, is_behind_proxy)).await;
 }
 
 #[tokio::test]

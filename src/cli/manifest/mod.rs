@@ -1,20 +1,25 @@
-//! Reads the objects in a file for `ksr preview`. It validates them, fills in their defaults and applies selectors, as
+//! Reads the objects in a file for `ksr preview` and for dry runs. It validates them, fills in their defaults and applies selectors, as
 //! the API server would.
 
 mod defaults;
 mod documents;
+mod namespaces;
+mod pods;
 mod validation;
 mod yaml;
 
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
+pub use namespaces::fill_in_namespaces;
 use serde_json::Value;
+use validation::without_nulls;
 
 use super::naming::is_plural_of;
+use crate::engine::Router;
 use crate::keyspace::object_id;
 use crate::selector::{self, LabelSelector};
-use crate::source::{Item, Json, Selection, Target, Version};
+use crate::source::{Event, Item, Json, Selection, Target, Version};
 
 /// A `Manifest` is one object from a file.
 pub struct Manifest {
@@ -35,6 +40,23 @@ pub fn read(path: &Path) -> Result<Vec<Manifest>> {
         }
     }
     Ok(manifests)
+}
+
+/// Gives the router the objects, as if it had listed them. Returns for each whether any input has it.
+pub fn list(router: &mut Router, manifests: &[Manifest]) -> Result<Vec<bool>> {
+    let mut is_selected = vec![false; manifests.len()];
+    for (input, selection) in router.inputs.ids().zip(&router.inputs.selections.clone()) {
+        router.receive(input, &Event::Init(0));
+        for (manifest, is_selected) in manifests.iter().zip(&mut is_selected) {
+            if manifest.is_in(selection)? {
+                router.receive(input, &Event::InitApply(manifest.item(&selection.target)));
+                *is_selected = true;
+            }
+        }
+        router.receive(input, &Event::InitDone);
+    }
+    router.finish_work();
+    Ok(is_selected)
 }
 
 /// Adds an object, or each item of a list, to `manifests`. The items of a list such as a PodList may omit their version
@@ -85,7 +107,7 @@ impl Manifest {
         // more fields. A network policy is the exception: it is often exported and then edited, and an unknown field in
         // it changes which pods it selects.
         let is_from_server = text(&metadata["uid"]).is_some() && text(&metadata["resourceVersion"]).is_some();
-        let is_trusted = is_from_server && self.kind != "NetworkPolicy";
+        let is_trusted = is_from_server && !self.kind.ends_with("NetworkPolicy");
         let place = format!("{}: {} {}", self.origin, self.kind, self.name());
         let mut object = self.object.clone();
         defaults::before_validation(&self.kind, &mut object);
@@ -165,16 +187,5 @@ impl Manifest {
             version: Version::Number(0),
             object: object.into(),
         }
-    }
-}
-
-fn without_nulls(value: Value) -> Value {
-    match value {
-        Value::Object(mut fields) => {
-            fields.retain(|_, value| !value.is_null());
-            fields.into_iter().map(|(name, value)| (name, without_nulls(value))).collect()
-        }
-        Value::Array(items) => items.into_iter().map(without_nulls).collect(),
-        other => other,
     }
 }

@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 
 use crate::config::value_at;
 use crate::keyspace::is_dns_name;
+use crate::reflector::cluster_policy::{self, ClusterPolicy};
 use crate::spelling::suggestion;
 
 const LABEL_FORM: &str = "write up to 63 letters, digits, '-', '_' and '.', with a letter or a digit at each end";
@@ -55,6 +56,13 @@ const fn fields_of<T: Resource + DeserializeOwned>() -> KnownKind {
 /// Validates the object. Returns `None` for a kind that is not in `KINDS`, and an error if a field has the wrong type.
 /// A null in a list or a map is replaced by an empty value, as it is on the API server.
 pub fn validate(api_version: &str, kind: &str, object: &mut Value) -> Result<Option<Vec<String>>, String> {
+    if group(api_version) == cluster_policy::GROUP && kind.eq_ignore_ascii_case(cluster_policy::KIND) {
+        let mut problems = ClusterPolicy::read(&without_nulls(object.clone())).problems();
+        // The API server takes these, and the firewall reports them.
+        problems.retain(|problem| !problem.ends_with(cluster_policy::NO_DOMAIN_NAMES));
+        problems.extend((kind != cluster_policy::KIND).then(|| format!("kind: write {}", cluster_policy::KIND)));
+        return Ok(Some(problems));
+    }
     let is_meant =
         |known: &&KnownKind| known.name.eq_ignore_ascii_case(kind) && group(known.api_version) == group(api_version);
     let Some(known) = KINDS.iter().find(is_meant) else { return Ok(None) };
@@ -260,4 +268,15 @@ fn field_name(path: &Path) -> String {
 
 pub fn group(api_version: &str) -> &str {
     api_version.split_once('/').map_or("", |(group, _)| group)
+}
+
+pub fn without_nulls(value: Value) -> Value {
+    match value {
+        Value::Object(mut fields) => {
+            fields.retain(|_, value| !value.is_null());
+            fields.into_iter().map(|(name, value)| (name, without_nulls(value))).collect()
+        }
+        Value::Array(items) => items.into_iter().map(without_nulls).collect(),
+        other => other,
+    }
 }

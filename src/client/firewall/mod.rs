@@ -1,13 +1,16 @@
 //! Holds one node's pods, with the policies that select them and the peers that those policies name.
 
+mod explanation;
 mod prepared;
 mod rules;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 
+use explanation::Example;
+pub use explanation::{Explanation, allowed_ports, steps};
 use prepared::PreparedPolicy;
-pub use rules::{Direction, Rule};
+pub use rules::{Direction, Rule, Tier};
 
 use super::accessors::addresses;
 use super::batch::{Batch, Undecodable};
@@ -20,6 +23,11 @@ use crate::keyspace::firewall::{FOLDER, NODES, PEERS, POLICIES, SETS};
 use crate::messages::decode;
 use crate::messages::v1::firewall_entry::{Entry, Member, Pod, Policy};
 use crate::messages::v1::{FirewallEntry, Protocol};
+use crate::ports::Ports;
+
+/// An explanation names this many allowed peers at most, and tries this many of each rule's peers to find them.
+const EXAMPLES_SHOWN: usize = 3;
+const EXAMPLES_TRIED: usize = 16;
 
 /// A firewall holds one node's pods and their rules. `State::firewall` returns it.
 ///
@@ -58,9 +66,39 @@ impl Firewall {
         Self { prefix: cluster_prefix.objects(FOLDER), node_folder: format!("{NODES}{node}/"), pods, policies, peers }
     }
 
+    /// Returns a firewall with the pods of all nodes. The keys are relative to the prefix of all firewall keys.
+    #[cfg(feature = "reflector")]
+    pub(crate) fn of_cluster<'a>(keys: impl Iterator<Item = (&'a [u8], &'a [u8])>) -> Self {
+        let (prefix, node_folder, pods, policies, peers) = Default::default();
+        let mut firewall = Self { prefix, node_folder, pods, policies, peers };
+        for (key, value) in keys {
+            let key = String::from_utf8_lossy(key);
+            let entry = decode_entry(&key, value).ok();
+            match key.splitn(4, '/').collect::<Vec<_>>()[..] {
+                ["sets", "policies", set, name] => firewall.set_policy(set, name, entry),
+                ["sets", "peers", set, name] => firewall.set_member(set, name, entry),
+                [_, _, namespace, name] => firewall.set_pod(&format!("{namespace}/{name}"), entry),
+                _ => continue,
+            };
+        }
+        firewall
+    }
+
+    /// Returns every policy, whether or not it selects a pod.
+    #[cfg(feature = "reflector")]
+    pub(crate) fn all_policies(&self) -> impl Iterator<Item = &Policy> {
+        self.policies.values().flat_map(BTreeMap::values).map(|policy| &policy.stored)
+    }
+
+    /// Returns each member of each set, after the set's name.
+    #[cfg(feature = "reflector")]
+    pub(crate) fn all_members(&self) -> impl Iterator<Item = (&str, &Member)> {
+        self.peers.iter().flat_map(|(name, set)| set.members.values().map(move |member| (name.as_str(), member)))
+    }
+
     pub(super) fn scope(&self, cluster_prefix: &ClusterPrefix) -> Scope {
         let links = Links { prefix: format!("{}{SETS}", self.prefix), find: named_sets };
-        Scope { links: Some(links), ..Scope::under(cluster_prefix, FOLDER, &self.node_folder) }
+        Scope { links: Some(links), is_atomic: true, ..Scope::under(cluster_prefix, FOLDER, &self.node_folder) }
     }
 
     /// Returns the pods, sorted by name.
@@ -80,7 +118,8 @@ impl Firewall {
         claimants.next().filter(|_| claimants.next().is_none())
     }
 
-    /// Returns the pod's rules in order. The first rule that matches decides, and the last rule matches everything.
+    /// Returns the pod's rules in order, tier by tier. The first rule that matches decides, unless it
+    /// [passes](Rule::passes), and the last rule matches everything.
     pub fn rules(&self, pod: &Pod, direction: Direction) -> Vec<Rule> {
         let members = |set: &str| self.peers.get(set).into_iter().flat_map(|set| set.members.values()).collect();
         rules::resolve(pod, self.prepared_policies_of(pod), direction, &members)
@@ -98,8 +137,45 @@ impl Firewall {
     /// Each call resolves the pod's rules, so a data plane should program [`Self::rules`] instead.
     pub fn allows(&self, pod: &str, direction: Direction, peer: IpAddr, protocol: Protocol, port: u16) -> bool {
         let rules = self.pod(pod).map(|pod| self.rules(pod, direction)).unwrap_or_default();
-        let rule = rules.iter().find(|rule| rule.has_port(protocol, port) && self.has_peer(rule, peer));
-        rule.is_some_and(|rule| rule.allows)
+        let matching = rules.iter().filter(|rule| rule.has_port(protocol, port) && self.has_peer(rule, peer));
+        rules::decide(matching).0.is_some_and(|rule| rule.allows)
+    }
+
+    /// Gives the verdict of [`Self::allows`] with its reason. It is meant for logs and tools, and not for each packet.
+    pub fn explain(&self, pod: &str, direction: Direction, peer: IpAddr, protocol: Protocol, port: u16) -> Explanation {
+        let unknown = Pod::default();
+        let rules = self.rules(self.pod(pod).unwrap_or(&unknown), direction);
+        let ports_of =
+            |peer| allowed_ports(&steps(rules.iter().filter(|rule| self.has_peer(rule, peer)), &Ports::all()));
+        let (rule, passed_by) =
+            rules::decide(rules.iter().filter(|rule| rule.has_port(protocol, port) && self.has_peer(rule, peer)));
+        let allowed_ports = ports_of(peer).to_ranges();
+
+        let mut allowed_peers = Vec::<(String, _)>::new();
+        let may_have_others = |rule: &&Rule| rule.allows && (rule.policy.is_some() || rule.tier == Tier::Default);
+        for rule in rules.iter().filter(|_| allowed_ports.is_empty()).filter(may_have_others) {
+            let is_new = |(name, _): &Example| name != pod && allowed_peers.iter().all(|(shown, _)| shown != name);
+            // An earlier rule may deny an example, so each is tried.
+            let mut tried = self.examples(rule).into_iter().filter(is_new).map(|(name, peer)| (name, ports_of(peer)));
+            let found = tried.find(|(_, ports)| !ports.is_empty());
+            allowed_peers.extend(found.map(|(name, ports)| (name, ports.to_ranges())));
+            if allowed_peers.len() == EXAMPLES_SHOWN {
+                break;
+            }
+        }
+        let rule = rule.unwrap_or(&rules[rules.len() - 1]).clone();
+        Explanation { rule, passed_by: passed_by.into_iter().cloned().collect(), allowed_ports, allowed_peers }
+    }
+
+    /// Returns the first few of a rule's peers.
+    fn examples(&self, rule: &Rule) -> Vec<Example> {
+        let members =
+            rule.sets.iter().filter_map(|set| self.peers.get(set)).flat_map(|set| BTreeMap::from_iter(&set.members));
+        let members = members.filter_map(|(name, member)| Some((name.clone(), addresses(&member.ips).next()?)));
+        members
+            .chain(rule.ranges.iter().map(|range| (range.to_string(), range.network())))
+            .take(EXAMPLES_TRIED)
+            .collect()
     }
 
     pub(crate) fn has_peer(&self, rule: &Rule, peer: IpAddr) -> bool {

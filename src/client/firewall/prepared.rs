@@ -20,6 +20,9 @@ pub struct PreparedPolicy {
 pub struct PreparedRule {
     pub order: u32,
     pub allows: bool,
+    pub passes: bool,
+    pub name: String,
+    pub index: u32,
     /// All members of these sets are peers.
     pub sets: Vec<String>,
     /// All addresses in these ranges are peers. The ranges do not overlap.
@@ -45,8 +48,8 @@ impl Block {
 
 impl PreparedPolicy {
     pub fn new(stored: Policy) -> Self {
-        let ingress = stored.ingress.iter().map(PreparedRule::new).collect();
-        let egress = stored.egress.iter().map(PreparedRule::new).collect();
+        let [ingress, egress] = [&stored.ingress, &stored.egress]
+            .map(|rules| (0..).zip(rules).map(|(position, rule)| PreparedRule::new(rule, position)).collect());
         Self { stored, ingress, egress }
     }
 
@@ -63,8 +66,11 @@ impl PreparedPolicy {
 impl PreparedRule {
     /// An invalid peer or port matches nothing. That is safe only in a rule that allows traffic, so a denial with an
     /// invalid part denies everything.
-    fn new(stored: &Rule) -> Self {
-        let mut rule = Self { order: stored.order, allows: stored.action() == Action::Allow, ..Self::default() };
+    fn new(stored: &Rule, position: u32) -> Self {
+        let index = stored.index.unwrap_or(position);
+        let denial = || Self { order: stored.order, name: stored.name.clone(), index, ..Self::default() };
+        let allows = stored.action() == Action::Allow;
+        let mut rule = Self { allows, passes: stored.pass && !allows, ..denial() };
         let mut is_valid = stored.ports.iter().all(is_valid_range)
             && stored.named_ports.iter().all(|port| port.protocol() != Protocol::Unrecognized);
         for peer in &stored.peers {
@@ -76,7 +82,7 @@ impl PreparedRule {
             }
         }
         if !is_valid && !rule.allows {
-            return Self { order: rule.order, ranges: all_addresses().into(), ..Self::default() };
+            return Self { ranges: all_addresses().into(), ..denial() };
         }
         rule.ranges = IpNet::aggregate(&rule.ranges);
         rule.ports = (!stored.all_ports).then(|| stored.ports.iter().copied().filter(is_valid_range).collect());

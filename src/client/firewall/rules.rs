@@ -1,11 +1,13 @@
 //! Resolves a pod's policies into one ordered list of rules, in which named ports have become numbers.
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
 use ipnet::IpNet;
 
 use super::prepared::{Block, PreparedPolicy, PreparedRule, all_addresses};
 use crate::client::accessors::addresses;
+use crate::keyspace::firewall::NETWORK_POLICY_ORDER;
 use crate::messages::v1::Protocol;
 use crate::messages::v1::firewall_entry::{self as stored, Action, Member, Peer, Pod, Policy, PortRange};
 
@@ -15,14 +17,33 @@ pub enum Direction {
     Egress,
 }
 
+/// A pod's rules come in these tiers, in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Tier {
+    /// This tier has the rule that lets a pod reach itself, and the ClusterNetworkPolicies of the `Admin` tier.
+    Admin,
+    NetworkPolicy,
+    Baseline,
+    /// This tier has only the last rule, which matches everything.
+    Default,
+}
+
 /// A rule matches traffic whose peer is in one of `sets` or `ranges`, and whose destination port is in `ports`.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Rule {
-    /// The rule comes from this policy, named as `namespace/name`. The field is `None` for the first rule, which lets a
-    /// pod reach itself, and for the last rule, which is the pod's default.
+    /// The rule comes from this policy, named as `namespace/name`, or as `name` if it is cluster-wide. The field is `None`
+    /// for the first rule, which lets a pod reach itself, and for the last rule, which is the pod's default.
     pub policy: Option<String>,
+    /// The policy has the rule at this index of its `ingress` or `egress`, and may give it this name.
+    pub index: u32,
+    pub name: String,
+    pub tier: Tier,
     pub allows: bool,
+    /// Traffic that matches skips the rest of this tier. `allows` is then false, so an agent that ignores this field
+    /// denies the traffic, and never allows too much.
+    pub passes: bool,
     /// `Firewall::members` returns the addresses in each of these sets. Many rules share one set.
     pub sets: Vec<String>,
     /// The ranges do not overlap.
@@ -40,15 +61,32 @@ impl Rule {
         self.ports.as_ref().is_none_or(|ranges| ranges.iter().any(has))
     }
 
-    fn for_all_ports(allows: bool, ranges: impl IntoIterator<Item = IpNet>) -> Self {
+    fn for_all_ports(tier: Tier, allows: bool, ranges: impl IntoIterator<Item = IpNet>) -> Self {
         Self {
             policy: None,
+            index: 0,
+            name: String::new(),
+            tier,
             allows,
+            passes: false,
             sets: Vec::new(),
             ranges: IpNet::aggregate(&ranges.into_iter().collect()),
             ports: None,
         }
     }
+}
+
+/// Given the rules that match a connection, returns the one that decides, and those that passed the connection on.
+pub fn decide<'a>(matching: impl Iterator<Item = &'a Rule>) -> (Option<&'a Rule>, Vec<&'a Rule>) {
+    let mut passed_by = Vec::<&Rule>::new();
+    for rule in matching {
+        match passed_by.last() {
+            Some(pass) if pass.tier == rule.tier => {}
+            _ if rule.passes => passed_by.push(rule),
+            _ => return (Some(rule), passed_by),
+        }
+    }
+    (None, passed_by)
 }
 
 /// Returns the substitute for a policy that cannot be decoded. It denies everything, because the real policy may be a
@@ -76,11 +114,27 @@ pub fn resolve<'a>(
         let rules = if direction == Direction::Ingress { &policy.ingress } else { &policy.egress };
         all.extend(rules.iter().map(|rule| (&policy.stored.name, rule)));
     }
-    all.sort_by_key(|(name, rule)| (rule.order, rule.allows, *name));
+    all.sort_by_key(|(name, rule)| (rule.order, rule.allows, rule.passes, *name));
 
-    let mut rules = vec![Rule::for_all_ports(true, addresses(&pod.ips).map(IpNet::from))];
+    let mut rules = vec![Rule::for_all_ports(Tier::Admin, true, addresses(&pod.ips).map(IpNet::from))];
     for (name, rule) in all {
-        let new = |sets, ranges, ports| Rule { policy: Some(name.clone()), allows: rule.allows, sets, ranges, ports };
+        let tier = match rule.order.cmp(&NETWORK_POLICY_ORDER) {
+            Ordering::Less => Tier::Admin,
+            Ordering::Equal => Tier::NetworkPolicy,
+            Ordering::Greater => Tier::Baseline,
+        };
+        let PreparedRule { index, allows, passes, .. } = *rule;
+        let new = |sets, ranges, ports| Rule {
+            policy: Some(name.clone()),
+            index,
+            name: rule.name.clone(),
+            tier,
+            allows,
+            passes,
+            sets,
+            ranges,
+            ports,
+        };
         let mut ports = rule.ports.clone();
         if direction == Direction::Ingress {
             ports.iter_mut().for_each(|ports| ports.extend(rule.port_numbers(&pod.ports)));
@@ -95,7 +149,7 @@ pub fn resolve<'a>(
         }
     }
     let default = if direction == Direction::Ingress { pod.ingress_default() } else { pod.egress_default() };
-    rules.push(Rule::for_all_ports(default == Action::Allow, all_addresses()));
+    rules.push(Rule::for_all_ports(Tier::Default, default == Action::Allow, all_addresses()));
     rules.retain(|rule| rule.sets.len() + rule.ranges.len() > 0);
     rules
 }

@@ -167,7 +167,15 @@ impl<'a, M: Member> Attempt<'a, M> {
     }
 
     /// Delivers the mirror's state, with the key ranges that it names. Returns whether those ranges have changed.
+    /// In the middle of a change, the reader keeps its last state.
     pub async fn deliver(&mut self) -> Result<bool, Error> {
+        if !self.mirror.markers.are_consistent(&self.mirror.writers) {
+            match self.mirror.markers.staleness(&self.mirror.writers) {
+                None if self.mailbox.is_current() => self.mailbox.expect_state(),
+                staleness => self.mailbox.report(staleness.unwrap_or(Stale::Behind.now())),
+            }
+            return Ok(false);
+        }
         self.mirror.release_deletes();
         let mut has_changed = false;
         while let missing @ [_, ..] = &self.mirror.missing_links()[..] {

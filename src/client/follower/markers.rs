@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use crate::client::scope::Scope;
 use crate::client::staleness::{Stale, Staleness};
 use crate::etcd::{KeyRange, Record};
-use crate::keyspace::marker::{COMPLETE, LIVE};
+use crate::keyspace::marker::{COMPLETE, LIVE, UPDATING};
 use crate::keyspace::overlap;
 use crate::messages::{decode, v1};
 
@@ -73,6 +73,14 @@ impl Markers {
         let value = self.0.get([&writer.status, COMPLETE].concat().as_bytes()).and_then(|record| record.value.as_ref());
         value.map(|value| decode::<v1::Complete>(value).unwrap_or_default()).is_some_and(|complete| {
             writer.scopes.iter().all(|scope| overlap(scope.key_range.start(), &complete.prefix))
+        })
+    }
+
+    /// Returns whether the keys may be shown, which those of an atomic scope may not in the middle of a change or a repair.
+    pub fn are_consistent(&self, writers: &[Writer]) -> bool {
+        writers.iter().filter(|writer| writer.scopes.iter().any(|scope| scope.is_atomic)).all(|writer| {
+            let updating = self.0.get([&writer.status, UPDATING].concat().as_bytes());
+            self.is_complete(writer) && updating.is_none_or(|record| record.value.is_none())
         })
     }
 

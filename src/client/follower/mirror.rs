@@ -47,6 +47,28 @@ impl Mirror {
         }
     }
 
+    pub fn is_object(&self, key: &[u8]) -> bool {
+        self.scopes.iter().any(|scope| scope.contains(key))
+    }
+
+    /// If `changes` end in the middle of a change, this returns the last revision among them that may be shown.
+    pub fn revision_before_unfinished_change(&self, changes: &[Record]) -> Option<i64> {
+        let mut changed_markers = Vec::from_iter(changes.iter().filter(|record| !self.is_object(&record.key)).cloned());
+        if changed_markers.is_empty() {
+            return None;
+        }
+        changed_markers.sort_by_key(|record| record.revision);
+        let mut markers = self.markers.clone();
+        let mut last_consistent = None;
+        for transaction in changed_markers.chunk_by(|one, other| one.revision == other.revision) {
+            if markers.are_consistent(&self.writers) {
+                last_consistent = Some(transaction[0].revision - 1);
+            }
+            markers.apply(transaction.to_vec());
+        }
+        last_consistent.filter(|revision| *revision > self.revision && !markers.are_consistent(&self.writers))
+    }
+
     /// Takes every key for deleted, until a put brings it back.
     pub fn clear(&mut self) {
         self.held_deletes.extend(std::mem::take(&mut self.keys).into_keys());

@@ -1,7 +1,6 @@
 //! Watches the keys. etcd does not order events across watchers, so the events are gathered until all watchers are
 //! known to have reached the same revision.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
@@ -21,7 +20,8 @@ const QUIET_PERIOD: Duration = Duration::from_millis(10);
 
 /// This exists from an event or a poll until the next state.
 struct Pending {
-    changes: HashMap<Vec<u8>, Record>,
+    /// The changes to each key are in order.
+    changes: Vec<Record>,
     since: Instant,
     /// At this time the follower asks for progress, or, behind the proxy, takes the changes for complete.
     due: Instant,
@@ -29,7 +29,7 @@ struct Pending {
 
 impl Pending {
     fn new() -> Self {
-        Self { changes: HashMap::new(), since: Instant::now(), due: Instant::now() }
+        Self { changes: Vec::new(), since: Instant::now(), due: Instant::now() }
     }
 }
 
@@ -63,7 +63,7 @@ impl<M: Member> Attempt<'_, M> {
                     continue;
                 }
                 Some(Pending { changes, due, .. }) if now >= *due && !is_direct => {
-                    changes.values().map(|record| record.revision).max().unwrap_or(0)
+                    changes.iter().map(|record| record.revision).max().unwrap_or(0)
                 }
                 // An idle etcd answers no progress request while the watchers start in its future.
                 Some(Pending { changes, .. }) if changes.is_empty() && self.mirror.revision >= self.polled.revision => {
@@ -93,13 +93,22 @@ impl<M: Member> Attempt<'_, M> {
                     }
                 }
             };
-            let changes = pending.take().into_iter().flat_map(|pending| pending.changes.into_values());
-            if !self.apply(changes, reached).await? {
+            let mut changes = pending.take().map(|pending| pending.changes).unwrap_or_default();
+            // If one large change follows another at once, no progress reply may ever fall between them.
+            let before_change = self.mirror.revision_before_unfinished_change(&changes).filter(|_| is_direct);
+            let mut later =
+                Vec::from_iter(changes.extract_if(.., |each| before_change.is_some_and(|end| each.revision > end)));
+            if !self.apply(changes, before_change.unwrap_or(reached)).await? {
                 return Ok(());
             }
             if self.deliver().await? {
                 shortest_wait = SHORTEST_WAIT;
-                stream.amend(&(&markers | &self.mirror.key_ranges), self.mirror.revision);
+                let watched = &markers | &self.mirror.key_ranges;
+                later.retain(|record| watched.iter().any(|key_range| key_range.contains(&record.key)));
+                stream.amend(&watched, self.mirror.revision);
+            }
+            if !later.is_empty() {
+                self.gather(pending.insert(Pending::new()), later);
             }
         }
     }
@@ -109,17 +118,17 @@ impl<M: Member> Attempt<'_, M> {
         if pending.changes.is_empty() {
             self.mailbox.expect_state();
         }
-        pending.changes.extend(records.into_iter().map(|record| (record.key.clone(), record)));
+        pending.changes.extend(records);
         if self.mirror.route == Route::Proxy {
             pending.due = (now + QUIET_PERIOD).min(pending.since + SHORTEST_WAIT);
         }
     }
 
     /// Brings the mirror to `revision`. Returns whether its state may be delivered.
-    async fn apply(&mut self, changes: impl Iterator<Item = Record>, revision: i64) -> Result<bool, Error> {
+    async fn apply(&mut self, changes: Vec<Record>, revision: i64) -> Result<bool, Error> {
         let mirror = &mut *self.mirror;
         let (objects, markers): (Vec<_>, Vec<_>) =
-            changes.partition(|record| mirror.scopes.iter().any(|scope| scope.contains(&record.key)));
+            changes.into_iter().partition(|record| mirror.is_object(&record.key));
         if mirror.route == Route::Proxy && !markers.is_empty() {
             let mut later = mirror.markers.clone();
             later.apply(markers.clone());

@@ -4,13 +4,12 @@
 //! delete one of those keys, or give it another value, or add anything but a hostile pod to one of their sets.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use super::cluster::{Cluster, Name, Object};
-use super::real_firewall::{RESOURCES, real_firewall};
+use super::cluster::{Name, Object};
+use super::real_firewall::{RESOURCES, keys_of, real_firewall};
 use super::store::{Change, Contents};
 use super::world::Disturbance::{self, *};
 use super::world::{Driver, Scenario, Step, World};
@@ -20,7 +19,6 @@ use crate::messages::decode;
 use crate::messages::v1::FirewallEntry;
 use crate::messages::v1::firewall_entry::Entry;
 use crate::reflector::firewall_model::{IDS, random_object};
-use crate::reflector::{Changes, Flush, ObjectName, Reflector, SourceObject};
 
 const HOSTILE_IDS: [&[&str]; 3] = [&["h/p", "h/q", "h/r", "i/p"], &["h", "i"], &["h/x", "h/y", "h/z", "i/x"]];
 
@@ -68,14 +66,14 @@ pub struct Tenants {
 }
 
 pub fn run(mut world: World) {
-    let reflector = real_firewall(limits(), contents);
+    let reflector = real_firewall(limits(), false, contents);
     world.install(vec![reflector.clone()], 2);
-    for (resource, ids) in RESOURCES.into_iter().zip(IDS) {
+    for (resource, ids) in RESOURCES.into_iter().zip(IDS).take(HOSTILE_IDS.len()) {
         for (namespace, name) in ids.iter().map(|id| split_id(id)) {
             world.installations[0].cluster.put(Name { resource, namespace, name }, world.random.u8(..), false);
         }
     }
-    let expected = keys_of(&reflector, &world.installations[0].cluster);
+    let expected = keys_of(&reflector, &world.installations[0].cluster.objects);
     let mut their_sets = BTreeSet::new();
     for value in expected.values() {
         let Some(Entry::Policy(policy)) = decode::<FirewallEntry>(value).unwrap().entry else { continue };
@@ -84,32 +82,6 @@ pub fn run(mut world: World) {
     }
     world.max_operations = 8;
     Driver { world, scenario: Tenants { expected, their_sets, awaits_first_complete: true } }.run();
-}
-
-/// Returns the keys that a new index makes of the cluster's objects.
-fn keys_of(reflector: &Reflector, cluster: &Cluster) -> Contents {
-    let mut index = (reflector.new_index)();
-    let mut changes = Changes::default();
-    for (name, object) in &cluster.objects {
-        let resource = RESOURCES.iter().position(|each| *each == name.resource).unwrap();
-        let name = ObjectName { resource, id: object_id(name.namespace, name.name).into() };
-        let source = SourceObject { created: object.created, name };
-        if index.apply(&source, object, &mut changes).is_err() {
-            index.mark_unreadable(&source.name, &mut changes);
-        }
-    }
-    loop {
-        let flushed = index.flush(Flush::Everything, Duration::ZERO);
-        changes.values.extend(flushed.into_iter().flat_map(|(_, changes)| changes.values));
-        if index.unfinished_since().is_none() {
-            break;
-        }
-    }
-    let latest = std::collections::BTreeMap::from_iter(changes.values);
-    latest
-        .into_iter()
-        .filter_map(|(key, value)| Some((String::from_utf8(key.to_vec()).ok()?, value?.to_vec())))
-        .collect()
 }
 
 impl Scenario for Tenants {
@@ -160,7 +132,7 @@ impl Scenario for Tenants {
             let reflector = &installation.reflectors[0];
             let stored = world.store.under(&reflector.storage.prefix);
             let stored: Contents = stored.map(|(key, value)| (key.to_owned(), value.clone())).collect();
-            assert_eq!(stored, keys_of(reflector, &installation.cluster), "the keys depend on the history");
+            assert_eq!(stored, keys_of(reflector, &installation.cluster.objects), "the keys depend on the history");
             assert!(self.expected.iter().all(|(key, value)| stored.get(key) == Some(value)));
         }
     }

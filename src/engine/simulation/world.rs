@@ -19,7 +19,6 @@ use crate::leader::Error;
 use crate::reflector::Reflector;
 use crate::source::Failure;
 
-const FIRST_CHANGES: usize = 10;
 const MAX_STEPS_PER_ROUND: usize = 300;
 /// This is longer than any back-off.
 const LONG_WAIT: Duration = Duration::from_secs(61);
@@ -68,11 +67,12 @@ pub struct Step {
 
 /// Chooses the objects of a history, and checks what ksr does with them.
 pub trait Scenario {
+    const FIRST_CHANGES: usize = 10;
     const ROUNDS: usize;
     /// Each round draws its steps from these and from its faults.
     const ROUTINE: &[Disturbance];
     /// If this is true, only `start_round` changes objects, and each round ends with every fault repaired.
-    const HAS_ONE_CHANGE_PER_ROUND: bool = false;
+    const CHANGES_ONLY_BETWEEN_ROUNDS: bool = false;
     /// If this is true, every instance sees another writer's change before anything else happens.
     const SEES_TAMPERING_AT_ONCE: bool = false;
 
@@ -86,6 +86,10 @@ pub trait Scenario {
     /// Checks a write of this installation, just before it lands.
     fn check_write(&mut self, _world: &World, _installation: usize, _change: &Change) {}
     fn check_commit(&mut self, _world: &World) {}
+    /// Returns a fault that should strike now, because the moment is rare and delicate.
+    fn timely_fault(&mut self, _world: &mut World) -> Option<Disturbance> {
+        None
+    }
     fn check_settled(&mut self, world: &World);
     fn check_resynced(&self, _world: &World) {}
 }
@@ -153,13 +157,13 @@ pub struct Driver<S> {
 impl<S: Scenario> Driver<S> {
     /// The first round starts on a cluster that has objects, so that a key from a part of a list would show.
     pub fn run(mut self) {
-        (0..FIRST_CHANGES).for_each(|_| self.disturb_any(PutObject));
+        (0..S::FIRST_CHANGES).for_each(|_| self.disturb_any(PutObject));
         for round in 1..=S::ROUNDS {
             self.scenario.start_round(&mut self.world);
             let random = &mut self.world.random;
             let count = random.usize(..6);
             let mut disturbances = random.choose_multiple(FAULTS, count);
-            disturbances.retain(|each| *each != BreakObject || !S::HAS_ONE_CHANGE_PER_ROUND);
+            disturbances.retain(|each| *each != BreakObject || !S::CHANGES_ONLY_BETWEEN_ROUNDS);
             if disturbances.is_empty() || random.u8(..5) > 0 {
                 disturbances.extend(S::ROUTINE);
             }
@@ -169,7 +173,7 @@ impl<S: Scenario> Driver<S> {
             }
             self.settle();
             let stopped = Vec::from_iter(self.numbers().filter(|number| self.world.instances[*number].is_stopped));
-            let must_recover = round == S::ROUNDS || S::HAS_ONE_CHANGE_PER_ROUND || self.world.random.bool();
+            let must_recover = round == S::ROUNDS || S::CHANGES_ONLY_BETWEEN_ROUNDS || self.world.random.bool();
             if !stopped.is_empty() || (must_recover && self.world.has_lost_permission()) {
                 stopped.into_iter().for_each(|number| self.disturb(Crash, number));
                 if must_recover {
@@ -273,7 +277,7 @@ impl<S: Scenario> Driver<S> {
                 let mut write = world.stragglers.swap_remove(choice % world.stragglers.len());
                 self.land(&mut write);
             }
-            _ if world.random.bool() => _ = self.run_until_idle(number),
+            _ if world.random.bool() => self.run_until_fault(number),
             _ => {}
         }
         if self.world.random.u8(..4) > 0 {
@@ -331,8 +335,21 @@ impl<S: Scenario> Driver<S> {
         true
     }
 
-    /// Returns whether the instance had anything to do.
+    fn run_until_fault(&mut self, number: usize) {
+        let mut fault = None;
+        self.run_until(number, |driver| {
+            fault = driver.scenario.timely_fault(&mut driver.world);
+            fault.is_some()
+        });
+        fault.into_iter().for_each(|fault| self.disturb(fault, number));
+    }
+
     fn run_until_idle(&mut self, number: usize) -> bool {
+        self.run_until(number, |_| false)
+    }
+
+    /// Runs an instance until it is idle, or `must_stop`. Returns whether it had anything to do.
+    fn run_until(&mut self, number: usize, mut must_stop: impl FnMut(&mut Self) -> bool) -> bool {
         for pass in 0..200 {
             let World { instances, installations, store, now, .. } = &mut self.world;
             let instance = &mut instances[number];
@@ -349,7 +366,11 @@ impl<S: Scenario> Driver<S> {
             for mirror in 0..instance.session.as_ref().map_or(0, |session| session.mirrors.len()) {
                 while instance.receive_store(mirror, store) {}
             }
-            while self.advance_write(number, 0) {}
+            while self.advance_write(number, 0) {
+                if must_stop(self) {
+                    return true;
+                }
+            }
             if !(self.step_engine(number) || is_busy) {
                 return pass > 0;
             }

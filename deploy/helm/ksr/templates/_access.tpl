@@ -31,7 +31,11 @@ scripts/manifests generates files/reflectors.json.
   {{- end -}}
   {{- /* A map of selectors turns the reflector on, even if the map is empty. */ -}}
   {{- if or (kindIs "map" $choice) $choice -}}
-    {{- range $resource := prepend ($reflector.also | default list) $reflector.resource -}}
+    {{- $resources := prepend ($reflector.also | default list) $reflector.resource -}}
+    {{- if and (eq $name "firewall") (dig "firewall" "cluster-policies" false $config) -}}
+      {{- $resources = concat $resources (list "nodes" "clusternetworkpolicies.policy.networking.k8s.io") -}}
+    {{- end -}}
+    {{- range $resource := $resources -}}
       {{- $watches = append $watches (dict "resource" $resource "in" $included) -}}
       {{- $selectors := get $choices (splitList "." $resource | first) -}}
       {{- $hasSelector := and (kindIs "map" $selectors) (values $selectors | compact) -}}

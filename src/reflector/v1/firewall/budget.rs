@@ -13,7 +13,7 @@ use super::selector::{PodSelector, SetId};
 use crate::config::FirewallLimits;
 use crate::status::{Excess, Limit};
 
-const BROAD: Limit = Limit {
+pub const BROAD: Limit = Limit {
     setting: "firewall.limits.broad-selectors",
     measure: "different selectors that may each match every pod of the cluster",
 };

@@ -1,13 +1,16 @@
 //! Builds the firewall's keys and values. `docs/firewall.md` describes them.
 
 use super::pods::{Pod, Pods};
-use super::selector::SetId;
+use super::selector::{PodSelector, Purpose, SetId};
 use super::sets::{Set, Sets};
 use crate::config::Encoding;
 use crate::keyspace::firewall::{NODES, PEERS, POLICIES};
 use crate::keyspace::{Key, Value, split_id};
 use crate::messages::v1::FirewallEntry;
 use crate::messages::v1::firewall_entry::{self as message, Action, Entry};
+
+/// Each key is paired with its new value. `None` deletes the key.
+pub type Values = Vec<(Key, Option<Value>)>;
 
 pub fn encode(encoding: Encoding, entry: Entry) -> Value {
     // Encoding fails only for an enum number that has no name. Readers take an empty value as closed.
@@ -19,12 +22,19 @@ pub fn pod_key(pod: &Pod) -> Option<Key> {
     (!pod.node.is_empty()).then(|| key(&[NODES, &pod.node, "/", &pod.id]))
 }
 
-pub fn member_key(set: &Set, pod: &Pod) -> Key {
-    key(&[PEERS, &set.selector.id.to_string(), "/", &pod.id])
+/// `id` is that of a pod or a node.
+pub fn member_key(set: &PodSelector, id: &str) -> Key {
+    key(&[PEERS, &set.set_name(), "/", id])
 }
 
-pub fn policy_key(subject: SetId, id: &str) -> Key {
-    key(&[POLICIES, &subject.to_string(), "/", split_id(id).1])
+pub fn policy_key(subject: &PodSelector, id: &str) -> Key {
+    key(&[POLICIES, &subject.set_name(), "/", split_id(id).1])
+}
+
+/// Returns whether the key is a cluster-wide policy, or a member of a set that a `Deny` or a `Pass` names.
+pub fn may_deny(key: &[u8]) -> bool {
+    let key = String::from_utf8_lossy(key);
+    key.strip_prefix(PEERS).or(key.strip_prefix(POLICIES)).is_some_and(|set| Purpose::of_set(set).may_deny())
 }
 
 fn key(parts: &[&str]) -> Key {
@@ -34,12 +44,21 @@ fn key(parts: &[&str]) -> Key {
 /// Returns the ids of the set and of the pod, if this is the key of a member.
 pub fn parse_member_key(key: &[u8]) -> Option<(SetId, &str)> {
     let (set, pod) = str::from_utf8(key).ok()?.strip_prefix(PEERS)?.split_once('/')?;
-    Some((SetId::parse(set)?, pod))
+    Some((SetId::parse(&set[Purpose::of_set(set).prefix().len()..])?, pod))
 }
 
-pub fn pod_value(encoding: Encoding, pods: &Pods, sets: &Sets, pod: &Pod) -> Value {
-    let subjects = || pod.sets.iter().map(|number| &sets[*number]).filter(|set| set.uses.subject > 0);
-    let mut policy_sets: Vec<_> = subjects().map(|set| set.selector.id).collect();
+/// A pod that `is_closed` gets no policies, and its defaults deny.
+pub fn pod_value(encoding: Encoding, pods: &Pods, sets: &Sets, pod: &Pod, is_closed: bool) -> Value {
+    let subjects = || pod.sets.iter().map(|number| &sets[*number]).filter(|set| set.uses.subject > 0 && !is_closed);
+    let isolates_ingress = is_closed || subjects().any(|set| set.uses.ingress > 0);
+    let isolates_egress = is_closed || subjects().any(|set| set.uses.egress > 0);
+    // Readers apply the pod's default last, so a Baseline rule would otherwise open a pod that is isolated.
+    let applies = |set: &&Set| match set.selector.purpose {
+        Purpose::BaselineIngress => !isolates_ingress,
+        Purpose::BaselineEgress => !isolates_egress,
+        _ => true,
+    };
+    let mut policy_sets: Vec<_> = subjects().filter(applies).map(|set| set.selector.set_name()).collect();
     policy_sets.sort();
     let default = |is_isolated| if is_isolated { Action::Deny } else { Action::Allow }.into();
     let (mut ips, mut unconfirmed_ips) = (Vec::new(), Vec::new());
@@ -54,9 +73,9 @@ pub fn pod_value(encoding: Encoding, pods: &Pods, sets: &Sets, pod: &Pod) -> Val
         ips,
         unconfirmed_ips,
         ports: pod.ports.to_vec(),
-        policy_sets: policy_sets.iter().map(ToString::to_string).collect(),
-        ingress_default: default(subjects().any(|set| set.uses.ingress > 0)),
-        egress_default: default(subjects().any(|set| set.uses.egress > 0)),
+        policy_sets,
+        ingress_default: default(isolates_ingress),
+        egress_default: default(isolates_egress),
     };
     encode(encoding, Entry::Pod(entry))
 }

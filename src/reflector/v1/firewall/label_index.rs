@@ -28,6 +28,8 @@ enum Fact<'a> {
     HasLabel(LabelOwner, &'a str, &'a str),
     HasKey(LabelOwner, &'a str),
     HasPortName(&'a str),
+    /// The subject of a cluster-wide policy is tried on every such pod, since those lack the usual hashes.
+    HasNoAddress,
     /// No pod is indexed by this. It finds the selectors under `IsPod` that a change to this label can concern.
     ChangedKey(&'a str),
 }
@@ -65,6 +67,7 @@ fn of_labels_and_ports(pod: &PodFacts) -> Vec<LabelHash> {
     let mut hashes = Vec::with_capacity(USUAL_HASHES_PER_POD);
     hashes.extend(pod.labels.iter().map(in_namespace));
     if !pod.has_address {
+        hashes.push(hash(None, Fact::HasNoAddress));
         return hashes;
     }
     hashes.push(hash(None, Fact::HasLabel(LabelOwner::Namespace, NAME_LABEL, pod.namespace)));
@@ -101,7 +104,11 @@ fn positive_requirements(selector: &PodSelector, namespace: Option<&str>) -> imp
 
 /// Returns hashes of which every matching pod has one. Of the possible lists, it is the first with the lowest `cost`.
 pub fn cheapest(selector: &PodSelector, cost: impl Fn(&[LabelHash]) -> usize) -> LabelHashes {
-    cheapest_in(selector.only_namespace(), selector, cost)
+    let mut hashes = cheapest_in(selector.only_namespace(), selector, cost);
+    if selector.purpose.is_cluster_subject() && selector.only_namespace().is_none() {
+        hashes.push(hash(None, Fact::HasNoAddress));
+    }
+    hashes
 }
 
 /// Does the same as [`cheapest`] for the pods of one namespace, or for all pods.

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::entries::{member_key, member_value, parse_member_key, pod_key, pod_value, policy_key};
+use super::entries::{Values, member_key, member_value, parse_member_key, pod_key, pod_value, policy_key};
 use super::label_index;
 use super::labels::Labels;
 use super::pods::{Pod, Pods};
@@ -20,8 +20,6 @@ const VISITS_PER_FLUSH: usize = if cfg!(test) { 3 } else { 4096 };
 /// After this many visits, a scan makes way for that of another namespace.
 const VISITS_PER_TURN: usize = VISITS_PER_FLUSH.div_ceil(8);
 
-type Values = Vec<(Key, Option<Value>)>;
-
 #[derive(Default)]
 pub struct Matcher {
     pub encoding: Encoding,
@@ -30,6 +28,8 @@ pub struct Matcher {
     pub scans: Scans,
     /// This counts how often a changed pod has been tried against a selector. The caller resets it.
     pub tries: usize,
+    /// A cluster-wide policy may select a pod by its namespace's labels, so the pod is closed until those are known.
+    pub needs_namespaces: bool,
 }
 
 /// Collects the results of the changed policies of one namespace.
@@ -73,11 +73,12 @@ impl Matcher {
     }
 
     pub fn set_namespace(&mut self, name: &Rc<str>, labels: Option<Labels>, values: &mut Values) {
+        let opens_or_closes = self.needs_namespaces && self.pods.knows_namespace(name) != labels.is_some();
         for number in self.pods.set_namespace(name, labels) {
             let old_sets = std::mem::take(&mut self.pods[number].sets);
             self.match_pod(number, None);
             let pod = &self.pods[number];
-            if pod.sets != old_sets {
+            if pod.sets != old_sets || opens_or_closes {
                 self.delete_members(pod, &old_sets, &pod.sets, values);
                 self.write_pod(number, values);
             }
@@ -87,8 +88,8 @@ impl Matcher {
     /// Puts the changed policies, which are sorted by id, into force, and then does one slice of the queued scans.
     ///
     /// The keys are queued in this order: the new peers, the policies, and their pods. The old peers follow in a later
-    /// flush. So unless a set is large, traffic that is allowed before and after a change is seldom denied during it.
-    pub fn flush(&mut self, policies: &[PolicyChange], now: Duration) -> Flushed {
+    /// flush. So even a released client, which shows each write, seldom denies what is allowed before and after.
+    pub fn flush(&mut self, policies: &[PolicyChange], now: Duration, room: usize) -> Flushed {
         let by_namespace = || policies.chunk_by(|one, other| split_id(&one.id).0 == split_id(&other.id).0);
         let mut started = Vec::new();
         for policies in by_namespace() {
@@ -96,19 +97,19 @@ impl Matcher {
             let mut change = NamespaceChange { namespace, values: Vec::new(), pods: Vec::new() };
             for PolicyChange { id, new, .. } in policies {
                 let Some(new) = new else { continue };
-                change.values.push((policy_key(new.subject.id, id), Some(new.value.clone())));
+                change.values.push((policy_key(&new.subject, id), Some(new.value.clone())));
                 self.add_uses(new, 1, &mut change, now);
             }
             started.push(change);
         }
-        let mut flushed = self.scan_a_slice();
+        let mut flushed = self.scan_a_slice(room);
         for (policies, mut change) in by_namespace().zip(started) {
             let mut old_keys = Vec::new();
             for PolicyChange { id, old, new } in policies {
                 let Some(old) = old else { continue };
                 self.add_uses(old, -1, &mut change, now);
                 if new.as_ref().is_none_or(|new| new.subject.id != old.subject.id) {
-                    old_keys.push((policy_key(old.subject.id, id), None));
+                    old_keys.push((policy_key(&old.subject, id), None));
                 }
             }
             change.pods.sort_unstable();
@@ -117,6 +118,16 @@ impl Matcher {
             flushed.push((change.namespace, Changes { values: change.values, ..Changes::default() }));
         }
         flushed
+    }
+
+    /// Returns whether a set that a rule names is not full yet, and readers must wait for it.
+    pub fn is_filling(&mut self) -> bool {
+        self.scans.iter_mut().any(|scan| !scan.is_overdue && self.sets[scan.set].uses.peers > 0)
+    }
+
+    /// Stops readers from waiting for the sets in which a missing member only takes access away.
+    pub fn mark_overdue(&mut self) {
+        self.scans.iter_mut().for_each(|scan| scan.is_overdue = !self.sets[scan.set].selector.purpose.may_deny());
     }
 
     /// Returns whether this is the key of a member that a scan has yet to reach.
@@ -133,7 +144,7 @@ impl Matcher {
     pub fn keys_of_pod(&self, id: &str) -> Vec<Key> {
         let Some(pod) = self.pods.number(id).map(|number| &self.pods[number]) else { return Vec::new() };
         let sets = pod.sets.iter().map(|number| &self.sets[*number]).filter(|set| set.has_member_keys);
-        pod_key(pod).into_iter().chain(sets.map(|set| member_key(set, pod))).collect()
+        pod_key(pod).into_iter().chain(sets.map(|set| member_key(&set.selector, &pod.id))).collect()
     }
 
     /// Works out which sets a pod is in. If its earlier state is given, only the sets that may differ are tried.
@@ -164,7 +175,7 @@ impl Matcher {
     /// Queues the delete of a pod's key in each set that it has left.
     fn delete_members(&self, pod: &Pod, old_sets: &[u32], new_sets: &[u32], values: &mut Values) {
         let left = old_sets.iter().filter(|set| new_sets.binary_search(set).is_err()).map(|set| &self.sets[*set]);
-        values.extend(left.filter(|set| set.has_member_keys).map(|set| (member_key(set, pod), None)));
+        values.extend(left.filter(|set| set.has_member_keys).map(|set| (member_key(&set.selector, &pod.id), None)));
     }
 
     /// Queues a pod's key in each of its sets, and then its entry.
@@ -172,14 +183,15 @@ impl Matcher {
         self.pods[number].member.take();
         let pod = &self.pods[number];
         for set in pod.sets.iter().map(|set| &self.sets[*set]).filter(|set| set.has_member_keys) {
-            values.push((member_key(set, pod), member_value(self.encoding, &self.pods, set, pod)));
+            values.push((member_key(&set.selector, &pod.id), member_value(self.encoding, &self.pods, set, pod)));
         }
         values.extend(self.entry(number));
     }
 
     fn entry(&self, number: u32) -> Option<(Key, Option<Value>)> {
         let pod = &self.pods[number];
-        Some((pod_key(pod)?, Some(pod_value(self.encoding, &self.pods, &self.sets, pod))))
+        let is_closed = self.needs_namespaces && !self.pods.knows_namespace(pod.namespace());
+        Some((pod_key(pod)?, Some(pod_value(self.encoding, &self.pods, &self.sets, pod, is_closed))))
     }
 
     /// Adds a policy's uses to its sets if `times` is 1, and takes them away if it is -1.
@@ -214,10 +226,12 @@ impl Matcher {
         self.sets.remove_if_unused(number);
     }
 
-    fn scan_a_slice(&mut self) -> Flushed {
+    /// The slice produces at most `room` keys.
+    fn scan_a_slice(&mut self, mut room: usize) -> Flushed {
         let mut flushed = Vec::new();
         let mut visits = 0;
         while visits < VISITS_PER_FLUSH
+            && room > 0
             && let Some(mut scan) = self.scans.pop()
         {
             let set = &mut self.sets[scan.set];
@@ -226,7 +240,7 @@ impl Matcher {
                 if set.is_used() || set.has_had_members { self.pods.candidates(&set.selector) } else { Vec::new() }
             });
             let mut changes = Changes::default();
-            let turn = pods.len().min(VISITS_PER_TURN.div_ceil(set.selector.weight()));
+            let turn = pods.len().min(VISITS_PER_TURN.div_ceil(set.selector.weight())).min(room);
             // A scan with no pods is free, so that scans cannot pile up while a policy is edited again and again.
             visits += turn * set.selector.weight();
             for pod in pods.drain(..turn) {
@@ -235,6 +249,7 @@ impl Matcher {
                     self.visit(scan.set, pod, &mut changes.values);
                 }
             }
+            room -= changes.values.len();
             flushed.extend((turn > 0).then(|| (scan.namespace.clone(), changes)));
             if !pods.is_empty() {
                 self.scans.put_back(scan);
@@ -263,7 +278,7 @@ impl Matcher {
         if set.has_member_keys {
             let pod = &self.pods[number];
             let value = if is_member { member_value(self.encoding, &self.pods, set, pod) } else { None };
-            values.push((member_key(set, pod), value));
+            values.push((member_key(&set.selector, &pod.id), value));
         }
         true
     }

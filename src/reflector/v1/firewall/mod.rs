@@ -1,15 +1,16 @@
 //! Computes network policy once for all nodes. `docs/firewall.md` describes the keys.
 //!
-//! The firewall fails closed in whatever order its keys are written, for two reasons. First, a set's id is the hash of
-//! a selector, so every member of a set has matched that selector. Second, a pod's own entry says whether the pod is
-//! isolated, so a missing policy or peer can only take access away.
+//! The engine shows readers only whole changes. Beyond that, a key that is missing can only take access away, unless it
+//! is part of a denial. Such keys are in sets of their own, whose names say so.
 //!
 //! ```text
 //! index.rs ──policies──▶ policies.rs and budgets ──those that fit the limits─▶ matcher.rs ──▶ entries.rs ──▶ keys
+//!    ├───────cluster-wide policies──▶ cluster_policies.rs ──▶ nodes.rs, and ─────▲
 //!    └───────pods and namespaces─────────────────────────────────────────────────▲
 //! ```
 
 mod budget;
+mod cluster_policies;
 mod entries;
 mod index;
 mod label_index;
@@ -17,6 +18,7 @@ mod labels;
 mod matcher;
 #[cfg(test)]
 pub mod model;
+mod nodes;
 mod pods;
 mod policies;
 mod policy;
@@ -34,9 +36,10 @@ use super::define::join;
 use crate::config::Settings;
 use crate::keyspace::firewall::FOLDER;
 use crate::messages::v1::FirewallEntry;
+use crate::reflector::cluster_policy;
 use crate::reflector::definition::{Columns, Coverage, ErrorPolicy, Reflector};
 use crate::reflector::join::JoinBuilder;
-use crate::source::slim;
+use crate::source::{Json, slim};
 
 const COLUMNS: Columns = &[
     ("NODE", "pod.node"),
@@ -48,9 +51,12 @@ const COLUMNS: Columns = &[
 ];
 
 pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
-    let kinds = JoinBuilder::new().with::<slim::Pod>().with::<slim::Namespace>().with::<slim::NetworkPolicy>();
-    let Settings { encoding, firewall_limits, .. } = *settings;
-    let new_join = move || Firewall::new(encoding, firewall_limits);
+    let mut kinds = JoinBuilder::new().with::<slim::Pod>().with::<slim::Namespace>().with::<slim::NetworkPolicy>();
+    let Settings { encoding, firewall_limits, cluster_policies, .. } = *settings;
+    if cluster_policies {
+        kinds = kinds.with::<slim::Node>().with_target::<Json>(cluster_policy::target());
+    }
+    let new_join = move || Firewall::new(encoding, firewall_limits, cluster_policies);
     let mut reflector = join::<FirewallEntry, _>(settings, FOLDER, kinds, new_join, COLUMNS);
     reflector.reads.coverage = Coverage::EveryObject;
     reflector.storage.on_error = ErrorPolicy::FailClosed;

@@ -1,5 +1,6 @@
 //! Keeps the cluster's pods, with what decides their keys: their labels, their namespaces' labels and their addresses.
 
+use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::net::IpAddr;
 use std::ops::{Index, IndexMut};
@@ -43,7 +44,7 @@ pub struct Pod {
 
 impl Pod {
     /// Returns `None` for a pod on the host network, which policies neither protect nor select.
-    pub fn new(id: &Rc<str>, source: &slim::Pod, lost: &mut Vec<&'static str>) -> Option<Self> {
+    pub fn new(id: &Rc<str>, source: &slim::Pod, lost: &mut Vec<Cow<'static, str>>) -> Option<Self> {
         let metadata = part(&source.metadata);
         let pod = convert_pod(source, Metadata::default());
         let mut ports = Vec::new();
@@ -57,7 +58,9 @@ impl Pod {
             }
         }
         if repeats > MAX_REPEATED_NAMES {
-            lost.push("more than 16 of its ports repeat another's name, and the later ones count as having no name");
+            lost.push(
+                "more than 16 of its ports repeat another's name, and the later ones count as having no name".into(),
+            );
         }
         (!pod.host_network).then(|| Self {
             id: id.clone(),
@@ -156,6 +159,10 @@ impl Pods {
             self.by_label.replace(label_index::of_pod(&old), label_index::of_pod(&new), *number);
         }
         numbers
+    }
+
+    pub fn knows_namespace(&self, name: &str) -> bool {
+        self.namespaces.contains_key(name)
     }
 
     pub fn number(&self, id: &str) -> Option<u32> {

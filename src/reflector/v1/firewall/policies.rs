@@ -36,7 +36,7 @@ const LARGEST_VALUE: usize = 1 << 20;
 const LARGE_POLICY: usize = 4096;
 
 /// Describes what a policy does once the limits have been applied.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct InForce {
     pub subject: Rc<PodSelector>,
     pub isolates_ingress: bool,
@@ -181,6 +181,10 @@ impl Policies {
         if !self.with_changed_pods.contains(namespace) {
             self.with_changed_pods.insert(namespace.into());
         }
+    }
+
+    pub fn has_changed(&self) -> bool {
+        !self.changed.is_empty()
     }
 
     /// Returns the number of selectors that have been compiled since the last admission, which may free them.

@@ -7,19 +7,18 @@ use ipnet::IpNet;
 
 use super::selector::{LabelOwner, PodSelector, size_of_value};
 use crate::blocks::subtract;
+use crate::keyspace::firewall::NETWORK_POLICY_ORDER;
 use crate::keyspace::split_id;
 use crate::messages::v1::firewall_entry::{Action, NamedPort, Peer, Policy, PortRange, Rule};
 use crate::messages::v1::network_policy::{self as source, Type, port};
 use crate::messages::v1::{NetworkPolicy, Protocol};
 
-/// Every rule of a NetworkPolicy has this order, as `firewall.proto` promises.
-const ORDER: u32 = 1_000_000;
 /// For each of its pods, an agent looks up the port names of each ingress rule, and of each peer of an egress rule. Such
 /// a look-up counts as this many ranges.
 const RANGES_PER_LOOK_UP: usize = 50;
 const UNKNOWN_SUBJECT: &str =
     "its pod selector is not understood, so it isolates all that it may select and allows nothing";
-const EVERYWHERE: [&str; 2] = ["0.0.0.0/0", "::/0"];
+pub const EVERYWHERE: [&str; 2] = ["0.0.0.0/0", "::/0"];
 
 pub struct Compiled {
     /// The policy applies to these pods.
@@ -67,8 +66,12 @@ impl Compiled {
             let rule = compiled.with_peers(rule, &parsed_peers);
             compiled.message.ingress.push(rule);
         }
-        for rule in policy.egress.iter().filter(|_| applies(Type::Egress)) {
+        for (index, rule) in policy.egress.iter().filter(|_| applies(Type::Egress)).enumerate() {
+            let first = compiled.message.egress.len();
             compiled.add_egress(namespace, rule);
+            for (position, part) in compiled.message.egress.iter_mut().enumerate().skip(first) {
+                part.index = (position != index).then_some(index as u32);
+            }
         }
         compiled.peers.sort_by_key(|selector| selector.id);
         compiled.peers.dedup_by_key(|selector| selector.id);
@@ -187,7 +190,7 @@ pub fn size_of_port_names(policy: &NetworkPolicy) -> usize {
 }
 
 fn allowing() -> Rule {
-    Rule { action: Action::Allow.into(), order: ORDER, ..Rule::default() }
+    Rule { action: Action::Allow.into(), order: NETWORK_POLICY_ORDER, ..Rule::default() }
 }
 
 fn parse_peer(namespace: &str, peer: &source::Peer) -> Option<ParsedPeer> {

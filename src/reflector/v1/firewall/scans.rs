@@ -1,7 +1,6 @@
 //! Queues the scans that fill or empty sets of peers, and gives each namespace an equal share of the time for them.
 //!
 //! A set of peers can have every pod of the cluster in it, so it is filled a slice at a time, between other events.
-//! That is safe, because a missing member only takes access away.
 
 use std::collections::BTreeMap;
 use std::ops::Bound;
@@ -15,6 +14,8 @@ pub struct Scan {
     pub set: u32,
     /// These pods have yet to be visited. The list is made when the scan starts.
     pub pods: Option<Vec<u32>>,
+    /// Other changes have waited too long for this scan, so readers get its keys as they come.
+    pub is_overdue: bool,
     since: Duration,
     serial: u64,
 }
@@ -29,13 +30,16 @@ pub struct Scans {
 impl Scans {
     pub fn push(&mut self, namespace: &Rc<str>, set: u32, now: Duration) {
         self.last_serial += 1;
-        self.put_back(Scan { namespace: namespace.clone(), set, pods: None, since: now, serial: self.last_serial });
+        let serial = self.last_serial;
+        self.put_back(Scan { namespace: namespace.clone(), set, pods: None, is_overdue: false, since: now, serial });
     }
 
-    /// Removes and returns the oldest scan of the next namespace.
+    /// Removes and returns the oldest scan of the next namespace. The scans of cluster-wide policies, which have no
+    /// namespace, come first, because every other change may have to wait for them.
     pub fn pop(&mut self) -> Option<Scan> {
         let later = (Bound::Excluded((self.last_namespace.clone(), u64::MAX)), Bound::Unbounded);
-        let key = self.queue.range(later).next().or(self.queue.first_key_value())?.0.clone();
+        let first = self.queue.first_key_value()?.0;
+        let key = self.queue.range(later).next().filter(|_| !first.0.is_empty()).map_or(first, |(key, _)| key).clone();
         self.last_namespace = key.0.clone();
         self.queue.remove(&key)
     }
@@ -43,6 +47,10 @@ impl Scans {
     /// Returns an unfinished scan to its place.
     pub fn put_back(&mut self, scan: Scan) {
         self.queue.insert((scan.namespace.clone(), scan.serial), scan);
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Scan> {
+        self.queue.values_mut()
     }
 
     pub fn is_empty(&self) -> bool {

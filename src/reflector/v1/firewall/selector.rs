@@ -45,10 +45,66 @@ pub struct Requirement {
     pub values: SmallVec<[CompactString; 1]>,
 }
 
+/// Selectors share a set only if they have the same purpose, so a key's name says whether it is part of a denial.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Purpose {
+    /// The pods are a NetworkPolicy's own, or the peers of a rule that allows traffic.
+    #[default]
+    Allowed,
+    AllowedNodes,
+    /// The pods are the peers of a `Deny` or a `Pass`.
+    Denied,
+    DeniedNodes,
+    /// The pods are the subject of a cluster-wide policy, in this and the following cases.
+    Admin,
+    BaselineIngress,
+    BaselineEgress,
+}
+
+impl Purpose {
+    /// A set's name is this, followed by its id.
+    pub fn prefix(self) -> &'static str {
+        match self {
+            Self::Allowed => "",
+            Self::AllowedNodes => "nodes-",
+            Self::Denied => "deny-",
+            Self::DeniedNodes => "deny-nodes-",
+            Self::Admin => "admin-",
+            Self::BaselineIngress => "baseline-ingress-",
+            Self::BaselineEgress => "baseline-egress-",
+        }
+    }
+
+    pub fn of_set(name: &str) -> Self {
+        let others = [
+            Self::AllowedNodes,
+            Self::DeniedNodes,
+            Self::Denied,
+            Self::Admin,
+            Self::BaselineIngress,
+            Self::BaselineEgress,
+        ];
+        others.into_iter().find(|each| name.starts_with(each.prefix())).unwrap_or_default()
+    }
+
+    pub fn is_for_nodes(self) -> bool {
+        matches!(self, Self::AllowedNodes | Self::DeniedNodes)
+    }
+
+    pub fn is_cluster_subject(self) -> bool {
+        matches!(self, Self::Admin | Self::BaselineIngress | Self::BaselineEgress)
+    }
+
+    pub fn may_deny(self) -> bool {
+        !matches!(self, Self::Allowed | Self::AllowedNodes)
+    }
+}
+
 #[derive(Clone, Default, PartialEq)]
 pub struct PodSelector {
     /// The id is set by [`Self::finish`].
     pub id: SetId,
+    pub purpose: Purpose,
     /// A pod must meet all of these, which are sorted.
     pub requirements: Vec<Requirement>,
     /// Unless this sorted list is empty, a pod must have a port with one of these names.
@@ -110,13 +166,26 @@ impl PodSelector {
             values.iter().for_each(|value| add(b'v', value));
         }
         self.port_names.iter().for_each(|name| add(b'#', name));
+        if self.purpose != Purpose::Allowed {
+            add(b'u', self.purpose.prefix());
+        }
         let hash = hash.finish();
         Rc::new(Self { id: SetId(std::array::from_fn(|index| hash[index])), ..self })
     }
 
-    /// A selector that spans namespaces is used only for peers, and a pod without an address is never a peer.
+    pub fn set_name(&self) -> String {
+        format!("{}{}", self.purpose.prefix(), self.id)
+    }
+
+    /// Returns whether a node's labels meet the requirements, which a selector of nodes states as if on a pod's.
+    pub fn matches_labels(&self, labels: &Labels) -> bool {
+        let facts = PodFacts { labels, ports: &[], has_address: true, namespace: "", namespace_labels: None };
+        self.matches(&facts)
+    }
+
+    /// A pod without an address is never a peer, so it matches only the selectors that may be a policy's subject.
     pub fn matches(&self, pod: &PodFacts) -> bool {
-        (pod.has_address || self.only_namespace().is_some())
+        (pod.has_address || self.only_namespace().is_some() || self.purpose.is_cluster_subject())
             && self.requirements.iter().all(|requirement| requirement.is_met_by(pod))
             && (self.port_names.is_empty() || self.named_ports(pod.ports).next().is_some())
     }

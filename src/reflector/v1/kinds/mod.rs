@@ -39,4 +39,5 @@ kinds! {
 }
 
 pub use network_policy::policy as convert_policy;
+pub use node::node as convert_node;
 pub use pod::pod as convert_pod;

@@ -17,7 +17,7 @@ pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
     vec![reflector(settings, node, columns).on_by_default()]
 }
 
-fn node(node: &slim::Node, metadata: Metadata) -> Node {
+pub fn node(node: &slim::Node, metadata: Metadata) -> Node {
     let spec = part(&node.spec).into_owned();
     let status = part(&node.status);
     Node {

@@ -8,7 +8,7 @@ use crate::config::{Encoding, FirewallLimits};
 use crate::reflector::Changes;
 use crate::reflector::index::Flush;
 use crate::reflector::join::Join;
-use crate::reflector::v1::firewall::model::{IDS, random_object, tight_limits};
+use crate::reflector::v1::firewall::model::{IDS, decoded, random_object, tight_limits};
 
 const PODS: usize = 0;
 const NAMESPACES: usize = 1;
@@ -165,8 +165,8 @@ fn only_sixteen_ports_of_a_pod_may_repeat_a_name() {
 fn only_the_key_of_a_true_member_waits_for_its_set_to_be_filled() {
     let mut replica = Replica::new(Encoding::Json);
     replica.add_pods("a", 20, json!({"app": "web"}));
-    replica.step(POLICIES, "a/x", Some(&(0, from_web(json!({"matchLabels": {"app": "db"}})))));
-    replica.step(PODS, "a/p18", Some(&(0, pod(json!({}), "fd00:61::12", 2))));
+    replica.step(POLICIES, "a/x", Some(&from_web(json!({"matchLabels": {"app": "db"}}))));
+    replica.step(PODS, "a/p18", Some(&pod(json!({}), "fd00:61::12", 2)));
     let set = replica.entry("/x")["policy"]["ingress"][0]["peers"][0]["set"].as_str().unwrap().to_owned();
     let waits = |pod| replica.index.may_yet_produce(format!("sets/peers/{set}/a/{pod}").as_bytes());
     assert_eq!(["p19", "p18", "gone"].map(waits), [true, false, false]);
@@ -177,7 +177,7 @@ fn a_set_that_is_dropped_before_its_scan_starts_costs_no_scan() {
     let mut replica = Replica::new(Encoding::Json);
     replica.add_pods("a", 30, json!({}));
     for edit in 0..50 {
-        replica.step(POLICIES, "b/x", Some(&(0, admitting(everywhere(12 * edit..12 * edit + 12)))));
+        replica.step(POLICIES, "b/x", Some(&admitting(everywhere(12 * edit..12 * edit + 12))));
     }
     replica.step(POLICIES, "b/x", None);
     (0..30).for_each(|_| drop(replica.flush(Changes::default(), Flush::AfterEvents)));
@@ -256,7 +256,11 @@ fn a_changed_pod_is_tried_only_against_the_negative_selectors_that_name_a_change
     replica.put(POLICIES, "a/x", admitting(Vec::from_iter((0..1000).map(nobody))));
     let mut tries = |labels: Value| {
         let mut changes = Changes::default();
-        replica.set_typed::<crate::source::slim::Pod>("a/p0", Some(&pod(labels, "10.0.0.1", 1)), &mut changes);
+        replica.set_typed::<crate::source::slim::Pod>(
+            "a/p0",
+            Some(decoded(PODS, &pod(labels, "10.0.0.1", 1))),
+            &mut changes,
+        );
         let tries = replica.index.tries();
         replica.flush(changes, Flush::Everything);
         tries
@@ -272,12 +276,12 @@ fn a_revocation_does_not_wait_for_another_namespaces_sets_to_be_filled() {
     replica.add_pods("a", 100, json!({"app": "web"}));
     replica.add_pods("b", 2, json!({}));
     replica.put(POLICIES, "a/x", from_web(json!({})));
-    replica.step(POLICIES, "hostile/wide", Some(&(0, admitting(everywhere(0..12)))));
-    let writes = replica.step(PODS, "a/p99", Some(&(0, pod(json!({}), "fd00:61::63", 2))));
+    replica.step(POLICIES, "hostile/wide", Some(&admitting(everywhere(0..12))));
+    let writes = replica.step(PODS, "a/p99", Some(&pod(json!({}), "fd00:61::63", 2)));
     assert_eq!(writes.iter().filter(|(key, value)| key.ends_with(b"/a/p99") && value.is_none()).count(), 1);
 
     // Another namespace's new set gets half of the time, and so is done long before.
-    replica.step(POLICIES, "b/x", Some(&(0, admitting([json!({"podSelector": {}})]))));
+    replica.step(POLICIES, "b/x", Some(&admitting([json!({"podSelector": {}})])));
     (0..4).for_each(|_| drop(replica.flush(Changes::default(), Flush::AfterEvents)));
     let set = replica.entry("n1/b/p0")["pod"]["policySets"][0].as_str().unwrap().to_owned();
     assert_eq!(replica.count(&format!("sets/peers/{set}/")), 2);
@@ -401,8 +405,7 @@ fn replicas_refuse_the_same_policies_whatever_they_have_seen_before() {
             let resource = [PODS, PODS, NAMESPACES, POLICIES, POLICIES][random.usize(..5)];
             let id = *random.choice(IDS[resource]).unwrap();
             objects.remove(&(resource, id));
-            objects
-                .extend((random.u8(..6) > 0).then(|| ((resource, id), (0, random_object(resource, 1, &mut random)))));
+            objects.extend((random.u8(..6) > 0).then(|| ((resource, id), random_object(resource, 1, &mut random))));
             replica.step(resource, id, objects.get(&(resource, id)));
         }
         replica.set(NAMESPACES, "none", None);

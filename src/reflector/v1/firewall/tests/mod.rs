@@ -1,7 +1,9 @@
 //! Tests the index and the client together against the plain evaluator. `KSR_HISTORIES` sets the number of histories.
 
+mod cluster_policies;
 mod limits;
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -9,12 +11,12 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 
 use super::index::Firewall;
-use super::model::{Agents, IDS, Objects, random_object, tight_limits};
+use super::model::{Agents, IDS, Objects, decoded, random_object, random_resource, tight_limits};
 use crate::config::{Encoding, FirewallLimits};
 use crate::keyspace::{self, ClusterPrefix, Key};
 use crate::reflector::join::{Handler, Join};
 use crate::reflector::{Changes, Flush};
-use crate::source::{Slim, slim};
+use crate::source::{Json, slim};
 use crate::status::Excess;
 
 type Writes = Vec<(Key, Option<keyspace::Value>)>;
@@ -35,11 +37,16 @@ impl Replica {
     }
 
     fn with_limits(encoding: Encoding, limits: FirewallLimits) -> Self {
-        Self { index: Firewall::new(encoding, limits), keys: BTreeMap::new(), refused: BTreeMap::new() }
+        Self::with_settings(encoding, limits, false)
+    }
+
+    fn with_settings(encoding: Encoding, limits: FirewallLimits, has_cluster_policies: bool) -> Self {
+        let index = Firewall::new(encoding, limits, has_cluster_policies);
+        Self { index, keys: BTreeMap::new(), refused: BTreeMap::new() }
     }
 
     /// Returns the keys that must be written.
-    fn set(&mut self, resource: usize, id: &str, object: Option<&(i64, Value)>) -> Writes {
+    fn set(&mut self, resource: usize, id: &str, object: Option<&Value>) -> Writes {
         let mut writes = self.step(resource, id, object);
         while self.index.unfinished_since().is_some() {
             writes.extend(self.flush(Changes::default(), Flush::AfterEvents));
@@ -48,14 +55,16 @@ impl Replica {
     }
 
     /// Does what one step of the engine does, which may leave sets half filled.
-    fn step(&mut self, resource: usize, id: &str, object: Option<&(i64, Value)>) -> Writes {
+    fn step(&mut self, resource: usize, id: &str, object: Option<&Value>) -> Writes {
         let mut changes = Changes::default();
-        let object = object.map(|(_, object)| object);
-        match resource {
-            0 => self.set_typed::<slim::Pod>(id, object, &mut changes),
-            1 => self.set_typed::<slim::Namespace>(id, object, &mut changes),
-            _ => self.set_typed::<slim::NetworkPolicy>(id, object, &mut changes),
-        }
+        let set_typed = match resource {
+            0 => Self::set_typed::<slim::Pod>,
+            1 => Self::set_typed::<slim::Namespace>,
+            2 => Self::set_typed::<slim::NetworkPolicy>,
+            3 => Self::set_typed::<slim::Node>,
+            _ => Self::set_typed::<Json>,
+        };
+        set_typed(self, id, object.map(|object| decoded(resource, object)), &mut changes);
         // The engine checks all limits only on a tick, which comes after the step.
         let mut writes = self.flush(changes, Flush::AfterEvents);
         writes.extend(self.flush(Changes::default(), Flush::Everything));
@@ -63,7 +72,7 @@ impl Replica {
     }
 
     fn flush(&mut self, mut changes: Changes, flush: Flush) -> Writes {
-        for (_, flushed) in self.index.flush(flush, Duration::ZERO) {
+        for (_, flushed) in self.index.flush(flush, Duration::ZERO, usize::MAX) {
             changes.values.extend(flushed.values);
             changes.verdicts.extend(flushed.verdicts);
         }
@@ -82,75 +91,94 @@ impl Replica {
         writes
     }
 
-    /// Null stands for an object that cannot be decoded.
-    fn set_typed<K: Slim>(&mut self, id: &str, object: Option<&Value>, changes: &mut Changes)
+    /// The inner `None` stands for an object that cannot be decoded.
+    fn set_typed<K: Any>(&mut self, id: &str, object: Option<Option<Box<dyn Any>>>, changes: &mut Changes)
     where
         Firewall: Handler<K>,
     {
         match object {
             None => self.index.delete(&id.into(), changes),
-            Some(Value::Null) => self.index.mark_unreadable(&id.into(), changes),
-            Some(object) => self.index.apply(&id.into(), &K::deserialize(object).unwrap(), changes),
+            Some(None) => self.index.mark_unreadable(&id.into(), changes),
+            Some(Some(object)) => self.index.apply(&id.into(), object.downcast_ref::<K>().unwrap(), changes),
         }
     }
 
     fn put(&mut self, resource: usize, id: &str, object: Value) -> Writes {
-        self.set(resource, id, Some(&(0, object)))
+        self.set(resource, id, Some(&object))
     }
 }
 
-fn history(seed: u64) {
+/// Changes a random object, and returns the keys that must be written.
+fn change_any(replica: &mut Replica, objects: &mut Objects, random: &mut Rng) -> Writes {
+    let resource = random_resource(random, objects.has_cluster_policies);
+    let id = (*random.choice(IDS[resource]).unwrap()).to_owned();
+    // A cluster-wide policy that cannot be read closes everything, which would soon hide the other rules.
+    match random.u8(..if resource < 3 { 16 } else { 48 }) {
+        0 | 1 => objects.all[resource].remove(&id),
+        2 => objects.all[resource].insert(id.clone(), Value::Null),
+        _ => objects.all[resource].insert(id.clone(), random_object(resource, 1, random)),
+    };
+    replica.set(resource, &id, objects.all[resource].get(&id))
+}
+
+fn full_key(key: &[u8]) -> Vec<u8> {
+    [cluster_prefix().objects("firewall").as_bytes(), key].concat()
+}
+
+fn history(seed: u64, has_cluster_policies: bool) {
     let mut random = Rng::with_seed(seed);
     let encoding = if seed.is_multiple_of(4) { Encoding::Json } else { Encoding::Protobuf };
     let limits = if seed.is_multiple_of(3) { tight_limits() } else { FirewallLimits::default() };
-    let mut replica = Replica::with_limits(encoding, limits);
+    let mut replica = Replica::with_settings(encoding, limits, has_cluster_policies);
     let mut agents = Agents::new(&cluster_prefix());
-    let mut objects = Objects::default();
+    let mut objects = Objects { has_cluster_policies, ..Objects::default() };
     let mut before = objects.admitted();
-    for version in 1..50 {
-        let resource = [0, 0, 0, 1, 2, 2][random.usize(..6)];
-        let id = (*random.choice(IDS[resource]).unwrap()).to_owned();
-        let created =
-            objects.0[resource].remove(&id).filter(|_| random.u8(..4) > 0).map_or(version, |(created, _)| created);
-        match random.u8(..16) {
-            0 | 1 => None,
-            2 => objects.0[resource].insert(id.clone(), (created, Value::Null)),
-            _ => {
-                objects.0[resource].insert(id.clone(), (created, random_object(resource, version as u64, &mut random)))
-            }
-        };
-        let mut writes = replica.set(resource, &id, objects.0[resource].get(&id));
+    for change in 1..50 {
+        let mut writes = change_any(&mut replica, &mut objects, &mut random);
         let after = objects.admitted();
         // Different keys can be written in any order, and the values of one key keep theirs.
         let mut keys: Vec<_> = writes.iter().map(|(key, _)| key.clone()).collect();
         random.shuffle(&mut keys);
         for key in keys {
             let (_, value) = writes.remove(writes.iter().position(|(other, _)| *other == key).unwrap());
-            agents.receive(&[cluster_prefix().objects("firewall").as_bytes(), &key].concat(), value.as_deref());
-            let leak = agents.leak(&before, &after);
-            assert_eq!(leak, None, "seed {seed}: change {version}, to {id}, fails open");
+            agents.receive(&full_key(&key), value.as_deref());
+            // A released client shows each write. Without denials, even that opens nothing at one end.
+            if !has_cluster_policies {
+                let leak = agents.open().into_iter().find(|flow| !before.contains(flow) && !after.contains(flow));
+                assert_eq!(leak, None, "seed {seed}: change {change} fails open");
+            }
         }
         let admitted = agents.admitted();
         let missing = after.difference(&admitted).filter(|_| replica.refused.is_empty());
         let wrong = admitted.difference(&after).chain(missing).next();
-        assert_eq!(wrong, None, "seed {seed}: after change {version}, to {id}");
+        assert_eq!(wrong, None, "seed {seed}: after change {change}");
+        assert!(agents.admitted_by_first_match().is_subset(&after), "seed {seed}: after change {change}");
         before = after;
     }
 
     // Another replica gets the same objects in another order.
     let mut all: Vec<_> =
-        (0..3).flat_map(|resource| objects.0[resource].iter().map(move |each| (resource, each))).collect();
+        (0..IDS.len()).flat_map(|resource| objects.all[resource].iter().map(move |each| (resource, each))).collect();
     random.shuffle(&mut all);
-    let mut other = Replica::with_limits(encoding, limits);
+    let mut other = Replica::with_settings(encoding, limits, has_cluster_policies);
     all.iter().for_each(|(resource, (id, object))| drop(other.set(*resource, id, Some(object))));
     assert_eq!(other.keys, replica.keys, "seed {seed}");
     all.iter().for_each(|(resource, (id, _))| drop(replica.set(*resource, id, None)));
     assert!(replica.keys.is_empty() && replica.index.is_empty(), "seed {seed}");
 }
 
+fn seeds(count: u64) -> std::ops::Range<u64> {
+    0..std::env::var("KSR_HISTORIES").map_or(count, |count| count.parse().unwrap())
+}
+
 #[test]
 fn every_change_gives_what_the_specification_says_and_no_write_fails_open() {
-    (0..std::env::var("KSR_HISTORIES").map_or(60, |count| count.parse().unwrap())).for_each(history);
+    seeds(60).for_each(|seed| history(seed, false));
+}
+
+#[test]
+fn every_change_gives_what_the_specification_says_with_cluster_wide_policies() {
+    seeds(100).for_each(|seed| history(seed, true));
 }
 
 fn pod(labels: Value, address: &str, version: u64) -> Value {
@@ -195,20 +223,21 @@ fn an_address_that_is_contested_leaves_every_entry_and_set_until_that_ends() {
 /// The agents get what the engine would write: deletes, and restricted values of the keys that they have.
 fn history_with_a_broken_input(seed: u64) -> usize {
     let mut random = Rng::with_seed(seed);
-    let mut replica = Replica::new(Encoding::Protobuf);
+    let has_cluster_policies = seed.is_multiple_of(2);
+    let mut replica = Replica::with_settings(Encoding::Protobuf, FirewallLimits::default(), has_cluster_policies);
     let mut agents = Agents::new(&cluster_prefix());
-    let mut change = |replica: &mut Replica| {
-        let resource = [0, 0, 0, 1, 2, 2][random.usize(..6)];
-        replica.put(resource, random.choice(IDS[resource]).unwrap(), random_object(resource, 1, &mut random))
-    };
-    let full_key = |key: &[u8]| [cluster_prefix().objects("firewall").as_bytes(), key].concat();
-    (0..25).for_each(|_| drop(change(&mut replica)));
+    let mut objects = Objects { has_cluster_policies, ..Objects::default() };
+    let mut change = |replica: &mut Replica| change_any(replica, &mut objects, &mut random);
+    (0..40).for_each(|_| drop(change(&mut replica)));
     let mut stored = replica.keys.clone();
     stored.iter().for_each(|(key, value)| agents.receive(&full_key(key), Some(value)));
     let mut before = agents.admitted();
     let mut restricted = 0;
-    for _ in 0..6 {
+    for _ in 0..8 {
         for (key, wanted) in change(&mut replica) {
+            if replica.index.may_deny(&key) {
+                continue;
+            }
             let Some(old) = stored.remove(&key) else { continue };
             let value = wanted.map(|wanted| replica.index.restrict(&old, &wanted).unwrap());
             restricted += usize::from(value.as_ref().is_some_and(|value| *value != old));
@@ -224,7 +253,7 @@ fn history_with_a_broken_input(seed: u64) -> usize {
 
 #[test]
 fn no_restricted_write_allows_more() {
-    assert!((0..60).map(history_with_a_broken_input).sum::<usize>() > 100);
+    assert!(seeds(120).map(history_with_a_broken_input).sum::<usize>() > 100);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Implements the sets of ports that `ksr reach` computes with.
+//! Implements the sets of ports with which the firewall's verdicts are explained.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -12,7 +12,7 @@ const PROTOCOLS: [Protocol; 3] = [Protocol::Tcp, Protocol::Udp, Protocol::Sctp];
 const ALL: (u32, u32) = (1, 65535);
 
 /// `Ports` maps each protocol that has any ports to its sorted and merged ranges. A range includes both of its ends.
-#[derive(Clone, Default, Serialize)]
+#[derive(Clone, Default, PartialEq, Eq, Hash, Serialize)]
 pub struct Ports(BTreeMap<&'static str, Vec<(u32, u32)>>);
 
 impl std::str::FromStr for Ports {
@@ -44,6 +44,11 @@ impl From<&[PortRange]> for Ports {
 impl Ports {
     pub fn all() -> Self {
         Self::merged(PROTOCOLS.map(|protocol| (protocol.short_name(), ALL)))
+    }
+
+    pub fn to_ranges(&self) -> Vec<PortRange> {
+        let number = |name| PROTOCOLS.into_iter().find(|each| each.short_name() == name).unwrap_or_default().into();
+        self.ranges().map(|(protocol, (first, last))| PortRange { protocol: number(protocol), first, last }).collect()
     }
 
     pub fn is_empty(&self) -> bool {

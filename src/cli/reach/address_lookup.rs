@@ -7,10 +7,11 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use tokio::time::timeout;
 
-use super::ports::Ports;
-use super::survey::Survey;
+use crate::cli::dry_run::DryRun;
+use crate::cli::survey::Survey;
 use crate::client::Resource;
 use crate::config::{Schema, Settings};
+use crate::engine::Router;
 use crate::etcd::{Connection, Error, unless_denied};
 use crate::keyspace::marker::COMPLETE;
 use crate::keyspace::object_id;
@@ -18,13 +19,21 @@ use crate::leader::IdentityGuard;
 use crate::messages::decode;
 use crate::messages::v1::firewall_entry::PortRange;
 use crate::messages::v1::{Node, Service};
+use crate::ports::Ports;
 use crate::reflector::every_built_in;
 
 const CLUSTER_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Lookup<'a> {
     pub settings: &'a Settings,
-    pub connection: &'a Connection,
+    pub objects: Objects<'a>,
+}
+
+/// This says where the services and the nodes come from.
+#[derive(Clone, Copy)]
+pub enum Objects<'a> {
+    Store(&'a Connection),
+    DryRun(&'a DryRun),
 }
 
 /// A `Forwarding` is a service that accepts traffic at an address and forwards it to its back ends.
@@ -55,13 +64,23 @@ impl Lookup<'_> {
     /// Returns the matching objects from etcd. If etcd has none, this asks the API server, because ksr may reflect only
     /// some objects of the kind, or none.
     async fn find<R: Resource>(&self, is_wanted: impl Fn(&R) -> bool) -> Result<Vec<R>> {
-        let stored = unless_denied(self.read_store::<R>().await)?;
+        let connection = match self.objects {
+            Objects::Store(connection) => connection,
+            Objects::DryRun(dry_run) => {
+                let all = values(&dry_run.reflect(self.settings, R::PLURAL).await?);
+                return Ok(all.into_iter().filter(is_wanted).collect());
+            }
+        };
+        let stored = unless_denied(self.read_store::<R>(connection).await)?;
         let is_reflected = stored.is_some();
         let found: Vec<_> = stored.into_iter().flatten().filter(&is_wanted).collect();
         if !found.is_empty() {
             return Ok(found);
         }
-        match timeout(CLUSTER_TIMEOUT, self.list_in_cluster()).await.unwrap_or_else(|_| bail!("it did not answer")) {
+        match timeout(CLUSTER_TIMEOUT, self.list_in_cluster(connection))
+            .await
+            .unwrap_or_else(|_| bail!("it did not answer"))
+        {
             Ok(listed) => Ok(listed.into_iter().filter(is_wanted).collect()),
             Err(_) if is_reflected => Ok(Vec::new()),
             Err(error) => Err(error.context(format!("etcd shows no {}, and the API server gives none", R::PLURAL))),
@@ -69,16 +88,16 @@ impl Lookup<'_> {
     }
 
     /// Returns `None` if the kind is not reflected.
-    async fn read_store<R: Resource>(&self) -> Result<Option<Vec<R>>, Error> {
+    async fn read_store<R: Resource>(&self, connection: &Connection) -> Result<Option<Vec<R>>, Error> {
         let cluster_prefix = &self.settings.cluster_prefix;
-        if self.connection.get(cluster_prefix.status(R::PLURAL) + COMPLETE).await?.is_none() {
+        if connection.get(cluster_prefix.status(R::PLURAL) + COMPLETE).await?.is_none() {
             return Ok(None);
         }
-        let (keys, _) = self.connection.read_all(&cluster_prefix.objects(R::PLURAL)).await?;
+        let (keys, _) = connection.read_all(&cluster_prefix.objects(R::PLURAL)).await?;
         Ok(Some(keys.iter().filter_map(|kv| decode(kv.value()).ok()).collect()))
     }
 
-    async fn list_in_cluster<R: Resource>(&self) -> Result<Vec<R>> {
+    async fn list_in_cluster<R: Resource>(&self, connection: &Connection) -> Result<Vec<R>> {
         let all = every_built_in(Schema::V1, self.settings).into_iter();
         let reflectors: Vec<_> = all.filter(|reflector| reflector.short_name() == R::PLURAL).map(Rc::new).collect();
         let survey = Survey::new(self.settings, &reflectors).await?;
@@ -87,12 +106,15 @@ impl Lookup<'_> {
             identity: survey.identity.clone(),
             accepted: None,
         };
-        let records = guard.read(self.connection).await?;
+        let records = guard.read(connection).await?;
         ensure!(guard.refusal(&records).is_none(), "the kubeconfig may be for another cluster");
-        let router = survey.finish();
-        let values = router.reconcilers.iter().flat_map(|reconciler| reconciler.objects.all_wanted());
-        Ok(values.filter_map(|(_, value)| decode(value).ok()).collect())
+        Ok(values(&survey.finish()))
     }
+}
+
+fn values<R: Resource>(router: &Router) -> Vec<R> {
+    let values = router.reconcilers.iter().flat_map(|reconciler| reconciler.objects.all_wanted());
+    values.filter_map(|(_, value)| decode(value).ok()).collect()
 }
 
 fn forwarded_ports(service: &Service, address: IpAddr, is_node: bool) -> Ports {

@@ -1,0 +1,74 @@
+//! Finds the pods that one end of a connection stands for.
+
+use std::net::IpAddr;
+
+use anyhow::{Result, ensure};
+
+use crate::config::Settings;
+use crate::etcd::Connection;
+use crate::keyspace::firewall::{FOLDER, NODES};
+use crate::keyspace::marker::COMPLETE;
+use crate::messages::decode;
+use crate::messages::v1::FirewallEntry;
+use crate::messages::v1::firewall_entry::{Entry, Pod};
+
+#[derive(Clone)]
+pub enum End {
+    Pod(String),
+    Address(IpAddr),
+}
+
+/// `MatchingPods` holds the firewall's pod entries that match one end.
+#[derive(Default)]
+pub struct MatchingPods {
+    pub pods: Vec<Pod>,
+    pub unconfirmed: Vec<String>,
+}
+
+impl MatchingPods {
+    pub fn offer(&mut self, end: &End, pod: &Pod) {
+        match end {
+            End::Pod(name) if pod.name == *name => self.pods.push(pod.clone()),
+            End::Address(address) if pod.ip_addrs().any(|each| each == *address) => self.pods.push(pod.clone()),
+            End::Address(address) if pod.unconfirmed_ips.contains(&address.to_string()) => {
+                self.unconfirmed.push(pod.name.clone());
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Finds the pods that match each end. The firewall's keys are grouped by node, so this scans all of them.
+pub async fn find_pods(settings: &Settings, connection: &Connection, ends: [&End; 2]) -> Result<[MatchingPods; 2]> {
+    let complete = settings.cluster_prefix.status(FOLDER) + COMPLETE;
+    let (marker, revision) = connection.get_with_revision(complete.clone()).await?;
+    ensure!(
+        marker.is_some(),
+        "etcd has no {complete}. Is ksr running with --schema v1 and `resources: {{firewall: true}}`, and has it synced?"
+    );
+    let mut pages = connection.pages(&(settings.cluster_prefix.objects(FOLDER) + NODES), revision);
+    let mut found = [MatchingPods::default(), MatchingPods::default()];
+    while let Some(page) = pages.next().await? {
+        for entry in page.iter().filter_map(|kv| decode::<FirewallEntry>(kv.value()).ok()?.entry) {
+            let Entry::Pod(pod) = entry else { continue };
+            ends.iter().zip(&mut found).for_each(|(end, found)| found.offer(end, &pod));
+        }
+    }
+    Ok(found)
+}
+
+impl std::str::FromStr for End {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let address = |text: &str| text.trim_matches(['[', ']']).parse::<IpAddr>();
+        match text.split_once('/') {
+            None => address(text).map(|address| Self::Address(address.to_canonical())).ok(),
+            Some((namespace, name)) if address(namespace).is_err() && !name.is_empty() && !name.contains('/') => {
+                Some(Self::Pod(text.to_owned()))
+            }
+            Some(_) => None,
+        }
+        .ok_or_else(|| "write namespace/pod, or one address such as 192.0.2.1".to_owned())
+    }
+}
