@@ -5,6 +5,7 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 
 	"example.com/ksr/ksrv1"
@@ -43,7 +44,7 @@ func (f *Firewall) Explain(pod string, direction Direction, peer netip.Addr, pro
 		if !rule.Allow || rule.Policy == "" && rule.Tier != TierDefault || len(e.AllowedPeers) == examplesShown {
 			continue
 		}
-		for _, each := range f.examples(rule) {
+		for _, each := range f.examples(rule, peer) {
 			isShown := slices.ContainsFunc(e.AllowedPeers, func(other AllowedPeer) bool { return other.Name == each.name })
 			if each.name == pod || isShown {
 				continue
@@ -72,7 +73,7 @@ func decide(rules []Rule, protocol ksrv1.Protocol, port uint16) (decides Rule, p
 	return Rule{Tier: TierDefault}, passedBy
 }
 
-// allowedPorts tries the first port of each stretch in which no rule's range begins or ends.
+// allowedPorts decides once for each stretch of ports in which no rule's range begins or ends.
 func allowedPorts(rules []Rule) (allowed []PortRange) {
 	for _, protocol := range []ksrv1.Protocol{ksrv1.Protocol_PROTOCOL_SCTP, ksrv1.Protocol_PROTOCOL_TCP, ksrv1.Protocol_PROTOCOL_UDP} {
 		starts := []int{1, 65536}
@@ -85,18 +86,46 @@ func allowedPorts(rules []Rule) (allowed []PortRange) {
 		}
 		slices.Sort(starts)
 		starts = slices.Compact(starts)
+		// For each stretch, these are the rule that has decided, and the last one that has passed it on.
+		decided, passed := make([]*Rule, len(starts)), make([]*Rule, len(starts))
+		for r := range rules {
+			rule, depth := &rules[r], 0
+			for i, change := range rangeEdges(rule, protocol, starts) {
+				if depth += change; depth <= 0 && !rule.AllPorts || decided[i] != nil || passed[i] != nil && passed[i].Tier == rule.Tier {
+					continue
+				} else if rule.Pass {
+					passed[i] = rule
+				} else {
+					decided[i] = rule
+				}
+			}
+		}
 		wasAllowed := false
 		for i, next := range starts[1:] {
-			rule, _ := decide(rules, protocol, uint16(starts[i]))
-			if rule.Allow && wasAllowed {
+			isAllowed := decided[i] != nil && decided[i].Allow
+			if isAllowed && wasAllowed {
 				allowed[len(allowed)-1].Last = uint16(next - 1)
-			} else if rule.Allow {
+			} else if isAllowed {
 				allowed = append(allowed, PortRange{protocol, uint16(starts[i]), uint16(next - 1)})
 			}
-			wasAllowed = rule.Allow
+			wasAllowed = isAllowed
 		}
 	}
 	return allowed
+}
+
+// rangeEdges returns, for each stretch, how many more of the rule's port ranges begin there than end there.
+func rangeEdges(rule *Rule, protocol ksrv1.Protocol, starts []int) []int {
+	edges := make([]int, len(starts))
+	for _, each := range rule.Ports {
+		if each.Protocol == protocol {
+			first, _ := slices.BinarySearch(starts, int(each.First))
+			end, _ := slices.BinarySearch(starts, int(each.Last)+1)
+			edges[first]++
+			edges[end]--
+		}
+	}
+	return edges
 }
 
 type example struct {
@@ -104,8 +133,9 @@ type example struct {
 	addr netip.Addr
 }
 
-// examples returns the first few of a rule's peers, each with one address.
-func (f *Firewall) examples(rule Rule) (all []example) {
+// examples returns the first few of a rule's peers, each with one address. A range around the denied address is allowed
+// only in part.
+func (f *Firewall) examples(rule Rule, denied netip.Addr) (all []example) {
 	for _, set := range rule.Sets {
 		for _, name := range slices.Sorted(maps.Keys(f.members[set])) {
 			if addrs := Addrs(f.members[set][name].Ips); len(addrs) > 0 && len(all) < examplesTried {
@@ -114,7 +144,11 @@ func (f *Firewall) examples(rule Rule) (all []example) {
 		}
 	}
 	for _, each := range rule.Ranges[:min(len(rule.Ranges), examplesTried-len(all))] {
-		all = append(all, example{each.String(), each.Addr()})
+		name := each.String()
+		if each.Contains(denied.Unmap().WithZone("")) {
+			name = "some of " + name
+		}
+		all = append(all, example{name, each.Addr()})
 	}
 	return all
 }
@@ -153,8 +187,15 @@ func (r Rule) origin() string {
 
 // printable escapes control characters, so that a name cannot forge a line of a log.
 func printable(text string) string {
-	quoted := fmt.Sprintf("%q", text)
-	return quoted[1 : len(quoted)-1]
+	var safe strings.Builder
+	for _, char := range text {
+		if quoted := strconv.QuoteRune(char); strconv.IsPrint(char) {
+			safe.WriteRune(char)
+		} else {
+			safe.WriteString(quoted[1 : len(quoted)-1])
+		}
+	}
+	return safe.String()
 }
 
 // describePorts returns text such as "TCP 80,8000-8100; UDP all".

@@ -82,9 +82,9 @@ func ForFirewall(node string) Option {
 		v.firewall = newFirewall(clusterPrefix+"firewall/", node)
 		v.scopes = append(v.scopes, scope{
 			isAtomic: true,
-			keys:    prefixRange(v.firewall.nodePrefix),
-			writers: []writerName{{clusterPrefix, "firewall"}},
-			links:   v.firewall.namedSets,
+			keys:     prefixRange(v.firewall.nodePrefix),
+			writers:  []writerName{{clusterPrefix, "firewall"}},
+			links:    v.firewall.namedSets,
 		})
 		return checkName("node", node)
 	}}

@@ -60,7 +60,7 @@ pub async fn check(settings: &Settings, reflectors: &[Rc<Reflector>], output: Ou
     let api = Api::new(settings.kubernetes.clone(), input_count(reflectors)).await?;
     let is_reached = findings.check_cluster(&api, reflectors).await;
     if is_reached && reflectors.iter().any(|reflector| reflector.status_folder() == Some(firewall::FOLDER)) {
-        for Ignored { resource, detail, .. } in ignored_policies(&api, settings).await {
+        for Ignored { resource, detail } in ignored_policies(&api, settings).await {
             findings.checks.push(Check { result: Finding::Warning, check: resource, detail });
         }
     }

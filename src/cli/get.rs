@@ -9,12 +9,27 @@ use super::answer::Answer;
 use super::output::{self, Progress, Table};
 use super::view::{DecodedItem, ItemFormat, Query, QueryView};
 use crate::config::Settings;
+use crate::etcd::unless_denied;
+use crate::keyspace::firewall;
+use crate::keyspace::marker::UPDATING;
 use crate::reflector::Reflector;
 
 pub async fn get(settings: &Settings, reflectors: &[Rc<Reflector>], query: Query) -> Result<Answer> {
     let view = QueryView::new(settings, reflectors, query)?;
     let connection = settings.etcd.connect(&view.reflector.storage.prefix).await?;
-    let mut pages = connection.pages(&view.prefix(), 0);
+    let mut revision = 0;
+    if let Some(markers) =
+        view.reflector.storage.markers.as_ref().filter(|_| view.reflector.status_folder() == Some(firewall::FOLDER))
+    {
+        let found = unless_denied(connection.get_with_revision(format!("{markers}{UPDATING}")).await.map(Some))?;
+        if let Some((marker, at)) = found {
+            marker.iter().for_each(|_| {
+                output::note("warning: these keys are in the middle of a large change, which agents do not see")
+            });
+            revision = at;
+        }
+    }
+    let mut pages = connection.pages(&view.prefix(), revision);
     let mut items = Vec::new();
     let mut progress = Progress::new();
     while let Some(page) = pages.next().await? {

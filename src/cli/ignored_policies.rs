@@ -4,13 +4,8 @@ use crate::config::Settings;
 use crate::reflector::cluster_policy::{GROUP, PLURAL};
 use crate::source::{Api, Failure, Scope, Target, list_once, resolve};
 
-/// ClusterNetworkPolicy has replaced these kinds.
-pub const ADMIN_KINDS: [&str; 2] = ["AdminNetworkPolicy", "BaselineAdminNetworkPolicy"];
-
 pub struct Ignored {
     pub resource: String,
-    /// This is false if the cluster serves the resource, and it could not be listed.
-    pub are_found: bool,
     pub detail: String,
 }
 
@@ -34,7 +29,7 @@ pub async fn ignored_policies(api: &Api, settings: &Settings) -> Vec<Ignored> {
                 "the firewall would ignore any {plural}, and cannot look for them ({failure}); if there are some, {advice}"
             ),
         };
-        all.push(Ignored { resource: target.to_string(), are_found: listed.is_ok(), detail });
+        all.push(Ignored { resource: target.to_string(), detail });
     }
     all
 }

@@ -64,11 +64,17 @@ impl AtomicWrites {
             objects.reconsider(Stage::Queued);
         }
         match self.limits.filter(|_| inputs == InputState::Following) {
+            None => self.queue.take_all(),
             Some(limits) if self.queue.len() <= LONGEST_QUEUE * limits.writes => {
                 self.queue.take_changes(objects, limits)
             }
-            _ => self.queue.take_all(),
+            Some(_) => self.queue.take_changes(objects, BatchLimits { writes: usize::MAX, bytes: usize::MAX }),
         }
+    }
+
+    /// Returns whether a part of a change may be stored, and the ledger does not have the rest of it yet.
+    pub fn has_open_change(&self) -> bool {
+        self.wants_marker && !self.is_frozen
     }
 
     /// Decides on the marker once the ledger has been reviewed. `is_whole` is false if a part of a change is held back.

@@ -8,6 +8,9 @@ use indexmap::IndexMap;
 use crate::keyspace::{Key, Value};
 use crate::ledger::{BatchLimits, Cause, Ledger, QueueId};
 
+/// The queue keeps memory for this many more keys, so that ordinary changes need no allocation.
+const SPARE_KEYS: usize = 128;
+
 /// This is the new value of one key.
 pub struct Wanted {
     pub value: Option<Value>,
@@ -91,7 +94,7 @@ impl ChangeQueue {
         self.boundaries = self.boundaries.iter().filter_map(|boundary| boundary.checked_sub(taken)).collect();
         self.missed_until = self.missed_until.saturating_sub(taken);
         let keys = self.keys.drain(..taken).collect();
-        self.keys.shrink_to(2 * self.keys.len() + limits.writes);
+        self.keys.shrink_to(2 * self.keys.len() + SPARE_KEYS);
         keys
     }
 

@@ -44,6 +44,7 @@ mod session;
 #[cfg(test)]
 mod simulation;
 mod term;
+mod whole_changes;
 
 pub use feeds::Feeds;
 pub use ids::Folder;

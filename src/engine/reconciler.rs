@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::atomic::{AtomicWrites, InputState};
+use super::atomic::AtomicWrites;
 use super::change_queue::Wanted;
 use super::dependencies::{Dependencies, Overview};
 use super::earlier_wait::EarlierWait;
@@ -24,7 +24,7 @@ use crate::config::Encoding;
 use crate::etcd::Observation;
 use crate::keyspace::{Key, Value};
 use crate::leader::PrefixAccess;
-use crate::ledger::{BatchLimits, Cause, Ledger, QueueId, Stage};
+use crate::ledger::{Cause, Ledger, QueueId, Stage};
 use crate::reflector::{
     Changes, ErrorPolicy, Flush, Index, KeyOrigin, ObjectName, PrefixKind, Reflector, SourceObject,
 };
@@ -66,7 +66,7 @@ pub struct Reconciler {
     /// The index has left work for later steps, the oldest of it at this time.
     pub(super) unfinished_since: Option<Duration>,
     /// A list showed a missed update at this time, and the index has not finished the work that it had by then.
-    missed_at: Option<Duration>,
+    pub(super) missed_at: Option<Duration>,
     next_relist: Duration,
     now: Duration,
     due: PendingWork,
@@ -217,14 +217,7 @@ impl Reconciler {
     }
 
     /// Lets the index do its postponed work, and passes the results on to the ledgers.
-    fn flush_index(&mut self) {
-        let flush = if std::mem::take(&mut self.due.limits) || self.due.overview {
-            Flush::Everything
-        } else if self.dependencies.overview.all_listed {
-            Flush::AfterEvents
-        } else {
-            Flush::WhileListing
-        };
+    pub(super) fn flush_index(&mut self, flush: Flush) {
         // If a list has shown a missed update, the postponed work may stem from it, so its keys count as missed too. They
         // must not move the time of that update forward.
         let missed_at = self.missed_at;
@@ -269,7 +262,7 @@ impl Reconciler {
         self.changes.values = values;
     }
 
-    fn want(&mut self, key: &Key, wanted: Wanted) {
+    pub(super) fn want(&mut self, key: &Key, wanted: Wanted) {
         self.store.too_large.remove(key);
         self.restriction.take_postponed(key);
         self.objects.want_in(wanted.queue, key, wanted.value, wanted.cause);
@@ -312,7 +305,7 @@ impl Reconciler {
         }
         journal.not_stored(&self.reflector, &object, &why);
         // The old value is deleted, because it does not fit the other derived keys. It could leave a pod open.
-        // A missing denial could too, so that gets an empty value, which readers take for a denial of everything.
+        // A missing cluster-wide policy could too. It gets an empty value, which readers take for a denial of everything.
         let may_deny = self.index.may_deny(key);
         if is_still_wanted && is_derived && (may_deny || self.objects.is_stored(key)) {
             let whole = self.restriction.take_postponed(key).or_else(|| self.objects.wanted(key).map(Value::from));
@@ -397,12 +390,19 @@ impl Reconciler {
 
     /// Decides for each new difference whether it may be written.
     pub(super) fn review(&mut self, inputs: &Inputs) {
-        self.flush_index();
+        let flush = if std::mem::take(&mut self.due.limits) || self.due.overview {
+            Flush::Everything
+        } else if self.dependencies.overview.all_listed {
+            Flush::AfterEvents
+        } else {
+            Flush::WhileListing
+        };
+        self.flush_index(flush);
         let fails_closed = self.fails_closed();
         if std::mem::take(&mut self.due.overview) {
             let mut overview = self.dependencies.summarise(inputs);
             if fails_closed {
-                overview.all_following = self.restriction.update(&overview, &mut self.objects);
+                overview.all_following = self.restriction.update(&overview, &mut self.objects, self.atomic.queue.len());
                 if overview.all_following && !self.dependencies.overview.all_following {
                     self.due.held_keys.get_or_insert(0);
                 }
@@ -416,13 +416,7 @@ impl Reconciler {
         if self.is_read() {
             self.review_differences(inputs);
         }
-        let input_state = self.input_state();
-        if let Some(markers) = self.markers.as_ref().filter(|_| fails_closed) {
-            let is_whole = self.objects.count(Stage::Held) == 0 && !self.restriction.has_postponed_values();
-            self.atomic.plan(&self.objects, &markers.ledger, input_state, is_whole);
-            // The marker waits for an input that is older than etcd, just as a key would.
-            self.dependencies.awaits_all |= self.atomic.wants_marker && !self.dependencies.overview.all_current;
-        }
+        self.plan_marker();
     }
 
     fn review_differences(&mut self, inputs: &Inputs) {
@@ -441,50 +435,13 @@ impl Reconciler {
         self.ownership.review(&mut self.objects, &mut gate);
     }
 
-    fn fails_closed(&self) -> bool {
+    pub(super) fn fails_closed(&self) -> bool {
         self.reflector.storage.on_error == ErrorPolicy::FailClosed
     }
 
-    fn input_state(&self) -> InputState {
-        let Overview { any_listing, all_current, .. } = self.dependencies.overview;
-        if !self.restriction.is_lifted() {
-            InputState::Broken
-        } else if any_listing || !all_current || self.due.overview {
-            InputState::CatchingUp
-        } else {
-            InputState::Following
-        }
-    }
-
-    pub(super) fn set_limits(&mut self, limits: Option<BatchLimits>) {
-        let is_read = self.is_read() && self.markers.as_ref().is_some_and(|markers| markers.ledger.is_read());
-        self.atomic.limits = limits.filter(|_| self.fails_closed() && is_read);
-    }
-
-    /// Returns how many keys the index's postponed work may add now. Work that a list has caused is not paced, because
-    /// the keys are not complete without it.
-    pub(super) fn room(&self) -> usize {
-        match self.missed_at {
-            Some(_) => usize::MAX,
-            None => self.atomic.room(&self.objects, self.input_state(), self.index.is_consistent()),
-        }
-    }
-
-    /// Notes that readers may see the keys as they are now, if those are the result for one state of the inputs.
-    pub(super) fn end_change(&mut self) {
-        if self.atomic.limits.is_some() && self.input_state() == InputState::Following && self.index.is_consistent() {
-            self.atomic.queue.end_change();
-        }
-    }
-
-    fn release_changes(&mut self) {
-        self.end_change();
-        let input_state = self.input_state();
-        let Some(markers) = &self.markers else { return };
-        for (key, wanted) in self.atomic.release(&mut self.objects, &markers.ledger, input_state) {
-            self.want(&key, wanted);
-        }
-        self.end_change();
+    /// Returns whether an input has changed since the overview was made.
+    pub(super) fn is_overview_due(&self) -> bool {
+        self.due.overview
     }
 
     pub(super) fn update_markers(&mut self, leader: &LeaderInfo) {
@@ -562,7 +519,7 @@ impl Reconciler {
         [&mut self.objects].into_iter().chain(self.ownership.records_mut())
     }
 
-    fn is_read(&self) -> bool {
+    pub(super) fn is_read(&self) -> bool {
         self.ledgers().all(Ledger::is_read)
     }
 

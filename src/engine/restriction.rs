@@ -29,10 +29,11 @@ enum RestrictionState {
 }
 
 impl Restriction {
-    /// Follows a change in the inputs. Returns whether all of them can be trusted to be current.
-    pub fn update(&mut self, overview: &Overview, ledger: &mut Ledger) -> bool {
+    /// Follows a change in the inputs. Returns whether all of them can be trusted to be current. `queued` keys are on
+    /// their way to the ledger.
+    pub fn update(&mut self, overview: &Overview, ledger: &mut Ledger, queued: usize) -> bool {
         let was_lifted = self.is_lifted();
-        let undecided = ledger.count(Stage::Held) + ledger.count(Stage::Unreviewed);
+        let undecided = ledger.count(Stage::Held) + ledger.count(Stage::Unreviewed) + queued;
         let has_waiting_keys = ledger.is_read() && (undecided > 0 || !self.postponed.is_empty());
         self.state = if !overview.all_following {
             RestrictionState::InputBroken

@@ -95,7 +95,9 @@ impl Router {
         let is_from_watch = matches!(event, Event::Apply(_) | Event::Delete(_) | Event::Bookmark(_));
         // A list that replaces a healthy watch finds only ordinary changes. Any other list finds missed updates.
         let cause = if is_from_watch || input.is_following() { Cause::Change } else { Cause::Missed };
+        let was_following = input.is_following();
         let effect = input.step(event, self.now);
+        let has_broken = was_following && !input.is_following();
         let has_phase_changed = !(is_from_watch || matches!(event, Event::InitApply(_)));
         let has_readiness_changed = readiness(input) != readiness_before;
         if matches!(event, Event::InitDone) && input.needs_another_list() {
@@ -104,6 +106,9 @@ impl Router {
 
         for subscriber in &self.inputs.subscribers[id] {
             let reconciler = &mut self.reconcilers[subscriber.reflector];
+            if has_broken {
+                reconciler.end_open_change(&self.inputs);
+            }
             let name = |id: &Rc<str>| ObjectName { resource: subscriber.resource, id: id.clone() };
             match (&effect, event) {
                 (Effect::Apply(id), Event::InitApply(item) | Event::Apply(item)) => {
@@ -191,9 +196,12 @@ impl Router {
     }
 
     pub(super) fn tick(&mut self, is_leading: bool) {
-        for (input, subscribers) in self.inputs.states.iter_mut().zip(&self.inputs.subscribers) {
-            if input.tick(self.now) {
-                subscribers.iter().for_each(|each| self.reconcilers[each.reflector].input_changed());
+        for id in self.inputs.ids() {
+            if self.inputs.states[id].tick(self.now) {
+                for subscriber in &self.inputs.subscribers[id] {
+                    self.reconcilers[subscriber.reflector].end_open_change(&self.inputs);
+                    self.reconcilers[subscriber.reflector].input_changed();
+                }
             }
         }
         // An input that holds back a key gets one tick to catch up by itself, and is then listed again. An input that

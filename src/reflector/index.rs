@@ -61,6 +61,8 @@ pub enum Flush {
     AfterEvents,
     /// Every limit must be checked too.
     Everything,
+    /// The keys must be consistent after this flush, even if they then allow less than they should.
+    UntilConsistent,
 }
 
 /// Each of these changes comes with the id of the object, or the name of the namespace, that caused it.

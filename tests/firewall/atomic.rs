@@ -67,6 +67,8 @@ async fn a_large_change_is_shown_whole_through_a_backlog_and_a_crash() {
     world.kube.patch(&policy("big", "deny"), default_deny("Egress")).await;
     harness::eventually("a part is written", async || version().await > before).await;
     drop(ksr);
+    let shown = run(&world, "get firewall", 0).await.stderr;
+    assert_eq!(shown.contains("in the middle of a large change"), world.store.get(&marker).await.is_some());
     let mut newcomer = view_of_n1(&world);
     let _ksr = start();
     let reaches_the_end = async |view| follow(view, is_whole, |firewall| open_ends(firewall) == only_in).await;

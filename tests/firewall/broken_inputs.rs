@@ -26,6 +26,10 @@ fn entry_key(name: &str) -> String {
 
 impl Limited {
     async fn start(resources: &[&str]) -> Self {
+        Self::with_config(resources, "").await
+    }
+
+    async fn with_config(resources: &[&str], config: &str) -> Self {
         let world = shop().await;
         let binding = json!({
             "apiVersion": RBAC, "kind": "ClusterRoleBinding", "metadata": {"name": "ksr"},
@@ -37,7 +41,7 @@ impl Limited {
         }
         let relay = Relay::to(world.api.port).await;
         let kubeconfig = world.api.kubeconfig_for(json!({"token": world.api.token("shop", "ksr").await}), relay.port);
-        let launch = world.ksr().env("KSR_KUBECONFIG", kubeconfig);
+        let launch = world.ksr().env("KSR_KUBECONFIG", kubeconfig).config(config);
         let ksr = launch.args(&["--schema", "v1", "--resources", "firewall,pods", "--encoding", "json"]).spawn();
         Self { world, relay, ksr }
     }
@@ -124,4 +128,24 @@ async fn a_policy_loses_a_peer_at_once_and_gains_one_when_the_input_is_back() {
     eventually_eq("only the common peer is left", stored_ranges, r#"[{"cidr":"10.2.0.1/32"}]"#).await;
     limited.allow_all().await;
     eventually_eq("the new peer is there", stored_ranges, r#"[{"cidr":"10.2.0.1/32"},{"cidr":"10.2.0.3/32"}]"#).await;
+}
+
+#[tokio::test]
+async fn a_break_in_the_middle_of_a_large_change_holds_up_no_revocation() {
+    let limited = Limited::with_config(&["*"], "etcd: {writes-per-second: 20}").await;
+    let world = &limited.world;
+    limited.allow_all().await;
+    // These sets would take minutes to fill.
+    let without = |number| json!({"podSelector": {"matchExpressions": [{"key": format!("k{number}"), "operator": "DoesNotExist"}]}});
+    let ingress = json!([{"from": Vec::from_iter((0..2000).map(without))}]);
+    world
+        .kube
+        .create(&with(policy("shop", "wide"), json!({"spec": {"podSelector": app("cache"), "ingress": ingress}})))
+        .await;
+    let marker = format!("{V1}status/firewall/updating");
+    world.store.wait_for(&marker).await;
+    limited.allow_only(&["pods", "namespaces"]).await;
+    world.store.wait_until_gone(&marker).await;
+    world.kube.label(&pod("shop", "web"), "app", "retired").await;
+    becomes_allowed(world, "shop/web shop/db", json!({})).await;
 }

@@ -118,7 +118,7 @@ async fn what_ksr_cannot_use_fails_closed_and_is_reported() {
     world.kube.create(&for_all("no-db", "Admin", deny_db)).await;
     becomes_allowed(&world, "shop/web shop/db", json!({})).await;
     run(&world, "reach shop/web shop/cache", 0).await;
-    let reason = "spec.egress[0].to[0]: ksr does not support domainNames; that part fails closed";
+    let reason = "spec.egress[0].to[0]: ksr does not support domainNames; the rule or policy fails closed";
     eventually_eq(
         "it is reported",
         async || ksr.reflector("v1/firewall").await["problems"][0]["reason"].clone(),

@@ -26,6 +26,14 @@ async fn reach_names_the_ports_and_the_policies() {
         assert!(run(&world, bad, 2).await.stderr.contains("write "));
     }
 
+    let same =
+        with(db_policy(json!({"ingress": [{"ports": [{"port": 5432}]}]})), json!({"metadata": {"name": "same"}}));
+    world.kube.create(&same).await;
+    becomes_allowed(&world, "shop/cache shop/db", json!({"TCP": [[5432, 5432]]})).await;
+    let allowed_by = run(&world, "reach shop/web shop/db -o json", 0).await.json()["to"]["allowed_by"].clone();
+    assert_eq!(allowed_by, json!({"shop/db": {"TCP": [[5432, 5432]]}, "shop/same": {"TCP": [[5432, 5432]]}}));
+    world.kube.delete(&same).await;
+
     // This egress rule has an IP block that contains pods, and a named port that each destination maps to its own
     // number.
     let block = json!({"ipBlock": {"cidr": "10.0.0.0/8", "except": ["10.9.0.0/16"]}});

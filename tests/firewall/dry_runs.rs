@@ -1,6 +1,6 @@
 //! Tests `ksr impact` and `ksr reach -f`.
 
-use harness::objects::{cluster_policy, namespace, with};
+use harness::objects::{cluster_policy, namespace, namespaced, node, policy, with};
 use harness::{Launch, Ran};
 use serde_json::{Value, json};
 
@@ -82,6 +82,75 @@ closes   shop/web, shop/web.2        shop/db   SCTP all; TCP 1-5431,5433-65535; 
     let misspelt = cluster_policy("apart", with(apart, json!({"subject": {"pods": {"podSelector": {"app": "web"}}}})));
     let refusal = offline(&misspelt, "impact", 2).await.stderr;
     assert!(refusal.contains("change.json") && refusal.contains("spec.subject.pods.podSelector"));
+}
+
+#[tokio::test]
+async fn a_file_that_would_give_a_false_all_clear_is_refused_or_warned_of() {
+    let deny = policy("shop", "deny");
+    let with_version = |version| with(deny.clone(), json!({"apiVersion": version}));
+    let template = json!({"spec": {"template": {"metadata": {"label": {"app": "web"}}, "spec": {"containers": []}}}});
+    let to_ipv6 = json!({"spec": {"policyTypes": ["Egress"], "egress": [{"to": [{"ipBlock": {"cidr": "0.0.0.0/0"}}, {"ipBlock": {"cidr": "fd00::/8"}}]}]}});
+    for (change, flags, code, says) in [
+        (with_version("v1"), "--from app.yaml -f change.json", 2, "write networking.k8s.io/v1"),
+        (with_version("extensions/v1beta1"), "--from app.yaml -f change.json", 2, "write networking.k8s.io/v1"),
+        (
+            with_version("example.com/v1"),
+            "--from app.yaml -f change.json",
+            0,
+            "ignores each NetworkPolicy of example.com",
+        ),
+        (policy("shpo", "deny"), "--from app.yaml -f change.json", 0, "the namespace shpo has no pods"),
+        (deny.clone(), "--from change.json -f change.json", 2, "no pod and no workload"),
+        (deny.clone(), "--from - -f -", 2, "only once"),
+        (
+            namespaced("apps/v1", "Deployment", "shop", "web", template),
+            "--from app.yaml -f change.json",
+            2,
+            "metadata.label: unknown",
+        ),
+        (with(deny.clone(), to_ipv6), "--from app.yaml -f change.json", 1, "::/0 except fd00::/8"),
+    ] {
+        let ran = ask(Launch::new(KSR), &change, &format!("impact {flags}"), code).await;
+        assert!(ran.stderr.contains(says) || ran.stdout.contains(says), "{says}");
+    }
+}
+
+#[tokio::test]
+async fn a_change_to_a_workload_or_a_node_applies_to_what_a_dump_has() {
+    let web = |label: &str, replicas: u32| {
+        let spec = json!({"containers": [{"name": "app", "image": "app"}]});
+        let template = json!({"metadata": {"labels": {"app": label}}, "spec": spec});
+        namespaced(
+            "apps/v1",
+            "Deployment",
+            "shop",
+            "web",
+            json!({"spec": {"replicas": replicas, "template": template}}),
+        )
+    };
+    let owner =
+        json!([{"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web-5d", "uid": "1", "controller": true}]);
+    let metadata = json!({"labels": {"app": "web", "pod-template-hash": "5d"}, "ownerReferences": owner});
+    let no_nodes = json!({"tier": "Admin", "priority": 0, "subject": {"namespaces": {}}, "egress": [{"action": "Deny", "to": [{"nodes": {}}]}]});
+    let common = [
+        web("web", 2),
+        only_web(),
+        running("shop/db", "n1", &["10.1.0.1"], 5432),
+        with(node("n1"), json!({"status": {"addresses": [{"type": "InternalIP", "address": "192.0.2.1"}]}})),
+        cluster_policy("no-nodes", no_nodes),
+    ];
+    let real_pod = with(running("shop/web-5d-x", "n1", &["10.1.0.2"], 80), json!({"metadata": metadata}));
+    for (pods, names) in [(vec![real_pod], "shop/web-5d-x"), (Vec::new(), "shop/web, shop/web.2")] {
+        let dump = json!({"apiVersion": "v1", "kind": "List", "items": ([&common[..], &pods].concat())}).to_string();
+        let impact = async |change: Value, flag: &str, code| {
+            let launch = Launch::new(KSR).file("dump.json", &dump);
+            ask(launch, &change, &format!("impact --from dump.json -f change.json{flag}"), code).await.stdout
+        };
+        impact(web("web", 2), "", 0).await;
+        impact(node("n1"), "", 0).await;
+        assert!(impact(web("other", 1), "", 1).await.ends_with(&format!("\ncloses   {names}   shop/db   TCP 5432\n")));
+        assert!(impact(web("web", 1), " --delete", 1).await.contains(names));
+    }
 }
 
 #[tokio::test]

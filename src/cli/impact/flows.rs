@@ -90,13 +90,20 @@ pub fn changes(firewalls: [&Firewall; 2], groups: &[Group]) -> Vec<Change> {
         receivers.into_iter().for_each(|row| senders.entry(row).or_default().push(from));
     }
 
-    // Above, a group's pods were taken to reach each other as they reach others. A single pod always reaches itself.
-    senders.retain(|(_, to), from| from != to || from.len() > 1 || groups[from[0]].pods.len() > 1);
-    let change = |((difference, to), from): ((usize, _), _)| {
+    let is_one_pod = |list: &[usize]| matches!(list, [group] if groups[*group].pods.len() == 1);
+    let mut changes = Vec::new();
+    for ((difference, mut to), mut from) in senders {
+        // Above, a group's pods were taken to reach each other as they reach others. A single pod always reaches itself.
+        if is_one_pod(&to) {
+            from.retain(|group| *group != to[0]);
+        }
+        if is_one_pod(&from) {
+            to.retain(|group| *group != from[0]);
+        }
         let (opens, closes) = differences[difference].clone();
-        Change { from, to, opens, closes }
-    };
-    senders.into_iter().map(change).collect()
+        changes.extend((!from.is_empty() && !to.is_empty()).then_some(Change { from, to, opens, closes }));
+    }
+    changes
 }
 
 impl Numbers {

@@ -4,30 +4,32 @@
 mod defaults;
 mod documents;
 mod namespaces;
-mod pods;
+mod status;
 mod validation;
+mod workloads;
 mod yaml;
 
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
 pub use namespaces::fill_in_namespaces;
-use serde_json::Value;
+use serde_json::{Value, json};
 use validation::without_nulls;
+pub use workloads::{WORKLOADS, take_templates_for_pods};
 
 use super::naming::is_plural_of;
 use crate::engine::Router;
-use crate::keyspace::object_id;
+use crate::keyspace::{object_id, split_id};
 use crate::selector::{self, LabelSelector};
 use crate::source::{Event, Item, Json, Selection, Target, Version};
 
 /// A `Manifest` is one object from a file.
 pub struct Manifest {
     object: Value,
-    api_version: String,
+    pub api_version: String,
     pub kind: String,
     /// The origin names the file, the document and any list item that the object came from, for error messages.
-    origin: String,
+    pub origin: String,
 }
 
 /// Returns the objects of every document in a file or a folder. A list is replaced by its items.
@@ -86,6 +88,17 @@ fn text(value: &Value) -> Option<String> {
 }
 
 impl Manifest {
+    /// Returns an object that has only a name.
+    pub fn named(api_version: &str, kind: &str, id: &str) -> Self {
+        let (namespace, name) = split_id(id);
+        let object = json!({"metadata": {"namespace": namespace, "name": name}});
+        Self { object, api_version: api_version.to_owned(), kind: kind.to_owned(), origin: String::new() }
+    }
+
+    pub fn is_core(&self, kind: &str) -> bool {
+        self.kind == kind && self.api_version == "v1"
+    }
+
     /// Fails unless the object has a `name` or a `generateName`. `number` replaces the random suffix of a generated
     /// name.
     pub fn ensure_name(&mut self, number: usize) -> Result<()> {

@@ -11,7 +11,6 @@ use crate::cli::dry_run::DryRun;
 use crate::cli::survey::Survey;
 use crate::client::Resource;
 use crate::config::{Schema, Settings};
-use crate::engine::Router;
 use crate::etcd::{Connection, Error, unless_denied};
 use crate::keyspace::marker::COMPLETE;
 use crate::keyspace::object_id;
@@ -67,8 +66,7 @@ impl Lookup<'_> {
         let connection = match self.objects {
             Objects::Store(connection) => connection,
             Objects::DryRun(dry_run) => {
-                let all = values(&dry_run.reflect(self.settings, R::PLURAL).await?);
-                return Ok(all.into_iter().filter(is_wanted).collect());
+                return Ok(dry_run.objects(self.settings).await?.into_iter().filter(is_wanted).collect());
             }
         };
         let stored = unless_denied(self.read_store::<R>(connection).await)?;
@@ -108,13 +106,10 @@ impl Lookup<'_> {
         };
         let records = guard.read(connection).await?;
         ensure!(guard.refusal(&records).is_none(), "the kubeconfig may be for another cluster");
-        Ok(values(&survey.finish()))
+        let router = survey.finish();
+        let values = router.reconcilers.iter().flat_map(|reconciler| reconciler.objects.all_wanted());
+        Ok(values.filter_map(|(_, value)| decode(value).ok()).collect())
     }
-}
-
-fn values<R: Resource>(router: &Router) -> Vec<R> {
-    let values = router.reconcilers.iter().flat_map(|reconciler| reconciler.objects.all_wanted());
-    values.filter_map(|(_, value)| decode(value).ok()).collect()
 }
 
 fn forwarded_ports(service: &Service, address: IpAddr, is_node: bool) -> Ports {

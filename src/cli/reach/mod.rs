@@ -27,6 +27,7 @@ use crate::ports::Ports;
 
 /// A view has no state while a large change is being written.
 const LONGEST_CHANGE: Duration = Duration::from_secs(30);
+const UNFINISHED: &str = "a large change to the firewall is only partly written";
 
 #[derive(Args)]
 pub struct Request {
@@ -68,8 +69,14 @@ async fn view_of(settings: &Settings, side: &mut Side) -> Result<Option<View>> {
     let mut view = ViewBuilder::new(settings.etcd.clone(), settings.cluster_prefix.clone()).firewall(node).start()?;
     let mut staleness = view.next().await.staleness().cloned();
     while let Some(stale) = staleness.as_ref().filter(|_| view.state().is_none()) {
-        ensure!(stale.reason == Stale::Behind, "{stale}");
-        staleness = timeout(LONGEST_CHANGE, view.next()).await.map_err(|_| anyhow!("{stale}"))?.staleness().cloned();
+        ensure!(matches!(stale.reason, Stale::Behind | Stale::NoReflector), "{stale}");
+        ensure!(stale.reason == Stale::Behind, "{UNFINISHED}, and {stale}; start ksr, or see `ksr status`");
+        output::note(&format!("waiting, because {UNFINISHED}"));
+        staleness = timeout(LONGEST_CHANGE, view.next())
+            .await
+            .map_err(|_| anyhow!("{UNFINISHED}; try again"))?
+            .staleness()
+            .cloned();
     }
     side.stale = staleness.as_ref().map(ToString::to_string);
     side.stale.iter().for_each(|why| output::note(&format!("warning: {pod} may be out of date: {why}")));

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use anyhow::{Result, bail};
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use super::end::{End, MatchingPods};
 use crate::cli::output;
@@ -42,7 +42,8 @@ pub struct Side {
 
 #[derive(Serialize)]
 struct Decision {
-    tier: String,
+    #[serde(serialize_with = "tier_name")]
+    tier: Tier,
     policy: Option<String>,
     index: Option<u32>,
     name: String,
@@ -60,6 +61,15 @@ struct Denial {
     allowed_peers: BTreeMap<String, Ports>,
     #[serde(skip)]
     advice: String,
+}
+
+fn tier_name<S: Serializer>(tier: &Tier, out: S) -> Result<S::Ok, S::Error> {
+    out.serialize_str(match tier {
+        Tier::Admin => "Admin",
+        Tier::NetworkPolicy => "NetworkPolicy",
+        Tier::Baseline => "Baseline",
+        Tier::Default => "Default",
+    })
 }
 
 impl Side {
@@ -123,7 +133,8 @@ impl Side {
         self.isolated_by.extend(isolating.map(|policy| policy.name.clone()));
 
         let rules = firewall.rules(pod, direction);
-        let steps = steps(rules.iter().filter(|rule| firewall.has_peer(rule, peer)), asked);
+        let matching = Vec::from_iter(rules.iter().filter(|rule| firewall.has_peer(rule, peer)));
+        let mut steps = steps(matching.iter().copied(), asked);
         let allowed = allowed_ports(&steps);
         let is_denied_so_far = self.rules.is_empty() || self.denial.is_some();
         if !allowed.is_empty() {
@@ -140,6 +151,16 @@ impl Side {
             });
         }
         steps.iter().for_each(|step| self.record(step.rule, &step.ports));
+        // NetworkPolicies have no order, so each one that allows a port is named, and not only the first.
+        steps.retain(|step| step.rule.tier == Tier::NetworkPolicy);
+        let by_tier = allowed_ports(&steps);
+        for rule in matching.iter().filter(|rule| rule.tier == Tier::NetworkPolicy && rule.allows) {
+            let ports = rule.ports.as_deref().map_or_else(Ports::all, Ports::from).common_with(&by_tier);
+            if !ports.is_empty() {
+                self.record(rule, &ports);
+            }
+        }
+        self.rules.sort_by_key(|decision| decision.tier);
         allowed
     }
 
@@ -153,7 +174,7 @@ impl Side {
         match self.rules.iter_mut().find(|decision| decision.origin == origin) {
             Some(decision) => decision.ports.add(ports),
             None => self.rules.push(Decision {
-                tier: format!("{:?}", rule.tier),
+                tier: rule.tier,
                 policy: rule.policy.clone(),
                 index: rule.policy.as_ref().map(|_| rule.index),
                 name: rule.name.clone(),
@@ -188,7 +209,7 @@ impl Side {
         output::line(&format!("{heading} {pod} ({addresses}): {isolation}"))?;
         for Decision { tier, action, ports, origin, .. } in &self.rules {
             // The heading has said what the default is, so it gets a line only where it explains a denial.
-            if *tier != format!("{:?}", Tier::Default) || self.denial.is_some() {
+            if *tier != Tier::Default || self.denial.is_some() {
                 output::line(&format!("  {origin}: {action} {ports}"))?;
             }
         }

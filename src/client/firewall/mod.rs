@@ -9,6 +9,7 @@ use std::net::IpAddr;
 
 use explanation::Example;
 pub use explanation::{Explanation, allowed_ports, steps};
+use ipnet::IpNet;
 use prepared::PreparedPolicy;
 pub use rules::{Direction, Rule, Tier};
 
@@ -156,7 +157,8 @@ impl Firewall {
         for rule in rules.iter().filter(|_| allowed_ports.is_empty()).filter(may_have_others) {
             let is_new = |(name, _): &Example| name != pod && allowed_peers.iter().all(|(shown, _)| shown != name);
             // An earlier rule may deny an example, so each is tried.
-            let mut tried = self.examples(rule).into_iter().filter(is_new).map(|(name, peer)| (name, ports_of(peer)));
+            let mut tried =
+                self.examples(rule, peer).into_iter().filter(is_new).map(|(name, peer)| (name, ports_of(peer)));
             let found = tried.find(|(_, ports)| !ports.is_empty());
             allowed_peers.extend(found.map(|(name, ports)| (name, ports.to_ranges())));
             if allowed_peers.len() == EXAMPLES_SHOWN {
@@ -167,15 +169,14 @@ impl Firewall {
         Explanation { rule, passed_by: passed_by.into_iter().cloned().collect(), allowed_ports, allowed_peers }
     }
 
-    /// Returns the first few of a rule's peers.
-    fn examples(&self, rule: &Rule) -> Vec<Example> {
+    /// Returns the first few of a rule's peers. A range around the `denied` address is allowed only in part.
+    fn examples(&self, rule: &Rule, denied: IpAddr) -> Vec<Example> {
+        let describe =
+            |range: &IpNet| format!("{}{range}", if range.contains(&denied.to_canonical()) { "some of " } else { "" });
         let members =
             rule.sets.iter().filter_map(|set| self.peers.get(set)).flat_map(|set| BTreeMap::from_iter(&set.members));
         let members = members.filter_map(|(name, member)| Some((name.clone(), addresses(&member.ips).next()?)));
-        members
-            .chain(rule.ranges.iter().map(|range| (range.to_string(), range.network())))
-            .take(EXAMPLES_TRIED)
-            .collect()
+        members.chain(rule.ranges.iter().map(|range| (describe(range), range.network()))).take(EXAMPLES_TRIED).collect()
     }
 
     pub(crate) fn has_peer(&self, rule: &Rule, peer: IpAddr) -> bool {

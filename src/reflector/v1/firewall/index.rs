@@ -73,7 +73,7 @@ impl Firewall {
             && nodes.is_empty()
     }
 
-    /// This must be called before an object is changed.
+    /// This must be called before a policy is changed, and for each change to another object that a rule could notice.
     fn count_change(&mut self) {
         self.unfinished_changes = if self.is_consistent() { 1 } else { self.unfinished_changes + 1 };
     }
@@ -89,8 +89,10 @@ impl Firewall {
     }
 
     fn set_node(&mut self, name: &Rc<str>, node: Option<Node>, is_readable: bool, changes: &mut Changes) {
-        self.count_change();
         self.nodes.set_node(name, node, &mut changes.values);
+        if !changes.values.is_empty() {
+            self.count_change();
+        }
         let unreadable = &mut self.nodes.unreadable;
         let has_changed = if is_readable { unreadable.remove(name) } else { unreadable.insert(name.clone()) };
         self.cluster_policies.has_changed |= has_changed;
@@ -109,20 +111,24 @@ impl Firewall {
     }
 
     fn set_pod(&mut self, id: &Rc<str>, pod: Option<Pod>, labels: usize, changes: &mut Changes) {
-        self.count_change();
         let is_within_limit = self.check_labels("pods", id, labels, changes);
         let pod = if is_within_limit { pod } else { pod.map(Pod::refused) };
+        if !self.matcher.pods.has(id, pod.as_ref()) {
+            self.count_change();
+        }
         if self.matcher.set_pod(id, pod, &mut changes.values) {
             self.policies.note_changed_pods(split_id(id).0);
         }
     }
 
     fn set_namespace(&mut self, name: &Rc<str>, metadata: Option<&slim::Metadata>, changes: &mut Changes) {
-        self.count_change();
         let count = metadata.map_or(0, |metadata| metadata.labels.len());
         let is_within_limit = self.check_labels("namespaces", name, count, changes);
         let labels = metadata.filter(|_| is_within_limit).map(|metadata| Labels::of_namespace(&metadata.labels));
         self.matcher.set_namespace(name, labels, &mut changes.values);
+        if !changes.values.is_empty() {
+            self.count_change();
+        }
         self.policies.note_changed_pods(name);
     }
 }
@@ -136,7 +142,7 @@ impl Join for Firewall {
         }
         let mut changes = Changes::default();
         let mut policies = Vec::new();
-        if recounts_pods || flush == Flush::AfterEvents {
+        if recounts_pods || flush != Flush::WhileListing {
             policies =
                 self.policies.admit(recounts_pods, &self.matcher.pods, &self.matcher.sets, &mut changes.verdicts);
         }
@@ -151,6 +157,12 @@ impl Join for Firewall {
         let mut flushed = self.matcher.flush(&policies, now, room);
         if !changes.verdicts.is_empty() || !changes.values.is_empty() {
             flushed.insert(0, (Rc::default(), changes));
+        }
+        if flush == Flush::UntilConsistent {
+            self.matcher.mark_overdue();
+            while self.matcher.is_filling() {
+                flushed.extend(self.matcher.flush(&[], now, usize::MAX));
+            }
         }
         self.check_sets(now);
         flushed
@@ -266,7 +278,7 @@ impl Handler<Json> for Firewall {
             changes.lost.push(problem[..problem.floor_char_boundary(PROBLEM_BYTES)].to_owned().into());
         }
         if !changes.lost.is_empty() {
-            changes.lost.push("that part fails closed".into());
+            changes.lost.push("the rule or policy fails closed".into());
         }
         changes.no_key = Some(NoKey::Rule("it has no rule that matches anything"));
         self.count_change();

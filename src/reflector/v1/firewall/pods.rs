@@ -161,6 +161,18 @@ impl Pods {
         numbers
     }
 
+    /// Returns whether the pod of this id is just as given, where `None` means that there is none.
+    pub fn has(&self, id: &str, pod: Option<&Pod>) -> bool {
+        match (self.number(id).map(|number| &self[number]), pod) {
+            (Some(old), Some(new)) => {
+                (&old.uid, &old.node, &old.labels, &old.addresses) == (&new.uid, &new.node, &new.labels, &new.addresses)
+                    && old.evidence == new.evidence
+                    && old.differs_only_in_labels(new)
+            }
+            (old, new) => old.is_none() && new.is_none(),
+        }
+    }
+
     pub fn knows_namespace(&self, name: &str) -> bool {
         self.namespaces.contains_key(name)
     }
