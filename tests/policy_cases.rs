@@ -110,7 +110,10 @@ async fn every_probe_gives_its_expected_result() {
             let sets = Vec::from_iter(sets.map(|(key, stored)| (key, stored.value().to_vec())));
             match sets_by_case.insert(number, sets) {
                 Some(earlier) => assert!(earlier == sets_by_case[&number], "{} differs", case["name"]),
-                None => check_probes(&world, case).await,
+                None => {
+                    check_probes(&world, case).await;
+                    println!("ok {}", case["name"]);
+                }
             }
             count += 1;
         }

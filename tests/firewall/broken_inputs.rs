@@ -54,12 +54,12 @@ impl Limited {
     async fn allow_only(&self, resources: &[&str]) {
         self.world.kube.patch(&role(&[]), role(resources)).await;
         eventually("a kind is forbidden", async || {
-            let why = self.ksr.reflector("v1/firewall").await["reason"].to_string();
+            let reflector = self.ksr.reflector("v1/firewall").await;
             // An open watch keeps working after its permission is removed.
-            if why == "null" {
+            if reflector["state"] != "failed" {
                 self.relay.reset();
             }
-            why.contains("forbidden")
+            reflector["reason"].to_string().contains("forbidden")
         })
         .await;
     }
