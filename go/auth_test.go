@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -27,7 +28,9 @@ func startServerWithAuth(t *testing.T) (*server, []historyStep) {
 	etcd := startServer(t)
 	ctx := withTimeout(t)
 	history := cases[historyStep](t, "histories.json")
-	steps := history[len(history)-1].Steps
+	steps := history[slices.IndexFunc(history, func(each testCase[historyStep]) bool {
+		return each.Name == "sets are followed while they are named"
+	})].Steps
 	etcd.write(steps[0].Write)
 	for _, name := range []string{"root", "agent"} {
 		must(etcd.client.UserAdd(ctx, name, "secret"))

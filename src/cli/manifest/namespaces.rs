@@ -1,6 +1,6 @@
 //! Puts the objects of a file into namespaces, as kubectl would.
 
-use super::Manifest;
+use super::object::Manifest;
 use crate::config::{Schema, Settings};
 use crate::reflector::{Reflector, cluster_policy, every_built_in};
 use crate::source::Target;

@@ -3,7 +3,7 @@
 use ipnet::Ipv6Net;
 use serde_json::{Value, json};
 
-use super::Manifest;
+use super::object::Manifest;
 
 impl Manifest {
     pub fn has_status(&self) -> bool {

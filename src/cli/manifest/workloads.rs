@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
-use super::Manifest;
+use super::object::Manifest;
 
 /// Each workload is listed with its API version and the path of its pod template.
 pub const WORKLOADS: [(&str, &str, &str); 7] = [
