@@ -95,7 +95,7 @@ async fn the_second_release_s_agents_follow_this_ksr() {
 
 #[tokio::test]
 async fn the_second_release_s_agents_read_through_the_gateway() {
-    let world = World::with_etcd(KSR, Etcd::with_socket(&[]).await).await;
+    let world = World::with_etcd(KSR, Etcd::with_socket(&[])).await;
     let certificates = Certificates::issue();
     let port = free_port();
     let launch =
