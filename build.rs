@@ -5,7 +5,7 @@ use prost::Message;
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo:rerun-if-changed=proto");
     let mut files = Vec::new();
-    for folder in ["proto/contiv", "proto/ksr/v1", "proto/slim"] {
+    for folder in ["proto/contiv", "proto/ksr/saved", "proto/ksr/v1", "proto/slim"] {
         for entry in std::fs::read_dir(folder)? {
             files.push(entry?.path());
         }

@@ -9,7 +9,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let [_, endpoint, node] = &std::env::args().collect::<Vec<_>>()[..] else {
         return Err("usage: agent ETCD-ENDPOINT NODE".into());
     };
-    let mut pods = Client::new([endpoint])?.watch_node(node);
+    let mut pods = Client::dial(endpoint, "")?.watch_node(node);
     loop {
         match pods.next().await {
             Event::Snapshot(all) => all.iter().for_each(|(key, pod)| println!("have {key:?} at {:?}", pod.ips)),

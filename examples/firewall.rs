@@ -13,7 +13,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::error::Error;
 use std::io::Write;
 use std::net::IpAddr;
-use std::path::Path;
 use std::process::{Command, Stdio};
 
 use ksr::client::{Client, Direction, Firewall, Rule, Tier};
@@ -29,13 +28,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
         return Err("usage: firewall ETCD-ENDPOINT NODE INTERFACE-PREFIX [SECRET-FOLDER]".into());
     };
     refuse_bridges(interfaces)?;
-    let mut client = Client::new([endpoint])?;
-    if let Some(secret) = rest.first().map(Path::new) {
-        client = client
-            .with_ca_file(secret.join("ca.crt"))?
-            .with_identity(secret.join("tls.crt"), secret.join("tls.key"))?;
-    }
-    let mut view = client.view().firewall(node).start()?;
+    let mut view = Client::dial(endpoint, rest.first().map_or("", String::as_str))?.view().firewall(node).start()?;
     // Until the view has a state, the rules of an earlier run stay. If there are none, all pod traffic is dropped.
     if !Command::new("nft").args(["list", "table", "inet", "ksr"]).output()?.status.success() {
         run_nft(&empty_table(interfaces))?;
@@ -43,9 +36,6 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let mut table = Table::default();
     loop {
         let batch = view.next().await;
-        if let Some(staleness) = batch.staleness() {
-            eprintln!("may be out of date: {staleness}");
-        }
         let Some(state) = view.state() else { continue };
         let mut script = if batch.is_first_state() { empty_table(interfaces) } else { String::new() };
         if let Some(changes) = batch.firewall_changes() {

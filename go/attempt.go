@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"maps"
-	"slices"
 	"sync/atomic"
 	"time"
 
@@ -76,6 +74,8 @@ func (a *attempt) run() error {
 	} else if a.history, err = a.checkHistory(); err != nil {
 		return err
 	} else if err := a.loadUnlessSame(); err != nil {
+		return err
+	} else if err := a.checkNodeNames(); err != nil {
 		return err
 	}
 	return a.watch()
@@ -168,7 +168,7 @@ func (a *attempt) deliver() (linksChanged bool, err error) {
 	if a.revision >= a.polled.revision || a.viaProxy {
 		a.verdict = a.nextVerdict
 	}
-	u := update{slices.Collect(maps.Values(a.edits)), a.revision, a.markers.staleness(a.writers), a.verdict.currentUntil}
+	u := update{a.takeEdits(), a.revision, a.markers.staleness(a.writers), a.verdict.currentUntil}
 	switch {
 	case u.stale != nil && u.stale.Err == ErrIncomplete:
 		// While deletes are held back, the state lacks them.
@@ -178,7 +178,9 @@ func (a *attempt) deliver() (linksChanged bool, err error) {
 	case u.stale == nil && a.verdict.silent != nil:
 		u.stale = a.verdict.silent.stale(ErrNoReflector)
 	}
-	a.edits = map[string]edit{}
+	if a.saver != nil {
+		a.saver.record(u, a.mirror)
+	}
 	a.mailbox.post(u, a.verdict.expires)
 	return linksChanged, nil
 }

@@ -7,24 +7,35 @@ import (
 	"reflect"
 	"slices"
 
+	"example.com/ksr/internal/cow"
 	"example.com/ksr/ksrv1"
 )
 
 // Backends holds every front end of every service, with the back ends that kube-proxy would use on one node. It does no
 // I/O. Pass it every batch of a view that was started with [ForBackends].
 type Backends struct {
-	localNode localNode
+	localNode *localNode
 	services  map[string]*ksrv1.Service
 	// slices is indexed by the service, and then by the slice's own name.
 	slices    map[string]map[string]*ksrv1.EndpointSlice
-	frontends map[string][]*Frontend
+	frontends cow.Map[string, []*Frontend]
+	epoch     cow.Epoch
 }
+
+// A BackendsSnapshot holds the front ends of a [Backends] for other goroutines. It never changes, and is cheap to take.
+type BackendsSnapshot struct{ frontends cow.Map[string, []*Frontend] }
 
 // NewBackends returns a Backends for the node, with no services yet.
 func NewBackends(node string) *Backends {
-	return &Backends{
-		localNode{node: node}, map[string]*ksrv1.Service{}, map[string]map[string]*ksrv1.EndpointSlice{}, map[string][]*Frontend{},
-	}
+	b := NewBackendsWithoutNode()
+	b.localNode = &localNode{node: node}
+	return b
+}
+
+// NewBackendsWithoutNode returns a Backends for a client outside the cluster, to which topology hints and the traffic
+// policy Local do not apply. The view needs only services and endpoint slices.
+func NewBackendsWithoutNode() *Backends {
+	return &Backends{services: map[string]*ksrv1.Service{}, slices: map[string]map[string]*ksrv1.EndpointSlice{}}
 }
 
 // Apply returns the front ends that a batch changes, with the removals first. The key of each change names the service.
@@ -52,7 +63,7 @@ func (b *Backends) Apply(batch *Batch) []Change[*Frontend] {
 	}
 	for _, change := range Changes[*ksrv1.Node](batch) {
 		zone := change.New.GetMetadata().GetLabels()["topology.kubernetes.io/zone"]
-		if change.Key == b.localNode.node && zone != b.localNode.zone {
+		if b.localNode != nil && change.Key == b.localNode.node && zone != b.localNode.zone {
 			b.localNode.zone = zone
 			for name := range b.services {
 				touched[name] = true
@@ -66,7 +77,7 @@ func (b *Backends) Apply(batch *Batch) []Change[*Frontend] {
 		for _, slice := range slices.Sorted(maps.Keys(b.slices[name])) {
 			ordered = append(ordered, b.slices[name][slice])
 		}
-		before := b.frontends[name]
+		before := b.frontends.Get(name)
 		now := b.localNode.frontends(name, b.services[name], ordered)
 		unmatched := map[identity]*Frontend{}
 		for _, old := range before {
@@ -83,18 +94,37 @@ func (b *Backends) Apply(batch *Batch) []Change[*Frontend] {
 				removals = append(removals, Change[*Frontend]{Key: name, Old: old})
 			}
 		}
-		if b.frontends[name] = now; len(now) == 0 {
-			delete(b.frontends, name)
+		if len(now) == 0 {
+			b.frontends.Delete(b.epoch, name)
+		} else {
+			b.frontends.Set(b.epoch, name, now)
 		}
 	}
 	return append(removals, others...)
 }
 
 // All returns every front end, sorted by service.
-func (b *Backends) All() iter.Seq[*Frontend] {
+func (b *Backends) All() iter.Seq[*Frontend] { return sortedFrontends(&b.frontends) }
+
+// OfService returns the front ends of the service "namespace/name".
+func (b *Backends) OfService(name string) []*Frontend { return b.frontends.Get(name) }
+
+// Snapshot returns the front ends as they are now. Call it where you call [Backends.Apply].
+func (b *Backends) Snapshot() *BackendsSnapshot {
+	b.epoch++
+	return &BackendsSnapshot{b.frontends}
+}
+
+// All returns every front end, sorted by service.
+func (s *BackendsSnapshot) All() iter.Seq[*Frontend] { return sortedFrontends(&s.frontends) }
+
+// OfService returns the front ends of the service "namespace/name".
+func (s *BackendsSnapshot) OfService(name string) []*Frontend { return s.frontends.Get(name) }
+
+func sortedFrontends(byService *cow.Map[string, []*Frontend]) iter.Seq[*Frontend] {
 	return func(yield func(*Frontend) bool) {
-		for _, name := range slices.Sorted(maps.Keys(b.frontends)) {
-			for _, each := range b.frontends[name] {
+		for _, name := range slices.Sorted(byService.Keys()) {
+			for _, each := range byService.Get(name) {
 				if !yield(each) {
 					return
 				}
@@ -102,9 +132,6 @@ func (b *Backends) All() iter.Seq[*Frontend] {
 		}
 	}
 }
-
-// OfService returns the front ends of the service "namespace/name".
-func (b *Backends) OfService(name string) []*Frontend { return b.frontends[name] }
 
 func setNested[V any](all map[string]map[string]V, outer, inner string, value V) {
 	if all[outer] == nil {

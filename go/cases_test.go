@@ -28,11 +28,12 @@ var quiet = WithLogger(slog.New(slog.DiscardHandler))
 type writes map[string]json.RawMessage
 
 type testCase[Step any] struct {
-	Name      string
-	Firewall  bool
-	Direct    bool
-	ReadsOnce bool `json:"reads_once"`
-	Steps     []Step
+	Name        string
+	Firewall    bool
+	Direct      bool
+	WithoutNode bool `json:"without_node"`
+	ReadsOnce   bool `json:"reads_once"`
+	Steps       []Step
 }
 
 func must[T any](value T, err error) T {
@@ -90,6 +91,13 @@ func describe(change Change[*Frontend]) string {
 		}
 	}
 	add(!slices.Equal(f.Backends, f.InternalBackends), " internal %v", f.InternalBackends)
+	add(f.Refusal != "", " %s", f.Refusal)
+	add(slices.ContainsFunc(f.BackendDetails, func(each Backend) bool { return each.Draining }), " draining")
+	for _, each := range f.BackendDetails {
+		add(each.Pod != "", " pod %s on %s in %s", each.Pod, each.Node, each.Zone)
+	}
+	isAt := func(backend Backend, addr netip.AddrPort) bool { return backend.Addr == addr }
+	add(!slices.EqualFunc(f.BackendDetails, f.Backends, isAt) || !slices.EqualFunc(f.InternalBackendDetails, f.InternalBackends, isAt), " with wrong details")
 	add(f.Local, " local")
 	add(f.Affinity > 0, " affinity %v", f.Affinity.Seconds())
 	add(len(f.SourceRanges) > 0, " from %v", f.SourceRanges)
@@ -105,9 +113,13 @@ func TestBackends(t *testing.T) {
 	for _, c := range cases[step](t, "backends.json") {
 		view := must(newView(t.Context(), []Option{ForBackends("here"), quiet}))
 		backends := NewBackends("here")
+		if c.WithoutNode {
+			backends = NewBackendsWithoutNode()
+		}
 		programmed := map[string]*Frontend{}
 		for i, step := range c.Steps {
 			var got []string
+			snapshot, before := backends.Snapshot(), slices.Collect(backends.All())
 			for _, change := range backends.Apply(step.Write.applyTo(view)) {
 				if got = append(got, describe(change)); change.Old != nil {
 					delete(programmed, change.Old.String())
@@ -117,6 +129,9 @@ func TestBackends(t *testing.T) {
 				}
 			}
 			expectSame(t, fmt.Sprintf("%s, step %d", c.Name, i), got, step.Changes)
+			if !slices.Equal(slices.Collect(snapshot.All()), before) {
+				t.Errorf("%s, step %d: the snapshot has changed", c.Name, i)
+			}
 			if all := slices.Collect(backends.All()); len(all) != len(programmed) {
 				t.Errorf("%s, step %d: the changes add up to %v, and not to %v", c.Name, i, programmed, all)
 			}
@@ -137,6 +152,7 @@ func TestFirewall(t *testing.T) {
 		for i, step := range c.Steps {
 			what := fmt.Sprintf("%s, step %d", c.Name, i)
 			batch := step.Write.applyTo(view)
+			snapshot := view.Snapshot().Firewall()
 			if step.Pods != nil {
 				expectSame(t, what, batch.FirewallPods, step.Pods)
 				expectSame(t, what, batch.FirewallSets, step.Sets)
@@ -156,6 +172,11 @@ func TestFirewall(t *testing.T) {
 				protocol := ksrv1.Protocol(ksrv1.Protocol_value["PROTOCOL_"+probe[3].(string)])
 				if view.Firewall().Allows(probe[0].(string), direction, peer, protocol, port) != probe[5] {
 					t.Errorf("%s: not so: %v", what, probe)
+				}
+				for _, local := range Addrs(snapshot.Pod(probe[0].(string)).GetIps()) {
+					if snapshot.AllowsPacket(local, direction, peer, protocol, port) != (probe[5] == true && snapshot.PodAt(local) != nil) {
+						t.Errorf("%s: not so for a packet at %v: %v", what, local, probe)
+					}
 				}
 				reason := view.Firewall().Explain(probe[0].(string), direction, peer, protocol, port)
 				if reason.Rule.Allow != probe[5] || probe[6] != nil && reason.String() != probe[6] {

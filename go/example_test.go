@@ -12,7 +12,7 @@ import (
 	"example.com/ksr/ksrv1"
 )
 
-// connect stands for clientv3.New, with your own endpoints, TLS and login.
+// connect stands for ksr.Dial, with your own address and Secret.
 func connect() *clientv3.Client { return ksr.SampleStore }
 
 func ExampleFollow() {

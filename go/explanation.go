@@ -2,7 +2,6 @@ package ksr
 
 import (
 	"fmt"
-	"maps"
 	"net/netip"
 	"slices"
 	"strconv"
@@ -60,10 +59,7 @@ func (f *Firewall) Explain(pod string, direction Direction, peer netip.Addr, pro
 // decide returns the rule that decides among those that match a peer, and the rules that passed the connection on.
 func decide(rules []Rule, protocol ksrv1.Protocol, port uint16) (decides Rule, passedBy []Rule) {
 	for _, rule := range rules {
-		hasPort := rule.AllPorts || slices.ContainsFunc(rule.Ports, func(r PortRange) bool {
-			return r.Protocol == protocol && r.First <= port && port <= r.Last
-		})
-		if !hasPort || len(passedBy) > 0 && passedBy[len(passedBy)-1].Tier == rule.Tier {
+		if !rule.hasPort(protocol, port) || len(passedBy) > 0 && passedBy[len(passedBy)-1].Tier == rule.Tier {
 			continue
 		} else if !rule.Pass {
 			return rule, passedBy
@@ -137,8 +133,8 @@ type example struct {
 // only in part.
 func (f *Firewall) examples(rule Rule, denied netip.Addr) (all []example) {
 	for _, set := range rule.Sets {
-		for _, name := range slices.Sorted(maps.Keys(f.members[set])) {
-			if addrs := Addrs(f.members[set][name].Ips); len(addrs) > 0 && len(all) < examplesTried {
+		for _, name := range slices.Sorted(f.members.Get(set).Keys()) {
+			if addrs := Addrs(f.members.Get(set).Get(name).Ips); len(addrs) > 0 && len(all) < examplesTried {
 				all = append(all, example{name, addrs[0]})
 			}
 		}

@@ -1,7 +1,6 @@
 package ksr
 
 import (
-	"errors"
 	"iter"
 	"maps"
 	"net/netip"
@@ -10,47 +9,47 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"example.com/ksr/internal/cow"
 	"example.com/ksr/ksrv1"
-)
-
-const (
-	policySets = "sets/policies/"
-	peerSets   = "sets/peers/"
 )
 
 // A Firewall holds one node's pods and their rules. A pod that is missing here is not known yet, and the agent must
 // deny its traffic.
 type Firewall struct {
 	prefix, nodePrefix string
-	pods               map[string]*ksrv1.FirewallEntry_Pod
+	pods               cow.Map[string, *ksrv1.FirewallEntry_Pod]
 	// policies and members are indexed by set, and then by name.
-	policies map[string]map[string]*preparedPolicy
-	members  map[string]map[string]*ksrv1.FirewallEntry_Member
+	policies cow.Map[string, cow.Map[string, *preparedPolicy]]
+	members  cow.Map[string, cow.Map[string, *ksrv1.FirewallEntry_Member]]
 	// addresses counts the members of a set that have each address. Two members can briefly have the same address.
-	addresses map[string]map[netip.Addr]int
+	addresses cow.Map[string, cow.Map[netip.Addr, int]]
+	// packets is nil until it is needed. An agent that only programs rules never needs it.
+	packets *packetIndex
+	epoch   cow.Epoch
 }
 
 func newFirewall(prefix, node string) *Firewall {
-	return &Firewall{
-		prefix:     prefix,
-		nodePrefix: prefix + "nodes/" + node + "/",
-		pods:       map[string]*ksrv1.FirewallEntry_Pod{},
-		policies:   map[string]map[string]*preparedPolicy{},
-		members:    map[string]map[string]*ksrv1.FirewallEntry_Member{},
-		addresses:  map[string]map[netip.Addr]int{},
-	}
+	return &Firewall{prefix: prefix, nodePrefix: prefix + "nodes/" + node + "/"}
+}
+
+func (f *Firewall) snapshot() *Firewall {
+	index := *f.packetIndex()
+	frozen := *f
+	frozen.packets = &index
+	f.epoch++
+	return &frozen
 }
 
 // Pods returns the pods by "namespace/name", in no particular order.
-func (f *Firewall) Pods() iter.Seq2[string, *ksrv1.FirewallEntry_Pod] { return maps.All(f.pods) }
+func (f *Firewall) Pods() iter.Seq2[string, *ksrv1.FirewallEntry_Pod] { return f.pods.All() }
 
 // Pod returns the pod "namespace/name", or nil if the pod is not known.
-func (f *Firewall) Pod(name string) *ksrv1.FirewallEntry_Pod { return f.pods[name] }
+func (f *Firewall) Pod(name string) *ksrv1.FirewallEntry_Pod { return f.pods.Get(name) }
 
 // PodAt returns the pod that has this address. While an address moves from one pod to another, both pods can list it,
 // and the result is then nil.
 func (f *Firewall) PodAt(addr netip.Addr) (found *ksrv1.FirewallEntry_Pod) {
-	for _, pod := range f.pods {
+	for pod := range f.pods.Values() {
 		if slices.Contains(Addrs(pod.Ips), addr.Unmap()) {
 			if found != nil {
 				return nil
@@ -62,23 +61,52 @@ func (f *Firewall) PodAt(addr netip.Addr) (found *ksrv1.FirewallEntry_Pod) {
 }
 
 // Members returns the addresses in a set that a [Rule] names, in no particular order.
-func (f *Firewall) Members(set string) iter.Seq[netip.Addr] { return maps.Keys(f.addresses[set]) }
+func (f *Firewall) Members(set string) iter.Seq[netip.Addr] { return f.addresses.Get(set).Keys() }
 
 // Allows reports whether the pod "namespace/name" may accept a connection from peer, or open a connection to peer. The
 // port is the destination port. A flow between two pods must pass both the sender's egress rules and the receiver's
 // ingress rules.
 //
-// Each call resolves the pod's rules, so a data plane should program [Firewall.Rules] instead.
+// Each call resolves the pod's rules, so a data plane should program [Firewall.Rules], or call
+// [Firewall.AllowsPacket].
 func (f *Firewall) Allows(pod string, direction Direction, peer netip.Addr, protocol ksrv1.Protocol, port uint16) bool {
 	rule, _ := decide(f.withPeer(f.Rules(pod, direction), peer), protocol, port)
 	return rule.Allow
+}
+
+// AllowsPacket gives the verdict of [Firewall.Allows] for the pod at the address local, fast enough for each packet. If no
+// pod has that address, or two report it, the verdict is a denial. For ICMP and other protocols without ports, pass
+// PROTOCOL_UNRECOGNIZED.
+//
+// The first call builds an index, unless a snapshot has done so. After that, no call allocates.
+func (f *Firewall) AllowsPacket(local netip.Addr, direction Direction, peer netip.Addr, protocol ksrv1.Protocol, port uint16) bool {
+	return f.packetIndex().allows(local.Unmap().WithZone(""), direction, peer.Unmap().WithZone(""), protocol, port)
+}
+
+func (f *Firewall) packetIndex() *packetIndex {
+	if f.packets != nil {
+		return f.packets
+	}
+	f.packets = &packetIndex{}
+	for pod := range f.pods.Values() {
+		f.packets.replacePod(f.epoch, nil, pod)
+	}
+	for set, policies := range f.policies.All() {
+		f.packets.setPolicies(f.epoch, set, policies.Values())
+	}
+	for set, members := range f.members.All() {
+		for member := range members.Values() {
+			f.packets.replaceMember(f.epoch, set, nil, member)
+		}
+	}
+	return f.packets
 }
 
 // withPeer returns the rules that match the peer.
 func (f *Firewall) withPeer(rules []Rule, peer netip.Addr) (matching []Rule) {
 	peer = peer.Unmap().WithZone("")
 	for _, rule := range rules {
-		if slices.ContainsFunc(rule.Sets, func(set string) bool { return f.addresses[set][peer] > 0 }) || anyContains(rule.Ranges, peer) {
+		if slices.ContainsFunc(rule.Sets, func(set string) bool { return f.addresses.Get(set).Get(peer) > 0 }) || blockContains(rule.Ranges, peer) {
 			matching = append(matching, rule)
 		}
 	}
@@ -100,9 +128,9 @@ func (f *Firewall) apply(edits []edit, batch *Batch) {
 				batch.Undecodable = append(batch.Undecodable, &DecodeError{e.key, err})
 			}
 		}
-		if name, ok := strings.CutPrefix(e.key, f.nodePrefix); ok && !proto.Equal(f.pods[name], entry.GetPod()) {
-			if f.pods[name], pods[name] = entry.GetPod(), true; entry == nil {
-				delete(f.pods, name)
+		if name, ok := strings.CutPrefix(e.key, f.nodePrefix); ok {
+			if f.setPod(name, entry.GetPod()) {
+				pods[name] = true
 			}
 		} else if set, name, ok := inSet(e.key, f.prefix+policySets); ok {
 			policy := entry.GetPolicy()
@@ -118,12 +146,19 @@ func (f *Firewall) apply(edits []edit, batch *Batch) {
 			}
 		}
 	}
-	for set, policies := range f.policies {
-		for _, policy := range policies {
-			changedPolicySets[set] = changedPolicySets[set] || len(sets) > 0 && policy.resolvesMembers(sets)
+	if f.packets != nil {
+		for set := range changedPolicySets {
+			f.packets.setPolicies(f.epoch, set, f.policies.Get(set).Values())
 		}
 	}
-	for name, pod := range f.pods {
+	for set, policies := range f.policies.All() {
+		for policy := range policies.Values() {
+			if len(sets) > 0 && policy.resolvesMembers(sets) {
+				changedPolicySets[set] = true
+			}
+		}
+	}
+	for name, pod := range f.pods.All() {
 		if slices.ContainsFunc(pod.PolicySets, func(set string) bool { return changedPolicySets[set] }) {
 			pods[name] = true
 		}
@@ -132,86 +167,58 @@ func (f *Firewall) apply(edits []edit, batch *Batch) {
 	batch.FirewallSets = slices.Sorted(maps.Keys(sets))
 }
 
-func inSet(key, folder string) (set, name string, ok bool) {
-	if rest, ok := strings.CutPrefix(key, folder); ok {
-		return strings.Cut(rest, "/")
-	}
-	return "", "", false
-}
-
-// setPolicy stores the policy, or deletes the entry if the policy is nil. It reports whether anything changed.
-func (f *Firewall) setPolicy(set, name string, policy *ksrv1.FirewallEntry_Policy) bool {
-	old, existed := f.policies[set][name]
-	if policy == nil {
-		deleteNested(f.policies, set, name)
-		return existed
-	} else if existed && proto.Equal(old.stored, policy) {
+// setPod stores the pod, or deletes the entry if the pod is nil. It reports whether anything changed. setPolicy and
+// setMember work in the same way.
+func (f *Firewall) setPod(name string, pod *ksrv1.FirewallEntry_Pod) bool {
+	old := f.pods.Get(name)
+	if proto.Equal(old, pod) {
 		return false
 	}
-	setNested(f.policies, set, name, preparePolicy(policy))
+	replace(&f.pods, f.epoch, name, pod)
+	if f.packets != nil {
+		f.packets.replacePod(f.epoch, old, pod)
+	}
 	return true
 }
 
-// setMember stores the member, or deletes the entry if the member is nil. It reports whether anything changed.
+func (f *Firewall) setPolicy(set, name string, policy *ksrv1.FirewallEntry_Policy) bool {
+	old := f.policies.Get(set).Get(name)
+	if old == nil && policy == nil || old != nil && proto.Equal(old.stored, policy) {
+		return false
+	}
+	var prepared *preparedPolicy
+	if policy != nil {
+		prepared = preparePolicy(policy)
+	}
+	cow.Update(&f.policies, f.epoch, set, func(policies *cow.Map[string, *preparedPolicy]) { replace(policies, f.epoch, name, prepared) })
+	return true
+}
+
 func (f *Firewall) setMember(set, name string, member *ksrv1.FirewallEntry_Member) bool {
-	old := f.members[set][name]
-	f.count(set, old, -1)
-	f.count(set, member, 1)
-	if member == nil {
-		deleteNested(f.members, set, name)
+	old := f.members.Get(set).Get(name)
+	if proto.Equal(old, member) {
+		return false
+	}
+	cow.Update(&f.members, f.epoch, set, func(members *cow.Map[string, *ksrv1.FirewallEntry_Member]) { replace(members, f.epoch, name, member) })
+	cow.Update(&f.addresses, f.epoch, set, func(counts *cow.Map[netip.Addr, int]) {
+		for _, addr := range Addrs(old.GetIps()) {
+			replace(counts, f.epoch, addr, counts.Get(addr)-1)
+		}
+		for _, addr := range Addrs(member.GetIps()) {
+			replace(counts, f.epoch, addr, counts.Get(addr)+1)
+		}
+	})
+	if f.packets != nil {
+		f.packets.replaceMember(f.epoch, set, old, member)
+	}
+	return true
+}
+
+// replace sets an entry, or deletes it if the value is zero.
+func replace[K, V comparable](m *cow.Map[K, V], now cow.Epoch, key K, value V) {
+	if value == *new(V) {
+		m.Delete(now, key)
 	} else {
-		setNested(f.members, set, name, member)
+		m.Set(now, key, value)
 	}
-	return !proto.Equal(old, member)
-}
-
-func (f *Firewall) count(set string, member *ksrv1.FirewallEntry_Member, step int) {
-	for _, addr := range Addrs(member.GetIps()) {
-		if f.addresses[set] == nil {
-			f.addresses[set] = map[netip.Addr]int{}
-		}
-		if f.addresses[set][addr] += step; f.addresses[set][addr] == 0 {
-			delete(f.addresses[set], addr)
-		}
-	}
-	if len(f.addresses[set]) == 0 {
-		delete(f.addresses, set)
-	}
-}
-
-func (f *Firewall) decode(key string, value []byte) (*ksrv1.FirewallEntry, error) {
-	entry := &ksrv1.FirewallEntry{}
-	if err := decode(value, entry); err != nil {
-		return nil, err
-	}
-	if entry.GetPod() != nil && key == f.nodePrefix+entry.GetPod().Name ||
-		entry.GetPolicy() != nil && strings.HasPrefix(key, f.prefix+policySets) ||
-		entry.GetMember() != nil && strings.HasPrefix(key, f.prefix+peerSets) {
-		return entry, nil
-	}
-	return nil, errors.New("it is not the entry that its key names")
-}
-
-// namedSets returns the prefixes of the sets that a value names. A pod names sets of policies, and a policy names sets
-// of peers. The follower's goroutine calls this method, so it must use only fields that never change.
-func (f *Firewall) namedSets(key string, value []byte) (prefixes []string) {
-	if strings.HasPrefix(key, f.prefix+peerSets) {
-		return nil
-	}
-	add := func(folder, set string) {
-		if set != "" && !strings.Contains(set, "/") {
-			prefixes = append(prefixes, f.prefix+folder+set+"/")
-		}
-	}
-	// The error is ignored here, because the view reports it when it decodes the same value.
-	entry, _ := f.decode(key, value)
-	for _, set := range entry.GetPod().GetPolicySets() {
-		add(policySets, set)
-	}
-	for _, rule := range slices.Concat(entry.GetPolicy().GetIngress(), entry.GetPolicy().GetEgress()) {
-		for _, peer := range rule.Peers {
-			add(peerSets, peer.Set)
-		}
-	}
-	return prefixes
 }

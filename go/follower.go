@@ -30,14 +30,17 @@ const (
 type follower struct {
 	settings
 	*mirror
-	mailbox   *mailbox
+	mailbox *mailbox
+	// saver is nil unless the view has a state file.
+	saver     *saver
 	endpoints func() []string
 	dial      func(ctx context.Context, endpoint string) (connection, error)
 	random    *rand.Rand
 	// jitter is between 0 and 1. It stretches every back-off, so that readers do not retry together.
 	jitter float64
 	// The fastest poll so far took this long, which shows how far away etcd is.
-	fastestPoll time.Duration
+	fastestPoll  time.Duration
+	hasConnected bool
 }
 
 func (f *follower) run(ctx context.Context) {
@@ -71,6 +74,10 @@ func (f *follower) run(ctx context.Context) {
 // followOn returns the connection that has overtaken conn, or else the error that has ended it.
 func (f *follower) followOn(ctx context.Context, conn connection) (connection, error) {
 	defer conn.Close()
+	if f.hasConnected {
+		f.mailbox.reconnects.Add(1)
+	}
+	f.hasConnected = true
 	ctx, cancel := context.WithCancel(ctx)
 	a := &attempt{follower: f, ctx: ctx, conn: conn, access: readsHeartbeat}
 	a.confirm(time.Now())

@@ -130,7 +130,7 @@ func runHistory(t *testing.T, h *seededHistory, seed uint64) {
 	random := rand.New(rand.NewPCG(seed, 0))
 	f := &follower{
 		settings: settings{root: "/ksr", cluster: "default"}, random: random, jitter: random.Float64(),
-		mirror:    newMirror([]scope{{prefixRange("/o/"), []writerName{{defaultPrefix, "pods"}}, namedSet, false}}),
+		mirror:    newMirror([]scope{{prefixRange("/o/"), []writerName{{defaultPrefix, "pods"}}, namedSet, false, ""}}),
 		mailbox:   newMailbox(ctx, slog.New(slog.DiscardHandler)),
 		endpoints: func() []string { return []string{""} },
 		dial:      func(context.Context, string) (connection, error) { return &modelConnection{h, h.now()}, nil },

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -17,7 +16,6 @@ const (
 	longestReplay = 100_000
 	// All readers must read again at the same time, so each waits for a random part of a time that grows with its keys.
 	spreadPerKey, longestSpread = 500 * time.Microsecond, 30 * time.Second
-	maxClustersListed           = 20
 )
 
 // checkHistory compares the mirror with the store at the mirror's revision. A backup that lacks a later put has another
@@ -74,6 +72,7 @@ func (a *attempt) loadUnlessSame() error {
 			return err
 		}
 	}
+	a.mailbox.fullReads.Add(1)
 	if err := a.read(a.sortedParts(), a.polled.revision); err != nil {
 		return err
 	}
@@ -153,28 +152,4 @@ func (a *attempt) reasonToWait() *StaleError {
 		return &StaleError{Err: fmt.Errorf("%w; it has %q", ErrUnknownCluster, others), Prefix: a.clusterPrefix(a.cluster)}
 	}
 	return cmp.Or(a.awaitedWriter(), a.writers[0]).stale(ErrIncomplete)
-}
-
-// otherClusters returns the names of other clusters, if the view is starting and etcd has no keys of its own cluster.
-func (a *attempt) otherClusters() (names []string) {
-	first := func(keys keyRange) string {
-		request := &pb.RangeRequest{Key: []byte(keys.start), RangeEnd: []byte(keys.end), Limit: 1, KeysOnly: true}
-		if reply := new(pb.RangeResponse); a.conn.Invoke(a.ctx, rangeMethod, request, reply) == nil && len(reply.Kvs) > 0 {
-			return string(reply.Kvs[0].Key)
-		}
-		return ""
-	}
-	if a.history != empty || first(prefixRange(a.clusterPrefix(a.cluster))) != "" {
-		return nil
-	}
-	all := prefixRange(a.root + "/v1/")
-	for key := first(all); key != "" && len(names) < maxClustersListed; {
-		name, _, _ := strings.Cut(strings.TrimPrefix(key, all.start), "/")
-		names = append(names, name)
-		key = first(keyRange{max(prefixRange(a.clusterPrefix(name)).end, key+"\x00"), all.end})
-	}
-	if slices.Contains(names, a.cluster) {
-		return nil
-	}
-	return slices.DeleteFunc(names, func(name string) bool { return !dnsName.MatchString(name) })
 }

@@ -3,11 +3,13 @@ package ksr
 import (
 	"cmp"
 	"context"
+	"errors"
 	"log/slog"
 	"maps"
 	"math"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -35,6 +37,9 @@ type mailbox struct {
 	ready   chan struct{}
 	log     *slog.Logger
 	started time.Time
+	// onDisconnect is nil unless the view has a state file.
+	onDisconnect          func()
+	reconnects, fullReads atomic.Int64
 
 	mu        sync.Mutex
 	last      update
@@ -68,12 +73,25 @@ func (m *mailbox) post(u update, deadline time.Time) {
 }
 
 // report reports staleness without changing the view's objects.
-func (m *mailbox) report(stale *StaleError) { m.post(update{stale: stale}, time.Time{}) }
+func (m *mailbox) report(stale *StaleError) {
+	if m.onDisconnect != nil && errors.Is(stale, ErrDisconnected) {
+		m.onDisconnect()
+	}
+	m.post(update{stale: stale}, time.Time{})
+}
 
-func (m *mailbox) isCurrent() bool {
+func (m *mailbox) isCurrent() bool { return m.staleReason() == nil }
+
+// staleReason says how the follower is doing, whether or not the view has taken its updates.
+func (m *mailbox) staleReason() error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return m.last.revision > 0 && m.last.stale == nil
+	if m.last.stale != nil {
+		return m.last.stale.Err
+	} else if m.last.revision == 0 {
+		return ErrDisconnected
+	}
+	return nil
 }
 
 // expectState brings the deadline forward, because changes may be waiting.
@@ -109,10 +127,7 @@ func (m *mailbox) merge(u update) {
 		m.log.Warn("ksr: the view may be out of date", "err", u.stale)
 	}
 	m.last = update{nil, cmp.Or(u.revision, m.last.revision), u.stale, cmp.Or(u.currentUntil, m.last.currentUntil)}
-	select {
-	case m.ready <- struct{}{}:
-	default:
-	}
+	raise(m.ready)
 }
 
 // take returns the deletes first, and then the puts in revision order, because a new object may have taken over the

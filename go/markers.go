@@ -8,6 +8,7 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"google.golang.org/protobuf/proto"
 
+	"example.com/ksr/internal/kinds"
 	"example.com/ksr/ksrv1"
 )
 
@@ -73,7 +74,7 @@ func (m markers) isComplete(w *writer) bool {
 		return false
 	}
 	// A marker that cannot be decoded names no prefix, so it counts for every prefix.
-	_ = decode(kv.Value, &marker)
+	_ = kinds.Decode(kv.Value, &marker)
 	return !slices.ContainsFunc(w.scopes, func(s *scope) bool { return !overlap(s.keys.start, marker.Prefix) })
 }
 
@@ -129,7 +130,7 @@ func (m markers) staleness(writers []*writer) *StaleError {
 // so it is ignored.
 func (m markers) leased(key string, into proto.Message) *mvccpb.KeyValue {
 	if kv := m[key]; kv != nil && kv.Lease != 0 {
-		if decode(kv.Value, into) != nil {
+		if kinds.Decode(kv.Value, into) != nil {
 			proto.Reset(into)
 		}
 		return kv

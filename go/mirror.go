@@ -20,6 +20,8 @@ type mirror struct {
 	parts        map[string]*part
 	edits        map[string]edit
 	linksChanged bool
+	// These nodes have yet to be checked. Each has the key ranges that are its own.
+	uncheckedNodes map[string][]keyRange
 }
 
 type part struct {
@@ -32,7 +34,12 @@ type part struct {
 }
 
 func newMirror(scopes []scope) *mirror {
-	m := &mirror{scopes: merge(scopes), parts: map[string]*part{}, edits: map[string]edit{}}
+	m := &mirror{scopes: merge(scopes), parts: map[string]*part{}, edits: map[string]edit{}, uncheckedNodes: map[string][]keyRange{}}
+	for _, each := range scopes {
+		if each.node != "" {
+			m.uncheckedNodes[each.node] = append(m.uncheckedNodes[each.node], each.keys)
+		}
+	}
 	m.writers = writersOf(m.scopes)
 	for i, each := range m.scopes {
 		m.parts[each.keys.start] = newPart(each.keys, &m.scopes[i])
@@ -165,4 +172,28 @@ func (m *mirror) keyCount() (count int) {
 // hasEmptiedPart reports whether a key range has lost its last key, and the view does not know yet.
 func (m *mirror) hasEmptiedPart() bool {
 	return slices.ContainsFunc(m.sortedParts(), func(p *part) bool { return len(p.keys) == 0 && len(p.held) > 0 })
+}
+
+// readFrom brings the mirror to a revision whose keys are in memory. It reads the key ranges that it has not read yet.
+func (m *mirror) readFrom(read func(start, end string) []*mvccpb.KeyValue, revision int64) {
+	var unread []*part
+	if m.revision == 0 {
+		unread = m.sortedParts()
+	}
+	for len(unread) > 0 || m.linksChanged {
+		for _, p := range unread {
+			m.replace(p, read(p.start, p.end))
+		}
+		var wanted map[string]bool
+		if unread, wanted = m.links(); len(unread) == 0 {
+			m.keepOnly(wanted)
+		}
+	}
+	m.revision = revision
+}
+
+func (m *mirror) takeEdits() []edit {
+	edits := slices.Collect(maps.Values(m.edits))
+	m.edits = map[string]edit{}
+	return edits
 }

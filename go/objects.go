@@ -1,15 +1,14 @@
 package ksr
 
 import (
-	"bytes"
 	"errors"
 	"net/netip"
 	"path"
 	"slices"
 
-	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 
+	"example.com/ksr/internal/kinds"
 	"example.com/ksr/ksrv1"
 )
 
@@ -33,28 +32,15 @@ type Namespaced interface {
 	*ksrv1.Pod | *ksrv1.Service | *ksrv1.EndpointSlice | *ksrv1.Endpoints | *ksrv1.NetworkPolicy
 }
 
-var folders = map[string]string{
-	"Namespace": "namespaces", "Node": "nodes", "ServiceCidr": "servicecidrs", "Pod": "pods", "Service": "services",
-	"EndpointSlice": "endpointslices", "Endpoints": "endpoints", "NetworkPolicy": "networkpolicies",
-}
-
 func folderOf[T Object]() string {
 	var kind T
-	return folders[string(kind.ProtoReflect().Descriptor().Name())]
-}
-
-// decode accepts both JSON and protobuf. No protobuf message starts with a brace.
-func decode(value []byte, into proto.Message) error {
-	if bytes.HasPrefix(value, []byte("{")) {
-		return protojson.UnmarshalOptions{DiscardUnknown: true}.Unmarshal(value, into)
-	}
-	return proto.UnmarshalOptions{DiscardUnknown: true}.Unmarshal(value, into)
+	return kinds.Of(kind).Folder
 }
 
 func decodeObject[T Object](name string, value []byte) (T, error) {
 	var kind T
 	object := kind.ProtoReflect().New().Interface().(T)
-	if err := decode(value, object); err != nil {
+	if err := kinds.Decode(value, object); err != nil {
 		return nil, err
 	}
 	// Arbitrary bytes often parse as an empty message.

@@ -22,6 +22,9 @@ type Option struct {
 type settings struct {
 	root, cluster string
 	log           *slog.Logger
+	stateFile     *string
+	metrics       *Metrics
+	metricsName   string
 }
 
 func (s settings) clusterPrefix(cluster string) string { return s.root + "/v1/" + cluster + "/" }
@@ -31,21 +34,32 @@ func WithCluster(root, cluster string) Option {
 	return Option{set: func(s *settings) { s.root, s.cluster = strings.TrimSuffix(root, "/"), cluster }}
 }
 
-// WithLogger sets the logger, which is [slog.Default] otherwise. The view logs when it becomes stale or current, and
-// when it cannot decode a value.
+// WithLogger sets the logger, which is [slog.Default] otherwise. The view logs when it becomes stale or current, when
+// it cannot decode a value or use its state file, and when its node seems not to exist.
 func WithLogger(log *slog.Logger) Option {
 	return Option{set: func(s *settings) { s.log = log }}
 }
 
+// WithStateFile makes the view save its state in this file, and start from it. Each view needs a file of its own, in a
+// folder that exists. A state from the file is stale, with [ErrSaved], until etcd has confirmed it.
+func WithStateFile(path string) Option {
+	return Option{set: func(s *settings) { s.stateFile = &path }}
+}
+
+// WithMetrics adds the view to the metrics, with name as its label "view". Call [Batch.MarkApplied] for each batch.
+func WithMetrics(metrics *Metrics, name string) Option {
+	return Option{set: func(s *settings) { s.metrics, s.metricsName = metrics, name }}
+}
+
 // All adds every object of a kind to the view.
 func All[T Object]() Option {
-	return Option{hold: func(v *View) error { return holdObjects[T](v, folderOf[T](), "", "") }}
+	return Option{hold: func(v *View) error { return holdObjects[T](v, folderOf[T](), "", "", "") }}
 }
 
 // InNamespace adds the objects of a kind in one namespace. Pass it once for each namespace.
 func InNamespace[T Namespaced](namespace string) Option {
 	return Option{hold: func(v *View) error {
-		return errors.Join(checkName("namespace", namespace), holdObjects[T](v, folderOf[T](), "", namespace+"/"))
+		return errors.Join(checkName("namespace", namespace), holdObjects[T](v, folderOf[T](), "", namespace+"/", ""))
 	}}
 }
 
@@ -53,14 +67,14 @@ func InNamespace[T Namespaced](namespace string) Option {
 // turned on.
 func PodsOnNode(node string) Option {
 	return Option{hold: func(v *View) error {
-		return errors.Join(checkName("node", node), holdObjects[*ksrv1.Pod](v, "pods-by-node", node+"/", ""))
+		return errors.Join(checkName("node", node), holdObjects[*ksrv1.Pod](v, "pods-by-node", node+"/", "", node))
 	}}
 }
 
 // OneNode adds one Node object.
 func OneNode(node string) Option {
 	return Option{hold: func(v *View) error {
-		return errors.Join(checkName("node", node), holdObjects[*ksrv1.Node](v, "nodes", "", node))
+		return errors.Join(checkName("node", node), holdObjects[*ksrv1.Node](v, "nodes", "", node, node))
 	}}
 }
 
@@ -82,6 +96,7 @@ func ForFirewall(node string) Option {
 		v.firewall = newFirewall(clusterPrefix+"firewall/", node)
 		v.scopes = append(v.scopes, scope{
 			isAtomic: true,
+			node:     node,
 			keys:     prefixRange(v.firewall.nodePrefix),
 			writers:  []writerName{{clusterPrefix, "firewall"}},
 			links:    v.firewall.namedSets,
@@ -114,8 +129,9 @@ func Custom(name, prefix string) Option {
 }
 
 // holdObjects adds the keys that begin with folder/subfolder+start. An object's name is the part of its key after
-// subfolder. If the combined text does not end with a slash, it selects a single key.
-func holdObjects[T Object](v *View, folder, subfolder, start string) error {
+// subfolder. If the combined text does not end with a slash, it selects a single key. If the keys are those of one
+// node, node names it.
+func holdObjects[T Object](v *View, folder, subfolder, start, node string) error {
 	clusterPrefix := v.clusterPrefix(v.cluster)
 	base := clusterPrefix + folder + "/" + subfolder
 	keys := prefixRange(base + start)
@@ -123,13 +139,13 @@ func holdObjects[T Object](v *View, folder, subfolder, start string) error {
 		keys = oneKey(keys.start)
 	}
 	equal := func(a, b T) bool { return proto.Equal(a, b) }
-	return hold(v, scope{keys: keys, writers: []writerName{{clusterPrefix, folder}}}, base, decodeObject[T], equal)
+	return hold(v, scope{keys: keys, writers: []writerName{{clusterPrefix, folder}}, node: node}, base, decodeObject[T], equal)
 }
 
 func hold[T any](v *View, s scope, base string, decode func(string, []byte) (T, error), equal func(a, b T) bool) error {
 	t := find[*table[T]](v.tables)
 	if t == nil {
-		t = &table[T]{base: base, decode: decode, equal: equal, values: map[string]T{}}
+		t = &table[T]{base: base, decode: decode, equal: equal}
 		v.tables = append(v.tables, t)
 	}
 	if t.base != base {

@@ -101,6 +101,16 @@ func (p *preparedPolicy) resolvesMembers(sets map[string]bool) bool {
 		slices.ContainsFunc(p.egress, namesPorts)
 }
 
+// Of the rules that match, the one with the lowest precedence comes first. A denial wins a tie, and then a pass.
+func (r *preparedRule) precedence() uint64 {
+	if r.Allow {
+		return 3*uint64(r.order) + 2
+	} else if r.Pass {
+		return 3*uint64(r.order) + 1
+	}
+	return 3 * uint64(r.order)
+}
+
 // portNumbers returns the numbers of the rule's named ports, on a pod that declares these ports.
 func (r *preparedRule) portNumbers(declared []*ksrv1.FirewallEntry_NamedPort) (ports []PortRange) {
 	if len(r.portNames) == 0 {

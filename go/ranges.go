@@ -48,8 +48,7 @@ func appendWithout(ranges []netip.Prefix, whole netip.Prefix, holes []netip.Pref
 // sorted, and do not overlap.
 func within(addresses []string, block []netip.Prefix) (found []netip.Prefix) {
 	for _, addr := range Addrs(addresses) {
-		next, startsThere := slices.BinarySearchFunc(block, addr, compareStart)
-		if startsThere || next > 0 && block[next-1].Contains(addr) {
+		if blockContains(block, addr) {
 			found = append(found, netip.PrefixFrom(addr, addr.BitLen()))
 		}
 	}
@@ -58,8 +57,10 @@ func within(addresses []string, block []netip.Prefix) (found []netip.Prefix) {
 
 func compareStart(prefix netip.Prefix, addr netip.Addr) int { return prefix.Addr().Compare(addr) }
 
-func anyContains(ranges []netip.Prefix, addr netip.Addr) bool {
-	return slices.ContainsFunc(ranges, func(each netip.Prefix) bool { return each.Contains(addr) })
+// blockContains takes ranges that are sorted, and do not overlap.
+func blockContains(block []netip.Prefix, addr netip.Addr) bool {
+	next, startsThere := slices.BinarySearchFunc(block, addr, compareStart)
+	return startsThere || next > 0 && block[next-1].Contains(addr)
 }
 
 func withoutOverlaps(ranges []netip.Prefix) (kept []netip.Prefix) {

@@ -61,6 +61,15 @@ type PortRange struct {
 	First, Last uint16
 }
 
+func (r *Rule) hasPort(protocol ksrv1.Protocol, port uint16) bool {
+	for _, each := range r.Ports {
+		if each.Protocol == protocol && each.First <= port && port <= each.Last {
+			return true
+		}
+	}
+	return r.AllPorts
+}
+
 func allAddresses() []netip.Prefix {
 	return []netip.Prefix{netip.MustParsePrefix("0.0.0.0/0"), netip.MustParsePrefix("::/0")}
 }
@@ -73,7 +82,7 @@ func (f *Firewall) Rules(name string, direction Direction) (rules []Rule) {
 			rules = append(rules, rule)
 		}
 	}
-	pod := f.pods[name]
+	pod := f.pods.Get(name)
 	add(Rule{Allow: true, Ranges: withoutOverlaps(within(pod.GetIps(), allAddresses())), AllPorts: true})
 	for _, each := range f.ordered(pod, direction) {
 		rule := each.Rule
@@ -106,7 +115,7 @@ func (f *Firewall) Rules(name string, direction Direction) (rules []Rule) {
 // ordered returns the rules of the pod's policies, sorted by their order. Denials come first among equal orders.
 func (f *Firewall) ordered(pod *ksrv1.FirewallEntry_Pod, direction Direction) (all []*preparedRule) {
 	for _, set := range pod.GetPolicySets() {
-		for _, policy := range f.policies[set] {
+		for policy := range f.policies.Get(set).Values() {
 			if direction == Egress {
 				all = append(all, policy.egress...)
 			} else {
@@ -114,16 +123,8 @@ func (f *Firewall) ordered(pod *ksrv1.FirewallEntry_Pod, direction Direction) (a
 			}
 		}
 	}
-	rank := func(rule *preparedRule) uint64 {
-		if rule.Allow {
-			return 3*uint64(rule.order) + 2
-		} else if rule.Pass {
-			return 3*uint64(rule.order) + 1
-		}
-		return 3 * uint64(rule.order)
-	}
 	slices.SortStableFunc(all, func(a, b *preparedRule) int {
-		return cmp.Or(cmp.Compare(rank(a), rank(b)), cmp.Compare(a.Policy, b.Policy))
+		return cmp.Or(cmp.Compare(a.precedence(), b.precedence()), cmp.Compare(a.Policy, b.Policy))
 	})
 	return all
 }
@@ -134,7 +135,7 @@ func (f *Firewall) ranges(rule *preparedRule) []netip.Prefix {
 		return ranges
 	}
 	for _, each := range rule.narrowedSets {
-		for _, member := range f.members[each.set] {
+		for member := range f.members.Get(each.set).Values() {
 			ranges = append(ranges, within(member.Ips, each.block)...)
 		}
 	}
@@ -152,7 +153,7 @@ func (f *Firewall) byDestinationPort(rule *preparedRule) map[PortRange][]netip.P
 	}
 	byPort := map[PortRange][]netip.Prefix{}
 	for _, each := range sets {
-		for _, member := range f.members[each.set] {
+		for member := range f.members.Get(each.set).Values() {
 			for _, port := range rule.portNumbers(member.Ports) {
 				byPort[port] = append(byPort[port], within(member.Ips, each.block)...)
 			}

@@ -23,6 +23,8 @@ type scope struct {
 	links func(key string, value []byte) []string
 	// The keys of an atomic scope only make sense together, so the view gets none while they are changed or repaired.
 	isAtomic bool
+	// The keys are those of this node, so its name may be misspelt if there are none.
+	node string
 }
 
 type writerName struct{ clusterPrefix, folder string }

@@ -1,8 +1,15 @@
 package ksr
 
-import "slices"
+import (
+	"slices"
 
-type anyTable interface{ apply([]edit, *Batch) }
+	"example.com/ksr/internal/cow"
+)
+
+type anyTable interface {
+	apply([]edit, *Batch)
+	snapshot() anyTable
+}
 
 // A table holds the decoded values of one type.
 type table[T any] struct {
@@ -11,7 +18,14 @@ type table[T any] struct {
 	base   string
 	decode func(name string, value []byte) (T, error)
 	equal  func(a, b T) bool
-	values map[string]T
+	values cow.Map[string, T]
+	epoch  cow.Epoch
+}
+
+func (t *table[T]) snapshot() anyTable {
+	frozen := *t
+	t.epoch++
+	return &frozen
 }
 
 func (t *table[T]) apply(edits []edit, batch *Batch) {
@@ -21,10 +35,10 @@ func (t *table[T]) apply(edits []edit, batch *Batch) {
 			continue
 		}
 		name := e.key[len(t.base):]
-		old, existed := t.values[name]
+		old, existed := t.values.Lookup(name)
 		if e.deleted {
 			if existed {
-				delete(t.values, name)
+				t.values.Delete(t.epoch, name)
 				changes = append(changes, Change[T]{Key: name, Old: old})
 			}
 			continue
@@ -36,7 +50,7 @@ func (t *table[T]) apply(edits []edit, batch *Batch) {
 		}
 		// A repair or a change of encoding rewrites a value without changing the object.
 		if !existed || !t.equal(old, value) {
-			t.values[name] = value
+			t.values.Set(t.epoch, name, value)
 			changes = append(changes, Change[T]{name, old, value})
 		}
 	}

@@ -6,26 +6,26 @@ import (
 	"fmt"
 	"iter"
 	"log/slog"
-	"maps"
 	"math/rand/v2"
 	"strings"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"example.com/ksr/internal/memory"
 )
 
 // A View holds a state that follows etcd. The state changes only in [View.Next], so one goroutine can use the view
-// without locks. Do not modify the objects that the view returns.
+// without locks. Give other goroutines a [View.Snapshot]. Do not modify the objects that the view returns.
 type View struct {
+	state
 	settings
-	scopes       []scope
-	tables       []anyTable
-	firewall     *Firewall
-	mailbox      *mailbox
-	ctx          context.Context
-	revision     int64
-	stale        *StaleError
-	currentUntil time.Time
+	scopes  []scope
+	mailbox *mailbox
+	applied applied
+	ctx     context.Context
+	// The state from a file is an update of its own, however soon etcd answers.
+	restored *update
 }
 
 // A Batch holds everything that changed between one state of a view and the next. See [Changes].
@@ -41,7 +41,12 @@ type Batch struct {
 	// sets whose members have changed.
 	FirewallPods, FirewallSets []string
 	changes                    []any
+	receipt                    receipt
 }
+
+// MarkApplied reports that the data plane now enforces this batch and all earlier ones, for the view's [Metrics]. Any
+// goroutine may call it.
+func (b *Batch) MarkApplied() { b.receipt.markApplied() }
 
 // A Change describes one item that was added, modified or removed. Old is nil for an addition, and New is nil for a
 // removal.
@@ -58,28 +63,52 @@ type Change[T any] struct {
 func Follow(ctx context.Context, etcd *clientv3.Client, options ...Option) (*View, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	v, err := newView(ctx, options)
-	if err == nil && (etcd == nil || etcd.ActiveConnection() == nil) {
-		err = errors.New("the etcd client has no connection; create it with clientv3.New")
+	if err == nil {
+		err = v.start(etcd)
 	}
 	if err != nil {
 		cancel()
 		return nil, fmt.Errorf("ksr: %w", err)
 	}
 	stop := context.AfterFunc(etcd.Ctx(), cancel)
+	context.AfterFunc(ctx, func() { stop() })
+	return v, nil
+}
+
+func (v *View) start(etcd *clientv3.Client) error {
+	store := memory.Of(etcd)
+	if store == nil && (etcd == nil || etcd.ActiveConnection() == nil) {
+		return errNoConnection
+	} else if err := v.metrics.register(v); err != nil {
+		return err
+	} else if store != nil {
+		v.followMemory(store)
+		return nil
+	}
 	f := &follower{
 		settings: v.settings, mirror: newMirror(v.scopes), mailbox: v.mailbox, endpoints: etcd.Endpoints,
 		dial:   func(ctx context.Context, endpoint string) (connection, error) { return dial(ctx, etcd, endpoint) },
 		random: rand.New(rand.NewPCG(rand.Uint64(), 0)), jitter: rand.Float64(),
 	}
-	go func() {
-		defer stop()
-		f.run(ctx)
-	}()
-	return v, nil
+	if v.stateFile != nil {
+		saver, restored, err := openSaver(*v.stateFile, f.mirror, v.log)
+		if err != nil {
+			return err
+		} else if restored != nil {
+			v.mailbox.post(*restored, time.Time{})
+			v.restored = new(v.mailbox.take())
+		}
+		f.saver, v.mailbox.onDisconnect = saver, saver.hurry
+		go saver.run(v.ctx)
+	}
+	go f.run(v.ctx)
+	return nil
 }
 
+var errNoConnection = errors.New("the etcd client has no connection; create it with Dial or clientv3.New")
+
 func newView(ctx context.Context, options []Option) (*View, error) {
-	v := &View{settings: settings{"/ksr", "default", slog.Default()}, ctx: ctx}
+	v := &View{state: state{started: time.Now()}, settings: settings{root: "/ksr", cluster: "default", log: slog.Default()}, ctx: ctx}
 	for _, option := range options {
 		if option.set != nil {
 			option.set(&v.settings)
@@ -104,6 +133,10 @@ func newView(ctx context.Context, options []Option) (*View, error) {
 // Next waits for a change and applies it to the state. A slow caller gets larger batches. Next fails only when ctx or
 // the view's own context has ended.
 func (v *View) Next(ctx context.Context) (*Batch, error) {
+	if restored := v.restored; restored != nil && v.ctx.Err() == nil {
+		v.restored = nil
+		return v.apply(*restored), nil
+	}
 	for v.ctx.Err() == nil {
 		select {
 		case <-ctx.Done():
@@ -129,51 +162,9 @@ func (v *View) Batches() iter.Seq[*Batch] {
 	}
 }
 
-// HasState reports whether [View.Next] has delivered a state. There is no state until every kind has been complete, so
-// an empty state really means that there are no objects.
-func (v *View) HasState() bool { return v.revision > 0 }
-
-// Revision returns the etcd revision of the state. It decreases only when the view moves to another store.
-func (v *View) Revision() int64 { return v.revision }
-
-// CurrentUntil returns a time, on ksr's clock, such that the state has every change that ksr had received by then. The
-// time advances while you wait in [View.Next], even if no batch comes. It is zero until the view has read a heartbeat.
-func (v *View) CurrentUntil() time.Time { return v.currentUntil }
-
-// Stale returns a [*StaleError] if the state is not current.
-func (v *View) Stale() error {
-	if v.stale != nil {
-		return v.stale
-	} else if v.revision == 0 {
-		return &StaleError{Err: ErrDisconnected, Since: v.mailbox.started}
-	}
-	return nil
-}
-
-// Firewall returns nil unless the view was started with [ForFirewall].
-func (v *View) Firewall() *Firewall { return v.firewall }
-
-// Objects returns the objects of a kind in no particular order. If T is []byte, it returns the custom keys. It panics
-// if the view was not started with that kind, because an empty result would suggest that no such objects exist.
-func Objects[T Value](v *View) iter.Seq2[string, T] { return maps.All(values[T](v)) }
-
-// Get returns one of the [Objects] by its key.
-func Get[T Value](v *View, key string) (T, bool) {
-	value, ok := values[T](v)[key]
-	return value, ok
-}
-
 // Changes returns a batch's changes to one kind, with the removals first. If T is []byte, it returns the changes to the
 // custom keys. A kind that the view does not hold has no changes.
 func Changes[T Value](batch *Batch) []Change[T] { return find[[]Change[T]](batch.changes) }
-
-func values[T any](v *View) map[string]T {
-	t := find[*table[T]](v.tables)
-	if t == nil {
-		panic(fmt.Sprintf("ksr: this view was not started with %T", *new(T)))
-	}
-	return t.values
-}
 
 // apply returns nil if the caller would see no difference.
 func (v *View) apply(u update) *Batch {
@@ -192,8 +183,9 @@ func (v *View) apply(u update) *Batch {
 	v.stale = u.stale
 	v.currentUntil = u.currentUntil
 	batch.Stale = v.Stale()
-	changeCount := len(batch.changes) + len(batch.Undecodable) + len(batch.FirewallPods) + len(batch.FirewallSets)
-	if asBefore && changeCount == 0 && !batch.First {
+	hasChanges := batch.First || len(batch.changes)+len(batch.FirewallPods)+len(batch.FirewallSets) > 0
+	batch.receipt = v.applied.deliver(hasChanges, v.currentUntil)
+	if asBefore && !hasChanges && len(batch.Undecodable) == 0 {
 		return nil
 	}
 	return batch

@@ -259,9 +259,9 @@ func TestScopesHoldOnlyTheirObjects(t *testing.T) {
 	if !batch.First || !errors.As(batch.Stale, &stale) || stale.Err != ErrNoReflector || stale.Since.IsZero() {
 		t.Errorf("the first batch is %+v", batch)
 	}
-	expectSame(t, "nodes", slices.Collect(maps.Keys(values[*ksrv1.Node](view))), []string{"n1"})
-	expectSame(t, "services", slices.Collect(maps.Keys(values[*ksrv1.Service](view))), []string{"a/web"})
-	expectSame(t, "pods", slices.Collect(maps.Keys(values[*ksrv1.Pod](view))), []string{"a/p"})
+	expectSame(t, "nodes", slices.Collect(values[*ksrv1.Node](&view.state).Keys()), []string{"n1"})
+	expectSame(t, "services", slices.Collect(values[*ksrv1.Service](&view.state).Keys()), []string{"a/web"})
+	expectSame(t, "pods", slices.Collect(values[*ksrv1.Pod](&view.state).Keys()), []string{"a/p"})
 	if len(batch.Undecodable) != 1 || batch.Undecodable[0].Key != defaultPrefix+"services/a/junk" {
 		t.Errorf("undecodable: %v", batch.Undecodable)
 	}

@@ -1,7 +1,7 @@
 //! ksr, the Kubernetes State Reflector, keeps an etcd key space equal to a cluster.
 //!
-//! This library is for the agents that read that key space. It has the message types and the [`client`]. Depend on it
-//! with `default-features = false` to leave out the reflector itself.
+//! This library is for the agents that read that key space. It has the message types, the [`client`], and a
+//! store for [`testing`]. Depend on it with `default-features = false` to leave out the reflector itself.
 
 // The client uses only a part of the modules that it shares with the program.
 #![cfg_attr(not(feature = "reflector"), allow(dead_code, unused_imports))]
@@ -13,6 +13,7 @@ mod keyspace;
 mod messages;
 mod ports;
 mod retry;
+pub mod testing;
 mod text;
 mod tls;
 
@@ -23,11 +24,11 @@ pub use messages::{contiv, v1};
 #[doc = include_str!("../docs/agents.md")]
 struct AgentsPage;
 #[cfg(doctest)]
+#[doc = include_str!("../docs/production-agents.md")]
+struct ProductionAgentsPage;
+#[cfg(doctest)]
 #[doc = include_str!("../docs/firewall.md")]
 struct FirewallPage;
-#[cfg(doctest)]
-#[doc = include_str!("../docs/replicas.md")]
-struct ReplicasPage;
 
 #[cfg(feature = "reflector")]
 mod admin;

@@ -14,6 +14,11 @@ pub mod contiv {
     include!(concat!(env!("OUT_DIR"), "/contiv.serde.rs"));
 }
 
+/// This module holds the messages of a client's saved state.
+pub mod saved {
+    include!(concat!(env!("OUT_DIR"), "/ksr.saved.rs"));
+}
+
 /// Decodes a `v1` value in either encoding. A value that starts with `{` is JSON, because in protobuf that byte would
 /// open a group, which these messages never have.
 pub fn decode<M: prost::Message + Default + serde::de::DeserializeOwned>(value: &[u8]) -> Result<M, String> {

@@ -29,6 +29,8 @@ mod target;
 mod tenant_inputs;
 mod tenants;
 mod trial;
+mod verdict_inputs;
+mod verdicts;
 mod wait;
 mod widgets;
 
@@ -97,6 +99,9 @@ async fn measure_all(options: &Options) -> Report {
     }
     if options.wants(Step::Firewall) {
         firewall::measure(programs, options.runs, &mut report).await;
+    }
+    if options.wants(Step::Verdicts) {
+        verdicts::measure(&options.programs()[0], &mut report).await;
     }
     report
 }

@@ -83,7 +83,7 @@ impl Options {
             Step::Relist | Step::Lists | Step::Custom | Step::Hostile | Step::Tenants | Step::ClusterPolicies => {
                 !program.is_peer
             }
-            Step::Cold | Step::Agent | Step::Fleet | Step::Replicas | Step::Firewall => false,
+            Step::Cold | Step::Agent | Step::Fleet | Step::Replicas | Step::Firewall | Step::Verdicts => false,
         };
         Step::value_variants().iter().copied().filter(|&step| self.wants(step) && applies(step)).collect()
     }

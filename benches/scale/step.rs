@@ -39,6 +39,8 @@ pub enum Step {
     Replicas,
     /// The firewall, on clusters of its own with many policies (ksr only)
     Firewall,
+    /// A packet's verdict and a snapshot after one change, in both clients, with no server (ksr only)
+    Verdicts,
 }
 
 impl fmt::Display for Step {

@@ -2,6 +2,7 @@
 //! whose server is missing fails. Dropping a server kills it.
 
 mod apiserver;
+mod balancer;
 pub mod cases;
 mod distance;
 mod etcd;
@@ -20,6 +21,7 @@ mod wait;
 mod world;
 
 pub use apiserver::{ApiServer, Kube};
+pub use balancer::Balancer;
 pub use distance::Distance;
 pub use etcd::{Etcd, Store};
 pub use etcd_client;

@@ -54,10 +54,14 @@ impl Process {
     }
 
     pub fn spawn_with_stderr(command: &mut Command, stderr: Option<Stdio>) -> Self {
+        Self::spawn_with(command, Stdio::null(), stderr)
+    }
+
+    pub fn spawn_with(command: &mut Command, stdin: Stdio, stderr: Option<Stdio>) -> Self {
         let log = NamedTempFile::new().unwrap();
         let output = || Stdio::from(File::options().append(true).open(log.path()).unwrap());
         let name = Path::new(command.get_program()).file_name().unwrap().display().to_string();
-        let child = command.stdin(Stdio::null()).stdout(output()).stderr(stderr.unwrap_or_else(output)).spawn();
+        let child = command.stdin(stdin).stdout(output()).stderr(stderr.unwrap_or_else(output)).spawn();
         Self { child: child.unwrap_or_else(|error| panic!("cannot start {name}: {error}")), name, log }
     }
 

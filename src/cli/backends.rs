@@ -11,7 +11,9 @@ use super::answer::Answer;
 use super::columns;
 use super::freshness::{Freshness, UP_TO_DATE};
 use super::output::{self, Output, Table};
-use crate::client::{Backends, Change, Frontend, FrontendKind, HealthCheck, Resource, View, ViewBuilder};
+use crate::client::{
+    Backend, Backends, Change, Frontend, FrontendKind, HealthCheck, Refusal, Resource, Source, View, ViewBuilder,
+};
 use crate::config::Settings;
 use crate::keyspace::marker::COMPLETE;
 use crate::keyspace::object_id;
@@ -102,7 +104,7 @@ async fn start(settings: &Settings, node: &str) -> Result<(View, bool)> {
     let connection = settings.etcd.connect(&settings.cluster_prefix.objects(Service::PLURAL)).await?;
     let has_nodes = connection.get(settings.cluster_prefix.status(Node::PLURAL) + COMPLETE).await?.is_some()
         || connection.count(&settings.cluster_prefix.objects(Node::PLURAL)).await? > 0;
-    let view = ViewBuilder::new(settings.etcd.clone(), settings.cluster_prefix.clone());
+    let view = ViewBuilder::new(Source::new(settings.etcd.clone(), settings.cluster_prefix.clone()));
     if !has_nodes {
         output::note("warning: etcd does not have the nodes, so hints for zones are not followed");
     }
@@ -123,6 +125,18 @@ fn texts(items: &[impl ToString]) -> Vec<String> {
     items.iter().map(ToString::to_string).collect()
 }
 
+fn refusal(refusal: Refusal) -> &'static str {
+    match refusal {
+        Refusal::Reject => "reject",
+        Refusal::Drop => "drop",
+    }
+}
+
+fn details(backend: &Backend) -> Value {
+    let Backend { address, pod, node, zone, is_draining } = backend;
+    json!({"address": address, "pod": pod, "node": node, "zone": zone, "draining": is_draining})
+}
+
 fn to_json(frontend: &Frontend) -> Value {
     let health_check = |check: HealthCheck| json!({"port": check.port, "local_endpoints": check.local_endpoints});
     json!({
@@ -135,6 +149,8 @@ fn to_json(frontend: &Frontend) -> Value {
         "port": frontend.port,
         "backends": texts(&frontend.backends),
         "internal_backends": texts(&frontend.internal_backends),
+        "backend_details": Vec::from_iter(frontend.backend_details.iter().map(details)),
+        "refusal": frontend.refusal.map(refusal),
         "local": frontend.is_local,
         "affinity_seconds": frontend.affinity.map(|time| time.as_secs()),
         "source_ranges": texts(&frontend.source_ranges),
@@ -148,6 +164,8 @@ fn list(backends: &[SocketAddr]) -> String {
 
 fn row(frontend: &Frontend) -> Vec<String> {
     let mut notes = Vec::from_iter(frontend.is_local.then(|| "local".to_owned()));
+    notes.extend(frontend.backend_details.iter().any(|each| each.is_draining).then(|| "draining".to_owned()));
+    notes.extend(frontend.refusal.map(|each| refusal(each).to_owned()));
     notes.extend(frontend.affinity.map(|time| format!("affinity {}s", time.as_secs())));
     notes.extend(frontend.health_check.map(|check| format!("health check on {}", check.port)));
     if !frontend.source_ranges.is_empty() {

@@ -12,7 +12,7 @@ use super::fields;
 use super::freshness::{Freshness, UP_TO_DATE};
 use super::output::{self, Table};
 use super::view::{DecodedItem, ItemFormat, Query, QueryView};
-use crate::client::{Scope, Session};
+use crate::client::{Scope, Session, Source};
 use crate::config::Settings;
 use crate::etcd::KeyRange;
 use crate::reflector::Reflector;
@@ -42,7 +42,7 @@ pub async fn watch(settings: &Settings, reflectors: &[Rc<Reflector>], query: Que
         Vec::from_iter(view.reflector.status_folder().map(|name| (settings.cluster_prefix.clone(), name.to_owned())));
     let has_markers = !writers.is_empty();
     let scope = Scope::new(KeyRange::Prefix(view.prefix()), writers);
-    let mut session = Session::start(settings.etcd.clone(), settings.cluster_prefix.clone(), vec![scope]);
+    let mut session = Session::start(Source::new(settings.etcd.clone(), settings.cluster_prefix.clone()), vec![scope]);
     let mut printer = WatchPrinter { view, shown: HashMap::new(), table: Table::default() };
     let mut freshness = Freshness::default();
     let mut has_started = false;

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
+use super::applied::Receipt;
 use super::resource::Resource;
 use super::staleness::Staleness;
 
@@ -14,6 +15,7 @@ pub struct Batch {
     /// Each table that changed adds a `Vec<Change<T>>` or a `FirewallChanges`.
     pub(super) changes: Vec<Box<dyn Any + Send + Sync>>,
     pub(super) undecodable: Vec<Undecodable>,
+    pub(super) receipt: Option<Receipt>,
 }
 
 /// A change describes one item that was added, modified or removed. `old` and `new` always differ.
@@ -61,6 +63,12 @@ impl Batch {
 
     pub fn undecodable(&self) -> &[Undecodable] {
         &self.undecodable
+    }
+
+    /// Reports that the data plane now enforces this batch and all earlier ones, for the view's
+    /// [`Metrics`](super::Metrics). Any thread may call this method.
+    pub fn mark_applied(&self) {
+        self.receipt.iter().for_each(Receipt::mark_applied);
     }
 
     pub(super) fn changes_of<T: 'static>(&self) -> &[Change<T>] {

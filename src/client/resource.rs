@@ -15,7 +15,9 @@ pub trait Resource: prost::Message + Default + PartialEq + serde::de::Deserializ
 pub trait Namespaced: Resource {}
 
 mod sealed {
-    pub trait Sealed: std::fmt::Debug + 'static {}
+    pub trait Sealed: std::fmt::Debug + 'static {
+        const IS_NAMESPACED: bool;
+    }
 }
 
 /// Decodes an object and checks its name against `id`, which is `namespace/name` or `name`.
@@ -30,7 +32,9 @@ pub fn decode_object<R: Resource>(id: &str, value: Vec<u8>) -> Result<R, String>
 
 macro_rules! resources {
     ($($kind:ident $plural:literal $($namespaced:ident)?,)*) => {$(
-        impl sealed::Sealed for v1::$kind {}
+        impl sealed::Sealed for v1::$kind {
+            const IS_NAMESPACED: bool = !stringify!($($namespaced)?).is_empty();
+        }
         impl Resource for v1::$kind {
             const PLURAL: &str = $plural;
 

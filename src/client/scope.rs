@@ -11,6 +11,8 @@ pub struct Scope {
     pub links: Option<Links>,
     /// The keys only make sense together, so the reader gets none of them while they are being changed or repaired.
     pub is_atomic: bool,
+    /// The keys are those of this node, so its name may be misspelt if there are none.
+    pub node: Option<String>,
 }
 
 /// Links let a scope's values name further key ranges. The reader follows such a range for as long as some value names
@@ -29,7 +31,7 @@ pub type WriterName = (ClusterPrefix, String);
 
 impl Scope {
     pub fn new(key_range: KeyRange, writers: impl IntoIterator<Item = WriterName>) -> Self {
-        Self { key_range, writers: writers.into_iter().collect(), links: None, is_atomic: false }
+        Self { key_range, writers: writers.into_iter().collect(), links: None, is_atomic: false, node: None }
     }
 
     pub fn contains(&self, key: &[u8]) -> bool {
@@ -43,6 +45,10 @@ impl Scope {
             KeyRange::Prefix(cluster_prefix.objects(folder) + start),
             [(cluster_prefix.clone(), folder.to_owned())],
         )
+    }
+
+    pub fn of_node(self, node: &str) -> Self {
+        Self { node: Some(node.to_owned()), ..self }
     }
 
     /// Merges nested scopes, so that the result covers the same keys without overlaps.

@@ -1,7 +1,7 @@
 //! The reasons why a reader's objects may be out of date.
 
 use std::fmt;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 /// This says why the objects may be out of date.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -23,6 +23,9 @@ pub enum Stale {
     /// When the reader connected, etcd had no keys under `prefix`, but had keys of the listed `clusters`.
     #[error("found no keys under {prefix} in etcd, and found these clusters: {}; check the cluster's name", clusters.join(", "))]
     UnknownCluster { prefix: String, clusters: Vec<String> },
+    /// The state comes from the view's file. When the view started, it had been out of date for up to `age`.
+    #[error("the state comes from a file, and was last current {} s before the start", age.as_secs())]
+    Saved { age: Duration },
 }
 
 /// This says why a view is not current, and since when.

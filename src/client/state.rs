@@ -9,6 +9,7 @@ use super::batch::Batch;
 use super::firewall::Firewall;
 use super::follower::Update;
 use super::resource::Resource;
+use super::snapshot::Snapshot;
 use super::staleness::Staleness;
 use super::table::{AnyTable, ValueTable};
 
@@ -70,6 +71,17 @@ impl State {
         self.current_until
     }
 
+    /// Returns this state in a form that other threads can keep. The first snapshot indexes the whole state, and the
+    /// view then keeps that index up to date.
+    pub fn snapshot(&self) -> Snapshot {
+        Snapshot {
+            tables: self.tables.iter().map(|table| table.snapshot()).collect(),
+            revision: self.revision(),
+            staleness: self.staleness.clone(),
+            current_until: self.current_until,
+        }
+    }
+
     fn values<T: 'static>(&self) -> &BTreeMap<String, Arc<T>> {
         &self
             .table::<ValueTable<T>>()
@@ -88,6 +100,7 @@ impl State {
             staleness: update.staleness.clone(),
             changes: Vec::new(),
             undecodable: Vec::new(),
+            receipt: None,
         };
         let mut edits = update.delta.into_edits().collect();
         self.tables.iter_mut().for_each(|table| table.apply(&mut edits, &mut batch));

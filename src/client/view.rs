@@ -3,31 +3,36 @@
 use std::any::{Any, type_name};
 use std::fmt::Debug;
 use std::future::poll_fn;
+use std::path::PathBuf;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use futures_util::Stream;
 
+use super::applied::Applied;
 use super::batch::Batch;
 use super::error::Error;
 use super::firewall::Firewall;
+use super::metrics::{Instruments, Metrics};
 use super::resource::{Namespaced, Resource, decode_object};
 use super::scope::Scope;
-use super::session::Session;
+use super::session::{Session, Source};
 use super::state::State;
 use super::table::{Decode, ValueTable};
-use crate::etcd::{Etcd, KeyRange};
-use crate::keyspace::{ClusterPrefix, PODS_BY_NODE, is_dns_name, overlap};
+use crate::etcd::KeyRange;
+use crate::keyspace::{PODS_BY_NODE, is_dns_name, overlap};
 use crate::messages::v1;
 
 /// The builder selects what a [`View`] holds. [`Client::view`](super::Client::view) returns a builder.
 #[derive(Debug)]
 #[must_use]
 pub struct ViewBuilder {
-    etcd: Etcd,
-    cluster_prefix: ClusterPrefix,
+    source: Source,
     scopes: Vec<Scope>,
     pub(super) state: State,
+    file: Option<PathBuf>,
+    metrics: Option<(Metrics, String)>,
     /// `start` returns this error, which is from the first invalid call.
     error: Option<String>,
 }
@@ -37,29 +42,30 @@ pub struct ViewBuilder {
 pub struct View {
     session: Session,
     state: State,
+    instruments: Arc<Instruments>,
 }
 
 impl ViewBuilder {
-    pub(crate) fn new(etcd: Etcd, cluster_prefix: ClusterPrefix) -> Self {
-        Self { etcd, cluster_prefix, scopes: Vec::new(), state: State::default(), error: None }
+    pub(crate) fn new(source: Source) -> Self {
+        Self { source, scopes: Vec::new(), state: State::default(), file: None, metrics: None, error: None }
     }
 
     /// Adds every object of a kind.
     pub fn all<R: Resource>(self) -> Self {
-        let scope = Scope::under(&self.cluster_prefix, R::PLURAL, "");
+        let scope = Scope::under(&self.source.cluster_prefix, R::PLURAL, "");
         self.objects::<R>(scope)
     }
 
     /// Adds the objects of a kind in one namespace. Call this method once for each namespace.
     pub fn in_namespace<R: Namespaced>(self, namespace: &str) -> Self {
-        let scope = Scope::under(&self.cluster_prefix, R::PLURAL, &format!("{namespace}/"));
+        let scope = Scope::under(&self.source.cluster_prefix, R::PLURAL, &format!("{namespace}/"));
         self.check_name("namespace", namespace).objects::<R>(scope)
     }
 
     /// Adds the pods of one node. The view can hold no other pods, and the reflector must have `pods-by-node` turned
     /// on.
     pub fn pods_on_node(self, node: &str) -> Self {
-        let scope = Scope::under(&self.cluster_prefix, PODS_BY_NODE, &format!("{node}/"));
+        let scope = Scope::under(&self.source.cluster_prefix, PODS_BY_NODE, &format!("{node}/")).of_node(node);
         let prefix_len = scope.key_range.start().len();
         if self.scopes.iter().any(|other| other.writers == scope.writers && other.key_range != scope.key_range) {
             return self.refuse("a view holds the pods of one node; start another for the second".to_owned());
@@ -69,9 +75,9 @@ impl ViewBuilder {
 
     /// Adds one `Node` object.
     pub fn node(self, node: &str) -> Self {
-        let key_range = KeyRange::Key(self.cluster_prefix.objects(v1::Node::PLURAL) + node);
-        let scope = Scope { key_range, ..Scope::under(&self.cluster_prefix, v1::Node::PLURAL, node) };
-        self.check_name("node", node).objects::<v1::Node>(scope)
+        let key_range = KeyRange::Key(self.source.cluster_prefix.objects(v1::Node::PLURAL) + node);
+        let scope = Scope { key_range, ..Scope::under(&self.source.cluster_prefix, v1::Node::PLURAL, node) };
+        self.check_name("node", node).objects::<v1::Node>(scope.of_node(node))
     }
 
     /// Adds what [`Backends`](super::Backends) needs: all services, all endpoint slices, and the node itself for its
@@ -86,8 +92,8 @@ impl ViewBuilder {
         if self.state.table::<Firewall>().is_some() {
             return self.refuse("a view holds the firewall of one node; start another for the second".to_owned());
         }
-        let firewall = Firewall::new(&self.cluster_prefix, node);
-        self.scopes.push(firewall.scope(&self.cluster_prefix));
+        let firewall = Firewall::new(&self.source.cluster_prefix, node);
+        self.scopes.push(firewall.scope(&self.source.cluster_prefix).of_node(node));
         self.state.tables.push(Box::new(firewall));
         self.check_name("node", node)
     }
@@ -96,13 +102,13 @@ impl ViewBuilder {
     /// that shares the prefix, or else the other reflectors' keys will seem deleted after a wipe. Name a reflector of
     /// another cluster as `cluster/name`.
     pub fn custom(self, name: &str, prefix: &str) -> Self {
-        let (cluster, name) = name.split_once('/').unwrap_or((self.cluster_prefix.cluster(), name));
-        let cluster_prefix = match self.cluster_prefix.sibling(cluster) {
+        let (cluster, name) = name.split_once('/').unwrap_or((self.source.cluster_prefix.cluster(), name));
+        let cluster_prefix = match self.source.cluster_prefix.sibling(cluster) {
             Ok(cluster_prefix) => cluster_prefix,
             Err(why) => return self.refuse(why),
         };
-        if overlap(prefix, self.cluster_prefix.siblings()) {
-            let reserved = self.cluster_prefix.siblings().to_owned();
+        if overlap(prefix, self.source.cluster_prefix.siblings()) {
+            let reserved = self.source.cluster_prefix.siblings().to_owned();
             return self
                 .refuse(format!("the prefix {prefix:?} overlaps {reserved}; give the custom reflector's own prefix"));
         }
@@ -113,6 +119,17 @@ impl ViewBuilder {
         self.add(scope, 0, |_, value| Ok(value))
     }
 
+    /// Makes the view save its state in this file, and start from it. Each view needs a file of its own, in a folder that
+    /// exists. A state from the file is [stale](super::Stale::Saved) until etcd has confirmed it.
+    pub fn state_file(self, file: impl Into<PathBuf>) -> Self {
+        Self { file: Some(file.into()), ..self }
+    }
+
+    /// Adds the view to `metrics`, with `name` as its label `view`. Call [`Batch::mark_applied`] for each batch.
+    pub fn metrics(self, metrics: &Metrics, name: &str) -> Self {
+        Self { metrics: Some((metrics.clone(), name.to_owned())), ..self }
+    }
+
     /// Starts the view, which connects in the background. This method must be called within a tokio runtime.
     pub fn start(self) -> Result<View, Error> {
         if let Some(error) = self.error {
@@ -121,11 +138,19 @@ impl ViewBuilder {
         if self.scopes.is_empty() {
             return Err(Error("the view is empty; name a kind, such as with all::<Service>()".to_owned()));
         }
-        Ok(View { session: Session::start(self.etcd, self.cluster_prefix, self.scopes), state: self.state })
+        let session = match &self.file {
+            Some(file) => Session::start_from(file, self.source, self.scopes).map_err(Error)?,
+            None => Session::start(self.source, self.scopes),
+        };
+        let instruments = Arc::new(Instruments { mailbox: session.mailbox.clone(), applied: Applied::default() });
+        if let Some((metrics, name)) = &self.metrics {
+            metrics.register(name, &instruments).map_err(Error)?;
+        }
+        Ok(View { session, state: self.state, instruments })
     }
 
     fn objects<R: Resource>(self, scope: Scope) -> Self {
-        let prefix_len = self.cluster_prefix.objects(R::PLURAL).len();
+        let prefix_len = self.source.cluster_prefix.objects(R::PLURAL).len();
         self.add(scope, prefix_len, decode_object::<R>)
     }
 
@@ -178,13 +203,19 @@ impl View {
     /// Returns how often the view has begun to read all its keys. The benchmark reports this number.
     #[doc(hidden)]
     pub fn full_reads(&self) -> u64 {
-        self.session.full_reads()
+        self.session.mailbox.status().full_reads
     }
 
     fn poll_batch(&mut self, context: &mut Context) -> Poll<Batch> {
         loop {
-            if let Some(batch) = self.state.apply(ready!(self.session.poll_update(context))) {
-                return Poll::Ready(batch);
+            let batch = self.state.apply(ready!(self.session.poll_update(context)));
+            let has_changes = batch.as_ref().is_some_and(|batch| batch.is_first_state || !batch.changes.is_empty());
+            let receipt = self.instruments.applied.deliver(has_changes, self.state.current_until());
+            if let Some(batch) = batch {
+                for value in &batch.undecodable {
+                    self.session.mailbox.log.problem(&format!("cannot decode {}: {}", value.key, value.reason));
+                }
+                return Poll::Ready(Batch { receipt: Some(receipt), ..batch });
             }
         }
     }

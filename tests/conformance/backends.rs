@@ -25,7 +25,8 @@ fn answers(rows: &[Value]) -> Answers {
             row["affinity_seconds"].as_u64().filter(|_| backends.len() + internal_backends.len() > 0);
         let text = |field: &str| row[field].as_str().unwrap_or("node");
         let key = format!("{} {} {} {}", text("family"), text("address"), text("protocol").to_lowercase(), row["port"]);
-        (key, Answer { backends, internal_backends, affinity_seconds, source_ranges: set("source_ranges") })
+        let refusal = row["refusal"].as_str().map(str::to_owned);
+        (key, Answer { backends, internal_backends, refusal, affinity_seconds, source_ranges: set("source_ranges") })
     };
     rows.iter().map(answer).collect()
 }

@@ -14,6 +14,8 @@ use crate::services::NODE;
 pub struct Answer {
     pub backends: BTreeSet<String>,
     pub internal_backends: BTreeSet<String>,
+    /// This is `reject` or `drop` where there is no back end.
+    pub refusal: Option<String>,
     /// kube-proxy's rules show the affinity only where there is a back end.
     pub affinity_seconds: Option<u64>,
     pub source_ranges: BTreeSet<String>,
@@ -50,6 +52,9 @@ pub fn answers() -> Answers {
                 match (map, chain) {
                     ("firewall-ips", Some(chain)) => answer.source_ranges = table.source_ranges(chain),
                     ("service-ips" | "service-nodeports", Some(chain)) => table.follow(chain, answer),
+                    ("no-endpoint-services" | "no-endpoint-nodeports", chain) => {
+                        answer.refusal = Some(if chain == Some("reject-chain") { "reject" } else { "drop" }.to_owned());
+                    }
                     _ => {}
                 }
             }

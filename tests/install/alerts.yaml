@@ -196,3 +196,22 @@ tests:
             exp_annotations:
               summary: "A certificate in /a.crt expires within 21 days, and agents cannot connect after that."
               runbook_url: docs/runbook.md#ksrcertificateexpiring
+
+  - name: agents whose applied time has stopped, or never began, fire; one that keeps up does not
+    interval: 1m
+    input_series:
+      - series: ksr_client_applied_until_timestamp_seconds{namespace="net", job="firewall", instance="a", view="main"}
+        values: 0+60x20
+      - series: ksr_client_applied_until_timestamp_seconds{namespace="net", job="firewall", instance="b", view="main"}
+        values: 0 60 120+0x18
+      - series: ksr_client_applied_until_timestamp_seconds{namespace="net", job="firewall", instance="c", view="main"}
+        values: 0+0x20
+    alert_rule_test:
+      - {eval_time: 5m, alertname: KsrAgentsBehind, exp_alerts: []}
+      - eval_time: 10m
+        alertname: KsrAgentsBehind
+        exp_alerts:
+          - exp_labels: {namespace: net, job: firewall, view: main, severity: warning}
+            exp_annotations:
+              summary: "On 2 of its agents, firewall is over 2 minutes behind in the view main."
+              runbook_url: docs/runbook.md#ksragentsbehind

@@ -2,9 +2,11 @@
 
 use std::fs::File;
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use harness::{Certificates, Etcd, Process, World, eventually_within, free_port, objects, repository, reqwest, tool};
+use harness::{
+    Balancer, Certificates, Etcd, Process, World, eventually_within, free_port, objects, repository, reqwest, tool,
+};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -27,8 +29,7 @@ fn alerts(objects: &[Value]) -> Vec<&Value> {
     items(&find(objects, "PrometheusRule", NAME)["spec"]["groups"]).flat_map(|group| items(&group["rules"])).collect()
 }
 
-/// Returns each `metric{labels}` in a query. Every query narrows every metric to one release, so every metric has
-/// braces.
+/// Returns each `metric{labels}` in a query. Every query narrows every metric, so every metric has braces.
 fn selectors(query: &str) -> Vec<&str> {
     let selector = |(brace, _)| {
         let start = query[..brace].trim_end_matches(|char: char| char.is_alphanumeric() || char == '_').len();
@@ -44,8 +45,8 @@ struct Prometheus {
 }
 
 impl Prometheus {
-    /// Scrapes as the operator would for the ServiceMonitor.
-    fn start(objects: &[Value], target: &str) -> Self {
+    /// Scrapes ksr as the operator would for the ServiceMonitor, and the agents as the job `my-agent`.
+    fn start(objects: &[Value], target: &str, agents: &[Balancer]) -> Self {
         let port = free_port();
         let folder = TempDir::new().unwrap();
         let monitor = &find(objects, "ServiceMonitor", NAME)["spec"];
@@ -56,7 +57,9 @@ impl Prometheus {
             "job_name": service["metadata"]["name"], "metrics_path": monitor["endpoints"][0]["path"],
             "static_configs": [{"targets": [target], "labels": {"namespace": service["metadata"]["namespace"]}}],
         });
-        let config = json!({"global": {"scrape_interval": "1s"}, "rule_files": ["rules.yml"], "scrape_configs": [job]});
+        let agents = Vec::from_iter(agents.iter().map(|agent| format!("127.0.0.1:{}", agent.metrics_port)));
+        let agents_job = json!({"job_name": "my-agent", "static_configs": [{"targets": agents}]});
+        let config = json!({"global": {"scrape_interval": "1s"}, "rule_files": ["rules.yml"], "scrape_configs": [job, agents_job]});
         for (name, contents) in
             [("prometheus.yml", &config), ("rules.yml", &find(objects, "PrometheusRule", NAME)["spec"])]
         {
@@ -89,8 +92,10 @@ async fn every_query_works_on_a_real_scrape() {
     let certificates = Certificates::issue();
     let settings = certificates.gateway_settings(free_port()) + "schemas: [contiv, v1]\nresources: {firewall: true}";
     let ksr = world.ksr().config(&settings).env("KSR_ETCD_ENDPOINTS", world.etcd.socket()).ready().await;
-    let prometheus = Prometheus::start(&objects, ksr.url.trim_start_matches("http://"));
     ksr.wait_until_leading().await;
+    let agents = Balancer::both(KSR, &[("ETCD", &world.etcd.endpoint())]);
+    let mut agent_processes = Vec::from_iter(agents.iter().map(Balancer::start));
+    let prometheus = Prometheus::start(&objects, ksr.url.trim_start_matches("http://"), &agents);
     world.kube.create(&objects::pod("default", "web")).await;
 
     let file = &find(&objects, "ConfigMap", &format!("{NAME}-dashboard"))["data"]["ksr.json"];
@@ -108,6 +113,23 @@ async fn every_query_works_on_a_real_scrape() {
     for query in panels.iter().map(|panel| text(&panel["expr"])).chain(variables.iter().map(String::as_str)) {
         prometheus.wait_for_series(query).await;
     }
+
+    let page = std::fs::read_to_string(repository().join("docs/production-agents.md")).unwrap();
+    let question = page.split_once("```promql\n").unwrap().1.split_once("```").unwrap().0;
+    let has_every_agent_applied = |time: SystemTime, answer: u8| {
+        let seconds = time.duration_since(SystemTime::UNIX_EPOCH).unwrap().as_secs_f64();
+        format!("({}) == {answer}", question.replace("TIME", &seconds.to_string()))
+    };
+    let now = SystemTime::now();
+    prometheus.wait_for_series(&has_every_agent_applied(now, 1)).await;
+    prometheus.wait_for_series(&has_every_agent_applied(now + Duration::from_secs(3600), 0)).await;
+    let [in_rust, in_go] = [agents[0].metrics().await, agents[1].metrics().await];
+    let without_values =
+        |page: &str| Vec::from_iter(page.lines().map(|line| line.split("} ").next().unwrap().to_owned()));
+    assert_eq!(without_values(&in_rust), without_values(&in_go));
+    check_with_promtool(&in_rust);
+    agent_processes.pop();
+    prometheus.wait_for_series(&has_every_agent_applied(now, 0)).await;
 
     let loaded = prometheus.ask("rules", "").await.unwrap();
     assert_eq!(items(&loaded["groups"]).flat_map(|group| items(&group["rules"])).count(), alerts(&objects).len());
@@ -137,7 +159,6 @@ async fn every_query_works_on_a_real_scrape() {
 
 #[tokio::test]
 async fn promtool_passes_the_metrics() {
-    let promtool = tool("promtool");
     let world = World::start(KSR).await;
     let ksr = world.ksr().args(&["--schema=contiv,v1"]).ready().await;
     ksr.wait_until_leading().await;
@@ -147,9 +168,13 @@ async fn promtool_passes_the_metrics() {
         if page.contains("ksr_event_to_commit_seconds_bucket") { Ok(page) } else { Err(page) }
     };
     let page = eventually_within(Duration::from_secs(90), "the histogram has a sample", complete).await;
-    let file = world.api.folder().join("metrics.txt");
+    check_with_promtool(&page);
+}
+
+fn check_with_promtool(page: &str) {
+    let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, page).unwrap();
-    output(Command::new(promtool).args(["check", "metrics"]).stdin(File::open(file).unwrap())).unwrap();
+    output(Command::new(tool("promtool")).args(["check", "metrics"]).stdin(File::open(&file).unwrap())).unwrap();
 }
 
 #[test]

@@ -1,10 +1,7 @@
-//! Tests `ksr backends` and the example load balancer. `scripts/conformance` compares the rules with kube-proxy.
+//! Tests `ksr backends`. `scripts/conformance` compares the rules with kube-proxy.
 
-use std::path::Path;
-use std::process::Command;
-
+use harness::Tenant;
 use harness::objects::{endpoint_slice, service, with};
-use harness::{Process, Tenant, eventually};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -45,20 +42,17 @@ async fn the_command_shows_a_row_for_each_front_end() {
 }
 
 #[tokio::test]
-async fn the_command_and_the_example_follow_changes() {
+async fn the_command_follows_changes() {
     let (tenant, _ksr) = reflected("resources: {nodes: true}").await;
-    let example = Path::new(KSR).with_file_name("examples/load_balancer");
-    let example = Process::spawn(Command::new(example).args([&tenant.etcd.endpoint(), "n1"]));
     let command = tenant.ksr().args(&["backends", "--node", "n1", "--watch"]).spawn();
     let (web, slice) = create_web(&tenant).await;
-    let both_say = async |by_example: &str, by_command: &str| {
-        eventually(by_example, async || example.log().contains(by_example)).await;
-        command.wait_for_log(by_command).await;
-    };
-    let frontend = format!("{}:80/TCP", web["spec"]["clusterIP"].as_str().unwrap());
-    both_say(&format!("send {frontend} to [10.1.0.4:8080, 10.1.0.5:8080]"), "10.1.0.4:8080,10.1.0.5:8080").await;
+    command.wait_for_log("10.1.0.4:8080,10.1.0.5:8080").await;
+    let draining = json!({"addresses": ["10.1.0.5"], "conditions": {"ready": false, "terminating": true}});
+    tenant.kube.patch(&slice, json!({"endpoints": [draining]})).await;
+    command.wait_for_log("draining").await;
+    command.wait_for_log("local; drop").await;
     tenant.kube.delete(&slice).await;
-    both_say(&format!("send {frontend} to []"), "none").await;
+    command.wait_for_log("local; reject").await;
     tenant.kube.delete(&web).await;
-    both_say(&format!("remove {frontend}"), "(removed)").await;
+    command.wait_for_log("(removed)").await;
 }

@@ -8,9 +8,6 @@ import (
 	"fmt"
 	"log"
 	"os"
-	"time"
-
-	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"example.com/ksr"
 	"example.com/ksr/ksrv1"
@@ -20,7 +17,7 @@ func main() {
 	if len(os.Args) != 3 {
 		log.Fatal("usage: agent ETCD-ENDPOINT NODE")
 	}
-	etcd, err := clientv3.New(clientv3.Config{Endpoints: os.Args[1:2], DialKeepAliveTime: 10 * time.Second})
+	etcd, err := ksr.Dial(os.Args[1], "")
 	if err != nil {
 		log.Fatal(err)
 	}

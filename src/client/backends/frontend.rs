@@ -29,6 +29,12 @@ pub struct Frontend {
     /// These back ends are for traffic from pods and from the node itself, which the external traffic policy does not
     /// restrict.
     pub internal_backends: Arc<[SocketAddr]>,
+    /// These have the same back ends as `backends` and `internal_backends`, in the same order.
+    pub backend_details: Arc<[Backend]>,
+    pub internal_backend_details: Arc<[Backend]>,
+    /// If `backends` is empty, this says what to do with the traffic. If `internal_backends` is empty, it applies there
+    /// too.
+    pub refusal: Option<Refusal>,
     /// If this is true, the traffic policy is `Local`: `backends` are on this node, and the client's source address is
     /// preserved.
     pub is_local: bool,
@@ -38,6 +44,28 @@ pub struct Frontend {
     pub source_ranges: Vec<IpNet>,
     /// All of a service's front ends of one family have the same health check.
     pub health_check: Option<HealthCheck>,
+}
+
+/// This is what an endpoint slice says about a back end. A text is empty where the slice does not say.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Backend {
+    pub address: SocketAddr,
+    /// The pod is named as `namespace/name`.
+    pub pod: String,
+    pub node: String,
+    pub zone: String,
+    /// The back end is terminating, and was chosen only because none is ready. Another cluster may be a better choice.
+    pub is_draining: bool,
+}
+
+/// This says how kube-proxy refuses traffic that has no back end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// The service has no back end on any node, so the client should fail at once.
+    Reject,
+    /// The traffic policy is `Local`, and only other nodes have back ends. The client's next try may reach one of them.
+    Drop,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -8,7 +8,8 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-pub use frontend::{Frontend, FrontendKind, HealthCheck};
+pub use frontend::{Backend, Frontend, FrontendKind, HealthCheck, Refusal};
+use imbl::OrdMap;
 use rules::LocalNode;
 
 use super::batch::{Batch, Change};
@@ -23,17 +24,38 @@ const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 /// [`ViewBuilder::backends`](super::ViewBuilder::backends).
 #[derive(Debug)]
 pub struct Backends {
-    local_node: LocalNode,
+    local_node: Option<LocalNode>,
     services: HashMap<String, Arc<Service>>,
     /// The slices are indexed by their service, and then by their own name.
     slices: HashMap<String, BTreeMap<String, Arc<EndpointSlice>>>,
-    frontends: BTreeMap<String, Vec<Arc<Frontend>>>,
+    frontends: BackendsSnapshot,
+}
+
+/// This holds the front ends of a [`Backends`] for other threads. It never changes, and is cheap to take and to clone.
+#[derive(Clone, Debug, Default)]
+pub struct BackendsSnapshot(OrdMap<Arc<str>, Arc<[Arc<Frontend>]>>);
+
+impl BackendsSnapshot {
+    /// Returns all front ends, sorted by service.
+    pub fn frontends(&self) -> impl Iterator<Item = &Arc<Frontend>> {
+        self.0.values().flat_map(|frontends| frontends.iter())
+    }
+
+    /// Returns the front ends of the service `namespace/name`.
+    pub fn of_service(&self, service: &str) -> &[Arc<Frontend>] {
+        self.0.get(service).map_or(&[], Arc::as_ref)
+    }
 }
 
 impl Backends {
     pub fn new(node: &str) -> Self {
-        let local_node = LocalNode { node: node.to_owned(), zone: String::new() };
-        Self { local_node, services: HashMap::new(), slices: HashMap::new(), frontends: BTreeMap::new() }
+        Self { local_node: Some(LocalNode { node: node.to_owned(), zone: String::new() }), ..Self::without_node() }
+    }
+
+    /// Returns back ends for a client outside the cluster, to which topology hints and the traffic policy `Local` do not
+    /// apply. The view needs only services and endpoint slices.
+    pub fn without_node() -> Self {
+        Self { local_node: None, services: HashMap::new(), slices: HashMap::new(), frontends: Default::default() }
     }
 
     /// Returns the front ends that the batch changes, with the removals first. The key of each change names the
@@ -50,9 +72,11 @@ impl Backends {
         for change in batch.changes::<EndpointSlice>() {
             self.move_slice(change, &mut touched);
         }
-        if let Some(change) = batch.changes::<Node>().iter().find(|change| change.key == self.local_node.node) {
+        if let Some(local_node) = &mut self.local_node
+            && let Some(change) = batch.changes::<Node>().iter().find(|change| change.key == local_node.node)
+        {
             let zone = change.new.as_ref().and_then(|node| node.metadata.as_ref()?.labels.get(ZONE_LABEL).cloned());
-            if std::mem::replace(&mut self.local_node.zone, zone.unwrap_or_default()) != self.local_node.zone {
+            if std::mem::replace(&mut local_node.zone, zone.unwrap_or_default()) != local_node.zone {
                 touched.extend(self.services.keys().cloned());
             }
         }
@@ -64,12 +88,16 @@ impl Backends {
 
     /// Returns all front ends, sorted by service.
     pub fn frontends(&self) -> impl Iterator<Item = &Arc<Frontend>> {
-        self.frontends.values().flatten()
+        self.frontends.frontends()
     }
 
     /// Returns the front ends of the service `namespace/name`.
     pub fn of_service(&self, service: &str) -> &[Arc<Frontend>] {
-        self.frontends.get(service).map_or(&[], Vec::as_slice)
+        self.frontends.of_service(service)
+    }
+
+    pub fn snapshot(&self) -> BackendsSnapshot {
+        self.frontends.clone()
     }
 
     /// Updates the index of slices. A changed slice may belong to another service than before.
@@ -91,10 +119,11 @@ impl Backends {
 
     fn recompute(&mut self, id: String, changes: &mut Vec<Change<Frontend>>) {
         let slices: Vec<_> = self.slices.get(&id).into_iter().flatten().map(|(_, slice)| slice.as_ref()).collect();
-        let now = self.services.get(&id).map(|service| rules::frontends(&id, service, &slices, &self.local_node));
+        let now =
+            self.services.get(&id).map(|service| rules::frontends(&id, service, &slices, self.local_node.as_ref()));
         let now: Vec<_> = now.into_iter().flatten().map(Arc::new).collect();
-        let before = self.frontends.remove(&id).into_iter().flatten();
-        let mut before: BTreeMap<_, _> = before.map(|frontend| (frontend.identity(), frontend)).collect();
+        let before = self.frontends.0.remove(id.as_str()).unwrap_or_default();
+        let mut before = BTreeMap::from_iter(before.iter().map(|frontend| (frontend.identity(), frontend.clone())));
         for new in &now {
             let old = before.remove(&new.identity());
             if old.as_ref() != Some(new) {
@@ -103,7 +132,7 @@ impl Backends {
         }
         changes.extend(before.into_values().map(|old| Change { key: id.clone(), old: Some(old), new: None }));
         if !now.is_empty() {
-            self.frontends.insert(id, now);
+            self.frontends.0.insert(id.into(), now.into());
         }
     }
 }

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use super::frontend::{Frontend, FrontendKind, HealthCheck};
+use super::frontend::{Backend, Frontend, FrontendKind, HealthCheck, Refusal};
 use crate::client::accessors::addresses;
+use crate::keyspace::object_id;
 use crate::messages::v1::endpoint_slice::{AddressType, Endpoint};
 use crate::messages::v1::service::ingress::IpMode;
 use crate::messages::v1::service::{IpFamily, Port, SessionAffinity, TrafficPolicy, Type};
@@ -26,8 +27,21 @@ pub struct LocalNode {
 
 type EndpointsByAddress<'a> = BTreeMap<SocketAddr, &'a Endpoint>;
 
-/// Returns the front ends of a service. `id` is the service's `namespace/name`.
-pub fn frontends(id: &str, service: &Service, slices: &[&EndpointSlice], local_node: &LocalNode) -> Vec<Frontend> {
+/// These are the same back ends in both forms that a front end has.
+#[derive(Default)]
+struct Choice {
+    addresses: Arc<[SocketAddr]>,
+    details: Arc<[Backend]>,
+}
+
+/// Returns the front ends of a service. `id` is the service's `namespace/name`. Without a node, topology hints and the
+/// traffic policy `Local` have no meaning.
+pub fn frontends(
+    id: &str,
+    service: &Service,
+    slices: &[&EndpointSlice],
+    local_node: Option<&LocalNode>,
+) -> Vec<Frontend> {
     let mut all = BTreeMap::new();
     if is_hidden(&service.metadata) || service.r#type() == Type::ExternalName {
         return Vec::new();
@@ -37,18 +51,21 @@ pub fn frontends(id: &str, service: &Service, slices: &[&EndpointSlice], local_n
         let address_type = if cluster_ip.is_ipv4() { AddressType::Ipv4 } else { AddressType::Ipv6 };
         let is_seen = |slice: &&EndpointSlice| slice.address_type() == address_type && !is_hidden(&slice.metadata);
         let slices: Vec<_> = slices.iter().copied().filter(is_seen).collect();
-        let health_check = health_check(service, &slices, local_node);
+        let health_check = local_node.and_then(|local_node| health_check(service, &slices, local_node));
 
         for port in service.ports.iter().filter(|port| port.protocol() != Protocol::Unrecognized) {
             let endpoints = endpoints(&port.name, port.protocol, &slices);
             let anywhere = cluster_wide(&endpoints, local_node);
-            let local = on_node(&endpoints, local_node);
+            let local = local_node.map(|local_node| on_node(&endpoints, local_node));
             for (kind, address, number) in port_addresses(service, port, cluster_ip) {
-                let is_local = match kind {
-                    FrontendKind::ClusterIp => service.internal_traffic_policy() == TrafficPolicy::Local,
-                    _ => service.external_traffic_policy() == TrafficPolicy::Local,
+                let policy = match kind {
+                    FrontendKind::ClusterIp => service.internal_traffic_policy(),
+                    _ => service.external_traffic_policy(),
                 };
-                let backends = if is_local { &local } else { &anywhere };
+                let local = local.as_ref().filter(|_| policy == TrafficPolicy::Local);
+                let chosen = local.unwrap_or(&anywhere);
+                let internal = if kind == FrontendKind::ClusterIp { chosen } else { &anywhere };
+                let refusal = if anywhere.addresses.is_empty() { Refusal::Reject } else { Refusal::Drop };
                 let frontend = Frontend {
                     service: id.to_owned(),
                     port_name: port.name.clone(),
@@ -57,9 +74,12 @@ pub fn frontends(id: &str, service: &Service, slices: &[&EndpointSlice], local_n
                     address,
                     protocol: port.protocol(),
                     port: number,
-                    backends: backends.clone(),
-                    internal_backends: if kind == FrontendKind::ClusterIp { backends } else { &anywhere }.clone(),
-                    is_local,
+                    backends: chosen.addresses.clone(),
+                    internal_backends: internal.addresses.clone(),
+                    backend_details: chosen.details.clone(),
+                    internal_backend_details: internal.details.clone(),
+                    refusal: chosen.addresses.is_empty().then_some(refusal),
+                    is_local: local.is_some(),
                     affinity: (service.session_affinity() == SessionAffinity::ClientIp)
                         .then(|| Duration::from_secs(service.session_affinity_seconds.into())),
                     source_ranges: if kind == FrontendKind::LoadBalancer {
@@ -126,19 +146,20 @@ fn endpoints<'a>(port_name: &str, protocol: i32, slices: &[&'a EndpointSlice]) -
 
 /// Returns the back ends for the traffic policy `Cluster`. Topology hints apply only if every ready endpoint has them,
 /// and at least one hint names this node or its zone.
-fn cluster_wide(endpoints: &EndpointsByAddress, local_node: &LocalNode) -> Arc<[SocketAddr]> {
+fn cluster_wide(endpoints: &EndpointsByAddress, local_node: Option<&LocalNode>) -> Choice {
     let hinted = |hints: fn(&Endpoint) -> &[String], name: &String| {
         let all_have_hints = endpoints.values().all(|endpoint| !endpoint.ready || !hints(endpoint).is_empty());
         choose(endpoints, |endpoint| all_have_hints && endpoint.ready && hints(endpoint).contains(name))
     };
-    hinted(|endpoint| &endpoint.for_nodes, &local_node.node)
-        .or_else(|| hinted(|endpoint| &endpoint.for_zones, &local_node.zone))
+    local_node
+        .and_then(|local_node| hinted(|endpoint| &endpoint.for_nodes, &local_node.node))
+        .or_else(|| hinted(|endpoint| &endpoint.for_zones, &local_node?.zone))
         .or_else(|| choose(endpoints, |endpoint| endpoint.ready))
         .or_else(|| choose(endpoints, is_draining))
         .unwrap_or_default()
 }
 
-fn on_node(endpoints: &EndpointsByAddress, local_node: &LocalNode) -> Arc<[SocketAddr]> {
+fn on_node(endpoints: &EndpointsByAddress, local_node: &LocalNode) -> Choice {
     choose(endpoints, |endpoint| endpoint.node == local_node.node && endpoint.ready)
         .or_else(|| choose(endpoints, |endpoint| endpoint.node == local_node.node && is_draining(endpoint)))
         .unwrap_or_default()
@@ -148,10 +169,22 @@ fn is_draining(endpoint: &Endpoint) -> bool {
     endpoint.serving && endpoint.terminating
 }
 
-/// Returns the addresses of the chosen endpoints, or `None` if no endpoint is chosen.
-fn choose(endpoints: &EndpointsByAddress, is_chosen: impl Fn(&Endpoint) -> bool) -> Option<Arc<[SocketAddr]>> {
-    let chosen: Arc<[_]> = endpoints.iter().filter(|(_, each)| is_chosen(each)).map(|(address, _)| *address).collect();
-    (!chosen.is_empty()).then_some(chosen)
+/// Returns `None` if no endpoint is chosen.
+fn choose(endpoints: &EndpointsByAddress, is_chosen: impl Fn(&Endpoint) -> bool) -> Option<Choice> {
+    let chosen = endpoints.iter().filter(|(_, endpoint)| is_chosen(endpoint));
+    let details: Arc<[_]> = chosen.map(|(address, endpoint)| describe(*address, endpoint)).collect();
+    (!details.is_empty()).then(|| Choice { addresses: details.iter().map(|each| each.address).collect(), details })
+}
+
+fn describe(address: SocketAddr, endpoint: &Endpoint) -> Backend {
+    let pod = endpoint.target.as_ref().filter(|target| target.kind == "Pod");
+    Backend {
+        address,
+        pod: pod.map(|pod| object_id(&pod.namespace, &pod.name)).unwrap_or_default(),
+        node: endpoint.node.clone(),
+        zone: endpoint.zone.clone(),
+        is_draining: !endpoint.ready,
+    }
 }
 
 fn source_ranges(service: &Service, family: IpFamily) -> Vec<IpNet> {

@@ -14,7 +14,13 @@ use crate::messages::v1::{EndpointSlice, Node, Service};
 fn batch<T: DeserializeOwned + Send + Sync + 'static>(key: &str, old: Option<&Value>, new: Option<&Value>) -> Batch {
     let decode = |value: &Value| Arc::new(serde_json::from_value::<T>(value.clone()).unwrap());
     let changes = vec![Change { key: key.to_owned(), old: old.map(decode), new: new.map(decode) }];
-    Batch { is_first_state: false, staleness: None, changes: vec![Box::new(changes)], undecodable: Vec::new() }
+    Batch {
+        is_first_state: false,
+        staleness: None,
+        changes: vec![Box::new(changes)],
+        undecodable: Vec::new(),
+        receipt: None,
+    }
 }
 
 fn service(external_ip: &str) -> Value {

@@ -1,15 +1,21 @@
 //! Holds one node's pods, with the policies that select them and the peers that those policies name.
 
 mod explanation;
+mod keys;
+mod packets;
 mod prepared;
 mod rules;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::sync::{Arc, OnceLock};
 
 use explanation::Example;
 pub use explanation::{Explanation, allowed_ports, steps};
+use imbl::OrdMap;
 use ipnet::IpNet;
+use keys::{decode_entry, named_sets, split_key};
+use packets::PacketIndex;
 use prepared::PreparedPolicy;
 pub use rules::{Direction, Rule, Tier};
 
@@ -17,13 +23,11 @@ use super::accessors::addresses;
 use super::batch::{Batch, Undecodable};
 use super::follower::Edit;
 use super::scope::{Links, Scope};
-use super::table::AnyTable;
-use crate::etcd::KeyRange;
+use super::table::{AnyTable, TableSnapshot};
 use crate::keyspace::ClusterPrefix;
 use crate::keyspace::firewall::{FOLDER, NODES, PEERS, POLICIES, SETS};
-use crate::messages::decode;
+use crate::messages::v1::Protocol;
 use crate::messages::v1::firewall_entry::{Entry, Member, Pod, Policy};
-use crate::messages::v1::{FirewallEntry, Protocol};
 use crate::ports::Ports;
 
 /// An explanation names this many allowed peers at most, and tries this many of each rule's peers to find them.
@@ -33,22 +37,27 @@ const EXAMPLES_TRIED: usize = 16;
 /// A firewall holds one node's pods and their rules. `State::firewall` returns it.
 ///
 /// A pod that is missing here is not known yet, and the agent must deny its traffic.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Firewall {
     /// `prefix` is the prefix of all firewall keys, and `node_folder` is relative to it.
-    prefix: String,
-    node_folder: String,
-    pods: BTreeMap<String, Pod>,
+    prefix: Arc<str>,
+    node_folder: Arc<str>,
+    pods: ByName<Arc<Pod>>,
     /// The policies are indexed by their set, and then by their name.
-    policies: HashMap<String, BTreeMap<String, PreparedPolicy>>,
-    peers: HashMap<String, PeerSet>,
+    policies: ByName<ByName<Arc<PreparedPolicy>>>,
+    peers: ByName<PeerSet>,
+    /// An agent that only programs rules never needs this index.
+    packets: OnceLock<PacketIndex>,
 }
 
-#[derive(Debug, Default)]
+/// A clone of this map shares all its entries, which makes a snapshot cheap.
+type ByName<T> = OrdMap<Arc<str>, T>;
+
+#[derive(Clone, Debug, Default)]
 struct PeerSet {
-    members: HashMap<String, Member>,
+    members: ByName<Arc<Member>>,
     /// This counts the members that have each address. Two members can briefly have the same address.
-    addresses: BTreeMap<IpAddr, usize>,
+    addresses: OrdMap<IpAddr, usize>,
 }
 
 /// This lists what a batch changed in a [`Firewall`].
@@ -63,24 +72,28 @@ pub struct FirewallChanges {
 
 impl Firewall {
     pub(crate) fn new(cluster_prefix: &ClusterPrefix, node: &str) -> Self {
-        let (pods, policies, peers) = Default::default();
-        Self { prefix: cluster_prefix.objects(FOLDER), node_folder: format!("{NODES}{node}/"), pods, policies, peers }
+        Self::under(&cluster_prefix.objects(FOLDER), &format!("{NODES}{node}/"))
+    }
+
+    fn under(prefix: &str, node_folder: &str) -> Self {
+        let (pods, policies, peers, packets) = Default::default();
+        Self { prefix: prefix.into(), node_folder: node_folder.into(), pods, policies, peers, packets }
     }
 
     /// Returns a firewall with the pods of all nodes. The keys are relative to the prefix of all firewall keys.
     #[cfg(feature = "reflector")]
     pub(crate) fn of_cluster<'a>(keys: impl Iterator<Item = (&'a [u8], &'a [u8])>) -> Self {
-        let (prefix, node_folder, pods, policies, peers) = Default::default();
-        let mut firewall = Self { prefix, node_folder, pods, policies, peers };
+        let mut firewall = Self::under("", NODES);
         for (key, value) in keys {
             let key = String::from_utf8_lossy(key);
             let entry = decode_entry(&key, value).ok();
-            match key.splitn(4, '/').collect::<Vec<_>>()[..] {
-                ["sets", "policies", set, name] => firewall.set_policy(set, name, entry),
-                ["sets", "peers", set, name] => firewall.set_member(set, name, entry),
-                [_, _, namespace, name] => firewall.set_pod(&format!("{namespace}/{name}"), entry),
-                _ => continue,
-            };
+            if let Some((_, name)) = split_key(&key, NODES) {
+                firewall.set_pod(name, entry);
+            } else if let Some((set, name)) = split_key(&key, POLICIES) {
+                firewall.set_policy(set, name, entry);
+            } else if let Some((set, name)) = split_key(&key, PEERS) {
+                firewall.set_member(set, name, entry);
+            }
         }
         firewall
     }
@@ -88,13 +101,13 @@ impl Firewall {
     /// Returns every policy, whether or not it selects a pod.
     #[cfg(feature = "reflector")]
     pub(crate) fn all_policies(&self) -> impl Iterator<Item = &Policy> {
-        self.policies.values().flat_map(BTreeMap::values).map(|policy| &policy.stored)
+        self.policies.values().flat_map(OrdMap::values).map(|policy| &policy.stored)
     }
 
     /// Returns each member of each set, after the set's name.
     #[cfg(feature = "reflector")]
     pub(crate) fn all_members(&self) -> impl Iterator<Item = (&str, &Member)> {
-        self.peers.iter().flat_map(|(name, set)| set.members.values().map(move |member| (name.as_str(), member)))
+        self.peers.iter().flat_map(|(name, set)| set.members.values().map(move |member| (&**name, &**member)))
     }
 
     pub(super) fn scope(&self, cluster_prefix: &ClusterPrefix) -> Scope {
@@ -104,12 +117,12 @@ impl Firewall {
 
     /// Returns the pods, sorted by name.
     pub fn pods(&self) -> impl Iterator<Item = &Pod> {
-        self.pods.values()
+        self.pods.values().map(Arc::as_ref)
     }
 
     /// Returns the pod `namespace/name`.
     pub fn pod(&self, name: &str) -> Option<&Pod> {
-        self.pods.get(name)
+        self.pods.get(name).map(Arc::as_ref)
     }
 
     /// Returns the pod that has this address. While an address moves from one pod to another, both pods can list it,
@@ -122,24 +135,56 @@ impl Firewall {
     /// Returns the pod's rules in order, tier by tier. The first rule that matches decides, unless it
     /// [passes](Rule::passes), and the last rule matches everything.
     pub fn rules(&self, pod: &Pod, direction: Direction) -> Vec<Rule> {
-        let members = |set: &str| self.peers.get(set).into_iter().flat_map(|set| set.members.values()).collect();
+        let members =
+            |set: &str| self.peers.get(set).into_iter().flat_map(|set| set.members.values()).map(Arc::as_ref).collect();
         rules::resolve(pod, self.prepared_policies_of(pod), direction, &members)
     }
 
     /// Returns the sorted addresses in a set that a [`Rule`] names.
     pub fn members(&self, set: &str) -> impl Iterator<Item = IpAddr> {
-        self.peers.get(set).map(|set| set.addresses.keys()).unwrap_or_default().copied()
+        self.peers.get(set).into_iter().flat_map(|set| set.addresses.keys()).copied()
     }
 
     /// Returns whether the pod `namespace/name` may accept a connection from `peer`, or open a connection to `peer`.
     /// `port` is the destination port. A flow between two pods must pass both the sender's egress rules and the
     /// receiver's ingress rules.
     ///
-    /// Each call resolves the pod's rules, so a data plane should program [`Self::rules`] instead.
+    /// Each call resolves the pod's rules, so a data plane should program [`Self::rules`], or call
+    /// [`Self::allows_packet`].
     pub fn allows(&self, pod: &str, direction: Direction, peer: IpAddr, protocol: Protocol, port: u16) -> bool {
         let rules = self.pod(pod).map(|pod| self.rules(pod, direction)).unwrap_or_default();
         let matching = rules.iter().filter(|rule| rule.has_port(protocol, port) && self.has_peer(rule, peer));
         rules::decide(matching).0.is_some_and(|rule| rule.allows)
+    }
+
+    /// Gives the verdict of [`Self::allows`] for the pod at the address `local`, fast enough for each packet. If no pod has
+    /// that address, or two report it, the verdict is a denial. For ICMP and other protocols without ports, pass
+    /// `Protocol::Unrecognized`.
+    ///
+    /// The first call builds an index, unless a snapshot has done so. After that, no call allocates.
+    pub fn allows_packet(
+        &self,
+        local: IpAddr,
+        direction: Direction,
+        peer: IpAddr,
+        protocol: Protocol,
+        port: u16,
+    ) -> bool {
+        self.packet_index().allows(local.to_canonical(), direction, peer.to_canonical(), protocol, port)
+    }
+
+    fn packet_index(&self) -> &PacketIndex {
+        self.packets.get_or_init(|| {
+            let mut index = PacketIndex::default();
+            self.pods.values().for_each(|pod| index.replace_pod(None, Some(pod)));
+            for (set, policies) in &self.policies {
+                index.set_policies(set, policies.values());
+            }
+            for (set, peers) in &self.peers {
+                peers.members.values().for_each(|member| index.replace_member(set, None, Some(member)));
+            }
+            index
+        })
     }
 
     /// Gives the verdict of [`Self::allows`] with its reason. It is meant for logs and tools, and not for each packet.
@@ -173,16 +218,19 @@ impl Firewall {
     fn examples(&self, rule: &Rule, denied: IpAddr) -> Vec<Example> {
         let describe =
             |range: &IpNet| format!("{}{range}", if range.contains(&denied.to_canonical()) { "some of " } else { "" });
-        let members =
-            rule.sets.iter().filter_map(|set| self.peers.get(set)).flat_map(|set| BTreeMap::from_iter(&set.members));
-        let members = members.filter_map(|(name, member)| Some((name.clone(), addresses(&member.ips).next()?)));
+        let members = rule.sets.iter().filter_map(|set| self.peers.get(set.as_str())).flat_map(|set| &set.members);
+        let members = members.filter_map(|(name, member)| Some((name.to_string(), addresses(&member.ips).next()?)));
         members.chain(rule.ranges.iter().map(|range| (describe(range), range.network()))).take(EXAMPLES_TRIED).collect()
     }
 
     pub(crate) fn has_peer(&self, rule: &Rule, peer: IpAddr) -> bool {
         let peer = peer.to_canonical();
         rule.ranges.iter().any(|range| range.contains(&peer))
-            || rule.sets.iter().filter_map(|set| self.peers.get(set)).any(|set| set.addresses.contains_key(&peer))
+            || rule
+                .sets
+                .iter()
+                .filter_map(|set| self.peers.get(set.as_str()))
+                .any(|set| set.addresses.contains_key(&peer))
     }
 
     /// Returns the policies that select the pod.
@@ -191,7 +239,11 @@ impl Firewall {
     }
 
     fn prepared_policies_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a PreparedPolicy> {
-        pod.policy_sets.iter().filter_map(|set| self.policies.get(set)).flat_map(BTreeMap::values)
+        pod.policy_sets
+            .iter()
+            .filter_map(|set| self.policies.get(set.as_str()))
+            .flat_map(OrdMap::values)
+            .map(Arc::as_ref)
     }
 
     /// Applies edits to the keys of this node and of any set, and ignores other nodes' keys. A value that cannot be
@@ -210,19 +262,23 @@ impl Firewall {
                 undecodable.push(Undecodable { key: whole_key.clone(), reason });
                 key.starts_with(POLICIES).then(|| Entry::Policy(rules::denying_all(&whole_key)))
             });
-            let in_set = |folder| key.strip_prefix(folder).and_then(|rest: &str| rest.split_once('/'));
-            if let Some(name) = key.strip_prefix(&self.node_folder) {
+            if let Some(name) = key.strip_prefix(&*self.node_folder) {
                 changes.pods.extend(self.set_pod(name, entry).then(|| name.to_owned()));
-            } else if let Some((set, name)) = in_set(POLICIES) {
+            } else if let Some((set, name)) = split_key(key, POLICIES) {
                 policy_sets.extend(self.set_policy(set, name, entry).then(|| set.to_owned()));
-            } else if let Some((set, name)) = in_set(PEERS) {
+            } else if let Some((set, name)) = split_key(key, PEERS) {
                 changes.sets.extend(self.set_member(set, name, entry).then(|| set.to_owned()));
             }
         }
+        if let Some(index) = self.packets.get_mut() {
+            for set in &policy_sets {
+                index.set_policies(set, self.policies.get(set.as_str()).into_iter().flat_map(OrdMap::values));
+            }
+        }
         if !changes.sets.is_empty() {
-            let resolves = |policy: &PreparedPolicy| policy.resolves_members(&changes.sets);
+            let resolves = |policy: &Arc<PreparedPolicy>| policy.resolves_members(&changes.sets);
             let sets = self.policies.iter().filter(|(_, policies)| policies.values().any(resolves));
-            policy_sets.extend(sets.map(|(set, _)| set.clone()));
+            policy_sets.extend(sets.map(|(set, _)| set.to_string()));
         }
         let affected = self.pods.values().filter(|pod| pod.policy_sets.iter().any(|set| policy_sets.contains(set)));
         changes.pods.extend(affected.map(|pod| pod.name.clone()));
@@ -231,45 +287,57 @@ impl Firewall {
 
     /// Returns whether anything changed, as `set_policy` and `set_member` do.
     fn set_pod(&mut self, name: &str, entry: Option<Entry>) -> bool {
-        match entry {
-            Some(Entry::Pod(pod)) => self.pods.insert(name.to_owned(), pod).as_ref() != self.pods.get(name),
-            _ => self.pods.remove(name).is_some(),
+        let new = if let Some(Entry::Pod(pod)) = entry { Some(Arc::new(pod)) } else { None };
+        let old = replace(&mut self.pods, name, new.clone());
+        if let Some(index) = self.packets.get_mut() {
+            index.replace_pod(old.as_ref(), new.as_ref());
         }
+        old != new
     }
 
     fn set_policy(&mut self, set: &str, name: &str, entry: Option<Entry>) -> bool {
-        let policies = self.policies.entry(set.to_owned()).or_default();
-        let has_changed = match entry {
-            Some(Entry::Policy(policy)) if policies.get(name).is_some_and(|old| old.stored == policy) => false,
-            Some(Entry::Policy(policy)) => {
-                policies.insert(name.to_owned(), PreparedPolicy::new(policy));
-                true
-            }
-            _ => policies.remove(name).is_some(),
-        };
+        let new = if let Some(Entry::Policy(policy)) = entry { Some(policy) } else { None };
+        if self.policies.get(set).and_then(|policies| policies.get(name)).map(|old| &old.stored) == new.as_ref() {
+            return false;
+        }
+        let policies = self.policies.entry(set.into()).or_default();
+        replace(policies, name, new.map(|policy| Arc::new(PreparedPolicy::new(policy))));
         if policies.is_empty() {
             self.policies.remove(set);
         }
-        has_changed
+        true
     }
 
     fn set_member(&mut self, set: &str, name: &str, entry: Option<Entry>) -> bool {
-        let PeerSet { members, addresses: counts } = self.peers.entry(set.to_owned()).or_default();
-        let old = members.remove(name);
+        let new = if let Some(Entry::Member(member)) = entry { Some(Arc::new(member)) } else { None };
+        let set = self.peers.get_key_value(set).map_or_else(|| set.into(), |(known, _)| known.clone());
+        let PeerSet { members, addresses: counts } = self.peers.entry(set.clone()).or_default();
+        let old = replace(members, name, new.clone());
         for address in old.iter().flat_map(|member| addresses(&member.ips)) {
             if let Some(count) = counts.remove(&address).filter(|count| *count > 1) {
                 counts.insert(address, count - 1);
             }
         }
-        if let Some(Entry::Member(member)) = entry {
-            addresses(&member.ips).for_each(|address| *counts.entry(address).or_default() += 1);
-            members.insert(name.to_owned(), member);
+        for address in new.iter().flat_map(|member| addresses(&member.ips)) {
+            if let Some(count) = counts.insert(address, 1) {
+                counts.insert(address, count + 1);
+            }
         }
-        let has_changed = old.as_ref() != members.get(name);
         if members.is_empty() {
-            self.peers.remove(set);
+            self.peers.remove(&set);
         }
-        has_changed
+        if let Some(index) = self.packets.get_mut() {
+            index.replace_member(&set, old.as_ref(), new.as_ref());
+        }
+        old != new
+    }
+}
+
+/// Puts or removes an entry, and returns the old one.
+fn replace<T: Clone>(map: &mut ByName<T>, name: &str, new: Option<T>) -> Option<T> {
+    match new {
+        Some(new) => map.insert(name.into(), new),
+        None => map.remove(name),
     }
 }
 
@@ -289,30 +357,9 @@ impl AnyTable for Firewall {
             batch.changes.push(Box::new(changes));
         }
     }
-}
 
-/// Decodes an entry and checks that it fits its key. `key` is relative to the prefix of all firewall keys.
-fn decode_entry(key: &str, value: &[u8]) -> Result<Entry, String> {
-    let entry = decode::<FirewallEntry>(value)?.entry.filter(|entry| match entry {
-        Entry::Pod(pod) => key.starts_with(NODES) && key.splitn(3, '/').nth(2) == Some(&pod.name),
-        Entry::Policy(_) => key.starts_with(POLICIES),
-        Entry::Member(_) => key.starts_with(PEERS),
-    });
-    entry.ok_or_else(|| "it is not the entry that its key names".to_owned())
-}
-
-/// Returns the key ranges of the sets that a value names. A pod names sets of policies, and a policy names sets of
-/// peers.
-fn named_sets(sets_prefix: &str, key: &[u8], value: &[u8]) -> Vec<KeyRange> {
-    let prefix = sets_prefix.strip_suffix(SETS).unwrap_or(sets_prefix);
-    let key = String::from_utf8_lossy(&key[prefix.len()..]);
-    let (folder, mut sets) = match (!key.starts_with(PEERS)).then(|| decode_entry(&key, value)) {
-        Some(Ok(Entry::Pod(pod))) => (POLICIES, pod.policy_sets),
-        Some(Ok(Entry::Policy(Policy { ingress, egress, .. }))) => {
-            (PEERS, ingress.into_iter().chain(egress).flat_map(|rule| rule.peers).map(|peer| peer.set).collect())
-        }
-        _ => return Vec::new(),
-    };
-    sets.retain(|set| !set.is_empty() && !set.contains('/'));
-    sets.iter().map(|set| KeyRange::Prefix(format!("{prefix}{folder}{set}/"))).collect()
+    fn snapshot(&self) -> TableSnapshot {
+        self.packet_index();
+        Box::new(self.clone())
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use ipnet::IpNet;
 
@@ -12,8 +13,8 @@ use crate::messages::v1::firewall_entry::{Action, NamedPort, Policy, PortRange, 
 #[derive(Debug)]
 pub struct PreparedPolicy {
     pub stored: Policy,
-    pub ingress: Vec<PreparedRule>,
-    pub egress: Vec<PreparedRule>,
+    pub ingress: Vec<Arc<PreparedRule>>,
+    pub egress: Vec<Arc<PreparedRule>>,
 }
 
 #[derive(Debug, Default)]
@@ -25,8 +26,8 @@ pub struct PreparedRule {
     pub index: u32,
     /// All members of these sets are peers.
     pub sets: Vec<String>,
-    /// All addresses in these ranges are peers. The ranges do not overlap.
-    pub ranges: Vec<IpNet>,
+    /// All addresses in this block are peers.
+    pub ranges: Block,
     /// The members of each of these sets are peers if they are within its block.
     pub narrowed_sets: Vec<(String, Block)>,
     /// `None` stands for every port of every protocol.
@@ -36,8 +37,8 @@ pub struct PreparedRule {
 }
 
 /// A block is a range without its holes, as sorted ranges that do not overlap.
-#[derive(Debug)]
-pub struct Block(Vec<IpNet>);
+#[derive(Debug, Default)]
+pub struct Block(pub Vec<IpNet>);
 
 impl Block {
     pub fn contains(&self, address: IpAddr) -> bool {
@@ -48,17 +49,18 @@ impl Block {
 
 impl PreparedPolicy {
     pub fn new(stored: Policy) -> Self {
-        let [ingress, egress] = [&stored.ingress, &stored.egress]
-            .map(|rules| (0..).zip(rules).map(|(position, rule)| PreparedRule::new(rule, position)).collect());
+        let [ingress, egress] = [&stored.ingress, &stored.egress].map(|rules| {
+            (0..).zip(rules).map(|(position, rule)| Arc::new(PreparedRule::new(rule, position))).collect()
+        });
         Self { stored, ingress, egress }
     }
 
     /// Returns whether the resolved rules contain addresses from one of these sets, rather than only the set's name.
     /// Such rules change when the set's members do.
     pub fn resolves_members(&self, sets: &BTreeSet<String>) -> bool {
-        let narrows = |rule: &PreparedRule| rule.narrowed_sets.iter().any(|(set, _)| sets.contains(set));
+        let narrows = |rule: &Arc<PreparedRule>| rule.narrowed_sets.iter().any(|(set, _)| sets.contains(set));
         let names_ports =
-            |rule: &PreparedRule| rule.has_named_ports() && rule.sets.iter().any(|set| sets.contains(set));
+            |rule: &Arc<PreparedRule>| rule.has_named_ports() && rule.sets.iter().any(|set| sets.contains(set));
         self.ingress.iter().chain(&self.egress).any(narrows) || self.egress.iter().any(names_ports)
     }
 }
@@ -75,20 +77,25 @@ impl PreparedRule {
             && stored.named_ports.iter().all(|port| port.protocol() != Protocol::Unrecognized);
         for peer in &stored.peers {
             match subtract(&peer.cidr, &peer.except) {
-                Some(ranges) if peer.set.is_empty() => rule.ranges.extend(ranges),
+                Some(ranges) if peer.set.is_empty() => rule.ranges.0.extend(ranges),
                 Some(ranges) => rule.narrowed_sets.push((peer.set.clone(), Block(ranges.collect()))),
                 None if peer.cidr.is_empty() && !peer.set.is_empty() => rule.sets.push(peer.set.clone()),
                 None => is_valid = false,
             }
         }
         if !is_valid && !rule.allows {
-            return Self { ranges: all_addresses().into(), ..denial() };
+            return Self { ranges: Block(all_addresses().into()), ..denial() };
         }
-        rule.ranges = IpNet::aggregate(&rule.ranges);
+        rule.ranges = Block(IpNet::aggregate(&rule.ranges.0));
         rule.ports = (!stored.all_ports).then(|| stored.ports.iter().copied().filter(is_valid_range).collect());
         rule.port_names = stored.named_ports.iter().map(|port| (port.protocol, port.name.clone())).collect();
         rule.port_names.sort();
         rule
+    }
+
+    /// Of the rules that match, the one for which this is lowest comes first. A denial wins a tie, and then a pass.
+    pub fn precedence(&self) -> (u32, bool, bool) {
+        (self.order, self.allows, self.passes)
     }
 
     pub fn has_named_ports(&self) -> bool {

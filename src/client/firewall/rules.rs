@@ -29,6 +29,16 @@ pub enum Tier {
     Default,
 }
 
+impl Tier {
+    pub(super) fn of(order: u32) -> Self {
+        match order.cmp(&NETWORK_POLICY_ORDER) {
+            Ordering::Less => Self::Admin,
+            Ordering::Equal => Self::NetworkPolicy,
+            Ordering::Greater => Self::Baseline,
+        }
+    }
+}
+
 /// A rule matches traffic whose peer is in one of `sets` or `ranges`, and whose destination port is in `ports`.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -57,8 +67,7 @@ pub type Members<'a> = &'a dyn Fn(&str) -> Vec<&'a Member>;
 
 impl Rule {
     pub(crate) fn has_port(&self, protocol: Protocol, port: u16) -> bool {
-        let has = |range: &PortRange| range.protocol() == protocol && (range.first..=range.last).contains(&port.into());
-        self.ports.as_ref().is_none_or(|ranges| ranges.iter().any(has))
+        self.ports.as_ref().is_none_or(|ranges| ranges.iter().any(|range| contains_port(range, protocol, port)))
     }
 
     fn for_all_ports(tier: Tier, allows: bool, ranges: impl IntoIterator<Item = IpNet>) -> Self {
@@ -74,6 +83,10 @@ impl Rule {
             ports: None,
         }
     }
+}
+
+pub fn contains_port(range: &PortRange, protocol: Protocol, port: u16) -> bool {
+    range.protocol == protocol as i32 && (range.first..=range.last).contains(&port.into())
 }
 
 /// Given the rules that match a connection, returns the one that decides, and those that passed the connection on.
@@ -114,16 +127,12 @@ pub fn resolve<'a>(
         let rules = if direction == Direction::Ingress { &policy.ingress } else { &policy.egress };
         all.extend(rules.iter().map(|rule| (&policy.stored.name, rule)));
     }
-    all.sort_by_key(|(name, rule)| (rule.order, rule.allows, rule.passes, *name));
+    all.sort_by_key(|(name, rule)| (rule.precedence(), *name));
 
     let mut rules = vec![Rule::for_all_ports(Tier::Admin, true, addresses(&pod.ips).map(IpNet::from))];
     for (name, rule) in all {
-        let tier = match rule.order.cmp(&NETWORK_POLICY_ORDER) {
-            Ordering::Less => Tier::Admin,
-            Ordering::Equal => Tier::NetworkPolicy,
-            Ordering::Greater => Tier::Baseline,
-        };
-        let PreparedRule { index, allows, passes, .. } = *rule;
+        let tier = Tier::of(rule.order);
+        let PreparedRule { index, allows, passes, .. } = **rule;
         let new = |sets, ranges, ports| Rule {
             policy: Some(name.clone()),
             index,
@@ -170,7 +179,7 @@ fn by_destination_port(rule: &PreparedRule, members: Members) -> BTreeMap<(i32, 
 }
 
 fn ranges(rule: &PreparedRule, members: Members) -> Vec<IpNet> {
-    let mut ranges = rule.ranges.clone();
+    let mut ranges = rule.ranges.0.clone();
     if rule.narrowed_sets.is_empty() {
         return ranges;
     }

@@ -48,6 +48,12 @@ impl Delta {
         later.puts.into_iter().for_each(|(key, put)| self.put(key, put.value, put.revision, put.is_new));
     }
 
+    /// Returns each key with its new value and that value's revision, in no order.
+    pub fn iter(&self) -> impl Iterator<Item = (&[u8], Option<(&[u8], i64)>)> {
+        let puts = self.puts.iter().map(|(key, put)| (&key[..], Some((&put.value[..], put.revision))));
+        self.deletes.iter().map(|key| (&key[..], None)).chain(puts)
+    }
+
     /// Returns the deletes first, and then the puts in revision order, because a new object may have taken over the
     /// address of an old object.
     pub fn into_edits(self) -> impl Iterator<Item = Edit> {

@@ -9,6 +9,8 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
 use super::delta::Delta;
+use super::saver::Saver;
+use crate::client::log::Log;
 use crate::client::staleness::{Stale, Staleness};
 
 const LATE_AFTER: Duration = Duration::from_secs(1);
@@ -23,8 +25,17 @@ pub struct Update {
     pub current_until: Option<SystemTime>,
 }
 
+/// This says how the follower is doing, whether or not the reader has taken its updates.
+pub struct Status {
+    pub stale: Option<Stale>,
+    pub reconnects: u64,
+    pub full_reads: u64,
+}
+
 #[derive(Debug)]
 pub struct Mailbox {
+    pub log: Log,
+    pub saver: Option<Saver>,
     started: SystemTime,
     contents: Mutex<Contents>,
     /// A state that is current at this time is reported as behind.
@@ -36,12 +47,13 @@ struct Contents {
     update: Update,
     is_unread: bool,
     reader: Option<Waker>,
+    reconnects: u64,
     full_reads: u64,
 }
 
 impl Mailbox {
-    pub fn new() -> Self {
-        Self { started: SystemTime::now(), contents: Mutex::default(), deadline: watch::Sender::new(None) }
+    pub fn new(log: Log, saver: Option<Saver>) -> Self {
+        Self { log, saver, started: SystemTime::now(), contents: Mutex::default(), deadline: watch::Sender::new(None) }
     }
 
     pub fn poll_update(&self, context: &mut Context) -> Poll<Update> {
@@ -58,6 +70,8 @@ impl Mailbox {
     pub fn post(&self, later: Update, deadline: Option<Instant>) {
         let mut contents = self.lock();
         let update = &mut contents.update;
+        let earlier_reason = update.staleness.as_ref().map(Staleness::to_string);
+        let reason = later.staleness.as_ref().map(Staleness::to_string);
         update.delta.append(later.delta);
         update.staleness = later.staleness.map(|staleness| {
             let first_noticed = update.staleness.as_ref().map(|earlier| earlier.since);
@@ -71,10 +85,18 @@ impl Mailbox {
         let reader = contents.reader.take();
         drop(contents);
         reader.into_iter().for_each(Waker::wake);
+        match reason {
+            _ if reason == earlier_reason => {}
+            Some(reason) => self.log.problem(&format!("the view may be out of date: {reason}")),
+            None => self.log.recovery("the view is current"),
+        }
     }
 
     /// Reports staleness without changing the reader's objects.
     pub fn report(&self, staleness: Staleness) {
+        if let (Some(saver), Stale::Disconnected(_)) = (&self.saver, &staleness.reason) {
+            saver.hurry();
+        }
         self.post(Update { staleness: Some(staleness), ..Update::default() }, None);
     }
 
@@ -105,8 +127,15 @@ impl Mailbox {
         self.lock().full_reads += 1;
     }
 
-    pub fn full_reads(&self) -> u64 {
-        self.lock().full_reads
+    pub fn count_reconnect(&self) {
+        self.lock().reconnects += 1;
+    }
+
+    pub fn status(&self) -> Status {
+        let Contents { update, reconnects, full_reads, .. } = &*self.lock();
+        let stale = update.staleness.as_ref().map(|staleness| staleness.reason.clone());
+        let before_any_answer = update.revision.is_none().then(|| Stale::Disconnected(String::new()));
+        Status { stale: stale.or(before_any_answer), reconnects: *reconnects, full_reads: *full_reads }
     }
 
     fn lock(&self) -> MutexGuard<'_, Contents> {

@@ -68,6 +68,10 @@ impl Markers {
         self.0.extend(records.into_iter().map(|record| (record.key.clone(), record)));
     }
 
+    pub fn records(&self) -> impl Iterator<Item = &Record> {
+        self.0.values()
+    }
+
     /// Returns whether the writer's keys are complete. Only then does a missing key mean a deleted object.
     pub fn is_complete(&self, writer: &Writer) -> bool {
         let value = self.0.get([&writer.status, COMPLETE].concat().as_bytes()).and_then(|record| record.value.as_ref());
@@ -124,6 +128,6 @@ impl Markers {
     }
 }
 
-fn time_of(unix_ms: i64) -> Option<SystemTime> {
+pub fn time_of(unix_ms: i64) -> Option<SystemTime> {
     UNIX_EPOCH.checked_add(Duration::from_millis(unix_ms.try_into().ok().filter(|millis| *millis > 0)?))
 }

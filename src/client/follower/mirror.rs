@@ -23,6 +23,8 @@ pub struct Mirror {
     /// These are the scopes' key ranges, and the linked ones that have been read.
     pub key_ranges: BTreeSet<KeyRange>,
     pub delta: Delta,
+    /// These nodes have yet to be checked. Each has the key ranges that are its own.
+    pub unchecked_nodes: BTreeMap<String, Vec<KeyRange>>,
     /// This holds the revision at which each key was last written.
     keys: BTreeMap<Vec<u8>, i64>,
     /// The reader still has these keys, and etcd does not.
@@ -32,8 +34,28 @@ pub struct Mirror {
 
 impl Mirror {
     pub fn new(scopes: Vec<Scope>) -> Self {
+        let mut unchecked_nodes = BTreeMap::<_, Vec<_>>::new();
+        for scope in &scopes {
+            if let Some(node) = &scope.node {
+                unchecked_nodes.entry(node.clone()).or_default().push(scope.key_range.clone());
+            }
+        }
+        let scopes = Scope::merge(scopes);
         let key_ranges = scopes.iter().map(|scope| scope.key_range.clone()).collect();
-        Self { writers: Writer::all(&scopes), scopes, key_ranges, ..Self::default() }
+        Self { writers: Writer::all(&scopes), scopes, key_ranges, unchecked_nodes, ..Self::default() }
+    }
+
+    /// Reads key ranges from records in memory, and then the linked ranges that are missing.
+    pub fn read_from(&mut self, records: &BTreeMap<Vec<u8>, Record>, mut key_ranges: Vec<KeyRange>) {
+        key_ranges.extend(self.missing_links());
+        while !key_ranges.is_empty() {
+            for key_range in key_ranges {
+                records.range(key_range.bounds()).for_each(|(_, record)| self.apply(record.clone()));
+                self.key_ranges.insert(key_range);
+            }
+            key_ranges = self.missing_links();
+        }
+        self.drop_unused_links();
     }
 
     pub fn apply(&mut self, record: Record) {

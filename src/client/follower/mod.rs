@@ -7,6 +7,7 @@
 //!   attempt.rs polls the member, and delivers each state to mailbox.rs.
 //!     ├─ mirror.rs tracks the keys, with links.rs and delta.rs.
 //!     └─ markers.rs and liveness.rs say whether the keys are complete and current.
+//! saver.rs keeps the last state in state_file.rs. memory.rs stands in for all the above in an agent's tests.
 //! ```
 
 mod attempt;
@@ -17,9 +18,13 @@ mod load;
 mod mailbox;
 mod markers;
 mod members;
+mod memory;
 mod mirror;
 #[cfg(test)]
 mod model;
+mod node_names;
+mod saver;
+mod state_file;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -28,25 +33,25 @@ use std::convert::Infallible;
 
 use attempt::Attempt;
 pub use delta::Edit;
-pub use mailbox::{Mailbox, Update};
+pub use mailbox::{Mailbox, Status, Update};
 use members::Members;
-use mirror::Mirror;
+pub use memory::MemoryStore;
+pub use mirror::Mirror;
+pub use saver::Saver;
 
-use super::scope::Scope;
 use crate::etcd::Store;
 use crate::keyspace::ClusterPrefix;
 
-/// Follows the scopes for ever, and posts each new state to the mailbox. The same `seed` produces the same waits.
+/// Follows the mirror's scopes for ever, and posts each new state to the mailbox. The same `seed` produces the same waits.
 ///
 /// Every recovery takes the same path, which is a new attempt on a new connection.
 pub async fn follow(
     store: &impl Store,
     cluster_prefix: &ClusterPrefix,
-    scopes: Vec<Scope>,
+    mut mirror: Mirror,
     mailbox: &Mailbox,
     seed: u64,
 ) -> Infallible {
-    let mut mirror = Mirror::new(Scope::merge(scopes));
     let mut random = fastrand::Rng::with_seed(seed);
     let mut members = Members::new(store, &mirror, mailbox, seed);
     let attempts = async {
@@ -56,6 +61,7 @@ pub async fn follow(
                 let mut attempt = Attempt::new(&member, &members.confirmed, &mut mirror, mailbox, random.fork());
                 attempt.start(store).await?;
                 attempt.load_unless_same(cluster_prefix).await?;
+                attempt.check_node_names(cluster_prefix).await?;
                 attempt.watch().await
             };
             member = tokio::select! {
@@ -63,6 +69,7 @@ pub async fn follow(
                 outcome = run => members.reconnect(member, outcome.err()).await,
                 other = members.replace_when_slow(&member) => other,
             };
+            mailbox.count_reconnect();
         }
     };
     tokio::select! {

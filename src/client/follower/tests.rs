@@ -8,7 +8,8 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout_at};
 
 use super::model::{History, Model, START_UNIX_MS};
-use super::{Mailbox, Update, follow};
+use super::{Mailbox, Mirror, Update, follow};
+use crate::client::log::Log;
 use crate::client::scope::{Links, Scope};
 use crate::etcd::KeyRange;
 use crate::keyspace::ClusterPrefix;
@@ -113,7 +114,7 @@ async fn run(history: &History, seed: u64) {
     };
     let scope = Scope::new(KeyRange::Prefix("/o/".to_owned()), [(cluster_prefix.clone(), "pods".to_owned())]);
     let scopes = vec![Scope { links: Some(Links { prefix: "/s/".to_owned(), find }), ..scope }];
-    let mailbox = Mailbox::new();
+    let mailbox = Mailbox::new(Log::Nothing, None);
     let mut agent = Agent {
         history,
         values: BTreeMap::new(),
@@ -132,7 +133,7 @@ async fn run(history: &History, seed: u64) {
     tokio::select! {
         biased;
         () = read => {}
-        never = follow(&model, &cluster_prefix, scopes, &mailbox, seed) => match never {},
+        never = follow(&model, &cluster_prefix, Mirror::new(scopes), &mailbox, seed) => match never {},
     }
     assert!(agent.is_current && agent.first_missed(history.end) == i64::MAX, "it has not recovered");
     // The cluster has been idle for longer than this.

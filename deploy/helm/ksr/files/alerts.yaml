@@ -101,3 +101,15 @@ groups:
         annotations:
           summary: "A certificate in {{ $labels.file }} expires within 21 days, and agents cannot connect after that."
           runbook_url: docs/runbook.md#ksrcertificateexpiring
+
+  # Agents have namespaces and jobs of their own, so this alert is not narrowed to the release.
+  - name: ksr-agents
+    rules:
+      - alert: KsrAgentsBehind
+        expr: count by (namespace, job, view) (time() - ksr_client_applied_until_timestamp_seconds{view!=""} > 120)
+        for: 3m
+        labels:
+          severity: warning
+        annotations:
+          summary: "On {{ $value }} of its agents, {{ $labels.job }} is over 2 minutes behind in the view {{ $labels.view }}."
+          runbook_url: docs/runbook.md#ksragentsbehind

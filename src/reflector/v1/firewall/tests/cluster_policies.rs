@@ -91,17 +91,25 @@ fn another_change_waits_a_second_for_allowed_peers_and_to_the_end_for_denied_one
     assert_eq!(seconds_until_consistent(deny, true), None);
 }
 
-/// `go/cases_test.go` reads the file. Its verdicts come from the plain evaluator, and its reasons from this client.
+/// `go/cases_test.go` reads the file. Its verdicts come from the plain evaluator, and its reasons from this client. Each
+/// step turns one random cluster into the next, which also tests how the index for packets follows changes.
 #[test]
 fn the_verdicts_and_their_reasons_agree_with_the_evaluator() {
-    let mut cases = Vec::new();
+    let mut steps = Vec::new();
+    let mut agents = Agents::new(&cluster_prefix());
+    let mut earlier_keys = Vec::new();
     for seed in super::seeds(40) {
         let mut random = Rng::with_seed(1000 + seed);
         let mut replica = Replica::with_settings(Encoding::Json, FirewallLimits::default(), true);
         let mut objects = Objects { has_cluster_policies: true, ..Objects::default() };
         (0..40).for_each(|_| drop(change_any(&mut replica, &mut objects, &mut random)));
-        let mut agents = Agents::new(&cluster_prefix());
         let mut write = json!({});
+        for key in std::mem::replace(&mut earlier_keys, replica.keys.keys().cloned().collect()) {
+            if !replica.keys.contains_key(&key) {
+                agents.receive(&full_key(&key), None);
+                write[format!("firewall/{}", String::from_utf8_lossy(&key))] = Value::Null;
+            }
+        }
         for (key, value) in replica.keys.iter().filter(|(key, _)| !key.starts_with(b"nodes/n2/")) {
             agents.receive(&full_key(key), Some(value));
             write[format!("firewall/{}", String::from_utf8_lossy(key))] = serde_json::from_slice(value).unwrap();
@@ -121,11 +129,16 @@ fn the_verdicts_and_their_reasons_agree_with_the_evaluator() {
                     let verdicts =
                         [firewall.allows(pod, direction, peer, protocol, port), reason.rule.allows, is_listed];
                     assert_eq!(verdicts, [expected; 3], "seed {seed}: {pod} {name} {peer} {port}: {reason}");
+                    for local in firewall.pod(pod).unwrap().ip_addrs() {
+                        let verdict = firewall.allows_packet(local, direction, peer, protocol, port);
+                        assert_eq!(verdict, expected, "seed {seed}: {local} {name} {peer} {port}: {reason}");
+                    }
                     probes.push(json!([pod, name, peer, protocol.short_name(), port, expected, reason.to_string()]));
                 }
             }
         }
-        cases.push(json!({"name": format!("seed {seed}"), "steps": [{"write": write, "probes": probes}]}));
+        steps.push(json!({"write": write, "probes": probes}));
     }
-    std::fs::write(harness::repository().join(".tools/firewall-cases.json"), json!(cases).to_string()).unwrap();
+    let cases = json!([{"name": "random clusters", "steps": steps}]);
+    std::fs::write(harness::repository().join(".tools/firewall-cases.json"), cases.to_string()).unwrap();
 }

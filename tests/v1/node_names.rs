@@ -1,0 +1,33 @@
+//! Tests that both clients warn about a node that the cluster does not have.
+
+use std::path::Path;
+use std::process::Command;
+
+use harness::{Etcd, Process, V1, eventually, tool};
+
+use crate::support::*;
+
+#[tokio::test]
+async fn a_node_without_pods_is_looked_up() {
+    let etcd = Etcd::started(&[]).await;
+    let store = etcd.store().await;
+    store.put(&format!("{V1}status/pods-by-node/complete"), "{}").await;
+    store.put(&format!("{V1}pods-by-node/busy/shop/web"), r#"{"metadata": {"name": "web"}}"#).await;
+    let expect = async |node: &str, warning: Option<&str>| {
+        for program in [Path::new(KSR).with_file_name("examples/agent"), tool("go-agent")] {
+            let agent = Process::spawn(Command::new(program).args([&etcd.endpoint(), node]));
+            // This comes with the first state, which follows the warning.
+            eventually("it has a state", async || agent.log().contains("no reflector is following")).await;
+            let log = agent.log();
+            let found = log.lines().find(|line| line.contains("check the node's name"));
+            assert_eq!(found.is_some(), warning.is_some(), "{log}");
+            assert!(found.zip(warning).is_none_or(|(line, text)| line.contains(text) && line.contains(node)), "{log}");
+        }
+    };
+    expect("busy", None).await;
+    expect("idle", Some("nodes cannot be read")).await;
+    store.put(&format!("{V1}status/nodes/complete"), "{}").await;
+    store.put(&format!("{V1}nodes/idle"), r#"{"metadata": {"name": "idle"}}"#).await;
+    expect("idle", None).await;
+    expect("idel", Some("has no node")).await;
+}
