@@ -195,12 +195,21 @@ impl FailingClosed {
 
     /// Returns whether the agents have these keys. They do not read a set that no policy names.
     fn shows(&self, keys: &Contents, reflector: &Reflector) -> bool {
-        let is_named = |key: &str| {
-            let Some((set, _)) = key.strip_prefix(PEERS).and_then(|rest| rest.split_once('/')) else { return true };
-            keys.iter().any(|(key, value)| key.starts_with(POLICIES) && String::from_utf8_lossy(value).contains(set))
+        let policies_naming = |key: &str| {
+            let set = key.strip_prefix(PEERS)?.split_once('/')?.0;
+            let names_it = |(key, value): &(&String, &Vec<u8>)| {
+                key.starts_with(POLICIES) && String::from_utf8_lossy(value).contains(set)
+            };
+            Some(Vec::from_iter(keys.iter().filter(names_it).map(|(key, _)| key)))
         };
-        let may_lack =
-            |key: &str| self.leeway == Leeway::MissingPeers && key.starts_with(PEERS) && !may_deny(reflector, key);
+        let is_named = |key: &str| policies_naming(key).is_none_or(|policies| !policies.is_empty());
+        let only_allows = |key: &str, policies: Vec<&String>| {
+            !may_deny(reflector, key) || !policies.iter().any(|policy| may_deny(reflector, policy))
+        };
+        let may_lack = |key: &str| {
+            self.leeway == Leeway::MissingPeers
+                && policies_naming(key).is_some_and(|policies| only_allows(key, policies))
+        };
         self.shown.iter().all(|(key, value)| keys.get(key) == Some(value) || !is_named(key))
             && keys.keys().all(|key| self.shown.contains_key(key) || may_lack(key))
     }

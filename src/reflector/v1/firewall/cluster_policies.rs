@@ -192,7 +192,10 @@ impl Compiler<'_, '_> {
             _ => (Purpose::Denied, Purpose::DeniedNodes),
         };
         let mut selectors = Vec::new();
-        let mut peer = |selector: PodSelector, cidr: String| {
+        let mut peer = |mut selector: PodSelector, cidr: String| {
+            if selector.has_all_pods() {
+                selector.purpose = Purpose::Allowed;
+            }
             let selector = selector.finish();
             let set = selector.set_name();
             selectors.push(selector);

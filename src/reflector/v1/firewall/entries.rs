@@ -31,7 +31,7 @@ pub fn policy_key(subject: &PodSelector, id: &str) -> Key {
     key(&[POLICIES, &subject.set_name(), "/", split_id(id).1])
 }
 
-/// Returns whether the key is a cluster-wide policy, or a member of a set that a `Deny` or a `Pass` names.
+/// Returns whether the key is a cluster-wide policy, or a member of a set that only a `Deny` or a `Pass` names.
 pub fn may_deny(key: &[u8]) -> bool {
     let key = String::from_utf8_lossy(key);
     key.strip_prefix(PEERS).or(key.strip_prefix(POLICIES)).is_some_and(|set| Purpose::of_set(set).may_deny())

@@ -7,13 +7,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::cluster_policies::{Admitted, ClusterPolicies};
-use super::entries::{encode, may_deny, policy_key};
+use super::entries::{encode, may_deny, member_key, policy_key};
 use super::labels::Labels;
 use super::matcher::Matcher;
 use super::nodes::{Node, Nodes};
 use super::pods::Pod;
 use super::policies::Policies;
 use super::restrict::restrict;
+use super::selector::PodSelector;
 use crate::config::{Encoding, FirewallLimits};
 use crate::keyspace::{Key, Value, split_id};
 use crate::messages::decode;
@@ -41,6 +42,8 @@ pub struct Firewall {
     cluster_policies: ClusterPolicies,
     nodes: Nodes,
     limits: FirewallLimits,
+    /// With cluster-wide policies, a stored denial may name the set of all pods, whose keys have this prefix.
+    all_pods_prefix: Option<Key>,
     /// A set that readers must wait for was not full at the last flush.
     is_filling: bool,
     /// This many objects have changed since the keys were last consistent.
@@ -57,6 +60,7 @@ impl Firewall {
             cluster_policies: ClusterPolicies::default(),
             nodes: Nodes::default(),
             limits,
+            all_pods_prefix: has_cluster_policies.then(|| member_key(&PodSelector::default().finish(), "")),
             is_filling: false,
             unfinished_changes: 0,
             waiting_since: None,
@@ -81,7 +85,7 @@ impl Firewall {
     /// Finds out whether readers must still wait for a set. Another change may be a revocation, which cannot wait long.
     fn check_sets(&mut self, now: Duration) {
         if self.waiting_since.take_if(|since| now >= *since + LONGEST_WAIT_FOR_SETS).is_some() {
-            self.matcher.mark_overdue();
+            self.matcher.scans.mark_overdue();
         }
         self.is_filling = self.matcher.is_filling();
         let has_waiting_change = self.is_filling && self.unfinished_changes > 1;
@@ -159,7 +163,7 @@ impl Join for Firewall {
             flushed.insert(0, (Rc::default(), changes));
         }
         if flush == Flush::UntilConsistent {
-            self.matcher.mark_overdue();
+            self.matcher.scans.mark_overdue();
             while self.matcher.is_filling() {
                 flushed.extend(self.matcher.flush(&[], now, usize::MAX));
             }
@@ -173,7 +177,7 @@ impl Join for Firewall {
     }
 
     fn may_deny(&self, key: &[u8]) -> bool {
-        may_deny(key)
+        may_deny(key) || self.all_pods_prefix.as_ref().is_some_and(|prefix| key.starts_with(prefix))
     }
 
     fn unfinished_since(&self) -> Option<Duration> {

@@ -121,13 +121,11 @@ impl Matcher {
     }
 
     /// Returns whether a set that a rule names is not full yet, and readers must wait for it.
-    pub fn is_filling(&mut self) -> bool {
-        self.scans.iter_mut().any(|scan| !scan.is_overdue && self.sets[scan.set].uses.peers > 0)
-    }
-
-    /// Stops readers from waiting for the sets in which a missing member only takes access away.
-    pub fn mark_overdue(&mut self) {
-        self.scans.iter_mut().for_each(|scan| scan.is_overdue = !self.sets[scan.set].selector.purpose.may_deny());
+    pub fn is_filling(&self) -> bool {
+        self.scans.iter().any(|scan| {
+            let set = &self.sets[scan.set];
+            set.uses.peers > 0 && (!scan.is_overdue || set.may_deny())
+        })
     }
 
     /// Returns whether this is the key of a member that a scan has yet to reach.
@@ -196,9 +194,10 @@ impl Matcher {
 
     /// Adds a policy's uses to its sets if `times` is 1, and takes them away if it is -1.
     fn add_uses(&mut self, policy: &InForce, times: i32, change: &mut NamespaceChange, now: Duration) {
-        let as_peers = Uses { peers: 1, ..Uses::default() };
+        let cluster_wide_peers = policy.subject.purpose.is_cluster_subject().into();
+        let as_peers = Uses { peers: 1, cluster_wide_peers, ..Uses::default() };
         let ingress = policy.isolates_ingress.into();
-        let as_subject = Uses { subject: 1, ingress, egress: policy.isolates_egress.into(), peers: 0 };
+        let as_subject = Uses { subject: 1, ingress, egress: policy.isolates_egress.into(), ..Uses::default() };
         let peers = policy.peers.iter().map(|selector| (selector, as_peers));
         for (selector, uses) in peers.chain([(&policy.subject, as_subject)]) {
             self.add_use(selector, Uses::default().plus(uses, times), change, now);

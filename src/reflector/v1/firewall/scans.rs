@@ -14,7 +14,8 @@ pub struct Scan {
     pub set: u32,
     /// These pods have yet to be visited. The list is made when the scan starts.
     pub pods: Option<Vec<u32>>,
-    /// Other changes have waited too long for this scan, so readers get its keys as they come.
+    /// Other changes have waited too long for this scan, so readers get its keys as they come, unless a missing member may
+    /// allow more traffic.
     pub is_overdue: bool,
     since: Duration,
     serial: u64,
@@ -49,8 +50,12 @@ impl Scans {
         self.queue.insert((scan.namespace.clone(), scan.serial), scan);
     }
 
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Scan> {
-        self.queue.values_mut()
+    pub fn iter(&self) -> impl Iterator<Item = &Scan> {
+        self.queue.values()
+    }
+
+    pub fn mark_overdue(&mut self) {
+        self.queue.values_mut().for_each(|scan| scan.is_overdue = true);
     }
 
     pub fn is_empty(&self) -> bool {

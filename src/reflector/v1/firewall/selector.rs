@@ -45,10 +45,11 @@ pub struct Requirement {
     pub values: SmallVec<[CompactString; 1]>,
 }
 
-/// Selectors share a set only if they have the same purpose, so a key's name says whether it is part of a denial.
+/// Selectors share a set only if they have the same purpose, so a key's name says whether it may be part of a denial.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Purpose {
-    /// The pods are a NetworkPolicy's own, or the peers of a rule that allows traffic.
+    /// The pods are a NetworkPolicy's own, or the peers of a rule that allows traffic. The set of all pods has this purpose
+    /// in a denial too, because it is the largest, and both kinds of rule often name it.
     #[default]
     Allowed,
     AllowedNodes,
@@ -209,6 +210,10 @@ impl PodSelector {
             (LabelOwner::Namespace, NAME_LABEL, Operator::In, [name]) => Some(&**name),
             _ => None,
         })
+    }
+
+    pub fn has_all_pods(&self) -> bool {
+        self.requirements.is_empty() && self.port_names.is_empty() && !self.purpose.is_for_nodes()
     }
 
     /// A broad selector requires no label to have a certain value, and no port to have a certain name.

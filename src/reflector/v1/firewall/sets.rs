@@ -30,6 +30,8 @@ pub struct Uses {
     pub ingress: i32,
     pub egress: i32,
     pub peers: i32,
+    /// Of the policies that `peers` counts, this many are cluster-wide.
+    pub cluster_wide_peers: i32,
 }
 
 impl Uses {
@@ -39,6 +41,7 @@ impl Uses {
             ingress: self.ingress + times * other.ingress,
             egress: self.egress + times * other.egress,
             peers: self.peers + times * other.peers,
+            cluster_wide_peers: self.cluster_wide_peers + times * other.cluster_wide_peers,
         }
     }
 
@@ -51,6 +54,11 @@ impl Uses {
 impl Set {
     pub fn is_used(&self) -> bool {
         self.uses != Uses::default()
+    }
+
+    /// Returns whether a missing member may allow more traffic.
+    pub fn may_deny(&self) -> bool {
+        self.selector.purpose.may_deny() || (self.selector.has_all_pods() && self.uses.cluster_wide_peers > 0)
     }
 }
 

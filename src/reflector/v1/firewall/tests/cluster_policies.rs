@@ -91,6 +91,26 @@ fn another_change_waits_a_second_for_allowed_peers_and_to_the_end_for_denied_one
     assert_eq!(seconds_until_consistent(deny, true), None);
 }
 
+#[test]
+fn a_denial_shares_the_set_of_all_pods_and_waits_for_it_even_if_that_is_overdue() {
+    let mut replica = replica_with_pods(FirewallLimits::default(), 2);
+    let changes = &mut Changes::default();
+    let from_all = json!({"spec": {"podSelector": {}, "ingress": [{"from": [{"namespaceSelector": {}}]}]}});
+    replica.set_typed::<slim::NetworkPolicy>("a/x", Some(decoded(2, &from_all)), changes);
+    replica.set_typed::<slim::Pod>("a/p1", None, changes);
+    for second in 0..2 {
+        replica.index.flush(Flush::AfterEvents, Duration::from_secs(second), 0);
+    }
+    assert!(replica.index.is_consistent());
+    replica.set_typed::<Json>("guard", Some(decoded(4, &admin(0, json!([from_everyone("Deny")])))), changes);
+    replica.index.flush(Flush::AfterEvents, Duration::from_secs(2), 0);
+    assert!(!replica.index.is_consistent());
+
+    let flushed = replica.index.flush(Flush::UntilConsistent, Duration::from_secs(3), 0);
+    let members = Vec::from_iter(flushed.into_iter().flat_map(|(_, changes)| changes.values).map(|(key, _)| key));
+    assert!(matches!(&members[..], [member] if replica.index.may_deny(member)), "{members:?}");
+}
+
 /// `go/cases_test.go` reads the file. Its verdicts come from the plain evaluator, and its reasons from this client. Each
 /// step turns one random cluster into the next, which also tests how the index for packets follows changes.
 #[test]
