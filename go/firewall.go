@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"sync"
 
 	"google.golang.org/protobuf/proto"
 
@@ -24,12 +25,13 @@ type Firewall struct {
 	// addresses counts the members of a set that have each address. Two members can briefly have the same address.
 	addresses cow.Map[string, cow.Map[netip.Addr, int]]
 	// packets is nil until it is needed. An agent that only programs rules never needs it.
-	packets *packetIndex
-	epoch   cow.Epoch
+	packets   *packetIndex
+	indexOnce *sync.Once
+	epoch     cow.Epoch
 }
 
 func newFirewall(prefix, node string) *Firewall {
-	return &Firewall{prefix: prefix, nodePrefix: prefix + "nodes/" + node + "/"}
+	return &Firewall{prefix: prefix, nodePrefix: prefix + "nodes/" + node + "/", indexOnce: new(sync.Once)}
 }
 
 func (f *Firewall) snapshot() *Firewall {
@@ -84,9 +86,11 @@ func (f *Firewall) AllowsPacket(local netip.Addr, direction Direction, peer neti
 }
 
 func (f *Firewall) packetIndex() *packetIndex {
-	if f.packets != nil {
-		return f.packets
-	}
+	f.indexOnce.Do(f.buildIndex)
+	return f.packets
+}
+
+func (f *Firewall) buildIndex() {
 	f.packets = &packetIndex{}
 	for pod := range f.pods.Values() {
 		f.packets.replacePod(f.epoch, nil, pod)
@@ -99,7 +103,6 @@ func (f *Firewall) packetIndex() *packetIndex {
 			f.packets.replaceMember(f.epoch, set, nil, member)
 		}
 	}
-	return f.packets
 }
 
 // withPeer returns the rules that match the peer.

@@ -41,7 +41,7 @@ func WithLogger(log *slog.Logger) Option {
 }
 
 // WithStateFile makes the view save its state in this file, and start from it. Each view needs a file of its own, in a
-// folder that exists. A state from the file is stale, with [ErrSaved], until etcd has confirmed it.
+// folder that exists. A state from the file comes with [ErrSaved], and is stale until etcd has confirmed it.
 func WithStateFile(path string) Option {
 	return Option{set: func(s *settings) { s.stateFile = &path }}
 }

@@ -67,7 +67,7 @@ type packet struct {
 
 func (x *packetIndex) allows(local netip.Addr, direction Direction, peer netip.Addr, protocol ksrv1.Protocol, port uint16) bool {
 	pods := x.pods.get(local)
-	if len(pods) != 1 {
+	if len(pods) != 1 || !peer.IsValid() {
 		return false
 	} else if slices.Contains(pods[0].addrs, peer) {
 		return true

@@ -9,7 +9,6 @@ import (
 	"sync"
 	"time"
 
-	"go.etcd.io/etcd/api/v3/mvccpb"
 	"google.golang.org/protobuf/proto"
 
 	"example.com/ksr/internal/cow"
@@ -26,9 +25,6 @@ const (
 )
 
 // A saver saves each state of a mirror in the view's file, at a limited rate.
-//
-// The file has the mirror's revision and markers too. To the follower, a restart is therefore a long disconnect: it
-// resumes on the same store, and trusts another only after ksr has vouched for it.
 type saver struct {
 	file stateFile
 	log  *slog.Logger
@@ -50,7 +46,7 @@ func openSaver(path string, m *mirror, log *slog.Logger) (*saver, *update, error
 		return nil, nil, err
 	}
 	s := &saver{file: file, log: log, due: make(chan struct{}, 1), disconnected: make(chan struct{}, 1)}
-	s.latest = &saved.State{Scope: describeScope(m), LastCurrentUnixMs: time.Now().UnixMilli()}
+	s.latest = &saved.State{Scope: describeScope(m)}
 	found, err := file.read(s.latest.Scope)
 	if err != nil {
 		log.Warn("ksr: the state file is ignored", "file", path, "err", err, "now", file.setAside())
@@ -59,11 +55,14 @@ func openSaver(path string, m *mirror, log *slog.Logger) (*saver, *update, error
 		return s, nil, nil
 	}
 	// The clock may have been set back since the save.
-	s.latest.LastCurrentUnixMs = min(found.LastCurrentUnixMs, s.latest.LastCurrentUnixMs)
+	s.latest.LastCurrentUnixMs = min(found.LastCurrentUnixMs, time.Now().UnixMilli())
 	s.latest.CurrentUntilUnixMs = found.CurrentUntilUnixMs
 	restore(found, m)
 	since := time.UnixMilli(s.latest.LastCurrentUnixMs)
 	reason := fmt.Errorf("%w, and was last current %.0f s before the start", ErrSaved, time.Since(since).Seconds())
+	if found.LastCurrentUnixMs == 0 {
+		reason = fmt.Errorf("%w, and was never current", ErrSaved)
+	}
 	restored := &update{m.takeEdits(), m.revision, &StaleError{Err: reason, Since: since}, timeOf(found.CurrentUntilUnixMs)}
 	s.apply(restored.edits)
 	return s, restored, nil
@@ -85,10 +84,11 @@ func (s *saver) record(u update, m *mirror) {
 	if !u.currentUntil.IsZero() {
 		s.latest.CurrentUntilUnixMs = u.currentUntil.UnixMilli()
 	}
+	gainsAnAge := u.stale == nil && s.latest.LastCurrentUnixMs == 0
 	if u.stale == nil {
 		s.latest.LastCurrentUnixMs = time.Now().UnixMilli()
 	}
-	if len(u.edits) > 0 || time.Since(s.lastDue) >= refreshEvery {
+	if len(u.edits) > 0 || gainsAnAge || time.Since(s.lastDue) >= refreshEvery {
 		s.lastDue = time.Now()
 		raise(s.due)
 	}
@@ -141,54 +141,4 @@ func (s *saver) state() *saved.State {
 	s.mu.Unlock()
 	state.Keys = slices.SortedFunc(keys.Values(), func(a, b *saved.KeyValue) int { return bytes.Compare(a.Key, b.Key) })
 	return state
-}
-
-func describeScope(m *mirror) (scope []string) {
-	for _, each := range m.scopes {
-		if each.keys == oneKey(each.keys.start) {
-			scope = append(scope, each.keys.start)
-		} else {
-			scope = append(scope, each.keys.start+"*")
-		}
-	}
-	for _, w := range m.writers {
-		scope = append(scope, w.status+"*")
-	}
-	slices.Sort(scope)
-	return scope
-}
-
-func restore(state *saved.State, m *mirror) {
-	stored := func(kv *saved.KeyValue) *mvccpb.KeyValue {
-		return &mvccpb.KeyValue{Key: kv.Key, Value: kv.Value, ModRevision: kv.ModRevision, Lease: kv.Lease, Version: 1}
-	}
-	position := func(key string) int {
-		i, _ := slices.BinarySearchFunc(state.Keys, []byte(key), func(kv *saved.KeyValue, key []byte) int { return bytes.Compare(kv.Key, key) })
-		return i
-	}
-	m.readFrom(func(start, end string) (found []*mvccpb.KeyValue) {
-		for i, last := position(start), position(end); i < last; i++ {
-			found = append(found, stored(state.Keys[i]))
-		}
-		return found
-	}, state.Revision)
-	m.viaProxy = state.ViaProxy
-	m.markers = markers{}
-	for _, kv := range state.Markers {
-		m.markers[string(kv.Key)] = stored(kv)
-	}
-}
-
-func raise(signal chan struct{}) {
-	select {
-	case signal <- struct{}{}:
-	default:
-	}
-}
-
-func lower(signal chan struct{}) {
-	select {
-	case <-signal:
-	default:
-	}
 }

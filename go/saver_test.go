@@ -16,6 +16,13 @@ import (
 
 // tests/v1/state_files.rs also kills this client while it saves, and gives it damaged files.
 
+// stateFileFor does not use t.TempDir, whose removal would fail the test if a last save were still being written.
+func stateFileFor(t *testing.T) string {
+	folder := must(os.MkdirTemp("", "ksr"))
+	t.Cleanup(func() { os.RemoveAll(folder) })
+	return folder + "/state"
+}
+
 // saveAndStop runs a view until it has saved a state that has this text.
 func saveAndStop(t *testing.T, etcd *server, file, text string) {
 	client := connect(t, etcd.address)
@@ -32,7 +39,7 @@ func saveAndStop(t *testing.T, etcd *server, file, text string) {
 
 func TestAViewStartsFromItsFileAndResumesWithoutARead(t *testing.T) {
 	t.Parallel()
-	etcd, file := startServer(t), t.TempDir()+"/state"
+	etcd, file := startServer(t), stateFileFor(t)
 	etcd.write(writes{"status/pods/complete": []byte("{}"), "status/pods/live": []byte("{}"), "pods/shop/old": []byte(`"n1"`)})
 	started := time.Now().Truncate(time.Millisecond)
 	saveAndStop(t, etcd, file, "shop/old")
@@ -55,7 +62,7 @@ func TestAViewStartsFromItsFileAndResumesWithoutARead(t *testing.T) {
 
 func TestAStoreThatIsOlderThanTheFileIsNotTrusted(t *testing.T) {
 	t.Parallel()
-	etcd, file := startServer(t), t.TempDir()+"/state"
+	etcd, file := startServer(t), stateFileFor(t)
 	etcd.write(writes{"status/pods/complete": []byte("{}"), "status/pods/live": []byte("{}"), "pods/shop/web": []byte(`"revoked"`)})
 	etcd.backUp()
 	etcd.write(writes{"pods/shop/web": []byte(`"latest"`)})
@@ -67,6 +74,18 @@ func TestAStoreThatIsOlderThanTheFileIsNotTrusted(t *testing.T) {
 	etcd.write(writes{"pods/shop/web": []byte(`"repaired"`), "status/pods/live": []byte("{}")})
 	go etcd.sendHeartbeats(t.Context())
 	expectStep(t, view, historyStep{Stale: new(""), Objects: map[string]string{"web": "repaired"}, Never: []string{"revoked"}})
+}
+
+func TestAStateThatWasNeverCurrentHasNoAge(t *testing.T) {
+	t.Parallel()
+	etcd, file := startServer(t), stateFileFor(t)
+	etcd.write(writes{"status/pods/complete": []byte("{}"), "pods/shop/web": []byte(`"n1"`)})
+	saveAndStop(t, etcd, file, "shop/web")
+	view := must(Follow(t.Context(), etcd.client, All[*ksrv1.Pod](), WithStateFile(file), quiet))
+	var stale *StaleError
+	if !errors.As(must(view.Next(t.Context())).Stale, &stale) || stale.Since.Unix() != 0 || !strings.Contains(stale.Error(), "never current") {
+		t.Errorf("it is stale since %v: %v", stale.Since, stale)
+	}
 }
 
 func TestAFileOfTheFirstFormatIsRead(t *testing.T) {

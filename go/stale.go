@@ -21,7 +21,8 @@ var (
 	ErrBehind = errors.New("behind the cluster")
 	// ErrUnknownCluster means that etcd has no keys of this cluster. The error's text lists the clusters that etcd has.
 	ErrUnknownCluster = errors.New("etcd has no such cluster")
-	// ErrSaved means that the state comes from the view's file. [StaleError.Since] gives its age.
+	// ErrSaved means that the state comes from the view's file. [StaleError.Since] is when it was last current, or
+	// the Unix epoch if it never was.
 	ErrSaved = errors.New("the state comes from a file")
 )
 

@@ -16,6 +16,7 @@
 //! ```
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use serde::Deserialize;
@@ -35,8 +36,8 @@ use crate::messages::{decode, v1};
 pub struct Store {
     memory: MemoryStore,
     client: Client,
-    /// The last preview of this cluster wrote these keys.
-    loaded: Arc<Mutex<Vec<Vec<u8>>>>,
+    /// This has the keys that each cluster's last preview wrote.
+    loaded: Arc<Mutex<BTreeMap<ClusterPrefix, Vec<String>>>>,
 }
 
 #[derive(Deserialize)]
@@ -68,8 +69,7 @@ impl Store {
 
     /// Returns the same store, for the objects and the staleness of another cluster.
     pub fn with_cluster(&self, root: &str, cluster: &str) -> Result<Self, Error> {
-        let client = self.client().with_cluster(root, cluster)?;
-        Ok(Self { memory: self.memory.clone(), client, loaded: Arc::default() })
+        Ok(Self { client: self.client().with_cluster(root, cluster)?, ..self.clone() })
     }
 
     /// Returns a client to pass to the code under test, in place of one from [`Client::dial`].
@@ -118,11 +118,12 @@ impl Store {
             )));
         }
         let mut loaded = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut edits = Vec::from_iter(loaded.drain(..).map(|key| (key, None)));
+        let loaded = loaded.entry(self.cluster_prefix().clone()).or_default();
+        let mut edits = Vec::from_iter(loaded.drain(..).map(|key| (key.into_bytes(), None)));
         for PreviewItem { key, value, .. } in items {
             // A preview shows a custom value that is not a JSON object or array as a string.
             let value = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-            loaded.push(key.clone().into_bytes());
+            loaded.push(key.clone());
             edits.push((key.into_bytes(), Some(value.into_bytes())));
         }
         self.memory.write(edits);

@@ -4,7 +4,7 @@
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use axum::routing::get;
+use axum::{routing::get, serve::Listener};
 use ksr::client::{Backend, Backends, BackendsSnapshot, Client, FrontendKind, Metrics, View};
 use ksr::v1::{EndpointSlice, Service};
 use tokio::net::{TcpListener, TcpStream};
@@ -20,7 +20,7 @@ type Cluster = watch::Receiver<BackendsSnapshot>;
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let setting = |name, default: &str| std::env::var(name).unwrap_or_else(|_| default.to_owned());
-    let (service, port_name) = (std::env::var("SERVICE").or(Err("set SERVICE"))?, setting("PORT_NAME", ""));
+    let (service, port) = (std::env::var("SERVICE").or(Err("set SERVICE"))?, setting("PORT_NAME", ""));
     let client = Client::dial(&setting("ETCD", ""), setting("SECRET_FOLDER", ""))?;
     let metrics = Metrics::default();
     let mut clusters = Vec::new();
@@ -30,7 +30,8 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         clusters.push(follow(view.state_file(file).metrics(&metrics, name).start()?).await);
     }
     let routes = axum::Router::new().route("/metrics", get(async move || metrics.to_string()));
-    tokio::spawn(axum::serve(TcpListener::bind(setting("METRICS", "127.0.0.1:9193")).await?, routes).into_future());
+    let scrapes = TcpListener::bind(setting("METRICS", "127.0.0.1:9193")).await?;
+    let scrapes = tokio::spawn(axum::serve(scrapes, routes).into_future());
 
     // A socket on standard input outlives this process, so new connections wait there during a restart.
     let mut listener = std::net::TcpListener::from(std::io::stdin().as_fd().try_clone_to_owned()?);
@@ -38,16 +39,18 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         listener = std::net::TcpListener::bind(setting("LISTEN", "127.0.0.1:8080"))?;
     }
     listener.set_nonblocking(true)?;
-    let listener = TcpListener::from_std(listener)?;
+    let mut listener = TcpListener::from_std(listener)?;
     let mut stop = signal(SignalKind::terminate())?;
     let mut open = JoinSet::new();
     loop {
         tokio::select! {
-            client = listener.accept() => drop(open.spawn(forward(client?.0, choose(&clusters, &service, &port_name)))),
-            Some(_) = open.join_next() => {}
+            (client, _) = Listener::accept(&mut listener) => open.spawn(forward(client, choose(&clusters, &service, &port))),
+            Some(_) = open.join_next() => continue,
             _ = stop.recv() => break,
-        }
+        };
     }
+    drop(listener);
+    scrapes.abort();
     open.join_all().await;
     Ok(())
 }

@@ -37,20 +37,23 @@ type Store struct {
 	t             testing.TB
 	memory        *memory.Store
 	clusterPrefix string
+	loaded        *previews
+}
 
-	mu sync.Mutex
-	// The last preview of this cluster wrote these keys.
-	loaded map[string][]byte
+// previews has the keys that each cluster's last preview wrote.
+type previews struct {
+	sync.Mutex
+	byCluster map[string]map[string][]byte
 }
 
 // NewStore returns an empty store, which is complete and current. Its views end with the test.
 func NewStore(t testing.TB) *Store {
-	return &Store{t: t, memory: &memory.Store{}, clusterPrefix: "/ksr/v1/default/"}
+	return &Store{t: t, memory: &memory.Store{}, clusterPrefix: "/ksr/v1/default/", loaded: &previews{byCluster: map[string]map[string][]byte{}}}
 }
 
 // WithCluster returns the same store, for the objects and the staleness of another cluster.
 func (s *Store) WithCluster(root, cluster string) *Store {
-	return &Store{t: s.t, memory: s.memory, clusterPrefix: strings.TrimSuffix(root, "/") + "/v1/" + cluster + "/"}
+	return &Store{t: s.t, memory: s.memory, loaded: s.loaded, clusterPrefix: strings.TrimSuffix(root, "/") + "/v1/" + cluster + "/"}
 }
 
 // Client returns a client to pass to the code under test, in place of one from ksr.Dial. Only ksr.Follow and
@@ -112,14 +115,14 @@ func (s *Store) LoadPreview(output []byte) {
 	if hasOnlyContiv {
 		s.t.Fatal("ksrtest: the preview has only the contiv schema; run it with --schema v1")
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
+	s.loaded.Lock()
+	defer s.loaded.Unlock()
 	withDeletes := map[string][]byte{}
-	for key := range s.loaded {
+	for key := range s.loaded.byCluster[s.clusterPrefix] {
 		withDeletes[key] = nil
 	}
 	maps.Copy(withDeletes, values)
-	s.loaded = values
+	s.loaded.byCluster[s.clusterPrefix] = values
 	s.memory.Write(withDeletes)
 }
 

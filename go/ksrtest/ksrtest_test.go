@@ -151,7 +151,7 @@ func TestAFirewallFromManifestsGivesVerdictsWithoutAnAllocation(t *testing.T) {
 	view := must(ksr.Follow(t.Context(), store.Client(), ksr.ForFirewall("n1")))
 	snapshots := []*ksr.Snapshot{view.Snapshot()}
 	for _, each := range []string{manifests, manifests[:strings.LastIndex(manifests, "---")]} {
-		store.LoadPreview(firewallOf(each))
+		store.WithCluster("/ksr", "default").LoadPreview(firewallOf(each))
 		must(view.Next(t.Context()))
 		snapshots = append(snapshots, view.Snapshot())
 	}
@@ -165,6 +165,7 @@ func TestAFirewallFromManifestsGivesVerdictsWithoutAnAllocation(t *testing.T) {
 			verdicts = [4]bool{admits(db, web, 5432), admits(db, web, 22), admits(db, stranger, 5432), admits(stranger, web, 5432)}
 		}), 0)
 		expect(t, verdicts, expected)
+		expect(t, admits(db, netip.Addr{}, 5432), false)
 	}
 
 	expectFailure(t, "not the output", func(store *ksrtest.Store) { store.LoadPreview([]byte(manifests)) })

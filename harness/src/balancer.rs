@@ -42,10 +42,19 @@ impl Balancer {
     }
 
     pub fn start(&self) -> Process {
+        Process::spawn_with(&mut self.command(), OwnedFd::from(self.socket.try_clone().unwrap()).into(), None)
+    }
+
+    /// Starts a process that opens this port itself.
+    pub fn start_on(&self, port: u16) -> Process {
+        Process::spawn(self.command().env("LISTEN", format!("127.0.0.1:{port}")))
+    }
+
+    fn command(&self) -> Command {
         let mut command = Command::new(&self.program);
         command.env_clear().env("SERVICE", "default/web").env("STATE_FOLDER", self.folder());
         command.env("METRICS", format!("127.0.0.1:{}", self.metrics_port)).envs(self.settings.clone());
-        Process::spawn_with(&mut command, OwnedFd::from(self.socket.try_clone().unwrap()).into(), None)
+        command
     }
 
     pub fn folder(&self) -> &Path {

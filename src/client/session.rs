@@ -4,7 +4,7 @@ use std::future::pending;
 use std::path::Path;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use tokio::task::JoinHandle;
 
@@ -71,8 +71,8 @@ impl Session {
         let (saver, restored) = Saver::open(file, &mut mirror, source.log)?;
         let mailbox = Arc::new(Mailbox::new(source.log, Some(saver)));
         if let Some(restored) = restored {
-            let reason = Stale::Saved { age: restored.last_current.elapsed().unwrap_or_default() };
-            let staleness = Some(Staleness { since: restored.last_current, ..reason.now() });
+            let reason = Stale::Saved { age: restored.last_current.map(|time| time.elapsed().unwrap_or_default()) };
+            let staleness = Some(Staleness { since: restored.last_current.unwrap_or(UNIX_EPOCH), ..reason.now() });
             let delta = std::mem::take(&mut mirror.delta);
             let revision = Some(mirror.revision);
             mailbox.post(Update { delta, revision, staleness, current_until: restored.current_until }, None);
@@ -116,9 +116,8 @@ impl Drop for Session {
 
 impl Drop for StopNotice {
     fn drop(&mut self) {
-        // A reader that has dropped its session needs no notice, and would only get a line in its log.
-        if Arc::strong_count(&self.0) > 1 {
-            self.0.report(Stale::Disconnected("the runtime has stopped".to_owned()).now());
-        }
+        // This is not logged, because it also happens whenever a reader is dropped.
+        let staleness = Some(Stale::Disconnected("the runtime has stopped".to_owned()).now());
+        self.0.merge(Update { staleness, ..Update::default() }, None);
     }
 }

@@ -47,6 +47,7 @@ impl Snapshot {
         self.table().expect("this view was not started with a firewall")
     }
 
+    /// Returns the etcd revision of the state.
     pub fn revision(&self) -> i64 {
         self.revision
     }

@@ -23,9 +23,10 @@ pub enum Stale {
     /// When the reader connected, etcd had no keys under `prefix`, but had keys of the listed `clusters`.
     #[error("found no keys under {prefix} in etcd, and found these clusters: {}; check the cluster's name", clusters.join(", "))]
     UnknownCluster { prefix: String, clusters: Vec<String> },
-    /// The state comes from the view's file. When the view started, it had been out of date for up to `age`.
-    #[error("the state comes from a file, and was last current {} s before the start", age.as_secs())]
-    Saved { age: Duration },
+    /// The state comes from the view's file. When the view started, it had been out of date for up to `age`, which is
+    /// `None` if it was never current.
+    #[error("the state comes from a file, and was {}", describe_age(*age))]
+    Saved { age: Option<Duration> },
 }
 
 /// This says why a view is not current, and since when.
@@ -35,7 +36,8 @@ pub struct Staleness {
     pub reason: Stale,
     /// The reason applies to the keys under this prefix. `None` means that it applies to the whole view.
     pub prefix: Option<String>,
-    /// The view was last known to be current at this time. If it never was, this is the time of its start.
+    /// The view was last known to be current at this time. If it never was, this is the time of its start, or the
+    /// Unix epoch for a state from a file.
     pub since: SystemTime,
 }
 
@@ -53,4 +55,8 @@ impl Stale {
     pub(crate) fn now(self) -> Staleness {
         Staleness { reason: self, prefix: None, since: SystemTime::now() }
     }
+}
+
+fn describe_age(age: Option<Duration>) -> String {
+    age.map_or("never current".to_owned(), |age| format!("last current {} s before the start", age.as_secs()))
 }

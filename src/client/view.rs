@@ -120,7 +120,7 @@ impl ViewBuilder {
     }
 
     /// Makes the view save its state in this file, and start from it. Each view needs a file of its own, in a folder that
-    /// exists. A state from the file is [stale](super::Stale::Saved) until etcd has confirmed it.
+    /// exists. A state from the file comes as [`Saved`](super::Stale::Saved), and is stale until etcd has confirmed it.
     pub fn state_file(self, file: impl Into<PathBuf>) -> Self {
         Self { file: Some(file.into()), ..self }
     }

@@ -21,8 +21,10 @@ async fn the_secret_gives_the_address_and_a_new_authority_is_picked_up() {
         let mut ksr = start_ksr();
         for balancer in &balancers {
             balancer.wait_for_staleness("default", None).await;
-            let has_reconnected = !balancer.metrics().await.contains("ksr_client_reconnects_total{view=\"default\"} 0");
-            assert!(has_reconnected || round == 0);
+            let page = balancer.metrics().await;
+            let count =
+                page.lines().find_map(|line| line.strip_prefix("ksr_client_reconnects_total{view=\"default\"} "));
+            assert!(count.unwrap().parse::<u32>().unwrap() >= round);
         }
         assert_eq!(Client::dial("", secret.folder()).unwrap().clusters().await.unwrap(), ["default"]);
         ksr.terminate().await;

@@ -15,7 +15,7 @@ use crate::support::*;
 /// With two back ends, this many answers in a row are all from one only if the other gets no connections.
 const IN_A_ROW: usize = 40;
 
-/// A back end answers each connection with its name, once the client has finished sending.
+/// A back end answers each connection with its name, and adds a full stop once the client has finished sending.
 struct Backend {
     name: &'static str,
     port: u16,
@@ -29,8 +29,11 @@ impl Backend {
         let task = tokio::spawn(async move {
             loop {
                 let (mut stream, _) = listener.accept().await.unwrap();
-                stream.read_to_end(&mut Vec::new()).await.unwrap();
-                stream.write_all(name.as_bytes()).await.unwrap();
+                tokio::spawn(async move {
+                    stream.write_all(name.as_bytes()).await?;
+                    stream.read_to_end(&mut Vec::new()).await?;
+                    stream.write_all(b".").await
+                });
             }
         });
         let backend = Self { name, port, task };
@@ -97,7 +100,8 @@ async fn ask(port: u16) -> std::io::Result<String> {
     stream.write_all(b"who?").await?;
     stream.shutdown().await?;
     let mut answer = String::new();
-    stream.read_to_string(&mut answer).await.map(|_| answer)
+    stream.read_to_string(&mut answer).await?;
+    Ok(answer.strip_suffix('.').unwrap_or_default().to_owned())
 }
 
 #[tokio::test]
@@ -147,4 +151,27 @@ async fn no_connection_is_dropped_in_a_roll_an_outage_with_a_restart_or_the_drai
     traffic.wait_until_all_goes_to(&remote).await;
     drop(local);
     traffic.wait_until_all_goes_to(&remote).await;
+}
+
+#[tokio::test]
+async fn a_balancer_that_stops_frees_its_ports_and_finishes_its_connections() {
+    let world = World::start(KSR).await;
+    let backend = Backend::start("a", &world.api).await;
+    world.kube.create(&service("default", "web")).await;
+    let _ksr = world.ksr().args(&["--schema=v1"]).ready().await;
+    for balancer in Balancer::both(KSR, &[("ETCD", &world.etcd.endpoint())]) {
+        let port = harness::free_port();
+        let forwards = async || ask(port).await.is_ok_and(|answer| answer == backend.name);
+        let mut old = balancer.start_on(port);
+        eventually("it forwards", forwards).await;
+        let mut open = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
+        assert_eq!(open.read_u8().await.unwrap(), b'a');
+        old.ask_to_terminate();
+        eventually("its ports are closed", async || !forwards().await && balancer.metrics().await.is_empty()).await;
+        let _new = balancer.start_on(port);
+        eventually("its successor forwards", forwards).await;
+        open.shutdown().await.unwrap();
+        assert_eq!(open.read_u8().await.unwrap(), b'.');
+        assert!(old.exit().await.success());
+    }
 }

@@ -31,3 +31,18 @@ async fn a_node_without_pods_is_looked_up() {
     expect("idle", None).await;
     expect("idel", Some("has no node")).await;
 }
+
+/// `go/node_names_test.go` has the same test.
+#[tokio::test]
+async fn the_firewall_of_an_unknown_node_gets_a_warning() {
+    let etcd = Etcd::started(&[]).await;
+    let store = etcd.store().await;
+    for kind in ["firewall", "nodes"] {
+        store.put(&format!("{V1}status/{kind}/complete"), "{}").await;
+    }
+    store.put(&format!("{V1}firewall/nodes/n1/shop/db"), r#"{"pod": {"name": "shop/db"}}"#).await;
+    let program = Path::new(KSR).with_file_name("examples/fleet");
+    let agents = Process::spawn(Command::new(program).args([&etcd.endpoint(), "n1", "n2"]));
+    eventually("both have a state", async || agents.log().matches("no reflector").count() == 2).await;
+    assert!(agents.log().contains(r#"has no node "n2""#) && !agents.log().contains(r#"node "n1""#), "{}", agents.log());
+}

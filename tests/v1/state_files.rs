@@ -22,11 +22,14 @@ fn no_etcd() -> String {
     format!("127.0.0.1:{}", free_port())
 }
 
-async fn wait_until_saved(file: &Path, text: &str) {
-    eventually("it is saved", async || {
-        String::from_utf8_lossy(&std::fs::read(file).unwrap_or_default()).contains(text)
-    })
-    .await;
+/// Starts a view from a copy of the file, and returns the age of its state if it has one.
+async fn saved_age(file: &Path) -> Option<Option<Duration>> {
+    let folder = TempDir::new().unwrap();
+    std::fs::copy(file, folder.path().join("copy")).ok()?;
+    match view(&no_etcd(), &folder.path().join("copy")).next().await.staleness()?.reason {
+        Stale::Saved { age } => Some(age),
+        _ => None,
+    }
 }
 
 fn service_names(view: &View) -> Vec<&str> {
@@ -41,8 +44,9 @@ async fn a_view_starts_from_its_file_and_resumes_without_a_read() {
     let old = tenant.kube.create(&service(&tenant.namespace, "old")).await;
     tenant.store.wait_for(&key::<Service>(&old)).await;
     let started = SystemTime::now() - Duration::from_millis(1);
-    let first = view(&tenant.etcd.endpoint(), &file);
-    wait_until_saved(&file, "/old").await;
+    let mut first = view(&tenant.etcd.endpoint(), &file);
+    until_current(&mut first, |_| true).await;
+    eventually("the saved state has an age", async || saved_age(&file).await.flatten().is_some()).await;
     drop(first);
     let stopped = SystemTime::now();
     tenant.kube.delete(&old).await;
@@ -72,7 +76,7 @@ async fn a_store_that_is_older_than_the_file_is_not_trusted() {
     let folder = TempDir::new().unwrap();
     let file = folder.path().join("state");
     let first = view(&tenant.etcd.endpoint(), &file);
-    wait_until_saved(&file, "/web").await;
+    eventually("it is saved", async || saved_age(&file).await.is_some()).await;
     drop(first);
     ksr.terminate().await;
     tenant.etcd.restore(&backup);
@@ -84,6 +88,17 @@ async fn a_store_that_is_older_than_the_file_is_not_trusted() {
     let batches = until_current(&mut second, |_| true).await;
     assert!(batches.iter().all(|batch| batch.changes::<Service>().is_empty()), "{batches:?}");
     assert_eq!(service_names(&second), ["web"]);
+}
+
+#[tokio::test]
+async fn a_state_that_was_never_current_has_no_age() {
+    let (tenant, mut ksr) = reflected("").await;
+    ksr.terminate().await;
+    let folder = TempDir::new().unwrap();
+    let file = folder.path().join("state");
+    let _view = view(&tenant.etcd.endpoint(), &file);
+    eventually("it is saved", async || file.exists()).await;
+    assert_eq!(saved_age(&file).await, Some(None));
 }
 
 #[tokio::test]
@@ -168,6 +183,7 @@ async fn a_process_that_is_killed_while_it_saves_leaves_a_whole_state() {
         balancer.wait_until_saved("default", "round-0.").await;
         drop(first);
         let mut saves_cut_short = 0;
+        let mut longest_delay = 4000;
         for round in 1.. {
             assert!(round < 300, "in {}, only {saves_cut_short} kills came during a save", balancer.language);
             let file = balancer.state_file("default");
@@ -190,11 +206,15 @@ async fn a_process_that_is_killed_while_it_saves_leaves_a_whole_state() {
             while !is_saving(&balancer) && modified() == before {
                 assert!(Instant::now() < deadline, "it does not save: {}", process.log());
             }
-            std::thread::sleep(Duration::from_micros(random.u64(..500)));
+            std::thread::sleep(Duration::from_micros(random.u64(..=longest_delay)));
             process.pause();
             assert!(process.log().contains("comes from a file"), "{}", process.log());
             drop(process);
-            saves_cut_short += usize::from(is_saving(&balancer));
+            // The delays shrink until they fit the time that this file system takes for a save.
+            match is_saving(&balancer) {
+                true => saves_cut_short += 1,
+                false => longest_delay /= 2,
+            }
         }
     }
 }

@@ -93,7 +93,7 @@ async fn a_firewall_from_manifests_gives_verdicts_without_an_allocation() {
     let mut view = store.client().view().firewall("n1").start().unwrap();
     let mut snapshots = Vec::new();
     for manifests in [&manifests, manifests.rsplit_once("---").unwrap().0] {
-        store.load_preview(preview("v1", manifests).await).unwrap();
+        store.with_cluster("/ksr", "default").unwrap().load_preview(preview("v1", manifests).await).unwrap();
         next(&mut view);
         snapshots.push(view.state().unwrap().snapshot());
     }

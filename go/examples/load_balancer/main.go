@@ -1,5 +1,4 @@
-// This load balancer forwards TCP to one port of a service, in the first cluster that has a ready back end.
-// docs/production-agents.md describes its environment variables.
+// This load balancer forwards TCP to the first cluster that has a ready back end. See docs/production-agents.md.
 package main
 
 import (
@@ -22,33 +21,34 @@ import (
 	"example.com/ksr/ksrv1"
 )
 
-type cluster = atomic.Pointer[ksr.BackendsSnapshot]
-
 func main() {
 	etcd := must(ksr.Dial(os.Getenv("ETCD"), os.Getenv("SECRET_FOLDER")))
-	metrics, clusters := &ksr.Metrics{}, []*cluster{}
+	metrics, clusters := &ksr.Metrics{}, []*atomic.Pointer[ksr.BackendsSnapshot]{}
 	for name := range strings.SplitSeq(cmp.Or(os.Getenv("CLUSTERS"), "default"), ",") {
 		clusters = append(clusters, follow(must(ksr.Follow(context.Background(), etcd, ksr.All[*ksrv1.Service](), ksr.All[*ksrv1.EndpointSlice](),
 			ksr.WithCluster("/ksr", name), ksr.WithMetrics(metrics, name), ksr.WithStateFile(cmp.Or(os.Getenv("STATE_FOLDER"), ".")+"/"+name+".state")))))
 	}
-	go func() { log.Fatal(http.ListenAndServe(cmp.Or(os.Getenv("METRICS"), "127.0.0.1:9193"), metrics)) }()
+	scrapes := must(net.Listen("tcp", cmp.Or(os.Getenv("METRICS"), "127.0.0.1:9193")))
+	go http.Serve(scrapes, metrics)
 	// A socket on standard input outlives this process, so new connections wait there during a restart.
-	listener, err := net.FileListener(os.Stdin)
-	if err != nil {
+	listener, _ := net.FileListener(os.Stdin)
+	if _, isInherited := listener.(*net.TCPListener); !isInherited {
 		listener = must(net.Listen("tcp", cmp.Or(os.Getenv("LISTEN"), "127.0.0.1:8080")))
 	}
 	stopped, _ := signal.NotifyContext(context.Background(), syscall.SIGTERM)
-	context.AfterFunc(stopped, func() { listener.Close() })
+	context.AfterFunc(stopped, func() { listener.Close(); scrapes.Close() })
 	var open sync.WaitGroup
-	for client, err := listener.Accept(); err == nil; client, err = listener.Accept() {
-		open.Go(func() { forward(client.(*net.TCPConn), choose(clusters, os.Getenv("SERVICE"), os.Getenv("PORT_NAME"))) })
+	for stopped.Err() == nil {
+		if client, err := listener.Accept(); err == nil {
+			open.Go(func() { forward(client.(*net.TCPConn), choose(clusters, os.Getenv("SERVICE"), os.Getenv("PORT_NAME"))) })
+		}
 	}
 	open.Wait()
 }
 
 // follow returns after the first batch, which has the saved state if there is one.
-func follow(view *ksr.View) *cluster {
-	latest, backends := &cluster{}, ksr.NewBackendsWithoutNode()
+func follow(view *ksr.View) *atomic.Pointer[ksr.BackendsSnapshot] {
+	latest, backends := &atomic.Pointer[ksr.BackendsSnapshot]{}, ksr.NewBackendsWithoutNode()
 	apply := func(batch *ksr.Batch) bool {
 		backends.Apply(batch)
 		latest.Store(backends.Snapshot())
@@ -61,7 +61,7 @@ func follow(view *ksr.View) *cluster {
 }
 
 // choose returns the back ends to try: each cluster's ready ones in random order, and then the draining ones.
-func choose(clusters []*cluster, service, portName string) []ksr.Backend {
+func choose(clusters []*atomic.Pointer[ksr.BackendsSnapshot], service, portName string) []ksr.Backend {
 	byDraining := map[bool][]ksr.Backend{}
 	for _, each := range clusters {
 		for _, f := range each.Load().OfService(service) {
@@ -80,11 +80,10 @@ func forward(client *net.TCPConn, backends []ksr.Backend) {
 	for _, backend := range backends {
 		if server, err := net.DialTimeout("tcp", backend.Addr.String(), time.Second); err == nil {
 			defer server.Close()
-			var upload sync.WaitGroup
-			upload.Go(func() { io.Copy(server, client); server.(*net.TCPConn).CloseWrite() })
-			io.Copy(client, server)
-			client.CloseWrite()
-			upload.Wait()
+			var copies sync.WaitGroup
+			copies.Go(func() { io.Copy(server, client); server.(*net.TCPConn).CloseWrite() })
+			copies.Go(func() { io.Copy(client, server); client.CloseWrite() })
+			copies.Wait()
 			return
 		}
 	}

@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 
@@ -29,7 +30,7 @@ func TestTheSecondClusterComesFirstWhileTheFirstDrains(t *testing.T) {
 		west := east.WithCluster("/ksr", "west")
 		putWeb(east, "10.1.0.1", true)
 		putWeb(west, "10.2.0.1", true)
-		var clusters []*cluster
+		var clusters []*atomic.Pointer[ksr.BackendsSnapshot]
 		for _, name := range []string{"default", "west"} {
 			clusters = append(clusters, follow(must(ksr.Follow(t.Context(), east.Client(), ksr.WithCluster("/ksr", name),
 				ksr.All[*ksrv1.Service](), ksr.All[*ksrv1.EndpointSlice]()))))

@@ -31,7 +31,7 @@ type State struct {
 	Scope []string `protobuf:"bytes,1,rep,name=scope,proto3" json:"scope,omitempty"`
 	// The revision of etcd that the state is from.
 	Revision int64 `protobuf:"varint,2,opt,name=revision,proto3" json:"revision,omitempty"`
-	// When the view was last current, on the agent's clock, in Unix milliseconds.
+	// When the view was last current, on the agent's clock, in Unix milliseconds, or 0 if it never was.
 	LastCurrentUnixMs int64 `protobuf:"varint,3,opt,name=last_current_unix_ms,json=lastCurrentUnixMs,proto3" json:"last_current_unix_ms,omitempty"`
 	// The time on ksr's clock up to which the state has every change, or 0 if that is not known.
 	CurrentUntilUnixMs int64 `protobuf:"varint,4,opt,name=current_until_unix_ms,json=currentUntilUnixMs,proto3" json:"current_until_unix_ms,omitempty"`

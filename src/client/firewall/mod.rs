@@ -37,7 +37,7 @@ const EXAMPLES_TRIED: usize = 16;
 /// A firewall holds one node's pods and their rules. `State::firewall` returns it.
 ///
 /// A pod that is missing here is not known yet, and the agent must deny its traffic.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Firewall {
     /// `prefix` is the prefix of all firewall keys, and `node_folder` is relative to it.
     prefix: Arc<str>,
@@ -359,7 +359,13 @@ impl AnyTable for Firewall {
     }
 
     fn snapshot(&self) -> TableSnapshot {
-        self.packet_index();
-        Box::new(self.clone())
+        Box::new(Self {
+            prefix: self.prefix.clone(),
+            node_folder: self.node_folder.clone(),
+            pods: self.pods.clone(),
+            policies: self.policies.clone(),
+            peers: self.peers.clone(),
+            packets: self.packet_index().clone().into(),
+        })
     }
 }

@@ -68,10 +68,19 @@ impl Mailbox {
 
     /// Posts a state. If it is current, it stays so until `deadline` at the latest.
     pub fn post(&self, later: Update, deadline: Option<Instant>) {
+        let earlier_reason = self.lock().update.staleness.as_ref().map(Staleness::to_string);
+        match later.staleness.as_ref().map(Staleness::to_string) {
+            reason if reason == earlier_reason => {}
+            Some(reason) => self.log.problem(&format!("the view may be out of date: {reason}")),
+            None => self.log.recovery("the view is current"),
+        }
+        self.merge(later, deadline);
+    }
+
+    /// Works like `post`, and logs nothing.
+    pub fn merge(&self, later: Update, deadline: Option<Instant>) {
         let mut contents = self.lock();
         let update = &mut contents.update;
-        let earlier_reason = update.staleness.as_ref().map(Staleness::to_string);
-        let reason = later.staleness.as_ref().map(Staleness::to_string);
         update.delta.append(later.delta);
         update.staleness = later.staleness.map(|staleness| {
             let first_noticed = update.staleness.as_ref().map(|earlier| earlier.since);
@@ -85,11 +94,6 @@ impl Mailbox {
         let reader = contents.reader.take();
         drop(contents);
         reader.into_iter().for_each(Waker::wake);
-        match reason {
-            _ if reason == earlier_reason => {}
-            Some(reason) => self.log.problem(&format!("the view may be out of date: {reason}")),
-            None => self.log.recovery("the view is current"),
-        }
     }
 
     /// Reports staleness without changing the reader's objects.

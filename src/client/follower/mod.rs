@@ -7,7 +7,8 @@
 //!   attempt.rs polls the member, and delivers each state to mailbox.rs.
 //!     ├─ mirror.rs tracks the keys, with links.rs and delta.rs.
 //!     └─ markers.rs and liveness.rs say whether the keys are complete and current.
-//! saver.rs keeps the last state in state_file.rs. memory.rs stands in for all the above in an agent's tests.
+//! saver.rs keeps the last state in state_file.rs, and restore.rs starts from it.
+//! memory.rs stands in for all the above in an agent's tests.
 //! ```
 
 mod attempt;
@@ -23,6 +24,7 @@ mod mirror;
 #[cfg(test)]
 mod model;
 mod node_names;
+mod restore;
 mod saver;
 mod state_file;
 mod stream;

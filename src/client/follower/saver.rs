@@ -1,9 +1,5 @@
-//! Starts a mirror from a view's file, and saves each later state there at a limited rate.
-//!
-//! The file has the mirror's revision and markers too. To the follower, a restart is therefore a long disconnect: it
-//! resumes on the same store, and trusts another only after ksr has vouched for it.
+//! Saves each state of a mirror in the view's file, at a limited rate.
 
-use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::path::Path;
 use std::sync::Arc;
@@ -14,11 +10,11 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::delta::Delta;
-use super::markers::time_of;
 use super::mirror::Mirror;
+use super::restore::{Restored, describe_scope, restore, to_saved};
 use super::state_file::StateFile;
 use crate::client::log::Log;
-use crate::etcd::{KeyRange, Record, Route};
+use crate::etcd::Route;
 use crate::messages::saved::{KeyValue, State};
 use crate::text::unix_millis;
 
@@ -46,12 +42,6 @@ struct Latest {
     is_disconnected: bool,
 }
 
-/// This says how old the state from a file is.
-pub struct Restored {
-    pub last_current: SystemTime,
-    pub current_until: Option<SystemTime>,
-}
-
 impl Saver {
     /// Also fills the mirror from the file, if the file has a state of the mirror's scopes.
     pub fn open(path: &Path, mirror: &mut Mirror, log: Log) -> Result<(Self, Option<Restored>), String> {
@@ -63,10 +53,11 @@ impl Saver {
             None
         });
         let restored = saved.map(|state| restore(state, mirror));
+        let Restored { last_current, current_until } = restored.unwrap_or_default();
         let state = State {
             scope,
-            last_current_unix_ms: unix_millis(restored.as_ref().map_or_else(SystemTime::now, |each| each.last_current)),
-            current_until_unix_ms: restored.as_ref().and_then(|each| each.current_until).map_or(0, unix_millis),
+            last_current_unix_ms: last_current.map_or(0, unix_millis),
+            current_until_unix_ms: current_until.map_or(0, unix_millis),
             ..State::default()
         };
         let mut latest = Latest { state, keys: OrdMap::new(), due: None, is_disconnected: false };
@@ -83,10 +74,11 @@ impl Saver {
             state.via_proxy = mirror.route == Route::Proxy;
             state.markers = mirror.markers.records().filter_map(to_saved).collect();
             state.current_until_unix_ms = current_until.map_or(state.current_until_unix_ms, unix_millis);
+            let gains_an_age = is_current && state.last_current_unix_ms == 0;
             if is_current {
                 state.last_current_unix_ms = unix_millis(SystemTime::now());
             }
-            if !delta.is_empty() || latest.due.is_none_or(|due| due.elapsed() >= REFRESH_EVERY) {
+            if !delta.is_empty() || gains_an_age || latest.due.is_none_or(|due| due.elapsed() >= REFRESH_EVERY) {
                 latest.due = Some(Instant::now());
             }
             latest.is_disconnected = false;
@@ -147,42 +139,11 @@ impl Latest {
     }
 }
 
-fn describe_scope(mirror: &Mirror) -> Vec<String> {
-    let key_ranges = mirror.scopes.iter().map(|scope| match &scope.key_range {
-        KeyRange::Key(key) => key.clone(),
-        KeyRange::Prefix(prefix) => format!("{prefix}*"),
-    });
-    let mut scope = Vec::from_iter(key_ranges.chain(mirror.writers.iter().map(|each| format!("{}*", each.status))));
-    scope.sort();
-    scope
-}
-
-fn restore(state: State, mirror: &mut Mirror) -> Restored {
-    let records = BTreeMap::from_iter(state.keys.into_iter().map(|saved| (saved.key.clone(), from_saved(saved))));
-    mirror.read_from(&records, mirror.key_ranges.iter().cloned().collect());
-    mirror.markers.apply(state.markers.into_iter().map(from_saved));
-    mirror.revision = state.revision;
-    mirror.route = if state.via_proxy { Route::Proxy } else { Route::Direct };
-    Restored {
-        // The clock may have been set back since the save.
-        last_current: time_of(state.last_current_unix_ms).unwrap_or(SystemTime::UNIX_EPOCH).min(SystemTime::now()),
-        current_until: time_of(state.current_until_unix_ms),
-    }
-}
-
-fn to_saved(record: &Record) -> Option<KeyValue> {
-    let value = record.value.clone()?;
-    Some(KeyValue { key: record.key.clone(), value, mod_revision: record.revision, lease: record.lease })
-}
-
-fn from_saved(saved: KeyValue) -> Record {
-    Record { key: saved.key, value: Some(saved.value), revision: saved.mod_revision, lease: saved.lease }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::client::scope::Scope;
+    use crate::etcd::KeyRange;
 
     /// The clock is paused, so each sleep ends only once the saver has nothing more to do by then.
     #[tokio::test(start_paused = true)]
