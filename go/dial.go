@@ -13,6 +13,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -99,7 +100,11 @@ func parseEndpoint(text string) (string, error) {
 	if err != nil || parsed.Hostname() == "" || strings.Trim(parsed.Path, "/") != "" || !slices.Contains([]string{"", "http", "https"}, parsed.Scheme) {
 		return "", fmt.Errorf("%q is not an endpoint; write host:port, http://host:port, https://host:port or unix:///path", text)
 	}
-	hostPort := net.JoinHostPort(parsed.Hostname(), cmp.Or(parsed.Port(), "2379"))
+	port := cmp.Or(parsed.Port(), "2379")
+	if number, err := strconv.ParseUint(port, 10, 16); err != nil || number == 0 {
+		return "", fmt.Errorf("%q is not an endpoint; give a port from 1 to 65535", text)
+	}
+	hostPort := net.JoinHostPort(parsed.Hostname(), port)
 	return strings.TrimPrefix(parsed.Scheme+"://"+hostPort, "://"), nil
 }
 

@@ -94,5 +94,5 @@ async fn forward(mut client: TcpStream, backends: Vec<Backend>) {
             return;
         }
     }
-    eprintln!("none of {} back ends takes the connection", backends.len());
+    eprintln!("SERVICE (as namespace/name) and PORT_NAME give {} back ends, and none answers", backends.len());
 }

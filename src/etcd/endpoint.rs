@@ -43,7 +43,7 @@ impl std::str::FromStr for Endpoint {
         let host = authority.host();
         let port = if authority == host { Some(2379) } else { authority.port_u16() };
         match port {
-            Some(port) if !host.is_empty() && !host.contains([',', ';']) => {
+            Some(port @ 1..) if !host.is_empty() && !host.contains([',', ';']) => {
                 Ok(Self::Tcp(TcpEndpoint { host: host.to_owned(), port, secure }))
             }
             _ => Err(invalid()),

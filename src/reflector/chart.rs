@@ -81,8 +81,9 @@ fn the_client_and_the_manual_have_each_kind() {
     for reflector in built_in(&[Schema::V1]) {
         let name = reflector.short_name();
         assert!(manual.contains(&format!("| `{name}/")), "add a row for `{name}/` to docs/schema-v1.md");
-        let is_in_go = read("go/objects.go").contains(&format!(": {name:?},"));
-        assert!(is_in_go || !is_named_for_its_resource(&reflector), "add {name:?} to go/objects.go");
+        let is_in_go =
+            read("go/internal/kinds/kinds.go").contains(&format!("{{{name:?}, {}}}", is_namespaced(&reflector)));
+        assert!(is_in_go || !is_named_for_its_resource(&reflector), "add {name:?} to go/internal/kinds/kinds.go");
         let line = format!("{name:?}{},", if is_namespaced(&reflector) { " Namespaced" } else { "" });
         assert!(
             client.contains(&line) || !is_named_for_its_resource(&reflector),

@@ -46,6 +46,8 @@ async fn a_setting_that_cannot_work_is_refused_with_its_cause() {
         ("", "", "at least one"),
         ("", folder, "endpoint"),
         ("ftp://127.0.0.1:1", "", "is not an endpoint"),
+        ("127.0.0.1:99999", "", "port"),
+        ("127.0.0.1:0", "", "port"),
         ("user:hunter2@127.0.0.1:1", "", "user name"),
         ("http://127.0.0.1:1", folder, "would ignore"),
         ("127.0.0.1:1", &format!("{folder}/missing"), "missing/ca.crt"),

@@ -4,6 +4,8 @@ package main
 import (
 	"cmp"
 	"context"
+	"example.com/ksr"
+	"example.com/ksr/ksrv1"
 	"io"
 	"log"
 	"math/rand/v2"
@@ -16,9 +18,6 @@ import (
 	"sync/atomic"
 	"syscall"
 	"time"
-
-	"example.com/ksr"
-	"example.com/ksr/ksrv1"
 )
 
 func main() {
@@ -41,6 +40,8 @@ func main() {
 	for stopped.Err() == nil {
 		if client, err := listener.Accept(); err == nil {
 			open.Go(func() { forward(client.(*net.TCPConn), choose(clusters, os.Getenv("SERVICE"), os.Getenv("PORT_NAME"))) })
+		} else {
+			time.Sleep(100 * time.Millisecond) // The process may be out of file descriptors for a while.
 		}
 	}
 	open.Wait()
@@ -87,7 +88,7 @@ func forward(client *net.TCPConn, backends []ksr.Backend) {
 			return
 		}
 	}
-	log.Printf("none of %d back ends takes the connection", len(backends))
+	log.Printf("SERVICE (as namespace/name) and PORT_NAME give %d back ends, and none answers", len(backends))
 }
 
 func must[T any](value T, err error) T {

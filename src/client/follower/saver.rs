@@ -1,12 +1,14 @@
 //! Saves each state of a mirror in the view's file, at a limited rate.
 
 use std::convert::Infallible;
+use std::future::pending;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use imbl::OrdMap;
 use tokio::sync::watch;
+use tokio::task::JoinError;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::delta::Delta;
@@ -100,6 +102,10 @@ impl Saver {
             let due = latest.due;
             let file = self.file.clone();
             let outcome = tokio::task::spawn_blocking(move || file.write(&latest.into_state())).await;
+            if outcome.as_ref().is_err_and(JoinError::is_cancelled) {
+                // The program is exiting, which is no reason for a warning.
+                return pending().await;
+            }
             match outcome.map_err(std::io::Error::other).flatten() {
                 Ok(bytes) => {
                     saved = due;
