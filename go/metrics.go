@@ -31,7 +31,7 @@ func (m *Metrics) register(v *View) error {
 	if m == nil {
 		return nil
 	} else if !metricsName.MatchString(v.metricsName) {
-		return fmt.Errorf("%q cannot name a view's metrics; use letters, digits and any of - _ . / :", v.metricsName)
+		return fmt.Errorf("%q cannot name a view's metrics; use letters, digits, '-', '_', '.', '/', ':' and nothing else", v.metricsName)
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()

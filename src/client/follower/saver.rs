@@ -28,6 +28,8 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
 /// A state that does not change is saved this often, so that the file's age and revision stay recent.
 const REFRESH_EVERY: Duration = Duration::from_secs(60);
 
+type SharedBytes = Arc<[u8]>;
+
 #[derive(Debug)]
 pub struct Saver {
     file: StateFile,
@@ -38,7 +40,7 @@ pub struct Saver {
 struct Latest {
     /// This lacks the keys, which are in a map that is cheap to clone.
     state: State,
-    keys: OrdMap<Arc<[u8]>, (Arc<[u8]>, i64)>,
+    keys: OrdMap<SharedBytes, (SharedBytes, i64)>,
     /// This is when the state last became worth saving.
     due: Option<Instant>,
     is_disconnected: bool,
