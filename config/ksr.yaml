@@ -64,6 +64,12 @@ custom:
     # The limits on all of the entry's keys and values, and on what `entries` adds to the objects of one namespace.
     #max-size-mib: 256
     #max-growth-mib: 24
+  #-
+    #name: dns-services
+    #resource: services
+    #prefix: /skydns/
+    # In place of filter and entries: the DNS records of services or endpointslices in this domain. See docs/dns.md.
+    #dns-domain: cluster.local
 
 firewall:
   # Enforce ClusterNetworkPolicies too. ksr must then be allowed to list and watch those, and nodes.

@@ -72,6 +72,7 @@ pub struct CustomEntry {
     pub version: Option<String>,
     pub filter: Option<String>,
     pub entries: Option<String>,
+    pub dns_domain: Option<String>,
     pub namespaces: Option<Namespaces>,
     #[serde(default)]
     pub label_selector: String,

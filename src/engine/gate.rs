@@ -87,7 +87,8 @@ impl Gate<'_> {
     /// Also notes each input that holds the key back by being behind, so that it is listed again.
     fn inputs_allow(&mut self, ids: &[String], need: Need) -> bool {
         let dependencies = &mut *self.dependencies;
-        if ids.is_empty() {
+        // With several resources, a key depends on more than the objects that own it.
+        if ids.is_empty() || dependencies.by_resource.len() > 1 {
             dependencies.awaits_all |= !dependencies.overview.all_current;
             return dependencies.overview.all_current;
         }

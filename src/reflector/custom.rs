@@ -1,16 +1,19 @@
 //! Builds the custom reflectors that the configuration defines. A custom reflector stores any resource, either as JSON
-//! or in the form that its CEL expressions produce.
+//! or in the form that its CEL expressions produce. With `dns-domain`, it stores DNS records.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
 use serde_json::Value;
 
 use super::definition::{Columns, Display, ErrorPolicy, KeyOrigin, PrefixKind, Reads, Reflector, Resource, Storage};
+use super::dns;
+use super::index::NewIndex;
 use super::limited_index::limited_index;
-use super::per_object::Keys;
+use super::per_object::{Keys, per_object};
 use super::transform::{Transform, check_key};
-use crate::config::{CustomEntry, OnError, Settings};
+use crate::config::{CustomEntry, Namespaces, OnError, Settings};
 use crate::keyspace::{Layout, REGISTRY, contiv, is_dns_name, overlap, v1_folder};
 use crate::sharing::Sharer;
 use crate::source::Target;
@@ -24,10 +27,8 @@ pub fn reflector(entry: &CustomEntry, settings: &Settings, others: &[Reflector])
         |other: &&Reflector| entry.shared && other.storage.sharer().is_some() && other.storage.prefix == entry.prefix;
     check_prefix(&entry.prefix, settings, others.iter().filter(|other| !shares_prefix(other)))
         .map_err(|why| anyhow!("prefix: {:?} {why}", entry.prefix))?;
-    let transform = Arc::new(Transform::new(entry, settings.cluster_prefix.cluster(), is_secrets(entry))?);
-    let layout = if entry.entries.is_some() { Layout::Free } else { Layout::Plain };
+    let layout = if entry.entries.is_some() || entry.dns_domain.is_some() { Layout::Free } else { Layout::Plain };
     let namespaces = entry.namespaces.as_ref().unwrap_or(&settings.namespaces);
-    let scopes = namespaces.scopes(&entry.label_selector, &entry.field_selector);
     let cluster_prefix = &settings.cluster_prefix;
     let (origin, keys) = match layout {
         _ if entry.shared => {
@@ -36,7 +37,10 @@ pub fn reflector(entry: &CustomEntry, settings: &Settings, others: &[Reflector])
         Layout::Free => (KeyOrigin::Recorded(cluster_prefix.owners(&name)), Keys::ByContents),
         _ => (KeyOrigin::ByName, layout.into()),
     };
-    let resource = Resource { scopes, transform: Some(transform.clone()), ..Resource::all(target(entry)?) };
+    let (resources, new_index) = match &entry.dns_domain {
+        Some(domain) => dns::define(entry, domain, cluster_prefix.cluster(), namespaces)?,
+        None => define_transform(entry, keys, cluster_prefix.cluster(), namespaces)?,
+    };
     let storage = Storage {
         origin,
         prefix_kind: PrefixKind::Custom { adopt: entry.adopt },
@@ -46,8 +50,25 @@ pub fn reflector(entry: &CustomEntry, settings: &Settings, others: &[Reflector])
     let wide_columns: Columns =
         if layout == Layout::Plain { &[("NODE", "spec.nodeName"), ("LABELS", "metadata.labels")] } else { &[] };
     let display = Display { show, columns: &[("VALUE", "")], wide_columns, shows_its_resource: true };
-    let new_index = limited_index(entry, keys, transform);
-    Ok(Reflector { name, new_index, reads: Reads::new(vec![resource]), storage, display })
+    Ok(Reflector { name, new_index, reads: Reads::new(resources), storage, display })
+}
+
+fn define_transform(
+    entry: &CustomEntry,
+    keys: Keys,
+    cluster: &str,
+    namespaces: &Namespaces,
+) -> Result<(Vec<Resource>, NewIndex)> {
+    let transform = Arc::new(Transform::new(entry, cluster, is_secrets(entry))?);
+    let scopes = namespaces.scopes(&entry.label_selector, &entry.field_selector);
+    let resource = Resource { scopes, transform: Some(transform.clone()), ..Resource::all(target(entry)?) };
+    let converter = transform.clone();
+    let inner = per_object(keys, move |object| converter.result(object).map(Cow::into_owned));
+    let new_index = limited_index(entry, inner, move |object| {
+        let converted = transform.result(object)?;
+        Ok((!converted.entries.is_empty()).then_some(converted.size))
+    });
+    Ok((vec![resource], new_index))
 }
 
 fn show(value: &[u8]) -> Result<Value, String> {

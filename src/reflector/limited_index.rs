@@ -5,32 +5,35 @@
 use std::any::Any;
 use std::collections::BTreeSet;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::fields::downcast;
 use super::index::{Changes, Flush, Flushed, Index, NewIndex, ObjectName, SourceObject, SourceObjects, Verdict};
-use super::per_object::{Converted, Keys, per_object};
-use super::size_limits::SizeLimits;
-use super::transform::Transform;
+use super::size_limits::{Cost, SizeLimits};
 use crate::config::CustomEntry;
 use crate::keyspace::Key;
 use crate::status::Limit;
 
 const GROWTH: Limit =
-    Limit { setting: "max-growth-mib", measure: "bytes that `entries` adds to the objects of the namespace" };
+    Limit { setting: "max-growth-mib", measure: "bytes that the entry adds to the objects of the namespace" };
 const SIZE: Limit = Limit { setting: "max-size-mib", measure: "bytes in all the entry's keys and values" };
 /// An object of this size is checked before its keys are made. The smaller ones of an engine step are checked together.
 const LARGE_OBJECT: usize = 256 << 10;
 
-pub fn limited_index(entry: &CustomEntry, keys: Keys, transform: Arc<Transform>) -> NewIndex {
-    let new_inner = per_object(keys, |converted| downcast::<Converted>(converted).cloned());
+/// This returns what an object of the first resource costs, or `None` if it has no keys.
+type Measure = Rc<dyn Fn(&dyn Any) -> Result<Option<Cost>, String>>;
+
+pub fn limited_index(
+    entry: &CustomEntry,
+    new_inner: NewIndex,
+    measure: impl Fn(&dyn Any) -> Result<Option<Cost>, String> + 'static,
+) -> NewIndex {
+    let measure: Measure = Rc::new(measure);
     let growth = (GROWTH, entry.max_growth_mib() << 20);
     let size = (SIZE, entry.max_size_mib() << 20);
     Box::new(move || {
         Box::new(LimitedIndex {
             inner: new_inner(),
-            transform: transform.clone(),
+            measure: measure.clone(),
             limits: SizeLimits::new(growth, size),
             to_review: BTreeSet::new(),
             dropped: BTreeSet::new(),
@@ -40,7 +43,7 @@ pub fn limited_index(entry: &CustomEntry, keys: Keys, transform: Arc<Transform>)
 
 struct LimitedIndex {
     inner: Box<dyn Index>,
-    transform: Arc<Transform>,
+    measure: Measure,
     limits: SizeLimits,
     /// These objects may have gone over a limit since the last flush.
     to_review: BTreeSet<Rc<str>>,
@@ -65,10 +68,13 @@ impl LimitedIndex {
 
 impl Index for LimitedIndex {
     fn apply(&mut self, source: &SourceObject, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
+        if source.name.resource != 0 {
+            return self.inner.apply(source, object, changes);
+        }
         let id = &source.name.id;
-        let converted = self.transform.result(object)?;
-        self.limits.set(id, (!converted.entries.is_empty()).then_some(converted.size));
-        if converted.size.in_total as usize >= LARGE_OBJECT {
+        let cost = (self.measure)(object)?;
+        self.limits.set(id, cost);
+        if cost.is_some_and(|cost| cost.in_total as usize >= LARGE_OBJECT) {
             self.to_review.extend(self.limits.check());
             if self.drop_if_over_limit(id, changes) {
                 return Ok(());
@@ -77,16 +83,18 @@ impl Index for LimitedIndex {
             self.to_review.insert(id.clone());
         }
         self.forget_drop(id, changes);
-        self.inner.apply(source, converted.as_ref(), changes)
+        self.inner.apply(source, object, changes)
     }
 
     fn delete(&mut self, name: &ObjectName, changes: &mut Changes) {
-        self.limits.set(&name.id, None);
-        self.forget_drop(&name.id, changes);
+        if name.resource == 0 {
+            self.limits.set(&name.id, None);
+            self.forget_drop(&name.id, changes);
+        }
         self.inner.delete(name, changes);
     }
 
-    fn flush(&mut self, _: Flush, _: Duration, _: usize) -> Flushed {
+    fn flush(&mut self, flush: Flush, now: Duration, room: usize) -> Flushed {
         self.to_review.extend(self.limits.check());
         let mut flushed = Vec::new();
         for id in std::mem::take(&mut self.to_review) {
@@ -95,6 +103,7 @@ impl Index for LimitedIndex {
                 flushed.push((id, changes));
             }
         }
+        flushed.extend(self.inner.flush(flush, now, room));
         flushed
     }
 
@@ -104,6 +113,10 @@ impl Index for LimitedIndex {
 
     fn source_objects(&self, key: &[u8]) -> SourceObjects<'_> {
         self.inner.source_objects(key)
+    }
+
+    fn keys_of(&self, name: &ObjectName) -> Vec<Key> {
+        self.inner.keys_of(name)
     }
 
     fn conflicts(&self) -> Vec<Key> {

@@ -1,7 +1,7 @@
 //! Turns objects into keys and values. The conversion does no I/O, and the same objects always produce the same bytes.
 //!
 //! ```text
-//! Settings ──▶ registry.rs ──▶ Reflector (resources, a prefix, and an index from contiv/, v1/ or custom.rs)
+//! Settings ──▶ registry.rs ──▶ Reflector (resources, a prefix, and an index from contiv/, v1/, custom.rs or dns/)
 //! ```
 
 #[cfg(test)]
@@ -10,6 +10,7 @@ pub mod cluster_policy;
 mod contiv;
 mod custom;
 mod definition;
+mod dns;
 mod fields;
 mod hooks;
 mod index;

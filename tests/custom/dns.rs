@@ -1,71 +1,12 @@
-//! Tests the DNS recipe in two clusters, by querying the real CoreDNS.
+//! Tests the DNS recipe by querying the real CoreDNS.
 
-use std::process::Command;
-use std::time::Duration;
-
-use harness::objects::{node, service, with};
-use harness::{ApiServer, Etcd, Launch, Process, eventually_eq, free_port, repository, tool};
+use harness::objects::{endpoint_slice, endpoints, node, service, with};
+use harness::{ApiServer, Etcd, World, eventually, eventually_eq};
 use serde_json::{Value, json};
-use simple_dns::rdata::RData;
-use simple_dns::{CLASS, Name, Packet, Question, TYPE};
-use tempfile::NamedTempFile;
-use tokio::net::UdpSocket;
+use simple_dns::TYPE::{A, AAAA, CNAME, PTR, SRV, TXT};
 
+use crate::coredns::{CoreDns, NO_SUCH_NAME, RECIPE, RELEASED_RECIPE, launch};
 use crate::support::*;
-
-/// This CoreDNS forwards nothing, so it connects only to etcd.
-struct CoreDns {
-    process: Process,
-    port: u16,
-    _corefile: NamedTempFile,
-}
-
-impl CoreDns {
-    fn start(etcd: &Etcd) -> Self {
-        let port = free_port();
-        let corefile = NamedTempFile::new().unwrap();
-        let plugin = format!("etcd cluster.local in-addr.arpa ip6.arpa {{\n endpoint http://{}\n }}", etcd.endpoint());
-        std::fs::write(&corefile, format!(".:{port} {{\n bind 127.0.0.1\n {plugin}\n}}\n")).unwrap();
-        let process = Process::spawn(Command::new(tool("coredns")).env_clear().arg("-conf").arg(corefile.path()));
-        Self { process, port, _corefile: corefile }
-    }
-
-    /// Returns the sorted answers, or the response code if it is an error. Returns `None` if CoreDNS does not reply.
-    async fn ask(&self, kind: TYPE, name: &str) -> Option<Vec<String>> {
-        assert!(!self.process.has_exited(), "CoreDNS has exited");
-        let socket = UdpSocket::bind("127.0.0.1:0").await.unwrap();
-        let mut query = Packet::new_query(1);
-        let mut buffer = [0; 4096];
-        query.questions.push(Question::new(Name::new_unchecked(name), kind.into(), CLASS::IN.into(), false));
-        socket.send_to(&query.build_bytes_vec().unwrap(), ("127.0.0.1", self.port)).await.unwrap();
-        let length = tokio::time::timeout(Duration::from_secs(1), socket.recv(&mut buffer)).await.ok()?.ok()?;
-        let reply = Packet::parse(&buffer[..length]).unwrap();
-        if reply.rcode() != simple_dns::RCODE::NoError {
-            return Some(vec![format!("{:?}", reply.rcode())]);
-        }
-        let text = |data: &RData| match data {
-            RData::A(a) => std::net::Ipv4Addr::from(a.address).to_string(),
-            RData::AAAA(a) => std::net::Ipv6Addr::from(a.address).to_string(),
-            RData::SRV(srv) => format!("{}:{}", srv.target, srv.port),
-            RData::PTR(name) => name.to_string(),
-            RData::CNAME(name) => name.to_string(),
-            RData::TXT(text) => String::try_from(text.clone()).unwrap(),
-            other => format!("{other:?}"),
-        };
-        let mut answers: Vec<_> = reply.answers.iter().map(|answer| text(&answer.rdata)).collect();
-        answers.sort();
-        Some(answers)
-    }
-
-    /// A `~` stands for the domain of the namespace default.
-    async fn expect(&self, kind: TYPE, name: &str, answers: &[&str]) {
-        let full = |name: &str| name.replace('~', ".default.svc.cluster.local");
-        let expected = Some(answers.iter().map(|answer| full(answer)).collect::<Vec<_>>());
-        eventually_eq(&format!("{kind:?} {name} is right"), async || self.ask(kind, &full(name)).await, expected).await;
-    }
-}
-
-const NO_SUCH_NAME: &[&str] = &["NameError"];
 
 /// Cluster 1 has the addresses 10.96.1.x and 10.1.0.x, and so on.
 async fn fill(api: &ApiServer, number: u8) {
@@ -95,17 +36,13 @@ fn db(number: u8) -> Value {
 
 #[tokio::test]
 async fn one_name_answers_for_two_clusters_through_scaling_deletes_a_restart_and_a_wipe() {
-    use TYPE::{A, AAAA, CNAME, PTR, SRV, TXT};
     let (east, west, mut etcd) = tokio::join!(ApiServer::started(), ApiServer::started(), Etcd::started(&[]));
     let _controllers = [&east, &west].map(|api| api.start_controllers("endpointslice"));
     tokio::join!(fill(&east, 1), fill(&west, 2));
-    let dns = CoreDns::start(&etcd);
+    let dns = CoreDns::on_etcd(&etcd);
     let endpoint = etcd.endpoint();
     let store = etcd.store().await;
-    let launch = |api: &ApiServer, cluster| {
-        let launch = Launch::new(KSR).env("KSR_KUBECONFIG", api.kubeconfig()).env("KSR_ETCD_ENDPOINTS", &endpoint);
-        launch.env("KSR_CONFIG", repository().join("config/recipes/coredns.yaml")).args(&["--cluster", cluster])
-    };
+    let launch = |api, cluster| launch(RECIPE, api, &endpoint, cluster);
     let mut east_ksr = launch(&east, "east").spawn();
     let mut west_ksr = launch(&west, "west").spawn();
 
@@ -162,4 +99,145 @@ async fn one_name_answers_for_two_clusters_through_scaling_deletes_a_restart_and
     dns.expect(A, "alias~", NO_SUCH_NAME).await;
     dns.expect(A, "kubernetes~", &["10.96.0.1"]).await;
     assert!(store.keys("").await.iter().all(|key| !key.contains("west")));
+}
+
+#[tokio::test]
+async fn clusters_move_from_the_released_recipe_one_at_a_time_and_no_name_is_lost() {
+    let (east, west, etcd) = tokio::join!(ApiServer::started(), ApiServer::started(), Etcd::started(&[]));
+    let _controllers = [&east, &west].map(|api| api.start_controllers("endpointslice"));
+    tokio::join!(fill(&east, 1), fill(&west, 2));
+    let dns = CoreDns::on_etcd(&etcd);
+    let store = etcd.store().await;
+    let all_answer = async || {
+        dns.expect(A, "web~", &["10.96.1.10", "10.96.2.10"]).await;
+        dns.expect(SRV, "_http._tcp.web~", &["web~:80"]).await;
+        dns.expect(A, "alias~", &["10.96.1.10", "10.96.2.10", "web~"]).await;
+        dns.expect(A, "db~", &["10.1.0.5", "10.2.0.5"]).await;
+        dns.expect(SRV, "_http._tcp.db~", &["db-1.db~:8080", "db-2.db~:8080"]).await;
+        dns.expect(PTR, "5.0.2.10.in-addr.arpa", &["db-2.db~"]).await;
+    };
+    let clusters = [(&east, "east"), (&west, "west")];
+    let mut ksrs = clusters.map(|(api, cluster)| launch(RELEASED_RECIPE, api, &etcd.endpoint(), cluster).spawn());
+    all_answer().await;
+    let released_keys = store.keys("/skydns/").await;
+
+    for (ksr, (api, cluster)) in ksrs.iter_mut().zip(clusters) {
+        ksr.terminate().await;
+        *ksr = launch(RECIPE, api, &etcd.endpoint(), cluster).ready().await;
+        store.wait_for(&format!("/skydns/local/cluster/svc/default/kubernetes/{cluster}-10-96-0-1_443")).await;
+        all_answer().await;
+    }
+    dns.expect(SRV, "db~", &["db-1.db~:8080", "db-2.db~:8080"]).await;
+    dns.expect(SRV, "web~", &["web~:53", "web~:80"]).await;
+    for key in released_keys {
+        assert!(store.history(&key).await.iter().all(Option::is_some), "{key} was deleted");
+    }
+    for ksr in &ksrs {
+        eventually_eq("no conflict is left", async || ksr.metric("ksr_key_conflicts").await, 0.0).await;
+    }
+}
+
+fn headless(name: &str, spec: Value) -> Value {
+    let ports = json!([{"name": "http", "port": 80, "targetPort": 8080}]);
+    with(service("default", name), json!({"spec": with(json!({"clusterIP": "None", "ports": ports}), spec)}))
+}
+
+#[tokio::test]
+async fn an_endpoints_names_follow_from_its_service() {
+    let world = World::start(KSR).await;
+    let kube = &world.kube;
+    let _controllers = world.api.start_controllers("endpointslice,endpointslicemirroring");
+    let dns = CoreDns::on_etcd(&world.etcd);
+    let launch = || launch(RECIPE, &world.api, &world.etcd.endpoint(), "eu.east");
+    let _ksr = launch().ready().await;
+    let selects_db = json!({"selector": {"app": "db"}});
+    for object in [node("node-1"), headless("all", selects_db.clone()), ready_pod("db", "db-0", "10.1.0.2")] {
+        kube.create(&object).await;
+    }
+    dns.expect(PTR, "2.0.1.10.in-addr.arpa", &["10-1-0-2.all~"]).await;
+    let db = kube.create(&headless("db", selects_db)).await;
+    dns.expect(PTR, "2.0.1.10.in-addr.arpa", &["db-0.db~"]).await;
+    kube.create(&ready_pod("db", "db-1", "10.1.0.3")).await;
+    dns.expect(SRV, "db~", &["db-0.db~:8080", "db-1.db~:8080"]).await;
+    let explained = launch().args(&["explain", "svc", "db"]).run().await;
+    assert!(explained.stdout.contains("/skydns/arpa/in-addr/10/1/0/3"), "{explained:?}");
+
+    let alias = json!({"type": "ExternalName", "externalName": "db.example.invalid", "clusterIP": "", "clusterIPs": null});
+    kube.patch(&db, json!({"spec": alias})).await;
+    kube.delete(&ready_pod("db", "db-0", "")).await;
+    dns.expect(A, "db~", &["db.example.invalid"]).await;
+    dns.expect(A, "db-0.db~", NO_SUCH_NAME).await;
+    dns.expect(PTR, "3.0.1.10.in-addr.arpa", &["10-1-0-3.all~"]).await;
+
+    kube.create(&headless("outside", json!({}))).await;
+    let subset = json!({"addresses": [{"ip": "192.0.2.1"}, {"ip": "2001:db8:5:6::"}], "ports": [{"name": "http", "port": 81}]});
+    kube.create(&with(endpoints("default", "outside"), json!({"subsets": [subset]}))).await;
+    dns.expect(A, "outside~", &["192.0.2.1"]).await;
+    dns.expect(SRV, "outside~", &["192-0-2-1.outside~:81", "2001-db8-5-6--0.outside~:81"]).await;
+    dns.expect(AAAA, "2001-db8-5-6--0.outside~", &["2001:db8:5:6::"]).await;
+}
+
+#[tokio::test]
+async fn a_restart_changes_no_key_while_the_services_cannot_be_read() {
+    let world = World::start(KSR).await;
+    let more = json!({"metadata": {"labels": {"kubernetes.io/service-name": "db"}}, "endpoints": [{"addresses": ["10.1.0.2"]}]});
+    world.kube.create(&headless("db", json!({}))).await;
+    world.kube.create(&with(endpoint_slice("default", "db"), more)).await;
+    let launch = || launch(RECIPE, &world.api, &world.etcd.endpoint(), "east");
+    let mut ksr = launch().ready().await;
+    world.store.wait_for("/skydns/local/cluster/svc/default/db/10-1-0-2/east-10-1-0-2").await;
+    ksr.terminate().await;
+    let before = world.store.revisions("/skydns/").await;
+
+    let kubectl = |line: &str| world.api.kubectl(&Vec::from_iter(line.split(' ')), "").unwrap();
+    let allow = |name: &str, resources: &str| {
+        kubectl(&format!("create clusterrole {name} --verb get,list,watch --resource {resources}"));
+        kubectl(&format!("create clusterrolebinding {name} --clusterrole {name} --serviceaccount default:dns"));
+    };
+    kubectl("create serviceaccount dns");
+    allow("slices", "endpointslices,namespaces");
+    let token = world.api.token("default", "dns").await;
+    let ksr = launch().env("KSR_KUBECONFIG", world.api.kubeconfig_for(json!({"token": token}), world.api.port)).spawn();
+    ksr.wait_until_leading().await;
+    let has_slices = async || ksr.reflector("custom/dns-endpoints").await["objects"].as_u64() >= Some(2);
+    eventually("the slices are read", has_slices).await;
+    allow("services", "services");
+    ksr.wait_until_ready().await;
+    assert_eq!(world.store.revisions("/skydns/").await, before);
+}
+
+#[tokio::test]
+async fn a_slice_that_would_give_millions_of_keys_costs_no_other_its_names() {
+    let world = World::start(KSR).await;
+    let dns = CoreDns::on_etcd(&world.etcd);
+    let ksr = launch(RECIPE, &world.api, &world.etcd.endpoint(), "east").ready().await;
+    let slice = |name, addresses: u32, ports: u32| {
+        let endpoint = |number| json!({"addresses": [std::net::Ipv4Addr::from_bits(0x0a01_0001 + number)]});
+        let port = |number| json!({"name": format!("p{number}"), "port": number});
+        let more = json!({
+            "metadata": {"labels": {"kubernetes.io/service-name": "db"}},
+            "endpoints": Vec::from_iter((0..addresses).map(endpoint)), "ports": Vec::from_iter((1..=ports).map(port)),
+        });
+        with(endpoint_slice("default", name), more)
+    };
+    for object in [headless("db", json!({})), slice("huge", 1000, 2000), slice("small", 1, 1)] {
+        world.kube.create(&object).await;
+    }
+    dns.expect(SRV, "db~", &["10-1-0-1.db~:1"]).await;
+    ksr.wait_for_log("max-growth-mib").await;
+    world.kube.patch(&slice("huge", 0, 0), slice("huge", 2, 1)).await;
+    dns.expect(A, "db~", &["10.1.0.1", "10.1.0.2"]).await;
+}
+
+#[tokio::test]
+async fn settings_that_do_not_go_with_a_domain_are_refused() {
+    for (fields, says) in [
+        ("resource: pods, dns-domain: cluster.local", "give services or endpointslices.discovery.k8s.io"),
+        ("resource: services, dns-domain: a/b", "such as cluster.local"),
+        ("resource: services, dns-domain: cluster.local, filter: 'true'", "remove those"),
+    ] {
+        let config = format!("custom: [{{name: dns, prefix: /skydns/, {fields}}}]");
+        let ran = harness::Launch::new(KSR).config(&config).args(&["preview", "-f", "-"]).run().await;
+        assert!(ran.code == 2 && ran.stderr.contains(says), "{ran:?}");
+    }
 }

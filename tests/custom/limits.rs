@@ -97,7 +97,7 @@ async fn the_dns_recipe_takes_a_full_slice_with_many_ports() {
     let more = json!({"metadata": {"labels": labels}, "addressType": "IPv6", "endpoints": endpoints, "ports": ports});
     tenant.kube.create(&with(endpoint_slice(&tenant.namespace, "db"), more)).await;
 
-    let recipe = std::fs::read_to_string(repository().join("config/recipes/coredns.yaml")).unwrap();
+    let recipe = std::fs::read_to_string(repository().join(crate::coredns::RELEASED_RECIPE)).unwrap();
     let ksr = tenant.ksr_with(&recipe).spawn();
     ksr.wait_for_state("custom/dns-endpoints", "synced").await;
     assert_eq!(ksr.reflector("custom/dns-endpoints").await["problems"], json!([]));

@@ -35,6 +35,7 @@ async fn the_rules_are_those_that_ksr_needs() {
         {"name": "a", "prefix": "/a/", "resource": "configmaps"},
         {"name": "b", "prefix": "/b/", "resource": "ingresses.networking.k8s.io", "namespaces": {"include": ["edge"]}},
         {"name": "c", "prefix": "/c/", "resource": "deployments.apps", "namespaces": {}},
+        {"name": "dns", "prefix": "/skydns/", "resource": "endpointslices.discovery.k8s.io", "dns-domain": "cluster.local"},
         {"name": "d", "prefix": "/d/", "resource": "storageclasses.storage.k8s.io"},
     ]);
     for config in [

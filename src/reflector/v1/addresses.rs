@@ -17,6 +17,11 @@ pub fn ip(text: impl AsRef<str>) -> String {
     }
 }
 
+/// Returns `None` for text that is not an address.
+pub fn parse_address(text: &str) -> Option<IpAddr> {
+    text.parse().ok().or_else(|| parse(text.trim())).map(|address: IpAddr| address.to_canonical())
+}
+
 /// Returns the canonical form of a range, with its host bits cleared. Text that is not a range is returned unchanged.
 pub fn cidr(text: impl AsRef<str>) -> String {
     let text = text.as_ref();

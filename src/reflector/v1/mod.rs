@@ -7,6 +7,9 @@ pub mod firewall;
 mod kinds;
 mod values;
 
+pub use addresses::parse_address;
+pub use values::cluster_ips;
+
 use super::definition::Reflector;
 use crate::config::Settings;
 

@@ -1,5 +1,8 @@
 //! Converts the values that several kinds have in common.
 
+use std::net::IpAddr;
+
+use super::addresses::parse_address;
 use crate::messages::v1::{EndpointPort, Protocol, Target};
 use crate::source::slim;
 
@@ -25,6 +28,12 @@ pub fn all_or_first<'a>(
 ) -> Vec<String> {
     let all: Vec<_> = all.into_iter().map(canonical).collect();
     if all.is_empty() && !first.is_empty() { vec![canonical(first)] } else { all }
+}
+
+/// A headless service has none.
+pub fn cluster_ips(spec: &slim::service::Spec) -> Vec<IpAddr> {
+    let all = all_or_first(&spec.cluster_ips, &spec.cluster_ip, String::clone);
+    all.iter().filter_map(|text| parse_address(text)).collect()
 }
 
 pub fn endpoint_port(name: String, protocol_name: &str, number: Option<i32>, app_protocol: String) -> EndpointPort {

@@ -48,6 +48,9 @@ scripts/manifests generates files/reflectors.json.
 {{- range $entry := $config.custom -}}
   {{- $in := ternary (dig "namespaces" "include" list $entry) $included (hasKey $entry "namespaces") -}}
   {{- $watches = append $watches (dict "resource" $entry.resource "in" $in) -}}
+  {{- if get $entry "dns-domain" -}}
+    {{- $watches = append $watches (dict "resource" "services" "in" $in) -}}
+  {{- end -}}
 {{- end -}}
 {{- if not $watches -}}
   {{- fail "config: nothing is left to reflect; turn on a resource of a chosen schema" -}}
