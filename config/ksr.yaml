@@ -28,7 +28,7 @@ namespaces:
 # Each built-in reflector takes true, false, or selectors.
 #   Both schemas: namespaces, nodes, pods, services, endpoints (off in v1), networkpolicies
 #   contiv:       sfc-pods
-#   v1:           endpointslices, servicecidrs, pods-by-node (off), firewall (off)
+#   v1:           endpointslices, servicecidrs, pods-by-node (off), firewall (off), addresses (off)
 resources:
   #networkpolicies: false
   #pods: {label-selector: "tier=front", field-selector: "status.phase=Running"}
@@ -70,6 +70,10 @@ custom:
     #prefix: /skydns/
     # In place of filter and entries: the DNS records of services or endpointslices in this domain. See docs/dns.md.
     #dns-domain: cluster.local
+
+addresses:
+  # The labels to store with each address, by their whole keys, such as app.kubernetes.io/name.
+  labels: []
 
 firewall:
   # Enforce ClusterNetworkPolicies too. ksr must then be allowed to list and watch those, and nodes.

@@ -168,7 +168,7 @@ func (a *attempt) deliver() (linksChanged bool, err error) {
 	if a.revision >= a.polled.revision || a.viaProxy {
 		a.verdict = a.nextVerdict
 	}
-	u := update{a.takeEdits(), a.revision, a.markers.staleness(a.writers), a.verdict.currentUntil}
+	u := update{a.takeEdits(), a.revision, a.markers.staleness(a.writers), a.verdict.currentUntil, span{}}
 	switch {
 	case u.stale != nil && u.stale.Err == ErrIncomplete:
 		// While deletes are held back, the state lacks them.

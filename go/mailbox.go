@@ -13,7 +13,15 @@ import (
 	"time"
 )
 
-const lateAfter = time.Second
+const (
+	lateAfter = time.Second
+	// Without heartbeats, a current state is at most about this old.
+	oldestCurrent = 20 * time.Second
+)
+
+// A span is a range of Unix milliseconds. Where it belongs to an update, the changes happened at some time in it, and
+// others may have come and gone. While the view is stale, it starts at the last time that the view knows all about.
+type span struct{ start, end int64 }
 
 type edit struct {
 	key     string
@@ -29,6 +37,8 @@ type update struct {
 	revision     int64
 	stale        *StaleError
 	currentUntil time.Time
+	// The mailbox fills this in.
+	span span
 }
 
 // A mailbox merges the updates that wait for a view, so a slow caller never blocks the follower. Each key appears at
@@ -45,6 +55,9 @@ type mailbox struct {
 	last      update
 	edits     map[string]edit
 	delivered map[string]struct{}
+	span      span
+	// The last current state had every change up to this time, in Unix milliseconds.
+	knownUntil int64
 	// A state that is current at the deadline is reported as behind. The follower may be waiting for etcd at the time.
 	deadline time.Time
 	timer    *time.Timer
@@ -104,7 +117,25 @@ func (m *mailbox) expectState() {
 	}
 }
 
+func (m *mailbox) extendSpan(u update, now time.Time) {
+	staysCurrent := m.knownUntil != 0 && m.last.stale == nil && u.stale == nil
+	if !staysCurrent || len(u.edits) > 0 {
+		start := now.UnixMilli()
+		if !staysCurrent {
+			start = min(start, m.knownUntil)
+		}
+		if m.span != (span{}) {
+			start = min(start, m.span.start)
+		}
+		m.span = span{start, now.UnixMilli()}
+	}
+	if u.stale == nil {
+		m.knownUntil = cmp.Or(u.currentUntil, now.Add(-oldestCurrent)).UnixMilli()
+	}
+}
+
 func (m *mailbox) merge(u update) {
+	m.extendSpan(u, time.Now())
 	for _, e := range u.edits {
 		if _, delivered := m.delivered[e.key]; e.deleted && !delivered {
 			delete(m.edits, e.key)
@@ -126,7 +157,7 @@ func (m *mailbox) merge(u update) {
 	if u.stale != nil && !sameReason(m.last.stale, u.stale) {
 		m.log.Warn("ksr: the view may be out of date", "err", u.stale)
 	}
-	m.last = update{nil, cmp.Or(u.revision, m.last.revision), u.stale, cmp.Or(u.currentUntil, m.last.currentUntil)}
+	m.last = update{revision: cmp.Or(u.revision, m.last.revision), stale: u.stale, currentUntil: cmp.Or(u.currentUntil, m.last.currentUntil)}
 	raise(m.ready)
 }
 
@@ -146,5 +177,7 @@ func (m *mailbox) take() update {
 			m.delivered[e.key] = struct{}{}
 		}
 	}
-	return update{edits, m.last.revision, m.last.stale, m.last.currentUntil}
+	taken := update{edits, m.last.revision, m.last.stale, m.last.currentUntil, m.span}
+	m.span = span{}
+	return taken
 }

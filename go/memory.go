@@ -34,6 +34,6 @@ func (v *View) followMemory(store *memory.Store) {
 		waiting = nil
 		m.releaseDeletes()
 		m.readFrom(event.Keys.Range, event.Revision)
-		v.mailbox.post(update{m.takeEdits(), m.revision, nil, time.Now()}, time.Now().AddDate(1, 0, 0))
+		v.mailbox.post(update{m.takeEdits(), m.revision, nil, time.Now(), span{}}, time.Now().AddDate(1, 0, 0))
 	})
 }

@@ -105,6 +105,19 @@ func ForFirewall(node string) Option {
 	}}
 }
 
+// ForAddresses adds the owner of every address in the cluster. The reflector must have addresses turned on.
+func ForAddresses() Option {
+	return Option{hold: func(v *View) error {
+		if v.Addresses() == nil {
+			clusterPrefix := v.clusterPrefix(v.cluster)
+			prefix := clusterPrefix + "addresses/"
+			v.tables = append(v.tables, &Addresses{prefix: prefix})
+			v.scopes = append(v.scopes, scope{keys: prefixRange(prefix), writers: []writerName{{clusterPrefix, "addresses"}}})
+		}
+		return nil
+	}}
+}
+
 // Custom adds the keys under prefix, which the custom reflector of that name writes. Their values are []byte. Pass it
 // for every reflector that shares the prefix, or else the other reflectors' keys will seem deleted after a wipe. Name a
 // reflector of another cluster as "cluster/name".

@@ -63,7 +63,7 @@ func openSaver(path string, m *mirror, log *slog.Logger) (*saver, *update, error
 	if found.LastCurrentUnixMs == 0 {
 		reason = fmt.Errorf("%w, and was never current", ErrSaved)
 	}
-	restored := &update{m.takeEdits(), m.revision, &StaleError{Err: reason, Since: since}, timeOf(found.CurrentUntilUnixMs)}
+	restored := &update{m.takeEdits(), m.revision, &StaleError{Err: reason, Since: since}, timeOf(found.CurrentUntilUnixMs), span{}}
 	s.apply(restored.edits)
 	return s, restored, nil
 }

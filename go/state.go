@@ -61,6 +61,9 @@ func (s *state) Stale() error {
 // Firewall returns nil unless the view was started with [ForFirewall].
 func (s *state) Firewall() *Firewall { return s.firewall }
 
+// Addresses returns nil unless the view was started with [ForAddresses].
+func (s *state) Addresses() *Addresses { return find[*Addresses](s.tables) }
+
 // Objects returns the objects of a kind in no particular order. If T is []byte, it returns the custom keys. It panics
 // if the view was not started with that kind, because an empty result would suggest that no such objects exist.
 func Objects[T Value](v *View) iter.Seq2[string, T] { return values[T](&v.state).All() }

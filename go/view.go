@@ -7,6 +7,7 @@ import (
 	"iter"
 	"log/slog"
 	"math/rand/v2"
+	"net/netip"
 	"strings"
 	"time"
 
@@ -36,12 +37,16 @@ type Batch struct {
 	Stale error
 	// Undecodable lists the values that could not be decoded. The view keeps the previous version of such an object.
 	// The firewall fails closed instead: it drops such a pod or peer, and takes such a policy to deny everything.
+	// Such an address counts as contested.
 	Undecodable []*DecodeError
 	// FirewallPods lists the pods that were added or removed, or whose rules may have changed. FirewallSets lists the
 	// sets whose members have changed.
 	FirewallPods, FirewallSets []string
-	changes                    []any
-	receipt                    receipt
+	// Addresses lists those for which [Addresses.Get] has a new answer.
+	Addresses []netip.Addr
+	span      span
+	changes   []any
+	receipt   receipt
 }
 
 // MarkApplied reports that the data plane now enforces this batch and all earlier ones, for the view's [Metrics]. Any
@@ -168,7 +173,12 @@ func Changes[T Value](batch *Batch) []Change[T] { return find[[]Change[T]](batch
 
 // apply returns nil if the caller would see no difference.
 func (v *View) apply(u update) *Batch {
-	batch := &Batch{First: v.revision == 0 && u.revision > 0}
+	batch := &Batch{First: v.revision == 0 && u.revision > 0, span: u.span}
+	asBefore := sameReason(v.stale, u.stale)
+	v.revision = u.revision
+	v.stale = u.stale
+	v.currentUntil = u.currentUntil
+	batch.Stale = v.Stale()
 	for _, t := range v.tables {
 		t.apply(u.edits, batch)
 	}
@@ -178,11 +188,6 @@ func (v *View) apply(u update) *Batch {
 	for _, err := range batch.Undecodable {
 		v.log.Warn("ksr: a value cannot be decoded", "key", err.Key, "err", err.Err)
 	}
-	asBefore := sameReason(v.stale, u.stale)
-	v.revision = u.revision
-	v.stale = u.stale
-	v.currentUntil = u.currentUntil
-	batch.Stale = v.Stale()
 	hasChanges := batch.First || len(batch.changes)+len(batch.FirewallPods)+len(batch.FirewallSets) > 0
 	batch.receipt = v.applied.deliver(hasChanges, v.currentUntil)
 	if asBefore && !hasChanges && len(batch.Undecodable) == 0 {

@@ -12,6 +12,7 @@ pub type Canonical = fn(&[u8]) -> Option<Vec<u8>>;
 
 pub const DEFAULT_ROOT: &str = "/ksr";
 pub const DEFAULT_CLUSTER: &str = "default";
+pub const ADDRESSES: &str = "addresses";
 pub const PODS_BY_NODE: &str = "pods-by-node";
 
 /// These are the names of a reflector's marker keys under [`ClusterPrefix::status`].

@@ -29,6 +29,9 @@ struct ProductionAgentsPage;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/firewall.md")]
 struct FirewallPage;
+#[cfg(doctest)]
+#[doc = include_str!("../docs/addresses.md")]
+struct AddressesPage;
 
 #[cfg(feature = "reflector")]
 mod admin;

@@ -40,14 +40,15 @@ func main() {
 	resources := flag.String("resources", "pods", "the resources to follow, separated by commas")
 	compress := flag.Bool("compress", false, "ask for lists in gzip")
 	node := flag.String("node", "", "print a line for each change to a pod on this node")
+	whois := flag.String("whois", "", "keep only who has each address, and print the owners of these, separated by spaces")
 	flag.Parse()
-	if err := run(*kubeconfig, strings.Split(*resources, ","), *compress, *node); err != nil {
+	if err := run(*kubeconfig, strings.Split(*resources, ","), *compress, *node, strings.Fields(*whois)); err != nil {
 		log.Fatal(err)
 	}
 }
 
 // run starts the informers. client-go streams its lists, unless the variable KUBE_FEATURE_WatchListClient is false.
-func run(kubeconfig string, resources []string, compress bool, node string) error {
+func run(kubeconfig string, resources []string, compress bool, node string, addresses []string) error {
 	config, err := clientcmd.BuildConfigFromFlags("", kubeconfig)
 	if err != nil {
 		return err
@@ -65,8 +66,9 @@ func run(kubeconfig string, resources []string, compress bool, node string) erro
 
 	ctx := context.Background()
 	var synced []cache.DoneChecker
+	caches := map[string]cache.Indexer{}
 	for _, resource := range resources {
-		informer, err := newInformer(*config, resource)
+		informer, err := newInformer(*config, resource, len(addresses) > 0)
 		if err != nil {
 			return err
 		}
@@ -75,15 +77,21 @@ func run(kubeconfig string, resources []string, compress bool, node string) erro
 				return err
 			}
 		}
+		caches[resource] = informer.GetIndexer()
 		go informer.RunWithContext(ctx)
 		synced = append(synced, informer.HasSyncedChecker())
 	}
 	cache.WaitFor(ctx, "", synced...)
+	for _, address := range addresses {
+		if err := printOwner(caches, address); err != nil {
+			return err
+		}
+	}
 	fmt.Println("ready")
 	select {}
 }
 
-func newInformer(config rest.Config, resource string) (cache.SharedInformer, error) {
+func newInformer(config rest.Config, resource string, isForAddresses bool) (cache.SharedIndexInformer, error) {
 	kind, known := kinds[resource]
 	if !known {
 		return nil, fmt.Errorf("-resources: %q is not one of the six that the contiv schema has", resource)
@@ -96,8 +104,12 @@ func newInformer(config rest.Config, resource string) (cache.SharedInformer, err
 	if err != nil {
 		return nil, err
 	}
-	informer := cache.NewSharedInformer(cache.NewListWatchFromClient(client, resource, "", fields.Everything()), kind.sample, 0)
-	return informer, informer.SetTransform(trim)
+	transform, indexers := trim, cache.Indexers{}
+	if isForAddresses {
+		transform, indexers[byAddress] = trimToOwner, addressesOf
+	}
+	informer := cache.NewSharedIndexInformer(cache.NewListWatchFromClient(client, resource, "", fields.Everything()), kind.sample, 0, indexers)
+	return informer, informer.SetTransform(transform)
 }
 
 // printChanges prints a line for each change, with the Unix time in nanoseconds, the pod, and the pod's stage.

@@ -34,9 +34,14 @@ impl Listing {
 
 /// `port` is the API server's or a relay's. If `node` is set, the process prints each change to a pod on that node.
 pub fn spawn(cluster: &Cluster, port: u16, listing: Listing, kinds: &str, node: &str) -> Process {
+    Process::spawn(command(cluster, port, listing, kinds).args(["-node", node]))
+}
+
+pub fn command(cluster: &Cluster, port: u16, listing: Listing, kinds: &str) -> Command {
     let kubeconfig = cluster.api.kubeconfig_for(serde_json::json!({"token": cluster.api.admin.token}), port);
     let mut command = Command::new(tool("informer"));
     command.env_clear().env("KUBE_FEATURE_WatchListClient", (listing == Listing::Streamed).to_string());
-    command.args(["-resources", kinds, "-node", node, &format!("-compress={}", listing == Listing::Gzipped)]);
-    Process::spawn(command.arg("-kubeconfig").arg(kubeconfig))
+    command.args(["-resources", kinds, &format!("-compress={}", listing == Listing::Gzipped)]);
+    command.arg("-kubeconfig").arg(kubeconfig);
+    command
 }

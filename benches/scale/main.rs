@@ -1,6 +1,7 @@
 //! Takes ksr, and any program with contiv-ksr's command line, through the same steps on a large
 //! cluster, and compares them with client-go's informers and with what the two servers need by themselves.
 
+mod addresses;
 mod api;
 mod arrivals;
 mod body;
@@ -50,8 +51,12 @@ use crate::trial::{Program, Trial};
 
 fn main() -> ExitCode {
     let options = Options::parse();
+    let one_thread = || Builder::new_current_thread().enable_all().build().unwrap();
     if let [endpoint, node] = &options.be_agent[..] {
-        return Builder::new_current_thread().enable_all().build().unwrap().block_on(fleet::be_agent(endpoint, node));
+        return one_thread().block_on(fleet::be_agent(endpoint, node));
+    }
+    if let [endpoint, samples] = &options.be_address_agent[..] {
+        return one_thread().block_on(addresses::be_agent(endpoint, samples));
     }
     let report = Runtime::new().unwrap().block_on(measure_all(&options));
     println!("\n{}", report.table());
@@ -64,7 +69,8 @@ async fn measure_all(options: &Options) -> Report {
     let programs = options.programs();
     let mut report = Report::default();
     let ksr = &programs[0];
-    if options.wants(Step::Cold) || options.wants(Step::Agent) || !options.steps_for(ksr).is_empty() {
+    let wants_cluster = [Step::Cold, Step::Agent, Step::Addresses].into_iter().any(|step| options.wants(step));
+    if wants_cluster || !options.steps_for(ksr).is_empty() {
         let cluster = Cluster::start(shape, options.wants(Step::Custom)).await;
         if options.wants(Step::Cold) {
             cold::measure(&cluster, options, &mut report).await;
@@ -79,6 +85,9 @@ async fn measure_all(options: &Options) -> Report {
         }
         if options.wants(Step::Agent) {
             fleet::compare_one(&cluster, ksr, options.runs, &mut report).await;
+        }
+        if options.wants(Step::Addresses) {
+            addresses::measure(&cluster, ksr, options.runs, &mut report).await;
         }
         println!("\n{}", cluster.description);
     }

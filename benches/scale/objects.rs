@@ -89,11 +89,11 @@ pub fn node_name(node: usize) -> String {
     format!("node-{node:05}")
 }
 
-fn node_address(node: usize) -> String {
+pub fn node_address(node: usize) -> String {
     address([10, 0, 0, 1], node)
 }
 
-fn cluster_ip(service: usize) -> String {
+pub fn cluster_ip(service: usize) -> String {
     address([10, 96, 1, 0], service)
 }
 

@@ -51,6 +51,9 @@ pub struct Options {
     /// Makes this process one firewall agent, so that its memory can be measured.
     #[arg(long, hide = true, num_args = 2, value_names = ["ENDPOINT", "NODE"])]
     pub be_agent: Vec<String>,
+    /// The same for an agent that knows every address.
+    #[arg(long, hide = true, num_args = 2, value_names = ["ENDPOINT", "ADDRESSES"])]
+    pub be_address_agent: Vec<String>,
     /// Cargo passes this flag.
     #[arg(long = "bench", hide = true)]
     _bench: bool,
@@ -83,7 +86,13 @@ impl Options {
             Step::Relist | Step::Lists | Step::Custom | Step::Hostile | Step::Tenants | Step::ClusterPolicies => {
                 !program.is_peer
             }
-            Step::Cold | Step::Agent | Step::Fleet | Step::Replicas | Step::Firewall | Step::Verdicts => false,
+            Step::Cold
+            | Step::Agent
+            | Step::Addresses
+            | Step::Fleet
+            | Step::Replicas
+            | Step::Firewall
+            | Step::Verdicts => false,
         };
         Step::value_variants().iter().copied().filter(|&step| self.wants(step) && applies(step)).collect()
     }

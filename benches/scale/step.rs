@@ -33,6 +33,8 @@ pub enum Step {
     ClusterPolicies,
     /// One firewall agent, beside one with informers (ksr only)
     Agent,
+    /// One agent that knows who has every address, beside one with informers (ksr only)
+    Addresses,
     /// Many firewall agents under churn and through faults, on a cluster with a node for each (ksr only)
     Fleet,
     /// The largest fleet with TLS on two replicas, of which one is killed (ksr only)

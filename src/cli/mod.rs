@@ -2,6 +2,7 @@
 //! reflectors.
 
 mod absent_owners;
+mod address_index;
 mod answer;
 mod backends;
 mod check;
@@ -30,6 +31,7 @@ mod survey;
 mod trace;
 mod view;
 mod watch;
+mod whois;
 mod withdraw;
 
 use std::process::ExitCode;
@@ -77,6 +79,8 @@ enum Command {
     Watch(view::Query),
     /// Show where one node sends the traffic of each service
     Backends(backends::Request),
+    /// Show the pod, service or node that has an address, or add names to lines from a pipe
+    Whois(whois::Request),
     /// Show which ports one pod or address may reach on another, and by which policies
     Reach(reach::Request),
     /// List the traffic that applying or deleting a file would open and close, and write nothing
@@ -130,6 +134,7 @@ fn execute(cli: Cli) -> Result<Answer> {
             Command::Get(query) => get::get(&settings, &reflectors, query).await,
             Command::Watch(query) => watch::watch(&settings, &reflectors, query).await,
             Command::Backends(request) => backends::backends(&settings, request).await,
+            Command::Whois(request) => whois::whois(&settings, request).await,
             Command::Reach(request) => reach::reach(settings, request).await,
             Command::Impact(request) => impact::impact(settings, request).await,
             Command::Status(output) => status::status(&settings, &reflectors, output).await,

@@ -33,8 +33,12 @@ impl Output {
 /// Writes to standard output. A closed pipe is not an error, because `ksr diff | head` must still exit with the code
 /// for its answer.
 pub fn print(text: &str) -> io::Result<()> {
+    print_bytes(text.as_bytes())
+}
+
+pub fn print_bytes(bytes: &[u8]) -> io::Result<()> {
     let mut out = io::stdout().lock();
-    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+    match out.write_all(bytes).and_then(|()| out.flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => READER_IS_GONE.store(true, Ordering::Relaxed),
         outcome => outcome?,
     }

@@ -7,7 +7,9 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use crate::messages::v1::selector::Operator;
-use crate::messages::v1::{Node, Pod, Protocol, Selector, Service, endpoint_slice, firewall_entry, network_policy};
+use crate::messages::v1::{
+    Node, Pod, Protocol, Selector, Service, address, endpoint_slice, firewall_entry, network_policy,
+};
 
 pub(crate) fn addresses<'a>(texts: impl IntoIterator<Item = &'a String>) -> impl Iterator<Item = IpAddr> {
     texts.into_iter().filter_map(|text| text.parse().ok())
@@ -17,6 +19,19 @@ impl Protocol {
     /// Returns the name as Kubernetes writes it, such as `TCP`.
     pub fn short_name(self) -> &'static str {
         self.as_str_name().trim_start_matches("PROTOCOL_")
+    }
+}
+
+impl address::Kind {
+    /// Returns the name in lower case, such as `pod`.
+    pub fn short_name(self) -> &'static str {
+        match self {
+            Self::Pod => "pod",
+            Self::Service => "service",
+            Self::Node => "node",
+            Self::Contested => "contested",
+            Self::Unrecognized => "unrecognized",
+        }
     }
 }
 

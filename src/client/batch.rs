@@ -1,7 +1,9 @@
 //! The types in which a view reports changes.
 
 use std::any::Any;
+use std::ops::Range;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use super::applied::Receipt;
 use super::resource::Resource;
@@ -12,7 +14,9 @@ use super::staleness::Staleness;
 pub struct Batch {
     pub(super) is_first_state: bool,
     pub(super) staleness: Option<Staleness>,
-    /// Each table that changed adds a `Vec<Change<T>>` or a `FirewallChanges`.
+    /// This is the span of the batch's update.
+    pub(super) span: Option<Range<SystemTime>>,
+    /// Each table that changed adds an item of its own type, such as `Vec<Change<T>>`.
     pub(super) changes: Vec<Box<dyn Any + Send + Sync>>,
     pub(super) undecodable: Vec<Undecodable>,
     pub(super) receipt: Option<Receipt>,
@@ -30,7 +34,8 @@ pub struct Change<T> {
 }
 
 /// This reports a value that could not be decoded. The view keeps the previous version of the object. The firewall
-/// fails closed instead: it drops such a pod or peer, and takes such a policy to deny everything.
+/// fails closed instead: it drops such a pod or peer, and takes such a policy to deny everything. Such an address
+/// counts as contested.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Undecodable {

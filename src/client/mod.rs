@@ -18,6 +18,7 @@
 //! ```
 
 mod accessors;
+mod addresses;
 mod applied;
 mod backends;
 mod batch;
@@ -40,6 +41,9 @@ mod watch;
 
 use std::path::{Path, PathBuf};
 
+#[cfg(test)]
+pub(crate) use addresses::tests::Player;
+pub use addresses::{Addresses, Lookup, Owner};
 pub use backends::{Backend, Backends, BackendsSnapshot, Frontend, FrontendKind, HealthCheck, Refusal};
 pub use batch::{Batch, Change, Undecodable};
 pub use error::Error;

@@ -75,7 +75,8 @@ impl Session {
             let staleness = Some(Staleness { since: restored.last_current.unwrap_or(UNIX_EPOCH), ..reason.now() });
             let delta = std::mem::take(&mut mirror.delta);
             let revision = Some(mirror.revision);
-            mailbox.post(Update { delta, revision, staleness, current_until: restored.current_until }, None);
+            let current_until = restored.current_until;
+            mailbox.post(Update { delta, revision, staleness, current_until, span: None }, None);
         }
         let restored = match mailbox.poll_update(&mut Context::from_waker(Waker::noop())) {
             Poll::Ready(update) => Some(update),

@@ -4,6 +4,7 @@ use std::any::type_name;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use super::addresses::Addresses;
 use super::firewall::Firewall;
 use super::resource::Resource;
 use super::staleness::Staleness;
@@ -45,6 +46,11 @@ impl Snapshot {
     /// Returns the node's firewall, whose [`allows_packet`](Firewall::allows_packet) never allocates.
     pub fn firewall(&self) -> &Firewall {
         self.table().expect("this view was not started with a firewall")
+    }
+
+    /// Returns the owners of all addresses.
+    pub fn addresses(&self) -> &Addresses {
+        self.table().expect("this view was not started with the addresses")
     }
 
     /// Returns the etcd revision of the state.

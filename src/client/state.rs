@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use super::addresses::Addresses;
 use super::batch::Batch;
 use super::firewall::Firewall;
 use super::follower::Update;
@@ -54,6 +55,15 @@ impl State {
         self.table().expect("this view was not started with a firewall")
     }
 
+    /// Returns the owners of all addresses.
+    ///
+    /// # Panics
+    ///
+    /// Panics if the view was not started with the addresses.
+    pub fn addresses(&self) -> &Addresses {
+        self.table().expect("this view was not started with the addresses")
+    }
+
     /// Returns the etcd revision of this state. The revision decreases only when the view moves to another store.
     pub fn revision(&self) -> i64 {
         self.revision.unwrap_or(0)
@@ -98,6 +108,7 @@ impl State {
         let mut batch = Batch {
             is_first_state: self.revision.is_none() && update.revision.is_some(),
             staleness: update.staleness.clone(),
+            span: update.span,
             changes: Vec::new(),
             undecodable: Vec::new(),
             receipt: None,

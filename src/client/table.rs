@@ -24,7 +24,7 @@ pub struct ValueTable<T> {
 
 /// A clone of this map shares all its entries.
 pub type SharedValues<T> = OrdMap<Arc<str>, Arc<T>>;
-/// This is a table's `SharedValues`, or a `Firewall`.
+/// This is a table's `SharedValues`, a `Firewall` or `Addresses`.
 pub type TableSnapshot = Box<dyn Any + Send + Sync>;
 
 /// This function decodes a value, given its name and its bytes.

@@ -10,6 +10,7 @@ use std::task::{Context, Poll, ready};
 
 use futures_util::Stream;
 
+use super::addresses::Addresses;
 use super::applied::Applied;
 use super::batch::Batch;
 use super::error::Error;
@@ -21,7 +22,7 @@ use super::session::{Session, Source};
 use super::state::State;
 use super::table::{Decode, ValueTable};
 use crate::etcd::KeyRange;
-use crate::keyspace::{PODS_BY_NODE, is_dns_name, overlap};
+use crate::keyspace::{ADDRESSES, PODS_BY_NODE, is_dns_name, overlap};
 use crate::messages::v1;
 
 /// The builder selects what a [`View`] holds. [`Client::view`](super::Client::view) returns a builder.
@@ -96,6 +97,15 @@ impl ViewBuilder {
         self.scopes.push(firewall.scope(&self.source.cluster_prefix).of_node(node));
         self.state.tables.push(Box::new(firewall));
         self.check_name("node", node)
+    }
+
+    /// Adds the owner of every address in the cluster. The reflector must have `addresses` turned on.
+    pub fn addresses(mut self) -> Self {
+        if self.state.table::<Addresses>().is_none() {
+            self.scopes.push(Scope::under(&self.source.cluster_prefix, ADDRESSES, ""));
+            self.state.tables.push(Box::new(Addresses::new(self.source.cluster_prefix.objects(ADDRESSES))));
+        }
+        self
     }
 
     /// Adds the keys under `prefix`, which the custom reflector `name` writes. Call this method for every reflector

@@ -24,6 +24,7 @@ pub struct File {
     pub namespaces: Namespaces,
     pub resources: BTreeMap<String, ResourceChoice>,
     pub custom: Vec<CustomEntry>,
+    pub addresses: Addresses,
     pub firewall: Firewall,
     pub kubernetes: Kubernetes,
     pub etcd: Etcd,
@@ -98,6 +99,12 @@ impl CustomEntry {
     pub fn max_growth_mib(&self) -> usize {
         self.max_growth_mib.unwrap_or(24) as usize
     }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Addresses {
+    pub labels: Vec<String>,
 }
 
 #[derive(Default, Deserialize)]

@@ -29,6 +29,9 @@ use crate::etcd::Etcd;
 use crate::keyspace::{ClusterPrefix, DEFAULT_CLUSTER, DEFAULT_ROOT};
 use crate::source::Cluster;
 
+/// Every agent keeps these labels for every address.
+const MAX_ADDRESS_LABELS: usize = 64;
+
 pub struct Settings {
     origin: String,
     /// The caller logs these warnings once logging is set up.
@@ -47,6 +50,7 @@ pub struct Settings {
     /// If `--resources` is given, exactly these built-in reflectors are on.
     pub only_resources: Option<Vec<String>>,
     pub custom: Vec<CustomEntry>,
+    pub address_labels: Vec<String>,
     pub firewall_limits: FirewallLimits,
     pub cluster_policies: bool,
 
@@ -98,6 +102,7 @@ impl Settings {
             resources: file.resources,
             only_resources,
             custom: file.custom,
+            address_labels: address_labels(file.addresses).with_context(|| origin.clone())?,
             firewall_limits: file.firewall.limits,
             cluster_policies: file.firewall.cluster_policies,
             kubernetes: kubernetes(file.kubernetes).with_context(|| origin.clone())?,
@@ -119,6 +124,19 @@ impl Settings {
     pub fn origin(&self) -> String {
         self.origin.clone()
     }
+}
+
+fn address_labels(section: file::Addresses) -> Result<Vec<String>> {
+    ensure!(section.labels.len() <= MAX_ADDRESS_LABELS, "addresses.labels: give at most {MAX_ADDRESS_LABELS}");
+    for key in &section.labels {
+        let is_key = key.ends_with(|last: char| last.is_ascii_alphanumeric())
+            && key.chars().all(|char| char.is_ascii_alphanumeric() || "-_./".contains(char));
+        ensure!(
+            is_key,
+            "addresses.labels: {key:?} is not a label's key; list each in full, without patterns or values"
+        );
+    }
+    Ok(section.labels)
 }
 
 fn kubernetes(section: file::Kubernetes) -> Result<Cluster> {

@@ -50,8 +50,8 @@ async fn the_gateways_example_is_valid() {
 #[tokio::test]
 async fn ksr_yaml_explains_every_field() {
     let example = example("ksr.yaml") + &example("gateway.yaml");
-    let sections =
-        ["kubernetes", "etcd", "gateway", "http", "log", "namespaces"].map(|name| format!("{name}: {{0: 0}}"));
+    let sections = ["addresses", "kubernetes", "etcd", "gateway", "http", "log", "namespaces"]
+        .map(|name| format!("{name}: {{0: 0}}"));
     let others = ["0: 0", "custom: [{0: 0}]", "resources: {pods: {0: 0}}", "firewall: {limits: {0: 0}}"];
     for yaml in sections.iter().map(String::as_str).chain(others) {
         // A name that resembles no field makes ksr list all the fields.

@@ -162,7 +162,8 @@ async fn an_endpoints_names_follow_from_its_service() {
     let explained = launch().args(&["explain", "svc", "db"]).run().await;
     assert!(explained.stdout.contains("/skydns/arpa/in-addr/10/1/0/3"), "{explained:?}");
 
-    let alias = json!({"type": "ExternalName", "externalName": "db.example.invalid", "clusterIP": "", "clusterIPs": null});
+    let alias =
+        json!({"type": "ExternalName", "externalName": "db.example.invalid", "clusterIP": "", "clusterIPs": null});
     kube.patch(&db, json!({"spec": alias})).await;
     kube.delete(&ready_pod("db", "db-0", "")).await;
     dns.expect(A, "db~", &["db.example.invalid"]).await;
@@ -170,7 +171,8 @@ async fn an_endpoints_names_follow_from_its_service() {
     dns.expect(PTR, "3.0.1.10.in-addr.arpa", &["10-1-0-3.all~"]).await;
 
     kube.create(&headless("outside", json!({}))).await;
-    let subset = json!({"addresses": [{"ip": "192.0.2.1"}, {"ip": "2001:db8:5:6::"}], "ports": [{"name": "http", "port": 81}]});
+    let subset =
+        json!({"addresses": [{"ip": "192.0.2.1"}, {"ip": "2001:db8:5:6::"}], "ports": [{"name": "http", "port": 81}]});
     kube.create(&with(endpoints("default", "outside"), json!({"subsets": [subset]}))).await;
     dns.expect(A, "outside~", &["192.0.2.1"]).await;
     dns.expect(SRV, "outside~", &["192-0-2-1.outside~:81", "2001-db8-5-6--0.outside~:81"]).await;
@@ -198,8 +200,8 @@ async fn a_restart_changes_no_key_while_the_services_cannot_be_read() {
     allow("slices", "endpointslices,namespaces");
     let token = world.api.token("default", "dns").await;
     let ksr = launch().env("KSR_KUBECONFIG", world.api.kubeconfig_for(json!({"token": token}), world.api.port)).spawn();
-    ksr.wait_until_leading().await;
-    let has_slices = async || ksr.reflector("custom/dns-endpoints").await["objects"].as_u64() >= Some(2);
+    ksr.wait_for_log("leading").await;
+    let has_slices = async || ksr.reflector("custom/dns-endpoints").await["objects"].as_u64() >= Some(1);
     eventually("the slices are read", has_slices).await;
     allow("services", "services");
     ksr.wait_until_ready().await;

@@ -26,7 +26,7 @@ fn pod_addresses(number: usize) -> [String; 2] {
 }
 
 fn cluster_ips(number: usize) -> [String; 2] {
-    [format!("10.96.1.{}", number + 1), format!("fd00:96::1:{}", number + 1)]
+    [format!("10.96.1.{}", number + 1), format!("fd00:96::10{}", number + 1)]
 }
 
 fn pick<T: Clone>(random: &mut Rng, items: &[T]) -> T {

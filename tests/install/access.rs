@@ -49,6 +49,7 @@ async fn the_rules_are_those_that_ksr_needs() {
         json!({"schemas": ["v1"], "resources": {"pods": false, "pods-by-node": true, "servicecidrs": false}}),
         json!({"schemas": ["v1"], "resources": {"firewall": true, "pods": false, "namespaces": false, "networkpolicies": false}}),
         json!({"schemas": ["v1"], "resources": {"firewall": true, "nodes": false}, "firewall": {"cluster-policies": true}}),
+        json!({"schemas": ["v1"], "resources": {"addresses": true, "pods": false, "nodes": false}, "addresses": {"labels": ["app"]}}),
         json!({"schemas": ["v1"], "firewall": {"cluster-policies": true}}),
         json!({"schemas": ["contiv", "v1"], "namespaces": listed}),
         json!({"namespaces": listed, "resources": {"namespaces": true, "nodes": {"label-selector": "edge"}}}),

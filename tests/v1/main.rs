@@ -1,5 +1,6 @@
 //! Tests the `v1` schema, its markers, and its readers.
 
+mod addresses;
 mod backends;
 mod client;
 mod client_faults;

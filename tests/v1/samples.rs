@@ -48,7 +48,7 @@ fn every_sample_decodes_as_it_always_has() {
     for sample in Sample::all() {
         check!(sample,
             "ksr.v1" v1 [Namespace Node ServiceCidr Pod Service EndpointSlice Endpoints NetworkPolicy Complete Live]
-            "ksr.v1" v1 [Behind Heartbeat FirewallEntry]
+            "ksr.v1" v1 [Behind Heartbeat FirewallEntry Address]
             "contiv" contiv [Namespace Pod Service Endpoints Node Policy Sfc Stats]
         );
     }

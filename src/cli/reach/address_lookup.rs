@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use tokio::time::timeout;
 
+use crate::cli::address_index::AddressIndex;
 use crate::cli::dry_run::DryRun;
 use crate::cli::survey::Survey;
 use crate::client::Resource;
@@ -16,6 +17,7 @@ use crate::keyspace::marker::COMPLETE;
 use crate::keyspace::object_id;
 use crate::leader::IdentityGuard;
 use crate::messages::decode;
+use crate::messages::v1::address::Kind;
 use crate::messages::v1::firewall_entry::PortRange;
 use crate::messages::v1::{Node, Service};
 use crate::ports::Ports;
@@ -26,6 +28,8 @@ const CLUSTER_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Lookup<'a> {
     pub settings: &'a Settings,
     pub objects: Objects<'a>,
+    /// Where this gives the answer, the services and the nodes need not be read.
+    pub index: Option<AddressIndex<'a>>,
 }
 
 /// This says where the services and the nodes come from.
@@ -45,12 +49,32 @@ pub struct Forwarding {
 impl Lookup<'_> {
     /// Returns the names of the nodes that have the address.
     pub async fn nodes_at(&self, address: IpAddr) -> Result<Vec<String>> {
+        if let Some(index) = &self.index {
+            match index.get(address).await? {
+                Some(owner) if owner.kind() == Kind::Node => return Ok(vec![owner.name]),
+                Some(owner) if owner.kind() == Kind::Contested => {}
+                _ => return Ok(Vec::new()),
+            }
+        }
         let nodes = self.find(|node: &Node| node.ip_addrs().any(|each| each == address)).await?;
         Ok(nodes.into_iter().filter_map(|node| Some(node.metadata?.name)).collect())
     }
 
     /// Returns the services that accept traffic at the address. Node ports are included if `is_node` is true.
     pub async fn services_at(&self, address: IpAddr, is_node: bool) -> Result<Vec<Forwarding>> {
+        if let Some(index) = &self.index {
+            match index.get(address).await? {
+                None => return Ok(Vec::new()),
+                Some(owner) if owner.kind() == Kind::Service && !owner.external => {
+                    return Ok(vec![Forwarding {
+                        service: object_id(&owner.namespace, &owner.name),
+                        ports: Ports::all(),
+                    }]);
+                }
+                // The index does not have the ports of node ports and external addresses.
+                Some(_) => {}
+            }
+        }
         let ports = |service: &Service| forwarded_ports(service, address, is_node);
         let mut found = Vec::new();
         for service in self.find(|service| !ports(service).is_empty()).await? {

@@ -1,9 +1,11 @@
 //! Finds the pods that one end of a connection stands for.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
 
+use crate::cli::address_index::AddressIndex;
 use crate::config::Settings;
 use crate::etcd::Connection;
 use crate::keyspace::firewall::{FOLDER, NODES};
@@ -38,20 +40,47 @@ impl MatchingPods {
     }
 }
 
-/// Finds the pods that match each end. The firewall's keys are grouped by node, so this scans all of them.
-pub async fn find_pods(settings: &Settings, connection: &Connection, ends: [&End; 2]) -> Result<[MatchingPods; 2]> {
+/// Finds the pods that match each end. The firewall's keys are grouped by node, so this scans all of them, unless the
+/// index says which nodes have both ends.
+pub async fn find_pods(
+    settings: &Settings,
+    connection: &Connection,
+    index: Option<&AddressIndex<'_>>,
+    ends: [&End; 2],
+) -> Result<[MatchingPods; 2]> {
     let complete = settings.cluster_prefix.status(FOLDER) + COMPLETE;
     let (marker, revision) = connection.get_with_revision(complete.clone()).await?;
     ensure!(
         marker.is_some(),
         "etcd has no {complete}. Is ksr running with --schema v1 and `resources: {{firewall: true}}`, and has it synced?"
     );
-    let mut pages = connection.pages(&(settings.cluster_prefix.objects(FOLDER) + NODES), revision);
+    let all_nodes = settings.cluster_prefix.objects(FOLDER) + NODES;
+    if let (Some(index), [End::Address(from), End::Address(to)]) = (index, ends)
+        && let (Some(from), Some(to)) = (index.get(*from).await?, index.get(*to).await?)
+    {
+        let prefixes = BTreeSet::from([from, to].map(|owner| format!("{all_nodes}{}/", owner.node)));
+        let found = scan(connection, prefixes, revision, ends).await?;
+        if found.iter().all(|found| !found.pods.is_empty()) {
+            return Ok(found);
+        }
+    }
+    scan(connection, [all_nodes], revision, ends).await
+}
+
+async fn scan(
+    connection: &Connection,
+    prefixes: impl IntoIterator<Item = String>,
+    revision: i64,
+    ends: [&End; 2],
+) -> Result<[MatchingPods; 2]> {
     let mut found = [MatchingPods::default(), MatchingPods::default()];
-    while let Some(page) = pages.next().await? {
-        for entry in page.iter().filter_map(|kv| decode::<FirewallEntry>(kv.value()).ok()?.entry) {
-            let Entry::Pod(pod) = entry else { continue };
-            ends.iter().zip(&mut found).for_each(|(end, found)| found.offer(end, &pod));
+    for prefix in prefixes {
+        let mut pages = connection.pages(&prefix, revision);
+        while let Some(page) = pages.next().await? {
+            for entry in page.iter().filter_map(|kv| decode::<FirewallEntry>(kv.value()).ok()?.entry) {
+                let Entry::Pod(pod) = entry else { continue };
+                ends.iter().zip(&mut found).for_each(|(end, found)| found.offer(end, &pod));
+            }
         }
     }
     Ok(found)

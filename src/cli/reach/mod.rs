@@ -17,6 +17,7 @@ use serde_json::json;
 use side::Side;
 use tokio::time::timeout;
 
+use super::address_index::AddressIndex;
 use super::answer::Answer;
 use super::dry_run::{DryRun, Files};
 use super::output::{self, Output};
@@ -50,17 +51,18 @@ pub async fn reach(mut settings: Settings, request: Request) -> Result<Answer> {
     }
     let (dry_run, firewalls) = DryRun::new(&mut settings, &request.files).await?;
     let sides = [side_in(&firewalls.after, &request.from)?, side_in(&firewalls.after, &request.to)?];
-    let lookup = Lookup { settings: &settings, objects: Objects::DryRun(&dry_run) };
+    let lookup = Lookup { settings: &settings, objects: Objects::DryRun(&dry_run), index: None };
     answer(request, sides, [Some(&firewalls.after); 2], &lookup).await
 }
 
 async fn reach_in_store(settings: &Settings, request: Request) -> Result<Answer> {
     let connection = settings.etcd.connect(&settings.cluster_prefix.objects(FOLDER)).await?;
-    let [from, to] = find_pods(settings, &connection, [&request.from, &request.to]).await?;
+    let index = AddressIndex::open(settings, &connection).await.ok().filter(|index| index.is_current);
+    let [from, to] = find_pods(settings, &connection, index.as_ref(), [&request.from, &request.to]).await?;
     let mut sides = [Side::new(&request.from, from)?, Side::new(&request.to, to)?];
     let views = [view_of(settings, &mut sides[0]).await?, view_of(settings, &mut sides[1]).await?];
     let firewalls = views.each_ref().map(|view| Some(view.as_ref()?.state()?.firewall()));
-    answer(request, sides, firewalls, &Lookup { settings, objects: Objects::Store(&connection) }).await
+    answer(request, sides, firewalls, &Lookup { settings, objects: Objects::Store(&connection), index }).await
 }
 
 /// Returns a view that has the state of the pod's node, or `None` if this end is no pod.

@@ -15,6 +15,7 @@ fn batch<T: DeserializeOwned + Send + Sync + 'static>(key: &str, old: Option<&Va
     let decode = |value: &Value| Arc::new(serde_json::from_value::<T>(value.clone()).unwrap());
     let changes = vec![Change { key: key.to_owned(), old: old.map(decode), new: new.map(decode) }];
     Batch {
+        span: None,
         is_first_state: false,
         staleness: None,
         changes: vec![Box::new(changes)],

@@ -199,7 +199,8 @@ impl<'a, M: Member> Attempt<'a, M> {
         // While deletes are held back, the state lacks them.
         let is_complete = staleness.as_ref().is_none_or(|staleness| staleness.reason != Stale::Incomplete);
         let current_until = self.verdict.and_then(|verdict| verdict.current_until).filter(|_| is_complete);
-        let update = Update { delta: std::mem::take(delta), revision: Some(*revision), staleness, current_until };
+        let update =
+            Update { delta: std::mem::take(delta), revision: Some(*revision), staleness, current_until, span: None };
         if let Some(saver) = &self.mailbox.saver {
             saver.record(&update.delta, self.mirror, update.staleness.is_none(), current_until);
         }

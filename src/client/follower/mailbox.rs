@@ -1,9 +1,10 @@
 //! Holds the next update for the reader. Updates are merged here, so a slow reader never blocks the follower.
 
 use std::convert::Infallible;
+use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
@@ -14,6 +15,8 @@ use crate::client::log::Log;
 use crate::client::staleness::{Stale, Staleness};
 
 const LATE_AFTER: Duration = Duration::from_secs(1);
+/// Without heartbeats, a current state is at most about this old.
+const OLDEST_CURRENT: Duration = Duration::from_secs(20);
 
 #[derive(Debug, Default)]
 pub struct Update {
@@ -23,6 +26,9 @@ pub struct Update {
     /// `None` means that the state is current.
     pub staleness: Option<Staleness>,
     pub current_until: Option<SystemTime>,
+    /// The changes happened at some time in this span, and others may have come and gone in it. While the view is stale,
+    /// it starts at the last time that the view knows all about. The mailbox fills this in.
+    pub span: Option<Range<SystemTime>>,
 }
 
 /// This says how the follower is doing, whether or not the reader has taken its updates.
@@ -45,10 +51,25 @@ pub struct Mailbox {
 #[derive(Debug, Default)]
 struct Contents {
     update: Update,
+    /// The last current state had every change up to this time.
+    known_until: Option<SystemTime>,
     is_unread: bool,
     reader: Option<Waker>,
     reconnects: u64,
     full_reads: u64,
+}
+
+impl Contents {
+    fn extend_span(&mut self, later: &Update, now: SystemTime) {
+        let stays_current = self.known_until.is_some() && self.update.staleness.is_none() && later.staleness.is_none();
+        if !stays_current || !later.delta.is_empty() {
+            let start = if stays_current { now } else { self.known_until.unwrap_or(UNIX_EPOCH).min(now) };
+            self.update.span = Some(self.update.span.take().map_or(start, |earlier| earlier.start.min(start))..now);
+        }
+        if later.staleness.is_none() {
+            self.known_until = Some(later.current_until.unwrap_or(now - OLDEST_CURRENT));
+        }
+    }
 }
 
 impl Mailbox {
@@ -63,7 +84,8 @@ impl Mailbox {
             return Poll::Pending;
         }
         let update = &mut contents.update;
-        Poll::Ready(Update { delta: std::mem::take(&mut update.delta), staleness: update.staleness.clone(), ..*update })
+        let delta = std::mem::take(&mut update.delta);
+        Poll::Ready(Update { delta, staleness: update.staleness.clone(), span: update.span.take(), ..*update })
     }
 
     /// Posts a state. If it is current, it stays so until `deadline` at the latest.
@@ -80,6 +102,7 @@ impl Mailbox {
     /// Works like `post`, and logs nothing.
     pub fn merge(&self, later: Update, deadline: Option<Instant>) {
         let mut contents = self.lock();
+        contents.extend_span(&later, SystemTime::now());
         let update = &mut contents.update;
         update.delta.append(later.delta);
         update.staleness = later.staleness.map(|staleness| {

@@ -107,7 +107,7 @@ impl Reader {
         mirror.read_from(records, unread);
         mirror.revision = revision;
         let delta = std::mem::take(&mut mirror.delta);
-        Update { delta, revision: Some(revision), staleness: None, current_until: Some(SystemTime::now()) }
+        Update { delta, revision: Some(revision), current_until: Some(SystemTime::now()), ..Update::default() }
     }
 }
 

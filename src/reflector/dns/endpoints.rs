@@ -48,7 +48,8 @@ impl Slice {
         let mut endpoints = Vec::new();
         for endpoint in slice.endpoints.iter().filter(|endpoint| part(&endpoint.conditions).ready != Some(false)) {
             let hostname = is_label(&endpoint.hostname).then(|| Box::from(&*endpoint.hostname));
-            endpoints.extend(endpoint.addresses.iter().filter_map(|text| Some((parse_address(text)?, hostname.clone()))));
+            endpoints
+                .extend(endpoint.addresses.iter().filter_map(|text| Some((parse_address(text)?, hostname.clone()))));
         }
         let ports = slice.ports.iter().filter_map(|port| Some(Port::new(&port.name, &port.protocol, port.port?)));
         let service = object_id(&metadata.namespace, service).into();
@@ -148,7 +149,9 @@ impl Endpoints {
 impl Index for Endpoints {
     fn apply(&mut self, source: &SourceObject, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
         match source.name.resource {
-            SLICES => self.set_slice(&source.name.id, Slice::new(downcast(object)?).map(|slice| (source.clone(), slice))),
+            SLICES => {
+                self.set_slice(&source.name.id, Slice::new(downcast(object)?).map(|slice| (source.clone(), slice)))
+            }
             _ => self.set_service(&source.name, Some(Service::new(downcast(object)?))),
         }
         // `ksr explain` shows this only for an object that turns out to have no key.

@@ -45,6 +45,11 @@ impl Evidence {
         Self { sandbox, is_staying: part(&pod.metadata).deletion_timestamp.is_none(), is_ready: is_ready(conditions) }
     }
 
+    /// Returns when the pod's sandbox came up, in Unix seconds, if its kubelet reports that.
+    pub fn up_since(self) -> Option<i64> {
+        if let Sandbox::UpSince(time) = self.sandbox { Some(time.into()) } else { None }
+    }
+
     fn is_healthy(self) -> bool {
         self.is_staying && self.is_ready
     }
@@ -72,13 +77,7 @@ impl AddressOwners {
     /// Returns the id of the pod that owns the address. Returns `None` if no pod shows the address, or if the evidence
     /// is inconclusive.
     pub fn owner(&self, address: IpAddr) -> Option<&Rc<str>> {
-        let claims = self.0.range((address, None, None)..).take_while(|(claimed, ..)| *claimed == address);
-        // A pod whose sandbox is down is never the owner, even if no other pod shows the address. The real owner's
-        // status may not show the address yet.
-        let mut strongest_first = claims
-            .filter_map(|(_, evidence, pod)| Some((evidence.as_ref()?.0, pod.as_ref()?)))
-            .take_while(|(evidence, _)| evidence.sandbox != Sandbox::Down)
-            .peekable();
+        let mut strongest_first = self.claims(address).peekable();
         let (evidence, pod) = strongest_first.next()?;
         if strongest_first.peek().is_some_and(|(next, _)| *next == evidence) {
             return None;
@@ -87,6 +86,16 @@ impl AddressOwners {
         // terminating.
         let is_contradicted = !evidence.is_healthy() && strongest_first.any(|(other, _)| other.is_healthy());
         (!is_contradicted).then_some(pod)
+    }
+
+    /// Returns the pods that may have the address, with the strongest evidence first.
+    pub fn claims(&self, address: IpAddr) -> impl Iterator<Item = (Evidence, &Rc<str>)> {
+        let claims = self.0.range((address, None, None)..).take_while(move |(claimed, ..)| *claimed == address);
+        // A pod whose sandbox is down is never the owner, even if no other pod shows the address. The real owner's
+        // status may not show the address yet.
+        claims
+            .filter_map(|(_, evidence, pod)| Some((evidence.as_ref()?.0, pod.as_ref()?)))
+            .take_while(|(evidence, _)| evidence.sandbox != Sandbox::Down)
     }
 }
 

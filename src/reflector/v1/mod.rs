@@ -1,5 +1,6 @@
 //! ksr's own schema. The comments in `proto/ksr/v1/` say what each field means.
 
+mod address_index;
 mod address_owners;
 mod addresses;
 mod define;
@@ -14,5 +15,6 @@ use super::definition::Reflector;
 use crate::config::Settings;
 
 pub fn reflectors(settings: &Settings) -> Vec<Reflector> {
-    kinds::reflectors(settings).into_iter().chain(firewall::reflectors(settings)).collect()
+    let joins = firewall::reflectors(settings).into_iter().chain([address_index::reflector(settings)]);
+    kinds::reflectors(settings).into_iter().chain(joins).collect()
 }

@@ -1,0 +1,196 @@
+//! Tests the `addresses` reflector, its client and `ksr whois`.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::Stdio;
+use std::time::{Duration, SystemTime};
+
+use harness::objects::{node, pod, service, with};
+use harness::{Launch, V1, World, eventually_eq, free_port};
+use ksr::client::{Client, Lookup, View};
+use serde_json::{Value, json};
+
+use crate::support::KSR;
+
+const CONFIG: &str = "{schemas: [v1], addresses: {labels: [app]}}";
+
+fn launch(world: &World) -> Launch {
+    world.ksr().config(CONFIG).args(&["--resources", "addresses"])
+}
+
+fn running(name: &str, addresses: &[&str], since: &str) -> Value {
+    let conditions = json!([
+        {"type": "PodReadyToStartContainers", "status": "True", "lastTransitionTime": since},
+        {"type": "Ready", "status": "True"},
+    ]);
+    let ips = Vec::from_iter(addresses.iter().map(|ip| json!({"ip": ip})));
+    let status = json!({"phase": "Running", "podIP": addresses[0], "podIPs": ips, "conditions": conditions});
+    with(pod("default", name), json!({"spec": {"nodeName": "n1"}, "status": status}))
+}
+
+fn owned_by(kind: &str, name: &str, labels: Value) -> Value {
+    let owner = json!({"apiVersion": "apps/v1", "kind": kind, "name": name, "uid": "1", "controller": true});
+    json!({"metadata": {"ownerReferences": [owner], "labels": labels}})
+}
+
+async fn add_node(world: &World) -> Value {
+    let more = json!({
+        "metadata": {"labels": {"topology.kubernetes.io/zone": "east-1"}},
+        "status": {"addresses": [{"type": "InternalIP", "address": "192.0.2.1"}, {"type": "Hostname", "address": "n1"}]},
+    });
+    world.kube.create(&with(node("n1"), more)).await
+}
+
+async fn whois(world: &World, address: &str) -> Value {
+    launch(world).args(&["whois", address, "-o", "json"]).run().await.json()["addresses"][0].take()
+}
+
+/// Waits until the address has all the fields of `expected`.
+async fn becomes(world: &World, address: &str, expected: Value) {
+    let fields = async || {
+        let found = whois(world, address).await;
+        Value::from_iter(expected.as_object().unwrap().keys().map(|field| (field.clone(), found[field].clone())))
+    };
+    eventually_eq(&format!("{address} is right"), fields, expected.clone()).await;
+}
+
+const EARLY: &str = "2026-01-01T00:00:00Z";
+
+#[tokio::test]
+async fn each_address_has_its_object_with_its_workload_and_zone() {
+    let world = World::start(KSR).await;
+    let refused = launch(&world).args(&["whois", "10.1.0.1"]).run().await;
+    assert!(refused.code == 2 && refused.stderr.contains("addresses: true"), "{refused:?}");
+    let _ksr = launch(&world).ready().await;
+    let labels = json!({"app": "web", "tier": "front", "pod-template-hash": "7d9f"});
+    let web = with(running("web", &["10.1.0.1", "fd00::1"], EARLY), owned_by("ReplicaSet", "web-7d9f", labels));
+    let web = world.kube.create(&with(web, json!({"spec": {"serviceAccountName": "front"}}))).await;
+    let n1 = add_node(&world).await;
+    let expected = json!({
+        "kind": "pod", "namespace": "default", "name": "web", "uid": web["metadata"]["uid"], "node": "n1", "zone": "east-1",
+        "workload_kind": "Deployment", "workload_name": "web", "service_account": "front", "labels": {"app": "web"},
+        "since": EARLY, "since_is_exact": true,
+    });
+    becomes(&world, "10.1.0.1", expected.clone()).await;
+    becomes(&world, "[FD00:0::1]:80", expected).await;
+
+    for (number, (kind, name, workload)) in
+        [("ReplicaSet", "bare-7d9f", "ReplicaSet"), ("StatefulSet", "db", "StatefulSet"), ("Job", &"x".repeat(300), "")]
+            .into_iter()
+            .enumerate()
+    {
+        let address = format!("10.1.1.{number}");
+        world
+            .kube
+            .create(&with(running(&format!("p{number}"), &[&address], EARLY), owned_by(kind, name, json!({}))))
+            .await;
+        becomes(&world, &address, json!({"kind": "pod", "workload_kind": workload})).await;
+    }
+    world.kube.create(&with(running("agent", &["192.0.2.1"], EARLY), json!({"spec": {"hostNetwork": true}}))).await;
+    let external = Vec::from_iter((0..100).map(|number| format!("198.51.100.{number}")));
+    let spec = json!({"clusterIP": "10.96.0.7", "externalIPs": ([vec!["10.1.0.1".to_owned()], external].concat())});
+    world.kube.create(&with(service("default", "shop"), json!({"spec": spec}))).await;
+    becomes(&world, "10.96.0.7", json!({"kind": "service", "name": "shop", "external": false})).await;
+    becomes(&world, "198.51.100.1", json!({"kind": "service", "external": true})).await;
+    assert_eq!(world.store.count(&format!("{V1}addresses/198.")).await, 63);
+    becomes(&world, "192.0.2.1", json!({"kind": "node", "name": "n1", "zone": "east-1"})).await;
+
+    // None of these changes is part of a value.
+    let before = world.store.revisions(&format!("{V1}addresses/10.1.0.1")).await;
+    world.kube.label(&web, "tier", "back").await;
+    let not_ready = json!([web["status"]["conditions"][0], {"type": "Ready", "status": "False"}]);
+    world.kube.set_status(&web, json!({"conditions": not_ready})).await;
+    world.kube.set_status(&running("p0", &[""], EARLY), json!({"phase": "Succeeded"})).await;
+    becomes(&world, "10.1.1.0", json!({"kind": null})).await;
+    assert_eq!(world.store.revisions(&format!("{V1}addresses/10.1.0.1")).await, before);
+
+    world.kube.label(&n1, "topology.kubernetes.io/zone", "east-2").await;
+    becomes(&world, "10.1.0.1", json!({"kind": "pod", "zone": "east-2"})).await;
+    for twin in ["a", "b"] {
+        world.kube.create(&running(twin, &["10.1.2.1"], EARLY)).await;
+    }
+    becomes(&world, "10.1.2.1", json!({"kind": "contested", "claimants": ["pod/default/a", "pod/default/b"]})).await;
+    let table = launch(&world).args(&["whois", "10.1.0.1", "10.9.9.9"]).run().await;
+    assert!(table.code == 1 && table.stdout.contains("Deployment/web") && table.stdout.contains("nobody"), "{table:?}");
+    assert_eq!(launch(&world).args(&["whois", "10.1.0.1"]).run().await.code, 0);
+    assert_eq!(launch(&world).args(&["diff"]).run().await.code, 0);
+}
+
+async fn wait_for(view: &mut View, expected: &str) {
+    let answer = |view: &View| match view.state()?.addresses().lookup([10, 1, 0, 1].into(), SystemTime::now()) {
+        Lookup::Owner(owner) => Some(owner.to_string()),
+        other => Some(format!("{other:?}")),
+    };
+    while answer(view).as_deref() != Some(expected) {
+        tokio::time::timeout(Duration::from_secs(90), view.next()).await.expect("the answer never came");
+    }
+}
+
+#[tokio::test]
+async fn a_view_names_the_previous_owner_and_does_not_guess_across_an_outage() {
+    let mut world = World::start(KSR).await;
+    let _ksr = launch(&world).ready().await;
+    let mut view = Client::new([world.etcd.endpoint()]).unwrap().view().addresses().start().unwrap();
+    let now = || humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+    let first = world.kube.create(&running("first", &["10.1.0.1"], EARLY)).await;
+    wait_for(&mut view, "pod/default/first").await;
+    let earlier = SystemTime::now() - Duration::from_secs(60);
+    world.kube.delete(&first).await;
+    let second = world.kube.create(&running("second", &["10.1.0.1"], &now())).await;
+    wait_for(&mut view, "pod/default/second").await;
+
+    world.etcd.stop();
+    wait_for(&mut view, "Unknown").await;
+    let in_outage = SystemTime::now();
+    world.kube.delete(&second).await;
+    world.kube.create(&running("third", &["10.1.0.1"], &now())).await;
+    world.etcd.start().await;
+    wait_for(&mut view, "pod/default/third").await;
+    let lookup = |time| format!("{:?}", view.state().unwrap().addresses().lookup([10, 1, 0, 1].into(), time));
+    assert_eq!([lookup(earlier), lookup(in_outage)], ["Owner(pod/default/first)", "Unknown"]);
+}
+
+#[tokio::test]
+async fn whois_names_addresses_in_a_pipe_as_each_line_comes() {
+    let world = World::start(KSR).await;
+    let _ksr = launch(&world).ready().await;
+    let mut filter = launch(&world).args(&["whois"]);
+    let mut child = filter.command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let (mut input, mut output) = (child.stdin.take().unwrap(), BufReader::new(child.stdout.take().unwrap()));
+    world.kube.create(&running("web", &["10.1.0.1"], EARLY)).await;
+    let exchange = async || {
+        let mut line = Vec::new();
+        input.write_all(b"\xff IP 10.1.0.1.80 > 10.9.9.9.53: x\r\n").unwrap();
+        output.read_until(b'\n', &mut line).unwrap();
+        line
+    };
+    eventually_eq("the pod is named", exchange, b"\xff IP 10.1.0.1.80[pod/default/web] > 10.9.9.9.53: x\r\n").await;
+    drop(input);
+    assert!(child.wait().unwrap().success());
+}
+
+#[tokio::test]
+async fn reach_knows_services_and_nodes_from_the_index_alone() {
+    let world = World::start(KSR).await;
+    add_node(&world).await;
+    for object in [
+        running("web", &["10.1.0.1"], EARLY),
+        running("db", &["10.1.0.2"], EARLY),
+        harness::objects::policy("default", "closed"),
+    ] {
+        world.kube.create(&object).await;
+    }
+    let both = || world.ksr().args(&["--schema=v1", "--resources=firewall,addresses"]);
+    let _ksr = both().ready().await;
+    world.store.wait_for(&format!("{V1}status/addresses/live")).await;
+    let no_cluster = world.api.kubeconfig_for(json!({"token": "none"}), free_port());
+    for (ends, code, says) in [
+        (["default/web", "10.96.0.1"], 2, "the service default/kubernetes"),
+        (["192.0.2.1", "default/web"], 0, "its own node"),
+        (["default/web", "203.0.113.1"], 0, "Allowed"),
+        (["10.1.0.1", "10.1.0.2"], 1, "default/db"),
+    ] {
+        let ran = both().env("KSR_KUBECONFIG", &no_cluster).args(&["reach"]).args(&ends).run().await;
+        let text = format!("{}{}", ran.stdout, ran.stderr);
+        assert!(ran.code == code && text.contains(says) && !text.contains("cannot tell whether"), "{ran:?}");
+    }
+}
