@@ -1,6 +1,7 @@
 package ksr
 
 import (
+	"math"
 	"slices"
 
 	"example.com/ksr/ksrv1"
@@ -25,6 +26,8 @@ type addressHistory struct {
 	periods []period
 	// The view showed an earlier owner until the time released.
 	released, changed int64
+	// Some owner got the address at this time or later.
+	lastArrival int64
 }
 
 func heldBy(owner *ksrv1.Address, from int64) period {
@@ -43,17 +46,23 @@ func (p period) result() (*ksrv1.Address, Answer) {
 
 // arrival returns the time in which an owner got its address, given that the view saw it there at the time seen.
 func arrival(owner *ksrv1.Address, seen int64) span {
-	since := min(min(max(owner.SinceUnix, 0), 1<<32)*1000, seen)
+	if owner.Kind == ksrv1.Address_KIND_SERVICE || owner.Kind == ksrv1.Address_KIND_NODE {
+		// Only a pod can have an address before Kubernetes shows it.
+		return span{seen, seen}
+	}
+	since := min(sinceOf(owner), seen)
 	if owner.SinceIsExact {
 		return span{since, min(since+timePrecision, seen)}
 	}
 	return span{since, seen}
 }
 
-func historyOf(current period) (h addressHistory) {
-	h.set(period{start: arrival(current.owner, current.start).start, answer: Unknown})
-	h.set(current)
-	return h
+func sinceOf(owner *ksrv1.Address) int64 { return min(max(owner.SinceUnix, 0), math.MaxUint32) * 1000 }
+
+func (h *addressHistory) add(p period) {
+	h.lastArrival = max(h.lastArrival, min(sinceOf(p.owner), p.start))
+	h.set(period{start: arrival(p.owner, p.start).start, answer: Unknown})
+	h.set(p)
 }
 
 // release records that the owner lost the address at some time in the span.
@@ -68,11 +77,14 @@ func (h *addressHistory) release(changed span) {
 // A pod's status can show an address long after another pod has got it. So the new owner's time also ends the earlier
 // owners' periods, and neither is named for the time in which both claim the address.
 func (h *addressHistory) acquire(owner *ksrv1.Address, changed span) int64 {
-	arrived := arrival(owner, changed.end)
-	from := max(arrived.end, h.released)
-	h.set(period{start: arrived.start, answer: Unknown})
-	h.set(heldBy(owner, from))
 	h.changed = changed.end
+	if owner.SinceIsExact && sinceOf(owner) < h.lastArrival {
+		// Another pod has had the address since this one got it, so this one's status is out of date.
+		h.set(period{start: changed.end, answer: Unknown})
+		return math.MaxInt64
+	}
+	from := max(arrival(owner, changed.end).end, h.released)
+	h.add(heldBy(owner, from))
 	return from
 }
 

@@ -33,7 +33,7 @@ func (a Answer) String() string { return [...]string{"unknown", "nobody", "conte
 
 // Times here are in Unix milliseconds.
 const (
-	addressMemory = 120_000
+	addressRetention = 120_000
 	// A change takes about this long to reach even a current view, so a shorter gap hides nothing more.
 	shortestGap = 1000
 )
@@ -107,7 +107,7 @@ func (a *Addresses) apply(edits []edit, batch *Batch) {
 		return
 	}
 	a.isCurrent, a.blindSince = batch.Stale == nil, batch.span.start
-	a.forgetBefore(batch.span.end - addressMemory)
+	a.forgetBefore(batch.span.end - addressRetention)
 	isGap := a.noteSpan(batch.span)
 	for _, e := range edits {
 		text, isOwn := strings.CutPrefix(e.key, a.prefix)
@@ -141,6 +141,8 @@ func decodeOwner(value []byte, keyErr error) (*ksrv1.Address, error) {
 		// Arbitrary bytes often parse as an empty message.
 		return nil, errors.New("it names no object")
 	}
+	// No answer has these, so a change to them is no change.
+	owner.Claimants = nil
 	return owner, nil
 }
 
@@ -157,7 +159,7 @@ func (a *Addresses) set(addr netip.Addr, owner *ksrv1.Address, changed span) boo
 		from = arrival(owner, changed.end).end
 	default:
 		if past.periods == nil {
-			past = historyOf(old)
+			past.add(old)
 		}
 		if old.owner != nil {
 			past.release(changed)

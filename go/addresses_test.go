@@ -65,7 +65,7 @@ func TestAddresses(t *testing.T) {
 	}
 }
 
-func TestAStalePeriodThatTheCallerNeverSawIsAGap(t *testing.T) {
+func TestChangesAreDatedFromBeforeAStalePeriodThatTheCallerNeverSaw(t *testing.T) {
 	v := must(newView(t.Context(), []Option{ForAddresses(), quiet}))
 	addr, now := netip.MustParseAddr("10.1.0.1"), time.Now()
 	owned := func(name string) []edit {

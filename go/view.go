@@ -42,7 +42,7 @@ type Batch struct {
 	// FirewallPods lists the pods that were added or removed, or whose rules may have changed. FirewallSets lists the
 	// sets whose members have changed.
 	FirewallPods, FirewallSets []string
-	// Addresses lists those for which [Addresses.Get] has a new answer.
+	// Addresses lists those for which [Addresses.Get] may have a new answer.
 	Addresses []netip.Addr
 	span      span
 	changes   []any

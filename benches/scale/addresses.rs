@@ -2,12 +2,12 @@
 
 use std::hint::black_box;
 use std::net::IpAddr;
-use std::process::{Command, ExitCode};
+use std::process::Command;
 use std::time::{Instant, SystemTime};
 
 use harness::objects::{pod, with};
 use harness::{Process, V1};
-use ksr::client::{Client, Lookup, View};
+use ksr::client::{Client, Lookup};
 use serde_json::json;
 
 use crate::cluster::Cluster;
@@ -24,28 +24,6 @@ use crate::wait::{bounded, until_ready};
 const LOOKUPS: usize = 100_000;
 const PASSES: usize = 21;
 
-async fn current_view(endpoint: &str) -> View {
-    let mut view = Client::new([endpoint]).unwrap().view().addresses().start().unwrap();
-    while view.next().await.staleness().is_some() {}
-    view
-}
-
-/// Runs one agent, which prints the owners of some addresses and `ready`, and keeps following.
-pub async fn be_agent(endpoint: &str, addresses: &str) -> ExitCode {
-    let mut view = current_view(endpoint).await;
-    for address in addresses.split(' ') {
-        let lookup = view.state().unwrap().addresses().lookup(address.parse().unwrap(), SystemTime::now());
-        if let Lookup::Owner(owner) = lookup {
-            let names = [owner.namespace(), owner.name(), owner.uid(), owner.node(), owner.zone()].join(" ");
-            println!("owner {address} {names} {} {}", owner.workload_name(), owner.service_account());
-        }
-    }
-    println!("ready");
-    loop {
-        view.next().await;
-    }
-}
-
 pub async fn measure(cluster: &Cluster, ksr: &Program, runs: u32, report: &mut Report) {
     eprintln!("{KSR}: {}", Step::Addresses);
     let shape = cluster.shape;
@@ -60,8 +38,8 @@ pub async fn measure(cluster: &Cluster, ksr: &Program, runs: u32, report: &mut R
     let on_ksr = async {
         let (process, target, took) = sync_with(ksr, &cluster.api, &["addresses"], "").await?;
         let mut figures = repeat(runs, async |_| {
-            let mut command = Command::new(std::env::current_exe().map_err(text)?);
-            start(command.args(["--be-address-agent", &target.etcd.endpoint(), &samples]), &mut answers).await
+            let mut command = Command::new(ksr.path.with_file_name("examples/address-agent"));
+            start(command.arg(target.etcd.endpoint()).args(samples.split(' ')), &mut answers).await
         })
         .await?;
         figures.extend([
@@ -93,7 +71,8 @@ async fn start(command: &mut Command, answers: &mut Vec<String>) -> Outcome<Vec<
 
 /// Returns the mean time to find a random pod and read its name, in the median pass.
 async fn time_lookups(cluster: &Cluster, target: &Target) -> Outcome<f64> {
-    let view = bounded(async { Ok(current_view(&target.etcd.endpoint()).await) }).await?;
+    let mut view = Client::new([target.etcd.endpoint()]).map_err(text)?.view().addresses().start().map_err(text)?;
+    while bounded(async { Ok(view.next().await) }).await?.staleness().is_some() {}
     let snapshot = view.state().ok_or("the view has no state")?.snapshot();
     let mut random = fastrand::Rng::with_seed(1);
     let address = |_| cluster.shape.place(random.usize(..cluster.shape.pods)).ip.parse().unwrap();

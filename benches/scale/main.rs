@@ -51,12 +51,8 @@ use crate::trial::{Program, Trial};
 
 fn main() -> ExitCode {
     let options = Options::parse();
-    let one_thread = || Builder::new_current_thread().enable_all().build().unwrap();
     if let [endpoint, node] = &options.be_agent[..] {
-        return one_thread().block_on(fleet::be_agent(endpoint, node));
-    }
-    if let [endpoint, samples] = &options.be_address_agent[..] {
-        return one_thread().block_on(addresses::be_agent(endpoint, samples));
+        return Builder::new_current_thread().enable_all().build().unwrap().block_on(fleet::be_agent(endpoint, node));
     }
     let report = Runtime::new().unwrap().block_on(measure_all(&options));
     println!("\n{}", report.table());

@@ -51,9 +51,6 @@ pub struct Options {
     /// Makes this process one firewall agent, so that its memory can be measured.
     #[arg(long, hide = true, num_args = 2, value_names = ["ENDPOINT", "NODE"])]
     pub be_agent: Vec<String>,
-    /// The same for an agent that knows every address.
-    #[arg(long, hide = true, num_args = 2, value_names = ["ENDPOINT", "ADDRESSES"])]
-    pub be_address_agent: Vec<String>,
     /// Cargo passes this flag.
     #[arg(long = "bench", hide = true)]
     _bench: bool,

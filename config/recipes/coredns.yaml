@@ -4,6 +4,7 @@
 #       etcd cluster.local in-addr.arpa ip6.arpa {
 #           endpoint http://127.0.0.1:2379
 #       }
+#       cache 5
 #   }
 #
 # Run it in several clusters, each with its own --cluster, and a name answers with the addresses of all.
@@ -20,6 +21,7 @@ custom:
     prefix: /skydns/
     shared: true
     on-error: delete
+    max-growth-mib: 64
 
   # The records of ready endpoints, which are also what a headless service answers with.
   - name: dns-endpoints
@@ -28,5 +30,6 @@ custom:
     prefix: /skydns/
     shared: true
     on-error: delete
-    # This is room for about 40,000 endpoints with one port in one namespace.
+    # This is room for about 40,000 endpoints with one port in one namespace, and 170,000 in all.
     max-growth-mib: 128
+    max-size-mib: 512

@@ -2,7 +2,6 @@
 //! reflectors.
 
 mod absent_owners;
-mod address_index;
 mod answer;
 mod backends;
 mod check;
@@ -27,6 +26,7 @@ mod reach;
 mod run;
 mod signals;
 mod status;
+mod stored_addresses;
 mod survey;
 mod trace;
 mod view;

@@ -14,7 +14,7 @@ use super::staleness::Staleness;
 pub struct Batch {
     pub(super) is_first_state: bool,
     pub(super) staleness: Option<Staleness>,
-    /// This is the span of the batch's update.
+    /// The changes happened at some time in this span, as `Update::span` explains.
     pub(super) span: Option<Range<SystemTime>>,
     /// Each table that changed adds an item of its own type, such as `Vec<Change<T>>`.
     pub(super) changes: Vec<Box<dyn Any + Send + Sync>>,

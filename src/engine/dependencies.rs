@@ -16,6 +16,8 @@ pub struct Dependencies {
     by_namespace: HashMap<String, InputId>,
     /// This input of the first resource covers the objects that have no input for their namespace.
     default: Option<InputId>,
+    /// These are the inputs of the other resources, by namespace. Those for the whole cluster are under the empty name.
+    joined: HashMap<String, Vec<InputId>>,
     optional: BTreeSet<InputId>,
 
     pub overview: Overview,
@@ -62,6 +64,10 @@ impl Dependencies {
                 dependencies.default = Some(*input);
             }
         }
+        for input in dependencies.by_resource[1..].iter().flatten() {
+            let namespace = inputs.selections[*input].scope.namespace.clone().unwrap_or_default();
+            dependencies.joined.entry(namespace).or_default().push(*input);
+        }
         dependencies
     }
 
@@ -77,6 +83,11 @@ impl Dependencies {
             ("", name) => self.default.or_else(|| self.by_namespace.get(name).copied()),
             (namespace, _) => self.by_namespace.get(namespace).copied(),
         }
+    }
+
+    /// Returns the inputs of the other resources that cover the namespace of this object.
+    pub fn joined_inputs_of(&self, id: &str) -> impl Iterator<Item = InputId> {
+        ["", split_id(id).0].into_iter().filter_map(|namespace| self.joined.get(namespace)).flatten().copied()
     }
 
     /// A resource that was removed counts as listed and empty. One that was never served does not, because its

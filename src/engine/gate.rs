@@ -87,15 +87,16 @@ impl Gate<'_> {
     /// Also notes each input that holds the key back by being behind, so that it is listed again.
     fn inputs_allow(&mut self, ids: &[String], need: Need) -> bool {
         let dependencies = &mut *self.dependencies;
-        // With several resources, a key depends on more than the objects that own it.
-        if ids.is_empty() || dependencies.by_resource.len() > 1 {
+        if ids.is_empty() {
             dependencies.awaits_all |= !dependencies.overview.all_current;
             return dependencies.overview.all_current;
         }
-        let inputs: Vec<_> = ids.iter().filter_map(|id| dependencies.input_of(id)).collect();
+        let mut inputs: Vec<_> = ids.iter().filter_map(|id| Some((dependencies.input_of(id)?, need))).collect();
+        // An object that has not been listed yet could change any key that is computed with it.
+        inputs.extend(ids.iter().flat_map(|id| dependencies.joined_inputs_of(id)).map(|input| (input, Need::Listed)));
         // The keys of excluded namespaces are deleted after the first successful list, which shows that the settings work.
         let mut is_allowed = !inputs.is_empty() || dependencies.overview.any_listed;
-        for id in inputs {
+        for (id, need) in inputs {
             let input = &self.inputs.states[id];
             if input.is_behind() {
                 dependencies.awaited.insert(id);

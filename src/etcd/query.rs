@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use etcd_client::{GetOptions, GetResponse, Txn, TxnOp, TxnOpResponse};
+use etcd_client::proto::PbTxnOpResponse;
+use etcd_client::{GetOptions, GetResponse, Txn, TxnOp};
 use tokio::time::Instant;
 
 use super::connection::{Connection, Etcd};
@@ -75,11 +76,13 @@ impl Member for Connection {
             if revision == 0 {
                 revision = reply.header().map_or(0, |header| header.revision());
             }
-            let mut responses = reply.op_responses().into_iter();
+            // The reply's own accessor would copy every key and value.
+            let mut responses = reply.0.responses.into_iter().filter_map(|each| each.response);
             for page in Vec::from_iter(pages.drain(..asked)) {
-                let Some(TxnOpResponse::Get(mut found)) = responses.next() else {
+                let Some(PbTxnOpResponse::ResponseRange(found)) = responses.next() else {
                     return Err(Error::Unavailable("etcd left a read unanswered".to_owned()));
                 };
+                let mut found = GetResponse(found);
                 pages.extend(page.next(&found));
                 let answer = &mut answers[page.query];
                 answer.count = answer.count.max(found.count() as usize);

@@ -13,6 +13,8 @@ use crate::config::CustomEntry;
 use crate::keyspace::Key;
 use crate::status::Limit;
 
+/// Only the objects of the first resource have keys, and so limits.
+const LIMITED: usize = 0;
 const GROWTH: Limit =
     Limit { setting: "max-growth-mib", measure: "bytes that the entry adds to the objects of the namespace" };
 const SIZE: Limit = Limit { setting: "max-size-mib", measure: "bytes in all the entry's keys and values" };
@@ -55,7 +57,7 @@ impl LimitedIndex {
     /// Takes away the object's keys if it is over a limit. Returns whether it is.
     fn drop_if_over_limit(&mut self, id: &Rc<str>, changes: &mut Changes) -> bool {
         let Some(excess) = self.limits.excess(id) else { return false };
-        self.inner.delete(&ObjectName { resource: 0, id: id.clone() }, changes);
+        self.inner.delete(&ObjectName { resource: LIMITED, id: id.clone() }, changes);
         self.dropped.insert(id.clone());
         changes.verdicts.push(Verdict { kind: "", id: id.clone(), excess: Some(excess) });
         true
@@ -68,7 +70,7 @@ impl LimitedIndex {
 
 impl Index for LimitedIndex {
     fn apply(&mut self, source: &SourceObject, object: &dyn Any, changes: &mut Changes) -> Result<(), String> {
-        if source.name.resource != 0 {
+        if source.name.resource != LIMITED {
             return self.inner.apply(source, object, changes);
         }
         let id = &source.name.id;
@@ -87,7 +89,7 @@ impl Index for LimitedIndex {
     }
 
     fn delete(&mut self, name: &ObjectName, changes: &mut Changes) {
-        if name.resource == 0 {
+        if name.resource == LIMITED {
             self.limits.set(&name.id, None);
             self.forget_drop(&name.id, changes);
         }

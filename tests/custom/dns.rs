@@ -1,7 +1,7 @@
 //! Tests the DNS recipe by querying the real CoreDNS.
 
 use harness::objects::{endpoint_slice, endpoints, node, service, with};
-use harness::{ApiServer, Etcd, World, eventually, eventually_eq};
+use harness::{ApiServer, Etcd, World, eventually_eq, repository};
 use serde_json::{Value, json};
 use simple_dns::TYPE::{A, AAAA, CNAME, PTR, SRV, TXT};
 
@@ -180,32 +180,51 @@ async fn an_endpoints_names_follow_from_its_service() {
 }
 
 #[tokio::test]
-async fn a_restart_changes_no_key_while_the_services_cannot_be_read() {
+async fn a_namespace_whose_services_cannot_be_read_keeps_its_keys_and_holds_up_no_other() {
     let world = World::start(KSR).await;
-    let more = json!({"metadata": {"labels": {"kubernetes.io/service-name": "db"}}, "endpoints": [{"addresses": ["10.1.0.2"]}]});
-    world.kube.create(&headless("db", json!({}))).await;
-    world.kube.create(&with(endpoint_slice("default", "db"), more)).await;
-    let launch = || launch(RECIPE, &world.api, &world.etcd.endpoint(), "east");
+    let slice = |namespace, address: &str| {
+        let labels = json!({"kubernetes.io/service-name": "db"});
+        with(
+            endpoint_slice(namespace, "db"),
+            json!({"metadata": {"labels": labels}, "endpoints": [{"addresses": [address]}]}),
+        )
+    };
+    for (namespace, address) in [("default", "10.1.0.2"), ("kube-public", "10.2.0.2")] {
+        world.kube.create(&with(headless("db", json!({})), json!({"metadata": {"namespace": namespace}}))).await;
+        world.kube.create(&slice(namespace, address)).await;
+    }
+    let recipe = std::fs::read_to_string(repository().join(RECIPE)).unwrap();
+    let launch = || world.ksr().config(&format!("{recipe}namespaces: {{include: [default, kube-public]}}"));
+    let folder = |namespace| format!("/skydns/local/cluster/svc/{namespace}/db/");
     let mut ksr = launch().ready().await;
-    world.store.wait_for("/skydns/local/cluster/svc/default/db/10-1-0-2/east-10-1-0-2").await;
+    world.store.wait_for(&(folder("kube-public") + "10-2-0-2/default-10-2-0-2")).await;
     ksr.terminate().await;
-    let before = world.store.revisions("/skydns/").await;
+    let before = world.store.revisions(&folder("kube-public")).await;
 
     let kubectl = |line: &str| world.api.kubectl(&Vec::from_iter(line.split(' ')), "").unwrap();
-    let allow = |name: &str, resources: &str| {
-        kubectl(&format!("create clusterrole {name} --verb get,list,watch --resource {resources}"));
-        kubectl(&format!("create clusterrolebinding {name} --clusterrole {name} --serviceaccount default:dns"));
+    let allow = |namespace: &str, resource: &str| {
+        kubectl(&format!("create role {resource} -n {namespace} --verb list,watch --resource {resource}"));
+        kubectl(&format!(
+            "create rolebinding {resource} -n {namespace} --role {resource} --serviceaccount default:dns"
+        ));
     };
     kubectl("create serviceaccount dns");
-    allow("slices", "endpointslices,namespaces");
+    kubectl("create role identity -n kube-system --verb get --resource namespaces");
+    kubectl("create rolebinding identity -n kube-system --role identity --serviceaccount default:dns");
+    for (namespace, resource) in
+        [("default", "endpointslices"), ("default", "services"), ("kube-public", "endpointslices")]
+    {
+        allow(namespace, resource);
+    }
     let token = world.api.token("default", "dns").await;
-    let ksr = launch().env("KSR_KUBECONFIG", world.api.kubeconfig_for(json!({"token": token}), world.api.port)).spawn();
-    ksr.wait_for_log("leading").await;
-    let has_slices = async || ksr.reflector("custom/dns-endpoints").await["objects"].as_u64() >= Some(1);
-    eventually("the slices are read", has_slices).await;
-    allow("services", "services");
-    ksr.wait_until_ready().await;
-    assert_eq!(world.store.revisions("/skydns/").await, before);
+    let kubeconfig = world.api.kubeconfig_for(json!({"token": token}), world.api.port);
+    let ksr = launch().env("KSR_KUBECONFIG", kubeconfig).spawn();
+    world.kube.patch(&slice("default", ""), slice("default", "10.1.0.3")).await;
+    world.store.wait_for(&(folder("default") + "10-1-0-3/default-10-1-0-3")).await;
+    world.store.wait_until_gone(&(folder("default") + "10-1-0-2/default-10-1-0-2")).await;
+    allow("kube-public", "services");
+    ksr.wait_until_leading().await;
+    assert_eq!(world.store.revisions(&folder("kube-public")).await, before);
 }
 
 #[tokio::test]
@@ -229,6 +248,10 @@ async fn a_slice_that_would_give_millions_of_keys_costs_no_other_its_names() {
     ksr.wait_for_log("max-growth-mib").await;
     world.kube.patch(&slice("huge", 0, 0), slice("huge", 2, 1)).await;
     dns.expect(A, "db~", &["10.1.0.1", "10.1.0.2"]).await;
+
+    let full = with(slice("full", 1000, 10), json!({"metadata": {"labels": {"kubernetes.io/service-name": "other"}}}));
+    world.kube.create(&full).await;
+    dns.expect(PTR, "232.3.1.10.in-addr.arpa", &["10-1-3-232.other~"]).await;
 }
 
 #[tokio::test]

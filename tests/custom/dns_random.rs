@@ -214,7 +214,7 @@ async fn random_services_get_the_same_answers_from_both_plugins() {
         if restarts {
             ksr = launch().spawn();
         }
-        // Once this pod has a name, the controllers and both servers have come to the end of the round.
+        // Once this pod has a name, both servers have had the changes of the round, so their agreement is about those.
         let address = format!("10.2.{}.{}", round / 250, round % 250 + 1);
         world.kube.create(&ready_pod("last", &format!("r{round}"), &address)).await;
         for server in &servers {

@@ -87,7 +87,7 @@ async fn a_full_config_map_is_stored_whole() {
 }
 
 #[tokio::test]
-async fn the_dns_recipe_takes_a_full_slice_with_many_ports() {
+async fn the_dns_recipe_in_cel_takes_a_full_slice_with_many_ports() {
     let tenant = Tenant::start(KSR).await;
     let endpoint = |index: usize| json!({"addresses": [format!("2001:db8::1:{index:x}")]});
     let port = |index| json!({"name": format!("port-{index}"), "port": 8000 + index});

@@ -133,7 +133,7 @@ async fn a_view_names_the_previous_owner_and_does_not_guess_across_an_outage() {
     let now = || humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
     let first = world.kube.create(&running("first", &["10.1.0.1"], EARLY)).await;
     wait_for(&mut view, "pod/default/first").await;
-    let earlier = SystemTime::now() - Duration::from_secs(60);
+    let earlier = view.state().unwrap().current_until().unwrap() - Duration::from_secs(2);
     world.kube.delete(&first).await;
     let second = world.kube.create(&running("second", &["10.1.0.1"], &now())).await;
     wait_for(&mut view, "pod/default/second").await;

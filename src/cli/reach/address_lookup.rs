@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use tokio::time::timeout;
 
-use crate::cli::address_index::AddressIndex;
 use crate::cli::dry_run::DryRun;
+use crate::cli::stored_addresses::StoredAddresses;
 use crate::cli::survey::Survey;
 use crate::client::Resource;
 use crate::config::{Schema, Settings};
@@ -29,7 +29,7 @@ pub struct Lookup<'a> {
     pub settings: &'a Settings,
     pub objects: Objects<'a>,
     /// Where this gives the answer, the services and the nodes need not be read.
-    pub index: Option<AddressIndex<'a>>,
+    pub index: Option<StoredAddresses<'a>>,
 }
 
 /// This says where the services and the nodes come from.

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
 
-use crate::cli::address_index::AddressIndex;
+use crate::cli::stored_addresses::StoredAddresses;
 use crate::config::Settings;
 use crate::etcd::Connection;
 use crate::keyspace::firewall::{FOLDER, NODES};
@@ -45,7 +45,7 @@ impl MatchingPods {
 pub async fn find_pods(
     settings: &Settings,
     connection: &Connection,
-    index: Option<&AddressIndex<'_>>,
+    index: Option<&StoredAddresses<'_>>,
     ends: [&End; 2],
 ) -> Result<[MatchingPods; 2]> {
     let complete = settings.cluster_prefix.status(FOLDER) + COMPLETE;

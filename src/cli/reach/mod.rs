@@ -17,10 +17,10 @@ use serde_json::json;
 use side::Side;
 use tokio::time::timeout;
 
-use super::address_index::AddressIndex;
 use super::answer::Answer;
 use super::dry_run::{DryRun, Files};
 use super::output::{self, Output};
+use super::stored_addresses::StoredAddresses;
 use crate::client::{Direction, Firewall, Source, Stale, View, ViewBuilder};
 use crate::config::Settings;
 use crate::keyspace::firewall::FOLDER;
@@ -57,7 +57,7 @@ pub async fn reach(mut settings: Settings, request: Request) -> Result<Answer> {
 
 async fn reach_in_store(settings: &Settings, request: Request) -> Result<Answer> {
     let connection = settings.etcd.connect(&settings.cluster_prefix.objects(FOLDER)).await?;
-    let index = AddressIndex::open(settings, &connection).await.ok().filter(|index| index.is_current);
+    let index = StoredAddresses::open(settings, &connection).await.ok().filter(|index| index.is_current);
     let [from, to] = find_pods(settings, &connection, index.as_ref(), [&request.from, &request.to]).await?;
     let mut sides = [Side::new(&request.from, from)?, Side::new(&request.to, to)?];
     let views = [view_of(settings, &mut sides[0]).await?, view_of(settings, &mut sides[1]).await?];

@@ -10,9 +10,9 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::address_index::AddressIndex;
 use super::answer::Answer;
 use super::output::{self, Output, Table};
+use super::stored_addresses::StoredAddresses;
 use crate::config::Settings;
 use crate::keyspace::{ADDRESSES, object_id};
 use crate::messages::v1::Address;
@@ -33,7 +33,7 @@ pub async fn whois(settings: &Settings, request: Request) -> Result<Answer> {
     let is_filter = request.addresses.is_empty();
     ensure!(!is_filter || !request.output.is_json(), "-o json: give the addresses as arguments");
     let connection = settings.etcd.connect(&settings.cluster_prefix.objects(ADDRESSES)).await?;
-    let index = AddressIndex::open(settings, &connection).await?;
+    let index = StoredAddresses::open(settings, &connection).await?;
     if is_filter {
         return filter::add_names(settings).await.map(|()| Answer::Yes);
     }

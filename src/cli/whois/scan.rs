@@ -1,6 +1,6 @@
 //! Finds IP addresses in text, as tcpdump, ss and logs print them.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 /// Reads one address, with or without a port.
 pub fn parse(text: &str) -> Result<IpAddr, String> {
@@ -34,6 +34,14 @@ fn in_word(word: &str) -> Option<(IpAddr, usize)> {
                 return Some((address, word.len() - text.len() + part.len()));
             }
         }
+        // A port's name can go on beyond the word, as in `http-alt`, so it does not count as part of the address.
+        let name =
+            text.as_bytes().windows(2).position(|pair| b".:".contains(&pair[0]) && pair[1].is_ascii_alphabetic());
+        if let Some(end) = name.filter(|end| !text[end + 1..].contains('.'))
+            && let Ok(address) = text[..end].parse::<Ipv4Addr>()
+        {
+            return Some((address.into(), word.len() - text.len() + end));
+        }
     }
     None
 }
@@ -41,8 +49,7 @@ fn in_word(word: &str) -> Option<(IpAddr, usize)> {
 /// tcpdump puts a dot before the port.
 fn with_port(text: &str) -> Option<IpAddr> {
     let dotted = || text.rsplit_once('.').filter(|(_, port)| port.parse::<u16>().is_ok())?.0.parse().ok();
-    let named = || text.split_once(':').filter(|(_, port)| !port.contains(':'))?.0.parse().ok();
-    text.parse().ok().map(|socket: SocketAddr| socket.ip()).or_else(dotted).or_else(named)
+    text.parse().ok().map(|socket: SocketAddr| socket.ip()).or_else(dotted)
 }
 
 /// Returns the length of `]` or `]:80` at the start of `rest`.
@@ -65,9 +72,10 @@ mod tests {
         for marked in [
             "12:00:01.5 IP 10.1.0.5.43210<10.1.0.5> > 10.1.0.6.80<10.1.0.6>: Flags [S], win 64240",
             "IP6 fd00::5.53<fd00::5> > fd00::<fd00::>: ICMP6, fd00::6<fd00::6>: and fd00::.80<fd00::>",
-            "ESTAB 10.1.0.5:http<10.1.0.5> [fd00::5]:80<fd00::5> [::ffff:10.1.0.5]<::ffff:10.1.0.5>:*",
+            "IP 10.1.0.5<10.1.0.5>.domain > 10.1.0.6<10.1.0.6>: ICMP, 10.1.0.6<10.1.0.6>:* or 10.1.0.6:80<10.1.0.6>.",
+            "ESTAB 10.1.0.5<10.1.0.5>:http-alt [fd00::5]:80<fd00::5> [::ffff:10.1.0.5]<::ffff:10.1.0.5>:*",
             "src=10.1.0.5<10.1.0.5>,dst:10.1.0.6:80<10.1.0.6> \"10.1.0.7<10.1.0.7>\" é10.1.0.8<10.1.0.8>...",
-            "v10.1.0.5 10.1.0.555 10.1.0.5.6.7 10.1.0.5x 02:42:ac:11:00:02 std::vec",
+            "v10.1.0.5 10.1.0.555 10.1.0.5.6.7 10.1.0.5x 10.1.0.5.example.com 02:42:ac:11:00:02 std::vec",
         ] {
             let line = String::from_iter(marked.split_inclusive('>').map(|part| part.split('<').next().unwrap()));
             let mut found = line.clone();

@@ -10,6 +10,7 @@ use crate::text::unix_millis;
 const MAX_PERIODS: usize = 32;
 /// Kubernetes rounds its times down to this.
 const PRECISION: i64 = 1000;
+const NEVER: i64 = i64::MAX;
 
 /// This is the answer of a lookup.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,6 +37,8 @@ pub struct History {
     periods: Vec<(i64, Held)>,
     /// The view showed an earlier owner until this time.
     released: i64,
+    /// Some owner got the address at this time or later.
+    last_arrival: i64,
     pub changed: i64,
 }
 
@@ -47,6 +50,10 @@ impl<'a> From<&'a Owner> for Lookup<'a> {
 
 /// Returns the time in which an owner got its address, given that the view saw it there at `seen`.
 pub fn arrival(owner: &Owner, seen: i64) -> Range<i64> {
+    // Only a pod can have an address before Kubernetes shows it.
+    if matches!(owner.kind(), Kind::Service | Kind::Node) {
+        return seen..seen;
+    }
     let since = unix_millis(owner.since()).min(seen);
     since..if owner.since_is_exact() { seen.min(since + PRECISION) } else { seen }
 }
@@ -54,10 +61,9 @@ pub fn arrival(owner: &Owner, seen: i64) -> Range<i64> {
 impl History {
     /// Starts with an owner, if there is one, that is known to have had the address from `from` on.
     pub fn new(current: Option<(&Owner, i64)>) -> Self {
-        let mut history = Self { periods: Vec::new(), released: 0, changed: 0 };
+        let mut history = Self { periods: Vec::new(), released: 0, last_arrival: 0, changed: 0 };
         if let Some((owner, from)) = current {
-            history.set(arrival(owner, from).start, Held::Unknown);
-            history.set(from, Held::By(owner.clone()));
+            history.add(owner, from);
         }
         history
     }
@@ -75,11 +81,14 @@ impl History {
     /// A pod's status can show an address long after another pod has got it. So the new owner's time also ends the
     /// earlier owners' periods, and neither is named for the time in which both claim the address.
     pub fn acquire(&mut self, owner: &Owner, span: &Range<i64>) -> i64 {
-        let arrival = arrival(owner, span.end);
-        let from = arrival.end.max(self.released);
-        self.set(arrival.start, Held::Unknown);
-        self.set(from, Held::By(owner.clone()));
         self.changed = span.end;
+        // Another pod has had the address since this one got it, so this one's status is out of date.
+        if owner.since_is_exact() && unix_millis(owner.since()) < self.last_arrival {
+            self.set(span.end, Held::Unknown);
+            return NEVER;
+        }
+        let from = arrival(owner, span.end).end.max(self.released);
+        self.add(owner, from);
         from
     }
 
@@ -89,6 +98,12 @@ impl History {
             Some((_, Held::Unknown)) => Lookup::Unknown,
             Some((_, Held::Nobody)) | None => Lookup::Nobody,
         }
+    }
+
+    fn add(&mut self, owner: &Owner, from: i64) {
+        self.last_arrival = self.last_arrival.max(unix_millis(owner.since()).min(from));
+        self.set(arrival(owner, from).start, Held::Unknown);
+        self.set(from, Held::By(owner.clone()));
     }
 
     /// Replaces all that is known from `start` on.

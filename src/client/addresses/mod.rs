@@ -20,8 +20,8 @@ use super::table::{AnyTable, TableSnapshot};
 use crate::messages::decode;
 use crate::text::unix_millis;
 
-/// Times here are in Unix milliseconds.
-const MEMORY: i64 = 120_000;
+/// An earlier owner is remembered for this long. All times in this module are in milliseconds.
+const RETENTION: i64 = 120_000;
 /// A change takes about this long to reach even a current view, so a shorter gap hides nothing more.
 const SHORTEST_GAP: i64 = 1000;
 
@@ -29,7 +29,7 @@ const SHORTEST_GAP: i64 = 1000;
 #[derive(Clone, Debug)]
 pub struct Addresses {
     prefix: String,
-    /// Each owner comes with the time from which it is known to have had the address. See [`number`] for the keys.
+    /// Each owner comes with the time from which it is known to have had the address. See [`map_key`] for the keys.
     owners: OrdMap<u128, (Owner, i64)>,
     /// Only an address that has changed hands lately has a history.
     histories: OrdMap<u128, History>,
@@ -61,15 +61,15 @@ impl Addresses {
 
     /// Returns who had the address at `time`, which is normally when a flow was seen. It never allocates.
     pub fn lookup(&self, address: IpAddr, time: SystemTime) -> Lookup<'_> {
-        let (number, time) = (number(address), unix_millis(time));
+        let (key, time) = (map_key(address), unix_millis(time));
         if self.blind_since.is_some_and(|since| time >= since) {
             return Lookup::Unknown;
         }
-        let current = self.owners.get(&number);
+        let current = self.owners.get(&key);
         let answer = match current {
             Some((owner, from)) if time >= *from => return owner.into(),
             _ if time < self.horizon => return Lookup::Unknown,
-            _ => match (self.histories.get(&number), current) {
+            _ => match (self.histories.get(&key), current) {
                 (Some(history), _) => history.at(time),
                 (None, Some((owner, from))) if time >= arrival(owner, *from).start => Lookup::Unknown,
                 (None, _) => Lookup::Nobody,
@@ -81,28 +81,28 @@ impl Addresses {
 
     /// Returns who has the address in this state, even if the state is stale. The answer is never `Unknown`.
     pub fn get(&self, address: IpAddr) -> Lookup<'_> {
-        self.owners.get(&number(address)).map_or(Lookup::Nobody, |(owner, _)| owner.into())
+        self.owners.get(&map_key(address)).map_or(Lookup::Nobody, |(owner, _)| owner.into())
     }
 
     /// Returns whether that changes anything.
-    fn set(&mut self, number: u128, new: Option<Owner>, span: &Range<i64>) -> bool {
-        let old = self.owners.get(&number).cloned();
+    fn set(&mut self, key: u128, new: Option<Owner>, span: &Range<i64>) -> bool {
+        let old = self.owners.get(&key).cloned();
         let from = match (&old, &new) {
             _ if old.as_ref().map(|(owner, _)| owner) == new.as_ref() => return false,
             (Some((old, from)), Some(new)) if new.continues(old) => *from,
             // A first state has thousands of these, and `lookup` needs no history for them.
-            (None, Some(new)) if !self.histories.contains_key(&number) => arrival(new, span.end).end,
+            (None, Some(new)) if !self.histories.contains_key(&key) => arrival(new, span.end).end,
             _ => {
                 let current = old.as_ref().map(|(owner, from)| (owner, *from));
-                let history = self.histories.entry(number).or_insert_with(|| History::new(current));
+                let history = self.histories.entry(key).or_insert_with(|| History::new(current));
                 old.iter().for_each(|_| history.release(span));
-                self.expiries.push_back((span.end, number));
+                self.expiries.push_back((span.end, key));
                 new.as_ref().map_or(0, |new| history.acquire(new, span))
             }
         };
         match new {
-            Some(new) => self.owners.insert(number, (new, from)),
-            None => self.owners.remove(&number),
+            Some(new) => self.owners.insert(key, (new, from)),
+            None => self.owners.remove(&key),
         };
         true
     }
@@ -124,10 +124,10 @@ impl Addresses {
         while self.gaps.front().is_some_and(|gap| gap.end < horizon) {
             self.gaps.pop_front();
         }
-        while let Some((_, number)) = self.expiries.front().copied().filter(|(time, _)| *time < horizon) {
+        while let Some((_, key)) = self.expiries.front().copied().filter(|(time, _)| *time < horizon) {
             self.expiries.pop_front();
-            if self.histories.get(&number).is_some_and(|history| history.changed < horizon) {
-                self.histories.remove(&number);
+            if self.histories.get(&key).is_some_and(|history| history.changed < horizon) {
+                self.histories.remove(&key);
             }
         }
     }
@@ -142,8 +142,8 @@ impl Addresses {
     }
 }
 
-/// An IPv4 address has the same number as its IPv4-mapped form, which a dual-stack socket reports.
-fn number(address: IpAddr) -> u128 {
+/// An IPv4 address has the same map key as its IPv4-mapped form, which a dual-stack socket reports.
+fn map_key(address: IpAddr) -> u128 {
     match address {
         IpAddr::V4(address) => address.to_ipv6_mapped().to_bits(),
         IpAddr::V6(address) => address.to_bits(),
@@ -155,7 +155,7 @@ impl AnyTable for Addresses {
         let Some(span) = &batch.span else { return };
         let span = unix_millis(span.start)..unix_millis(span.end);
         self.blind_since = batch.staleness.as_ref().map(|_| span.start);
-        self.forget_before(span.end - MEMORY);
+        self.forget_before(span.end - RETENTION);
         let is_gap = self.note_span(&span);
         let prefix = self.prefix.clone();
         let mut changed = Vec::new();
@@ -164,9 +164,9 @@ impl AnyTable for Addresses {
             // The previous owner may have lost the address, so it is not kept.
             let owner = owner.unwrap_or_else(|reason| {
                 batch.undecodable.push(Undecodable { key: String::from_utf8_lossy(&key).into(), reason });
-                Some(Owner::undecided())
+                Some(Owner::undecodable())
             });
-            changed.extend(address.filter(|address| self.set(number(*address), owner, &span)));
+            changed.extend(address.filter(|address| self.set(map_key(*address), owner, &span)));
         }
         // An agent takes a new snapshot only after a batch, and a gap changes the answers.
         if !changed.is_empty() || (is_gap && batch.staleness.is_none()) {
@@ -180,7 +180,7 @@ impl AnyTable for Addresses {
 }
 
 impl Batch {
-    /// Returns the addresses for which [`Addresses::get`] has a new answer.
+    /// Returns the addresses for which [`Addresses::get`] may have a new answer.
     pub fn changed_addresses(&self) -> &[IpAddr] {
         self.changes.iter().find_map(|changes| changes.downcast_ref()).map_or(&[], |ChangedAddresses(all)| all)
     }

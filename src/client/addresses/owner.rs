@@ -48,8 +48,8 @@ impl Owner {
         })
     }
 
-    /// Stands for a value that cannot be decoded.
-    pub(super) fn undecided() -> Self {
+    /// Stands for a value that cannot be decoded. Like a contested address, it names nobody.
+    pub(super) fn undecodable() -> Self {
         Self::new(&Address { kind: Kind::Contested.into(), ..Address::default() }).expect("it needs no name")
     }
 

@@ -86,7 +86,7 @@ fn a_history_takes_no_memory_after_two_minutes() {
 }
 
 #[tokio::test]
-async fn a_stale_period_that_the_agent_never_saw_is_a_gap() {
+async fn changes_are_dated_from_before_a_stale_period_that_the_agent_never_saw() {
     let store = Store::new();
     let give = |name: &str| {
         let since = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs() + 5;

@@ -166,10 +166,7 @@ impl Index for Endpoints {
         }
     }
 
-    fn flush(&mut self, flush: Flush, _: Duration, _: usize) -> Flushed {
-        if flush == Flush::WhileListing {
-            return Vec::new();
-        }
+    fn flush(&mut self, _: Flush, _: Duration, _: usize) -> Flushed {
         let mut flushed = self.pointers.flush(&self.zone);
         for id in std::mem::take(&mut self.changed_slices) {
             let mut changes = Changes::default();

@@ -59,7 +59,9 @@ pub struct Port {
 /// This says which names answer with a key.
 #[derive(Clone, Copy)]
 enum Answers {
+    /// The key `db/db-0/…` answers only for `db-0.db`.
     OwnName,
+    /// It also answers for `db`.
     ServiceToo,
 }
 

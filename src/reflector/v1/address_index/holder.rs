@@ -30,7 +30,7 @@ pub struct Holder {
     pub external: Box<[IpAddr]>,
     /// Only a pod has this.
     pub evidence: Option<Evidence>,
-    /// This is the encoded `Address`, which takes a third of the memory. A pod's lacks the zone.
+    /// This is an `Address`, which is encoded to save memory. A pod's lacks the zone.
     facts: Box<[u8]>,
 }
 
@@ -64,13 +64,14 @@ impl Holder {
         let balancer = part(&status.load_balancer);
         let addresses = cluster_ips(&spec);
         let texts = balancer.ingress.iter().map(|ingress| &ingress.ip).chain(&spec.external_ips);
-        let mut external = texts.filter_map(|text| parse_address(text)).filter(|each| !addresses.contains(each));
-        let kept = BTreeSet::from_iter(external.by_ref().take(MAX_EXTERNAL));
+        let mut seen = BTreeSet::from_iter(addresses.clone());
+        let mut external = texts.filter_map(|text| parse_address(text)).filter(|each| seen.insert(*each));
+        let kept = external.by_ref().take(MAX_EXTERNAL).collect();
         if external.next().is_some() {
             lost.push(format!("only its first {MAX_EXTERNAL} external addresses have keys").into());
         }
         let facts = encode(&facts(Kind::Service, &part(&source.metadata), labels));
-        Self { addresses: addresses.into(), external: kept.into_iter().collect(), evidence: None, facts }
+        Self { addresses: addresses.into(), external: kept, evidence: None, facts }
     }
 
     pub fn of_node(source: &slim::Node, labels: &[String]) -> Self {

@@ -159,7 +159,15 @@ impl World {
             for (address, text) in ADDRESSES.into_iter().enumerate() {
                 let answer = self.view.lookup(text, time);
                 let was_shown = |each: &Tenure| {
-                    each.address == address && (each.from..each.until).contains(&time) && name(each.pod) == answer
+                    let is_superseded = |later: &Tenure| {
+                        later.address == address
+                            && later.is_known_to_view
+                            && (each.from + 1..=time).contains(&later.from)
+                    };
+                    each.address == address
+                        && (each.from..each.until).contains(&time)
+                        && name(each.pod) == answer
+                        && !self.real.iter().any(is_superseded)
                 };
                 let is_right = match self.holder(address, time) {
                     _ if answer == "unknown" || answer == "contested" => true,

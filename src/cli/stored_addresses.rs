@@ -11,14 +11,14 @@ use crate::keyspace::marker::{COMPLETE, LIVE};
 use crate::messages::decode;
 use crate::messages::v1::Address;
 
-pub struct AddressIndex<'a> {
+pub struct StoredAddresses<'a> {
     connection: &'a Connection,
     prefix: String,
     /// A live reflector keeps the keys, and is not behind.
     pub is_current: bool,
 }
 
-impl<'a> AddressIndex<'a> {
+impl<'a> StoredAddresses<'a> {
     /// Fails unless the keys are complete, since only then does a missing key mean that nobody has the address.
     pub async fn open(settings: &Settings, connection: &'a Connection) -> Result<Self> {
         let cluster_prefix = &settings.cluster_prefix;
