@@ -106,6 +106,10 @@ fn check_mistakes(path: &str, value: &Value) -> Result<()> {
         Value::String(text) if path.ends_with("-file") && text.contains("-----BEGIN") => {
             bail!("{place}it holds PEM text; save that in a file, and give the file's path")
         }
+        // Without this field, the entry would replace its DNS records with whole objects.
+        _ if path.ends_with(".dns-domain") && (value.is_null() || value == "") => {
+            bail!("{place}it is empty; give the cluster's domain, such as cluster.local")
+        }
         _ => Ok(()),
     }
 }

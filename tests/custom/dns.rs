@@ -258,6 +258,7 @@ async fn a_slice_that_would_give_millions_of_keys_costs_no_other_its_names() {
 async fn settings_that_do_not_go_with_a_domain_are_refused() {
     for (fields, says) in [
         ("resource: pods, dns-domain: cluster.local", "give services or endpointslices.discovery.k8s.io"),
+        ("resource: services, dns-domain: ''", "it is empty"),
         ("resource: services, dns-domain: a/b", "such as cluster.local"),
         ("resource: services, dns-domain: cluster.local, filter: 'true'", "remove those"),
     ] {

@@ -112,6 +112,9 @@ async fn each_address_has_its_object_with_its_workload_and_zone() {
     let table = launch(&world).args(&["whois", "10.1.0.1", "10.9.9.9"]).run().await;
     assert!(table.code == 1 && table.stdout.contains("Deployment/web") && table.stdout.contains("nobody"), "{table:?}");
     assert_eq!(launch(&world).args(&["whois", "10.1.0.1"]).run().await.code, 0);
+    let explained = launch(&world).args(&["explain", "pod/a"]).run().await;
+    assert!(explained.code == 1 && explained.stdout.contains("see `ksr whois`"), "{explained:?}");
+    assert!(launch(&world).args(&["explain", "pod/web"]).run().await.stdout.contains("addresses/fd00::1"));
     assert_eq!(launch(&world).args(&["diff"]).run().await.code, 0);
 }
 
@@ -186,11 +189,15 @@ async fn reach_knows_services_and_nodes_from_the_index_alone() {
     for (ends, code, says) in [
         (["default/web", "10.96.0.1"], 2, "the service default/kubernetes"),
         (["192.0.2.1", "default/web"], 0, "its own node"),
-        (["default/web", "203.0.113.1"], 0, "Allowed"),
         (["10.1.0.1", "10.1.0.2"], 1, "default/db"),
     ] {
         let ran = both().env("KSR_KUBECONFIG", &no_cluster).args(&["reach"]).args(&ends).run().await;
         let text = format!("{}{}", ran.stdout, ran.stderr);
         assert!(ran.code == code && text.contains(says) && !text.contains("cannot tell whether"), "{ran:?}");
     }
+
+    let external = Vec::from_iter((1..=70).map(|number| format!("198.51.100.{number}")));
+    world.kube.create(&with(service("default", "many"), json!({"spec": {"externalIPs": external}}))).await;
+    let ran = both().args(&["reach", "default/web", "198.51.100.70", "80"]).run().await;
+    assert!(ran.code == 2 && ran.stderr.contains("the service default/many"), "{ran:?}");
 }

@@ -62,18 +62,12 @@ impl Lookup<'_> {
 
     /// Returns the services that accept traffic at the address. Node ports are included if `is_node` is true.
     pub async fn services_at(&self, address: IpAddr, is_node: bool) -> Result<Vec<Forwarding>> {
-        if let Some(index) = &self.index {
-            match index.get(address).await? {
-                None => return Ok(Vec::new()),
-                Some(owner) if owner.kind() == Kind::Service && !owner.external => {
-                    return Ok(vec![Forwarding {
-                        service: object_id(&owner.namespace, &owner.name),
-                        ports: Ports::all(),
-                    }]);
-                }
-                // The index does not have the ports of node ports and external addresses.
-                Some(_) => {}
-            }
+        // The index settles only cluster IPs, because it has no ports, and not every external address.
+        if let Some(index) = &self.index
+            && let Some(owner) =
+                index.get(address).await?.filter(|owner| owner.kind() == Kind::Service && !owner.external)
+        {
+            return Ok(vec![Forwarding { service: object_id(&owner.namespace, &owner.name), ports: Ports::all() }]);
         }
         let ports = |service: &Service| forwarded_ports(service, address, is_node);
         let mut found = Vec::new();

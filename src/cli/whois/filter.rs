@@ -20,7 +20,11 @@ pub async fn add_names(settings: &Settings) -> Result<()> {
         ViewBuilder::new(Source::new(settings.etcd.clone(), settings.cluster_prefix.clone())).addresses().start()?;
     let mut freshness = Freshness::default();
     let mut next_state = async || loop {
-        freshness.notify(view.next().await.staleness(), UP_TO_DATE);
+        let batch = view.next().await;
+        freshness.notify(batch.staleness(), UP_TO_DATE);
+        for value in batch.undecodable() {
+            output::note(&format!("warning: {} cannot be decoded: {}", value.key, value.reason));
+        }
         if let Some(state) = view.state() {
             return state.addresses().clone();
         }

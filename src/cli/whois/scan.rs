@@ -1,55 +1,82 @@
 //! Finds IP addresses in text, as tcpdump, ss and logs print them.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+const ESCAPE: u8 = 0x1b;
 
 /// Reads one address, with or without a port.
 pub fn parse(text: &str) -> Result<IpAddr, String> {
     let text = text.trim();
-    let address = text.trim_matches(['[', ']']).parse().ok().or_else(|| with_port(text));
+    let with_port = || text.parse().ok().map(|socket: SocketAddr| socket.ip());
+    let dotted = || text.rsplit_once('.').filter(|(_, port)| is_port(port))?.0.parse().ok();
+    let address = text.trim_matches(['[', ']']).parse().ok().or_else(with_port).or_else(dotted);
     address.map(|address| address.to_canonical()).ok_or_else(|| "write one address, such as 10.1.0.5".to_owned())
 }
 
-/// Returns each address with the position at which it ends, which is after its port if it has one.
+/// Returns each address with the position at which it ends, which is after its port if that is a number.
 pub fn find(line: &[u8]) -> Vec<(IpAddr, usize)> {
-    let is_in_word = |byte: &u8| byte.is_ascii_alphanumeric() || b".:".contains(byte);
     let mut found = Vec::new();
     let mut start = 0;
-    for word in line.chunk_by(|one, other| is_in_word(one) == is_in_word(other)) {
-        if let Some((address, length)) = str::from_utf8(word).ok().filter(|_| is_in_word(&word[0])).and_then(in_word) {
-            let end = start + length;
-            let is_bracketed = line[..start].ends_with(b"[");
-            found.push((address, end + if is_bracketed { bracket_and_port(&line[end..]) } else { 0 }));
+    while start < line.len() {
+        let rest = &line[start..];
+        let length = rest.iter().take_while(|byte| byte.is_ascii_alphanumeric() || b".:".contains(byte)).count();
+        let word = str::from_utf8(&rest[..length]).unwrap_or_default();
+        for (address, end) in ipv6(word).map_or_else(|| ipv4(word), |only| vec![only]) {
+            let bracket = if line[..start].ends_with(b"[") { bracket_and_port(&rest[end..]) } else { 0 };
+            found.push((address, start + end + bracket));
         }
-        start += word.len();
+        start += if length > 0 { length } else { separator(rest) };
     }
     found
 }
 
-/// Returns the address in a word, and where it ends. A label such as `src:` may come before it, and punctuation after it.
-fn in_word(word: &str) -> Option<(IpAddr, usize)> {
-    let after_label = word.split_once(':').filter(|(label, _)| !label.chars().all(|char| char.is_ascii_hexdigit()));
-    for text in [word].into_iter().chain(after_label.map(|(_, rest)| rest)) {
-        for part in [text, text.strip_suffix([':', '.']).unwrap_or(text), text.trim_end_matches([':', '.'])] {
-            if let Some(address) = part.parse().ok().or_else(|| with_port(part)) {
-                return Some((address, word.len() - text.len() + part.len()));
-            }
-        }
-        // A port's name can go on beyond the word, as in `http-alt`, so it does not count as part of the address.
-        let name =
-            text.as_bytes().windows(2).position(|pair| b".:".contains(&pair[0]) && pair[1].is_ascii_alphabetic());
-        if let Some(end) = name.filter(|end| !text[end + 1..].contains('.'))
-            && let Ok(address) = text[..end].parse::<Ipv4Addr>()
-        {
-            return Some((address.into(), word.len() - text.len() + end));
-        }
+/// Returns the length of the separator at the start of `rest`. A colour code or `\n` ends with a letter that is part of no word.
+fn separator(rest: &[u8]) -> usize {
+    match rest {
+        [ESCAPE, b'[', code @ ..] => 3 + code.iter().take_while(|byte| byte.is_ascii_digit() || **byte == b';').count(),
+        [b'\\', b'n' | b't', ..] => 2,
+        _ => 1,
     }
-    None
 }
 
-/// tcpdump puts a dot before the port.
-fn with_port(text: &str) -> Option<IpAddr> {
-    let dotted = || text.rsplit_once('.').filter(|(_, port)| port.parse::<u16>().is_ok())?.0.parse().ok();
-    text.parse().ok().map(|socket: SocketAddr| socket.ip()).or_else(dotted)
+/// Colons separate IPv4 addresses from labels, from ports and from each other.
+fn ipv4(word: &str) -> Vec<(IpAddr, usize)> {
+    let mut found = Vec::new();
+    let mut start = 0;
+    let mut parts = word.split(':').peekable();
+    while let Some(part) = parts.next() {
+        let text = part.trim_end_matches('.');
+        let port = parts.peek().map(|next| next.trim_end_matches('.')).filter(|next| text == part && is_port(next));
+        match text.parse::<Ipv4Addr>() {
+            Ok(address) => found.push((address.into(), start + text.len() + port.map_or(0, |port| 1 + port.len()))),
+            Err(_) => found.extend(before_port(text, '.').map(|(address, end)| (address, start + end))),
+        }
+        start += part.len() + 1;
+    }
+    found
+}
+
+/// A label such as `src:` may come before the address, and punctuation after it.
+fn ipv6(word: &str) -> Option<(IpAddr, usize)> {
+    let label = word.split_once(':').filter(|(label, _)| !label.chars().all(|char| char.is_ascii_hexdigit()));
+    let text = label.map_or(word, |(_, rest)| rest);
+    let trimmed = [text, text.strip_suffix([':', '.']).unwrap_or(text), text.trim_end_matches([':', '.'])];
+    let whole = trimmed.iter().find_map(|part| Some((part.parse::<Ipv6Addr>().ok()?.into(), part.len())));
+    let with_port = || before_port(trimmed[2], '.').or_else(|| before_port(trimmed[2], ':'));
+    let (address, end) = whole.or_else(with_port).filter(|(address, _)| address.is_ipv6())?;
+    Some((address, word.len() - text.len() + end))
+}
+
+/// A port's name can go on beyond the word, as in `http-alt`, so only a number counts as part of the address.
+fn before_port(text: &str, separator: char) -> Option<(IpAddr, usize)> {
+    let (address, port) = text.rsplit_once(separator)?;
+    let is_name = port.starts_with(|first: char| first.is_ascii_alphabetic());
+    let end = if is_port(port) { text.len() } else { is_name.then_some(address.len())? };
+    Some((address.parse().ok()?, end))
+}
+
+fn is_port(text: &str) -> bool {
+    text.parse::<u16>().is_ok()
 }
 
 /// Returns the length of `]` or `]:80` at the start of `rest`.
@@ -75,6 +102,8 @@ mod tests {
             "IP 10.1.0.5<10.1.0.5>.domain > 10.1.0.6<10.1.0.6>: ICMP, 10.1.0.6<10.1.0.6>:* or 10.1.0.6:80<10.1.0.6>.",
             "ESTAB 10.1.0.5<10.1.0.5>:http-alt [fd00::5]:80<fd00::5> [::ffff:10.1.0.5]<::ffff:10.1.0.5>:*",
             "src=10.1.0.5<10.1.0.5>,dst:10.1.0.6:80<10.1.0.6> \"10.1.0.7<10.1.0.7>\" é10.1.0.8<10.1.0.8>...",
+            "\x1b[1;35m10.1.0.5<10.1.0.5>\x1b[0m a\\n10.1.0.6<10.1.0.6> 10.1.0.5:8080<10.1.0.5>:10.1.0.6<10.1.0.6> \x1b[",
+            "::ffff:10.1.0.5:80<::ffff:10.1.0.5> fd00::5:43210<fd00::5> fd00::7<fd00::7>.domain: dst:fd00::8<fd00::8>",
             "v10.1.0.5 10.1.0.555 10.1.0.5.6.7 10.1.0.5x 10.1.0.5.example.com 02:42:ac:11:00:02 std::vec",
         ] {
             let line = String::from_iter(marked.split_inclusive('>').map(|part| part.split('<').next().unwrap()));

@@ -58,7 +58,8 @@ pub fn define(
 fn services_index(entry: &CustomEntry, zone: Rc<Zone>) -> NewIndex {
     let inner = per_object(Keys::ByContents, move |object| {
         let entries = zone.service_records(&Service::new(downcast(object)?));
-        let no_key = entries.is_empty().then_some(NoKey::Rule("it has no cluster IP and no external name"));
+        let no_key =
+            entries.is_empty().then_some(NoKey::Rule("it has no cluster IP, and no external name that is a host name"));
         Ok(Converted { entries, no_key, ..Converted::default() })
     });
     limited_index(entry, inner, |object| Ok(Some(cost(Service::new(downcast(object)?).most_keys()))))

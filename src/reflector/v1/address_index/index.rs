@@ -8,7 +8,7 @@ use foldhash::HashMap;
 
 use super::holder::Holder;
 use crate::config::Encoding;
-use crate::keyspace::Key;
+use crate::keyspace::{Key, object_id};
 use crate::messages::v1::Address;
 use crate::messages::v1::address::Kind;
 use crate::reflector::index::{Changes, NoKey};
@@ -51,9 +51,9 @@ impl AddressIndex {
     }
 
     fn set(&mut self, kind: Kind, id: &Rc<str>, new: Option<Holder>, changes: &mut Changes) {
-        if new.as_ref().is_none_or(|holder| holder.all_addresses().next().is_none()) {
-            changes.no_key = Some(NoKey::Rule("it has no address of its own"));
-        }
+        // `ksr explain` shows this only for an object that turns out to have no key.
+        changes.no_key =
+            Some(NoKey::Rule("it shows no address of its own, or is not known to have it; see `ksr whois`"));
         let object = (kind, id.clone());
         if self.holders.get(&object) == new.as_ref() {
             return;
@@ -145,7 +145,9 @@ impl AddressIndex {
     }
 
     fn keys(&self, kind: Kind, id: &str) -> Vec<Key> {
-        self.holders.get(&(kind, id.into())).into_iter().flat_map(Holder::all_addresses).map(key).collect()
+        let is_own = |value: Address| value.kind() == kind && object_id(&value.namespace, &value.name) == id;
+        let addresses = self.holders.get(&(kind, id.into())).into_iter().flat_map(Holder::all_addresses);
+        addresses.filter(|address| self.value(*address).is_some_and(is_own)).map(key).collect()
     }
 }
 
