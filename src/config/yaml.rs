@@ -46,7 +46,9 @@ pub fn unreadable(error: std::io::Error) -> anyhow::Error {
 }
 
 fn parse<T: DeserializeOwned>(text: &str, booleans: Booleans) -> Result<T> {
-    let options = serde_saphyr::options! { with_snippet: false, strict_booleans: booleans == Booleans::TrueAndFalse };
+    let strict = booleans == Booleans::TrueAndFalse;
+    // If the parser kept comments, it would refuse a file with more than 32 of them in a row.
+    let options = serde_saphyr::options! { with_snippet: false, emit_comments: false, strict_booleans: strict };
     let mut value: Value = serde_saphyr::from_str_with_options(text, options)
         .map_err(|error| anyhow!("it is not valid YAML: {error}; fix that line or the one before it"))?;
     if value.is_null() {

@@ -24,6 +24,15 @@ async fn files_saved_on_windows_read_like_clean_ones() {
 }
 
 #[tokio::test]
+async fn a_long_section_can_be_commented_out() {
+    let config = format!("schemas: [v1]\ncustom:\n{}cluster: east\n", "  #- name: old\n".repeat(1000));
+    assert_eq!(
+        first_status(&ksr().config(&config).spawn()).await["reflectors"][0]["prefix"],
+        "/ksr/v1/east/namespaces/"
+    );
+}
+
+#[tokio::test]
 async fn endpoints_work_with_or_without_a_scheme() {
     let etcd = Etcd::started(&[]).await;
     let live = etcd.endpoint();

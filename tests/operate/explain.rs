@@ -79,9 +79,9 @@ async fn follows_a_pod_through_each_built_in_reflector() {
     let found = explain(0).await;
     assert_eq!(
         column(&found, "reflector"),
-        json!(["contiv/pods", "contiv/sfc-pods", "v1/pods", "v1/pods-by-node", "v1/firewall"])
+        json!(["contiv/pods", "contiv/sfc-pods", "v1/pods", "v1/pods-by-node", "v1/firewall", "v1/addresses"])
     );
-    assert_eq!(column(&found, "reason"), json!([null, "no_entries", null, "off", "off"]));
+    assert_eq!(column(&found, "reason"), json!([null, "no_entries", null, "off", "off", "off"]));
     assert_eq!(
         found[2]["keys"],
         json!([{"key": format!("{V1}pods/{namespace}/web"), "state": "stored", "detail": ""}])

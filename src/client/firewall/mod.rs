@@ -8,7 +8,7 @@ mod rules;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use explanation::Example;
 pub use explanation::{Explanation, allowed_ports, steps};
@@ -142,7 +142,9 @@ impl Firewall {
 
     /// Returns the sorted addresses in a set that a [`Rule`] names.
     pub fn members(&self, set: &str) -> impl Iterator<Item = IpAddr> {
-        self.peers.get(set).into_iter().flat_map(|set| set.addresses.keys()).copied()
+        // With an empty set in place of a missing one, the iterator's size hint is exact.
+        static EMPTY: LazyLock<PeerSet> = LazyLock::new(PeerSet::default);
+        self.peers.get(set).unwrap_or(&EMPTY).addresses.keys().copied()
     }
 
     /// Returns whether the pod `namespace/name` may accept a connection from `peer`, or open a connection to `peer`.
