@@ -1,12 +1,12 @@
 //! The state of a view, and how an update changes it.
 
 use std::any::{Any, type_name};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::addresses::Addresses;
-use super::batch::Batch;
+use super::batch::{Batch, Undecodable};
 use super::firewall::Firewall;
 use super::follower::Update;
 use super::resource::Resource;
@@ -24,6 +24,8 @@ pub struct State {
     pub(super) revision: Option<i64>,
     staleness: Option<Staleness>,
     current_until: Option<SystemTime>,
+    /// These values came in pages before the first state, and are reported with it.
+    undecodable: Vec<Undecodable>,
 }
 
 impl State {
@@ -110,11 +112,20 @@ impl State {
             staleness: update.staleness.clone(),
             span: update.span,
             changes: Vec::new(),
-            undecodable: Vec::new(),
+            undecodable: std::mem::take(&mut self.undecodable),
             receipt: None,
         };
         let mut edits = update.delta.into_edits().collect();
         self.tables.iter_mut().for_each(|table| table.apply(&mut edits, &mut batch));
+        if self.revision.is_none() {
+            // A first read that has failed starts again with its first page.
+            let mut keys = HashSet::new();
+            batch.undecodable.retain(|value| keys.insert(value.key.clone()));
+        }
+        if update.revision.is_none() {
+            batch.changes.clear();
+            self.undecodable = std::mem::take(&mut batch.undecodable);
+        }
         let is_same = batch.changes.is_empty() && batch.undecodable.is_empty() && self.staleness == update.staleness;
         self.revision = update.revision;
         self.staleness = update.staleness;

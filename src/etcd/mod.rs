@@ -26,8 +26,6 @@ pub use login::Password;
 #[cfg(test)]
 pub use mirror::Observed;
 pub use mirror::{Observation, mirror, read};
-#[cfg(test)]
-pub use reader::Answer;
-pub use reader::{Consistency, Detail, Member, Notice, Query, Route, Store, Stream};
+pub use reader::{Answer, Consistency, Detail, Member, Notice, Query, Route, Store, Stream};
 pub use record::Record;
 pub use roles::{Access, Permission};

@@ -44,7 +44,7 @@ impl Member for Connection {
         &self,
         queries: &[Query],
         mut revision: i64,
-        answered: impl Fn(Instant),
+        mut answered: impl FnMut(Instant, &mut [Answer]),
     ) -> Result<(Vec<Answer>, i64), Error> {
         let mut answers = vec![Answer::default(); queries.len()];
         let first_page =
@@ -72,7 +72,6 @@ impl Member for Connection {
                 Err(error) if error.is_server_timeout() => continue,
                 reply => reply?,
             };
-            answered(sent);
             if revision == 0 {
                 revision = reply.header().map_or(0, |header| header.revision());
             }
@@ -83,11 +82,12 @@ impl Member for Connection {
                     return Err(Error::Unavailable("etcd left a read unanswered".to_owned()));
                 };
                 let mut found = GetResponse(found);
-                pages.extend(page.next(&found));
                 let answer = &mut answers[page.query];
                 answer.count = answer.count.max(found.count() as usize);
+                pages.extend(page.next(&found, answer.count.div_ceil(queries[page.query].min_pages)));
                 answer.records.extend(found.take_kvs().into_iter().map(Record::from));
             }
+            answered(sent, &mut answers);
         }
         Ok((answers, revision))
     }
@@ -135,11 +135,11 @@ impl Page {
         TxnOp::get(&*self.start, Some(options))
     }
 
-    fn next(&self, found: &GetResponse) -> Option<Self> {
+    fn next(&self, found: &GetResponse, most_keys: usize) -> Option<Self> {
         let last = found.kvs().last().filter(|_| found.more())?;
         let bytes: usize = found.kvs().iter().map(|kv| kv.key().len() + kv.value().len()).sum();
         let bytes_per_key = bytes.div_ceil(found.kvs().len());
-        let keys = (PAGE_BYTES / bytes_per_key).clamp(1, MAX_PAGE_KEYS);
+        let keys = (PAGE_BYTES / bytes_per_key).clamp(1, most_keys.clamp(FIRST_PAGE_KEYS, MAX_PAGE_KEYS));
         let bytes = bytes_per_key * keys.min(found.count() as usize);
         Some(Self { query: self.query, start: [last.key(), b"\0"].concat(), keys, bytes })
     }

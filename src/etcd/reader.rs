@@ -27,12 +27,13 @@ pub trait Member {
     type Stream: Stream;
 
     /// Answers all queries at `revision`, where 0 means the latest. Returns the answers and the revision that was read.
-    /// It calls `answered` for each page, with the time at which it asked for that page.
+    /// After each page it calls `answered`, with the time at which it asked for that page and the answers so far. The
+    /// records that `answered` takes are not returned.
     async fn query(
         &self,
         queries: &[Query],
         revision: i64,
-        answered: impl Fn(Instant),
+        answered: impl FnMut(Instant, &mut [Answer]),
     ) -> Result<(Vec<Answer>, i64), Error>;
 
     async fn probe(&self, key: &str, consistency: Consistency) -> Result<(), Error>;
@@ -72,6 +73,8 @@ pub struct Query {
     pub start: Vec<u8>,
     pub end: Vec<u8>,
     pub detail: Detail,
+    /// A large answer is split into about this many pages or more.
+    pub min_pages: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -83,7 +86,12 @@ pub enum Detail {
 
 impl Query {
     pub fn new(key_range: &KeyRange, detail: Detail) -> Self {
-        Self { start: key_range.start().into(), end: key_range.end(), detail }
+        Self { start: key_range.start().into(), end: key_range.end(), detail, min_pages: 1 }
+    }
+
+    /// Asks for one key, without its value.
+    pub fn of_key(key: &[u8]) -> Self {
+        Self { start: key.to_vec(), end: [key, b"\0"].concat(), detail: Detail::Keys, min_pages: 1 }
     }
 }
 

@@ -1,13 +1,17 @@
 //! Tests the `addresses` reflector, its client and `ksr whois`.
 
 use std::io::{BufRead, BufReader, Write};
+use std::net::{IpAddr, Ipv4Addr};
+use std::path::Path;
 use std::process::Stdio;
 use std::time::{Duration, SystemTime};
 
 use harness::objects::{node, pod, service, with};
-use harness::{Launch, V1, World, eventually_eq, free_port};
-use ksr::client::{Client, Lookup, View};
+use harness::{Etcd, Launch, Relay, V1, World, eventually, eventually_eq, free_port};
+use ksr::client::{Batch, Client, Lookup, View};
+use ksr::v1::Node;
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 use crate::support::KSR;
 
@@ -150,6 +154,69 @@ async fn a_view_names_the_previous_owner_and_does_not_guess_across_an_outage() {
     wait_for(&mut view, "pod/default/third").await;
     let lookup = |time| format!("{:?}", view.state().unwrap().addresses().lookup([10, 1, 0, 1].into(), time));
     assert_eq!([lookup(earlier), lookup(in_outage)], ["Owner(pod/default/first)", "Unknown"]);
+}
+
+/// No ksr runs, since it would delete these keys. So the view's state is never current.
+#[tokio::test]
+async fn a_first_read_that_breaks_off_leaves_nothing_in_the_first_state_or_the_file() {
+    let etcd = Etcd::started(&[]).await;
+    let store = etcd.store().await;
+    let address = |number: u32| IpAddr::from(Ipv4Addr::from_bits(0x0a01_0000 + number));
+    let key = |number| format!("{V1}addresses/{}", address(number));
+    let value = |name: &str| json!({"kind": "KIND_POD", "name": name, "labels": {"a": "x".repeat(1000)}}).to_string();
+    for number in 0..1000 {
+        store.put(&key(number), value("old")).await;
+    }
+    store.put(&key(2), "{undecodable").await;
+    store.put(&format!("{V1}nodes/n1"), json!({"metadata": {"name": "n1"}}).to_string()).await;
+    for folder in ["addresses", "nodes"] {
+        store.put(&format!("{V1}status/{folder}/complete"), "").await;
+    }
+    let relay = Relay::to(etcd.port).await;
+    let two_pages = 700_000;
+    relay.stall_each_after(Some(two_pages));
+    let folder = TempDir::new().unwrap();
+    let file = folder.path().join("state");
+    let start = |endpoint, file: &Path| {
+        Client::new([endpoint]).unwrap().view().addresses().all::<Node>().state_file(file).start().unwrap()
+    };
+    let mut view = start(relay.endpoint(), &file);
+    let break_off = async {
+        eventually("the read stalls", async || relay.reply_bytes() > two_pages).await;
+        store.delete(&key(0)).await;
+        store.put(&key(1), value("new")).await;
+        relay.repair();
+        relay.reset();
+    };
+    let (batch, ()) = tokio::join!(first_state(&mut view), break_off);
+
+    let check = |view: &View, batch: &Batch| {
+        let answers = [0, 1, 2, 3, 999].map(|number| view.state().unwrap().addresses().get(address(number)));
+        assert_eq!(format!("{answers:?}"), "[Nobody, Owner(pod/new), Contested, Owner(pod/old), Owner(pod/old)]");
+        assert!(batch.changed_addresses().eq((1..1000).map(address)));
+        assert_eq!(Vec::from_iter(batch.undecodable().iter().map(|value| value.key.clone())), [key(2)]);
+        assert!(matches!(batch.changes::<Node>(), [change] if change.old.is_none()));
+    };
+    check(&view, &batch);
+    assert_eq!(view.full_reads(), 2);
+    eventually("it is saved", async || file.exists()).await;
+    let copy = folder.path().join("copy");
+    std::fs::copy(&file, &copy).unwrap();
+    let mut restored = start(format!("127.0.0.1:{}", free_port()), &copy);
+    let batch = first_state(&mut restored).await;
+    check(&restored, &batch);
+}
+
+/// Each batch before the first state must bring only a reason for staleness.
+async fn first_state(view: &mut View) -> Batch {
+    loop {
+        let batch = tokio::time::timeout(Duration::from_secs(90), view.next()).await.expect("no state came");
+        if batch.is_first_state() {
+            return batch;
+        }
+        assert!(view.state().is_none() && batch.staleness().is_some(), "{batch:?}");
+        assert!(batch.changed_addresses().next().is_none() && batch.undecodable().is_empty(), "{batch:?}");
+    }
 }
 
 #[tokio::test]

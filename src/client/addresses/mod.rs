@@ -1,6 +1,7 @@
 //! Says who has an address, and who had it in the last two minutes. `docs/addresses.md` has the rules.
 
 mod history;
+mod map;
 mod owner;
 #[cfg(test)]
 pub mod tests;
@@ -12,6 +13,7 @@ use std::time::SystemTime;
 pub use history::Lookup;
 use history::{History, arrival};
 use imbl::{OrdMap, Vector};
+use map::AddressMap;
 pub use owner::Owner;
 
 use super::batch::{Batch, Undecodable};
@@ -29,12 +31,12 @@ const SHORTEST_GAP: i64 = 1000;
 #[derive(Clone, Debug)]
 pub struct Addresses {
     prefix: String,
-    /// Each owner comes with the time from which it is known to have had the address. See [`map_key`] for the keys.
-    owners: OrdMap<u128, (Owner, i64)>,
+    /// Each owner comes with the time from which it is known to have had the address.
+    owners: AddressMap<(Owner, i64)>,
     /// Only an address that has changed hands lately has a history.
-    histories: OrdMap<u128, History>,
+    histories: OrdMap<IpAddr, History>,
     /// This has the time and the address of each change to a history, with the oldest first.
-    expiries: Vector<(i64, u128)>,
+    expiries: Vector<(i64, IpAddr)>,
     /// The view may have missed owners in these times.
     gaps: Vector<Range<i64>>,
     /// Nothing is remembered from before this time.
@@ -44,13 +46,17 @@ pub struct Addresses {
 }
 
 #[derive(Debug)]
-struct ChangedAddresses(Vec<IpAddr>);
+enum ChangedAddresses {
+    /// In the first state every address is new, and a list of them would cost memory.
+    All(AddressMap<(Owner, i64)>),
+    Some(Vec<IpAddr>),
+}
 
 impl Addresses {
     pub(super) fn new(prefix: String) -> Self {
         Self {
             prefix,
-            owners: OrdMap::new(),
+            owners: AddressMap::new(),
             histories: OrdMap::new(),
             expiries: Vector::new(),
             gaps: Vector::new(),
@@ -61,15 +67,15 @@ impl Addresses {
 
     /// Returns who had the address at `time`, which is normally when a flow was seen. It never allocates.
     pub fn lookup(&self, address: IpAddr, time: SystemTime) -> Lookup<'_> {
-        let (key, time) = (map_key(address), unix_millis(time));
+        let time = unix_millis(time);
         if self.blind_since.is_some_and(|since| time >= since) {
             return Lookup::Unknown;
         }
-        let current = self.owners.get(&key);
+        let current = self.owners.get(address);
         let answer = match current {
             Some((owner, from)) if time >= *from => return owner.into(),
             _ if time < self.horizon => return Lookup::Unknown,
-            _ => match (self.histories.get(&key), current) {
+            _ => match (self.histories.get(&address.to_canonical()), current) {
                 (Some(history), _) => history.at(time),
                 (None, Some((owner, from))) if time >= arrival(owner, *from).start => Lookup::Unknown,
                 (None, _) => Lookup::Nobody,
@@ -81,29 +87,26 @@ impl Addresses {
 
     /// Returns who has the address in this state, even if the state is stale. The answer is never `Unknown`.
     pub fn get(&self, address: IpAddr) -> Lookup<'_> {
-        self.owners.get(&map_key(address)).map_or(Lookup::Nobody, |(owner, _)| owner.into())
+        self.owners.get(address).map_or(Lookup::Nobody, |(owner, _)| owner.into())
     }
 
     /// Returns whether that changes anything.
-    fn set(&mut self, key: u128, new: Option<Owner>, span: &Range<i64>) -> bool {
-        let old = self.owners.get(&key).cloned();
+    fn set(&mut self, address: IpAddr, new: Option<Owner>, span: &Range<i64>) -> bool {
+        let old = self.owners.get(address).cloned();
         let from = match (&old, &new) {
             _ if old.as_ref().map(|(owner, _)| owner) == new.as_ref() => return false,
             (Some((old, from)), Some(new)) if new.continues(old) => *from,
             // A first state has thousands of these, and `lookup` needs no history for them.
-            (None, Some(new)) if !self.histories.contains_key(&key) => arrival(new, span.end).end,
+            (None, Some(new)) if !self.histories.contains_key(&address) => arrival(new, span.end).end,
             _ => {
                 let current = old.as_ref().map(|(owner, from)| (owner, *from));
-                let history = self.histories.entry(key).or_insert_with(|| History::new(current));
+                let history = self.histories.entry(address).or_insert_with(|| History::new(current));
                 old.iter().for_each(|_| history.release(span));
-                self.expiries.push_back((span.end, key));
+                self.expiries.push_back((span.end, address));
                 new.as_ref().map_or(0, |new| history.acquire(new, span))
             }
         };
-        match new {
-            Some(new) => self.owners.insert(key, (new, from)),
-            None => self.owners.remove(&key),
-        };
+        self.owners.set(address, new.map(|new| (new, from)));
         true
     }
 
@@ -124,10 +127,10 @@ impl Addresses {
         while self.gaps.front().is_some_and(|gap| gap.end < horizon) {
             self.gaps.pop_front();
         }
-        while let Some((_, key)) = self.expiries.front().copied().filter(|(time, _)| *time < horizon) {
+        while let Some((_, address)) = self.expiries.front().copied().filter(|(time, _)| *time < horizon) {
             self.expiries.pop_front();
-            if self.histories.get(&key).is_some_and(|history| history.changed < horizon) {
-                self.histories.remove(&key);
+            if self.histories.get(&address).is_some_and(|history| history.changed < horizon) {
+                self.histories.remove(&address);
             }
         }
     }
@@ -139,14 +142,6 @@ impl Addresses {
             None => Err("its key is not an address".to_owned()),
         });
         (address, owner.transpose())
-    }
-}
-
-/// An IPv4 address has the same map key as its IPv4-mapped form, which a dual-stack socket reports.
-fn map_key(address: IpAddr) -> u128 {
-    match address {
-        IpAddr::V4(address) => address.to_ipv6_mapped().to_bits(),
-        IpAddr::V6(address) => address.to_bits(),
     }
 }
 
@@ -166,11 +161,13 @@ impl AnyTable for Addresses {
                 batch.undecodable.push(Undecodable { key: String::from_utf8_lossy(&key).into(), reason });
                 Some(Owner::undecodable())
             });
-            changed.extend(address.filter(|address| self.set(map_key(*address), owner, &span)));
+            changed.extend(address.filter(|address| self.set(address.to_canonical(), owner, &span)));
         }
+        if batch.is_first_state {
+            batch.changes.push(Box::new(ChangedAddresses::All(self.owners.clone())));
         // An agent takes a new snapshot only after a batch, and a gap changes the answers.
-        if !changed.is_empty() || (is_gap && batch.staleness.is_none()) {
-            batch.changes.push(Box::new(ChangedAddresses(changed)));
+        } else if !changed.is_empty() || (is_gap && batch.staleness.is_none()) {
+            batch.changes.push(Box::new(ChangedAddresses::Some(changed)));
         }
     }
 
@@ -181,7 +178,12 @@ impl AnyTable for Addresses {
 
 impl Batch {
     /// Returns the addresses for which [`Addresses::get`] may have a new answer.
-    pub fn changed_addresses(&self) -> &[IpAddr] {
-        self.changes.iter().find_map(|changes| changes.downcast_ref()).map_or(&[], |ChangedAddresses(all)| all)
+    pub fn changed_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        let (all, some) = match self.changes.iter().find_map(|changes| changes.downcast_ref()) {
+            Some(ChangedAddresses::All(owners)) => (Some(owners), &[][..]),
+            Some(ChangedAddresses::Some(addresses)) => (None, &addresses[..]),
+            None => (None, &[][..]),
+        };
+        all.into_iter().flat_map(AddressMap::addresses).chain(some.iter().copied())
     }
 }

@@ -55,7 +55,7 @@ fn the_cases_for_addresses_hold() {
         for step in items(&case["steps"]) {
             let batch = player.play(step);
             if let Some(batch) = step["changed"].is_array().then(|| batch.unwrap()) {
-                let changed = json!(batch.changed_addresses());
+                let changed = json!(Vec::from_iter(batch.changed_addresses()));
                 assert_eq!(sorted_texts(&changed), sorted_texts(&step["changed"]), "{}", case["name"]);
                 assert_eq!(batch.undecodable().len() as u64, step["undecodable"].as_u64().unwrap_or(0));
             }
@@ -82,7 +82,7 @@ fn a_history_takes_no_memory_after_two_minutes() {
         player.play(&json!({"span": [second * 1000 - 1000, second * 1000], "write": write}));
     }
     let Addresses { owners, histories, expiries, gaps, .. } = player.0.addresses();
-    assert_eq!([owners.len(), histories.len(), expiries.len(), gaps.len()], [1, 121, 121, 1]);
+    assert_eq!([owners.addresses().count(), histories.len(), expiries.len(), gaps.len()], [1, 121, 121, 1]);
 }
 
 #[tokio::test]

@@ -6,7 +6,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use super::liveness::Liveness;
-use super::mailbox::{Mailbox, Update};
+use super::mailbox::{CONFIRMS_FOR, Mailbox, Update};
 use super::markers::{Access, Markers, Writer};
 use super::mirror::Mirror;
 use crate::client::staleness::Stale;
@@ -25,8 +25,6 @@ const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 /// for up to this many times the delay that load has added to its poll.
 const CROWD_FACTOR: u32 = 8;
 const LONGEST_YIELD: Duration = Duration::from_secs(10);
-/// A poll confirms a state for this long after it was sent.
-const CONFIRMS_FOR: Duration = Duration::from_secs(20);
 
 /// A poll is a linearizable read of the markers.
 pub struct Poll {
@@ -162,7 +160,7 @@ impl<'a, M: Member> Attempt<'a, M> {
     ) -> Result<(Vec<Record>, i64), Error> {
         let queries = values(key_ranges);
         let (answers, revision) =
-            self.member.query(&queries, revision, |sent| _ = self.confirmed.send_replace(sent)).await?;
+            self.member.query(&queries, revision, |sent, _| _ = self.confirmed.send_replace(sent)).await?;
         Ok((answers.into_iter().flat_map(|answer| answer.records).collect(), revision))
     }
 

@@ -7,8 +7,9 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::attempt::{Attempt, values};
 use super::liveness::Liveness;
 use super::markers::{Access, Markers, Writer};
+use crate::client::scope::Scope;
 use crate::client::staleness::{Stale, Staleness};
-use crate::etcd::{Detail, Error, Member, Notice, Query, Route, Stream};
+use crate::etcd::{Answer, Detail, Error, Member, Notice, Query, Route, Stream};
 use crate::keyspace::{ClusterPrefix, is_dns_name};
 
 /// A replay costs etcd work for each revision and each watcher. Above this product, reading the keys again costs less.
@@ -16,6 +17,8 @@ const LONGEST_REPLAY: i64 = 100_000;
 /// All readers must read again at the same time, so each waits for a random part of a time that grows with its keys.
 const SPREAD_PER_KEY: Duration = Duration::from_micros(500);
 const LONGEST_SPREAD: Duration = Duration::from_secs(30);
+/// Smaller pages need less memory, but etcd counts all the remaining keys for each page.
+const STREAMED_PAGES: usize = 32;
 const MAX_CLUSTERS_LISTED: usize = 20;
 
 /// This says how the member's history relates to the mirror.
@@ -42,13 +45,11 @@ impl<M: Member> Attempt<'_, M> {
             return Ok(History::Empty);
         }
         let mut queries = Vec::from_iter(mirror.key_ranges.iter().map(|each| Query::new(each, Detail::Count)));
-        let newest = mirror.newest();
-        let key_alone =
-            |key: &Vec<u8>| Query { start: key.clone(), end: [key, &b"\0"[..]].concat(), detail: Detail::Keys };
-        queries.extend(newest.map(|(key, _)| key_alone(key)));
+        let newest = mirror.keys().newest();
+        queries.extend(newest.iter().map(|(key, _)| Query::of_key(key)));
         let objects = queries.len();
         queries.extend(values(&Writer::key_ranges(&mirror.writers, self.access)));
-        let confirm = |sent| _ = self.confirmed.send_replace(sent);
+        let confirm = |sent, _: &mut _| _ = self.confirmed.send_replace(sent);
         let mut answers = match self.member.query(&queries, mirror.revision, confirm).await {
             Err(Error::FutureRevision) => return Ok(History::Replaced),
             Err(Error::Compacted) => return Ok(History::Unknown),
@@ -58,8 +59,8 @@ impl<M: Member> Attempt<'_, M> {
         markers.apply(answers.drain(objects..).flat_map(|answer| answer.records));
         let found = answers.last().and_then(|answer| answer.records.first());
         let is_same = markers.agree(&mirror.markers, &mirror.writers)
-            && newest == found.map(|record| (&record.key, &record.revision))
-            && mirror.key_ranges.iter().zip(&answers).all(|(each, answer)| mirror.count(each) == answer.count);
+            && newest == found.map(|record| (record.key.clone(), record.revision))
+            && mirror.key_ranges.iter().zip(&answers).all(|(each, answer)| mirror.keys().count(each) == answer.count);
         if !is_same {
             return Ok(History::Replaced);
         }
@@ -85,19 +86,50 @@ impl<M: Member> Attempt<'_, M> {
             }
             must_spread = self.awaited_writer(history).is_some();
             if !must_spread {
-                let spread = SPREAD_PER_KEY.mul_f64(self.mirror.key_count() as f64).min(LONGEST_SPREAD);
+                let spread = SPREAD_PER_KEY.mul_f64(self.mirror.keys().len() as f64).min(LONGEST_SPREAD);
                 sleep(spread.mul_f64(self.random.f64())).await;
             }
             self.poll().await?;
             self.yield_to_crowd().await;
         }
         self.mailbox.count_full_read();
-        let (records, revision) = self.read(&self.mirror.key_ranges, self.polled.revision).await?;
+        match history {
+            History::Empty => self.read_first().await?,
+            _ => self.read_again().await?,
+        }
+        self.mirror.revision = self.polled.revision;
+        self.mirror.markers = self.polled.markers.clone();
+        Ok(())
+    }
+
+    /// The reader has no state that a failure could spoil, so the pages of a streamed scope are passed on as they come.
+    async fn read_first(&mut self) -> Result<(), Error> {
+        let mirror = &mut *self.mirror;
+        // An earlier read may have failed after some pages.
+        mirror.clear();
+        let query = |scope: &Scope| Query {
+            min_pages: if scope.is_streamed { STREAMED_PAGES } else { 1 },
+            ..Query::new(&scope.key_range, Detail::Values)
+        };
+        let queries = Vec::from_iter(mirror.scopes.iter().map(query));
+        let pass_on = |sent, answers: &mut [Answer]| {
+            self.confirmed.send_replace(sent);
+            for (index, answer) in answers.iter_mut().enumerate() {
+                if mirror.scopes[index].is_streamed && !answer.records.is_empty() {
+                    self.mailbox.post_page(mirror.apply_page(std::mem::take(&mut answer.records)));
+                }
+            }
+        };
+        let (answers, _) = self.member.query(&queries, self.polled.revision, pass_on).await?;
+        answers.into_iter().flat_map(|answer| answer.records).for_each(|record| mirror.apply(record));
+        Ok(())
+    }
+
+    async fn read_again(&mut self) -> Result<(), Error> {
+        let (records, _) = self.read(&self.mirror.key_ranges, self.polled.revision).await?;
         // Another store may have a different value at the same revision, so every value is delivered again.
         self.mirror.clear();
         records.into_iter().for_each(|record| self.mirror.apply(record));
-        self.mirror.revision = revision;
-        self.mirror.markers = self.polled.markers.clone();
         Ok(())
     }
 

@@ -15,8 +15,8 @@ use crate::client::log::Log;
 use crate::client::staleness::{Stale, Staleness};
 
 const LATE_AFTER: Duration = Duration::from_secs(1);
-/// Without heartbeats, a current state is at most about this old.
-const OLDEST_CURRENT: Duration = Duration::from_secs(20);
+/// A poll confirms a state for this long after it was sent. So without heartbeats, a current state is at most this old.
+pub const CONFIRMS_FOR: Duration = Duration::from_secs(20);
 
 #[derive(Debug, Default)]
 pub struct Update {
@@ -67,7 +67,7 @@ impl Contents {
             self.update.span = Some(self.update.span.take().map_or(start, |earlier| earlier.start.min(start))..now);
         }
         if later.staleness.is_none() {
-            self.known_until = Some(later.current_until.unwrap_or(now - OLDEST_CURRENT));
+            self.known_until = Some(later.current_until.unwrap_or(now - CONFIRMS_FOR));
         }
     }
 }
@@ -90,11 +90,12 @@ impl Mailbox {
 
     /// Posts a state. If it is current, it stays so until `deadline` at the latest.
     pub fn post(&self, later: Update, deadline: Option<Instant>) {
-        let earlier_reason = self.lock().update.staleness.as_ref().map(Staleness::to_string);
-        match later.staleness.as_ref().map(Staleness::to_string) {
-            reason if reason == earlier_reason => {}
-            Some(reason) => self.log.problem(&format!("the view may be out of date: {reason}")),
-            None => self.log.recovery("the view is current"),
+        let earlier = self.lock().update.staleness.clone();
+        match (&earlier, &later.staleness) {
+            (None, None) => {}
+            (Some(earlier), Some(later)) if earlier.reason == later.reason && earlier.prefix == later.prefix => {}
+            (_, Some(later)) => self.log.problem(&format!("the view may be out of date: {later}")),
+            (Some(_), None) => self.log.recovery("the view is current"),
         }
         self.merge(later, deadline);
     }
@@ -113,10 +114,16 @@ impl Mailbox {
         update.revision = later.revision.or(update.revision);
         update.current_until = later.current_until.or(update.current_until);
         self.deadline.send_replace(deadline.filter(|_| update.staleness.is_none()));
-        contents.is_unread = true;
-        let reader = contents.reader.take();
-        drop(contents);
-        reader.into_iter().for_each(Waker::wake);
+        wake_reader(contents);
+    }
+
+    /// Passes on a page of the first read. The reader has no state until a later update brings a revision.
+    pub fn post_page(&self, page: Delta) {
+        self.saver.iter().for_each(|saver| saver.record_page(&page));
+        let mut contents = self.lock();
+        contents.update.delta.append(page);
+        contents.update.span = Some(UNIX_EPOCH..SystemTime::now());
+        wake_reader(contents);
     }
 
     /// Reports staleness without changing the reader's objects.
@@ -168,4 +175,11 @@ impl Mailbox {
     fn lock(&self) -> MutexGuard<'_, Contents> {
         self.contents.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn wake_reader(mut contents: MutexGuard<Contents>) {
+    contents.is_unread = true;
+    let reader = contents.reader.take();
+    drop(contents);
+    reader.into_iter().for_each(Waker::wake);
 }

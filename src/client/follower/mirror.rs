@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::delta::Delta;
 use super::links::LinkCounts;
 use super::markers::{Markers, Writer};
+use super::revisions::Revisions;
 use crate::client::scope::Scope;
 use crate::etcd::{KeyRange, Record, Route};
 
@@ -25,8 +26,7 @@ pub struct Mirror {
     pub delta: Delta,
     /// These nodes have yet to be checked. Each has the key ranges that are its own.
     pub unchecked_nodes: BTreeMap<String, Vec<KeyRange>>,
-    /// This holds the revision at which each key was last written.
-    keys: BTreeMap<Vec<u8>, i64>,
+    keys: Revisions,
     /// The reader still has these keys, and etcd does not.
     held_deletes: BTreeSet<Vec<u8>>,
     links: LinkCounts,
@@ -42,7 +42,9 @@ impl Mirror {
         }
         let scopes = Scope::merge(scopes);
         let key_ranges = scopes.iter().map(|scope| scope.key_range.clone()).collect();
-        Self { writers: Writer::all(&scopes), scopes, key_ranges, unchecked_nodes, ..Self::default() }
+        let linked = scopes.iter().filter_map(|scope| Some(scope.links.as_ref()?.prefix.as_str()));
+        let keys = Revisions::new(scopes.iter().map(|scope| scope.key_range.start()).chain(linked));
+        Self { writers: Writer::all(&scopes), scopes, key_ranges, keys, unchecked_nodes, ..Self::default() }
     }
 
     /// Reads key ranges from records in memory, and then the linked ranges that are missing.
@@ -61,12 +63,19 @@ impl Mirror {
     pub fn apply(&mut self, record: Record) {
         let Record { key, value, revision, .. } = record;
         if let Some(value) = value {
-            let is_new = self.keys.insert(key.clone(), revision).is_none() && !self.held_deletes.remove(&key);
+            let is_new = self.keys.insert(&key, revision) && !self.held_deletes.remove(&key);
             self.links.note(&self.scopes, &key, Some(&value));
             self.delta.put(key, value, revision, is_new);
-        } else if self.keys.remove(&key).is_some() {
+        } else if self.keys.remove(&key) {
             self.held_deletes.insert(key);
         }
+    }
+
+    /// Applies a page of the first read, and returns its changes.
+    pub fn apply_page(&mut self, records: Vec<Record>) -> Delta {
+        records.into_iter().for_each(|record| self.apply(record));
+        self.keys.shrink_to_fit();
+        std::mem::take(&mut self.delta)
     }
 
     pub fn is_object(&self, key: &[u8]) -> bool {
@@ -93,7 +102,7 @@ impl Mirror {
 
     /// Takes every key for deleted, until a put brings it back.
     pub fn clear(&mut self) {
-        self.held_deletes.extend(std::mem::take(&mut self.keys).into_keys());
+        self.held_deletes.extend(self.keys.remove_all());
     }
 
     /// Passes on the deletes in the scopes whose writers all have complete keys.
@@ -114,7 +123,7 @@ impl Mirror {
     pub fn drop_unused_links(&mut self) -> bool {
         let before = self.key_ranges.len();
         while let Some(key_range) = self.links.pop_unused() {
-            let stored = self.keys.extract_if(key_range.bounds(), |_, _| true).map(|(key, _)| key);
+            let stored = self.keys.remove_range(&key_range).into_iter();
             for key in stored.chain(self.held_deletes.extract_if(key_range.bounds(), |_| true)) {
                 self.links.note(&self.scopes, &key, None);
                 self.delta.delete(key);
@@ -124,23 +133,14 @@ impl Mirror {
         self.key_ranges.len() < before
     }
 
-    pub fn count(&self, key_range: &KeyRange) -> usize {
-        self.keys.range(key_range.bounds()).count()
-    }
-
-    pub fn key_count(&self) -> usize {
-        self.keys.len()
-    }
-
-    /// Returns the key that was written last, with its revision.
-    pub fn newest(&self) -> Option<(&Vec<u8>, &i64)> {
-        self.keys.iter().max_by_key(|(_, revision)| **revision)
+    pub fn keys(&self) -> &Revisions {
+        &self.keys
     }
 
     /// Returns whether a key range has lost its last key, and the reader does not know yet.
     pub fn has_emptied_key_range(&self) -> bool {
         let has_deletes = |key_range: &&KeyRange| self.held_deletes.range(key_range.bounds()).next().is_some();
         !self.held_deletes.is_empty()
-            && self.key_ranges.iter().filter(has_deletes).any(|each| self.keys.range(each.bounds()).next().is_none())
+            && self.key_ranges.iter().filter(has_deletes).any(|each| !self.keys.has_key_in(each))
     }
 }

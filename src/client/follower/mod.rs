@@ -5,7 +5,7 @@
 //!   load.rs checks whether the store is the same, and reads it if it is not.
 //!   stream.rs watches the keys, and gathers their changes into states.
 //!   attempt.rs polls the member, and delivers each state to mailbox.rs.
-//!     ├─ mirror.rs tracks the keys, with links.rs and delta.rs.
+//!     ├─ mirror.rs tracks the keys, with revisions.rs, links.rs and delta.rs.
 //!     └─ markers.rs and liveness.rs say whether the keys are complete and current.
 //! saver.rs keeps the last state in state_file.rs, and restore.rs starts from it.
 //! memory.rs stands in for all the above in an agent's tests.
@@ -25,6 +25,7 @@ mod mirror;
 mod model;
 mod node_names;
 mod restore;
+mod revisions;
 mod saver;
 mod state_file;
 mod stream;

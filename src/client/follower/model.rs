@@ -175,11 +175,10 @@ impl<'a> Member for Connection<'a> {
         &self,
         queries: &[Query],
         revision: i64,
-        answered: impl Fn(Instant),
+        mut answered: impl FnMut(Instant, &mut [Answer]),
     ) -> Result<(Vec<Answer>, i64), Error> {
         let sent = Instant::now();
         let latest = self.ask(Consistency::Linearizable).await?;
-        answered(sent);
         queries.iter().try_for_each(|query| self.model.check_role(&query.start))?;
         let store = self.model.store();
         let revision = match revision {
@@ -193,7 +192,9 @@ impl<'a> Member for Connection<'a> {
             records.retain(|record| record.value.is_some());
             Answer { count: records.len(), records: if query.detail == Detail::Count { Vec::new() } else { records } }
         };
-        Ok((queries.iter().map(answer).collect(), revision))
+        let mut answers = Vec::from_iter(queries.iter().map(answer));
+        answered(sent, &mut answers);
+        Ok((answers, revision))
     }
 
     async fn probe(&self, _: &str, consistency: Consistency) -> Result<(), Error> {

@@ -11,7 +11,7 @@ impl<M: Member> Attempt<'_, M> {
     /// Checks each node once. Only a node without keys of its own costs a read.
     pub async fn check_node_names(&mut self, cluster_prefix: &ClusterPrefix) -> Result<(), Error> {
         while let Some((node, key_ranges)) = self.mirror.unchecked_nodes.first_key_value() {
-            if key_ranges.iter().all(|key_range| self.mirror.count(key_range) == 0) {
+            if !key_ranges.iter().any(|key_range| self.mirror.keys().has_key_in(key_range)) {
                 self.check_node_name(cluster_prefix, node).await?;
             }
             self.mirror.unchecked_nodes.pop_first();

@@ -89,6 +89,11 @@ impl Saver {
         });
     }
 
+    /// Takes in a page of the first read, which is saved with the first state.
+    pub fn record_page(&self, page: &Delta) {
+        self.latest.send_modify(|latest| latest.apply(page));
+    }
+
     /// Shortens the pause before the next save, because the file matters most while etcd is gone.
     pub fn hurry(&self) {
         self.latest.send_modify(|latest| latest.is_disconnected = true);
