@@ -10,6 +10,7 @@ mod blocks;
 pub mod client;
 mod etcd;
 mod keyspace;
+mod labels;
 mod messages;
 mod ports;
 mod retry;

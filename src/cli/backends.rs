@@ -9,10 +9,11 @@ use serde_json::{Value, json};
 
 use super::answer::Answer;
 use super::columns;
-use super::freshness::{Freshness, UP_TO_DATE};
+use super::freshness::Freshness;
 use super::output::{self, Output, Table};
+use super::store;
 use crate::client::{
-    Backend, Backends, Change, Frontend, FrontendKind, HealthCheck, Refusal, Resource, Source, View, ViewBuilder,
+    Backend, Backends, Change, Frontend, FrontendKind, HealthCheck, Refusal, Resource, View, ViewBuilder,
 };
 use crate::config::Settings;
 use crate::keyspace::marker::COMPLETE;
@@ -67,10 +68,7 @@ pub async fn backends(settings: &Settings, request: Request) -> Result<Answer> {
         if let (None, Some(staleness), false) = (view.state(), batch.staleness(), request.watch) {
             bail!("{staleness}. It needs a ksr with --schema v1 that reflects services and endpointslices");
         }
-        freshness.notify(batch.staleness(), UP_TO_DATE);
-        for value in batch.undecodable() {
-            output::note(&format!("warning: {} cannot be decoded: {}", value.key, value.reason));
-        }
+        freshness.notify_batch(&batch);
         let Some(state) = view.state().filter(|_| batch.is_first_state() || !changes.is_empty()) else { continue };
         if batch.is_first_state() && has_nodes && state.objects::<Node>().is_empty() {
             output::note(&format!("warning: there is no node {:?}, so it has no zone", request.node));
@@ -104,7 +102,7 @@ async fn start(settings: &Settings, node: &str) -> Result<(View, bool)> {
     let connection = settings.etcd.connect(&settings.cluster_prefix.objects(Service::PLURAL)).await?;
     let has_nodes = connection.get(settings.cluster_prefix.status(Node::PLURAL) + COMPLETE).await?.is_some()
         || connection.count(&settings.cluster_prefix.objects(Node::PLURAL)).await? > 0;
-    let view = ViewBuilder::new(Source::new(settings.etcd.clone(), settings.cluster_prefix.clone()));
+    let view = ViewBuilder::new(store::source(settings));
     if !has_nodes {
         output::note("warning: etcd does not have the nodes, so hints for zones are not followed");
     }

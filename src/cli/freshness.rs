@@ -1,7 +1,7 @@
 //! Warns on standard error when the data that a command watches may be out of date.
 
 use super::output;
-use crate::client::Staleness;
+use crate::client::{Batch, Staleness};
 
 pub const UP_TO_DATE: &str = "up to date again";
 
@@ -16,5 +16,13 @@ impl Freshness {
             output::note(warning.as_deref().unwrap_or(recovery));
         }
         self.0 = warning;
+    }
+
+    /// Also warns about the values that could not be decoded.
+    pub fn notify_batch(&mut self, batch: &Batch) {
+        self.notify(batch.staleness(), UP_TO_DATE);
+        for value in batch.undecodable() {
+            output::note(&format!("warning: {} cannot be decoded: {}", value.key, value.reason));
+        }
     }
 }

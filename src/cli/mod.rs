@@ -26,6 +26,7 @@ mod reach;
 mod run;
 mod signals;
 mod status;
+mod store;
 mod stored_addresses;
 mod survey;
 mod trace;

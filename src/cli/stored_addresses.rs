@@ -2,12 +2,13 @@
 
 use std::net::IpAddr;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 
+use super::store::complete_revision;
 use crate::config::Settings;
 use crate::etcd::Connection;
 use crate::keyspace::ADDRESSES;
-use crate::keyspace::marker::{COMPLETE, LIVE};
+use crate::keyspace::marker::LIVE;
 use crate::messages::decode;
 use crate::messages::v1::Address;
 
@@ -22,13 +23,8 @@ impl<'a> StoredAddresses<'a> {
     /// Fails unless the keys are complete, since only then does a missing key mean that nobody has the address.
     pub async fn open(settings: &Settings, connection: &'a Connection) -> Result<Self> {
         let cluster_prefix = &settings.cluster_prefix;
-        let status = cluster_prefix.status(ADDRESSES);
-        ensure!(
-            connection.get(format!("{status}{COMPLETE}")).await?.is_some(),
-            "etcd has no {status}{COMPLETE}. Is ksr running with --schema v1 and `resources: {{addresses: true}}`, \
-             and has it synced?"
-        );
-        let is_current = connection.get(status + LIVE).await?.is_some()
+        complete_revision(settings, connection, ADDRESSES).await?;
+        let is_current = connection.get(cluster_prefix.status(ADDRESSES) + LIVE).await?.is_some()
             && connection.get(cluster_prefix.behind(ADDRESSES)).await?.is_none();
         Ok(Self { connection, prefix: cluster_prefix.objects(ADDRESSES), is_current })
     }

@@ -17,6 +17,7 @@ mod index;
 mod join;
 mod limited_index;
 mod per_object;
+mod produced_keys;
 mod produced_values;
 mod registry;
 mod size_limits;

@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
+use crate::cli::store::complete_revision;
 use crate::cli::stored_addresses::StoredAddresses;
 use crate::config::Settings;
 use crate::etcd::Connection;
 use crate::keyspace::firewall::{FOLDER, NODES};
-use crate::keyspace::marker::COMPLETE;
 use crate::messages::decode;
 use crate::messages::v1::FirewallEntry;
 use crate::messages::v1::firewall_entry::{Entry, Pod};
@@ -48,12 +48,7 @@ pub async fn find_pods(
     index: Option<&StoredAddresses<'_>>,
     ends: [&End; 2],
 ) -> Result<[MatchingPods; 2]> {
-    let complete = settings.cluster_prefix.status(FOLDER) + COMPLETE;
-    let (marker, revision) = connection.get_with_revision(complete.clone()).await?;
-    ensure!(
-        marker.is_some(),
-        "etcd has no {complete}. Is ksr running with --schema v1 and `resources: {{firewall: true}}`, and has it synced?"
-    );
+    let revision = complete_revision(settings, connection, FOLDER).await?;
     let all_nodes = settings.cluster_prefix.objects(FOLDER) + NODES;
     if let (Some(index), [End::Address(from), End::Address(to)]) = (index, ends)
         && let (Some(from), Some(to)) = (index.get(*from).await?, index.get(*to).await?)

@@ -20,8 +20,9 @@ use tokio::time::timeout;
 use super::answer::Answer;
 use super::dry_run::{DryRun, Files};
 use super::output::{self, Output};
+use super::store;
 use super::stored_addresses::StoredAddresses;
-use crate::client::{Direction, Firewall, Source, Stale, View, ViewBuilder};
+use crate::client::{Direction, Firewall, Stale, View, ViewBuilder};
 use crate::config::Settings;
 use crate::keyspace::firewall::FOLDER;
 use crate::ports::Ports;
@@ -68,8 +69,7 @@ async fn reach_in_store(settings: &Settings, request: Request) -> Result<Answer>
 /// Returns a view that has the state of the pod's node, or `None` if this end is no pod.
 async fn view_of(settings: &Settings, side: &mut Side) -> Result<Option<View>> {
     let (Some(pod), Some(node)) = (&side.pod, &side.node) else { return Ok(None) };
-    let mut view =
-        ViewBuilder::new(Source::new(settings.etcd.clone(), settings.cluster_prefix.clone())).firewall(node).start()?;
+    let mut view = ViewBuilder::new(store::source(settings)).firewall(node).start()?;
     let mut staleness = view.next().await.staleness().cloned();
     while let Some(stale) = staleness.as_ref().filter(|_| view.state().is_none()) {
         ensure!(matches!(stale.reason, Stale::Behind | Stale::NoReflector), "{stale}");

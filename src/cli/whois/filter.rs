@@ -6,9 +6,9 @@ use anyhow::{Context, Result};
 use tokio::sync::watch;
 
 use super::scan;
-use crate::cli::freshness::{Freshness, UP_TO_DATE};
-use crate::cli::output;
-use crate::client::{Addresses, Lookup, Source, ViewBuilder};
+use crate::cli::freshness::Freshness;
+use crate::cli::{output, store};
+use crate::client::{Addresses, Lookup, ViewBuilder};
 use crate::config::Settings;
 use crate::text::printable;
 
@@ -16,15 +16,10 @@ use crate::text::printable;
 const MAX_LINE_BYTES: u64 = 1 << 20;
 
 pub async fn add_names(settings: &Settings) -> Result<()> {
-    let mut view =
-        ViewBuilder::new(Source::new(settings.etcd.clone(), settings.cluster_prefix.clone())).addresses().start()?;
+    let mut view = ViewBuilder::new(store::source(settings)).addresses().start()?;
     let mut freshness = Freshness::default();
     let mut next_state = async || loop {
-        let batch = view.next().await;
-        freshness.notify(batch.staleness(), UP_TO_DATE);
-        for value in batch.undecodable() {
-            output::note(&format!("warning: {} cannot be decoded: {}", value.key, value.reason));
-        }
+        freshness.notify_batch(&view.next().await);
         if let Some(state) = view.state() {
             return state.addresses().clone();
         }

@@ -14,9 +14,8 @@ use rules::LocalNode;
 
 use super::batch::{Batch, Change};
 use crate::keyspace::{object_id, split_id};
+use crate::labels;
 use crate::messages::v1::{EndpointSlice, Node, Service};
-
-const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 
 /// `Backends` holds every front end of every service, with the back ends that kube-proxy would use on one node.
 ///
@@ -75,7 +74,7 @@ impl Backends {
         if let Some(local_node) = &mut self.local_node
             && let Some(change) = batch.changes::<Node>().iter().find(|change| change.key == local_node.node)
         {
-            let zone = change.new.as_ref().and_then(|node| node.metadata.as_ref()?.labels.get(ZONE_LABEL).cloned());
+            let zone = change.new.as_ref().and_then(|node| node.metadata.as_ref()?.labels.get(labels::ZONE).cloned());
             if std::mem::replace(&mut local_node.zone, zone.unwrap_or_default()) != local_node.zone {
                 touched.extend(self.services.keys().cloned());
             }

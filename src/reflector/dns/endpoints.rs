@@ -11,13 +11,13 @@ use foldhash::HashMap;
 use super::pointers::{Claim, Pointers, Rank};
 use super::records::{Port, Service, ServiceKind, Zone, address_label, is_label, most_keys, pointer_key};
 use crate::keyspace::{Key, object_id, split_id};
+use crate::labels;
 use crate::reflector::fields::{downcast, part};
 use crate::reflector::index::{Changes, Flush, Flushed, Index, NoKey, ObjectName, SourceObject, SourceObjects};
-use crate::reflector::per_object::{Converted, Entry, Keys, per_object};
+use crate::reflector::produced_keys::{Entry, ProducedKeys};
 use crate::reflector::v1::parse_address;
 use crate::source::slim;
 
-const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 /// This is the position of the slices among the entry's resources. The services come next.
 const SLICES: usize = 0;
 
@@ -36,7 +36,7 @@ pub struct Endpoints {
     services: HashMap<Rc<str>, (ServiceKind, Vec<IpAddr>)>,
     changed_slices: BTreeSet<Rc<str>>,
     /// This has all records but the pointers. Several slices can give the same one.
-    records: Box<dyn Index>,
+    records: ProducedKeys,
     pointers: Pointers,
 }
 
@@ -44,7 +44,7 @@ impl Slice {
     /// Returns `None` if the slice gives no record, whatever its service is.
     pub fn new(slice: &slim::EndpointSlice) -> Option<Self> {
         let metadata = slice.metadata.as_ref().filter(|_| slice.address_type != "FQDN")?;
-        let service = metadata.labels.get(SERVICE_LABEL).filter(|name| is_label(name))?;
+        let service = metadata.labels.get(labels::SERVICE_NAME).filter(|name| is_label(name))?;
         let mut endpoints = Vec::new();
         for endpoint in slice.endpoints.iter().filter(|endpoint| part(&endpoint.conditions).ready != Some(false)) {
             let hostname = is_label(&endpoint.hostname).then(|| Box::from(&*endpoint.hostname));
@@ -79,7 +79,7 @@ impl Endpoints {
             slices_by_service: HashMap::default(),
             services: HashMap::default(),
             changed_slices: BTreeSet::new(),
-            records: per_object(Keys::ByContents, |converted| downcast::<Converted>(converted).cloned())(),
+            records: ProducedKeys::default(),
             pointers: Pointers::default(),
         }
     }
@@ -171,10 +171,7 @@ impl Index for Endpoints {
         for id in std::mem::take(&mut self.changed_slices) {
             let mut changes = Changes::default();
             match self.slices.get(&id) {
-                Some((source, slice)) => {
-                    let converted = Converted { entries: self.records_of(slice), ..Converted::default() };
-                    self.records.apply(source, &converted, &mut changes).expect("the index takes this type");
-                }
+                Some((source, slice)) => self.records.set(source, self.records_of(slice), &mut changes),
                 None => self.records.delete(&ObjectName { resource: SLICES, id: id.clone() }, &mut changes),
             }
             flushed.push((id, changes));

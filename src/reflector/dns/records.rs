@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 
 use crate::keyspace::is_dns_name;
 use crate::reflector::fields::part;
-use crate::reflector::per_object::Entry;
+use crate::reflector::produced_keys::Entry;
 use crate::reflector::v1::cluster_ips;
 use crate::source::slim;
 

@@ -13,7 +13,7 @@ pub fn ip(text: impl AsRef<str>) -> String {
     match text.parse::<Ipv4Addr>() {
         // The standard IPv4 parser accepts only the canonical form, so the text needs no change.
         Ok(_) => text.to_owned(),
-        Err(_) => parse(text.trim()).map_or_else(|| text.to_owned(), |address| address.to_canonical().to_string()),
+        Err(_) => parse_address(text).map_or_else(|| text.to_owned(), |address| address.to_string()),
     }
 }
 

@@ -7,6 +7,7 @@ use std::net::IpAddr;
 use prost::Message;
 use smallvec::SmallVec;
 
+use crate::labels;
 use crate::messages::v1::address::Kind;
 use crate::messages::v1::{Address, Metadata};
 use crate::reflector::fields::part;
@@ -16,7 +17,6 @@ use crate::reflector::v1::kinds::{convert_node, convert_pod};
 use crate::reflector::v1::values::cluster_ips;
 use crate::source::slim;
 
-const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 const TEMPLATE_HASH_LABEL: &str = "pod-template-hash";
 /// Anyone who can create a service chooses its external IPs, and every agent keeps each of them.
 const MAX_EXTERNAL: usize = 64;
@@ -77,7 +77,7 @@ impl Holder {
     pub fn of_node(source: &slim::Node, labels: &[String]) -> Self {
         let metadata = part(&source.metadata);
         let addresses = BTreeSet::from_iter(convert_node(source, Metadata::default()).ip_addrs());
-        let zone = metadata.labels.get(ZONE_LABEL).cloned().unwrap_or_default();
+        let zone = metadata.labels.get(labels::ZONE).cloned().unwrap_or_default();
         let facts = Address { node: metadata.name.clone(), zone, ..facts(Kind::Node, &metadata, labels) };
         Self {
             addresses: addresses.into_iter().collect(),

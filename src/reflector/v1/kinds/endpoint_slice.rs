@@ -1,6 +1,7 @@
 //! Converts EndpointSlices to the v1 schema.
 
 use crate::config::Settings;
+use crate::labels;
 use crate::messages::v1::endpoint_slice::{AddressType, Endpoint};
 use crate::messages::v1::{EndpointSlice, Metadata};
 use crate::reflector::definition::Reflector;
@@ -27,7 +28,7 @@ fn slice(slice: &slim::EndpointSlice, metadata: Metadata) -> EndpointSlice {
     let ports =
         slice.ports.iter().cloned().map(|each| endpoint_port(each.name, &each.protocol, each.port, each.app_protocol));
     EndpointSlice {
-        service: metadata.labels.get("kubernetes.io/service-name").cloned().unwrap_or_default(),
+        service: metadata.labels.get(labels::SERVICE_NAME).cloned().unwrap_or_default(),
         metadata: Some(metadata),
         address_type: pick(&slice.address_type, &types),
         endpoints: slice.endpoints.iter().cloned().map(|each| endpoint(each, &slice.address_type)).collect(),
