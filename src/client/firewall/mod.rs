@@ -258,18 +258,21 @@ impl Firewall {
         let mut changes = FirewallChanges::default();
         let mut policy_sets = BTreeSet::new();
         for (key, value) in edits {
-            let whole_key = String::from_utf8_lossy(&key).into_owned();
+            let whole_key = String::from_utf8_lossy(&key);
             let key = &whole_key[self.prefix.len()..];
             let entry = value.map(|value| decode_entry(key, &value)).transpose().unwrap_or_else(|reason| {
-                undecodable.push(Undecodable { key: whole_key.clone(), reason });
+                undecodable.push(Undecodable { key: whole_key.to_string(), reason });
                 key.starts_with(POLICIES).then(|| Entry::Policy(rules::denying_all(&whole_key)))
             });
             if let Some(name) = key.strip_prefix(&*self.node_folder) {
                 changes.pods.extend(self.set_pod(name, entry).then(|| name.to_owned()));
             } else if let Some((set, name)) = split_key(key, POLICIES) {
                 policy_sets.extend(self.set_policy(set, name, entry).then(|| set.to_owned()));
-            } else if let Some((set, name)) = split_key(key, PEERS) {
-                changes.sets.extend(self.set_member(set, name, entry).then(|| set.to_owned()));
+            } else if let Some((set, name)) = split_key(key, PEERS)
+                && self.set_member(set, name, entry)
+                && !changes.sets.contains(set)
+            {
+                changes.sets.insert(set.to_owned());
             }
         }
         if let Some(index) = self.packets.get_mut() {
@@ -311,7 +314,13 @@ impl Firewall {
     }
 
     fn set_member(&mut self, set: &str, name: &str, entry: Option<Entry>) -> bool {
-        let new = if let Some(Entry::Member(member)) = entry { Some(Arc::new(member)) } else { None };
+        let new = if let Some(Entry::Member(member)) = entry { Some(member) } else { None };
+        // After a wipe, every member comes again unchanged.
+        if self.peers.get(set).and_then(|peers| peers.members.get(name)).map(Arc::as_ref) == new.as_ref() {
+            return false;
+        }
+        // A decoded list has room to spare, and a copy has none.
+        let new = new.as_ref().map(|member| Arc::new(member.clone()));
         let set = self.peers.get_key_value(set).map_or_else(|| set.into(), |(known, _)| known.clone());
         let PeerSet { members, addresses: counts } = self.peers.entry(set.clone()).or_default();
         let old = replace(members, name, new.clone());
@@ -331,7 +340,7 @@ impl Firewall {
         if let Some(index) = self.packets.get_mut() {
             index.replace_member(&set, old.as_ref(), new.as_ref());
         }
-        old != new
+        true
     }
 }
 

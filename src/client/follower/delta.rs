@@ -1,7 +1,9 @@
 //! Collects the changes that the reader has not received yet. Each key appears at most once, so the backlog never
 //! outgrows the state.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
+
+use foldhash::HashMap;
 
 /// An edit is a key with its new value, which is `None` for a delete.
 pub type Edit = (Vec<u8>, Option<Vec<u8>>);
