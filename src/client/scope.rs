@@ -11,8 +11,9 @@ pub struct Scope {
     pub links: Option<Links>,
     /// The keys only make sense together, so the reader gets none of them while they are being changed or repaired.
     pub is_atomic: bool,
-    /// The reader takes the first read page by page, in no order, so that the raw values are never all in memory.
-    pub is_streamed: bool,
+    /// The first read reaches the view's table page by page, to save memory. The agent is not told of a page's changes, so
+    /// the table must report all its contents with the first state.
+    pub is_paged: bool,
     /// The keys are those of this node, so its name may be misspelt if there are none.
     pub node: Option<String>,
 }
@@ -34,7 +35,7 @@ pub type WriterName = (ClusterPrefix, String);
 impl Scope {
     pub fn new(key_range: KeyRange, writers: impl IntoIterator<Item = WriterName>) -> Self {
         let writers = writers.into_iter().collect();
-        Self { key_range, writers, links: None, is_atomic: false, is_streamed: false, node: None }
+        Self { key_range, writers, links: None, is_atomic: false, is_paged: false, node: None }
     }
 
     pub fn contains(&self, key: &[u8]) -> bool {

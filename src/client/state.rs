@@ -1,7 +1,7 @@
 //! The state of a view, and how an update changes it.
 
 use std::any::{Any, type_name};
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -107,6 +107,8 @@ impl State {
 
     /// Applies an update and returns its batch, or `None` if an agent would see no difference.
     pub(super) fn apply(&mut self, update: Update) -> Option<Batch> {
+        // A first read that has failed starts again, and may then find another value or none.
+        self.undecodable.retain(|value| !update.delta.contains(value.key.as_bytes()));
         let mut batch = Batch {
             is_first_state: self.revision.is_none() && update.revision.is_some(),
             staleness: update.staleness.clone(),
@@ -117,11 +119,7 @@ impl State {
         };
         let mut edits = update.delta.into_edits().collect();
         self.tables.iter_mut().for_each(|table| table.apply(&mut edits, &mut batch));
-        if self.revision.is_none() {
-            // A first read that has failed starts again with its first page.
-            let mut keys = HashSet::new();
-            batch.undecodable.retain(|value| keys.insert(value.key.clone()));
-        }
+        // The agent hears nothing of a page, because the read may still fail.
         if update.revision.is_none() {
             batch.changes.clear();
             self.undecodable = std::mem::take(&mut batch.undecodable);

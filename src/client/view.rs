@@ -102,7 +102,7 @@ impl ViewBuilder {
     /// Adds the owner of every address in the cluster. The reflector must have `addresses` turned on.
     pub fn addresses(mut self) -> Self {
         if self.state.table::<Addresses>().is_none() {
-            self.scopes.push(Scope { is_streamed: true, ..Scope::under(&self.source.cluster_prefix, ADDRESSES, "") });
+            self.scopes.push(Scope { is_paged: true, ..Scope::under(&self.source.cluster_prefix, ADDRESSES, "") });
             self.state.tables.push(Box::new(Addresses::new(self.source.cluster_prefix.objects(ADDRESSES))));
         }
         self

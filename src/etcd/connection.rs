@@ -211,8 +211,13 @@ impl Connection {
         Ok(reply.header().filter(|_| reply.succeeded()).map(|header| header.revision()))
     }
 
-    async fn with_timeout<T>(&self, work: impl Future<Output = Result<T, impl Into<Error>>>) -> Result<T, Error> {
-        timeout(self.timeout, work).await.map_err(|_| no_answer(self.timeout))?.map_err(Into::into)
+    fn with_timeout<T>(
+        &self,
+        work: impl Future<Output = Result<T, impl Into<Error>>>,
+    ) -> impl Future<Output = Result<T, Error>> {
+        // A request's future is large. In a box it takes memory only while it runs, and not in each caller's future.
+        let work = Box::pin(work);
+        async { timeout(self.timeout, work).await.map_err(|_| no_answer(self.timeout))?.map_err(Into::into) }
     }
 }
 

@@ -84,7 +84,8 @@ impl Member for Connection {
                 let mut found = GetResponse(found);
                 let answer = &mut answers[page.query];
                 answer.count = answer.count.max(found.count() as usize);
-                pages.extend(page.next(&found, answer.count.div_ceil(queries[page.query].min_pages)));
+                let most_keys = answer.count.div_ceil(queries[page.query].min_pages);
+                pages.extend(page.next(&found, most_keys));
                 answer.records.extend(found.take_kvs().into_iter().map(Record::from));
             }
             answered(sent, &mut answers);

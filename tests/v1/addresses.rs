@@ -158,7 +158,7 @@ async fn a_view_names_the_previous_owner_and_does_not_guess_across_an_outage() {
 
 /// No ksr runs, since it would delete these keys. So the view's state is never current.
 #[tokio::test]
-async fn a_first_read_that_breaks_off_leaves_nothing_in_the_first_state_or_the_file() {
+async fn after_a_first_read_that_breaks_off_the_first_state_and_the_file_equal_the_store() {
     let etcd = Etcd::started(&[]).await;
     let store = etcd.store().await;
     let address = |number: u32| IpAddr::from(Ipv4Addr::from_bits(0x0a01_0000 + number));
@@ -167,7 +167,9 @@ async fn a_first_read_that_breaks_off_leaves_nothing_in_the_first_state_or_the_f
     for number in 0..1000 {
         store.put(&key(number), value("old")).await;
     }
-    store.put(&key(2), "{undecodable").await;
+    for number in [1, 2] {
+        store.put(&key(number), "{undecodable").await;
+    }
     store.put(&format!("{V1}nodes/n1"), json!({"metadata": {"name": "n1"}}).to_string()).await;
     for folder in ["addresses", "nodes"] {
         store.put(&format!("{V1}status/{folder}/complete"), "").await;

@@ -49,7 +49,7 @@ pub struct Addresses {
 enum ChangedAddresses {
     /// In the first state every address is new, and a list of them would cost memory.
     All(AddressMap<(Owner, i64)>),
-    Some(Vec<IpAddr>),
+    Listed(Vec<IpAddr>),
 }
 
 impl Addresses {
@@ -165,9 +165,9 @@ impl AnyTable for Addresses {
         }
         if batch.is_first_state {
             batch.changes.push(Box::new(ChangedAddresses::All(self.owners.clone())));
-        // An agent takes a new snapshot only after a batch, and a gap changes the answers.
         } else if !changed.is_empty() || (is_gap && batch.staleness.is_none()) {
-            batch.changes.push(Box::new(ChangedAddresses::Some(changed)));
+            // A gap changes the answers too, and an agent takes a new snapshot only after a batch.
+            batch.changes.push(Box::new(ChangedAddresses::Listed(changed)));
         }
     }
 
@@ -179,11 +179,11 @@ impl AnyTable for Addresses {
 impl Batch {
     /// Returns the addresses for which [`Addresses::get`] may have a new answer.
     pub fn changed_addresses(&self) -> impl Iterator<Item = IpAddr> {
-        let (all, some) = match self.changes.iter().find_map(|changes| changes.downcast_ref()) {
+        let (all, listed) = match self.changes.iter().find_map(|changes| changes.downcast_ref()) {
             Some(ChangedAddresses::All(owners)) => (Some(owners), &[][..]),
-            Some(ChangedAddresses::Some(addresses)) => (None, &addresses[..]),
+            Some(ChangedAddresses::Listed(addresses)) => (None, &addresses[..]),
             None => (None, &[][..]),
         };
-        all.into_iter().flat_map(AddressMap::addresses).chain(some.iter().copied())
+        all.into_iter().flat_map(AddressMap::addresses).chain(listed.iter().copied())
     }
 }

@@ -32,7 +32,8 @@ impl Player {
     pub fn play(&mut self, step: &Value) -> Option<Batch> {
         let [start, end] = [0, 1].map(|index| time(step["span"][index].as_u64().unwrap()));
         let staleness = (step["stale"] == true).then(|| Stale::Behind.now());
-        let mut update = Update { revision: Some(1), span: Some(start..end), staleness, ..Update::default() };
+        let revision = (step["page"] != true).then_some(1);
+        let mut update = Update { revision, span: Some(start..end), staleness, ..Update::default() };
         for (key, value) in cases::writes(step) {
             match value {
                 Some(value) => update.delta.put(key.into(), value, 1, false),
@@ -68,6 +69,31 @@ fn the_cases_for_addresses_hold() {
                 assert_eq!(answer, lookup[2], "{}: {lookup}", case["name"]);
             }
         }
+    }
+}
+
+#[test]
+fn the_pages_of_a_first_read_come_with_the_first_state() {
+    let pod =
+        |name: &str, since: u32| json!({"kind": "KIND_POD", "name": name, "sinceUnix": since, "sinceIsExact": true});
+    let mut player = Player::new();
+    let failed = json!({
+        "addresses/10.0.0.1": pod("kept", 1000),
+        "addresses/10.0.0.2": pod("replaced", 1000),
+        "addresses/10.0.0.3": pod("deleted", 1000),
+    });
+    let again = json!({"addresses/10.0.0.1": pod("kept", 1000), "addresses/10.0.0.2": pod("new", 1015)});
+    assert!(player.play(&json!({"page": true, "span": [0, 1_010_000], "write": failed})).is_none());
+    assert!(player.play(&json!({"page": true, "span": [0, 1_020_000], "write": again})).is_none());
+    let batch = player.play(&json!({"span": [0, 1_030_000], "write": {"addresses/10.0.0.3": null}})).unwrap();
+    assert_eq!(json!(Vec::from_iter(batch.changed_addresses())), json!(["10.0.0.1", "10.0.0.2"]));
+    for (address, answers) in [
+        ("10.0.0.1", ["kept", "kept", "kept"]),
+        ("10.0.0.2", ["unknown", "unknown", "new"]),
+        ("10.0.0.3", ["unknown", "unknown", "nobody"]),
+        ("10.0.0.4", ["unknown", "unknown", "nobody"]),
+    ] {
+        assert_eq!([1_005_000, 1_018_000, 1_030_000].map(|time| player.lookup(address, time)), answers, "{address}");
     }
 }
 

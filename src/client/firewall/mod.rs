@@ -268,11 +268,12 @@ impl Firewall {
                 changes.pods.extend(self.set_pod(name, entry).then(|| name.to_owned()));
             } else if let Some((set, name)) = split_key(key, POLICIES) {
                 policy_sets.extend(self.set_policy(set, name, entry).then(|| set.to_owned()));
-            } else if let Some((set, name)) = split_key(key, PEERS)
-                && self.set_member(set, name, entry)
-                && !changes.sets.contains(set)
-            {
-                changes.sets.insert(set.to_owned());
+            } else if let Some((set, name)) = split_key(key, PEERS) {
+                let has_changed = self.set_member(set, name, entry);
+                // A large set's name is copied once, and not for each member.
+                if has_changed && !changes.sets.contains(set) {
+                    changes.sets.insert(set.to_owned());
+                }
             }
         }
         if let Some(index) = self.packets.get_mut() {

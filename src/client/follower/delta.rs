@@ -37,6 +37,10 @@ impl Delta {
         }
     }
 
+    pub fn contains(&self, key: &[u8]) -> bool {
+        self.puts.contains_key(key) || self.deletes.contains(key)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.puts.is_empty() && self.deletes.is_empty()
     }

@@ -17,8 +17,9 @@ const LONGEST_REPLAY: i64 = 100_000;
 /// All readers must read again at the same time, so each waits for a random part of a time that grows with its keys.
 const SPREAD_PER_KEY: Duration = Duration::from_micros(500);
 const LONGEST_SPREAD: Duration = Duration::from_secs(30);
-/// Smaller pages need less memory, but etcd counts all the remaining keys for each page.
-const STREAMED_PAGES: usize = 32;
+/// A paged scope is read in this many pages. Smaller pages need less memory, but etcd counts all the remaining keys for
+/// each page.
+const PAGES_PER_SCOPE: usize = 32;
 const MAX_CLUSTERS_LISTED: usize = 20;
 
 /// This says how the member's history relates to the mirror.
@@ -75,8 +76,11 @@ impl<M: Member> Attempt<'_, M> {
     pub async fn load_unless_same(&mut self, cluster_prefix: &ClusterPrefix) -> Result<(), Error> {
         self.yield_to_crowd().await;
         let history = self.check_history().await?;
-        if history == History::Same {
-            return Ok(());
+        match history {
+            History::Same => return Ok(()),
+            // An earlier read may have failed after some pages.
+            History::Empty => self.mirror.clear(),
+            History::Gap | History::Unknown | History::Replaced => {}
         }
         let mut must_spread = history != History::Empty;
         while must_spread || self.awaited_writer(history).is_some() {
@@ -102,21 +106,21 @@ impl<M: Member> Attempt<'_, M> {
         Ok(())
     }
 
-    /// The reader has no state that a failure could spoil, so the pages of a streamed scope are passed on as they come.
+    /// The reader has no state that a failure could spoil, so the pages of a paged scope are passed on as they come.
     async fn read_first(&mut self) -> Result<(), Error> {
         let mirror = &mut *self.mirror;
-        // An earlier read may have failed after some pages.
-        mirror.clear();
         let query = |scope: &Scope| Query {
-            min_pages: if scope.is_streamed { STREAMED_PAGES } else { 1 },
+            min_pages: if scope.is_paged { PAGES_PER_SCOPE } else { 1 },
             ..Query::new(&scope.key_range, Detail::Values)
         };
         let queries = Vec::from_iter(mirror.scopes.iter().map(query));
         let pass_on = |sent, answers: &mut [Answer]| {
             self.confirmed.send_replace(sent);
             for (index, answer) in answers.iter_mut().enumerate() {
-                if mirror.scopes[index].is_streamed && !answer.records.is_empty() {
-                    self.mailbox.post_page(mirror.apply_page(std::mem::take(&mut answer.records)));
+                if mirror.scopes[index].is_paged && !answer.records.is_empty() {
+                    answer.records.drain(..).for_each(|record| mirror.apply(record));
+                    // The other scopes' keys are applied only after the last page, so the delta has none of them.
+                    self.mailbox.post_page(std::mem::take(&mut mirror.delta));
                 }
             }
         };

@@ -21,7 +21,8 @@ pub const CONFIRMS_FOR: Duration = Duration::from_secs(20);
 #[derive(Debug, Default)]
 pub struct Update {
     pub delta: Delta,
-    /// The reader's state is at this revision after the delta. The field is `None` until the reader has a state.
+    /// The reader's state is at this revision after the delta. The field is `None` until the reader has a state, and
+    /// until then the delta has only pages of [paged scopes](crate::client::scope::Scope::is_paged).
     pub revision: Option<i64>,
     /// `None` means that the state is current.
     pub staleness: Option<Staleness>,

@@ -14,7 +14,8 @@ use crate::etcd::{KeyRange, Record, Route};
 pub struct Mirror {
     pub scopes: Vec<Scope>,
     pub writers: Vec<Writer>,
-    /// The markers and the keys are those of this revision. It is 0 until the first read.
+    /// The markers and the keys are those of this revision. It is 0 until the first read has ended, and until
+    /// then the keys may be some pages of a read that failed.
     pub revision: i64,
     /// The last changes came by this route.
     pub route: Route,
@@ -69,13 +70,6 @@ impl Mirror {
         } else if self.keys.remove(&key) {
             self.held_deletes.insert(key);
         }
-    }
-
-    /// Applies a page of the first read, and returns its changes.
-    pub fn apply_page(&mut self, records: Vec<Record>) -> Delta {
-        records.into_iter().for_each(|record| self.apply(record));
-        self.keys.shrink_to_fit();
-        std::mem::take(&mut self.delta)
     }
 
     pub fn is_object(&self, key: &[u8]) -> bool {

@@ -50,13 +50,6 @@ impl Revisions {
         std::mem::take(&mut self.by_suffix).into_keys().map(|suffix| self.key(&suffix))
     }
 
-    /// Keys that come in order leave the tree's nodes half empty. `append` builds the tree again with full nodes, and
-    /// unlike `collect` it needs no second copy for that.
-    pub fn shrink_to_fit(&mut self) {
-        let mut last = BTreeMap::from_iter(self.by_suffix.pop_last());
-        self.by_suffix.append(&mut last);
-    }
-
     pub fn len(&self) -> usize {
         self.by_suffix.len()
     }
@@ -83,6 +76,7 @@ impl Revisions {
     }
 
     fn suffix<'a>(&self, key: &'a [u8]) -> &'a [u8] {
+        debug_assert!(key.starts_with(&self.prefix), "a key is outside the scopes");
         key.get(self.prefix.len()..).unwrap_or_default()
     }
 
@@ -104,7 +98,6 @@ mod tests {
                 assert!(revisions.insert(key.as_bytes(), revision as i64));
             }
             assert!(!revisions.insert(long.as_bytes(), 9));
-            revisions.shrink_to_fit();
             assert_eq!(revisions.newest(), Some((long.into(), 9)));
             let [whole, folder, missing] = ["/a/b", "/a/b/", "/a/b/3"].map(|start| KeyRange::Prefix(start.to_owned()));
             let one = KeyRange::Key("/a/b".to_owned());
