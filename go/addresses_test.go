@@ -2,6 +2,7 @@ package ksr
 
 import (
 	"fmt"
+	"log/slog"
 	"net/netip"
 	"testing"
 	"time"
@@ -83,5 +84,20 @@ func TestChangesAreDatedFromBeforeAStalePeriodThatTheCallerNeverSaw(t *testing.T
 	}
 	if allocations := testing.AllocsPerRun(10, func() { v.Addresses().Lookup(addr, now.Add(-time.Second)) }); allocations > 0 {
 		t.Errorf("a lookup allocates %v times", allocations)
+	}
+}
+
+func TestOnlyTheFirstChangesAfterASlowReadAreDatedFromBeforeIt(t *testing.T) {
+	for took, isSlow := range map[time.Duration]bool{-time.Hour: false, 8 * time.Second: true} {
+		m, now := newMailbox(t.Context(), slog.New(slog.DiscardHandler)), time.Now()
+		isDatedEarlier := func() bool {
+			m.post(update{edits: []edit{{key: "a"}}, revision: 1, currentUntil: now.Add(-10 * time.Second)}, now.Add(time.Hour))
+			return m.take().span.start < now.UnixMilli()
+		}
+		isDatedEarlier()
+		m.noteWatch(now.Add(-took))
+		if first, second := isDatedEarlier(), isDatedEarlier(); first != isSlow || second {
+			t.Errorf("after a read of %v, two changes are dated earlier: %v and %v", took, first, second)
+		}
 	}
 }

@@ -45,6 +45,7 @@ type attempt struct {
 	access  access
 	// polled is the last linearizable read of the markers.
 	polled struct {
+		sent time.Time
 		// The next poll is due at one of these times.
 		next, hurried time.Time
 		revision      int64
@@ -93,6 +94,7 @@ func (a *attempt) poll() error {
 		// Behind the proxy, the store can be replaced during an attempt.
 		return rpctypes.ErrFutureRev
 	}
+	a.polled.sent = sent
 	a.polled.revision, a.polled.markers = revision, markersOf(answers)
 	// On a slow member, the watch must get some time between the polls.
 	period, atLeast := pollEvery+time.Duration(a.random.Int64N(int64(pollJitter))), time.Since(sent)+time.Second

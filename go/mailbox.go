@@ -58,6 +58,8 @@ type mailbox struct {
 	span      span
 	// The last current state had every change up to this time, in Unix milliseconds.
 	knownUntil int64
+	// The next state brings what happened while no watch was open.
+	expectsReplay bool
 	// A state that is current at the deadline is reported as behind. The follower may be waiting for etcd at the time.
 	deadline time.Time
 	timer    *time.Timer
@@ -117,8 +119,17 @@ func (m *mailbox) expectState() {
 	}
 }
 
+// noteWatch notes that a watch has opened, which starts from a poll that was sent at polled. After a slow read, the
+// watch's first changes can be much older than their arrival.
+func (m *mailbox) noteWatch(polled time.Time) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.expectsReplay = m.expectsReplay || time.Since(polled) > lateAfter
+}
+
 func (m *mailbox) extendSpan(u update, now time.Time) {
-	staysCurrent := m.knownUntil != 0 && m.last.stale == nil && u.stale == nil
+	staysCurrent := m.knownUntil != 0 && m.last.stale == nil && u.stale == nil && !m.expectsReplay
+	m.expectsReplay = false
 	if !staysCurrent || len(u.edits) > 0 {
 		start := now.UnixMilli()
 		if !staysCurrent {

@@ -57,6 +57,7 @@ func (a *attempt) watch() error {
 		return err
 	}
 	defer s.close(nil)
+	a.mailbox.noteWatch(a.polled.sent)
 	var later []change
 	for a.viaProxy = s.viaProxy; ; {
 		changes, reached, err := a.gather(s, later)

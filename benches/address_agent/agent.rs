@@ -1,5 +1,6 @@
 //! Runs one agent that knows who has every address. It is a program of its own, so that the benchmark's code does not
-//! count toward its memory. It prints the owners of some addresses and then `ready`, and keeps following.
+//! count toward its memory. It prints the owners of some addresses and then `ready`. It keeps following, and prints
+//! `read again` once it is current after another full read.
 //!
 //!     address-agent ENDPOINT ADDRESS...
 
@@ -21,6 +22,9 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         }
     }
     println!("ready");
+    let reads = view.full_reads();
+    while view.next().await.staleness().is_some() || view.full_reads() == reads {}
+    println!("read again");
     loop {
         view.next().await;
     }

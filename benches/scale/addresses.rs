@@ -19,7 +19,7 @@ use crate::report::{Figure, KSR, Report, median, repeat};
 use crate::step::Step;
 use crate::target::{Target, spread};
 use crate::trial::Program;
-use crate::wait::{bounded, until_ready};
+use crate::wait::{bounded, until_printed, until_ready};
 
 const LOOKUPS: usize = 100_000;
 const PASSES: usize = 21;
@@ -36,18 +36,17 @@ pub async fn measure(cluster: &Cluster, ksr: &Program, runs: u32, report: &mut R
     });
     report.record(Listing::Streamed.column(), Step::Addresses, on_informers.await);
     let on_ksr = async {
-        let (process, target, took) = sync_with(ksr, &cluster.api, &["addresses"], "").await?;
-        let mut figures = repeat(runs, async |_| {
-            let mut command = Command::new(ksr.path.with_file_name("examples/address-agent"));
-            start(command.arg(target.etcd.endpoint()).args(samples.split(' ')), &mut answers).await
-        })
-        .await?;
+        let (process, mut target, took) = sync_with(ksr, &cluster.api, &["addresses"], "").await?;
+        let mut agent = Command::new(ksr.path.with_file_name("examples/address-agent"));
+        agent.arg(target.etcd.endpoint()).args(samples.split(' '));
+        let mut figures = repeat(runs, async |_| start(&mut agent, &mut answers).await).await?;
         figures.extend([
             Figure::number("Addresses, a lookup", time_lookups(cluster, &target).await?, " ns"),
             Figure::count("Addresses, keys", target.store.count(&format!("{V1}addresses/")).await),
             Figure::seconds("Addresses, cold sync", took),
             Figure::mib("Addresses, peak memory of ksr", process.peak_mib()),
             count_writes(cluster, &target).await?,
+            peak_through_a_wipe(&mut agent, &mut target).await?,
         ]);
         Ok(figures)
     };
@@ -67,6 +66,16 @@ async fn start(command: &mut Command, answers: &mut Vec<String>) -> Outcome<Vec<
         Figure::mib("Addresses, peak memory of an agent", process.peak_mib()),
         Figure::mib("Addresses, memory of an agent when ready", process.resident_mib()),
     ])
+}
+
+/// After a wipe, the agent reads all keys again while it keeps its last state.
+async fn peak_through_a_wipe(agent: &mut Command, target: &mut Target) -> Outcome<Figure> {
+    let process = Process::spawn(agent);
+    until_ready(&process).await?;
+    target.etcd.wipe();
+    target.etcd.start().await;
+    until_printed(&process, "read again").await?;
+    Ok(Figure::mib("Addresses, peak memory of an agent through a wipe", process.peak_mib()))
 }
 
 /// Returns the mean time to find a random pod and read its name, in the median pass.

@@ -13,15 +13,18 @@ pub async fn bounded<T>(work: impl Future<Output = Outcome<T>>) -> Outcome<T> {
     timeout(TIMEOUT, work).await.map_err(|_| format!("not finished in {} s", TIMEOUT.as_secs()))?
 }
 
-/// Waits until the process prints the line `ready`.
 pub async fn until_ready(process: &Process) -> Outcome<()> {
-    let ready = async {
-        while !process.log().lines().any(|line| line == "ready") {
+    until_printed(process, "ready").await
+}
+
+pub async fn until_printed(process: &Process, expected: &str) -> Outcome<()> {
+    let printed = async {
+        while !process.log().lines().any(|line| line == expected) {
             sleep(Duration::from_millis(10)).await;
         }
         Ok(())
     };
-    while_running(process, ready).await
+    while_running(process, printed).await
 }
 
 /// Waits for `work`, and gives up as soon as the process that should do the work has exited.

@@ -22,7 +22,11 @@ impl Freshness {
     pub fn notify_batch(&mut self, batch: &Batch) {
         self.notify(batch.staleness(), UP_TO_DATE);
         for value in batch.undecodable() {
-            output::note(&format!("warning: {} cannot be decoded: {}", value.key, value.reason));
+            warn_undecodable(&value.key, &value.reason);
         }
     }
+}
+
+pub fn warn_undecodable(key: &str, reason: &str) {
+    output::note(&format!("warning: {key} cannot be decoded: {reason}"));
 }

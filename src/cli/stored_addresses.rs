@@ -2,15 +2,17 @@
 
 use std::net::IpAddr;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 
+use super::freshness::warn_undecodable;
 use super::store::complete_revision;
+use crate::client::decode_address;
 use crate::config::Settings;
 use crate::etcd::Connection;
 use crate::keyspace::ADDRESSES;
 use crate::keyspace::marker::LIVE;
-use crate::messages::decode;
 use crate::messages::v1::Address;
+use crate::messages::v1::address::Kind;
 
 pub struct StoredAddresses<'a> {
     connection: &'a Connection,
@@ -29,9 +31,13 @@ impl<'a> StoredAddresses<'a> {
         Ok(Self { connection, prefix: cluster_prefix.objects(ADDRESSES), is_current })
     }
 
+    /// A value that cannot be decoded counts as contested, as it does for an agent.
     pub async fn get(&self, address: IpAddr) -> Result<Option<Address>> {
         let key = format!("{}{address}", self.prefix);
-        let stored = self.connection.get(key.clone()).await?;
-        stored.map(|kv| decode(kv.value()).map_err(|why| anyhow!("{key} cannot be decoded: {why}"))).transpose()
+        let Some(stored) = self.connection.get(key.clone()).await? else { return Ok(None) };
+        Ok(Some(decode_address(stored.value()).unwrap_or_else(|reason| {
+            warn_undecodable(&key, &reason);
+            Address { kind: Kind::Contested.into(), ..Address::default() }
+        })))
     }
 }

@@ -41,6 +41,7 @@ mod watch;
 
 use std::path::{Path, PathBuf};
 
+pub(crate) use addresses::decode_address;
 #[cfg(test)]
 pub(crate) use addresses::tests::Player;
 pub use addresses::{Addresses, Lookup, Owner};

@@ -6,8 +6,9 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::{Duration, SystemTime};
 
+use harness::etcd_client::PutOptions;
 use harness::objects::{node, pod, service, with};
-use harness::{Etcd, Launch, Relay, V1, World, eventually, eventually_eq, free_port};
+use harness::{Distance, Etcd, Launch, Relay, V1, World, eventually, eventually_eq, free_port};
 use ksr::client::{Batch, Client, Lookup, View};
 use ksr::v1::Node;
 use serde_json::{Value, json};
@@ -154,6 +155,38 @@ async fn a_view_names_the_previous_owner_and_does_not_guess_across_an_outage() {
     wait_for(&mut view, "pod/default/third").await;
     let lookup = |time| format!("{:?}", view.state().unwrap().addresses().lookup([10, 1, 0, 1].into(), time));
     assert_eq!([lookup(earlier), lookup(in_outage)], ["Owner(pod/default/first)", "Unknown"]);
+}
+
+#[tokio::test]
+async fn the_first_changes_after_a_slow_read_are_not_dated_at_their_arrival() {
+    let etcd = Etcd::started(&[]).await;
+    let store = etcd.store().await;
+    let key = format!("{V1}addresses/10.1.0.1");
+    store.put(&key, r#"{"kind": "KIND_POD", "name": "gone"}"#).await;
+    store.put(&format!("{V1}status/addresses/complete"), "").await;
+    // With no heartbeats to wait for, the first state is always current.
+    let lease = PutOptions::new().with_lease(store.0.lease_client().grant(600, None).await.unwrap().id());
+    store.0.kv_client().put(format!("{V1}status/addresses/live"), "", Some(lease)).await.unwrap();
+    // The poll, the read and the start of the watch then take more than a second.
+    let distance = Distance::to(etcd.port, Duration::from_millis(400)).await;
+    let mut view = Client::new([&distance.endpoint]).unwrap().view().addresses().start().unwrap();
+    wait_for(&mut view, "pod/gone").await;
+    let delivered = SystemTime::now();
+    store.delete(&key).await;
+    wait_for(&mut view, "Nobody").await;
+    assert_eq!(view.state().unwrap().addresses().lookup([10, 1, 0, 1].into(), delivered), Lookup::Unknown);
+}
+
+#[tokio::test]
+async fn whois_takes_a_value_that_it_cannot_decode_for_contested() {
+    let world = World::start(KSR).await;
+    world.store.put(&format!("{V1}status/addresses/complete"), "").await;
+    for (last, value) in [(1, r#"{"kind": "KIND_POD", "name": "web"}"#), (2, "{bad"), (3, "")] {
+        world.store.put(&format!("{V1}addresses/10.1.0.{last}"), value).await;
+    }
+    let answer = launch(&world).args(&["whois", "10.1.0.1", "10.1.0.2", "10.1.0.3"]).run().await;
+    assert!(answer.code == 1 && answer.stdout.contains("web"), "{answer:?}");
+    assert_eq!([answer.stdout.matches("contested").count(), answer.stderr.matches("be decoded").count()], [2, 2]);
 }
 
 /// No ksr runs, since it would delete these keys. So the view's state is never current.

@@ -14,12 +14,11 @@ pub use history::Lookup;
 use history::{History, arrival};
 use imbl::{OrdMap, Vector};
 use map::AddressMap;
-pub use owner::Owner;
+pub use owner::{Owner, decode_address};
 
 use super::batch::{Batch, Undecodable};
 use super::follower::Edit;
 use super::table::{AnyTable, TableSnapshot};
-use crate::messages::decode;
 use crate::text::unix_millis;
 
 /// An earlier owner is remembered for this long. All times in this module are in milliseconds.
@@ -43,6 +42,8 @@ pub struct Addresses {
     horizon: i64,
     /// The view is stale, and knows nothing from this time on.
     blind_since: Option<i64>,
+    /// Until the first state, an owner may come from a read that failed, so it leaves no history.
+    has_state: bool,
 }
 
 #[derive(Debug)]
@@ -62,6 +63,7 @@ impl Addresses {
             gaps: Vector::new(),
             horizon: 0,
             blind_since: Some(0),
+            has_state: false,
         }
     }
 
@@ -96,7 +98,7 @@ impl Addresses {
         let from = match (&old, &new) {
             _ if old.as_ref().map(|(owner, _)| owner) == new.as_ref() => return false,
             (Some((old, from)), Some(new)) if new.continues(old) => *from,
-            // A first state has thousands of these, and `lookup` needs no history for them.
+            // `lookup` needs no history for an address that nobody has had lately.
             (None, Some(new)) if !self.histories.contains_key(&address) => arrival(new, span.end).end,
             _ => {
                 let current = old.as_ref().map(|(owner, from)| (owner, *from));
@@ -138,7 +140,7 @@ impl Addresses {
     fn read(&self, key: &[u8], value: Option<Vec<u8>>) -> (Option<IpAddr>, Result<Option<Owner>, String>) {
         let address = str::from_utf8(&key[self.prefix.len()..]).ok().and_then(|text| text.parse().ok());
         let owner = value.map(|value| match address {
-            Some(_) => Owner::new(&decode(&value)?),
+            Some(_) => Owner::new(&decode_address(&value)?),
             None => Err("its key is not an address".to_owned()),
         });
         (address, owner.transpose())
@@ -161,9 +163,15 @@ impl AnyTable for Addresses {
                 batch.undecodable.push(Undecodable { key: String::from_utf8_lossy(&key).into(), reason });
                 Some(Owner::undecodable())
             });
-            changed.extend(address.filter(|address| self.set(address.to_canonical(), owner, &span)));
+            let Some(address) = address else { continue };
+            if !self.has_state {
+                self.owners.set(address, owner.map(|owner| (owner.clone(), arrival(&owner, span.end).end)));
+            } else if self.set(address.to_canonical(), owner, &span) {
+                changed.push(address);
+            }
         }
         if batch.is_first_state {
+            self.has_state = true;
             batch.changes.push(Box::new(ChangedAddresses::All(self.owners.clone())));
         } else if !changed.is_empty() || (is_gap && batch.staleness.is_none()) {
             // A gap changes the answers too, and an agent takes a new snapshot only after a batch.

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use crate::messages::decode;
 use crate::messages::v1::Address;
 use crate::messages::v1::address::Kind;
 
@@ -21,13 +22,18 @@ pub struct Owner {
     is_external: bool,
 }
 
+pub fn decode_address(bytes: &[u8]) -> Result<Address, String> {
+    let value: Address = decode(bytes)?;
+    // Arbitrary bytes often parse as an empty message.
+    if value.name.is_empty() && value.kind() != Kind::Contested {
+        return Err("it names no object".to_owned());
+    }
+    Ok(value)
+}
+
 impl Owner {
     pub(super) fn new(value: &Address) -> Result<Self, String> {
         let Address { namespace, name, uid, node, zone, workload_kind, workload_name, service_account, .. } = value;
-        // Arbitrary bytes often parse as an empty message.
-        if name.is_empty() && value.kind() != Kind::Contested {
-            return Err("it names no object".to_owned());
-        }
         let mut text = String::new();
         let mut lengths = [0; 8];
         let fields = [namespace, name, uid, node, zone, workload_kind, workload_name, service_account];

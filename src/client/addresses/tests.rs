@@ -81,17 +81,19 @@ fn the_pages_of_a_first_read_come_with_the_first_state() {
         "addresses/10.0.0.1": pod("kept", 1000),
         "addresses/10.0.0.2": pod("replaced", 1000),
         "addresses/10.0.0.3": pod("deleted", 1000),
+        "addresses/10.0.0.5": pod("from-another-store", 1008),
     });
-    let again = json!({"addresses/10.0.0.1": pod("kept", 1000), "addresses/10.0.0.2": pod("new", 1015)});
+    let again = json!({"addresses/10.0.0.1": pod("kept", 1000), "addresses/10.0.0.2": pod("new", 1015), "addresses/10.0.0.5": pod("older", 1000)});
     assert!(player.play(&json!({"page": true, "span": [0, 1_010_000], "write": failed})).is_none());
     assert!(player.play(&json!({"page": true, "span": [0, 1_020_000], "write": again})).is_none());
     let batch = player.play(&json!({"span": [0, 1_030_000], "write": {"addresses/10.0.0.3": null}})).unwrap();
-    assert_eq!(json!(Vec::from_iter(batch.changed_addresses())), json!(["10.0.0.1", "10.0.0.2"]));
+    assert_eq!(json!(Vec::from_iter(batch.changed_addresses())), json!(["10.0.0.1", "10.0.0.2", "10.0.0.5"]));
     for (address, answers) in [
         ("10.0.0.1", ["kept", "kept", "kept"]),
-        ("10.0.0.2", ["unknown", "unknown", "new"]),
+        ("10.0.0.2", ["unknown", "new", "new"]),
         ("10.0.0.3", ["unknown", "unknown", "nobody"]),
         ("10.0.0.4", ["unknown", "unknown", "nobody"]),
+        ("10.0.0.5", ["older", "older", "older"]),
     ] {
         assert_eq!([1_005_000, 1_018_000, 1_030_000].map(|time| player.lookup(address, time)), answers, "{address}");
     }

@@ -28,7 +28,7 @@ const LONGEST_YIELD: Duration = Duration::from_secs(10);
 
 /// A poll is a linearizable read of the markers.
 pub struct Poll {
-    sent: Instant,
+    pub sent: Instant,
     answered: Instant,
     pub revision: i64,
     pub markers: Markers,

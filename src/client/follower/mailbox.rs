@@ -54,6 +54,8 @@ struct Contents {
     update: Update,
     /// The last current state had every change up to this time.
     known_until: Option<SystemTime>,
+    /// The next state brings what happened while no watch was open.
+    expects_replay: bool,
     is_unread: bool,
     reader: Option<Waker>,
     reconnects: u64,
@@ -62,7 +64,9 @@ struct Contents {
 
 impl Contents {
     fn extend_span(&mut self, later: &Update, now: SystemTime) {
-        let stays_current = self.known_until.is_some() && self.update.staleness.is_none() && later.staleness.is_none();
+        let is_replay = std::mem::take(&mut self.expects_replay);
+        let was_current = self.known_until.is_some() && self.update.staleness.is_none();
+        let stays_current = was_current && later.staleness.is_none() && !is_replay;
         if !stays_current || !later.delta.is_empty() {
             let start = if stays_current { now } else { self.known_until.unwrap_or(UNIX_EPOCH).min(now) };
             self.update.span = Some(self.update.span.take().map_or(start, |earlier| earlier.start.min(start))..now);
@@ -143,6 +147,12 @@ impl Mailbox {
     pub fn expect_state(&self) {
         let due = Instant::now() + LATE_AFTER;
         self.deadline.send_modify(|deadline| *deadline = deadline.map(|deadline| deadline.min(due)));
+    }
+
+    /// Notes that a watch has opened, which starts from a poll that was sent at `polled`. After a slow read, the watch's
+    /// first changes can be much older than their arrival.
+    pub fn note_watch(&self, polled: Instant) {
+        self.lock().expects_replay |= polled.elapsed() > LATE_AFTER;
     }
 
     /// Reports each missed deadline. This runs beside the follower, which may be waiting for etcd at the time.

@@ -43,6 +43,7 @@ impl<M: Member> Attempt<'_, M> {
         // The heartbeats are polled instead, so that an idle cluster does not wake every reader for each of them.
         let markers = Writer::key_ranges(&self.mirror.writers, self.access.min(Access::Behind));
         let mut stream = self.member.watch(&(&markers | &self.mirror.key_ranges), self.mirror.revision).await?;
+        self.mailbox.note_watch(self.polled.sent);
         self.mirror.route = stream.route();
         let is_direct = self.mirror.route == Route::Direct;
         let mut pending = None;
