@@ -9,12 +9,12 @@ use std::time::{Duration, SystemTime};
 use harness::etcd_client::PutOptions;
 use harness::objects::{node, pod, service, with};
 use harness::{Distance, Etcd, Launch, Relay, V1, World, eventually, eventually_eq, free_port};
-use ksr::client::{Batch, Client, Lookup, View};
+use ksr::client::{Batch, Client, Lookup, State, View};
 use ksr::v1::Node;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::support::KSR;
+use crate::support::{KSR, batches_until};
 
 const CONFIG: &str = "{schemas: [v1], addresses: {labels: [app]}}";
 
@@ -124,13 +124,11 @@ async fn each_address_has_its_object_with_its_workload_and_zone() {
 }
 
 async fn wait_for(view: &mut View, expected: &str) {
-    let answer = |view: &View| match view.state()?.addresses().lookup([10, 1, 0, 1].into(), SystemTime::now()) {
-        Lookup::Owner(owner) => Some(owner.to_string()),
-        other => Some(format!("{other:?}")),
+    let answer = |state: &State| match state.addresses().lookup([10, 1, 0, 1].into(), SystemTime::now()) {
+        Lookup::Owner(owner) => owner.to_string(),
+        other => format!("{other:?}"),
     };
-    while answer(view).as_deref() != Some(expected) {
-        tokio::time::timeout(Duration::from_secs(90), view.next()).await.expect("the answer never came");
-    }
+    batches_until(view, |state, _| state.is_some_and(|state| answer(state) == expected)).await;
 }
 
 #[tokio::test]
@@ -244,14 +242,14 @@ async fn after_a_first_read_that_breaks_off_the_first_state_and_the_file_equal_t
 
 /// Each batch before the first state must bring only a reason for staleness.
 async fn first_state(view: &mut View) -> Batch {
-    loop {
-        let batch = tokio::time::timeout(Duration::from_secs(90), view.next()).await.expect("no state came");
-        if batch.is_first_state() {
-            return batch;
-        }
-        assert!(view.state().is_none() && batch.staleness().is_some(), "{batch:?}");
-        assert!(batch.changed_addresses().next().is_none() && batch.undecodable().is_empty(), "{batch:?}");
+    let mut batches = batches_until(view, |state, _| state.is_some()).await;
+    let first = batches.pop().unwrap();
+    assert!(first.is_first_state(), "{first:?}");
+    for batch in batches {
+        assert!(batch.staleness().is_some() && batch.undecodable().is_empty(), "{batch:?}");
+        assert!(batch.changed_addresses().next().is_none(), "{batch:?}");
     }
+    first
 }
 
 #[tokio::test]

@@ -165,7 +165,8 @@ impl AnyTable for Addresses {
             });
             let Some(address) = address else { continue };
             if !self.has_state {
-                self.owners.set(address, owner.map(|owner| (owner.clone(), arrival(&owner, span.end).end)));
+                let from = owner.as_ref().map(|owner| arrival(owner, span.end).end);
+                self.owners.set(address, owner.zip(from));
             } else if self.set(address.to_canonical(), owner, &span) {
                 changed.push(address);
             }
