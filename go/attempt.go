@@ -12,15 +12,17 @@ import (
 )
 
 const (
-	// The time between polls is random, so that readers that connected together spread out.
 	pollEvery, pollJitter = 15 * time.Second, 3 * time.Second
+	// A watch's first poll comes up to this much sooner. Otherwise readers that connected together would poll together
+	// for minutes, and each such burst would delay the changes.
+	firstPollSpread = 10 * time.Second
 	// Polls start when the clock shows a multiple of this, because etcd answers a batch of them at half the cost.
 	slot = 250 * time.Millisecond
-	// Polls come this many times sooner while only a sign of life is missing.
-	hurry = 6
+	// Polls come this often while only a sign of life is missing.
+	hurriedPollEvery = 3 * time.Second
 	// Thousands of readers that recover at once would keep ksr's own requests waiting until it lost its lease. So each
 	// waits for up to this many times the delay that load has added to its poll.
-	crowdFactor, longestYield = 8, 10 * time.Second
+	crowdFactor, longestCrowdWait = 4, 10 * time.Second
 	// A poll confirms a state for this long after it was sent.
 	confirmsFor = 20 * time.Second
 )
@@ -46,6 +48,8 @@ type attempt struct {
 	// polled is the last linearizable read of the markers.
 	polled struct {
 		sent time.Time
+		// The poll took this much longer than the fastest one. That part is load, and not distance.
+		queued time.Duration
 		// The next poll is due at one of these times.
 		next, hurried time.Time
 		revision      int64
@@ -94,12 +98,13 @@ func (a *attempt) poll() error {
 		// Behind the proxy, the store can be replaced during an attempt.
 		return rpctypes.ErrFutureRev
 	}
-	a.polled.sent = sent
+	took := time.Since(sent)
+	a.fastestPoll = min(took, cmp.Or(a.fastestPoll, time.Hour))
+	a.polled.sent, a.polled.queued = sent, took-a.fastestPoll
 	a.polled.revision, a.polled.markers = revision, markersOf(answers)
 	// On a slow member, the watch must get some time between the polls.
-	period, atLeast := pollEvery+time.Duration(a.random.Int64N(int64(pollJitter))), time.Since(sent)+time.Second
-	a.polled.next, a.polled.hurried = sent.Add(max(period, atLeast)), sent.Add(max(period/hurry, atLeast))
-	a.fastestPoll = min(time.Since(sent), cmp.Or(a.fastestPoll, time.Hour))
+	a.polled.next = sent.Add(max(pollEvery+a.upTo(pollJitter), took+time.Second))
+	a.polled.hurried = sent.Add(max(hurriedPollEvery, took+time.Second) + a.crowdWait())
 	a.nextVerdict = verdict{expires: sent.Add(confirmsFor)}
 	for i, w := range a.writers {
 		_, until := a.polled.markers.heartbeat(w)
@@ -116,24 +121,33 @@ func (a *attempt) poll() error {
 	return nil
 }
 
-// pollAndYield then waits in proportion to how much slower the poll was than the fastest. That part is load, and not
-// distance.
 func (a *attempt) pollAndYield() error {
-	sent := time.Now()
-	if err := a.poll(); err != nil {
-		return err
+	err := a.poll()
+	if err == nil {
+		sleep(a.ctx, a.crowdWait())
 	}
-	a.sleepUpTo(min((time.Since(sent)-a.fastestPoll)*crowdFactor, longestYield))
-	return nil
+	return err
 }
 
-func (a *attempt) sleepUpTo(longest time.Duration) {
-	sleep(a.ctx, time.Duration(a.random.Float64()*float64(longest)))
+// crowdWait returns a random wait in proportion to the load that the last poll met.
+func (a *attempt) crowdWait() time.Duration {
+	return a.upTo(min(a.polled.queued*crowdFactor, longestCrowdWait))
+}
+
+func (a *attempt) upTo(longest time.Duration) time.Duration {
+	return time.Duration(a.random.Float64() * float64(longest))
+}
+
+// A change to a marker reaches all readers at once, so their hurried polls must not follow it at once.
+func (a *attempt) spreadHurriedPoll() {
+	if earliest := time.Now().Add(a.upTo(hurriedPollEvery)); earliest.After(a.polled.hurried) {
+		a.polled.hurried = earliest
+	}
 }
 
 func (a *attempt) nextPoll(isHurried bool) time.Time {
 	due := a.polled.next
-	if isHurried {
+	if isHurried && a.polled.hurried.Before(due) {
 		due = a.polled.hurried
 	}
 	return due.Add(-time.Duration(due.UnixNano()) % slot)

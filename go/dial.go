@@ -45,8 +45,12 @@ func Dial(address, secret string) (*clientv3.Client, error) {
 		Logger: zap.NewNop(),
 		DialOptions: []grpc.DialOption{
 			grpc.WithConnectParams(grpc.ConnectParams{Backoff: retries, MinConnectTimeout: 30 * time.Second}),
-			// Each view has a connection of its own, so the client's would only cost the server memory.
+			// Each view has a connection of its own, so the client's would only cost the server memory. This must be longer
+			// than any of a view's random waits.
 			grpc.WithIdleTimeout(time.Minute),
+			// To size the windows, gRPC would follow each reply with a ping, which etcd must answer.
+			grpc.WithStaticStreamWindowSize(2 * pageBytes),
+			grpc.WithStaticConnWindowSize(4 * pageBytes),
 		},
 	}
 	if secret != "" {

@@ -16,6 +16,9 @@ const (
 	// The member is probed when it has answered no read for this long, which is longer than the time between polls.
 	probeAfter = 19 * time.Second
 	headStart  = 2 * time.Second
+	// When a new connection has been no faster, the whole etcd is probably busy, and a connection costs it far more than
+	// a poll. So each further search starts later, by up to this much, until a read is answered promptly.
+	longestSearchDelay = 40 * time.Second
 	// A connection that takes this long is reported, and soon has a second attempt beside it.
 	slowConnection    = 5 * time.Second
 	connectionTimeout = 2 * time.Minute
@@ -93,31 +96,35 @@ func (f *follower) followOn(ctx context.Context, conn connection) (connection, e
 
 // replaceWhenSlow returns a new connection once that answers sooner than the attempt's own, or nil at the attempt's end.
 func (a *attempt) replaceWhenSlow() (other connection) {
-	for other == nil && a.ctx.Err() == nil {
+	var searchDelay time.Duration
+	for probed := time.Now(); other == nil && a.ctx.Err() == nil; {
 		ctx, answered := context.WithCancel(a.ctx)
 		a.answered.Store(&answered)
-		if sleep(ctx, time.Until(a.confirmed.Load().Add(probeAfter))); ctx.Err() == nil {
-			go func(sent time.Time) {
+		if sleep(ctx, probeAfter-min(time.Since(probed), time.Since(*a.confirmed.Load()))); ctx.Err() == nil {
+			probed = time.Now()
+			go func() {
 				if a.probe(ctx, a.conn, false) == nil {
-					a.confirm(sent)
+					answered()
 				}
-			}(time.Now())
-			other = a.lookElsewhere(ctx)
+			}()
+			other = a.lookElsewhere(ctx, &searchDelay)
+		} else if time.Since(*a.confirmed.Load()) < headStart {
+			searchDelay = 0
 		}
 		answered()
 	}
 	return other
 }
 
-// confirm records that the member has answered a linearizable read, which ends any search for another.
+// confirm records that the member has answered a linearizable read. A timely answer ends any search for another member.
 func (a *attempt) confirm(sent time.Time) {
 	a.confirmed.Store(&sent)
-	if answered := a.answered.Load(); answered != nil {
+	if answered := a.answered.Load(); answered != nil && time.Since(sent) < probeAfter {
 		(*answered)()
 	}
 }
 
-func (a *attempt) lookElsewhere(ctx context.Context) connection {
+func (a *attempt) lookElsewhere(ctx context.Context, delay *time.Duration) connection {
 	briefly, cancel := context.WithTimeout(ctx, headStart)
 	defer cancel()
 	err := a.probe(briefly, a.conn, true)
@@ -127,6 +134,9 @@ func (a *attempt) lookElsewhere(ctx context.Context) connection {
 		a.reportSilence(headStart)
 	} else {
 		a.mailbox.report(&StaleError{Err: ErrBehind})
+	}
+	if sleep(ctx, *delay); ctx.Err() == nil {
+		*delay = min(max(*delay*2, slowConnection), longestSearchDelay)
 	}
 	for ; ctx.Err() == nil; sleep(ctx, slowConnection) {
 		if other, err := a.connect(ctx, func() {}); err == nil {

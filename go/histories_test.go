@@ -9,8 +9,10 @@ import (
 	"math"
 	"math/rand/v2"
 	"os"
+	"runtime"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -61,7 +63,9 @@ func (a *agent) firstMissed() int64 {
 
 func (a *agent) require(holds bool, what ...any) {
 	if !holds {
-		a.t.Fatal("at ", a.now(), ": ", what)
+		// A reader has a goroutine of its own, which must not call Fatal.
+		a.t.Error("at ", a.now(), ": ", what)
+		runtime.Goexit()
 	}
 }
 
@@ -124,7 +128,22 @@ func (a *agent) equals(store *storeHistory, revision int64) bool {
 }
 
 func runHistory(t *testing.T, h *seededHistory, seed uint64) {
-	h.started = time.Now()
+	h.started, h.requests = time.Now(), map[string][]int64{}
+	var readers sync.WaitGroup
+	for reader := range h.Readers {
+		readers.Go(func() { runReader(t, h, seed+reader) })
+	}
+	readers.Wait()
+	synctest.Wait()
+	for _, budget := range h.Budgets {
+		sent := slices.DeleteFunc(slices.Clone(h.requests[budget.Kind]), func(at int64) bool { return at < budget.From || at >= budget.Until })
+		if len(sent) > budget.Most {
+			t.Errorf("%+v is exceeded at %v", budget, sent)
+		}
+	}
+}
+
+func runReader(t *testing.T, h *seededHistory, seed uint64) {
 	ctx, cancel := context.WithTimeout(t.Context(), time.Duration(h.End)*time.Millisecond)
 	defer cancel()
 	random := rand.New(rand.NewPCG(seed, 0))
@@ -133,7 +152,10 @@ func runHistory(t *testing.T, h *seededHistory, seed uint64) {
 		mirror:    newMirror([]scope{{prefixRange("/o/"), []writerName{{defaultPrefix, "pods"}}, namedSet, false, ""}}),
 		mailbox:   newMailbox(ctx, slog.New(slog.DiscardHandler)),
 		endpoints: func() []string { return []string{""} },
-		dial:      func(context.Context, string) (connection, error) { return &modelConnection{h, h.now()}, nil },
+		dial: func(context.Context, string) (connection, error) {
+			h.count("connection")
+			return &modelConnection{h, h.now()}, nil
+		},
 	}
 	go f.run(ctx)
 	a := &agent{seededHistory: h, t: t, values: map[string]string{}, shown: map[string]int{}}

@@ -66,7 +66,7 @@ func (a *attempt) loadUnlessSame() error {
 			}
 		}
 		if mustSpread = a.awaitedWriter() != nil; !mustSpread {
-			a.sleepUpTo(min(spreadPerKey*time.Duration(a.keyCount()), longestSpread))
+			sleep(a.ctx, a.upTo(min(spreadPerKey*time.Duration(a.keyCount()), longestSpread)))
 		}
 		if err := a.pollAndYield(); err != nil {
 			return err

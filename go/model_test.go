@@ -23,8 +23,12 @@ import (
 // A watcher that starts in the past gets its events this many milliseconds later.
 const catchUp = 150
 
+// Under these faults, etcd answers each request this many milliseconds later.
+var queues = map[string]int64{"busy": 2000, "very busy": 7000}
+
 type seededHistory struct {
 	Name, Role    string
+	Readers       uint64
 	Proxy         bool
 	Latency, End  int64
 	ClockOffset   *int64 `json:"clock_offset"`
@@ -34,7 +38,18 @@ type seededHistory struct {
 	Faults        []fault
 	Recoveries    [][2]int64
 	Steady        [][2]int64
+	Budgets       []budget
 	started       time.Time
+
+	requestsLock sync.Mutex
+	// requests has the times of the requests that a budget can limit, by their kind.
+	requests map[string][]int64
+}
+
+type budget struct {
+	Kind        string
+	From, Until int64
+	Most        int
 }
 
 // In the cluster, a version begins at a time. In a store, it begins at a revision, and has a lease.
@@ -94,6 +109,26 @@ func (h *seededHistory) pastFaults() []fault {
 	return h.Faults[:upTo(h.Faults, h.now(), func(f fault) int64 { return f.At })]
 }
 
+func (h *seededHistory) hasFault(kind string) bool {
+	return slices.ContainsFunc(h.pastFaults(), func(f fault) bool { return f.Kind == kind && h.now() < f.Until })
+}
+
+func (h *seededHistory) count(kind string) {
+	h.requestsLock.Lock()
+	defer h.requestsLock.Unlock()
+	h.requests[kind] = append(h.requests[kind], h.now())
+}
+
+// arrival returns the time at which etcd takes up a request that is sent now.
+func (h *seededHistory) arrival() int64 {
+	for kind, wait := range queues {
+		if h.hasFault(kind) {
+			return h.now() + h.Latency + wait
+		}
+	}
+	return h.now() + h.Latency
+}
+
 func (h *seededHistory) store() *storeHistory {
 	if past := h.pastFaults(); len(past) > 0 {
 		return &h.Stores[past[len(past)-1].Store]
@@ -133,7 +168,7 @@ func (c *modelConnection) check(ctx context.Context) (lag *fault, err error) {
 
 // ask waits for a round trip, and returns the revision that the answer reflects.
 func (c *modelConnection) ask(ctx context.Context, serializable bool) (int64, error) {
-	arrived := c.now() + c.Latency
+	arrived := c.arrival()
 	c.sleepUntil(ctx, arrived+c.Latency)
 	lag, err := c.check(ctx)
 	// A lagging member answers late, with no more than it must have by then.
@@ -145,7 +180,12 @@ func (c *modelConnection) ask(ctx context.Context, serializable bool) (int64, er
 }
 
 func (c *modelConnection) Invoke(ctx context.Context, method string, request, reply any, _ ...grpc.CallOption) error {
-	latest, err := c.ask(ctx, method != txnMethod || request.(*pb.TxnRequest).Success[0].GetRequestRange().Serializable)
+	txn, isRead := request.(*pb.TxnRequest)
+	// A probe only counts one key, and is not taken for a read.
+	if isRead && (len(txn.Success) > 1 || !txn.Success[0].GetRequestRange().CountOnly) {
+		c.count("read")
+	}
+	latest, err := c.ask(ctx, !isRead || txn.Success[0].GetRequestRange().Serializable)
 	if err != nil {
 		return err
 	}
@@ -220,7 +260,8 @@ func (s *modelStream) SendMsg(message any) error {
 	case request.GetCancelRequest() != nil:
 		delete(s.watchers, request.GetCancelRequest().WatchId)
 	case !s.conn.Proxy:
-		s.progressDue = cmp.Or(s.progressDue, s.conn.now()+2*s.conn.Latency)
+		s.conn.count("progress")
+		s.progressDue = cmp.Or(s.progressDue, s.conn.arrival()+s.conn.Latency)
 	}
 	select {
 	case s.asked <- struct{}{}:
@@ -286,9 +327,14 @@ func (s *modelStream) step(lag *fault) (*pb.WatchResponse, int64) {
 	for _, f := range c.Faults {
 		wakes = append(wakes, f.At, f.Until)
 	}
+	hasQueuedEvents := false
 	for _, id := range slices.Sorted(maps.Keys(s.watchers)) {
 		w := s.watchers[id]
-		areSynced = areSynced && now >= w.ready && w.first <= latest && len(store.changes(w.keyRange, w.delivered, latest)) == 0
+		if c.hasFault("slow watchers") {
+			w.ready = now + catchUp
+		}
+		areSynced = areSynced && now >= w.ready && w.first <= latest
+		hasQueuedEvents = hasQueuedEvents || areSynced && len(store.changes(w.keyRange, w.delivered, latest)) > 0
 		if reached := revisionAt(store.Revisions, min(visible, now-c.Latency-w.delay)); now >= w.ready {
 			reply := &pb.WatchResponse{WatchId: id}
 			for _, kv := range store.changes(w.keyRange, w.delivered, reached) {
@@ -303,7 +349,8 @@ func (s *modelStream) step(lag *fault) (*pb.WatchResponse, int64) {
 		}
 		wakes = append(wakes, w.ready)
 	}
-	if s.progressDue > 0 && s.progressDue <= now {
+	// The reply queues behind the events.
+	if s.progressDue > 0 && s.progressDue <= now && !hasQueuedEvents {
 		if s.progressDue = 0; areSynced {
 			return &pb.WatchResponse{WatchId: -1, Header: &pb.ResponseHeader{Revision: latest}}, 0
 		}

@@ -149,7 +149,8 @@ func (s *stream) next(deadline time.Time) (*pb.WatchResponse, error) {
 				s.unconfirmed--
 			// etcd holds back a watcher's events until it has confirmed the watcher, and progress can overtake them.
 			case isForAll && s.unconfirmed == 0:
-				s.shortestWait = shortestWaitWhenSynced
+				// Watchers that have caught up seldom fall behind again, so a missing reply now means a busy etcd.
+				s.shortestWait = longestWait
 				return reply, nil
 			case isWatched && len(reply.Events) > 0:
 				return reply, nil

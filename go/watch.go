@@ -12,8 +12,6 @@ import (
 const (
 	// etcd catches up its watchers at the shorter interval, and ignores progress requests until they have caught up.
 	shortestWait, longestWait = 100 * time.Millisecond, 3 * time.Second
-	// Watchers that have caught up seldom fall behind again, so a missing reply then means a busy etcd.
-	shortestWaitWhenSynced = 800 * time.Millisecond
 	// Behind the proxy, the events of one revision are assumed to arrive within quietPeriod of each other.
 	quietPeriod = 10 * time.Millisecond
 )
@@ -58,6 +56,7 @@ func (a *attempt) watch() error {
 	}
 	defer s.close(nil)
 	a.mailbox.noteWatch(a.polled.sent)
+	a.polled.next = a.polled.next.Add(-a.upTo(firstPollSpread))
 	var later []change
 	for a.viaProxy = s.viaProxy; ; {
 		changes, reached, err := a.gather(s, later)
@@ -164,6 +163,9 @@ func (a *attempt) advance(changes []change, revision int64) error {
 		if each.part == nil {
 			later[string(each.kv.Key)] = each.kv
 		}
+	}
+	if !maps.Equal(later, a.markers) {
+		a.spreadHurriedPoll()
 	}
 	if a.viaProxy && !later.agree(a.markers, a.writers) {
 		return errRestart

@@ -16,7 +16,9 @@ from member import Compacted, FutureRevision, Member, Stream, connect, first_of,
 RECENT = 5
 CONFIRMS_FOR = 20
 PROBE_AFTER = 19
+HEAD_START = 2
 SLOT = 0.25
+HURRIED_POLL_EVERY = 3
 LATE_AFTER = 1
 SPREAD_PER_KEY = 0.0005
 LONGEST_REPLAY = 100_000
@@ -99,11 +101,12 @@ class Attempt:
     def __init__(self, follower: Follower, member: Member) -> None:
         self.follower = follower
         self.member = self.replacement = member
+        self.search_delay = 0
         # These describe the last poll.
         self.polled = follower.new_markers()
         self.polled_revision = 0
-        self.sent = self.answered = time.monotonic()
-        self.period = 0.0
+        self.sent = self.poll_due = self.hurried_poll_due = time.monotonic()
+        self.crowd_wait = 0.0
         self.clock_offset = time.time() - time.monotonic()
         self.is_vouched = False
         # These describe the heartbeats since the first poll.
@@ -122,9 +125,14 @@ class Attempt:
         self.polled = self.follower.new_markers()
         self.polled.apply(kv for answer in answers for kv in answer.kvs)
         self.sent = sent
-        self.answered = time.monotonic()
-        self.period = random.uniform(15, 18)
-        self.follower.fastest_poll = min(self.follower.fastest_poll, self.answered - sent)
+        took = time.monotonic() - sent
+        self.follower.fastest_poll = min(self.follower.fastest_poll, took)
+        self.crowd_wait = random.uniform(0, min(4 * (took - self.follower.fastest_poll), 10))
+        if took < HEAD_START:
+            self.search_delay = 0
+        # On a slow member, the watch must get some time between the polls.
+        self.poll_due = sent + max(random.uniform(15, 18), took + 1)
+        self.hurried_poll_due = sent + max(HURRIED_POLL_EVERY, took + 1) + self.crowd_wait
         if not self.heartbeat_revision:
             self.heartbeat_revision = self.polled_revision
             if abs(time.time() - self.polled.last_heartbeat()[1]) < RECENT:
@@ -134,11 +142,10 @@ class Attempt:
 
     async def poll_and_yield(self) -> None:
         await self.poll()
-        await asyncio.sleep(random.uniform(0, min(8 * (self.answered - self.sent - self.follower.fastest_poll), 10)))
+        await asyncio.sleep(self.crowd_wait)
 
     def next_poll(self, is_hurried: bool) -> float:
-        # On a slow member, the watch must get some time between the polls.
-        due = max(self.sent + self.period / (6 if is_hurried else 1), self.answered + 1)
+        due = min(self.poll_due, self.hurried_poll_due) if is_hurried else self.poll_due
         return due - (due + self.clock_offset) % SLOT
 
     def count_heartbeat(self) -> None:
@@ -206,12 +213,16 @@ class Attempt:
         markers = follower.markers
         expires = 0.0
         is_vouched = False
+        self.poll_due -= random.uniform(0, 10)
         async with Stream(self.member, [markers.objects, markers.status, markers.behind], follower.revision) as stream:
             while True:
                 has_reached_poll = follower.revision >= self.polled_revision
                 if has_reached_poll:
                     expires, is_vouched = self.sent + CONFIRMS_FOR, self.is_vouched
-                markers.apply(kv for kv in kvs if not kv.key.startswith(markers.objects))
+                if changed_markers := [kv for kv in kvs if not kv.key.startswith(markers.objects)]:
+                    markers.apply(changed_markers)
+                    earliest = time.monotonic() + random.uniform(0, HURRIED_POLL_EVERY)
+                    self.hurried_poll_due = max(self.hurried_poll_due, earliest)
                 staleness = markers.staleness() or ("behind" if time.monotonic() >= expires else None)
                 staleness = staleness or (None if is_vouched else "no reflector")
                 if staleness:
@@ -239,7 +250,7 @@ class Attempt:
             if (changes or follower.revision < self.polled_revision) and (now >= next_request or now < first_request):
                 stream.request_progress()
                 first_request = min(first_request, now)
-                next_request = now + min(max(now - first_request, 0.8 if stream.is_synced else 0.1), 3)
+                next_request = now + min(max(now - first_request, 3 if stream.is_synced else 0.1), 3)
             kvs, reached = await stream.next(min(next_poll, next_request) - now)
             if reached:
                 follower.revision = max(follower.revision, reached)
@@ -253,8 +264,10 @@ class Attempt:
         probe = self.follower.markers.status
 
         async def look_elsewhere() -> None:
-            await asyncio.sleep(2)
+            await asyncio.sleep(HEAD_START)
             self.follower.report("behind")
+            await asyncio.sleep(self.search_delay)
+            self.search_delay = min(max(2 * self.search_delay, 5), 40)
             while self.replacement is self.member:
                 with suppress(ConnectionError):
                     self.replacement = await connect(endpoints, probe, lambda: None)

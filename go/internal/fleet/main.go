@@ -2,8 +2,8 @@
 //
 //	fleet ENDPOINT,... NODE...
 //
-// It is the Go twin of tests/fleet/fleet.rs. It is also built against released clients, so it uses nothing that they
-// lack.
+// It is the Go twin of tests/fleet/fleet.rs. This file is also built against released clients, so it uses nothing that
+// they lack.
 package main
 
 import (
@@ -41,23 +41,30 @@ func main() {
 	if len(os.Args) < 3 {
 		log.Fatal("usage: fleet ENDPOINT,... NODE...")
 	}
-	config := clientv3.Config{Endpoints: strings.Split(os.Args[1], ","), DialKeepAliveTime: 10 * time.Second, Logger: zap.NewNop()}
-	config.Username, config.Password, _ = strings.Cut(os.Getenv("ETCD_LOGIN"), ":")
-	if secret := os.Getenv("ETCD_TLS"); secret != "" {
-		files := transport.TLSInfo{TrustedCAFile: secret + "/ca.crt", CertFile: secret + "/tls.crt", KeyFile: secret + "/tls.key"}
-		var err error
-		if config.TLS, err = files.ClientConfig(); err != nil {
-			log.Fatal(err)
-		}
-	}
 	for agent, node := range os.Args[2:] {
-		go run(agent, node, config)
+		go run(agent, node)
 	}
 	select {}
 }
 
-func run(agent int, node string, config clientv3.Config) {
-	etcd, err := clientv3.New(config)
+// dial.go replaces this where ksr.Dial can be used.
+var dial = newClient
+
+func newClient(address, secret string) (*clientv3.Client, error) {
+	config := clientv3.Config{Endpoints: strings.Split(address, ","), DialKeepAliveTime: 10 * time.Second, Logger: zap.NewNop()}
+	config.Username, config.Password, _ = strings.Cut(os.Getenv("ETCD_LOGIN"), ":")
+	if secret != "" {
+		files := transport.TLSInfo{TrustedCAFile: secret + "/ca.crt", CertFile: secret + "/tls.crt", KeyFile: secret + "/tls.key"}
+		var err error
+		if config.TLS, err = files.ClientConfig(); err != nil {
+			return nil, err
+		}
+	}
+	return clientv3.New(config)
+}
+
+func run(agent int, node string) {
+	etcd, err := dial(os.Args[1], os.Getenv("ETCD_TLS"))
 	if err != nil {
 		log.Fatal(err)
 	}

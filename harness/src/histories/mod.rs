@@ -1,21 +1,28 @@
 //! Makes the seeded histories that both clients' followers go through. `tests/data/clients/README.md` has the format.
 
+mod faults;
 mod store;
 mod writer;
+
+use std::ops::Range;
 
 use fastrand::Rng;
 use serde_json::{Value, json};
 use store::Store;
 use writer::{Cluster, Writer};
 
+use crate::V1;
+
 /// Time moves in steps of this many milliseconds.
 const STEP: i64 = 100;
 /// Each history leaves the reader this long to recover from its last fault.
 const RECOVERY: i64 = 40_000;
+const CROWD: usize = 200;
 
-/// Returns as many histories as `KSR_HISTORIES` says, or else enough for a quick test.
+/// Returns a crowd's history, and as many random ones as `KSR_HISTORIES` says, or else enough for a quick test.
 pub fn all() -> impl Iterator<Item = Value> {
-    (0..std::env::var("KSR_HISTORIES").map_or(200, |count| count.parse().unwrap())).map(generate)
+    let count = std::env::var("KSR_HISTORIES").map_or(200, |count| count.parse().unwrap());
+    std::iter::once(crowd()).chain((0..count).map(generate))
 }
 
 struct World {
@@ -30,6 +37,8 @@ struct World {
     recoveries: Vec<(i64, i64)>,
     /// The reader must not report staleness between each pair of times.
     steady: Vec<(i64, i64)>,
+    budgets: Vec<Value>,
+    role: &'static str,
     is_proxy: bool,
     has_heartbeats: bool,
 }
@@ -38,22 +47,10 @@ fn generate(seed: u64) -> Value {
     let mut random = Rng::with_seed(seed);
     let role = random.choice(["heartbeat", "heartbeat", "heartbeat", "heartbeat", "behind", "status"]).unwrap();
     let sends_heartbeats = random.u8(..6) > 0;
-    let has_heartbeats = sends_heartbeats && role == "heartbeat";
     let ttl = random.choice([5, 5, 120]).unwrap();
     let clock_offset = random.choice([0, 0, 0, -40_000, 600_000]).unwrap();
-    let writer = |store| Writer::new(store, ttl, clock_offset, sends_heartbeats);
-    let mut world = World {
-        now: 0,
-        cluster: Cluster::new(),
-        stores: vec![Store::default(), Store::default()],
-        replicas: [writer(0), writer(1)],
-        faults: Vec::new(),
-        recoveries: Vec::new(),
-        steady: Vec::new(),
-        is_proxy: random.u8(..5) == 0,
-        has_heartbeats,
-        random: random.fork(),
-    };
+    let mut world = World::new(random.fork(), role, |store| Writer::new(store, ttl, clock_offset, sends_heartbeats));
+    world.is_proxy = random.u8(..5) == 0;
     world.stores[1].pad(0, random.i64(0..400));
     world.replicas[1].lag = random.i64(0..3000);
     let mut names = Vec::new();
@@ -73,23 +70,72 @@ fn generate(seed: u64) -> Value {
     if latency > 1 || clock_offset != 0 {
         world.steady.clear();
     }
-    json!({
-        "name": format!("seed {seed}: {}", names.join(", ")),
-        "role": role,
-        "proxy": world.is_proxy,
-        "latency": latency,
-        "clock_offset": has_heartbeats.then_some(clock_offset),
-        "oldest_current": if has_heartbeats { 42_000 } else { ttl * 1000 + 55_000 },
-        "end": world.now,
-        "cluster": world.cluster,
-        "stores": Vec::from_iter(world.stores.iter().map(Store::to_json)),
-        "faults": world.faults,
-        "recoveries": world.recoveries,
-        "steady": world.steady,
-    })
+    world.into_json(format!("seed {seed}: {}", names.join(", ")), 1, latency)
+}
+
+/// Readers that start together, or that see a repair end together, must not poll together.
+fn crowd() -> Value {
+    let mut world = World::new(Rng::with_seed(0), "heartbeat", |store| Writer::new(store, 120, 0, true));
+    world.run(40_000, false);
+    for second in 5..40 {
+        world.limit("read", second * 1000..(second + 1) * 1000, CROWD / 5);
+    }
+    // Each reader's next poll finds no new heartbeat, but it cannot be current before the repair ends anyway.
+    world.replicas[0].stop();
+    let now = world.now;
+    world.stores[0].commit(now, [(format!("{V1}status/pods/live"), None, 0)]);
+    world.run(40_000, false);
+    world.replicas[0].start(world.now, true);
+    world.limit("read", world.now..world.now + 1000, CROWD / 2);
+    world.run(1000, false);
+    world.await_recovery(15_000);
+    world.run(30_000, false);
+    world.into_json("a crowd".to_owned(), CROWD, 1)
 }
 
 impl World {
+    fn new(random: Rng, role: &'static str, writer: impl Fn(usize) -> Writer) -> Self {
+        let replicas = [writer(0), writer(1)];
+        Self {
+            random,
+            now: 0,
+            cluster: Cluster::new(),
+            stores: vec![Store::default(), Store::default()],
+            faults: Vec::new(),
+            recoveries: Vec::new(),
+            steady: Vec::new(),
+            budgets: Vec::new(),
+            role,
+            is_proxy: false,
+            has_heartbeats: replicas[0].sends_heartbeats && role == "heartbeat",
+            replicas,
+        }
+    }
+
+    fn into_json(self, name: String, readers: usize, latency: i64) -> Value {
+        let Writer { ttl, clock_offset, .. } = self.replicas[0];
+        json!({
+            "name": name,
+            "readers": readers,
+            "role": self.role,
+            "proxy": self.is_proxy,
+            "latency": latency,
+            "clock_offset": self.has_heartbeats.then_some(clock_offset),
+            "oldest_current": if self.has_heartbeats { 42_000 } else { ttl * 1000 + 55_000 },
+            "end": self.now,
+            "cluster": self.cluster,
+            "stores": Vec::from_iter(self.stores.iter().map(Store::to_json)),
+            "faults": self.faults,
+            "recoveries": self.recoveries,
+            "steady": self.steady,
+            "budgets": self.budgets,
+        })
+    }
+
+    fn limit(&mut self, kind: &str, time: Range<i64>, most: usize) {
+        self.budgets.push(json!({"kind": kind, "from": time.start, "until": time.end, "most": most}));
+    }
+
     fn run(&mut self, duration: i64, has_changes: bool) {
         for _ in 0..duration / STEP {
             self.now += STEP;
@@ -104,7 +150,7 @@ impl World {
         }
     }
 
-    fn run_for(&mut self, range: std::ops::Range<i64>) {
+    fn run_for(&mut self, range: Range<i64>) {
         let duration = self.random.i64(range);
         self.run(duration, true);
     }
@@ -130,142 +176,5 @@ impl World {
         let versions = self.cluster.entry(key).or_insert_with(|| vec![(0, None)]);
         let is_delete = versions.last().unwrap().1.is_some() && self.random.u8(..3) == 0;
         versions.push((self.now, (!is_delete).then_some(value)));
-    }
-
-    /// Records a fault of the reader's connections, which lasts until `during` returns.
-    fn fault(&mut self, kind: &str, during: impl FnOnce(&mut Self)) {
-        let at = self.now + 1;
-        let store = self.replicas[0].store;
-        during(self);
-        self.faults.push(json!({"kind": kind, "at": at, "until": self.now.max(at), "store": store}));
-    }
-
-    /// Moves the reader's address and the first replica to a new store. The proxy keeps its connections through that.
-    fn replace_store(&mut self, store: Store) {
-        self.stores.push(store);
-        self.replicas[0].store = self.stores.len() - 1;
-        self.fault(if self.is_proxy { "swap" } else { "break" }, |_| ());
-    }
-
-    fn store(&mut self) -> &mut Store {
-        &mut self.stores[self.replicas[0].store]
-    }
-
-    /// Leaves the first replica's writer stopped for a while, and then lets it begin a term.
-    fn pause_writer(&mut self, keeps_lease: bool) {
-        self.replicas[0].stop();
-        let longest = self.random.choice([1, 10_000, 100_000]).unwrap();
-        self.run_for(0..longest);
-        let checks_until = self.now + self.random.choice([0, 0, 12_000]).unwrap();
-        self.replicas[0].start(checks_until, keeps_lease);
-        if self.random.u8(..4) == 0 {
-            self.replicas[0].lose_namespace();
-            self.run_for(5000..30_000);
-            self.replicas[0].start(self.now, true);
-        }
-    }
-
-    fn strike(&mut self) -> &'static str {
-        let now = self.now;
-        match self.random.u8(..15) {
-            0 => {
-                self.fault("break", |world| world.run_for(0..20_000));
-                "a cut"
-            }
-            1 => {
-                self.fault("break", |world| {
-                    world.run_for(3000..20_000);
-                    let now = world.now;
-                    world.store().compact(now);
-                });
-                "a compaction during a cut"
-            }
-            2 => {
-                self.fault("break", |world| {
-                    world.store().pad(now + 1, 200_000);
-                    world.run_for(100..5000);
-                });
-                "many revisions during a cut"
-            }
-            3 => {
-                self.fault("silence", |world| world.run(22_000, true));
-                "a silent connection"
-            }
-            4 => {
-                self.fault("lag", |world| world.run(60_000, true));
-                "a lagging member"
-            }
-            5 => {
-                self.fault("lag everywhere", |world| world.run(60_000, true));
-                "a lagging member and no other"
-            }
-            6 => {
-                self.fault("token", |_| ());
-                self.store().compact(now);
-                "an expired token and a compaction"
-            }
-            7 => {
-                let lease = self.replicas[0].lease;
-                self.store().revoke(now, lease);
-                self.pause_writer(false);
-                "a hand-over"
-            }
-            8 => {
-                self.pause_writer(true);
-                "a frozen writer"
-            }
-            9 => {
-                self.replicas[0].lag = 3000;
-                self.run_for(5000..20_000);
-                self.replicas[0].lag = 0;
-                "a slow writer"
-            }
-            10 => {
-                if self.random.bool() {
-                    self.replace_store(Store::default());
-                } else {
-                    self.store().delete_all(now);
-                }
-                self.pause_writer(false);
-                "a wipe"
-            }
-            // The proxy has one store behind it.
-            11 if !self.is_proxy => {
-                self.replicas.swap(0, 1);
-                self.fault("break", |_| ());
-                "another replica"
-            }
-            12 => self.expire_token(),
-            _ => self.restore(),
-        }
-    }
-
-    /// The reader replaces its stream so quickly that the agent must notice nothing.
-    fn expire_token(&mut self) -> &'static str {
-        self.run(RECOVERY, true);
-        let from = self.now;
-        self.fault("token", |_| ());
-        self.run(20_000, true);
-        if !self.is_proxy && self.replicas[0].lag < 1000 {
-            self.steady.push((from, self.now));
-        }
-        "an expired token"
-    }
-
-    fn restore(&mut self) -> &'static str {
-        let mut backup = self.store().clone();
-        self.run_for(1000..15_000);
-        backup.extend_leases(self.now);
-        if self.random.bool() {
-            backup.pad(self.now, 100);
-            // Without heartbeats, a reader cannot tell this from a compaction while the same writer keeps its lease.
-            if self.has_heartbeats && self.random.bool() {
-                backup.compact(self.now);
-            }
-        }
-        self.replace_store(backup);
-        let keeps_lease = self.random.bool();
-        self.pause_writer(keeps_lease);
-        "a restore"
     }
 }

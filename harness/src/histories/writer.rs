@@ -18,10 +18,10 @@ pub struct Writer {
     pub lease: i64,
     /// Changes wait this long before they are written.
     pub lag: i64,
+    pub ttl: i64,
+    pub clock_offset: i64,
+    pub sends_heartbeats: bool,
     phase: Phase,
-    ttl: i64,
-    clock_offset: i64,
-    sends_heartbeats: bool,
     term: i64,
     stored_until: i64,
     last_heartbeat: Option<i64>,
@@ -77,6 +77,10 @@ impl Writer {
             return;
         }
         if !store.has_lease(self.lease) {
+            // A term ends with its lease.
+            if self.phase == Phase::Synced {
+                self.phase = Phase::Checking(now);
+            }
             self.lease = now * 1000 + self.store as i64;
             store.renew(now, self.lease, self.ttl * 1000);
         } else if now % (self.ttl * 200).min(5000) == 0 {

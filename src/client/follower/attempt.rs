@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::liveness::Liveness;
 use super::mailbox::{CONFIRMS_FOR, Mailbox, Update};
@@ -13,23 +13,26 @@ use crate::client::staleness::Stale;
 use crate::etcd::{Detail, Error, KeyRange, Member, Query, Record, Route, Store};
 use crate::text::unix_millis;
 
-/// The time between polls is random, so that readers that connected together spread out.
 const POLL_EVERY_MS: std::ops::Range<u64> = 15_000..18_000;
+/// A watch's first poll comes up to this much sooner. Otherwise readers that connected together would poll together for
+/// minutes, and each such burst would delay the changes.
+const FIRST_POLL_SPREAD: Duration = Duration::from_secs(10);
 /// Polls start when the clock shows a multiple of this, because etcd answers a batch of them at half the cost.
 const SLOT_MS: u64 = 250;
-/// Polls come this many times sooner while only a sign of life is missing.
-const HURRY: u32 = 6;
+/// Polls come this often while only a sign of life is missing.
+const HURRIED_POLL_EVERY: Duration = Duration::from_secs(3);
 /// On a slow member, the watch must get some time between the polls.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 /// Thousands of readers that recover at once would keep ksr's own requests waiting until it lost its lease. So each waits
 /// for up to this many times the delay that load has added to its poll.
-const CROWD_FACTOR: u32 = 8;
-const LONGEST_YIELD: Duration = Duration::from_secs(10);
+const CROWD_FACTOR: u32 = 4;
+const LONGEST_CROWD_WAIT: Duration = Duration::from_secs(10);
 
 /// A poll is a linearizable read of the markers.
 pub struct Poll {
     pub sent: Instant,
-    answered: Instant,
+    /// The poll took this much longer than the fastest one. That part is load, and not distance.
+    queued: Duration,
     pub revision: i64,
     pub markers: Markers,
 }
@@ -52,7 +55,9 @@ pub struct Attempt<'a, M> {
     /// This has an entry for each writer.
     pub liveness: Vec<Liveness>,
     pub confirmed: &'a watch::Sender<Instant>,
-    period: Duration,
+    /// The next poll is due at the first of these times, or at the second if it is hurried.
+    poll_due: Instant,
+    hurried_poll_due: Instant,
     slot_started: Instant,
     /// The first verdict waits until the mirror has reached the last poll, and the second is in force.
     next_verdict: Option<Verdict>,
@@ -73,10 +78,11 @@ impl<'a, M: Member> Attempt<'a, M> {
             mailbox,
             random,
             access: Access::Heartbeat,
-            polled: Poll { sent: Instant::now(), answered: Instant::now(), revision: 0, markers: Markers::default() },
+            polled: Poll { sent: Instant::now(), queued: Duration::ZERO, revision: 0, markers: Markers::default() },
             liveness: Vec::new(),
             confirmed,
-            period: Duration::ZERO,
+            poll_due: Instant::now(),
+            hurried_poll_due: Instant::now(),
             slot_started: Instant::now(),
             next_verdict: None,
             verdict: None,
@@ -115,10 +121,14 @@ impl<'a, M: Member> Attempt<'a, M> {
         if revision < self.polled.revision {
             return Err(Error::FutureRevision);
         }
-        self.polled = Poll { sent, answered: Instant::now(), revision, markers: Markers::default() };
+        let took = sent.elapsed();
+        let fastest = self.mirror.fastest_poll.map_or(took, |fastest| fastest.min(took));
+        self.mirror.fastest_poll = Some(fastest);
+        self.polled = Poll { sent, queued: took - fastest, revision, markers: Markers::default() };
         self.polled.markers.apply(records);
-        self.period = Duration::from_millis(self.random.u64(POLL_EVERY_MS));
-        self.mirror.fastest_poll = Some(sent.elapsed().min(self.mirror.fastest_poll.unwrap_or(Duration::MAX)));
+        let period = Duration::from_millis(self.random.u64(POLL_EVERY_MS));
+        self.poll_due = sent + period.max(took + SHORTEST_PAUSE);
+        self.hurried_poll_due = sent + HURRIED_POLL_EVERY.max(took + SHORTEST_PAUSE) + self.crowd_wait();
         Ok(())
     }
 
@@ -134,16 +144,23 @@ impl<'a, M: Member> Attempt<'a, M> {
         });
     }
 
-    /// Waits in proportion to how much slower the last poll was than the fastest. That part is load, and not distance.
-    pub async fn yield_to_crowd(&mut self) {
-        let queued =
-            (self.polled.answered - self.polled.sent).saturating_sub(self.mirror.fastest_poll.unwrap_or_default());
-        sleep((queued * CROWD_FACTOR).min(LONGEST_YIELD).mul_f64(self.random.f64())).await;
+    /// Returns a random wait in proportion to the load that the last poll met.
+    pub fn crowd_wait(&mut self) -> Duration {
+        (self.polled.queued * CROWD_FACTOR).min(LONGEST_CROWD_WAIT).mul_f64(self.random.f64())
+    }
+
+    pub fn spread_first_poll(&mut self) {
+        self.poll_due -= FIRST_POLL_SPREAD.mul_f64(self.random.f64());
+    }
+
+    /// A change to a marker reaches all readers at once, so their hurried polls must not follow it at once.
+    pub fn spread_hurried_poll(&mut self) {
+        let earliest = Instant::now() + HURRIED_POLL_EVERY.mul_f64(self.random.f64());
+        self.hurried_poll_due = self.hurried_poll_due.max(earliest);
     }
 
     pub fn next_poll(&self, is_hurried: bool) -> Instant {
-        let period = if is_hurried { self.period / HURRY } else { self.period };
-        let due = (self.polled.sent + period).max(self.polled.answered + SHORTEST_PAUSE);
+        let due = if is_hurried { self.poll_due.min(self.hurried_poll_due) } else { self.poll_due };
         due - Duration::from_millis((due - self.slot_started).as_millis() as u64 % SLOT_MS)
     }
 

@@ -74,7 +74,7 @@ impl<M: Member> Attempt<'_, M> {
 
     /// Waits until the store can be trusted, and reads all keys at the revision of the last poll.
     pub async fn load_unless_same(&mut self, cluster_prefix: &ClusterPrefix) -> Result<(), Error> {
-        self.yield_to_crowd().await;
+        sleep(self.crowd_wait()).await;
         let history = self.check_history().await?;
         match history {
             History::Same => return Ok(()),
@@ -94,7 +94,7 @@ impl<M: Member> Attempt<'_, M> {
                 sleep(spread.mul_f64(self.random.f64())).await;
             }
             self.poll().await?;
-            self.yield_to_crowd().await;
+            sleep(self.crowd_wait()).await;
         }
         self.mailbox.count_full_read();
         match history {

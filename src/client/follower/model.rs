@@ -1,6 +1,7 @@
 //! Plays a history's etcd to a follower. `tests/data/clients/README.md` describes the histories, and `go/model_test.go`
 //! is the same model in Go.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::future::pending;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -13,10 +14,13 @@ use crate::etcd::{Answer, Consistency, Detail, Error, KeyRange, Member, Notice, 
 pub const START_UNIX_MS: i64 = 946_684_800_000;
 /// A watcher that starts in the past gets its events this much later.
 const CATCH_UP: i64 = 150;
+/// Under these faults, etcd answers each request this much later.
+const QUEUES: [(&str, i64); 2] = [("busy", 2000), ("very busy", 7000)];
 
 #[derive(Deserialize)]
 pub struct History {
     pub name: String,
+    pub readers: u64,
     role: String,
     pub proxy: bool,
     latency: i64,
@@ -27,6 +31,7 @@ pub struct History {
     pub stores: Vec<StoreHistory>,
     pub recoveries: Vec<(i64, i64)>,
     pub steady: Vec<(i64, i64)>,
+    pub budgets: Vec<Budget>,
     faults: Vec<Fault>,
 }
 
@@ -36,6 +41,14 @@ pub struct StoreHistory {
     compactions: Vec<(i64, i64)>,
     keys: BTreeMap<String, Vec<(i64, Option<String>, i64)>>,
     renewals: Vec<(i64, i64, i64)>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Budget {
+    pub kind: String,
+    pub from: i64,
+    pub until: i64,
+    pub most: usize,
 }
 
 #[derive(Deserialize)]
@@ -50,6 +63,8 @@ struct Fault {
 pub struct Model<'a> {
     pub history: &'a History,
     pub started: Instant,
+    /// This has the kind and the time of each request that a budget can limit.
+    pub requests: &'a RefCell<Vec<(&'static str, i64)>>,
 }
 
 #[derive(Clone, Copy)]
@@ -104,6 +119,20 @@ impl<'a> Model<'a> {
         self.history.faults.iter().filter(move |fault| fault.at <= now)
     }
 
+    fn has_fault(&self, kind: &str) -> bool {
+        self.past_faults().any(|fault| fault.kind == kind && self.time() < fault.until)
+    }
+
+    fn count(&self, kind: &'static str) {
+        self.requests.borrow_mut().push((kind, self.time()));
+    }
+
+    /// Returns the time at which etcd takes up a request that is sent now.
+    fn arrival(&self) -> i64 {
+        let queue = QUEUES.into_iter().find(|(kind, _)| self.has_fault(kind));
+        self.time() + self.history.latency + queue.map_or(0, |(_, wait)| wait)
+    }
+
     fn store(&self) -> &'a StoreHistory {
         &self.history.stores[self.past_faults().last().map_or(0, |fault| fault.store)]
     }
@@ -126,6 +155,7 @@ impl<'a> Store for Model<'a> {
     type Member = Connection<'a>;
 
     async fn connect(&self, probe: &str, opened: impl Fn()) -> Result<Connection<'a>, Error> {
+        self.count("connection");
         opened();
         let connection = Connection { model: *self, opened: self.time() };
         connection.probe(probe, Consistency::Linearizable).await.map(|()| connection)
@@ -156,7 +186,7 @@ impl Connection<'_> {
     /// Waits for a round trip. Returns the revision that the answer reflects.
     async fn ask(&self, consistency: Consistency) -> Result<i64, Error> {
         let Model { history, .. } = self.model;
-        self.model.sleep_until(self.model.time() + history.latency).await;
+        self.model.sleep_until(self.model.arrival()).await;
         let arrived = self.model.time();
         self.model.sleep_until(arrived + history.latency).await;
         // A lagging member answers late, with no more than it must have by then.
@@ -177,6 +207,7 @@ impl<'a> Member for Connection<'a> {
         revision: i64,
         mut answered: impl FnMut(Instant, &mut [Answer]),
     ) -> Result<(Vec<Answer>, i64), Error> {
+        self.model.count("read");
         let sent = Instant::now();
         let latest = self.ask(Consistency::Linearizable).await?;
         queries.iter().try_for_each(|query| self.model.check_role(&query.start))?;
@@ -256,8 +287,9 @@ impl Stream for Watchers<'_> {
 
     fn request_progress(&mut self) {
         let model = self.connection.model;
+        model.count("progress");
         if !model.history.proxy {
-            self.progress_due.get_or_insert(model.time() + 2 * model.history.latency);
+            self.progress_due.get_or_insert(model.arrival() + model.history.latency);
         }
     }
 
@@ -271,12 +303,17 @@ impl Stream for Watchers<'_> {
             let latest = revision_at(&store.revisions, visible);
             let mut wakes = Vec::from_iter(model.history.faults.iter().flat_map(|fault| [fault.at, fault.until]));
             let mut are_synced = true;
+            let mut has_queued_events = false;
             for (key_range, watcher) in &mut self.watchers {
+                if model.has_fault("slow watchers") {
+                    watcher.ready = now + CATCH_UP;
+                }
                 let changes =
                     |until| store.changes(key_range.start().as_bytes(), &key_range.end(), watcher.delivered, until);
                 let reached = revision_at(&store.revisions, visible.min(now - model.history.latency - watcher.delay));
                 let due = if now >= watcher.ready { changes(reached) } else { Vec::new() };
-                are_synced &= now >= watcher.ready && watcher.start <= latest && changes(latest).is_empty();
+                are_synced &= now >= watcher.ready && watcher.start <= latest;
+                has_queued_events |= are_synced && !changes(latest).is_empty();
                 watcher.delivered =
                     if now >= watcher.ready { reached.max(watcher.delivered) } else { watcher.delivered };
                 if !due.is_empty() {
@@ -286,7 +323,8 @@ impl Stream for Watchers<'_> {
                 wakes.extend(next.map(|(at, _)| at + model.history.latency + watcher.delay));
                 wakes.push(watcher.ready);
             }
-            if self.progress_due.take_if(|due| *due <= now).is_some() && are_synced {
+            // The reply queues behind the events.
+            if self.progress_due.take_if(|due| *due <= now && !has_queued_events).is_some() && are_synced {
                 return Ok(Notice::Progress(latest));
             }
             wakes.extend(self.progress_due);

@@ -12,8 +12,7 @@ use crate::etcd::{Error, Member, Notice, Record, Route, Stream};
 
 /// etcd catches up its watchers at this interval, and ignores progress requests until they have caught up.
 const SHORTEST_WAIT: Duration = Duration::from_millis(100);
-/// Watchers that have caught up seldom fall behind again, so a missing reply then means a busy etcd.
-const SHORTEST_WAIT_WHEN_SYNCED: Duration = Duration::from_millis(800);
+/// Watchers that have caught up seldom fall behind again. A missing reply then means a busy etcd, and gets this wait.
 const LONGEST_WAIT: Duration = Duration::from_secs(3);
 /// Behind the proxy, the events of one revision are assumed to arrive within this time of each other.
 const QUIET_PERIOD: Duration = Duration::from_millis(10);
@@ -44,6 +43,7 @@ impl<M: Member> Attempt<'_, M> {
         let markers = Writer::key_ranges(&self.mirror.writers, self.access.min(Access::Behind));
         let mut stream = self.member.watch(&(&markers | &self.mirror.key_ranges), self.mirror.revision).await?;
         self.mailbox.note_watch(self.polled.sent);
+        self.spread_first_poll();
         self.mirror.route = stream.route();
         let is_direct = self.mirror.route == Route::Direct;
         let mut pending = None;
@@ -80,7 +80,7 @@ impl<M: Member> Attempt<'_, M> {
                     let wake = pending.as_ref().map_or(next_poll, |pending| pending.due.min(next_poll));
                     match timeout_at(wake, stream.next()).await {
                         Ok(Ok(Notice::Progress(revision))) => {
-                            shortest_wait = SHORTEST_WAIT_WHEN_SYNCED;
+                            shortest_wait = LONGEST_WAIT;
                             revision
                         }
                         Ok(Ok(Notice::Changes(records))) => {
@@ -127,9 +127,12 @@ impl<M: Member> Attempt<'_, M> {
 
     /// Brings the mirror to `revision`. Returns whether its state may be delivered.
     async fn apply(&mut self, changes: Vec<Record>, revision: i64) -> Result<bool, Error> {
-        let mirror = &mut *self.mirror;
         let (objects, markers): (Vec<_>, Vec<_>) =
-            changes.into_iter().partition(|record| mirror.is_object(&record.key));
+            changes.into_iter().partition(|record| self.mirror.is_object(&record.key));
+        if !markers.is_empty() {
+            self.spread_hurried_poll();
+        }
+        let mirror = &mut *self.mirror;
         if mirror.route == Route::Proxy && !markers.is_empty() {
             let mut later = mirror.markers.clone();
             later.apply(markers.clone());

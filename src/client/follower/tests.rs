@@ -1,10 +1,12 @@
 //! Runs the follower through the seeded histories, and checks each state that it delivers. `go/histories_test.go` makes
 //! the same checks.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use tokio::time::{Instant, timeout_at};
 
 use super::model::{History, Model, START_UNIX_MS};
@@ -106,8 +108,8 @@ impl Agent<'_> {
     }
 }
 
-async fn run(history: &History, seed: u64) {
-    let model = Model { history, started: Instant::now() };
+async fn run_reader(model: Model<'_>, seed: u64) {
+    let history = model.history;
     let cluster_prefix = ClusterPrefix::v1("/ksr", "default").unwrap();
     let find = |_: &str, _: &[u8], value: &[u8]| {
         Vec::from_iter(named_set(str::from_utf8(value).unwrap()).map(|set| KeyRange::Prefix(set.to_owned())))
@@ -146,6 +148,13 @@ async fn no_history_shows_a_false_delete_an_older_value_or_an_old_state_as_curre
         let history: History = serde_json::from_value(history).unwrap();
         // The output is shown only if the test fails, and its last line then names the history.
         println!("{}", history.name);
-        run(&history, seed as u64).await;
+        let model = Model { history: &history, started: Instant::now(), requests: &RefCell::default() };
+        join_all((0..history.readers).map(|reader| run_reader(model, seed as u64 + reader))).await;
+        for budget in &history.budgets {
+            let requests = model.requests.borrow();
+            let times = requests.iter().filter(|(kind, _)| *kind == budget.kind).map(|(_, time)| *time);
+            let sent = Vec::from_iter(times.filter(|time| (budget.from..budget.until).contains(time)));
+            assert!(sent.len() <= budget.most, "{budget:?} is exceeded at {sent:?}");
+        }
     }
 }
