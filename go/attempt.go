@@ -13,11 +13,9 @@ import (
 
 const (
 	pollEvery, pollJitter = 15 * time.Second, 3 * time.Second
-	// A watch's first poll comes up to this much sooner. Otherwise readers that connected together would poll together
-	// for minutes, and each such burst would delay the changes.
-	firstPollSpread = 10 * time.Second
 	// Polls start when the clock shows a multiple of this, because etcd answers a batch of them at half the cost.
-	slot = 250 * time.Millisecond
+	// A larger batch would delay the changes that wait behind it.
+	slot = 100 * time.Millisecond
 	// Polls come this often while only a sign of life is missing.
 	hurriedPollEvery = 3 * time.Second
 	// Thousands of readers that recover at once would keep ksr's own requests waiting until it lost its lease. So each
@@ -50,12 +48,12 @@ type attempt struct {
 		sent time.Time
 		// The poll took this much longer than the fastest one. That part is load, and not distance.
 		queued time.Duration
-		// The next poll is due at one of these times.
+		// The next poll is due at the first of these times. A hurried one is due at the earlier of the two.
 		next, hurried time.Time
 		revision      int64
 		markers       markers
 	}
-	// confirmed is when the last read was sent that the member has answered. Each answer calls answered.
+	// confirmed is when the last read was sent that the member has answered. Each timely answer calls answered.
 	confirmed atomic.Pointer[time.Time]
 	answered  atomic.Pointer[context.CancelFunc]
 	// liveness has an entry for each writer.
@@ -74,7 +72,7 @@ type verdict struct {
 var errRestart = errors.New("the watchers must be started again")
 
 func (a *attempt) run() error {
-	if err := a.pollAndYield(); err != nil {
+	if err := a.pollAndWait(); err != nil {
 		return err
 	} else if a.history, err = a.checkHistory(); err != nil {
 		return err
@@ -121,7 +119,7 @@ func (a *attempt) poll() error {
 	return nil
 }
 
-func (a *attempt) pollAndYield() error {
+func (a *attempt) pollAndWait() error {
 	err := a.poll()
 	if err == nil {
 		sleep(a.ctx, a.crowdWait())
@@ -136,6 +134,11 @@ func (a *attempt) crowdWait() time.Duration {
 
 func (a *attempt) upTo(longest time.Duration) time.Duration {
 	return time.Duration(a.random.Float64() * float64(longest))
+}
+
+// Readers that connected together would otherwise poll together for minutes, and each such burst would delay the changes.
+func (a *attempt) spreadFirstPoll() {
+	a.polled.next = a.polled.next.Add(-a.upTo(max(time.Until(a.polled.next), 0) / 2))
 }
 
 // A change to a marker reaches all readers at once, so their hurried polls must not follow it at once.

@@ -46,7 +46,7 @@ func Dial(address, secret string) (*clientv3.Client, error) {
 		DialOptions: []grpc.DialOption{
 			grpc.WithConnectParams(grpc.ConnectParams{Backoff: retries, MinConnectTimeout: 30 * time.Second}),
 			// Each view has a connection of its own, so the client's would only cost the server memory. This must be longer
-			// than any of a view's random waits.
+			// than probeAfter, or a view that waits would lose its connection too.
 			grpc.WithIdleTimeout(time.Minute),
 			// To size the windows, gRPC would follow each reply with a ping, which etcd must answer.
 			grpc.WithStaticStreamWindowSize(2 * pageBytes),

@@ -16,9 +16,9 @@ const (
 	// The member is probed when it has answered no read for this long, which is longer than the time between polls.
 	probeAfter = 19 * time.Second
 	headStart  = 2 * time.Second
-	// When a new connection has been no faster, the whole etcd is probably busy, and a connection costs it far more than
-	// a poll. So each further search starts later, by up to this much, until a read is answered promptly.
-	longestSearchDelay = 40 * time.Second
+	// If a new connection is no faster, the whole etcd is probably busy, and a connection costs it far more than a poll.
+	// So searches are this far apart, unless a read is answered promptly between them.
+	betweenSearches = time.Minute
 	// A connection that takes this long is reported, and soon has a second attempt beside it.
 	slowConnection    = 5 * time.Second
 	connectionTimeout = 2 * time.Minute
@@ -96,7 +96,7 @@ func (f *follower) followOn(ctx context.Context, conn connection) (connection, e
 
 // replaceWhenSlow returns a new connection once that answers sooner than the attempt's own, or nil at the attempt's end.
 func (a *attempt) replaceWhenSlow() (other connection) {
-	var searchDelay time.Duration
+	var nextSearch time.Time
 	for probed := time.Now(); other == nil && a.ctx.Err() == nil; {
 		ctx, answered := context.WithCancel(a.ctx)
 		a.answered.Store(&answered)
@@ -107,9 +107,9 @@ func (a *attempt) replaceWhenSlow() (other connection) {
 					answered()
 				}
 			}()
-			other = a.lookElsewhere(ctx, &searchDelay)
+			other = a.lookElsewhere(ctx, &nextSearch)
 		} else if time.Since(*a.confirmed.Load()) < headStart {
-			searchDelay = 0
+			nextSearch = time.Time{}
 		}
 		answered()
 	}
@@ -124,7 +124,7 @@ func (a *attempt) confirm(sent time.Time) {
 	}
 }
 
-func (a *attempt) lookElsewhere(ctx context.Context, delay *time.Duration) connection {
+func (a *attempt) lookElsewhere(ctx context.Context, nextSearch *time.Time) connection {
 	briefly, cancel := context.WithTimeout(ctx, headStart)
 	defer cancel()
 	err := a.probe(briefly, a.conn, true)
@@ -135,8 +135,8 @@ func (a *attempt) lookElsewhere(ctx context.Context, delay *time.Duration) conne
 	} else {
 		a.mailbox.report(&StaleError{Err: ErrBehind})
 	}
-	if sleep(ctx, *delay); ctx.Err() == nil {
-		*delay = min(max(*delay*2, slowConnection), longestSearchDelay)
+	if sleep(ctx, time.Until(*nextSearch)); ctx.Err() == nil {
+		*nextSearch = time.Now().Add(betweenSearches)
 	}
 	for ; ctx.Err() == nil; sleep(ctx, slowConnection) {
 		if other, err := a.connect(ctx, func() {}); err == nil {

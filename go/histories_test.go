@@ -9,10 +9,8 @@ import (
 	"math"
 	"math/rand/v2"
 	"os"
-	"runtime"
 	"slices"
 	"strings"
-	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -63,9 +61,7 @@ func (a *agent) firstMissed() int64 {
 
 func (a *agent) require(holds bool, what ...any) {
 	if !holds {
-		// A reader has a goroutine of its own, which must not call Fatal.
-		a.t.Error("at ", a.now(), ": ", what)
-		runtime.Goexit()
+		a.t.Fatal("at ", a.now(), ": ", what)
 	}
 }
 
@@ -128,22 +124,23 @@ func (a *agent) equals(store *storeHistory, revision int64) bool {
 }
 
 func runHistory(t *testing.T, h *seededHistory, seed uint64) {
-	h.started, h.requests = time.Now(), map[string][]int64{}
-	var readers sync.WaitGroup
+	h.requests = map[string][]int64{}
+	// Readers do not affect each other, so each goes through the history on a clock of its own.
 	for reader := range h.Readers {
-		readers.Go(func() { runReader(t, h, seed+reader) })
+		synctest.Test(t, func(t *testing.T) { runReader(t, h, seed+reader) })
 	}
-	readers.Wait()
-	synctest.Wait()
 	for _, budget := range h.Budgets {
 		sent := slices.DeleteFunc(slices.Clone(h.requests[budget.Kind]), func(at int64) bool { return at < budget.From || at >= budget.Until })
-		if len(sent) > budget.Most {
-			t.Errorf("%+v is exceeded at %v", budget, sent)
+		if h.requests[budget.Kind] == nil {
+			t.Errorf("no request is of the kind of %+v", budget)
+		} else if len(sent) > budget.Most {
+			t.Errorf("%d requests exceed %+v", len(sent), budget)
 		}
 	}
 }
 
 func runReader(t *testing.T, h *seededHistory, seed uint64) {
+	h.started = time.Now()
 	ctx, cancel := context.WithTimeout(t.Context(), time.Duration(h.End)*time.Millisecond)
 	defer cancel()
 	random := rand.New(rand.NewPCG(seed, 0))
@@ -180,7 +177,7 @@ func TestNoHistoryShowsAFalseDeleteAnOlderValueOrAnOldStateAsCurrent(t *testing.
 		for i := range h.Stores {
 			h.Stores[i].sortedKeys = slices.Sorted(maps.Keys(h.Stores[i].Keys))
 		}
-		t.Run(h.Name, func(t *testing.T) { synctest.Test(t, func(t *testing.T) { runHistory(t, h, seed) }) })
+		t.Run(h.Name, func(t *testing.T) { runHistory(t, h, seed) })
 		seed++
 	}
 	if seed == 0 {

@@ -68,7 +68,7 @@ func (a *attempt) loadUnlessSame() error {
 		if mustSpread = a.awaitedWriter() != nil; !mustSpread {
 			sleep(a.ctx, a.upTo(min(spreadPerKey*time.Duration(a.keyCount()), longestSpread)))
 		}
-		if err := a.pollAndYield(); err != nil {
+		if err := a.pollAndWait(); err != nil {
 			return err
 		}
 	}

@@ -23,9 +23,6 @@ import (
 // A watcher that starts in the past gets its events this many milliseconds later.
 const catchUp = 150
 
-// Under these faults, etcd answers each request this many milliseconds later.
-var queues = map[string]int64{"busy": 2000, "very busy": 7000}
-
 type seededHistory struct {
 	Name, Role    string
 	Readers       uint64
@@ -70,9 +67,9 @@ type storeHistory struct {
 }
 
 type fault struct {
-	Kind      string
-	At, Until int64
-	Store     int
+	Kind             string
+	At, Until, Queue int64
+	Store            int
 }
 
 // upTo returns how many of the sorted items are at most limit.
@@ -119,16 +116,6 @@ func (h *seededHistory) count(kind string) {
 	h.requests[kind] = append(h.requests[kind], h.now())
 }
 
-// arrival returns the time at which etcd takes up a request that is sent now.
-func (h *seededHistory) arrival() int64 {
-	for kind, wait := range queues {
-		if h.hasFault(kind) {
-			return h.now() + h.Latency + wait
-		}
-	}
-	return h.now() + h.Latency
-}
-
 func (h *seededHistory) store() *storeHistory {
 	if past := h.pastFaults(); len(past) > 0 {
 		return &h.Stores[past[len(past)-1].Store]
@@ -166,6 +153,17 @@ func (c *modelConnection) check(ctx context.Context) (lag *fault, err error) {
 	return lag, ctx.Err()
 }
 
+// arrival returns the time at which the member takes up a request that is sent now.
+func (c *modelConnection) arrival() int64 {
+	at := c.now() + c.Latency
+	for _, f := range c.pastFaults() {
+		if c.now() < f.Until && (f.Kind != "busy member" || c.opened < f.At) {
+			at += f.Queue
+		}
+	}
+	return at
+}
+
 // ask waits for a round trip, and returns the revision that the answer reflects.
 func (c *modelConnection) ask(ctx context.Context, serializable bool) (int64, error) {
 	arrived := c.arrival()
@@ -181,8 +179,9 @@ func (c *modelConnection) ask(ctx context.Context, serializable bool) (int64, er
 
 func (c *modelConnection) Invoke(ctx context.Context, method string, request, reply any, _ ...grpc.CallOption) error {
 	txn, isRead := request.(*pb.TxnRequest)
-	// A probe only counts one key, and is not taken for a read.
-	if isRead && (len(txn.Success) > 1 || !txn.Success[0].GetRequestRange().CountOnly) {
+	if isRead && len(txn.Success) == 1 && txn.Success[0].GetRequestRange().CountOnly {
+		c.count("probe")
+	} else if isRead {
 		c.count("read")
 	}
 	latest, err := c.ask(ctx, !isRead || txn.Success[0].GetRequestRange().Serializable)

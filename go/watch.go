@@ -56,7 +56,7 @@ func (a *attempt) watch() error {
 	}
 	defer s.close(nil)
 	a.mailbox.noteWatch(a.polled.sent)
-	a.polled.next = a.polled.next.Add(-a.upTo(firstPollSpread))
+	a.spreadFirstPoll()
 	var later []change
 	for a.viaProxy = s.viaProxy; ; {
 		changes, reached, err := a.gather(s, later)

@@ -17,7 +17,8 @@ RECENT = 5
 CONFIRMS_FOR = 20
 PROBE_AFTER = 19
 HEAD_START = 2
-SLOT = 0.25
+BETWEEN_SEARCHES = 60
+SLOT = 0.1
 HURRIED_POLL_EVERY = 3
 LATE_AFTER = 1
 SPREAD_PER_KEY = 0.0005
@@ -101,7 +102,7 @@ class Attempt:
     def __init__(self, follower: Follower, member: Member) -> None:
         self.follower = follower
         self.member = self.replacement = member
-        self.search_delay = 0
+        self.next_search = 0.0
         # These describe the last poll.
         self.polled = follower.new_markers()
         self.polled_revision = 0
@@ -115,7 +116,7 @@ class Attempt:
         self.vouched = -math.inf
 
     async def run(self) -> None:
-        await self.poll_and_yield()
+        await self.poll_and_wait()
         history = await self.check_history()
         await self.watch([] if history == "same" else await self.load(history))
 
@@ -129,7 +130,7 @@ class Attempt:
         self.follower.fastest_poll = min(self.follower.fastest_poll, took)
         self.crowd_wait = random.uniform(0, min(4 * (took - self.follower.fastest_poll), 10))
         if took < HEAD_START:
-            self.search_delay = 0
+            self.next_search = 0.0
         # On a slow member, the watch must get some time between the polls.
         self.poll_due = sent + max(random.uniform(15, 18), took + 1)
         self.hurried_poll_due = sent + max(HURRIED_POLL_EVERY, took + 1) + self.crowd_wait
@@ -140,7 +141,7 @@ class Attempt:
         self.count_heartbeat()
         self.is_vouched = time.monotonic() - self.vouched <= RECENT
 
-    async def poll_and_yield(self) -> None:
+    async def poll_and_wait(self) -> None:
         await self.poll()
         await asyncio.sleep(self.crowd_wait)
 
@@ -199,7 +200,7 @@ class Attempt:
             must_spread = not self.may_read(history)
             if not must_spread:
                 await asyncio.sleep(random.uniform(0, min(SPREAD_PER_KEY * len(follower.keys), 30)))
-            await self.poll_and_yield()
+            await self.poll_and_wait()
         kvs = await self.member.read(follower.markers.objects, self.polled_revision)
         follower.held_deletes |= follower.keys.keys()
         follower.keys = {}
@@ -213,7 +214,7 @@ class Attempt:
         markers = follower.markers
         expires = 0.0
         is_vouched = False
-        self.poll_due -= random.uniform(0, 10)
+        self.poll_due -= random.uniform(0, max(self.poll_due - time.monotonic(), 0) / 2)
         async with Stream(self.member, [markers.objects, markers.status, markers.behind], follower.revision) as stream:
             while True:
                 has_reached_poll = follower.revision >= self.polled_revision
@@ -266,8 +267,8 @@ class Attempt:
         async def look_elsewhere() -> None:
             await asyncio.sleep(HEAD_START)
             self.follower.report("behind")
-            await asyncio.sleep(self.search_delay)
-            self.search_delay = min(max(2 * self.search_delay, 5), 40)
+            await asyncio.sleep(self.next_search - time.monotonic())
+            self.next_search = time.monotonic() + BETWEEN_SEARCHES
             while self.replacement is self.member:
                 with suppress(ConnectionError):
                     self.replacement = await connect(endpoints, probe, lambda: None)

@@ -7,11 +7,17 @@ use super::{RECOVERY, World};
 
 impl World {
     /// Records a fault of the reader's connections, which lasts until `during` returns.
-    fn fault(&mut self, kind: &str, during: impl FnOnce(&mut Self)) {
+    pub fn fault(&mut self, kind: &str, during: impl FnOnce(&mut Self)) {
         let at = self.now + 1;
         let store = self.replicas[0].store;
         during(self);
         self.faults.push(json!({"kind": kind, "at": at, "until": self.now.max(at), "store": store}));
+    }
+
+    /// Records a fault under which each request waits `queue` milliseconds longer.
+    pub fn slow_down(&mut self, kind: &str, queue: i64, during: impl FnOnce(&mut Self)) {
+        self.fault(kind, during);
+        self.faults.last_mut().unwrap()["queue"] = json!(queue);
     }
 
     /// Moves the reader's address and the first replica to a new store. The proxy keeps its connections through that.
@@ -115,7 +121,11 @@ impl World {
                 self.fault("slow watchers", |world| world.run_for(1000..30_000));
                 "watchers that fall behind"
             }
-            14 => self.keep_busy(),
+            14 => {
+                let queue = self.random.choice([2000, 7000]).unwrap();
+                self.slow_down("busy", queue, |world| world.run_for(10_000..60_000));
+                "a busy etcd"
+            }
             _ => self.restore(),
         }
     }
@@ -130,29 +140,6 @@ impl World {
             self.steady.push((from, self.now));
         }
         "an expired token"
-    }
-
-    /// A reader that asks a busy etcd more often keeps it busy, and ksr may then never get its own requests through.
-    fn keep_busy(&mut self) -> &'static str {
-        self.run(RECOVERY, true);
-        self.run(10_000, false);
-        let from = self.now;
-        let is_frozen = self.random.bool();
-        if is_frozen {
-            self.replicas[0].stop();
-        }
-        let (kind, progress_requests) = self.random.choice([("busy", 13), ("very busy", 27)]).unwrap();
-        self.fault(kind, |world| world.run(100_000, false));
-        // Behind the proxy, a reader connects and reads again when the frozen writer's lease ends.
-        if !self.is_proxy && self.replicas[0].lag < 1000 {
-            for (kind, most) in [("read", 19), ("progress", progress_requests), ("connection", 2)] {
-                self.limit(kind, from..self.now, most);
-            }
-        }
-        if is_frozen {
-            self.replicas[0].start(self.now, true);
-        }
-        "a busy etcd"
     }
 
     fn restore(&mut self) -> &'static str {

@@ -1,5 +1,6 @@
 //! Makes the seeded histories that both clients' followers go through. `tests/data/clients/README.md` has the format.
 
+mod crowds;
 mod faults;
 mod store;
 mod writer;
@@ -11,18 +12,15 @@ use serde_json::{Value, json};
 use store::Store;
 use writer::{Cluster, Writer};
 
-use crate::V1;
-
 /// Time moves in steps of this many milliseconds.
 const STEP: i64 = 100;
 /// Each history leaves the reader this long to recover from its last fault.
 const RECOVERY: i64 = 40_000;
-const CROWD: usize = 200;
 
-/// Returns a crowd's history, and as many random ones as `KSR_HISTORIES` says, or else enough for a quick test.
+/// Returns the crowds' histories, and as many random ones as `KSR_HISTORIES` says, or else enough for a quick test.
 pub fn all() -> impl Iterator<Item = Value> {
     let count = std::env::var("KSR_HISTORIES").map_or(200, |count| count.parse().unwrap());
-    std::iter::once(crowd()).chain((0..count).map(generate))
+    crowds::all().into_iter().chain((0..count).map(generate))
 }
 
 struct World {
@@ -73,26 +71,6 @@ fn generate(seed: u64) -> Value {
     world.into_json(format!("seed {seed}: {}", names.join(", ")), 1, latency)
 }
 
-/// Readers that start together, or that see a repair end together, must not poll together.
-fn crowd() -> Value {
-    let mut world = World::new(Rng::with_seed(0), "heartbeat", |store| Writer::new(store, 120, 0, true));
-    world.run(40_000, false);
-    for second in 5..40 {
-        world.limit("read", second * 1000..(second + 1) * 1000, CROWD / 5);
-    }
-    // Each reader's next poll finds no new heartbeat, but it cannot be current before the repair ends anyway.
-    world.replicas[0].stop();
-    let now = world.now;
-    world.stores[0].commit(now, [(format!("{V1}status/pods/live"), None, 0)]);
-    world.run(40_000, false);
-    world.replicas[0].start(world.now, true);
-    world.limit("read", world.now..world.now + 1000, CROWD / 2);
-    world.run(1000, false);
-    world.await_recovery(15_000);
-    world.run(30_000, false);
-    world.into_json("a crowd".to_owned(), CROWD, 1)
-}
-
 impl World {
     fn new(random: Rng, role: &'static str, writer: impl Fn(usize) -> Writer) -> Self {
         let replicas = [writer(0), writer(1)];
@@ -130,10 +108,6 @@ impl World {
             "steady": self.steady,
             "budgets": self.budgets,
         })
-    }
-
-    fn limit(&mut self, kind: &str, time: Range<i64>, most: usize) {
-        self.budgets.push(json!({"kind": kind, "from": time.start, "until": time.end, "most": most}));
     }
 
     fn run(&mut self, duration: i64, has_changes: bool) {

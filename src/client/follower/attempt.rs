@@ -14,11 +14,9 @@ use crate::etcd::{Detail, Error, KeyRange, Member, Query, Record, Route, Store};
 use crate::text::unix_millis;
 
 const POLL_EVERY_MS: std::ops::Range<u64> = 15_000..18_000;
-/// A watch's first poll comes up to this much sooner. Otherwise readers that connected together would poll together for
-/// minutes, and each such burst would delay the changes.
-const FIRST_POLL_SPREAD: Duration = Duration::from_secs(10);
 /// Polls start when the clock shows a multiple of this, because etcd answers a batch of them at half the cost.
-const SLOT_MS: u64 = 250;
+/// A larger batch would delay the changes that wait behind it.
+const SLOT_MS: u64 = 100;
 /// Polls come this often while only a sign of life is missing.
 const HURRIED_POLL_EVERY: Duration = Duration::from_secs(3);
 /// On a slow member, the watch must get some time between the polls.
@@ -55,7 +53,7 @@ pub struct Attempt<'a, M> {
     /// This has an entry for each writer.
     pub liveness: Vec<Liveness>,
     pub confirmed: &'a watch::Sender<Instant>,
-    /// The next poll is due at the first of these times, or at the second if it is hurried.
+    /// The next poll is due at the first of these times. A hurried one is due at the earlier of the two.
     poll_due: Instant,
     hurried_poll_due: Instant,
     slot_started: Instant,
@@ -149,8 +147,10 @@ impl<'a, M: Member> Attempt<'a, M> {
         (self.polled.queued * CROWD_FACTOR).min(LONGEST_CROWD_WAIT).mul_f64(self.random.f64())
     }
 
+    /// Readers that connected together would otherwise poll together for minutes, and each such burst would delay the
+    /// changes.
     pub fn spread_first_poll(&mut self) {
-        self.poll_due -= FIRST_POLL_SPREAD.mul_f64(self.random.f64());
+        self.poll_due -= (self.poll_due - Instant::now()).mul_f64(self.random.f64() / 2.0);
     }
 
     /// A change to a marker reaches all readers at once, so their hurried polls must not follow it at once.

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use super::mailbox::Mailbox;
 use super::mirror::Mirror;
@@ -19,9 +19,9 @@ use crate::retry::Retry;
 /// The member is probed when it has answered no read for this long, which is longer than the time between polls.
 const PROBE_AFTER: Duration = Duration::from_secs(19);
 const HEAD_START: Duration = Duration::from_secs(2);
-/// When a new connection has been no faster, the whole etcd is probably busy, and a connection costs it far more than a
-/// poll. So each further search starts later, by up to this much, until a read is answered promptly.
-const LONGEST_SEARCH_DELAY: Duration = Duration::from_secs(40);
+/// If a new connection is no faster, the whole etcd is probably busy, and a connection costs it far more than a poll. So
+/// searches are this far apart, unless a read is answered promptly between them.
+const BETWEEN_SEARCHES: Duration = Duration::from_secs(60);
 /// A connection that takes this long is reported, and soon has a second attempt beside it.
 const SLOW_CONNECTION: Duration = Duration::from_secs(5);
 /// A TLS handshake gets this much longer, because it is usually waiting in a crowd, which more attempts would enlarge.
@@ -90,12 +90,12 @@ impl<'a, S: Store> Members<'a, S> {
     pub async fn replace_when_slow(&self, member: &S::Member) -> S::Member {
         let mut polls = self.confirmed.subscribe();
         let mut probed = Instant::now();
-        let mut search_delay = Duration::ZERO;
+        let mut next_search = Instant::now();
         loop {
             let due = probed.max(*polls.borrow_and_update()) + PROBE_AFTER;
             if timeout_at(due, polls.changed()).await.is_ok() {
                 if polls.borrow().elapsed() < HEAD_START {
-                    search_delay = Duration::ZERO;
+                    next_search = Instant::now();
                 }
                 continue;
             }
@@ -104,19 +104,19 @@ impl<'a, S: Store> Members<'a, S> {
                 biased;
                 Ok(()) = member.probe(&self.prefixes[0], Consistency::Linearizable) => {}
                 _ = polls.wait_for(|sent| sent.elapsed() < PROBE_AFTER) => {}
-                other = self.look_beyond(member, &mut search_delay) => return other,
+                other = self.look_beyond(member, &mut next_search) => return other,
             }
         }
     }
 
-    async fn look_beyond(&self, member: &S::Member, delay: &mut Duration) -> S::Member {
+    async fn look_beyond(&self, member: &S::Member, next_search: &mut Instant) -> S::Member {
         let own_answer = timeout(HEAD_START, member.probe(&self.prefixes[0], Consistency::Serializable));
         match tokio::join!(own_answer, sleep(HEAD_START)).0 {
             Ok(Ok(())) => self.mailbox.report(Stale::Behind.now()),
             _ => self.report_silence(HEAD_START),
         }
-        sleep(*delay).await;
-        *delay = (*delay * 2).clamp(SLOW_CONNECTION, LONGEST_SEARCH_DELAY);
+        sleep_until(*next_search).await;
+        *next_search = Instant::now() + BETWEEN_SEARCHES;
         loop {
             match self.dial(|| ()).await {
                 Ok(other) => return other,

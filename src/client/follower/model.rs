@@ -14,8 +14,6 @@ use crate::etcd::{Answer, Consistency, Detail, Error, KeyRange, Member, Notice, 
 pub const START_UNIX_MS: i64 = 946_684_800_000;
 /// A watcher that starts in the past gets its events this much later.
 const CATCH_UP: i64 = 150;
-/// Under these faults, etcd answers each request this much later.
-const QUEUES: [(&str, i64); 2] = [("busy", 2000), ("very busy", 7000)];
 
 #[derive(Deserialize)]
 pub struct History {
@@ -57,14 +55,16 @@ struct Fault {
     at: i64,
     until: i64,
     store: usize,
+    #[serde(default)]
+    queue: i64,
 }
 
 #[derive(Clone, Copy)]
 pub struct Model<'a> {
     pub history: &'a History,
     pub started: Instant,
-    /// This has the kind and the time of each request that a budget can limit.
-    pub requests: &'a RefCell<Vec<(&'static str, i64)>>,
+    /// This has the times of the requests that a budget can limit, by their kind.
+    pub requests: &'a RefCell<BTreeMap<&'static str, Vec<i64>>>,
 }
 
 #[derive(Clone, Copy)]
@@ -124,13 +124,7 @@ impl<'a> Model<'a> {
     }
 
     fn count(&self, kind: &'static str) {
-        self.requests.borrow_mut().push((kind, self.time()));
-    }
-
-    /// Returns the time at which etcd takes up a request that is sent now.
-    fn arrival(&self) -> i64 {
-        let queue = QUEUES.into_iter().find(|(kind, _)| self.has_fault(kind));
-        self.time() + self.history.latency + queue.map_or(0, |(_, wait)| wait)
+        self.requests.borrow_mut().entry(kind).or_default().push(self.time());
     }
 
     fn store(&self) -> &'a StoreHistory {
@@ -183,10 +177,18 @@ impl Connection<'_> {
         Ok(lag)
     }
 
+    /// Returns the time at which the member takes up a request that is sent now.
+    fn arrival(&self) -> i64 {
+        let now = self.model.time();
+        let is_felt = |fault: &&Fault| now < fault.until && (fault.kind != "busy member" || self.opened < fault.at);
+        now + self.model.history.latency
+            + self.model.past_faults().filter(is_felt).map(|fault| fault.queue).sum::<i64>()
+    }
+
     /// Waits for a round trip. Returns the revision that the answer reflects.
     async fn ask(&self, consistency: Consistency) -> Result<i64, Error> {
         let Model { history, .. } = self.model;
-        self.model.sleep_until(self.model.arrival()).await;
+        self.model.sleep_until(self.arrival()).await;
         let arrived = self.model.time();
         self.model.sleep_until(arrived + history.latency).await;
         // A lagging member answers late, with no more than it must have by then.
@@ -229,6 +231,7 @@ impl<'a> Member for Connection<'a> {
     }
 
     async fn probe(&self, _: &str, consistency: Consistency) -> Result<(), Error> {
+        self.model.count("probe");
         self.ask(consistency).await.map(drop)
     }
 
@@ -287,9 +290,9 @@ impl Stream for Watchers<'_> {
 
     fn request_progress(&mut self) {
         let model = self.connection.model;
-        model.count("progress");
         if !model.history.proxy {
-            self.progress_due.get_or_insert(model.arrival() + model.history.latency);
+            model.count("progress");
+            self.progress_due.get_or_insert(self.connection.arrival() + model.history.latency);
         }
     }
 

@@ -12,7 +12,6 @@ use crate::etcd::{Error, Member, Notice, Record, Route, Stream};
 
 /// etcd catches up its watchers at this interval, and ignores progress requests until they have caught up.
 const SHORTEST_WAIT: Duration = Duration::from_millis(100);
-/// Watchers that have caught up seldom fall behind again. A missing reply then means a busy etcd, and gets this wait.
 const LONGEST_WAIT: Duration = Duration::from_secs(3);
 /// Behind the proxy, the events of one revision are assumed to arrive within this time of each other.
 const QUIET_PERIOD: Duration = Duration::from_millis(10);
@@ -80,6 +79,7 @@ impl<M: Member> Attempt<'_, M> {
                     let wake = pending.as_ref().map_or(next_poll, |pending| pending.due.min(next_poll));
                     match timeout_at(wake, stream.next()).await {
                         Ok(Ok(Notice::Progress(revision))) => {
+                            // Watchers seldom fall behind again, so a missing reply now means a busy etcd.
                             shortest_wait = LONGEST_WAIT;
                             revision
                         }

@@ -152,9 +152,9 @@ async fn no_history_shows_a_false_delete_an_older_value_or_an_old_state_as_curre
         join_all((0..history.readers).map(|reader| run_reader(model, seed as u64 + reader))).await;
         for budget in &history.budgets {
             let requests = model.requests.borrow();
-            let times = requests.iter().filter(|(kind, _)| *kind == budget.kind).map(|(_, time)| *time);
-            let sent = Vec::from_iter(times.filter(|time| (budget.from..budget.until).contains(time)));
-            assert!(sent.len() <= budget.most, "{budget:?} is exceeded at {sent:?}");
+            let times = requests.get(&*budget.kind).expect("no request is of the budget's kind");
+            let sent = times.iter().filter(|time| (budget.from..budget.until).contains(time)).count();
+            assert!(sent <= budget.most, "{sent} requests exceed {budget:?}");
         }
     }
 }
