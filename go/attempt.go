@@ -53,9 +53,8 @@ type attempt struct {
 		revision      int64
 		markers       markers
 	}
-	// confirmed is when the last read was sent that the member has answered. Each timely answer calls answered.
-	confirmed atomic.Pointer[time.Time]
-	answered  atomic.Pointer[context.CancelFunc]
+	// These say when the last read was sent that the member has answered, and the last that it has answered promptly.
+	confirmed, lastPrompt atomic.Pointer[time.Time]
 	// liveness has an entry for each writer.
 	liveness []*liveness
 	// nextVerdict takes effect when the mirror has reached the last poll.

@@ -15,9 +15,11 @@ import (
 const (
 	// The member is probed when it has answered no read for this long, which is longer than the time between polls.
 	probeAfter = 19 * time.Second
-	headStart  = 2 * time.Second
-	// If a new connection is no faster, the whole etcd is probably busy, and a connection costs it far more than a poll.
-	// So searches are this far apart, unless a read is answered promptly between them.
+	// The member has this long to answer the probe. Any read that takes less is prompt.
+	headStart = 2 * time.Second
+	// A slow member may mean that the whole etcd is busy, and a connection costs it far more than a poll. So unless the
+	// member falls silent after a prompt answer, a search for another comes only this long after that answer, and after
+	// the last search.
 	betweenSearches = time.Minute
 	// A connection that takes this long is reported, and soon has a second attempt beside it.
 	slowConnection    = 5 * time.Second
@@ -96,48 +98,58 @@ func (f *follower) followOn(ctx context.Context, conn connection) (connection, e
 
 // replaceWhenSlow returns a new connection once that answers sooner than the attempt's own, or nil at the attempt's end.
 func (a *attempt) replaceWhenSlow() (other connection) {
-	var nextSearch time.Time
-	for probed := time.Now(); other == nil && a.ctx.Err() == nil; {
+	var probed, searched time.Time
+	for other == nil && a.ctx.Err() == nil {
+		if wait := probeAfter - min(time.Since(probed), time.Since(*a.confirmed.Load())); wait > 0 {
+			sleep(a.ctx, wait)
+			continue
+		}
+		probed = time.Now()
 		ctx, answered := context.WithCancel(a.ctx)
-		a.answered.Store(&answered)
-		if sleep(ctx, probeAfter-min(time.Since(probed), time.Since(*a.confirmed.Load()))); ctx.Err() == nil {
-			probed = time.Now()
-			go func() {
-				if a.probe(ctx, a.conn, false) == nil {
-					answered()
-				}
-			}()
-			other = a.lookElsewhere(ctx, &nextSearch)
-		} else if time.Since(*a.confirmed.Load()) < headStart {
-			nextSearch = time.Time{}
+		go func(sent time.Time) {
+			if a.probe(ctx, a.conn, false) == nil {
+				a.confirm(sent)
+				answered()
+			}
+		}(probed)
+		if a.isSilentAfterHeadStart(ctx) || time.Since(*a.lastPrompt.Load()) >= betweenSearches {
+			if searched.After(*a.lastPrompt.Load()) {
+				sleep(ctx, betweenSearches-time.Since(searched))
+			}
+			if ctx.Err() == nil {
+				searched = time.Now()
+				other = a.findAnother(ctx)
+			}
 		}
 		answered()
 	}
 	return other
 }
 
-// confirm records that the member has answered a linearizable read. A timely answer ends any search for another member.
+// confirm records that the member has answered a linearizable read.
 func (a *attempt) confirm(sent time.Time) {
 	a.confirmed.Store(&sent)
-	if answered := a.answered.Load(); answered != nil && time.Since(sent) < probeAfter {
-		(*answered)()
+	if time.Since(sent) < headStart {
+		a.lastPrompt.Store(&sent)
 	}
 }
 
-func (a *attempt) lookElsewhere(ctx context.Context, nextSearch *time.Time) connection {
+// isSilentAfterHeadStart reports whether the member has answered neither the probe nor a poll by then, and posts why.
+func (a *attempt) isSilentAfterHeadStart(ctx context.Context) bool {
 	briefly, cancel := context.WithTimeout(ctx, headStart)
 	defer cancel()
 	err := a.probe(briefly, a.conn, true)
-	if <-briefly.Done(); ctx.Err() != nil {
-		return nil
+	if <-briefly.Done(); ctx.Err() != nil || time.Since(*a.confirmed.Load()) < probeAfter {
+		return false
 	} else if err != nil {
 		a.reportSilence(headStart)
 	} else {
 		a.mailbox.report(&StaleError{Err: ErrBehind})
 	}
-	if sleep(ctx, time.Until(*nextSearch)); ctx.Err() == nil {
-		*nextSearch = time.Now().Add(betweenSearches)
-	}
+	return true
+}
+
+func (a *attempt) findAnother(ctx context.Context) connection {
 	for ; ctx.Err() == nil; sleep(ctx, slowConnection) {
 		if other, err := a.connect(ctx, func() {}); err == nil {
 			return other

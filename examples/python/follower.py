@@ -10,13 +10,12 @@ from functools import partial
 from typing import Any
 
 from markers import Markers
-from member import Compacted, FutureRevision, Member, Stream, connect, first_of, key_range
+from member import HEAD_START, Compacted, FutureRevision, Member, Stream, connect, first_of, key_range
 
 # All times are in seconds.
 RECENT = 5
 CONFIRMS_FOR = 20
 PROBE_AFTER = 19
-HEAD_START = 2
 BETWEEN_SEARCHES = 60
 SLOT = 0.1
 HURRIED_POLL_EVERY = 3
@@ -102,7 +101,7 @@ class Attempt:
     def __init__(self, follower: Follower, member: Member) -> None:
         self.follower = follower
         self.member = self.replacement = member
-        self.next_search = 0.0
+        self.last_search = -math.inf
         # These describe the last poll.
         self.polled = follower.new_markers()
         self.polled_revision = 0
@@ -129,8 +128,6 @@ class Attempt:
         took = time.monotonic() - sent
         self.follower.fastest_poll = min(self.follower.fastest_poll, took)
         self.crowd_wait = random.uniform(0, min(4 * (took - self.follower.fastest_poll), 10))
-        if took < HEAD_START:
-            self.next_search = 0.0
         # On a slow member, the watch must get some time between the polls.
         self.poll_due = sent + max(random.uniform(15, 18), took + 1)
         self.hurried_poll_due = sent + max(HURRIED_POLL_EVERY, took + 1) + self.crowd_wait
@@ -266,9 +263,13 @@ class Attempt:
 
         async def look_elsewhere() -> None:
             await asyncio.sleep(HEAD_START)
-            self.follower.report("behind")
-            await asyncio.sleep(self.next_search - time.monotonic())
-            self.next_search = time.monotonic() + BETWEEN_SEARCHES
+            if time.monotonic() - self.member.confirmed >= PROBE_AFTER:
+                self.follower.report("behind")
+            elif time.monotonic() - self.member.last_prompt < BETWEEN_SEARCHES:
+                return
+            if self.last_search > self.member.last_prompt:
+                await asyncio.sleep(self.last_search + BETWEEN_SEARCHES - time.monotonic())
+            self.last_search = time.monotonic()
             while self.replacement is self.member:
                 with suppress(ConnectionError):
                     self.replacement = await connect(endpoints, probe, lambda: None)

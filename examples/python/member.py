@@ -17,6 +17,8 @@ OPTIONS = [
     ("grpc.max_receive_message_length", -1),
 ]
 PAGE_KEYS = 2000
+# A read that takes fewer seconds than this is prompt.
+HEAD_START = 2
 ALL_WATCHERS = -1
 T = TypeVar("T")
 
@@ -50,7 +52,7 @@ class Member:
         self.channel = grpc.aio.insecure_channel(endpoint, OPTIONS)
         self.kv = rpc_pb2_grpc.KVStub(self.channel)
         # The member has answered a linearizable read that was sent at this time.
-        self.confirmed = 0.0
+        self.confirmed = self.last_prompt = time.monotonic()
 
     async def ask(self, requests: list[dict[str, Any]], revision: int = 0) -> tuple[list[Any], int]:
         """Answers range requests in one linearizable transaction. Returns the answers and the revision."""
@@ -60,6 +62,8 @@ class Member:
                 sent = time.monotonic()
                 reply = await self.kv.Txn(rpc_pb2.TxnRequest(success=ranges), metadata=REQUIRE_LEADER)
                 self.confirmed = sent
+                if time.monotonic() - sent < HEAD_START:
+                    self.last_prompt = sent
                 return [each.response_range for each in reply.responses], revision or reply.header.revision
             except grpc.aio.AioRpcError as error:
                 details = error.details() or ""

@@ -12,7 +12,7 @@ use crate::V1;
 
 const READERS: usize = 100;
 
-pub fn all() -> [Value; 5] {
+pub fn all() -> [Value; 6] {
     let history = |name: &str, play: fn(&mut World)| {
         let mut world = World::new(Rng::with_seed(0), "heartbeat", |store| Writer::new(store, 120, 0, true));
         world.run(RECOVERY, false);
@@ -25,6 +25,7 @@ pub fn all() -> [Value; 5] {
         history("it asks a busy etcd no more often", requests_do_not_multiply),
         history("it hurries less for a busy etcd", hurried_polls_follow_the_load),
         history("it leaves a member that stays slow", a_slow_member_is_left),
+        history("it leaves a member that is a little slow", a_slightly_slow_member_is_left),
         history("it leaves a silent member soon after a busy time", a_silent_member_is_left),
     ]
 }
@@ -81,6 +82,12 @@ fn a_slow_member_is_left(world: &mut World) {
     // The next search is at most a minute away, and may have to wait for the next probe.
     world.recoveries.push((world.now, world.now + 90_000));
     world.slow_down("busy member", 25_000, |world| world.run(120_000, false));
+}
+
+fn a_slightly_slow_member_is_left(world: &mut World) {
+    // Most polls are answered after the state has expired, but before the probe's head start is over.
+    world.steady.push((world.now + 150_000, world.now + 200_000));
+    world.slow_down("busy member", 3500, |world| world.run(200_000, false));
 }
 
 fn a_silent_member_is_left(world: &mut World) {

@@ -18,9 +18,11 @@ use crate::retry::Retry;
 
 /// The member is probed when it has answered no read for this long, which is longer than the time between polls.
 const PROBE_AFTER: Duration = Duration::from_secs(19);
+/// The member has this long to answer the probe. Any read that takes less is prompt.
 const HEAD_START: Duration = Duration::from_secs(2);
-/// If a new connection is no faster, the whole etcd is probably busy, and a connection costs it far more than a poll. So
-/// searches are this far apart, unless a read is answered promptly between them.
+/// A slow member may mean that the whole etcd is busy, and a connection costs it far more than a poll. So unless the
+/// member falls silent after a prompt answer, a search for another comes only this long after that answer, and after the
+/// last search.
 const BETWEEN_SEARCHES: Duration = Duration::from_secs(60);
 /// A connection that takes this long is reported, and soon has a second attempt beside it.
 const SLOW_CONNECTION: Duration = Duration::from_secs(5);
@@ -90,33 +92,50 @@ impl<'a, S: Store> Members<'a, S> {
     pub async fn replace_when_slow(&self, member: &S::Member) -> S::Member {
         let mut polls = self.confirmed.subscribe();
         let mut probed = Instant::now();
+        let mut last_prompt = Instant::now();
         let mut next_search = Instant::now();
         loop {
-            let due = probed.max(*polls.borrow_and_update()) + PROBE_AFTER;
-            if timeout_at(due, polls.changed()).await.is_ok() {
-                if polls.borrow().elapsed() < HEAD_START {
-                    next_search = Instant::now();
-                }
+            let confirmed = *polls.borrow_and_update();
+            if confirmed.elapsed() < HEAD_START {
+                last_prompt = confirmed;
+                next_search = confirmed;
+            }
+            if timeout_at(probed.max(confirmed) + PROBE_AFTER, polls.changed()).await.is_ok() {
                 continue;
             }
             probed = Instant::now();
+            let search = async {
+                if !self.is_silent_after_head_start(member).await && last_prompt.elapsed() < BETWEEN_SEARCHES {
+                    return None;
+                }
+                sleep_until(next_search).await;
+                next_search = Instant::now() + BETWEEN_SEARCHES;
+                Some(self.find_another().await)
+            };
             tokio::select! {
                 biased;
-                Ok(()) = member.probe(&self.prefixes[0], Consistency::Linearizable) => {}
-                _ = polls.wait_for(|sent| sent.elapsed() < PROBE_AFTER) => {}
-                other = self.look_beyond(member, &mut next_search) => return other,
+                Ok(()) = member.probe(&self.prefixes[0], Consistency::Linearizable) => {
+                    self.confirmed.send_replace(probed);
+                }
+                other = search => if let Some(other) = other {
+                    return other;
+                },
             }
         }
     }
 
-    async fn look_beyond(&self, member: &S::Member, next_search: &mut Instant) -> S::Member {
+    /// Returns whether the member has not answered a poll by then either, and reports why.
+    async fn is_silent_after_head_start(&self, member: &S::Member) -> bool {
         let own_answer = timeout(HEAD_START, member.probe(&self.prefixes[0], Consistency::Serializable));
         match tokio::join!(own_answer, sleep(HEAD_START)).0 {
+            _ if self.confirmed.borrow().elapsed() < PROBE_AFTER => return false,
             Ok(Ok(())) => self.mailbox.report(Stale::Behind.now()),
             _ => self.report_silence(HEAD_START),
         }
-        sleep_until(*next_search).await;
-        *next_search = Instant::now() + BETWEEN_SEARCHES;
+        true
+    }
+
+    async fn find_another(&self) -> S::Member {
         loop {
             match self.dial(|| ()).await {
                 Ok(other) => return other,
