@@ -47,7 +47,7 @@ pub struct Attempt<'a, M> {
     pub member: &'a M,
     pub mirror: &'a mut Mirror,
     pub mailbox: &'a Mailbox,
-    pub random: fastrand::Rng,
+    random: fastrand::Rng,
     pub access: Access,
     pub polled: Poll,
     /// This has an entry for each writer.
@@ -144,18 +144,23 @@ impl<'a, M: Member> Attempt<'a, M> {
 
     /// Returns a random wait in proportion to the load that the last poll met.
     pub fn crowd_wait(&mut self) -> Duration {
-        (self.polled.queued * CROWD_FACTOR).min(LONGEST_CROWD_WAIT).mul_f64(self.random.f64())
+        self.up_to((self.polled.queued * CROWD_FACTOR).min(LONGEST_CROWD_WAIT))
+    }
+
+    pub fn up_to(&mut self, longest: Duration) -> Duration {
+        longest.mul_f64(self.random.f64())
     }
 
     /// Readers that connected together would otherwise poll together for minutes, and each such burst would delay the
     /// changes.
     pub fn spread_first_poll(&mut self) {
-        self.poll_due -= (self.poll_due - Instant::now()).mul_f64(self.random.f64() / 2.0);
+        let sooner = self.up_to((self.poll_due - Instant::now()) / 2);
+        self.poll_due -= sooner;
     }
 
     /// A change to a marker reaches all readers at once, so their hurried polls must not follow it at once.
     pub fn spread_hurried_poll(&mut self) {
-        let earliest = Instant::now() + HURRIED_POLL_EVERY.mul_f64(self.random.f64());
+        let earliest = Instant::now() + self.up_to(HURRIED_POLL_EVERY);
         self.hurried_poll_due = self.hurried_poll_due.max(earliest);
     }
 

@@ -91,7 +91,7 @@ impl<M: Member> Attempt<'_, M> {
             must_spread = self.awaited_writer(history).is_some();
             if !must_spread {
                 let spread = SPREAD_PER_KEY.mul_f64(self.mirror.keys().len() as f64).min(LONGEST_SPREAD);
-                sleep(spread.mul_f64(self.random.f64())).await;
+                sleep(self.up_to(spread)).await;
             }
             self.poll().await?;
             sleep(self.crowd_wait()).await;
