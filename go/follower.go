@@ -85,7 +85,9 @@ func (f *follower) followOn(ctx context.Context, conn connection) (connection, e
 	f.hasConnected = true
 	ctx, cancel := context.WithCancel(ctx)
 	a := &attempt{follower: f, ctx: ctx, conn: conn, access: readsHeartbeat}
-	a.confirm(time.Now())
+	connected := time.Now()
+	a.confirmed.Store(&connected)
+	a.lastPrompt.Store(&connected)
 	other := make(chan connection, 1)
 	go func() {
 		defer cancel()
